@@ -1,0 +1,138 @@
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use crate::Identity;
+use crate::error::{Error, ErrorKind, quote};
+
+/// A sandbox's labels.
+pub type Labels = BTreeMap<String, String>;
+
+/// The key of the label that names a sandbox's owner.
+pub const OWNER_LABEL: &str = "sandlease.owner";
+const LEASE_LABEL: &str = "sandlease.lease";
+const EXPIRES_LABEL: &str = "sandlease.expires";
+const COMPANY_LABEL: &str = "sandlease.company";
+const COMPANY_NAME_LABEL: &str = "sandlease.company-name";
+const AGENT_LABEL: &str = "sandlease.agent";
+const AGENT_NAME_LABEL: &str = "sandlease.agent-name";
+const ISSUE_LABEL: &str = "sandlease.issue";
+const RUN_LABEL: &str = "sandlease.run";
+
+const RESERVED_PREFIX: &str = "sandlease.";
+const MAX_KEY_LEN: usize = 63;
+const MAX_VALUE_LEN: usize = 253;
+
+/// Checks one of the caller's own labels against the rules of every provider.
+///
+/// # Errors
+///
+/// Unless the key is 1 to 63 of `a-z0-9._-`, with a letter or digit at both ends
+/// and not under `sandlease.`, and the value is at most 253 bytes with no control
+/// character.
+pub fn check_label(key: &str, value: &str) -> Result<(), Error> {
+    let is_edge = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    let well_formed = key.len() <= MAX_KEY_LEN
+        && key.starts_with(is_edge)
+        && key.ends_with(is_edge)
+        && key.chars().all(|c| is_edge(c) || matches!(c, '.' | '_' | '-'));
+    let message = if !well_formed {
+        format!(
+            "{} is not a label key; use 1 to {MAX_KEY_LEN} of a-z, 0-9, `.`, `_` and `-`, with a \
+             letter or digit at both ends",
+            quote(key)
+        )
+    } else if key.starts_with(RESERVED_PREFIX) {
+        format!("the label key {key:?} is reserved; use one that is not under `{RESERVED_PREFIX}`")
+    } else if let Some(fault) = value_fault(value) {
+        format!("the value of the label {key:?} {fault}")
+    } else {
+        return Ok(());
+    };
+    Err(Error::new(ErrorKind::InvalidLabel, message))
+}
+
+/// Says why some provider would refuse `value`, without repeating it.
+pub(crate) fn value_fault(value: &str) -> Option<String> {
+    if value.len() > MAX_VALUE_LEN {
+        return Some(format!("is {} bytes long; shorten it to {MAX_VALUE_LEN}", value.len()));
+    }
+    let control = value.chars().find(|c| c.is_control())?;
+    Some(format!("has the control character {control:?}; remove it"))
+}
+
+/// Who owns a sandbox and until when, as written in its labels.
+///
+/// ```
+/// use std::time::{Duration, UNIX_EPOCH};
+/// use sandlease_naming::{Identity, OWNER_LABEL, Ownership};
+///
+/// let ownership = Ownership {
+///     owner: "ci".into(),
+///     lease: "lease-1".into(),
+///     identity: Identity::default().with_agent("builder"),
+///     expires_at: UNIX_EPOCH + Duration::from_secs(1_900_000_000),
+/// };
+/// let labels = ownership.to_labels();
+/// assert_eq!(labels[OWNER_LABEL], "ci");
+/// assert_eq!(Ownership::from_labels(&labels), Some(ownership));
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Ownership {
+    /// The only party that may reuse or destroy the sandbox.
+    pub owner: String,
+    /// The lease that the sandbox was created for.
+    pub lease: String,
+    /// Whom the sandbox works for.
+    pub identity: Identity,
+    /// When its owner may destroy it, even with no record of the lease.
+    pub expires_at: SystemTime,
+}
+
+impl Ownership {
+    /// Gives three to nine labels, all under `sandlease.`.
+    ///
+    /// Values are written as they are: see [`Identity::check`]. The expiry is in
+    /// whole Unix seconds, rounded up so that no sweep comes early.
+    pub fn to_labels(&self) -> Labels {
+        let since_epoch = self.expires_at.duration_since(UNIX_EPOCH).unwrap_or_default();
+        let expires = since_epoch.as_nanos().div_ceil(1_000_000_000).to_string();
+        let identity = &self.identity;
+        [
+            (OWNER_LABEL, Some(&self.owner)),
+            (LEASE_LABEL, Some(&self.lease)),
+            (EXPIRES_LABEL, Some(&expires)),
+            (COMPANY_LABEL, identity.company.as_ref()),
+            (COMPANY_NAME_LABEL, identity.company_name.as_ref()),
+            (AGENT_LABEL, identity.agent.as_ref()),
+            (AGENT_NAME_LABEL, identity.agent_name.as_ref()),
+            (ISSUE_LABEL, identity.issue.as_ref()),
+            (RUN_LABEL, identity.run.as_ref()),
+        ]
+        .into_iter()
+        .filter_map(|(key, value)| Some((key.to_owned(), value?.clone())))
+        .collect()
+    }
+
+    /// Reads what [`to_labels`](Self::to_labels) wrote, ignoring other labels.
+    ///
+    /// `None` if the owner, lease or expiry is missing, empty or unreadable.
+    /// Leave such a sandbox alone.
+    pub fn from_labels(labels: &Labels) -> Option<Self> {
+        let optional = |key| labels.get(key).cloned();
+        let required = |key| optional(key).filter(|value| !value.is_empty());
+        let expires = Duration::from_secs(required(EXPIRES_LABEL)?.parse().ok()?);
+        Some(Self {
+            owner: required(OWNER_LABEL)?,
+            lease: required(LEASE_LABEL)?,
+            expires_at: UNIX_EPOCH.checked_add(expires)?,
+            identity: Identity {
+                company: optional(COMPANY_LABEL),
+                company_name: optional(COMPANY_NAME_LABEL),
+                agent: optional(AGENT_LABEL),
+                agent_name: optional(AGENT_NAME_LABEL),
+                issue: optional(ISSUE_LABEL),
+                run: optional(RUN_LABEL),
+            },
+        })
+    }
+}
