@@ -1,0 +1,131 @@
+use super::items;
+use crate::{Json, Text, Tokens};
+
+view! {
+    /// Part of a message from the model. Each block usually has its own line, which
+    /// repeats the message's id and usage.
+    Assistant {
+        /// The id shared by the lines of one message.
+        message_id: Text<'a> = "message"."id",
+        /// The model, or `<synthetic>` when Claude Code itself reports a failure.
+        model: Text<'a> = "message"."model",
+        /// The call that started the subagent; `None` on the main thread.
+        parent_tool_use_id: Text<'a> = "parent_tool_use_id",
+        /// The kind of API failure that this message reports, such as `rate_limit`.
+        error: Text<'a> = "error",
+    }
+}
+
+impl<'a> Assistant<'a> {
+    /// The content on this line.
+    pub fn blocks(self) -> impl Iterator<Item = Block<'a>> + use<'a> {
+        blocks(self.0.get("message").and_then(|message| message.get("content")))
+    }
+
+    /// The message's tokens. `output` is often the count at the message's start.
+    pub fn usage(self) -> Option<Tokens> {
+        let usage = self.0.get("message")?.get("usage").filter(|usage| usage.is_object())?;
+        let count = |key| usage.get(key).and_then(Json::as_u64).unwrap_or(0);
+        Some(Tokens {
+            input: count("input_tokens"),
+            output: count("output_tokens"),
+            cache_read: count("cache_read_input_tokens"),
+            cache_creation: count("cache_creation_input_tokens"),
+        })
+    }
+}
+
+view! {
+    /// A message to the model: tool results, or text that Claude Code added.
+    User {
+        /// The call that started the subagent; `None` on the main thread.
+        parent_tool_use_id: Text<'a> = "parent_tool_use_id",
+        /// The tool's output in the tool's own format.
+        tool_use_result: Json<'a> = "tool_use_result",
+    }
+}
+
+impl<'a> User<'a> {
+    /// The content. A bare string is one [`Block::Text`].
+    pub fn blocks(self) -> impl Iterator<Item = Block<'a>> + use<'a> {
+        blocks(self.0.get("message").and_then(|message| message.get("content")))
+    }
+}
+
+/// One piece of a message or of a tool's result.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Block<'a> {
+    /// Prose.
+    Text(Text<'a>),
+    /// The model's reasoning.
+    Thinking(Text<'a>),
+    /// A call to a tool.
+    ToolUse(ToolUse<'a>),
+    /// What a tool gave back.
+    ToolResult(ToolResult<'a>),
+    /// Any other block, such as an image.
+    Other(Json<'a>),
+}
+
+impl<'a> Block<'a> {
+    fn new(json: Json<'a>) -> Self {
+        let block = match &*json.text("type").unwrap_or_default().bytes() {
+            b"text" => json.text("text").map(Self::Text),
+            b"thinking" => json.text("thinking").map(Self::Thinking),
+            b"tool_use" => Some(Self::ToolUse(ToolUse(json))),
+            b"tool_result" => Some(Self::ToolResult(ToolResult(json))),
+            _ => None,
+        };
+        block.unwrap_or(Self::Other(json))
+    }
+
+    /// The prose, if this is a [`Block::Text`].
+    pub fn as_text(self) -> Option<Text<'a>> {
+        if let Self::Text(text) = self { Some(text) } else { None }
+    }
+}
+
+/// Content is a string or an array of blocks.
+fn blocks<'a>(content: Option<Json<'a>>) -> impl Iterator<Item = Block<'a>> + use<'a> {
+    let bare = content.and_then(Json::as_text).map(Block::Text);
+    bare.into_iter().chain(items(content).map(Block::new))
+}
+
+view! {
+    /// A call to a tool.
+    ToolUse {
+        /// The id that its result repeats.
+        id: Text<'a> = "id",
+        /// The tool's name.
+        name: Text<'a> = "name",
+        /// The tool's arguments.
+        input: Json<'a> = "input",
+    }
+}
+
+view! {
+    /// What a tool gave back. Results of parallel calls come in any order.
+    ToolResult {
+        /// The id of the call.
+        tool_use_id: Text<'a> = "tool_use_id",
+    }
+}
+
+impl<'a> ToolResult<'a> {
+    /// Whether the tool failed or was denied.
+    pub fn is_error(self) -> bool {
+        self.0.get("is_error").and_then(Json::as_bool) == Some(true)
+    }
+
+    /// The content. A bare string is one [`Block::Text`].
+    pub fn blocks(self) -> impl Iterator<Item = Block<'a>> + use<'a> {
+        blocks(self.0.get("content"))
+    }
+
+    /// The text blocks, decoded and joined with line breaks.
+    pub fn text(self) -> String {
+        let parts: Vec<_> = self.blocks().filter_map(Block::as_text).map(Text::decode).collect();
+        parts.join("\n")
+    }
+}

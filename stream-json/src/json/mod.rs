@@ -1,0 +1,190 @@
+//! Borrowed JSON.
+//!
+//! serde_json validates a line once, and on the way `index` notes where the
+//! members that events read begin and end. Everything else is found on demand
+//! by `walk`. The index is only a cache: both give the same answers.
+
+mod index;
+mod text;
+mod walk;
+
+use std::borrow::Cow;
+use std::fmt;
+
+use serde::de::{DeserializeOwned, IgnoredAny};
+
+pub(crate) use index::{Indexer, Record, records};
+pub use text::Text;
+
+use crate::error::{Cause, Error};
+use index::Node;
+
+/// Far beyond what tools produce, and within what a recursive reader survives.
+pub(crate) const MAX_DEPTH: usize = 1024;
+
+/// A valid JSON value, borrowed from its line and not yet decoded.
+///
+/// Every accessor gives nothing when the value has another type.
+///
+/// ```
+/// use sandlease_stream_json::Json;
+///
+/// let input = Json::parse(r#"{"command": "ls\t-l", "timeout": 5}"#)?;
+/// assert_eq!(input.get("command").and_then(Json::as_text).unwrap(), "ls\t-l");
+/// assert_eq!(input.get("timeout").and_then(Json::as_u64), Some(5));
+/// # Ok::<(), sandlease_stream_json::Error>(())
+/// ```
+#[derive(Clone, Copy)]
+pub struct Json<'a> {
+    /// Valid UTF-8 and valid JSON, with no space around it.
+    raw: &'a [u8],
+    /// This value's descendants, or nothing if they were not indexed.
+    index: &'a [Record],
+}
+
+impl<'a> Json<'a> {
+    pub(crate) fn new(raw: &'a [u8], index: &'a [Record]) -> Self {
+        Self { raw, index }
+    }
+
+    /// Validates JSON text of your own.
+    ///
+    /// # Errors
+    ///
+    /// If `text` is not one JSON value, or nests more than 1,024 deep.
+    pub fn parse(text: &'a str) -> Result<Self, Error> {
+        serde_json::from_str::<IgnoredAny>(text)
+            .map_err(|source| Error::new(Cause::NotJson).with_source(source))?;
+        if walk::nests_deeper(text.as_bytes(), MAX_DEPTH) {
+            return Err(Error::new(Cause::TooDeep));
+        }
+        Ok(Self::new(text.as_bytes().trim_ascii(), &[]))
+    }
+
+    /// The value's JSON text, as it was written.
+    pub fn raw(self) -> &'a str {
+        str::from_utf8(self.raw).unwrap_or_default()
+    }
+
+    /// An object's member. Of repeated keys the last counts, as in JavaScript.
+    pub fn get(self, key: &str) -> Option<Self> {
+        if self.index.is_empty() {
+            return self.members().filter(|(name, _)| *name == key).last().map(|(_, value)| value);
+        }
+        // Indexed keys have no escapes, so their bytes can be compared.
+        let mut found = None;
+        let mut at = 0;
+        while let Some(node) = self.index.get(at).map(Node::read) {
+            if node.key.len() == key.len() && self.raw.get(node.key) == Some(key.as_bytes()) {
+                found = Some(at);
+            }
+            at += 1 + node.descendants;
+        }
+        let mut children = Children { parent: self, at: found.filter(|_| self.is_object())? };
+        children.next().map(|(_, value)| value)
+    }
+
+    /// An object's keys and values, in order.
+    pub fn members(self) -> impl Iterator<Item = (Text<'a>, Self)> + Clone + use<'a> {
+        self.children(b'{')
+    }
+
+    /// An array's items, in order.
+    pub fn items(self) -> impl Iterator<Item = Self> + Clone + use<'a> {
+        self.children(b'[').map(|(_, item)| item)
+    }
+
+    /// A string, still escaped.
+    pub fn as_text(self) -> Option<Text<'a>> {
+        self.raw.strip_prefix(b"\"")?.strip_suffix(b"\"").map(Text::new)
+    }
+
+    /// A boolean.
+    pub fn as_bool(self) -> Option<bool> {
+        match self.raw {
+            b"true" => Some(true),
+            b"false" => Some(false),
+            _ => None,
+        }
+    }
+
+    /// A number written as a whole number from zero up.
+    pub fn as_u64(self) -> Option<u64> {
+        self.raw.iter().try_fold(0_u64, |number, &byte| {
+            number.checked_mul(10)?.checked_add(char::from(byte).to_digit(10)?.into())
+        })
+    }
+
+    /// A finite number.
+    pub fn as_f64(self) -> Option<f64> {
+        self.raw().parse().ok().filter(|number: &f64| number.is_finite())
+    }
+
+    /// Whether this is `null`.
+    pub fn is_null(self) -> bool {
+        self.raw == b"null"
+    }
+
+    /// Decodes the value into a type of yours. Unpaired surrogates become U+FFFD.
+    ///
+    /// # Errors
+    ///
+    /// If the value does not fit `T`, or nests beyond serde_json's limit of 127.
+    pub fn deserialize<T: DeserializeOwned>(self) -> Result<T, Error> {
+        let text: Cow<'_, str> = text::mend_surrogates(self.raw());
+        serde_json::from_str(&text)
+            .map_err(|source| Error::new(Cause::Mismatch).with_source(source))
+    }
+
+    pub(crate) fn is_object(self) -> bool {
+        self.raw.starts_with(b"{")
+    }
+
+    pub(crate) fn text(self, key: &str) -> Option<Text<'a>> {
+        self.get(key)?.as_text()
+    }
+
+    fn children(self, opener: u8) -> Children<'a> {
+        let at = if self.raw.first() == Some(&opener) { 0 } else { usize::MAX };
+        Children { parent: self, at }
+    }
+}
+
+impl fmt::Display for Json<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.raw())
+    }
+}
+
+impl fmt::Debug for Json<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.raw())
+    }
+}
+
+/// A container's children. An array's have empty keys.
+#[derive(Clone)]
+struct Children<'a> {
+    parent: Json<'a>,
+    /// A position in the parent's index if it has one, else in its text.
+    at: usize,
+}
+
+impl<'a> Iterator for Children<'a> {
+    type Item = (Text<'a>, Json<'a>);
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let Json { raw, index } = self.parent;
+        let (node, descendants) = if index.is_empty() {
+            let node = walk::child_after(raw, self.at)?;
+            self.at = node.value.end;
+            (node, index)
+        } else {
+            let node = Node::read(index.get(self.at)?);
+            let first = self.at + 1;
+            self.at = first + node.descendants;
+            (node, index.get(first..self.at)?)
+        };
+        Some((Text::new(raw.get(node.key)?), Json::new(raw.get(node.value)?, descendants)))
+    }
+}

@@ -1,0 +1,131 @@
+use std::borrow::Cow;
+use std::fmt;
+
+use memchr::memchr;
+
+/// A JSON string, borrowed from its line and unescaped only when asked.
+///
+/// An unpaired surrogate reads as U+FFFD. The text is the agent's: it may hold
+/// terminal escapes, which `Display` passes on.
+#[derive(Clone, Copy, Default)]
+pub struct Text<'a> {
+    /// What stands between the quotes of a valid JSON string.
+    escaped: &'a [u8],
+}
+
+impl<'a> Text<'a> {
+    pub(super) fn new(escaped: &'a [u8]) -> Self {
+        Self { escaped }
+    }
+
+    /// The text. It is copied only if it has escapes.
+    pub fn decode(self) -> Cow<'a, str> {
+        let mut rest = self.escaped();
+        if memchr(b'\\', self.escaped).is_none() {
+            return Cow::Borrowed(rest);
+        }
+        let mut text = String::with_capacity(rest.len());
+        while let Some((plain, escape)) = rest.split_once('\\') {
+            let (char, len) = unescape(escape);
+            text.push_str(plain);
+            text.push(char.unwrap_or(char::REPLACEMENT_CHARACTER));
+            rest = escape.get(len..).unwrap_or_default();
+        }
+        text.push_str(rest);
+        Cow::Owned(text)
+    }
+
+    /// The text as it was written, without its quotes.
+    pub fn escaped(self) -> &'a str {
+        str::from_utf8(self.escaped).unwrap_or_default()
+    }
+
+    /// Whether the text is empty.
+    pub fn is_empty(self) -> bool {
+        self.escaped.is_empty()
+    }
+
+    /// Like `decode`, for ids and tags: it spares them a second UTF-8 check.
+    pub(crate) fn bytes(self) -> Cow<'a, [u8]> {
+        if self.escaped.contains(&b'\\') {
+            Cow::Owned(self.decode().into_owned().into_bytes())
+        } else {
+            Cow::Borrowed(self.escaped)
+        }
+    }
+
+    /// Whether the text starts with `prefix`, written with no escapes.
+    pub(crate) fn starts_with(self, prefix: &str) -> bool {
+        self.escaped.starts_with(prefix.as_bytes())
+    }
+}
+
+/// Reads the escape that follows a backslash. Gives its character, or `None` for
+/// an unpaired surrogate, and its length.
+fn unescape(escape: &str) -> (Option<char>, usize) {
+    let simple = match escape.as_bytes().first() {
+        Some(b'b') => '\u{8}',
+        Some(b'f') => '\u{c}',
+        Some(b'n') => '\n',
+        Some(b'r') => '\r',
+        Some(b't') => '\t',
+        Some(b'u') | None => {
+            let unit = |at: usize| u16::from_str_radix(escape.get(at..at + 4)?, 16).ok();
+            let second = if escape.get(5..7) == Some("\\u") { unit(7) } else { None };
+            let char = char::decode_utf16(unit(1).into_iter().chain(second)).next();
+            let char = char.and_then(Result::ok);
+            return (char, if char.is_some_and(|c| c.len_utf16() == 2) { 11 } else { 5 });
+        }
+        Some(&other) => char::from(other),
+    };
+    (Some(simple), 1)
+}
+
+/// Rewrites the unpaired surrogates in valid JSON, which serde_json refuses to decode.
+pub(super) fn mend_surrogates(json: &str) -> Cow<'_, str> {
+    let mut mended = Cow::Borrowed(json);
+    let mut rest = json;
+    while let Some((_, escape)) = rest.split_once('\\') {
+        let (char, len) = unescape(escape);
+        if char.is_none() {
+            let start = json.len() - escape.len();
+            mended.to_mut().replace_range(start..start + len, "ufffd");
+        }
+        rest = escape.get(len..).unwrap_or_default();
+    }
+    mended
+}
+
+impl PartialEq<&str> for Text<'_> {
+    fn eq(&self, other: &&str) -> bool {
+        // An escape is one to six times as long as what it stands for.
+        (other.len()..=other.len().saturating_mul(6)).contains(&self.escaped.len())
+            && *self.bytes() == *other.as_bytes()
+    }
+}
+
+impl PartialEq for Text<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        self.escaped == other.escaped || self.bytes() == other.bytes()
+    }
+}
+
+impl Eq for Text<'_> {}
+
+impl From<Text<'_>> for String {
+    fn from(text: Text<'_>) -> Self {
+        text.decode().into_owned()
+    }
+}
+
+impl fmt::Display for Text<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.decode())
+    }
+}
+
+impl fmt::Debug for Text<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.decode(), f)
+    }
+}

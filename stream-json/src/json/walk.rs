@@ -1,0 +1,76 @@
+//! Steps over JSON that is already known to be valid.
+
+use memchr::{memchr2, memchr2_iter};
+
+use super::index::Node;
+
+/// The first child of `container` past `at`, which is 0 or the end of a child.
+pub(super) fn child_after(container: &[u8], at: usize) -> Option<Node> {
+    container.get(at)?;
+    let mut start = skip_separators(container, at.max(1));
+    if matches!(container.get(start)?, b'}' | b']') {
+        return None;
+    }
+    let mut key = 0..0;
+    if container.starts_with(b"{") {
+        let key_end = string_end(container, start)?;
+        key = start + 1..key_end - 1;
+        start = skip_separators(container, key_end);
+    }
+    Some(Node { key, value: start..value_end(container, start)?, descendants: 0 })
+}
+
+/// Where the next key, value or closing bracket starts.
+pub(super) fn skip_separators(json: &[u8], mut at: usize) -> usize {
+    while let Some(b',' | b':' | b' ' | b'\t' | b'\r' | b'\n') = json.get(at) {
+        at += 1;
+    }
+    at
+}
+
+pub(super) fn nests_deeper(json: &[u8], limit: usize) -> bool {
+    // Nearly every value has too few brackets to need a closer look.
+    json.len() > 2 * limit
+        && memchr2_iter(b'{', b'[', json).nth(limit).is_some()
+        && depths(json, 0).any(|(_, depth)| depth > limit)
+}
+
+fn value_end(json: &[u8], start: usize) -> Option<usize> {
+    match json.get(start)? {
+        b'"' => string_end(json, start),
+        b'{' | b'[' => depths(json, start).find(|&(_, depth)| depth == 0).map(|(end, _)| end),
+        _ => {
+            let ends = |byte: &u8| matches!(byte, b',' | b'}' | b']') || byte.is_ascii_whitespace();
+            Some(start + json.get(start..)?.iter().position(ends)?)
+        }
+    }
+}
+
+/// The position and depth after each bracket outside strings.
+fn depths(json: &[u8], mut at: usize) -> impl Iterator<Item = (usize, usize)> {
+    let mut depth = 0_usize;
+    std::iter::from_fn(move || {
+        loop {
+            let byte = json.get(at)?;
+            at = if *byte == b'"' { string_end(json, at)? } else { at + 1 };
+            match byte {
+                b'{' | b'[' => depth += 1,
+                b'}' | b']' => depth = depth.checked_sub(1)?,
+                _ => continue,
+            }
+            return Some((at, depth));
+        }
+    })
+}
+
+/// The position after the string whose opening quote is at `start`.
+fn string_end(json: &[u8], start: usize) -> Option<usize> {
+    let mut at = start + 1;
+    loop {
+        at += memchr2(b'"', b'\\', json.get(at..)?)?;
+        if json.get(at) == Some(&b'"') {
+            return Some(at + 1);
+        }
+        at += 2;
+    }
+}

@@ -1,0 +1,116 @@
+use std::fmt;
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes};
+
+use crate::error::{Cause, Error};
+use crate::event::{Event, Type};
+use crate::json::{Indexer, Json, Text, records};
+
+const BOM: &[u8] = "\u{feff}".as_bytes();
+
+/// One non-blank line of the stream, good or bad.
+///
+/// It shares the chunk it came in, so cloning it or sending it to another thread
+/// copies no text, and keeping it keeps that chunk in memory.
+#[derive(Clone)]
+pub struct Line {
+    raw: Bytes,
+    number: u64,
+    parsed: Result<(Type, Bytes), Arc<Error>>,
+}
+
+impl Line {
+    /// `None` if the line is blank.
+    pub(crate) fn parse(mut raw: Bytes, number: u64, indexer: &mut Indexer) -> Option<Self> {
+        raw.truncate(raw.trim_ascii_end().len());
+        if raw.is_empty() || raw == BOM {
+            return None;
+        }
+        raw.advance(raw.len() - skip_noise(&raw).len());
+        let index = match str::from_utf8(&raw) {
+            Ok(text) => indexer.index(text),
+            Err(_) => {
+                let text = String::from_utf8_lossy(&raw).into_owned();
+                let index = indexer.index(&text);
+                raw = text.into();
+                index
+            }
+        };
+        let parsed = index.and_then(|index| {
+            let kind = Type::of(Json::new(&raw, records(&index)));
+            Ok((kind.ok_or_else(|| Error::new(Cause::NoType))?, index))
+        });
+        Some(Self { raw, number, parsed: parsed.map_err(|error| Arc::new(error.at_line(number))) })
+    }
+
+    pub(crate) fn too_long(head: &[u8], number: u64, limit: usize) -> Self {
+        let error = Error::new(Cause::TooLong { limit }).at_line(number);
+        Self { raw: Bytes::copy_from_slice(skip_noise(head)), number, parsed: Err(Arc::new(error)) }
+    }
+
+    /// What the line says. This parses nothing again, so call it freely.
+    pub fn event(&self) -> Event<'_> {
+        match &self.parsed {
+            Ok((kind, index)) => kind.event(Json::new(&self.raw, records(index))),
+            Err(error) => Event::Bad(error),
+        }
+    }
+
+    /// The whole line as JSON, unless it is bad.
+    pub fn json(&self) -> Option<Json<'_>> {
+        let (_, index) = self.parsed.as_ref().ok()?;
+        Some(Json::new(&self.raw, records(index)))
+    }
+
+    /// The `session_id` that most lines carry.
+    pub fn session_id(&self) -> Option<Text<'_>> {
+        self.json()?.text("session_id")
+    }
+
+    /// The line's bytes, without its ending or any BOM, space or terminal escapes
+    /// in front, and with U+FFFD for invalid UTF-8. Of a line over the limit, only
+    /// the first 256 bytes, unmended.
+    pub fn raw(&self) -> &Bytes {
+        &self.raw
+    }
+
+    /// Its place in the stream, from 1. Blank lines count, as in an editor.
+    pub fn number(&self) -> u64 {
+        self.number
+    }
+}
+
+impl fmt::Debug for Line {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Line").field("number", &self.number).field("event", &self.event()).finish()
+    }
+}
+
+/// Skips what editors and terminals leave in front of a line.
+fn skip_noise(mut line: &[u8]) -> &[u8] {
+    loop {
+        line = line.trim_ascii_start();
+        match line.strip_prefix(BOM).or_else(|| skip_escape(line)) {
+            Some(rest) => line = rest,
+            None => return line,
+        }
+    }
+}
+
+/// Skips one whole ECMA-48 escape sequence.
+fn skip_escape(line: &[u8]) -> Option<&[u8]> {
+    const ESC: u8 = 0x1b;
+    const BEL: u8 = 0x07;
+    let (body, end) = match line {
+        [ESC, b'[', body @ ..] => (body, body.iter().position(|b| !(0x20..0x40).contains(b))?),
+        [ESC, b']' | b'P' | b'X' | b'^' | b'_', body @ ..] => {
+            // A string ends with BEL, or with `ESC \`, which is a sequence of its own.
+            let rest = body.get(memchr::memchr2(BEL, ESC, body)?..)?;
+            return Some(rest.strip_prefix(&[BEL]).unwrap_or(rest));
+        }
+        [ESC, body @ ..] => (body, body.iter().position(|b| !(0x20..0x30).contains(b))?),
+        _ => return None,
+    };
+    body.get(end + 1..)
+}

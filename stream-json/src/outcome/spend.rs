@@ -1,0 +1,125 @@
+//! Counts what a process spent, and counts it once.
+
+use serde::{Deserialize, Serialize};
+
+use super::recent::Recent;
+use crate::event::{Assistant, ModelUsage, TurnResult};
+
+/// Token counts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Tokens {
+    /// Input that was neither read from nor written to the cache.
+    pub input: u64,
+    /// Output.
+    pub output: u64,
+    /// Input read from the cache.
+    pub cache_read: u64,
+    /// Input written to the cache.
+    pub cache_creation: u64,
+}
+
+impl Tokens {
+    fn zip(self, other: Self, f: impl Fn(u64, u64) -> u64) -> Self {
+        Self {
+            input: f(self.input, other.input),
+            output: f(self.output, other.output),
+            cache_read: f(self.cache_read, other.cache_read),
+            cache_creation: f(self.cache_creation, other.cache_creation),
+        }
+    }
+}
+
+trait Amount: Copy + Default {
+    fn plus(self, other: Self) -> Self;
+    /// Never below zero.
+    fn minus(self, other: Self) -> Self;
+}
+
+impl Amount for Tokens {
+    fn plus(self, other: Self) -> Self {
+        self.zip(other, u64::saturating_add)
+    }
+
+    fn minus(self, other: Self) -> Self {
+        self.zip(other, u64::saturating_sub)
+    }
+}
+
+impl Amount for f64 {
+    fn plus(self, other: Self) -> Self {
+        (self + other).min(Self::MAX)
+    }
+
+    fn minus(self, other: Self) -> Self {
+        (self - other).max(0.0)
+    }
+}
+
+/// Follows one figure through the results.
+///
+/// The running total includes resumed runs and is reset by `/clear`, so the steps
+/// are summed where they are given. Versions that give none start at zero.
+#[derive(Clone, Debug, Default)]
+struct Meter<A> {
+    spent: Option<A>,
+    last_total: A,
+    has_steps: bool,
+}
+
+impl<A: Amount> Meter<A> {
+    fn record(&mut self, total: Option<A>, step: Option<A>) {
+        let spent = self.spent.unwrap_or_default();
+        self.spent = match (step, total) {
+            (Some(step), _) => Some(spent.plus(step)),
+            (None, Some(total)) if self.has_steps => Some(spent.plus(total.minus(self.last_total))),
+            (None, total) => total.or(self.spent),
+        };
+        self.has_steps |= step.is_some();
+        self.last_total = total.unwrap_or(self.last_total);
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Spend {
+    cost: Meter<f64>,
+    tokens: Meter<Tokens>,
+    /// Each message's largest usage so far, and the sum of those.
+    by_message: Recent<Tokens>,
+    in_messages: Tokens,
+}
+
+impl Spend {
+    pub(super) fn add_result(&mut self, result: TurnResult<'_>) {
+        let step = result.model_usage_since_last_result().map(sum);
+        let total = result.model_usage().map(sum);
+        self.cost.record(result.total_cost_usd(), step.and_then(|(cost, _)| cost));
+        self.tokens.record(total.map(|(_, tokens)| tokens), step.map(|(_, tokens)| tokens));
+    }
+
+    pub(super) fn add_message(&mut self, message: Assistant<'_>) {
+        let Some(usage) = message.usage() else { return };
+        let largest = self.by_message.entry(message.message_id().unwrap_or_default());
+        let growth = usage.minus(*largest);
+        *largest = largest.plus(growth);
+        self.in_messages = self.in_messages.plus(growth);
+    }
+
+    pub(super) fn cost_usd(&self) -> Option<f64> {
+        self.cost.spent
+    }
+
+    pub(super) fn tokens(&self) -> Option<Tokens> {
+        self.tokens.spent
+    }
+
+    /// Results and messages overlap, so the bound is the larger, not the sum.
+    pub(super) fn tokens_at_least(&self) -> Tokens {
+        self.in_messages.zip(self.tokens().unwrap_or_default(), u64::max)
+    }
+}
+
+fn sum<'a>(models: impl Iterator<Item = ModelUsage<'a>>) -> (Option<f64>, Tokens) {
+    models.fold((Some(0.0), Tokens::default()), |(cost, tokens), model| {
+        (cost.zip(model.cost_usd).map(|(a, b)| a.plus(b)), tokens.plus(model.tokens))
+    })
+}
