@@ -1,39 +1,37 @@
 //! Validates a line and indexes it in one pass.
 //!
-//! The index holds offsets, not references, so a line can own it. Values are
-//! taken as `RawValue`, which neither copies nor unescapes and accepts unpaired
-//! surrogates. Nothing depends on `type`, which may be the last key.
+//! The index holds offsets, not references, so a line can own it. Only keys are
+//! read: a borrowed key gives its own position, and a value ends where the next
+//! child starts. Values are skipped, which copies nothing, accepts unpaired
+//! surrogates, and is nearly twice as fast as taking them as `RawValue`. Nothing
+//! depends on `type`, which may be the last key.
 
 use std::fmt;
-use std::ops::Range;
 
 use bytes::{Bytes, BytesMut};
-use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer};
-use serde_json::value::RawValue;
+use serde::Deserializer;
+use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
-use super::{Json, MAX_DEPTH, walk};
+use super::{Json, check_depth, walk};
 use crate::Error;
 
 /// Keeps the index small whatever the line holds. Larger lines are walked.
 const MAX_NODES: usize = 4096;
 /// Many lines' indexes share one allocation of this size.
 const ARENA_LEN: usize = 16 * 1024;
-/// The root, `message`, `content` and a block.
-const MAX_INDEX_DEPTH: usize = 4;
 
-/// A [`Node`] as five `u32`s. The decoder's limit keeps offsets in range.
-pub(crate) type Record = [[u8; 4]; 5];
+/// A [`Node`] as three `u32`s. The decoder's limit keeps offsets in range.
+pub(crate) type Record = [[u8; 4]; 3];
 
 pub(crate) fn records(index: &[u8]) -> &[Record] {
     index.as_chunks().0.as_chunks().0
 }
 
-/// One child of a container, with offsets from the container's start. Its
-/// descendants follow it in the index.
+/// One child of a container. Its descendants follow it in the index.
 pub(super) struct Node {
-    pub(super) key: Range<usize>,
-    pub(super) value: Range<usize>,
+    /// From the container's start to the key's opening quote, or to the item.
+    pub(super) start: usize,
+    pub(super) key_len: usize,
     pub(super) descendants: usize,
 }
 
@@ -41,14 +39,13 @@ impl Node {
     #[inline]
     pub(super) fn read(record: &Record) -> Self {
         let field = |n: usize| u32::from_ne_bytes(record[n]) as usize;
-        Self { key: field(0)..field(1), value: field(2)..field(3), descendants: field(4) }
+        Self { start: field(0), key_len: field(1), descendants: field(2) }
     }
 
     #[inline]
     fn write(self) -> Record {
         let field = |n: usize| (n as u32).to_ne_bytes();
-        let Self { key, value, descendants } = self;
-        [field(key.start), field(key.end), field(value.start), field(value.end), field(descendants)]
+        [field(self.start), field(self.key_len), field(self.descendants)]
     }
 }
 
@@ -88,14 +85,15 @@ impl Indexer {
     /// Validates `text`, which has no space around it, and gives its index.
     pub(crate) fn index(&mut self, text: &str) -> Result<Bytes, Error> {
         self.nodes.clear();
-        let mut pass = Pass { text, at: 0, nodes: &mut self.nodes };
         let mut parser = serde_json::Deserializer::from_str(text);
-        let root = Value { pass: &mut pass, parent: 0, key: 0..0, shape: Some(Shape::Line) };
-        if root.deserialize(&mut parser).and_then(|()| parser.end()).is_err() {
+        let mut pass = Pass { text: text.as_bytes(), nodes: &mut self.nodes };
+        let root = Object { pass: &mut pass, shape: Shape::Line };
+        if root.deserialize(&mut parser).and_then(|_| parser.end()).is_err() {
             // Valid lines can end up here too: an escape in a key, or too many nodes.
             return Json::parse(text).map(|_| Bytes::new());
         }
-        let index = self.nodes.get(1..).unwrap_or_default().as_flattened().as_flattened();
+        check_depth(text)?;
+        let index = self.nodes.as_flattened().as_flattened();
         if self.arena.capacity() < index.len() {
             self.arena.reserve(index.len().max(ARENA_LEN));
         }
@@ -105,88 +103,104 @@ impl Indexer {
 }
 
 struct Pass<'a> {
-    text: &'a str,
-    /// The end of the last token. serde can neither peek nor tell its position,
-    /// so we follow along.
-    at: usize,
+    text: &'a [u8],
     nodes: &'a mut Vec<Record>,
 }
 
 impl Pass<'_> {
+    /// Keeps a child's place ahead of its descendants.
     #[inline]
-    fn next_token(&self) -> usize {
-        walk::skip_separators(self.text.as_bytes(), self.at)
+    fn open<E: de::Error>(&mut self) -> Result<usize, E> {
+        if self.nodes.len() == MAX_NODES {
+            return Err(E::custom("too many nodes"));
+        }
+        self.nodes.push(Record::default());
+        Ok(self.nodes.len() - 1)
+    }
+
+    #[inline]
+    fn close(&mut self, slot: usize, start: usize, key_len: usize) {
+        self.nodes[slot] =
+            Node { start, key_len, descendants: self.nodes.len() - slot - 1 }.write();
     }
 }
 
-/// The next value, to be recorded as a child of the container starting at `parent`.
-struct Value<'p, 'a> {
+/// Indexes an object, and gives its position unless it is empty.
+struct Object<'p, 'a> {
     pass: &'p mut Pass<'a>,
-    parent: usize,
-    key: Range<usize>,
-    shape: Option<Shape>,
-}
-
-impl<'de> DeserializeSeed<'de> for Value<'_, '_> {
-    type Value = ();
-
-    #[inline]
-    fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<(), D::Error> {
-        let Self { pass, parent, key, shape } = self;
-        let slot = pass.nodes.len();
-        if slot == MAX_NODES {
-            return Err(de::Error::custom("too many nodes"));
-        }
-        pass.nodes.push(Record::default());
-        let start = pass.next_token();
-        if let (Some(shape), Some(b'{' | b'[')) = (shape, pass.text.as_bytes().get(start)) {
-            pass.at = start + 1;
-            parser.deserialize_any(Container { pass, start, shape })?;
-            pass.at = pass.next_token() + 1;
-        } else {
-            let raw = <&RawValue>::deserialize(parser)?.get().as_bytes();
-            if matches!(raw, [b'{' | b'[', ..])
-                && walk::nests_deeper(raw, MAX_DEPTH - MAX_INDEX_DEPTH)
-            {
-                return Err(de::Error::custom("may be too deep"));
-            }
-            pass.at = start + raw.len();
-        }
-        let value = start - parent..pass.at - parent;
-        pass.nodes[slot] = Node { key, value, descendants: pass.nodes.len() - slot - 1 }.write();
-        Ok(())
-    }
-}
-
-struct Container<'p, 'a> {
-    pass: &'p mut Pass<'a>,
-    start: usize,
     shape: Shape,
 }
 
-impl<'de> Visitor<'de> for Container<'_, '_> {
+impl<'de> DeserializeSeed<'de> for Object<'_, '_> {
+    type Value = Option<usize>;
+
+    fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<Self::Value, D::Error> {
+        parser.deserialize_map(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Object<'_, '_> {
+    type Value = Option<usize>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        let Self { pass, shape } = self;
+        let text = pass.text;
+        let mut start = None;
+        // A `&str` can only be a slice of `text`: a key with an escape is an error.
+        while let Some(key) = map.next_key::<&str>()? {
+            let quote = key.as_ptr().addr() - text.as_ptr().addr() - 1;
+            let start = *start.get_or_insert_with(|| text[..quote].trim_ascii_end().len() - 1);
+            let slot = pass.open()?;
+            // serde cannot peek at a value's type, so look in the text.
+            let value = || walk::skip_separators(text, quote + key.len() + 2);
+            match shape.child(key).map(|shape| (shape, text.get(value()))) {
+                Some((shape, Some(b'{'))) => _ = map.next_value_seed(Object { pass, shape })?,
+                Some((Shape::Table, Some(b'['))) => {
+                    map.next_value_seed(Objects { pass, start: value() })?;
+                }
+                _ => _ = map.next_value::<IgnoredAny>()?,
+            }
+            pass.close(slot, quote - start, key.len());
+        }
+        Ok(start)
+    }
+}
+
+/// Indexes an array of objects that are not empty. Other items have no key to be found by.
+struct Objects<'p, 'a> {
+    pass: &'p mut Pass<'a>,
+    start: usize,
+}
+
+impl<'de> DeserializeSeed<'de> for Objects<'_, '_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<(), D::Error> {
+        parser.deserialize_seq(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Objects<'_, '_> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object or an array")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
-        let Self { pass, start: parent, shape } = self;
-        // Only a key without escapes can be borrowed, so its length is its length in the text.
-        while let Some(name) = map.next_key::<&str>()? {
-            let name_start = pass.next_token() + 1;
-            pass.at = name_start + name.len() + 1;
-            let key = name_start - parent..name_start - parent + name.len();
-            map.next_value_seed(Value { pass, parent, key, shape: shape.child(name) })?;
-        }
-        Ok(())
+        f.write_str("an array of objects")
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut seq: A) -> Result<(), A::Error> {
-        let Self { pass, start: parent, shape } = self;
-        let shape = shape.child("");
-        while seq.next_element_seed(Value { pass, parent, key: 0..0, shape })?.is_some() {}
-        Ok(())
+        let Self { pass, start } = self;
+        loop {
+            let slot = pass.open()?;
+            let Some(item) = seq.next_element_seed(Object { pass, shape: Shape::Flat })? else {
+                pass.nodes.truncate(slot);
+                return Ok(());
+            };
+            let item = item.ok_or_else(|| de::Error::custom("an empty object"))?;
+            pass.close(slot, item - start, 0);
+        }
     }
 }

@@ -55,9 +55,7 @@ impl<'a> Json<'a> {
     pub fn parse(text: &'a str) -> Result<Self, Error> {
         serde_json::from_str::<IgnoredAny>(text)
             .map_err(|source| Error::new(Cause::NotJson).with_source(source))?;
-        if walk::nests_deeper(text.as_bytes(), MAX_DEPTH) {
-            return Err(Error::new(Cause::TooDeep));
-        }
+        check_depth(text)?;
         Ok(Self::new(text.as_bytes().trim_ascii(), &[]))
     }
 
@@ -68,20 +66,21 @@ impl<'a> Json<'a> {
 
     /// An object's member. Of repeated keys the last counts, as in JavaScript.
     pub fn get(self, key: &str) -> Option<Self> {
-        if self.index.is_empty() {
+        if self.index.is_empty() || !self.is_object() {
             return self.members().filter(|(name, _)| *name == key).last().map(|(_, value)| value);
         }
         // Indexed keys have no escapes, so their bytes can be compared.
         let mut found = None;
         let mut at = 0;
         while let Some(node) = self.index.get(at).map(Node::read) {
-            if node.key.len() == key.len() && self.raw.get(node.key) == Some(key.as_bytes()) {
+            if node.key_len == key.len()
+                && self.raw.get(node.start + 1..node.start + 1 + key.len()) == Some(key.as_bytes())
+            {
                 found = Some(at);
             }
             at += 1 + node.descendants;
         }
-        let mut children = Children { parent: self, at: found.filter(|_| self.is_object())? };
-        children.next().map(|(_, value)| value)
+        self.indexed_child(found?).map(|(_, value)| value)
     }
 
     /// An object's keys and values, in order.
@@ -144,10 +143,31 @@ impl<'a> Json<'a> {
         self.get(key)?.as_text()
     }
 
+    #[inline]
+    fn indexed_child(self, at: usize) -> Option<(Text<'a>, Self)> {
+        let node = Node::read(self.index.get(at)?);
+        let (descendants, later) = self.index.get(at + 1..)?.split_at_checked(node.descendants)?;
+        let end = later.first().map_or(self.raw.len() - 1, |next| Node::read(next).start);
+        let child = self.raw.get(node.start..end)?;
+        let (key, value) = if self.is_object() {
+            (child.get(1..=node.key_len)?, child.get(node.key_len + 2..)?)
+        } else {
+            (&[][..], child)
+        };
+        Some((Text::new(key), Self::new(walk::trim_separators(value), descendants)))
+    }
+
     fn children(self, opener: u8) -> Children<'a> {
         let at = if self.raw.first() == Some(&opener) { 0 } else { usize::MAX };
         Children { parent: self, at }
     }
+}
+
+fn check_depth(json: &str) -> Result<(), Error> {
+    if walk::nests_deeper(json.as_bytes(), MAX_DEPTH) {
+        return Err(Error::new(Cause::TooDeep));
+    }
+    Ok(())
 }
 
 impl fmt::Display for Json<'_> {
@@ -175,16 +195,13 @@ impl<'a> Iterator for Children<'a> {
 
     fn next(&mut self) -> Option<Self::Item> {
         let Json { raw, index } = self.parent;
-        let (node, descendants) = if index.is_empty() {
-            let node = walk::child_after(raw, self.at)?;
-            self.at = node.value.end;
-            (node, index)
-        } else {
-            let node = Node::read(index.get(self.at)?);
-            let first = self.at + 1;
-            self.at = first + node.descendants;
-            (node, index.get(first..self.at)?)
-        };
-        Some((Text::new(raw.get(node.key)?), Json::new(raw.get(node.value)?, descendants)))
+        if index.is_empty() {
+            let (key, value) = walk::child_after(raw, self.at)?;
+            self.at = value.end;
+            return Some((Text::new(raw.get(key)?), Json::new(raw.get(value)?, &[])));
+        }
+        let (key, value) = self.parent.indexed_child(self.at)?;
+        self.at += 1 + value.index.len();
+        Some((key, value))
     }
 }

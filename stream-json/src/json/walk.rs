@@ -1,12 +1,12 @@
 //! Steps over JSON that is already known to be valid.
 
-use memchr::{memchr2, memchr2_iter};
+use std::ops::Range;
 
-use super::index::Node;
+use memchr::memchr;
 
-/// The first child of `container` past `at`, which is 0 or the end of a child.
-pub(super) fn child_after(container: &[u8], at: usize) -> Option<Node> {
-    container.get(at)?;
+/// The key and value of the first child of `container` past `at`, which is 0 or
+/// the end of a child. An array's items have empty keys.
+pub(super) fn child_after(container: &[u8], at: usize) -> Option<(Range<usize>, Range<usize>)> {
     let mut start = skip_separators(container, at.max(1));
     if matches!(container.get(start)?, b'}' | b']') {
         return None;
@@ -17,7 +17,18 @@ pub(super) fn child_after(container: &[u8], at: usize) -> Option<Node> {
         key = start + 1..key_end - 1;
         start = skip_separators(container, key_end);
     }
-    Some(Node { key, value: start..value_end(container, start)?, descendants: 0 })
+    Some((key, start..value_end(container, start)?))
+}
+
+/// Takes the colon, comma and space from around a value.
+#[inline]
+pub(super) fn trim_separators(mut json: &[u8]) -> &[u8] {
+    while let [b':' | b' ' | b'\t' | b'\r' | b'\n', rest @ ..]
+    | [rest @ .., b',' | b' ' | b'\t' | b'\r' | b'\n'] = json
+    {
+        json = rest;
+    }
+    json
 }
 
 /// Where the next key, value or closing bracket starts.
@@ -30,8 +41,10 @@ pub(super) fn skip_separators(json: &[u8], mut at: usize) -> usize {
 
 pub(super) fn nests_deeper(json: &[u8], limit: usize) -> bool {
     // Nearly every value has too few brackets to need a closer look.
+    // Summing in bytes lets the compiler vectorise it.
+    let count = |part: &[u8]| part.iter().map(|b| u8::from(matches!(b, b'{' | b'['))).sum::<u8>();
     json.len() > 2 * limit
-        && memchr2_iter(b'{', b'[', json).nth(limit).is_some()
+        && json.chunks(128).map(|part| usize::from(count(part))).sum::<usize>() > limit
         && depths(json, 0).any(|(_, depth)| depth > limit)
 }
 
@@ -67,10 +80,11 @@ fn depths(json: &[u8], mut at: usize) -> impl Iterator<Item = (usize, usize)> {
 fn string_end(json: &[u8], start: usize) -> Option<usize> {
     let mut at = start + 1;
     loop {
-        at += memchr2(b'"', b'\\', json.get(at..)?)?;
-        if json.get(at) == Some(&b'"') {
-            return Some(at + 1);
+        let rest = json.get(at..)?;
+        let quote = memchr(b'"', rest)?;
+        at += quote + 1;
+        if rest[..quote].iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 0 {
+            return Some(at);
         }
-        at += 2;
     }
 }
