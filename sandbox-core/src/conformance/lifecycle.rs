@@ -1,0 +1,186 @@
+//! Cases on making, finding, parking and destroying sandboxes.
+
+use std::time::SystemTime;
+
+use super::{Bench, HEARTBEAT, LIFE, PATIENCE, Verdict, cases, ensure_eq, new_sandbox};
+use crate::{Access, Command, ErrorKind, Labels, Route, Spec, Status, Survived};
+
+cases![
+    inspect_finds_a_new_sandbox_with_its_labels,
+    a_taken_name_is_refused,
+    what_cannot_be_enforced_is_refused,
+    list_gives_only_sandboxes_with_all_the_labels,
+    renew_replaces_the_labels,
+    sandboxes_do_not_share_files,
+    stop_ends_every_process_and_keeps_files,
+    park_keeps_what_wake_reports,
+    stop_park_and_wake_can_be_repeated,
+    destroy_is_confirmed_and_can_be_repeated,
+    destroy_ends_running_commands,
+    a_stale_id_touches_nothing,
+    a_name_taken_again_starts_empty,
+];
+
+fn kind<T>(result: crate::Result<T>) -> Option<ErrorKind> {
+    result.err().map(|error| error.kind())
+}
+
+async fn wake(bench: &Bench) -> Verdict<(Survived, crate::Attachment)> {
+    let survived = bench.provider.wake(&bench.sandbox).await?;
+    Ok((survived, bench.provider.attach(&bench.sandbox, &Access::default()).await?))
+}
+
+async fn destroy(bench: &Bench) -> Verdict {
+    bench.provider.destroy(&bench.sandbox).await?;
+    let start = tokio::time::Instant::now();
+    while let Some(left) = bench.provider.inspect(&bench.sandbox.name).await? {
+        if start.elapsed() > PATIENCE {
+            return Err(format!("it is still there, as {:?}", left.status).into());
+        }
+        tokio::time::sleep(PATIENCE / 300).await;
+    }
+    Ok(())
+}
+
+async fn inspect_finds_a_new_sandbox_with_its_labels(bench: &Bench) -> Verdict {
+    let found = bench.provider.inspect(&bench.new.name).await?.ok_or("it was not found")?;
+    ensure_eq!(&found.id, &bench.sandbox.id);
+    ensure_eq!(found.status, Status::Running);
+    ensure_eq!(&found.labels, &bench.new.labels);
+    Ok(())
+}
+
+async fn a_taken_name_is_refused(bench: &Bench) -> Verdict {
+    bench.sh("echo mine > file").await?;
+    ensure_eq!(kind(bench.provider.create(&bench.new).await), Some(ErrorKind::AlreadyExists));
+    ensure_eq!(bench.sh("cat file").await?, "mine\n");
+    Ok(())
+}
+
+async fn what_cannot_be_enforced_is_refused(bench: &Bench) -> Verdict {
+    let (provider, spec) = (&bench.provider, &bench.new.spec);
+    let capabilities = provider.capabilities();
+    let specs = [spec.clone().with_cpus(u32::MAX), spec.clone().with_gpu(), Spec::default()];
+    for spec in specs.into_iter().filter(|spec| capabilities.check_spec(spec).is_err()) {
+        let new = new_sandbox(&**provider, spec)?;
+        let refusal = kind(provider.create(&new).await);
+        if let Some(made) = provider.inspect(&new.name).await? {
+            provider.destroy(&made).await?;
+            return Err(format!("a sandbox was made for {:?}", new.spec).into());
+        }
+        ensure_eq!(refusal, Some(ErrorKind::Unsupported));
+    }
+    let host = Access::default().with_host("example.invalid".parse()?);
+    let route = Access::default().with_route(Route::new("URL", "https://example.invalid")?);
+    for access in [host, route].iter().filter(|access| capabilities.check_access(access).is_err()) {
+        let attached = provider.attach(&bench.sandbox, access).await;
+        ensure_eq!(kind(attached), Some(ErrorKind::Unsupported));
+    }
+    Ok(())
+}
+
+async fn list_gives_only_sandboxes_with_all_the_labels(bench: &Bench) -> Verdict {
+    let listed = bench.provider.list(&bench.new.labels).await?;
+    ensure_eq!(listed.iter().map(|found| &found.id).collect::<Vec<_>>(), [&bench.sandbox.id]);
+    let mut more = bench.new.labels.clone();
+    more.insert("absent".to_owned(), "yes".to_owned());
+    ensure_eq!(bench.provider.list(&more).await?.len(), 0);
+    Ok(())
+}
+
+async fn renew_replaces_the_labels(bench: &Bench) -> Verdict {
+    let with = |key: &str| -> Labels {
+        let extra = (key.to_owned(), "a b/ü".to_owned());
+        bench.new.labels.clone().into_iter().chain([extra]).collect()
+    };
+    for labels in [with("first"), with("second")] {
+        bench.provider.renew(&bench.sandbox, &labels, SystemTime::now() + LIFE).await?;
+        let found = bench.provider.inspect(&bench.new.name).await?.ok_or("it was not found")?;
+        ensure_eq!(found.labels, labels);
+    }
+    Ok(())
+}
+
+async fn sandboxes_do_not_share_files(bench: &Bench) -> Verdict {
+    bench.sh("touch file ~/file").await?;
+    let new = new_sandbox(&*bench.provider, bench.new.spec.clone())?;
+    let sandbox = bench.provider.create(&new).await?;
+    let other = Bench { provider: bench.provider.clone(), new, sandbox };
+    let seen = other.sh("ls file ~/file 2> /dev/null; true").await;
+    destroy(&other).await?;
+    ensure_eq!(seen?, "");
+    Ok(())
+}
+
+async fn stop_ends_every_process_and_keeps_files(bench: &Bench) -> Verdict {
+    bench.sh(&format!("echo kept > file; echo kept > ~/file; {HEARTBEAT}")).await?;
+    let running = bench.start(Command::shell("echo started; sleep 300")).await?;
+    bench.provider.stop(&bench.sandbox).await?;
+    let _attachment = wake(bench).await?;
+    ensure_eq!(tokio::time::timeout(PATIENCE, running.wait()).await?.is_success(), false);
+    ensure_eq!(bench.is_beating().await?, false);
+    ensure_eq!(bench.sh("cat file ~/file").await?, "kept\nkept\n");
+    Ok(())
+}
+
+async fn park_keeps_what_wake_reports(bench: &Bench) -> Verdict {
+    bench.sh(&format!("echo kept > file; echo kept > ~/file; {HEARTBEAT}")).await?;
+    bench.provider.park(&bench.sandbox).await?;
+    let (survived, _attachment) = wake(bench).await?;
+    ensure_eq!(bench.sh("cat file ~/file").await?, "kept\nkept\n");
+    ensure_eq!(bench.is_beating().await?, survived == Survived::Processes);
+    Ok(())
+}
+
+async fn stop_park_and_wake_can_be_repeated(bench: &Bench) -> Verdict {
+    let (provider, sandbox) = (&bench.provider, &bench.sandbox);
+    for _ in 0..2 {
+        provider.stop(sandbox).await?;
+    }
+    for _ in 0..2 {
+        provider.park(sandbox).await?;
+    }
+    provider.stop(sandbox).await?;
+    provider.wake(sandbox).await?;
+    let _attachment = wake(bench).await?;
+    ensure_eq!(bench.sh("echo awake").await?, "awake\n");
+    Ok(())
+}
+
+async fn destroy_is_confirmed_and_can_be_repeated(bench: &Bench) -> Verdict {
+    bench.sh("mkdir -p locked/inner && touch locked/inner/file && chmod 500 locked/inner").await?;
+    destroy(bench).await?;
+    bench.provider.destroy(&bench.sandbox).await?;
+    ensure_eq!(bench.provider.list(&bench.new.labels).await?.len(), 0);
+    ensure_eq!(kind(bench.provider.wake(&bench.sandbox).await), Some(ErrorKind::NotFound));
+    Ok(())
+}
+
+async fn destroy_ends_running_commands(bench: &Bench) -> Verdict {
+    let running = bench.start(Command::shell("echo started; sleep 300")).await?;
+    destroy(bench).await?;
+    ensure_eq!(tokio::time::timeout(PATIENCE, running.wait()).await?.is_success(), false);
+    Ok(())
+}
+
+async fn a_stale_id_touches_nothing(bench: &Bench) -> Verdict {
+    let mut stale = bench.sandbox.clone();
+    stale.id = "0123456789abcdef".to_owned();
+    let provider = &bench.provider;
+    provider.destroy(&stale).await?;
+    ensure_eq!(kind(provider.stop(&stale).await), Some(ErrorKind::NotFound));
+    let renewed = provider.renew(&stale, &Labels::new(), SystemTime::now() + LIFE).await;
+    ensure_eq!(kind(renewed), Some(ErrorKind::NotFound));
+    ensure_eq!(bench.sh("echo intact").await?, "intact\n");
+    Ok(())
+}
+
+async fn a_name_taken_again_starts_empty(bench: &Bench) -> Verdict {
+    bench.sh("touch file").await?;
+    destroy(bench).await?;
+    let sandbox = bench.provider.create(&bench.new).await?;
+    ensure_eq!(sandbox.id == bench.sandbox.id, false);
+    let again = Bench { provider: bench.provider.clone(), new: bench.new.clone(), sandbox };
+    ensure_eq!(again.sh("ls -A").await?, "");
+    Ok(())
+}

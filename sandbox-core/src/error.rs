@@ -1,0 +1,98 @@
+use std::fmt;
+
+/// The result of a call to a provider, a store or a lease.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+type Source = Box<dyn std::error::Error + Send + Sync>;
+
+/// A failure of a provider, a store or a lease.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+    #[source]
+    source: Option<Source>,
+}
+
+/// What went wrong, named for what the caller does next.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The request is malformed or over a limit. Nothing was done.
+    InvalidInput,
+    /// The provider cannot enforce or do what was asked. Nothing was done.
+    Unsupported,
+    /// The machine or account needs setting up; the message says how.
+    Setup,
+    /// There is no such sandbox or lease.
+    NotFound,
+    /// A sandbox of that name exists.
+    AlreadyExists,
+    /// The sandbox is stopped or parked, or the lease has ended.
+    NotRunning,
+    /// Another holder has the lease.
+    Busy,
+    /// A passing failure. The call may or may not have taken effect.
+    Unavailable,
+    /// The state on disk cannot be read or written.
+    Storage,
+    /// A command that had to succeed did not.
+    CommandFailed,
+    /// A command's output is over the limit for holding it in memory.
+    TooLarge,
+}
+
+impl ErrorKind {
+    /// A stable name for logs and JSON.
+    pub fn code(self) -> &'static str {
+        match self {
+            Self::InvalidInput => "invalid_input",
+            Self::Unsupported => "unsupported",
+            Self::Setup => "setup",
+            Self::NotFound => "not_found",
+            Self::AlreadyExists => "already_exists",
+            Self::NotRunning => "not_running",
+            Self::Busy => "busy",
+            Self::Unavailable => "unavailable",
+            Self::Storage => "storage",
+            Self::CommandFailed => "command_failed",
+            Self::TooLarge => "too_large",
+        }
+    }
+}
+
+impl fmt::Display for ErrorKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.code())
+    }
+}
+
+impl Error {
+    /// An error whose message says what failed, on what, and what to try.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), source: None }
+    }
+
+    /// Keeps the underlying cause.
+    #[must_use]
+    pub fn with_source(mut self, source: impl Into<Source>) -> Self {
+        self.source = Some(source.into());
+        self
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+}
+
+impl From<sandlease_naming::Error> for Error {
+    fn from(error: sandlease_naming::Error) -> Self {
+        Self::invalid(error.to_string())
+    }
+}

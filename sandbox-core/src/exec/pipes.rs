@@ -1,0 +1,113 @@
+//! Drives an [`Execution`] for a process on this machine.
+
+use std::{io, os::fd::OwnedFd, pin::pin, time::Duration};
+
+use bytes::Bytes;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::unix::pipe,
+    sync::mpsc,
+    sync::watch,
+};
+
+use super::{Driver, Ending, Execution, Signal};
+
+const READ_BYTES: usize = 64 * 1024;
+
+type Ended = watch::Receiver<Option<Ending>>;
+
+impl Execution {
+    /// For providers whose commands are processes on this machine: relays our ends of the
+    /// stdin, stdout and stderr pipes, and enforces `timeout`.
+    ///
+    /// `exit` resolves when the process has ended, and `signal` signals its process group.
+    ///
+    /// # Errors
+    /// If the pipes cannot be registered with the Tokio runtime. The process is then killed.
+    pub fn over_pipes(
+        [stdin, stdout, stderr]: [OwnedFd; 3],
+        timeout: Duration,
+        exit: impl Future<Output = Ending> + Send + 'static,
+        signal: impl Fn(Signal) + Send + 'static,
+    ) -> io::Result<Self> {
+        let register = || -> io::Result<_> {
+            let reader = pipe::Receiver::from_owned_fd;
+            Ok((pipe::Sender::from_owned_fd(stdin)?, reader(stdout)?, reader(stderr)?))
+        };
+        let (stdin, stdout, stderr) = register().inspect_err(|_| signal(Signal::Kill))?;
+        let (execution, driver) = Self::channel();
+        let Driver { stdin: input, stdout: output, stderr: errors, signals, ending } = driver;
+        tokio::spawn(feed(stdin, input, ending.subscribe()));
+        tokio::spawn(drain(stdout, output, ending.subscribe()));
+        tokio::spawn(drain(stderr, errors, ending.subscribe()));
+        tokio::spawn(async move {
+            ending.send_replace(Some(supervise(exit, signal, signals, timeout).await));
+        });
+        Ok(execution)
+    }
+}
+
+async fn supervise(
+    exit: impl Future<Output = Ending>,
+    signal: impl Fn(Signal),
+    mut signals: mpsc::UnboundedReceiver<Signal>,
+    timeout: Duration,
+) -> Ending {
+    let mut exit = pin!(exit);
+    let mut timer = pin!(tokio::time::sleep(timeout));
+    loop {
+        tokio::select! {
+            biased;
+            ending = &mut exit => return ending,
+            () = &mut timer => {
+                signal(Signal::Kill);
+                exit.await;
+                return Ending::TimedOut;
+            }
+            next = signals.recv() => match next {
+                Some(next) => signal(next),
+                None => {
+                    signal(Signal::Kill);
+                    return exit.await;
+                }
+            },
+        }
+    }
+}
+
+async fn feed(mut pipe: pipe::Sender, mut input: mpsc::Receiver<Bytes>, mut ended: Ended) {
+    let copy = async {
+        while let Some(chunk) = input.recv().await {
+            if pipe.write_all(&chunk).await.is_err() {
+                break;
+            }
+        }
+    };
+    tokio::select! {
+        () = copy => {}
+        _ = ended.changed() => {}
+    }
+}
+
+async fn drain(mut pipe: pipe::Receiver, output: mpsc::Sender<Bytes>, mut ended: Ended) {
+    let mut buffer = Vec::with_capacity(READ_BYTES);
+    loop {
+        buffer.clear();
+        tokio::select! {
+            biased;
+            _ = ended.changed() => break,
+            read = pipe.read_buf(&mut buffer) => if !matches!(read, Ok(1..)) { return },
+        }
+        let _ = output.send(Bytes::copy_from_slice(&buffer)).await;
+    }
+    // A background process may hold the pipe open, so the stream ends with what is in it now.
+    let pending = rustix::io::ioctl_fionread(&pipe).unwrap_or(0);
+    let mut rest = vec![0; usize::try_from(pending).unwrap_or(READ_BYTES)];
+    if let Ok(read @ 1..) = rustix::io::read(&pipe, &mut rest) {
+        rest.truncate(read);
+        let _ = output.send(rest.into()).await;
+    }
+    drop(output);
+    // Closing the pipe would kill that process with SIGPIPE at its next write.
+    let _ = tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await;
+}

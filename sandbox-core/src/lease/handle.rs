@@ -1,0 +1,407 @@
+use std::{
+    collections::BTreeMap,
+    fmt,
+    path::Path,
+    sync::{Arc, Mutex, Weak},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use serde::Serialize;
+use tokio::{sync::oneshot, task::JoinHandle};
+
+use super::{
+    Engine, Fate, LeaseRecord, LeaseState, acquire::RunSlot, settle::Processes, to_the_end,
+};
+use crate::{
+    Access, Attachment, Capabilities, Captured, Command, Error, ErrorKind, Execution, Result,
+    Sandbox, SandboxProviderExt, StoreLock, Survived, lock,
+};
+
+/// A timer stands still while the machine sleeps, so deadlines are checked against the clock.
+const CHECK_EVERY: Duration = Duration::from_secs(30);
+/// Deletion takes time, so it starts this long before a caller's expiry.
+const EXPIRY_MARGIN: Duration = Duration::from_secs(5);
+const SWEEP_PATIENCE: Duration = Duration::from_secs(30);
+const MAX_NOTE_BYTES: usize = 16 * 1024;
+
+/// Where a lease's sandbox came from.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Origin {
+    /// It is new, and there was none to reuse.
+    Created,
+    /// It is an earlier holder's, with this much of what that holder left.
+    Reused(Survived),
+    /// It is new, as the earlier one could not be reused.
+    Replaced(Replacement),
+}
+
+impl Origin {
+    /// Whether an earlier holder's files are there.
+    pub fn is_reused(self) -> bool {
+        matches!(self, Self::Reused(_))
+    }
+}
+
+/// Why a sandbox was not reused.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Replacement {
+    /// The provider no longer has it.
+    Vanished,
+    /// It broke, or never finished starting.
+    Failed,
+    /// Its life was over.
+    Expired,
+    /// Another image or size was asked for.
+    SpecChanged,
+}
+
+impl fmt::Display for Replacement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Vanished => "its sandbox is gone",
+            Self::Failed => "its sandbox failed",
+            Self::Expired => "its sandbox expired",
+            Self::SpecChanged => "another image or size was asked for",
+        })
+    }
+}
+
+/// The sole use of one sandbox. Its deadline is renewed for as long as it is held.
+///
+/// End it with [`release`](Self::release). Dropping it never blocks: the release then happens in
+/// the background, or at the next sweep if the runtime ends first.
+#[derive(Debug)]
+#[must_use = "dropping a lease releases it"]
+pub struct Lease {
+    handle: Arc<Handle>,
+    is_repeat: bool,
+}
+
+/// What the handles of one lease share. Dropping it tells the keeper to release.
+#[derive(Debug)]
+pub(super) struct Handle {
+    held: Arc<Held>,
+    _dropped: oneshot::Sender<()>,
+    _run: Arc<RunSlot>,
+}
+
+/// A sandbox that an acquire has made ready.
+pub(super) struct Ready {
+    pub(super) record: LeaseRecord,
+    pub(super) sandbox: Sandbox,
+    pub(super) origin: Origin,
+    pub(super) attachment: Attachment,
+    pub(super) locks: Vec<StoreLock>,
+}
+
+#[derive(Debug)]
+struct Held {
+    engine: Arc<Engine>,
+    id: String,
+    sandbox: Sandbox,
+    origin: Origin,
+    access: Access,
+    record: Mutex<LeaseRecord>,
+    /// `None` once the release has begun.
+    attachment: Mutex<Option<Attachment>>,
+    /// Locked around each change, so that none lands after the release.
+    tenure: tokio::sync::Mutex<Tenure>,
+    sweep: Mutex<Option<JoinHandle<()>>>,
+}
+
+#[derive(Debug)]
+enum Tenure {
+    Holding { _locks: Vec<StoreLock> },
+    Ended(Option<Fate>),
+}
+
+impl Lease {
+    pub(super) fn start(
+        engine: Arc<Engine>,
+        ready: Ready,
+        access: Access,
+        sweep: Option<JoinHandle<()>>,
+        run: Arc<RunSlot>,
+    ) -> Self {
+        let Ready { record, sandbox, origin, attachment, locks } = ready;
+        let held = Arc::new(Held {
+            engine,
+            id: record.id.clone(),
+            sandbox,
+            origin,
+            access,
+            record: Mutex::new(record),
+            attachment: Mutex::new(Some(attachment)),
+            tenure: Tenure::Holding { _locks: locks }.into(),
+            sweep: Mutex::new(sweep),
+        });
+        let (dropped, on_drop) = oneshot::channel();
+        tokio::spawn(held.clone().keep(on_drop));
+        Self { handle: Arc::new(Handle { held, _dropped: dropped, _run: run }), is_repeat: false }
+    }
+
+    pub(super) fn repeat(handle: Arc<Handle>, key: &Option<String>) -> Option<Self> {
+        let same = lock(&handle.held.attachment).is_some() && lock(&handle.held.record).key == *key;
+        same.then_some(Self { handle, is_repeat: true })
+    }
+
+    pub(super) fn downgrade(&self) -> Weak<Handle> {
+        Arc::downgrade(&self.handle)
+    }
+
+    /// The lease's id, which stays the same across reuse.
+    pub fn id(&self) -> &str {
+        &self.handle.held.id
+    }
+
+    /// The sandbox.
+    pub fn sandbox(&self) -> &Sandbox {
+        &self.handle.held.sandbox
+    }
+
+    /// What the sandbox's provider can do.
+    pub fn capabilities(&self) -> &Capabilities {
+        self.handle.held.engine.provider.capabilities()
+    }
+
+    /// Whether the sandbox was reused, what survived, and if not, why.
+    pub fn origin(&self) -> Origin {
+        self.handle.held.origin
+    }
+
+    /// Whether an earlier acquire for the same run id already holds this lease.
+    pub fn is_repeat(&self) -> bool {
+        self.is_repeat
+    }
+
+    /// The record as this holder last wrote it.
+    pub fn record(&self) -> LeaseRecord {
+        lock(&self.handle.held.record).clone()
+    }
+
+    /// Starts a command, with the variables that this holder's routes need.
+    ///
+    /// # Errors
+    /// As [`SandboxProvider::exec`](crate::SandboxProvider::exec), and `NotRunning` once the lease
+    /// has ended.
+    pub async fn exec(&self, command: Command) -> Result<Execution> {
+        let held = &self.handle.held;
+        let command = command.with_default_env(&held.env()?);
+        held.engine.provider.exec(&held.sandbox, command).await
+    }
+
+    /// Runs a command with no input and collects its output. Cancelling kills it.
+    ///
+    /// # Errors
+    /// As [`exec`](Self::exec) and [`Execution::capture`]. A command that fails is no error.
+    pub async fn output(&self, command: Command) -> Result<Captured> {
+        self.exec(command).await?.capture(Bytes::new()).await
+    }
+
+    /// Writes a file.
+    ///
+    /// # Errors
+    /// As [`SandboxProviderExt::upload`].
+    pub async fn upload(&self, path: impl AsRef<Path>, content: impl Into<Bytes>) -> Result<()> {
+        let held = &self.handle.held;
+        held.env()?;
+        held.engine.provider.upload(&held.sandbox, path.as_ref(), content.into()).await
+    }
+
+    /// Reads a file.
+    ///
+    /// # Errors
+    /// As [`SandboxProviderExt::download`].
+    pub async fn download(&self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
+        let held = &self.handle.held;
+        held.env()?;
+        held.engine.provider.download(&held.sandbox, path.as_ref()).await
+    }
+
+    /// Ends every process in the sandbox and makes it ready again, with its files and routes.
+    /// It goes on if the future is dropped.
+    ///
+    /// # Errors
+    /// If the provider could not stop or wake it.
+    pub async fn restart(&self) -> Result<()> {
+        let held = self.handle.held.clone();
+        to_the_end(async move {
+            let _tenure = held.holding().await?;
+            let provider = &held.engine.provider;
+            provider.stop(&held.sandbox).await?;
+            provider.wake(&held.sandbox).await?;
+            let attachment = provider.attach(&held.sandbox, &held.access).await?;
+            *lock(&held.attachment) = Some(attachment);
+            Ok(())
+        })
+        .await
+    }
+
+    /// What this or an earlier holder of the sandbox noted under `key`.
+    pub fn note(&self, key: &str) -> Option<String> {
+        lock(&self.handle.held.record).notes.get(key).cloned()
+    }
+
+    /// Leaves a note for later holders. Notes are stored in clear: keep secrets out.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the notes would pass 16 KiB in all. `Storage` if it was not stored.
+    pub async fn set_note(&self, key: impl Into<String>, value: impl Into<String>) -> Result<()> {
+        let (key, value) = (key.into(), value.into());
+        let notes = self.record().notes;
+        let others = notes.iter().filter(|(other, _)| **other != key);
+        let size: usize = others.chain([(&key, &value)]).map(|(k, v)| k.len() + v.len()).sum();
+        if size > MAX_NOTE_BYTES {
+            return Err(Error::invalid("a lease's notes come to 16 KiB at most; store a file"));
+        }
+        self.change(|record| drop(record.notes.insert(key, value))).await
+    }
+
+    /// Records that `run` has work in the sandbox, so that a release or a sweep keeps it.
+    ///
+    /// # Errors
+    /// `Storage` if it was not stored.
+    pub async fn mark_changes_inside(&self, run: impl Into<String>) -> Result<()> {
+        let run = run.into();
+        self.change(|record| record.changes_inside = Some(run)).await
+    }
+
+    /// Records that the work has been brought out.
+    ///
+    /// # Errors
+    /// `Storage` if it was not stored.
+    pub async fn clear_changes_inside(&self) -> Result<()> {
+        self.change(|record| record.changes_inside = None).await
+    }
+
+    /// Ends the lease, for every handle to it: closes its routes, then parks, keeps or destroys
+    /// the sandbox. It goes on if the future is dropped.
+    ///
+    /// # Errors
+    /// If the provider or the store failed. The lease then stays on record, unheld, and the next
+    /// sweep or acquire finishes the work.
+    pub async fn release(self) -> Result<Fate> {
+        let held = self.handle.held.clone();
+        to_the_end(async move {
+            let fate = held.release().await;
+            // A short-lived program would otherwise end before any of its sweeps did.
+            let sweep = lock(&held.sweep).take();
+            if let Some(sweep) = sweep {
+                let _ = tokio::time::timeout(SWEEP_PATIENCE, sweep).await;
+            }
+            drop(self);
+            fate
+        })
+        .await
+    }
+
+    async fn change(&self, change: impl FnOnce(&mut LeaseRecord) + Send + 'static) -> Result<()> {
+        let held = self.handle.held.clone();
+        to_the_end(async move {
+            let _tenure = held.holding().await?;
+            let record = held.engine.update(&held.id, change).await?;
+            *lock(&held.record) = record;
+            Ok(())
+        })
+        .await
+    }
+}
+
+impl Held {
+    fn ended(&self) -> Error {
+        let message = format!("lease {} was released or has expired; acquire another", self.id);
+        Error::new(ErrorKind::NotRunning, message)
+    }
+
+    fn env(&self) -> Result<BTreeMap<String, String>> {
+        let env = lock(&self.attachment).as_ref().map(|attachment| attachment.env().clone());
+        env.ok_or_else(|| self.ended())
+    }
+
+    async fn holding(&self) -> Result<tokio::sync::MutexGuard<'_, Tenure>> {
+        let tenure = self.tenure.lock().await;
+        match *tenure {
+            Tenure::Holding { .. } => Ok(tenure),
+            Tenure::Ended(_) => Err(self.ended()),
+        }
+    }
+
+    async fn release(&self) -> Result<Fate> {
+        let mut tenure = self.tenure.lock().await;
+        if let Tenure::Ended(fate) = *tenure {
+            return fate.ok_or_else(|| self.ended());
+        }
+        lock(&self.attachment).take();
+        // Read again: another process may have stopped or condemned the lease.
+        let settle = async {
+            match self.engine.get(&self.id).await? {
+                Some(record) => self.engine.settle(&record, Processes::Leave).await,
+                None => Err(super::no_such_lease(&self.id)),
+            }
+        };
+        let fate = settle.await;
+        if fate.is_err() {
+            // The sandbox must wait for a sweep, but its commands need not run until then.
+            let _ = self.engine.provider.stop(&self.sandbox).await;
+        }
+        *tenure = Tenure::Ended(fate.as_ref().ok().copied());
+        fate
+    }
+
+    /// Renews the deadline until the last handle is dropped or the caller's expiry comes.
+    async fn keep(self: Arc<Self>, dropped: oneshot::Receiver<()>) {
+        tokio::select! {
+            _ = dropped => {}
+            () = self.renew_forever() => {}
+            () = self.expiry() => {
+                if let Ok(_tenure) = self.holding().await
+                    && self.engine.condemn(&self.id).await.is_err()
+                {
+                    let _ = self.engine.provider.stop(&self.sandbox).await;
+                }
+            }
+        }
+        if matches!(*self.tenure.lock().await, Tenure::Ended(_)) {
+            return;
+        }
+        if let Err(error) = self.release().await {
+            tracing::warn!(lease = self.id, %error, "left for the next sweep");
+        }
+    }
+
+    async fn expiry(&self) {
+        let Some(end) = lock(&self.record).not_after else { return std::future::pending().await };
+        let left = || end.duration_since(self.engine.now()).unwrap_or_default();
+        let margin = EXPIRY_MARGIN.min(left() / 4);
+        while left() > margin {
+            tokio::time::sleep(CHECK_EVERY.min(left().saturating_sub(margin))).await;
+        }
+    }
+
+    async fn renew_forever(&self) {
+        let life = self.engine.timing.held;
+        loop {
+            tokio::time::sleep(CHECK_EVERY.min(life / 6)).await;
+            let Ok(_tenure) = self.holding().await else { return };
+            let record = lock(&self.record).clone();
+            let expires_at = self.engine.deadline(life, record.not_after);
+            if expires_at < record.expires_at + life / 4 || record.state != LeaseState::Held {
+                continue;
+            }
+            let labels = record.sandbox_labels(expires_at);
+            let renew = async {
+                self.engine.provider.renew(&self.sandbox, &labels, expires_at).await?;
+                self.engine.update(&self.id, move |record| record.expires_at = expires_at).await
+            };
+            match renew.await {
+                Ok(record) => *lock(&self.record) = record,
+                Err(error) => tracing::warn!(lease = self.id, %error, "will renew again shortly"),
+            }
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! Leases: who may use a sandbox, for how long, and what becomes of it afterwards.
+//!
+//! Three locks order everything. A holder takes its run's lock, its key's lock and its lease's
+//! lock, in that order. A sweep takes only the lease's, so a busy key always means a real holder.
+//! Only whoever has a lease's lock removes its record.
+
+mod acquire;
+mod handle;
+mod operate;
+mod record;
+mod request;
+mod settle;
+mod sweep;
+
+use std::{
+    collections::HashMap,
+    fmt,
+    sync::{Arc, Mutex, Weak},
+    time::{Duration, SystemTime},
+};
+
+pub use handle::{Lease, Origin, Replacement};
+pub use record::{LeaseRecord, LeaseState};
+pub use request::{LeaseRequest, Reuse};
+use sandlease_naming::Namer;
+pub use settle::Fate;
+pub use sweep::{Sweep, Swept};
+
+use crate::{Error, ErrorKind, LeaseStore, Place, Result, Sandbox, SandboxProvider};
+
+const DAY: Duration = Duration::from_secs(24 * 3600);
+const MAX_LIFE: Duration = Duration::from_secs(3650 * DAY.as_secs());
+const MAX_OWNER_BYTES: usize = 253;
+
+type Clock = Arc<dyn Fn() -> SystemTime + Send + Sync>;
+
+/// Hands out sandboxes of one provider, and sees that each is reused or destroyed.
+///
+/// Clones are cheap and share their state. Any number of processes may share one store.
+#[derive(Clone, Debug)]
+pub struct Leases(Arc<Engine>);
+
+/// Sets up [`Leases`].
+#[derive(Debug)]
+#[must_use]
+pub struct LeasesBuilder {
+    provider: Arc<dyn SandboxProvider>,
+    store: Arc<dyn LeaseStore>,
+    owner: Option<String>,
+    prefix: Option<String>,
+    timing: Timing,
+}
+
+struct Timing {
+    clock: Clock,
+    held: Duration,
+    parked: Duration,
+    kept: Duration,
+    sweep_every: Option<Duration>,
+}
+
+impl fmt::Debug for Timing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut timing = f.debug_struct("Timing");
+        timing.field("held", &self.held).field("parked", &self.parked).finish_non_exhaustive()
+    }
+}
+
+#[derive(Debug)]
+struct Engine {
+    provider: Arc<dyn SandboxProvider>,
+    store: Arc<dyn LeaseStore>,
+    owner: String,
+    namer: Namer,
+    timing: Timing,
+    /// The lease that each run holds in this process, so that a repeated acquire finds it.
+    runs: Mutex<HashMap<String, Weak<acquire::RunSlot>>>,
+}
+
+impl Leases {
+    /// Leases with the default lives, owned by the store's own id.
+    pub fn new(provider: Arc<dyn SandboxProvider>, store: Arc<dyn LeaseStore>) -> Self {
+        let builder = Self::builder(provider, store);
+        let namer = builder.namer();
+        builder.finish(namer)
+    }
+
+    /// Leases with other settings.
+    pub fn builder(
+        provider: Arc<dyn SandboxProvider>,
+        store: Arc<dyn LeaseStore>,
+    ) -> LeasesBuilder {
+        let timing = Timing {
+            clock: Arc::new(SystemTime::now),
+            held: Duration::from_secs(3600),
+            parked: 7 * DAY,
+            kept: 3 * DAY,
+            sweep_every: Some(Duration::from_secs(600)),
+        };
+        LeasesBuilder { provider, store, owner: None, prefix: None, timing }
+    }
+
+    /// The provider whose sandboxes these are.
+    pub fn provider(&self) -> &Arc<dyn SandboxProvider> {
+        &self.0.provider
+    }
+}
+
+impl LeasesBuilder {
+    /// Labels sandboxes with this owner in place of the store's id, so that a caller whose store
+    /// was lost, such as a CI job, can still sweep them once they expire.
+    pub fn with_owner(mut self, owner: impl Into<String>) -> Self {
+        self.owner = Some(owner.into());
+        self
+    }
+
+    /// Starts names with this in place of `pc`.
+    pub fn with_name_prefix(mut self, prefix: impl Into<String>) -> Self {
+        self.prefix = Some(prefix.into());
+        self
+    }
+
+    /// How far ahead a held sandbox's deadline is kept; one hour by default. Where the service
+    /// has a timer, this is how long a sandbox outlives a holder that died.
+    pub fn with_held_life(mut self, life: Duration) -> Self {
+        self.timing.held = life;
+        self
+    }
+
+    /// How long a parked sandbox waits for its key; seven days by default.
+    pub fn with_parked_life(mut self, life: Duration) -> Self {
+        self.timing.parked = life;
+        self
+    }
+
+    /// How long a sandbox with unfetched work is kept; three days by default.
+    pub fn with_kept_life(mut self, life: Duration) -> Self {
+        self.timing.kept = life;
+        self
+    }
+
+    /// How often an acquire also sweeps, across all processes; ten minutes by default.
+    pub fn with_sweep_interval(mut self, interval: Option<Duration>) -> Self {
+        self.timing.sweep_every = interval;
+        self
+    }
+
+    /// Reads the time from `clock`, so that a test can make leases expire.
+    pub fn with_clock(mut self, clock: impl Fn() -> SystemTime + Send + Sync + 'static) -> Self {
+        self.timing.clock = Arc::new(clock);
+        self
+    }
+
+    /// Checks the settings.
+    ///
+    /// # Errors
+    /// [`ErrorKind::InvalidInput`] for an owner that cannot be a label, a prefix that cannot start
+    /// a name, or a life outside one second to ten years.
+    pub fn build(self) -> Result<Leases> {
+        let owner = self.owner();
+        if !(1..=MAX_OWNER_BYTES).contains(&owner.len()) || owner.contains(char::is_control) {
+            return Err(Error::invalid(format!(
+                "an owner has from 1 to {MAX_OWNER_BYTES} bytes and no control characters"
+            )));
+        }
+        let Timing { held, parked, kept, .. } = self.timing;
+        let allowed = Duration::from_secs(1)..=MAX_LIFE;
+        if ![held, parked, kept].iter().all(|life| allowed.contains(life)) {
+            return Err(Error::invalid("a sandbox's life is from one second to ten years"));
+        }
+        let namer = match &self.prefix {
+            Some(prefix) => self.namer().with_prefix(prefix)?,
+            None => self.namer(),
+        };
+        Ok(self.finish(namer))
+    }
+
+    fn owner(&self) -> &str {
+        self.owner.as_deref().unwrap_or_else(|| self.store.id())
+    }
+
+    fn namer(&self) -> Namer {
+        Namer::new(self.owner(), self.provider.capabilities().name_rule)
+    }
+
+    fn finish(self, namer: Namer) -> Leases {
+        let owner = self.owner().to_owned();
+        let Self { provider, store, timing, .. } = self;
+        Leases(Arc::new(Engine { provider, store, owner, namer, timing, runs: Mutex::default() }))
+    }
+}
+
+impl Engine {
+    fn now(&self) -> SystemTime {
+        (self.timing.clock)()
+    }
+
+    fn place(&self) -> &Place {
+        &self.provider.capabilities().place
+    }
+
+    fn deadline(&self, life: Duration, not_after: Option<SystemTime>) -> SystemTime {
+        let deadline = self.now() + life;
+        not_after.map_or(deadline, |end| end.min(deadline))
+    }
+
+    /// The record's own sandbox, or `None` if it is certainly gone.
+    async fn find(&self, record: &LeaseRecord) -> Result<Option<Sandbox>> {
+        let found = self.provider.inspect(&record.sandbox).await?;
+        Ok(found.filter(|sandbox| record.owns(sandbox)))
+    }
+
+    async fn update(
+        &self,
+        id: &str,
+        change: impl FnOnce(&mut LeaseRecord) + Send + 'static,
+    ) -> Result<LeaseRecord> {
+        self.store.update(id, Box::new(change)).await?.ok_or_else(|| no_such_lease(id))
+    }
+}
+
+fn no_such_lease(id: &str) -> Error {
+    Error::new(ErrorKind::NotFound, format!("there is no lease {id:?}; list them to see their ids"))
+}
+
+/// Runs `work` to its end even if the caller stops waiting, so that it never ends half done.
+async fn to_the_end<T: Send + 'static>(
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    tokio::spawn(work).await.map_err(|error| {
+        Error::new(ErrorKind::Unavailable, "the task ended early; a sweep will tidy up after it")
+            .with_source(error)
+    })?
+}

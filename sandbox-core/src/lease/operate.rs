@@ -1,0 +1,140 @@
+//! What an operator does to leases, from any process.
+
+use std::time::{Duration, Instant};
+
+use super::{
+    Engine, Fate, LeaseRecord, LeaseRequest, Leases, Swept, settle::Processes, to_the_end,
+};
+use crate::{Command, Error, ErrorKind, Query, Result, Spec};
+
+const PROBE_LIFE: Duration = Duration::from_secs(15 * 60);
+const PROBE_COMMAND_TIME: Duration = Duration::from_secs(60);
+
+impl Leases {
+    /// Leases on record, in any place, oldest first.
+    ///
+    /// # Errors
+    /// If the store cannot be read.
+    pub async fn list(&self, query: Query) -> Result<Vec<LeaseRecord>> {
+        let mut records = self.0.store.select(query).await?;
+        records.sort_by_key(|record| record.created_at);
+        Ok(records)
+    }
+
+    /// Whether a live process holds this lease now.
+    ///
+    /// # Errors
+    /// If the store's locks cannot be read.
+    pub fn is_held(&self, id: &str) -> Result<bool> {
+        Ok(self.0.try_lock_lease(id)?.is_none())
+    }
+
+    /// Ends every process in a lease's sandbox, whoever holds it, and keeps the files: on
+    /// release it is parked or kept, not destroyed. It goes on if the future is dropped.
+    ///
+    /// # Errors
+    /// `NotFound` if the lease or its sandbox is gone, or if the provider failed.
+    pub async fn stop(&self, id: &str) -> Result<()> {
+        let (engine, id) = (self.0.clone(), id.to_owned());
+        to_the_end(async move {
+            engine.get_here(&id).await?;
+            let record = engine.update(&id, |record| record.stopped = true).await?;
+            let Some(sandbox) = engine.find(&record).await? else {
+                let message = format!("lease {id} has no sandbox now, so nothing runs in it");
+                return Err(Error::new(ErrorKind::NotFound, message));
+            };
+            engine.provider.stop(&sandbox).await?;
+            if let Some(_lock) = engine.try_lock_lease(&id)?
+                && let Some(record) = engine.get(&id).await?
+                && record.due_at().is_none()
+            {
+                engine.settle(&record, Processes::Leave).await?;
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    /// Destroys a lease's sandbox with all that is in it. It goes on if the future is dropped.
+    ///
+    /// # Errors
+    /// `Busy` if it is held. `NotFound` if there is no such lease. If the deletion is not
+    /// confirmed, the lease stays on record for the next sweep.
+    pub async fn remove(&self, id: &str) -> Result<()> {
+        let engine = self.0.clone();
+        let record = engine.get_here(id).await?;
+        let lock = engine.lock_unheld(&record).await?;
+        to_the_end(async move {
+            let _lock = lock;
+            engine.destroy(&record).await.map(drop)
+        })
+        .await
+    }
+
+    /// Destroys all of an agent's sandboxes, held ones too: in one company, or with `None` in
+    /// any. Those in other places are condemned for their own provider's next sweep, and reported
+    /// as errors. It goes on if the future is dropped.
+    ///
+    /// # Errors
+    /// If the store cannot be read. A failure with one sandbox is in the report.
+    pub async fn end_agent(&self, company: Option<&str>, agent: &str) -> Result<Vec<Swept>> {
+        let mut records = self.list(Query::All).await?;
+        records.retain(|LeaseRecord { identity, .. }| {
+            identity.agent.as_deref() == Some(agent)
+                && company.is_none_or(|company| identity.company.as_deref() == Some(company))
+        });
+        let engine = self.0.clone();
+        to_the_end(async move {
+            let mut ended = Vec::new();
+            for record in records {
+                ended.push(Swept::of(&record, engine.evict(&record.id).await));
+            }
+            Ok(ended)
+        })
+        .await
+    }
+
+    /// Proves that the provider works: makes a sandbox that lives 15 minutes at most, writes and
+    /// reads a file in it, destroys it, and confirms that. Returns how long it all took.
+    ///
+    /// # Errors
+    /// The first step that failed. A failed deletion fails the probe.
+    pub async fn probe(&self, spec: Spec) -> Result<Duration> {
+        let start = Instant::now();
+        let request =
+            LeaseRequest::default().with_spec(spec).with_expiry(self.0.now() + PROBE_LIFE);
+        let lease = self.acquire(request).await?;
+        let script = r#"printf %s "$1" > .probe && cat .probe"#;
+        let command = Command::shell(script).arg(lease.id()).timeout(PROBE_COMMAND_TIME);
+        let echoed = lease.output(command).await.and_then(|captured| captured.into_stdout());
+        let intact = echoed.map(|echoed| echoed == lease.id().as_bytes());
+        let released = lease.release().await;
+        if !intact? {
+            let message = "a file written in the sandbox read back differently; check its image";
+            return Err(Error::new(ErrorKind::CommandFailed, message));
+        }
+        released.map(|_| start.elapsed())
+    }
+}
+
+impl Engine {
+    async fn evict(&self, id: &str) -> Result<Fate> {
+        let Some(record) = self.store.update(id, Box::new(super::settle::condemn)).await? else {
+            return Ok(Fate::Destroyed);
+        };
+        if record.place != *self.place() {
+            return Err(Error::invalid(format!("it is on {}; sweep that provider", record.place)));
+        }
+        if let Some(_lock) = self.try_lock_lease(id)? {
+            return match self.get(id).await? {
+                Some(record) => self.destroy(&record).await,
+                None => Ok(Fate::Destroyed),
+            };
+        }
+        // Its holder removes the record on release.
+        if let Some(sandbox) = self.find(&record).await? {
+            self.destroy_sandbox(&sandbox).await?;
+        }
+        Ok(Fate::Destroyed)
+    }
+}

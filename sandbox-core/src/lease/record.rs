@@ -1,0 +1,160 @@
+use std::{collections::BTreeMap, fmt, time::SystemTime};
+
+use sandlease_naming::{Identity, Labels, Ownership, SandboxName};
+use serde::{Deserialize, Serialize};
+
+use crate::{Place, Sandbox, Spec};
+
+/// Where a lease is in its life.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum LeaseState {
+    /// The name is chosen; the sandbox may exist.
+    Creating,
+    /// One holder is using it, or was when it died.
+    Held,
+    /// Waiting for the same reuse key.
+    Parked,
+    /// Stopped, with work that was not brought out.
+    Kept,
+    /// Its deletion is not confirmed.
+    Destroying,
+}
+
+impl fmt::Display for LeaseState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Creating => "creating",
+            Self::Held => "held",
+            Self::Parked => "parked",
+            Self::Kept => "kept",
+            Self::Destroying => "destroying",
+        })
+    }
+}
+
+/// What the store knows of one lease. It is written before the sandbox is made, and removed
+/// only once its deletion is confirmed.
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct LeaseRecord {
+    /// The lease's id, which stays the same across reuse.
+    pub id: String,
+    /// Where it is in its life.
+    pub state: LeaseState,
+    /// Where its sandbox lives.
+    pub place: Place,
+    /// The sandbox's name.
+    pub sandbox: SandboxName,
+    /// The provider's id for the sandbox, once known.
+    pub sandbox_id: Option<String>,
+    /// The owner label that the sandbox carries.
+    pub owner: String,
+    /// What the sandbox is made of.
+    pub spec: Spec,
+    /// The reuse key, if it is to be parked on release.
+    pub key: Option<String>,
+    /// Whom its latest holder worked for.
+    pub identity: Identity,
+    /// Its latest holder's own labels.
+    pub labels: Labels,
+    /// The process id of its latest holder, for people to read. Liveness is told by a lock.
+    pub holder_pid: u32,
+    /// When it was first acquired.
+    #[serde(with = "rfc3339")]
+    pub created_at: SystemTime,
+    /// When its life ends unless it is renewed.
+    #[serde(with = "rfc3339")]
+    pub expires_at: SystemTime,
+    /// The caller's own expiry, which no renewal passes.
+    #[serde(with = "rfc3339::optional")]
+    pub not_after: Option<SystemTime>,
+    /// The run whose changes are still inside.
+    pub changes_inside: Option<String>,
+    /// Whether a person stopped it, and so expects its files to be kept.
+    pub stopped: bool,
+    /// What holders left for later holders.
+    pub notes: BTreeMap<String, String>,
+}
+
+impl LeaseRecord {
+    /// When a sweep next has something to check: `None` for any time.
+    pub fn due_at(&self) -> Option<SystemTime> {
+        matches!(self.state, LeaseState::Parked | LeaseState::Kept).then_some(self.expires_at)
+    }
+
+    /// A held lease outlives its deadline where the service allows, so that a crash loses no work.
+    pub(crate) fn is_expired(&self, now: SystemTime) -> bool {
+        self.due_at().into_iter().chain(self.not_after).any(|end| end <= now)
+    }
+
+    pub(crate) fn has_work_to_keep(&self) -> bool {
+        self.changes_inside.is_some() || self.stopped
+    }
+
+    /// Moves on, unless someone has condemned the lease meanwhile.
+    pub(crate) fn enter(&mut self, state: LeaseState) {
+        if self.state != LeaseState::Destroying {
+            self.state = state;
+        }
+    }
+
+    pub(crate) fn sandbox_labels(&self, expires_at: SystemTime) -> Labels {
+        let ownership = Ownership {
+            owner: self.owner.clone(),
+            lease: self.id.clone(),
+            identity: self.identity.clone(),
+            expires_at,
+        };
+        self.labels.clone().into_iter().chain(ownership.to_labels()).collect()
+    }
+
+    /// A name can be taken again, by anyone, so it proves nothing alone.
+    pub(crate) fn owns(&self, sandbox: &Sandbox) -> bool {
+        self.sandbox_id.as_ref().is_none_or(|id| *id == sandbox.id)
+            && Ownership::from_labels(&sandbox.labels)
+                .is_some_and(|found| found.owner == self.owner && found.lease == self.id)
+    }
+}
+
+mod rfc3339 {
+    use std::time::SystemTime;
+
+    use serde::{Deserialize, Deserializer, Serializer, de, ser};
+
+    pub(super) fn serialize<S: Serializer>(time: &SystemTime, to: S) -> Result<S::Ok, S::Error> {
+        use std::fmt::Write;
+        // The formatter panics before 1970 and fails after 9999.
+        let time = (*time).max(SystemTime::UNIX_EPOCH);
+        let mut text = String::new();
+        write!(text, "{}", humantime::format_rfc3339_millis(time)).map_err(ser::Error::custom)?;
+        to.serialize_str(&text)
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<SystemTime, D::Error> {
+        humantime::parse_rfc3339(&String::deserialize(from)?).map_err(de::Error::custom)
+    }
+
+    pub(super) mod optional {
+        use serde::Serialize;
+
+        use super::*;
+
+        #[derive(Deserialize, Serialize)]
+        struct Time(#[serde(with = "super")] SystemTime);
+
+        pub(crate) fn serialize<S: Serializer>(
+            time: &Option<SystemTime>,
+            to: S,
+        ) -> Result<S::Ok, S::Error> {
+            time.map(Time).serialize(to)
+        }
+
+        pub(crate) fn deserialize<'de, D: Deserializer<'de>>(
+            from: D,
+        ) -> Result<Option<SystemTime>, D::Error> {
+            Ok(Option::<Time>::deserialize(from)?.map(|time| time.0))
+        }
+    }
+}

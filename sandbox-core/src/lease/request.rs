@@ -1,0 +1,136 @@
+use std::time::{Duration, SystemTime};
+
+use sandlease_naming::{Identity, Labels, check_label};
+
+use crate::{Access, Error, Result, Spec};
+
+const MAX_KEY_BYTES: usize = 1024;
+/// ShoreGuard holds 20 labels, and some are ours.
+const MAX_LABELS: usize = 12;
+const MIN_LIFE: Duration = Duration::from_secs(1);
+
+/// Which later acquires get the same sandbox back.
+#[derive(Clone, Debug, Default, Eq, PartialEq)]
+#[non_exhaustive]
+pub enum Reuse {
+    /// None: the sandbox is destroyed on release.
+    #[default]
+    PerRun,
+    /// Those for the same company and agent.
+    PerAgent,
+    /// Those for the same company, agent and issue.
+    PerIssue,
+    /// Those with the same key, of up to 1,024 bytes.
+    Key(String),
+}
+
+/// What to [`acquire`](crate::Leases::acquire). The default is a fresh sandbox with no network.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct LeaseRequest {
+    /// What the sandbox is made of.
+    pub spec: Spec,
+    /// What this holder lets it reach.
+    pub access: Access,
+    /// Whom it works for. One run id never gets two sandboxes.
+    pub identity: Identity,
+    /// Whether it is parked on release, and for whom.
+    pub reuse: Reuse,
+    /// Up to 12 labels of the caller's own.
+    pub labels: Labels,
+    /// How long to wait for a key that is held.
+    pub wait: Duration,
+    /// When the sandbox must be gone, held or not.
+    pub expires_at: Option<SystemTime>,
+}
+
+impl LeaseRequest {
+    /// Sets what the sandbox is made of.
+    #[must_use]
+    pub fn with_spec(mut self, spec: Spec) -> Self {
+        self.spec = spec;
+        self
+    }
+
+    /// Sets what it may reach.
+    #[must_use]
+    pub fn with_access(mut self, access: Access) -> Self {
+        self.access = access;
+        self
+    }
+
+    /// Sets whom it works for.
+    #[must_use]
+    pub fn with_identity(mut self, identity: Identity) -> Self {
+        self.identity = identity;
+        self
+    }
+
+    /// Sets whether it is parked on release, and for whom.
+    #[must_use]
+    pub fn with_reuse(mut self, reuse: Reuse) -> Self {
+        self.reuse = reuse;
+        self
+    }
+
+    /// Adds a label.
+    #[must_use]
+    pub fn with_label(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.labels.insert(key.into(), value.into());
+        self
+    }
+
+    /// Waits this long for a key that is held, in place of failing at once.
+    #[must_use]
+    pub fn with_wait(mut self, wait: Duration) -> Self {
+        self.wait = wait;
+        self
+    }
+
+    /// Has the sandbox destroyed at or before this time, with all that is in it.
+    #[must_use]
+    pub fn with_expiry(mut self, expires_at: SystemTime) -> Self {
+        self.expires_at = Some(expires_at);
+        self
+    }
+
+    pub(crate) fn check(&self, now: SystemTime) -> Result<()> {
+        self.identity.check()?;
+        if self.labels.len() > MAX_LABELS {
+            return Err(Error::invalid(format!("a lease takes at most {MAX_LABELS} labels")));
+        }
+        self.labels.iter().try_for_each(|(key, value)| check_label(key, value))?;
+        match self.expires_at.map(|end| end.duration_since(now).unwrap_or_default()) {
+            Some(life) if life < MIN_LIFE => {
+                Err(Error::invalid("the expiry is under a second away, or past; give a later one"))
+            }
+            Some(life) if life > super::MAX_LIFE => {
+                Err(Error::invalid("the expiry is over ten years away; leave it out"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The key as stored. Each kind has its own prefix, so that no two kinds share a sandbox.
+    pub(crate) fn key(&self) -> Result<Option<String>> {
+        let Identity { company, agent, issue, .. } = &self.identity;
+        let scoped = |kind: &str, id: &Option<String>, ids: &[&Option<String>]| match id {
+            None => Err(Error::invalid(format!("reuse per {kind} needs an {kind} id; give one"))),
+            Some(_) => {
+                let escape = |id: &&Option<String>| {
+                    id.as_deref().unwrap_or_default().replace('%', "%25").replace('/', "%2F")
+                };
+                Ok(Some(format!("{kind}:{}", ids.iter().map(escape).collect::<Vec<_>>().join("/"))))
+            }
+        };
+        match &self.reuse {
+            Reuse::PerRun => Ok(None),
+            Reuse::PerAgent => scoped("agent", agent, &[company, agent]),
+            Reuse::PerIssue => scoped("issue", issue, &[company, agent, issue]),
+            Reuse::Key(key) if key.is_empty() || key.len() > MAX_KEY_BYTES => {
+                Err(Error::invalid(format!("a reuse key has from 1 to {MAX_KEY_BYTES} bytes")))
+            }
+            Reuse::Key(key) => Ok(Some(format!("key:{key}"))),
+        }
+    }
+}

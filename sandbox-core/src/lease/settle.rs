@@ -1,0 +1,131 @@
+//! What becomes of a lease that nobody holds any more. Callers have the lease's lock.
+
+use std::{fmt, time::Duration};
+
+use serde::Serialize;
+
+use super::{Engine, LeaseRecord, LeaseState};
+use crate::{Error, ErrorKind, Result, Sandbox, Status};
+
+const CONFIRM_WITHIN: Duration = Duration::from_secs(60);
+const CONFIRM_EVERY: Duration = Duration::from_secs(1);
+
+/// What became of a sandbox when its lease ended.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Fate {
+    /// It waits for the same reuse key.
+    Parked,
+    /// It is stopped and kept, as it holds work that was not brought out.
+    Kept,
+    /// It is gone, and its provider confirmed that.
+    Destroyed,
+}
+
+impl fmt::Display for Fate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Parked => "parked",
+            Self::Kept => "kept",
+            Self::Destroyed => "destroyed",
+        })
+    }
+}
+
+/// Whether the last holder's processes may go on in a parked sandbox.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub(super) enum Processes {
+    Leave,
+    End,
+}
+
+pub(super) fn condemn(record: &mut LeaseRecord) {
+    record.state = LeaseState::Destroying;
+}
+
+impl Engine {
+    pub(super) fn fate(&self, record: &LeaseRecord) -> Fate {
+        match record.state {
+            LeaseState::Creating | LeaseState::Destroying => Fate::Destroyed,
+            _ if record.is_expired(self.now()) => Fate::Destroyed,
+            _ if record.key.is_some() => Fate::Parked,
+            _ if record.has_work_to_keep() => Fate::Kept,
+            _ => Fate::Destroyed,
+        }
+    }
+
+    /// On an error the record stays as it is, so the next sweep or acquire tries again.
+    pub(super) async fn settle(&self, record: &LeaseRecord, processes: Processes) -> Result<Fate> {
+        let fate = self.fate(record);
+        if fate == Fate::Destroyed {
+            return self.destroy(record).await;
+        }
+        let Some(sandbox) = self.find(record).await? else { return self.destroy(record).await };
+        let fate = match sandbox.status {
+            Status::Failed if record.has_work_to_keep() => Fate::Kept,
+            Status::Failed | Status::Deleting => return self.destroy(record).await,
+            _ => fate,
+        };
+        let (state, life) = match fate {
+            Fate::Parked => (LeaseState::Parked, self.timing.parked),
+            _ => (LeaseState::Kept, self.timing.kept),
+        };
+        if sandbox.status != Status::Failed {
+            if processes == Processes::End || fate == Fate::Kept {
+                self.provider.stop(&sandbox).await?;
+            }
+            self.provider.park(&sandbox).await?;
+        }
+        let expires_at = self.deadline(life, record.not_after);
+        self.provider.renew(&sandbox, &record.sandbox_labels(expires_at), expires_at).await?;
+        let set_aside = move |record: &mut LeaseRecord| {
+            record.enter(state);
+            record.expires_at = expires_at;
+            record.key.take_if(|_| state == LeaseState::Kept);
+        };
+        let record = self.update(&record.id, set_aside).await?;
+        if record.state == LeaseState::Destroying {
+            return self.destroy(&record).await;
+        }
+        Ok(fate)
+    }
+
+    pub(super) async fn destroy(&self, record: &LeaseRecord) -> Result<Fate> {
+        // First on record, so that a half-deleted sandbox is never reused, and so that nothing
+        // is deleted while the store cannot be written.
+        let record = self.condemn(&record.id).await?;
+        if let Some(sandbox) = self.find(&record).await? {
+            self.destroy_sandbox(&sandbox).await?;
+        }
+        self.store.remove(&record.id).await?;
+        Ok(Fate::Destroyed)
+    }
+
+    pub(super) async fn condemn(&self, id: &str) -> Result<LeaseRecord> {
+        self.update(id, condemn).await
+    }
+
+    pub(super) async fn destroy_sandbox(&self, sandbox: &Sandbox) -> Result<()> {
+        self.provider.destroy(sandbox).await?;
+        let give_up = tokio::time::Instant::now() + CONFIRM_WITHIN;
+        let mut pause = Duration::from_millis(20);
+        while self.provider.inspect(&sandbox.name).await?.is_some_and(|left| left.id == sandbox.id)
+        {
+            if tokio::time::Instant::now() >= give_up {
+                return Err(Error::new(
+                    ErrorKind::Unavailable,
+                    format!(
+                        "sandbox {} is still there a minute after its deletion; \
+                         the next sweep tries again",
+                        sandbox.name
+                    ),
+                ));
+            }
+            tokio::time::sleep(pause).await;
+            pause = CONFIRM_EVERY.min(pause * 2);
+        }
+        tracing::info!(sandbox = %sandbox.name, "destroyed");
+        Ok(())
+    }
+}

@@ -1,0 +1,162 @@
+use std::sync::Arc;
+
+use futures::{StreamExt, stream};
+use sandlease_naming::{Labels, OWNER_LABEL, Ownership, SandboxName};
+use tokio::task::JoinHandle;
+
+use super::{Engine, Fate, LeaseRecord, Leases, settle::Processes, to_the_end};
+use crate::{Error, Query, Result, Sandbox};
+
+/// So that one slow deletion does not hold up the rest.
+const AT_ONCE: usize = 8;
+
+/// What a sweep did, or would do.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Sweep {
+    /// The sandboxes it acted on.
+    pub swept: Vec<Swept>,
+    /// Leases that need a sweep by the provider of another place.
+    pub elsewhere: Vec<LeaseRecord>,
+    /// Why the provider's own listing could not be searched for sandboxes with no record.
+    pub listing_error: Option<Error>,
+}
+
+impl Sweep {
+    /// Whether it met no error.
+    pub fn is_clean(&self) -> bool {
+        self.listing_error.is_none() && self.swept.iter().all(|swept| swept.fate.is_ok())
+    }
+}
+
+/// One sandbox that was acted on.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Swept {
+    /// Its lease's id.
+    pub id: String,
+    /// Its name.
+    pub sandbox: SandboxName,
+    /// What became of it. After an error it stays on record, to be tried again.
+    pub fate: Result<Fate>,
+}
+
+impl Swept {
+    pub(super) fn of(record: &LeaseRecord, fate: Result<Fate>) -> Self {
+        Self { id: record.id.clone(), sandbox: record.sandbox.clone(), fate }
+    }
+}
+
+#[derive(Clone, Copy, Eq, PartialEq)]
+enum Mode {
+    Act,
+    Plan,
+}
+
+impl Leases {
+    /// Tidies up after dead holders, destroys what has expired, and tries unconfirmed deletions
+    /// again. It also destroys sandboxes that carry our owner label, have no record and are past
+    /// their expiry label. It never touches a lease that is held. It goes on if the future is
+    /// dropped.
+    ///
+    /// # Errors
+    /// If the store cannot be read. A failure with one sandbox is in the report.
+    pub async fn sweep(&self) -> Result<Sweep> {
+        let engine = self.0.clone();
+        to_the_end(async move { engine.sweep(Mode::Act).await }).await
+    }
+
+    /// What [`sweep`](Self::sweep) would do now. It changes nothing.
+    ///
+    /// # Errors
+    /// If the store cannot be read.
+    pub async fn plan_sweep(&self) -> Result<Sweep> {
+        self.0.sweep(Mode::Plan).await
+    }
+}
+
+impl Engine {
+    pub(super) async fn sweep_now_and_then(self: &Arc<Self>) -> Option<JoinHandle<()>> {
+        let interval = self.timing.sweep_every?;
+        self.store.claim_sweep(self.place(), self.now(), interval).await.ok()?.then(|| {
+            let engine = self.clone();
+            tokio::spawn(async move {
+                match engine.sweep(Mode::Act).await {
+                    Ok(sweep) if sweep.is_clean() => {}
+                    Ok(sweep) => tracing::warn!(?sweep, "a sweep left work for the next one"),
+                    Err(error) => tracing::warn!(%error, "a sweep failed"),
+                }
+            })
+        })
+    }
+
+    async fn sweep(&self, mode: Mode) -> Result<Sweep> {
+        let due = self.store.select(Query::Due(self.now())).await?;
+        let (here, elsewhere): (Vec<_>, Vec<_>) =
+            due.into_iter().partition(|record| record.place == *self.place());
+        let mut sweep = Sweep::default();
+        for record in elsewhere {
+            if self.try_lock_lease(&record.id)?.is_some() {
+                sweep.elsewhere.push(record);
+            }
+        }
+        let mut recorded = stream::iter(here)
+            .map(|record| async move {
+                let fate = self.sweep_record(&record.id, mode).await.transpose()?;
+                Some(Swept::of(&record, fate))
+            })
+            .buffered(AT_ONCE);
+        while let Some(swept) = recorded.next().await {
+            sweep.swept.extend(swept);
+        }
+
+        let ours = Labels::from([(OWNER_LABEL.to_owned(), self.owner.clone())]);
+        match self.provider.list(&ours).await {
+            Ok(listed) => {
+                for sandbox in listed {
+                    let Some(id) = self.expired_lease_of(&sandbox) else { continue };
+                    if let Some(fate) = self.sweep_orphan(&id, &sandbox, mode).await.transpose() {
+                        sweep.swept.push(Swept { id, sandbox: sandbox.name, fate });
+                    }
+                }
+            }
+            Err(error) => sweep.listing_error = Some(error),
+        }
+        if mode == Mode::Act {
+            self.store.tidy();
+        }
+        Ok(sweep)
+    }
+
+    async fn sweep_record(&self, id: &str, mode: Mode) -> Result<Option<Fate>> {
+        let Some(_lock) = self.try_lock_lease(id)? else { return Ok(None) };
+        // Read again: its holder may have released it since the listing.
+        let due = |record: &LeaseRecord| record.due_at().is_none_or(|due| due <= self.now());
+        let Some(record) = self.get(id).await?.filter(due) else { return Ok(None) };
+        match mode {
+            Mode::Act => self.settle(&record, Processes::End).await.map(Some),
+            Mode::Plan => Ok(Some(self.fate(&record))),
+        }
+    }
+
+    /// Another store may share our owner label, so only the expiry label can condemn a sandbox.
+    fn expired_lease_of(&self, sandbox: &Sandbox) -> Option<String> {
+        Ownership::from_labels(&sandbox.labels)
+            .filter(|found| found.owner == self.owner && found.expires_at <= self.now())
+            .map(|found| found.lease)
+    }
+
+    async fn sweep_orphan(&self, id: &str, listed: &Sandbox, mode: Mode) -> Result<Option<Fate>> {
+        if self.get(id).await?.is_some() {
+            return Ok(None);
+        }
+        // Look again: it may have been renewed since the listing.
+        let found = self.provider.inspect(&listed.name).await?;
+        let expired = |found: &Sandbox| self.expired_lease_of(found).as_deref() == Some(id);
+        let Some(sandbox) = found.filter(expired) else { return Ok(None) };
+        if mode == Mode::Act {
+            self.destroy_sandbox(&sandbox).await?;
+        }
+        Ok(Some(Fate::Destroyed))
+    }
+}

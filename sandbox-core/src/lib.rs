@@ -1,0 +1,74 @@
+//! One trait for sandbox providers, and leases that never leak a sandbox or hand one out twice.
+//!
+//! ```
+//! use std::sync::Arc;
+//!
+//! use sandlease_sandbox_core::{
+//!     Command, LeaseRequest, Leases, MemoryProvider, MemoryStore, Reuse, Spec,
+//! };
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> sandlease_sandbox_core::Result<()> {
+//! let leases = Leases::new(Arc::new(MemoryProvider::new()), Arc::new(MemoryStore::new()?));
+//! let request = LeaseRequest::default()
+//!     .with_spec(Spec::default().unconfined())
+//!     .with_reuse(Reuse::Key("nightly".into()));
+//!
+//! let lease = leases.acquire(request.clone()).await?;
+//! lease.upload("notes.txt", "halfway").await?;
+//! lease.release().await?;
+//!
+//! let lease = leases.acquire(request).await?;
+//! assert!(lease.origin().is_reused());
+//! let notes = lease.output(Command::new("cat").arg("notes.txt")).await?;
+//! assert_eq!(notes.stdout, b"halfway");
+//! lease.release().await?;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! To write a provider, implement [`SandboxProvider`] and run the [`conformance`] suite.
+//! Everything here runs on Tokio.
+
+mod access;
+pub mod conformance;
+mod error;
+mod exec;
+mod ext;
+mod host;
+mod id;
+mod lease;
+#[cfg(unix)]
+mod memory;
+mod provider;
+mod spec;
+mod store;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use access::{Access, Attachment, Route};
+pub use async_trait::async_trait;
+pub use error::{Error, ErrorKind, Result};
+pub use exec::{Captured, Command, Driver, Ending, Execution, Input, Output, Process, Signal};
+pub use ext::SandboxProviderExt;
+pub use host::HostRule;
+pub use http;
+pub use id::random_id;
+pub use lease::{
+    Fate, Lease, LeaseRecord, LeaseRequest, LeaseState, Leases, LeasesBuilder, Origin, Replacement,
+    Reuse, Sweep, Swept,
+};
+#[cfg(unix)]
+pub use memory::MemoryProvider;
+pub use provider::{NewSandbox, Sandbox, SandboxProvider, Status};
+pub use sandlease_naming::{Identity, Labels, NameRule, SandboxName};
+pub use secrecy::SecretString;
+pub use spec::{Capabilities, Place, Spec, Survived};
+#[cfg(feature = "sqlite")]
+pub use store::SqliteStore;
+pub use store::{Change, LeaseStore, MemoryStore, Query, StoreLock};
+
+/// Our critical sections leave their data whole even if one is cut short.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

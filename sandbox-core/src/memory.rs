@@ -1,0 +1,258 @@
+//! A provider for tests.
+
+use std::{
+    collections::BTreeMap,
+    fs, io,
+    os::unix::{fs::DirBuilderExt, process::CommandExt},
+    path::Path,
+    process::{self, Child, Stdio},
+    sync::{Arc, Mutex},
+    time::SystemTime,
+};
+
+use async_trait::async_trait;
+use rustix::process::{Pid, WaitId, WaitIdOptions, kill_process_group, waitid};
+use sandlease_naming::{Labels, NameRule, SandboxName};
+use tokio::sync::oneshot;
+
+use crate::{
+    Access, Attachment, Capabilities, Command, Ending, Error, ErrorKind, Execution, NewSandbox,
+    Place, Result, Sandbox, SandboxProvider, Signal, Status, Survived, lock, random_id,
+};
+
+/// Starts the program in its folder, so that a missing one of either is a failed command.
+const LAUNCH: &str = r#"cd "$1" && shift && exec "$@""#;
+
+/// A provider for tests that keeps its sandboxes in memory and needs nothing installed.
+///
+/// Commands really run, **unconfined**, as this user, in a temporary folder per sandbox. So it
+/// accepts only a [`Spec::unconfined`](crate::Spec::unconfined). A parked sandbox keeps its
+/// processes. Dropping the provider ends them and removes the folders.
+#[derive(Debug)]
+pub struct MemoryProvider {
+    capabilities: Capabilities,
+    sandboxes: Mutex<BTreeMap<SandboxName, Entry>>,
+}
+
+#[derive(Debug)]
+struct Entry {
+    sandbox: Sandbox,
+    survived: Survived,
+    groups: Vec<Arc<Group>>,
+    /// Made at the first command, so that tests of lease logic never touch the disk.
+    has_folder: bool,
+}
+
+/// A command's process group. Its leader is reaped last, so that its id is never another's.
+#[derive(Debug)]
+struct Group(Child);
+
+impl Group {
+    fn signal(&self, signal: Signal) {
+        let signal = match signal {
+            Signal::Interrupt => rustix::process::Signal::INT,
+            Signal::Kill => rustix::process::Signal::KILL,
+        };
+        let _ = kill_process_group(Pid::from_child(&self.0), signal);
+    }
+
+    fn wait(&self) -> Ending {
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        let leader = || waitid(WaitId::Pid(Pid::from_child(&self.0)), options);
+        let Ok(Some(status)) = rustix::io::retry_on_intr(leader) else { return Ending::Lost };
+        let signaled = status.terminating_signal().map(Ending::Signaled);
+        status.exit_status().map(Ending::Exited).or(signaled).unwrap_or(Ending::Lost)
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.signal(Signal::Kill);
+        let _ = self.0.wait();
+    }
+}
+
+impl Entry {
+    fn folder(&self) -> &Path {
+        Path::new(&self.sandbox.home).parent().unwrap_or(Path::new(&self.sandbox.home))
+    }
+
+    fn stop(&mut self) {
+        self.groups.drain(..).for_each(|group| group.signal(Signal::Kill));
+        self.survived = Survived::Files;
+    }
+
+    fn sleep(&mut self) {
+        if self.sandbox.status == Status::Running {
+            self.sandbox.status = Status::Asleep;
+        }
+    }
+
+    fn spawn(&mut self, command: &Command) -> io::Result<Execution> {
+        if !self.has_folder {
+            fs::DirBuilder::new().mode(0o700).create(self.folder())?;
+            self.has_folder = true;
+            fs::create_dir(&self.sandbox.workspace)?;
+            fs::create_dir(&self.sandbox.home)?;
+        }
+        let mut child = process::Command::new("/bin/sh")
+            .args(["-c", LAUNCH, "sh"])
+            .arg(command.get_cwd(&self.sandbox.workspace))
+            .arg(command.get_program())
+            .args(command.get_args())
+            .env_clear()
+            .envs([("PATH", "/usr/local/bin:/usr/bin:/bin"), ("HOME", &self.sandbox.home)])
+            .envs(command.get_env())
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .process_group(0)
+            .spawn()?;
+        let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
+        let group = Arc::new(Group(child));
+        let ((stdin, stdout), stderr) = pipes.ok_or(io::ErrorKind::BrokenPipe)?;
+        self.groups.push(group.clone());
+
+        let (report, exit) = oneshot::channel();
+        let leader = group.clone();
+        std::thread::Builder::new().spawn(move || report.send(leader.wait()))?;
+        Execution::over_pipes(
+            [stdin.into(), stdout.into(), stderr.into()],
+            command.get_timeout(),
+            async { exit.await.unwrap_or(Ending::Lost) },
+            move |signal| group.signal(signal),
+        )
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        self.stop();
+        if self.has_folder {
+            let _ = fs::remove_dir_all(self.folder());
+        }
+    }
+}
+
+impl MemoryProvider {
+    /// A provider with no sandboxes. It accepts, and ignores, any image and up to 8 CPUs.
+    pub fn new() -> Self {
+        let mut capabilities = Capabilities::new(Place::new("memory", ""), NameRule::LOCAL);
+        capabilities.images = true;
+        capabilities.cpu_counts = (1..=8).collect();
+        Self { capabilities, sandboxes: Mutex::default() }
+    }
+
+    /// Breaks a sandbox for good, as a service's can break. Says whether there was one.
+    pub fn fail(&self, name: &SandboxName) -> bool {
+        let mut sandboxes = lock(&self.sandboxes);
+        let Some(entry) = sandboxes.get_mut(name) else { return false };
+        entry.stop();
+        entry.sandbox.status = Status::Failed;
+        true
+    }
+
+    fn with<T>(&self, sandbox: &Sandbox, act: impl FnOnce(&mut Entry) -> T) -> Result<T> {
+        let mut sandboxes = lock(&self.sandboxes);
+        let entry = sandboxes.get_mut(&sandbox.name).filter(|entry| entry.sandbox.id == sandbox.id);
+        let gone = || Error::new(ErrorKind::NotFound, format!("sandbox {} is gone", sandbox.name));
+        entry.map(act).ok_or_else(gone)
+    }
+}
+
+impl Default for MemoryProvider {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+#[async_trait]
+impl SandboxProvider for MemoryProvider {
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    async fn create(&self, new: &NewSandbox) -> Result<Sandbox> {
+        self.capabilities.check_spec(&new.spec)?;
+        let mut sandboxes = lock(&self.sandboxes);
+        if sandboxes.contains_key(&new.name) {
+            let message = format!("a sandbox named {} exists; choose another name", new.name);
+            return Err(Error::new(ErrorKind::AlreadyExists, message));
+        }
+        let id = random_id()?;
+        let folder = format!("/tmp/sandlease-memory-{id}");
+        let (workspace, home) = (format!("{folder}/workspace"), format!("{folder}/home"));
+        let mut sandbox = Sandbox::new(new.name.clone(), id, workspace, home);
+        sandbox.labels = new.labels.clone();
+        let entry = Entry {
+            sandbox: sandbox.clone(),
+            survived: Survived::Processes,
+            groups: Vec::new(),
+            has_folder: false,
+        };
+        sandboxes.insert(new.name.clone(), entry);
+        Ok(sandbox)
+    }
+
+    async fn inspect(&self, name: &SandboxName) -> Result<Option<Sandbox>> {
+        Ok(lock(&self.sandboxes).get(name).map(|entry| entry.sandbox.clone()))
+    }
+
+    async fn list(&self, labels: &Labels) -> Result<Vec<Sandbox>> {
+        let sandboxes = lock(&self.sandboxes);
+        let all = sandboxes.values().map(|entry| &entry.sandbox);
+        Ok(all.filter(|sandbox| sandbox.has_labels(labels)).cloned().collect())
+    }
+
+    async fn attach(&self, sandbox: &Sandbox, access: &Access) -> Result<Attachment> {
+        self.capabilities.check_access(access)?;
+        self.with(sandbox, |_| Attachment::default())
+    }
+
+    async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {
+        command.check()?;
+        self.with(sandbox, |entry| {
+            if entry.sandbox.status != Status::Running {
+                let message = format!("sandbox {} is not running; wake it", sandbox.name);
+                return Err(Error::new(ErrorKind::NotRunning, message));
+            }
+            entry.spawn(&command).map_err(|error| {
+                Error::new(ErrorKind::Unavailable, "cannot start a process").with_source(error)
+            })
+        })?
+    }
+
+    async fn stop(&self, sandbox: &Sandbox) -> Result<()> {
+        self.with(sandbox, |entry| {
+            entry.stop();
+            entry.sleep();
+        })
+    }
+
+    async fn park(&self, sandbox: &Sandbox) -> Result<()> {
+        self.with(sandbox, Entry::sleep)
+    }
+
+    async fn wake(&self, sandbox: &Sandbox) -> Result<Survived> {
+        self.with(sandbox, |entry| {
+            if entry.sandbox.status == Status::Failed {
+                let message = format!("sandbox {} has failed; make a new one", sandbox.name);
+                return Err(Error::new(ErrorKind::NotRunning, message));
+            }
+            entry.sandbox.status = Status::Running;
+            Ok(std::mem::replace(&mut entry.survived, Survived::Processes))
+        })?
+    }
+
+    async fn renew(&self, sandbox: &Sandbox, labels: &Labels, _: SystemTime) -> Result<()> {
+        self.with(sandbox, |entry| entry.sandbox.labels = labels.clone())
+    }
+
+    async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {
+        let mut sandboxes = lock(&self.sandboxes);
+        if sandboxes.get(&sandbox.name).is_some_and(|entry| entry.sandbox.id == sandbox.id) {
+            sandboxes.remove(&sandbox.name);
+        }
+        Ok(())
+    }
+}

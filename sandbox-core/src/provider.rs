@@ -1,0 +1,167 @@
+use std::{fmt, time::SystemTime};
+
+use async_trait::async_trait;
+use sandlease_naming::{Labels, SandboxName};
+
+use crate::{
+    Access, Attachment, Capabilities, Command, Execution, HostRule, Result, Spec, Survived,
+};
+
+/// A back end that makes sandboxes and runs commands in them.
+///
+/// It has no lease logic: [`Leases`](crate::Leases) adds that, once, for every provider. The
+/// [`conformance`](crate::conformance) suite checks an implementation against this contract.
+///
+/// Calls that take a [`Sandbox`] act only if its `id` still matches, since a name can be taken
+/// again; otherwise they fail with [`NotFound`](crate::ErrorKind::NotFound). A call that was
+/// cancelled, or failed with [`Unavailable`](crate::ErrorKind::Unavailable), may have taken
+/// effect. All but `create` and `exec` are safe to repeat.
+#[async_trait]
+pub trait SandboxProvider: fmt::Debug + Send + Sync + 'static {
+    /// What this provider can do, and where its sandboxes live.
+    fn capabilities(&self) -> &Capabilities;
+
+    /// Makes a sandbox and returns once it can run commands.
+    ///
+    /// # Errors
+    /// `Unsupported`, before anything is made, for a spec it cannot enforce. `AlreadyExists`
+    /// if the name is taken.
+    async fn create(&self, new: &NewSandbox) -> Result<Sandbox>;
+
+    /// The sandbox of this name, or `None` if there is certainly none.
+    ///
+    /// # Errors
+    /// Whenever it cannot tell: `None` confirms a deletion.
+    async fn inspect(&self, name: &SandboxName) -> Result<Option<Sandbox>>;
+
+    /// The sandboxes that carry all of these labels.
+    ///
+    /// # Errors
+    /// If the listing could not be read whole.
+    async fn list(&self, labels: &Labels) -> Result<Vec<Sandbox>>;
+
+    /// Puts one holder's egress rules and routes in force, in place of any earlier holder's.
+    ///
+    /// # Errors
+    /// `Unsupported` for access it cannot enforce.
+    async fn attach(&self, sandbox: &Sandbox, access: &Access) -> Result<Attachment>;
+
+    /// Starts a command. Many may run at once, and their background processes outlive them.
+    ///
+    /// A program or folder that is missing shows as a failed command, not as an error.
+    ///
+    /// # Errors
+    /// `InvalidInput` if [`Command::check`] fails. `NotRunning` if the sandbox needs waking.
+    async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution>;
+
+    /// Ends every process, whoever started it, and keeps the files.
+    ///
+    /// # Errors
+    /// If it cannot confirm that the processes ended.
+    async fn stop(&self, sandbox: &Sandbox) -> Result<()>;
+
+    /// Sets the sandbox aside, keeping as much as the provider can.
+    ///
+    /// # Errors
+    /// If the provider could not be reached or refused.
+    async fn park(&self, sandbox: &Sandbox) -> Result<()>;
+
+    /// Makes a stopped or parked sandbox ready for commands, and says what it still has.
+    ///
+    /// # Errors
+    /// If it did not become ready.
+    async fn wake(&self, sandbox: &Sandbox) -> Result<Survived>;
+
+    /// Replaces the labels, and moves the service's own timer, if it has one, to `deadline`.
+    ///
+    /// # Errors
+    /// If the provider could not be reached or refused.
+    async fn renew(&self, sandbox: &Sandbox, labels: &Labels, deadline: SystemTime) -> Result<()>;
+
+    /// Deletes the sandbox, which may linger as [`Status::Deleting`]. One that is gone is no error.
+    ///
+    /// # Errors
+    /// If the provider could not be reached or refused.
+    async fn destroy(&self, sandbox: &Sandbox) -> Result<()>;
+}
+
+/// What [`SandboxProvider::create`] makes.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct NewSandbox {
+    /// Its name, within the provider's rule.
+    pub name: SandboxName,
+    /// What it is made of.
+    pub spec: Spec,
+    /// When a service with a timer must have deleted it, unless it is renewed.
+    pub deadline: SystemTime,
+    /// The labels it carries from birth.
+    pub labels: Labels,
+    /// The hosts it may reach from birth. Empty denies all.
+    pub allowed_hosts: Vec<HostRule>,
+}
+
+impl NewSandbox {
+    /// A sandbox with no labels and no network.
+    pub fn new(name: SandboxName, spec: Spec, deadline: SystemTime) -> Self {
+        Self { name, spec, deadline, labels: Labels::new(), allowed_hosts: Vec::new() }
+    }
+}
+
+/// A sandbox as its provider last saw it.
+#[derive(Clone, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct Sandbox {
+    /// The name it was given.
+    pub name: SandboxName,
+    /// The provider's own id. A later sandbox of the same name has another.
+    pub id: String,
+    /// Its state.
+    pub status: Status,
+    /// Its labels.
+    pub labels: Labels,
+    /// The absolute path, inside, of the folder where commands start.
+    pub workspace: String,
+    /// The absolute path, inside, of the folder that `HOME` names.
+    pub home: String,
+}
+
+impl Sandbox {
+    /// A running sandbox with no labels.
+    pub fn new(
+        name: SandboxName,
+        id: impl Into<String>,
+        workspace: impl Into<String>,
+        home: impl Into<String>,
+    ) -> Self {
+        Self {
+            name,
+            id: id.into(),
+            status: Status::Running,
+            labels: Labels::new(),
+            workspace: workspace.into(),
+            home: home.into(),
+        }
+    }
+
+    /// Whether it carries all of these labels.
+    pub fn has_labels(&self, labels: &Labels) -> bool {
+        labels.iter().all(|(key, value)| self.labels.get(key) == Some(value))
+    }
+}
+
+/// The state of a sandbox.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub enum Status {
+    /// Not ready for commands yet.
+    Starting,
+    /// Ready for commands.
+    Running,
+    /// Stopped or parked: it needs waking.
+    Asleep,
+    /// Broken for good, but still holding its name.
+    Failed,
+    /// On its way out.
+    Deleting,
+}

@@ -1,0 +1,171 @@
+use sandlease_naming::NameRule;
+use serde::{Deserialize, Serialize};
+
+use crate::{Access, Error, ErrorKind, Result};
+
+/// What a sandbox is made of. A sandbox is reused only for an equal spec.
+///
+/// A spec is stored with its lease, so it holds no secret: see [`Access`].
+#[derive(Clone, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Spec {
+    /// The image or snapshot to start from, if not the provider's default.
+    pub image: Option<String>,
+    /// The number of CPUs, if not the provider's default.
+    pub cpus: Option<u32>,
+    /// Whether the sandbox needs a GPU.
+    pub gpu: bool,
+    /// Whether commands may run with no protection at all, as in a test.
+    pub unconfined: bool,
+}
+
+impl Spec {
+    /// Starts from this image or snapshot.
+    #[must_use]
+    pub fn with_image(mut self, image: impl Into<String>) -> Self {
+        self.image = Some(image.into());
+        self
+    }
+
+    /// Asks for this many CPUs.
+    #[must_use]
+    pub fn with_cpus(mut self, cpus: u32) -> Self {
+        self.cpus = Some(cpus);
+        self
+    }
+
+    /// Asks for a GPU.
+    #[must_use]
+    pub fn with_gpu(mut self) -> Self {
+        self.gpu = true;
+        self
+    }
+
+    /// Accepts a provider that confines neither files nor network, such as the in-memory one.
+    #[must_use]
+    pub fn unconfined(mut self) -> Self {
+        self.unconfined = true;
+        self
+    }
+}
+
+/// Where a provider keeps its sandboxes. Only that place can confirm a deletion.
+#[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
+pub struct Place {
+    /// The kind of provider, such as `local`.
+    pub provider: String,
+    /// What tells two providers of one kind apart: endpoint, gateway, org, region. No secrets.
+    pub location: String,
+}
+
+impl Place {
+    /// A place from its two parts.
+    pub fn new(provider: impl Into<String>, location: impl Into<String>) -> Self {
+        Self { provider: provider.into(), location: location.into() }
+    }
+}
+
+impl std::fmt::Display for Place {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.location.as_str() {
+            "" => f.write_str(&self.provider),
+            location => write!(f, "{} ({location})", self.provider),
+        }
+    }
+}
+
+/// What a sandbox still had when it woke.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Survived {
+    /// The workspace and the home folder.
+    Files,
+    /// Files, memory and running processes.
+    Processes,
+}
+
+/// What a provider can do and enforce. Start from [`Capabilities::new`] and set what holds.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// Where its sandboxes live.
+    pub place: Place,
+    /// The names it accepts.
+    pub name_rule: NameRule,
+    /// Whether commands are kept from the host's files and from the network.
+    pub confines: bool,
+    /// Whether it honours [`Spec::image`].
+    pub images: bool,
+    /// The values of [`Spec::cpus`] that it honours.
+    pub cpu_counts: Vec<u32>,
+    /// Whether it honours [`Spec::gpu`].
+    pub gpu: bool,
+    /// Whether it can open the network to named hosts and no others.
+    pub egress_rules: bool,
+    /// Whether it serves [routes](crate::Route), so that credentials stay on the host.
+    pub routes: bool,
+}
+
+impl Capabilities {
+    /// A provider that can do nothing optional.
+    pub fn new(place: Place, name_rule: NameRule) -> Self {
+        Self {
+            place,
+            name_rule,
+            confines: false,
+            images: false,
+            cpu_counts: Vec::new(),
+            gpu: false,
+            egress_rules: false,
+            routes: false,
+        }
+    }
+
+    /// Refuses a spec that this provider cannot enforce.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Unsupported`], naming the setting.
+    pub fn check_spec(&self, spec: &Spec) -> Result<()> {
+        if !self.confines && !spec.unconfined {
+            return Err(self.cannot("confine commands", "accept that with `Spec::unconfined`"));
+        }
+        if spec.image.is_some() && !self.images {
+            return Err(self.cannot("start from an image", "leave the image out"));
+        }
+        if let Some(cpus) = spec.cpus.filter(|cpus| !self.cpu_counts.contains(cpus)) {
+            let remedy = match self.cpu_counts.as_slice() {
+                [] => "leave the CPU count out".to_owned(),
+                counts => format!("ask for one of {counts:?}"),
+            };
+            return Err(self.cannot(&format!("give a sandbox {cpus} CPUs"), &remedy));
+        }
+        if spec.gpu && !self.gpu {
+            return Err(self.cannot("give a sandbox a GPU", "leave the GPU out"));
+        }
+        Ok(())
+    }
+
+    /// Refuses egress rules or routes that this provider cannot enforce.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Unsupported`], naming the setting.
+    pub fn check_access(&self, access: &Access) -> Result<()> {
+        if !access.allowed_hosts.is_empty() && !self.egress_rules {
+            return Err(self.cannot("open the network to named hosts", "allow no hosts"));
+        }
+        if !access.routes.is_empty() && !self.routes {
+            return Err(self.cannot("add credentials on the host", "leave the routes out"));
+        }
+        Ok(())
+    }
+
+    fn cannot(&self, what: &str, remedy: &str) -> Error {
+        let provider = &self.place.provider;
+        Error::new(
+            ErrorKind::Unsupported,
+            format!("the {provider} provider cannot {what}; {remedy}, or use another provider"),
+        )
+    }
+}

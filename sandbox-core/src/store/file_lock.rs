@@ -1,0 +1,78 @@
+//! Locks that the kernel frees when their holder dies.
+
+use std::{
+    fmt::Write,
+    fs::{self, File, TryLockError},
+    io,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use sha2::{Digest, Sha256};
+
+/// A younger file may be about to be locked, and a glance at it would make its key seem busy.
+const STALE_AFTER: Duration = Duration::from_secs(3600);
+
+/// Removes its file while it still holds it, so that the folder does not grow.
+pub(super) struct FileLock {
+    file: File,
+    path: PathBuf,
+}
+
+impl FileLock {
+    pub(super) fn try_new(folder: &Path, name: &str) -> io::Result<Option<Self>> {
+        let mut file_name = String::new();
+        for byte in &Sha256::digest(name)[..16] {
+            let _ = write!(file_name, "{byte:02x}");
+        }
+        Self::try_path(folder.join(file_name))
+    }
+
+    fn try_path(path: PathBuf) -> io::Result<Option<Self>> {
+        loop {
+            let file = File::options().create(true).truncate(false).write(true).open(&path)?;
+            match file.try_lock() {
+                Ok(()) if is_at(&file, &path)? => return Ok(Some(Self { file, path })),
+                // The last holder removed this file between our open and our lock.
+                Ok(()) => {}
+                Err(TryLockError::WouldBlock) => return Ok(None),
+                Err(TryLockError::Error(error)) => return Err(error),
+            }
+        }
+    }
+
+    pub(super) fn remove_stale(folder: &Path) {
+        for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+            let modified = entry.metadata().and_then(|metadata| metadata.modified());
+            if modified.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > STALE_AFTER)) {
+                drop(Self::try_path(entry.path()));
+            }
+        }
+    }
+}
+
+impl Drop for FileLock {
+    fn drop(&mut self) {
+        if cfg!(unix) {
+            let _ = fs::remove_file(&self.path);
+        }
+        // Closing is not enough: a child that another thread just forked shares the lock.
+        let _ = self.file.unlock();
+    }
+}
+
+#[cfg(unix)]
+fn is_at(file: &File, path: &Path) -> io::Result<bool> {
+    use std::os::unix::fs::MetadataExt;
+    match fs::metadata(path) {
+        Ok(named) => Ok(named.ino() == file.metadata()?.ino()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        Err(error) => Err(error),
+    }
+}
+
+/// Elsewhere lock files are never removed.
+#[cfg(not(unix))]
+fn is_at(_: &File, _: &Path) -> io::Result<bool> {
+    Ok(true)
+}

@@ -1,0 +1,109 @@
+//! Where leases are recorded and locked.
+
+#[cfg(feature = "sqlite")]
+mod file_lock;
+mod memory;
+#[cfg(feature = "sqlite")]
+mod sqlite;
+
+use std::{
+    fmt,
+    time::{Duration, SystemTime},
+};
+
+use async_trait::async_trait;
+pub use memory::MemoryStore;
+#[cfg(feature = "sqlite")]
+pub use sqlite::SqliteStore;
+
+use crate::{LeaseRecord, Place, Result};
+
+/// Keeps lease records, and the locks that tell a live holder from a dead one.
+///
+/// A write is atomic, and durable once it returns. Every method fails with
+/// [`Storage`](crate::ErrorKind::Storage) if the store cannot be read or written.
+#[async_trait]
+#[expect(clippy::missing_errors_doc, reason = "stated once above")]
+pub trait LeaseStore: fmt::Debug + Send + Sync + 'static {
+    /// This store's own id, which is the default owner label.
+    fn id(&self) -> &str;
+
+    /// Adds a record.
+    async fn insert(&self, record: &LeaseRecord) -> Result<()>;
+
+    /// Reads, changes and writes a record in one step. Returns it, or `None` if there is none.
+    async fn update(&self, id: &str, change: Change) -> Result<Option<LeaseRecord>>;
+
+    /// Removes a record, if it is there.
+    async fn remove(&self, id: &str) -> Result<()>;
+
+    /// The records that match, in any order.
+    async fn select(&self, query: Query) -> Result<Vec<LeaseRecord>>;
+
+    /// Takes a lock, or gives `None` if anyone has it, this process too. The lock must come free
+    /// when its holder dies, and at no other time.
+    fn try_lock(&self, name: &str) -> Result<Option<StoreLock>>;
+
+    /// Whether `place` is due a sweep. It answers yes to one caller in each `interval`.
+    async fn claim_sweep(&self, place: &Place, now: SystemTime, interval: Duration)
+    -> Result<bool>;
+
+    /// Clears away what dead lock holders left behind.
+    fn tidy(&self) {}
+}
+
+/// An edit to one record.
+pub type Change = Box<dyn FnOnce(&mut LeaseRecord) + Send>;
+
+/// Which records to read.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub enum Query {
+    /// All of them.
+    All,
+    /// The one with this lease id.
+    Id(String),
+    /// Those with this [`LeaseRecord::key`].
+    Key(String),
+    /// Those whose latest holder had this run id.
+    Run(String),
+    /// Those that a sweep at this time must look at: see [`LeaseRecord::due_at`].
+    Due(SystemTime),
+}
+
+impl Query {
+    /// Whether a record matches.
+    pub fn matches(&self, record: &LeaseRecord) -> bool {
+        match self {
+            Self::All => true,
+            Self::Id(id) => record.id == *id,
+            Self::Key(key) => record.key.as_ref() == Some(key),
+            Self::Run(run) => record.identity.run.as_ref() == Some(run),
+            Self::Due(now) => record.due_at().is_none_or(|due| due <= *now),
+        }
+    }
+}
+
+/// A lock, held until it is dropped.
+pub struct StoreLock {
+    _guard: Box<dyn Send + Sync>,
+}
+
+impl StoreLock {
+    /// A lock that dropping `guard` frees.
+    pub fn new(guard: impl Send + Sync + 'static) -> Self {
+        Self { _guard: Box::new(guard) }
+    }
+}
+
+impl fmt::Debug for StoreLock {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("StoreLock")
+    }
+}
+
+/// A clock that was set back must not put sweeps off until it catches up.
+fn is_sweep_due(last: Option<SystemTime>, now: SystemTime, interval: Duration) -> bool {
+    last.is_none_or(|last| {
+        now.duration_since(last).unwrap_or_else(|back| back.duration()) >= interval
+    })
+}

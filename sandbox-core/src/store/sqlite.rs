@@ -1,0 +1,244 @@
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+    time::{Duration, SystemTime},
+};
+
+use async_trait::async_trait;
+use rusqlite::{
+    Connection, ErrorCode, OptionalExtension, TransactionBehavior::Immediate, config::DbConfig,
+    params, types::Value,
+};
+
+use super::{Change, LeaseStore, Query, StoreLock, file_lock::FileLock, is_sweep_due};
+use crate::{Error, ErrorKind, LeaseRecord, Place, Result, lock, random_id};
+
+const FORMAT_VERSION: i64 = 1;
+const BUSY_PATIENCE: Duration = Duration::from_secs(60);
+
+/// `record` is the whole truth; the other columns only index it.
+const SCHEMA: &str = "
+    CREATE TABLE store (id TEXT NOT NULL) STRICT;
+    CREATE TABLE sweeps (place TEXT PRIMARY KEY, at_ms INTEGER NOT NULL) STRICT;
+    CREATE TABLE leases (
+        id TEXT PRIMARY KEY, key TEXT, run TEXT, due_ms INTEGER NOT NULL, record TEXT NOT NULL
+    ) STRICT;
+    CREATE INDEX leases_by_key ON leases (key) WHERE key IS NOT NULL;
+    CREATE INDEX leases_by_run ON leases (run) WHERE run IS NOT NULL;
+    CREATE INDEX leases_by_due ON leases (due_ms);";
+
+/// Leases in a SQLite file, shared by every process that opens the same folder.
+///
+/// The folder must be on a local file system, as both SQLite and the locks depend on that.
+#[derive(Debug)]
+pub struct SqliteStore {
+    id: String,
+    folder: PathBuf,
+    connection: Arc<Mutex<Connection>>,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Fault {
+    #[error(transparent)]
+    Sqlite(#[from] rusqlite::Error),
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    #[error(transparent)]
+    Record(#[from] serde_json::Error),
+    #[error(transparent)]
+    Other(#[from] Error),
+    #[error("its format is version {0}, and this program knows up to {FORMAT_VERSION}")]
+    Newer(i64),
+}
+
+impl SqliteStore {
+    /// Opens the store in `folder`, making both if need be. A new folder is private to this user.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Storage`] if the folder cannot be written, or the store is damaged or from a
+    /// newer version. Nothing is deleted or repaired.
+    pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
+        let given = folder.as_ref();
+        let open = || -> Result<Self, Fault> {
+            let folder = std::path::absolute(given)?;
+            let mut builder = fs::DirBuilder::new();
+            #[cfg(unix)]
+            std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+            builder.recursive(true).create(folder.join("locks"))?;
+            let (connection, id) = connect(&folder)?;
+            Ok(Self { id, folder, connection: Arc::new(Mutex::new(connection)) })
+        };
+        open().map_err(|fault| explain(given, fault))
+    }
+
+    async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Connection) -> Result<T, Fault> + Send + 'static,
+    ) -> Result<T> {
+        let connection = self.connection.clone();
+        let done = tokio::task::spawn_blocking(move || work(&mut lock(&connection))).await;
+        let done = done.unwrap_or_else(|error| Err(std::io::Error::other(error).into()));
+        done.map_err(|fault| explain(&self.folder, fault))
+    }
+}
+
+fn connect(folder: &Path) -> Result<(Connection, String), Fault> {
+    // SQLite does not wait for others while it switches to WAL, so openers take turns.
+    let mut options = File::options();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    options.create(true).truncate(false).write(true);
+    let turn = options.open(folder.join("leases.lock"))?;
+    turn.lock()?;
+    let path = folder.join("leases.db");
+    // Made here for its mode. Closing a file that SQLite has open would drop SQLite's locks.
+    if !path.try_exists()? {
+        options.open(&path)?;
+    }
+
+    let mut connection = Connection::open(path)?;
+    connection.busy_timeout(BUSY_PATIENCE)?;
+    // A command-line call then pays for its own commits only.
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+    let version: i64 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    if version > FORMAT_VERSION {
+        return Err(Fault::Newer(version));
+    }
+    connection.execute_batch(
+        "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 100",
+    )?;
+    if version == 0 {
+        let transaction = connection.transaction_with_behavior(Immediate)?;
+        transaction.execute_batch(SCHEMA)?;
+        transaction.execute("INSERT INTO store VALUES (?1)", [random_id()?])?;
+        transaction.pragma_update(None, "user_version", FORMAT_VERSION)?;
+        transaction.commit()?;
+    }
+    let id = connection.query_row("SELECT id FROM store", [], |row| row.get(0))?;
+    turn.unlock()?;
+    Ok((connection, id))
+}
+
+fn explain(folder: &Path, fault: Fault) -> Error {
+    use std::io::ErrorKind as Io;
+    const FULL: &str = "free some disk space";
+    const DENIED: &str = "make the folder writable for this user, or use another state folder";
+    const DAMAGED: &str = "it is damaged: restore leases.db from a backup, or move the folder \
+                           aside to start afresh";
+    let remedy = match &fault {
+        Fault::Newer(_) => "upgrade sandlease",
+        Fault::Record(_) => DAMAGED,
+        Fault::Sqlite(error) => match error.sqlite_error_code() {
+            Some(ErrorCode::DiskFull) => FULL,
+            Some(ErrorCode::SystemIoFailure) => "check that the disk is sound and not full",
+            Some(ErrorCode::DatabaseBusy) => "another process has kept it locked; end that one",
+            Some(ErrorCode::ReadOnly | ErrorCode::CannotOpen | ErrorCode::PermissionDenied) => {
+                DENIED
+            }
+            _ => DAMAGED,
+        },
+        Fault::Io(error) if matches!(error.kind(), Io::StorageFull | Io::QuotaExceeded) => FULL,
+        Fault::Io(_) | Fault::Other(_) => DENIED,
+    };
+    let folder = folder.display();
+    let message = format!("cannot use the lease store in {folder}: {fault}; {remedy}");
+    Error::new(ErrorKind::Storage, message).with_source(fault)
+}
+
+fn millis(time: SystemTime) -> i64 {
+    let since = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    i64::try_from(since.as_millis()).unwrap_or(i64::MAX)
+}
+
+fn write(connection: &Connection, record: &LeaseRecord) -> Result<(), Fault> {
+    let due = record.due_at().map_or(0, millis);
+    let json = serde_json::to_string(record)?;
+    connection
+        .prepare("INSERT OR REPLACE INTO leases VALUES (?1, ?2, ?3, ?4, ?5)")?
+        .execute(params![record.id, record.key, record.identity.run, due, json])?;
+    Ok(())
+}
+
+fn read(connection: &Connection, query: Query) -> Result<Vec<LeaseRecord>, Fault> {
+    let (condition, value) = match query {
+        Query::All => ("?1", Value::from(true)),
+        Query::Id(id) => ("id = ?1", id.into()),
+        Query::Key(key) => ("key = ?1", key.into()),
+        Query::Run(run) => ("run = ?1", run.into()),
+        Query::Due(now) => ("due_ms <= ?1", millis(now).into()),
+    };
+    let mut select = connection.prepare(&format!("SELECT record FROM leases WHERE {condition}"))?;
+    let rows = select.query_map([value], |row| row.get::<_, String>(0))?;
+    rows.map(|json| Ok(serde_json::from_str(&json?)?)).collect()
+}
+
+#[async_trait]
+impl LeaseStore for SqliteStore {
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    async fn insert(&self, record: &LeaseRecord) -> Result<()> {
+        let record = record.clone();
+        self.run(move |connection| write(connection, &record)).await
+    }
+
+    async fn update(&self, id: &str, change: Change) -> Result<Option<LeaseRecord>> {
+        let query = Query::Id(id.to_owned());
+        self.run(|connection| {
+            let transaction = connection.transaction_with_behavior(Immediate)?;
+            let Some(mut record) = read(&transaction, query)?.pop() else { return Ok(None) };
+            change(&mut record);
+            write(&transaction, &record)?;
+            transaction.commit()?;
+            Ok(Some(record))
+        })
+        .await
+    }
+
+    async fn remove(&self, id: &str) -> Result<()> {
+        let id = id.to_owned();
+        self.run(|connection| Ok(connection.execute("DELETE FROM leases WHERE id = ?1", [id])?))
+            .await
+            .map(drop)
+    }
+
+    async fn select(&self, query: Query) -> Result<Vec<LeaseRecord>> {
+        self.run(|connection| read(connection, query)).await
+    }
+
+    fn try_lock(&self, name: &str) -> Result<Option<StoreLock>> {
+        let lock = FileLock::try_new(&self.folder.join("locks"), name);
+        Ok(lock.map_err(|error| explain(&self.folder, error.into()))?.map(StoreLock::new))
+    }
+
+    async fn claim_sweep(
+        &self,
+        place: &Place,
+        now: SystemTime,
+        interval: Duration,
+    ) -> Result<bool> {
+        let place = place.to_string();
+        self.run(move |connection| {
+            let transaction = connection.transaction_with_behavior(Immediate)?;
+            let last: Option<i64> = transaction
+                .query_row("SELECT at_ms FROM sweeps WHERE place = ?1", [&place], |row| row.get(0))
+                .optional()?;
+            let last =
+                last.map(|ms| SystemTime::UNIX_EPOCH + Duration::from_millis(ms.unsigned_abs()));
+            let due = is_sweep_due(last, now, interval);
+            if due {
+                let claim = "INSERT OR REPLACE INTO sweeps VALUES (?1, ?2)";
+                transaction.execute(claim, params![place, millis(now)])?;
+                transaction.commit()?;
+            }
+            Ok(due)
+        })
+        .await
+    }
+
+    fn tidy(&self) {
+        FileLock::remove_stale(&self.folder.join("locks"));
+    }
+}
