@@ -1,0 +1,183 @@
+//! What is stored on disk, and how it is read and written.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::SkipReason;
+use super::blobs::{Content, is_hex};
+use super::path::{Raw, TreePath};
+use crate::error::{Context, Error, ErrorKind, Result};
+
+/// The version of every stored record.
+const VERSION: u64 = 1;
+
+/// What a path holds. Like git, we keep one permission bit and no empty folders.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub(crate) enum Entry {
+    File {
+        #[serde(flatten)]
+        content: Content,
+        executable: bool,
+    },
+    Symlink {
+        target: Raw,
+    },
+}
+
+impl Entry {
+    pub(crate) fn content(&self) -> Option<&Content> {
+        match self {
+            Self::File { content, .. } => Some(content),
+            Self::Symlink { .. } => None,
+        }
+    }
+}
+
+pub(crate) fn is_executable(mode: u32) -> bool {
+    mode & 0o100 != 0
+}
+
+/// The id of a git object: hex, so never an option or a revision expression.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub(crate) struct ObjectId(String);
+
+impl ObjectId {
+    pub(crate) fn parse(bytes: &[u8]) -> Option<Self> {
+        String::from_utf8(bytes.trim_ascii().to_vec()).ok()?.try_into().ok()
+    }
+
+    pub(crate) fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for ObjectId {
+    type Error = &'static str;
+
+    fn try_from(hex: String) -> Result<Self, Self::Error> {
+        let valid = matches!(hex.len(), 40 | 64) && is_hex(&hex);
+        if valid { Ok(Self(hex)) } else { Err("not a git object id") }
+    }
+}
+
+/// `changes.json`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct SetRecord {
+    pub(crate) run_id: String,
+    pub(crate) workspace: Option<Raw>,
+    pub(crate) changes: Vec<ChangeRecord>,
+    pub(crate) skipped: Vec<SkipRecord>,
+    pub(crate) history: Option<HistoryRecord>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct ChangeRecord {
+    pub(crate) path: TreePath,
+    pub(crate) old: Option<Entry>,
+    pub(crate) new: Option<Entry>,
+    /// What earlier change sets of the same lease held here. If one of them was applied in the
+    /// meantime, this change continues it and is no conflict.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) earlier: Vec<Option<Entry>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct SkipRecord {
+    pub(crate) path: Raw,
+    pub(crate) reason: SkipReason,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) detail: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct HistoryRecord {
+    pub(crate) bundle: Content,
+    pub(crate) tip: ObjectId,
+    pub(crate) commits: Vec<CommitRecord>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct CommitRecord {
+    pub(crate) id: ObjectId,
+    pub(crate) subject: String,
+    /// The held files that the commit touches.
+    pub(crate) held: Vec<Raw>,
+}
+
+#[derive(Serialize)]
+struct Versioned<'a, T> {
+    version: u64,
+    #[serde(flatten)]
+    record: &'a T,
+}
+
+/// Whether a write must survive a power cut, which costs milliseconds.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Flush {
+    ToDisk,
+    No,
+}
+
+/// Reads a record, or `None` if there is no such file.
+pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    #[derive(Deserialize)]
+    struct Header {
+        version: u64,
+    }
+
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        other => other.on("read", path)?,
+    };
+    let damaged = |error: serde_json::Error| {
+        let message = format!("{} is damaged ({error}); restore or remove it", path.display());
+        Error::new(ErrorKind::Storage, message).with_source(error)
+    };
+    let Header { version } = serde_json::from_slice(&bytes).map_err(damaged)?;
+    if version > VERSION {
+        let message = format!(
+            "{} has format {version}, and this version of sandlease reads up to {VERSION}; \
+             upgrade sandlease",
+            path.display()
+        );
+        return Err(Error::new(ErrorKind::Storage, message));
+    }
+    serde_json::from_slice(&bytes).map(Some).map_err(damaged)
+}
+
+/// Replaces a record in one step.
+pub(crate) fn write<T: Serialize>(path: &Path, record: &T, flush: Flush) -> Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    let write = || {
+        let mut file = tempfile::Builder::new().prefix(SCRATCH).tempfile_in(folder)?;
+        let mut out = BufWriter::new(&mut file);
+        serde_json::to_writer(&mut out, &Versioned { version: VERSION, record })?;
+        out.flush()?;
+        drop(out);
+        if flush == Flush::ToDisk {
+            file.as_file().sync_all()?;
+        }
+        file.persist(path)?;
+        if flush == Flush::ToDisk { sync(folder) } else { Ok(()) }
+    };
+    write().on("write", path)
+}
+
+/// How the names of half-written files and folders begin.
+pub(crate) const SCRATCH: &str = "tmp-";
+
+pub(crate) fn sync(path: &Path) -> io::Result<()> {
+    File::open(path)?.sync_all()
+}
+
+/// Creates a folder and its parents, for the owner alone.
+pub(crate) fn create_folder(path: &Path) -> Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path).on("create", path)
+}

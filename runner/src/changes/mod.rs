@@ -1,0 +1,305 @@
+//! Change sets: what a run changed, stored on the host until a person applies it.
+
+mod apply;
+pub(crate) mod blobs;
+pub(crate) mod commits;
+mod diff;
+pub(crate) mod format;
+pub(crate) mod guard;
+pub(crate) mod path;
+pub(crate) mod store;
+mod swap;
+pub(crate) mod tree;
+
+use std::fmt;
+use std::io::{BufWriter, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize, Serializer};
+
+pub use self::apply::{Applied, ApplyOptions};
+use self::blobs::Blobs;
+use self::format::{ChangeRecord, CommitRecord, SetRecord, SkipRecord};
+use self::path::{Raw, shown};
+pub use self::store::{ChangeLimits, ChangeStore, SavedRun};
+use crate::error::{Context, Result};
+
+/// What one run changed in its copy of a workspace.
+///
+/// It holds both sides of every change, so it does not depend on the sandbox, and its diff does not
+/// depend on the workspace. Get one from [`ChangeStore::bring_out`] or [`ChangeStore::load`].
+#[derive(Clone)]
+pub struct ChangeSet {
+    store: ChangeStore,
+    record: SetRecord,
+    blobs: Blobs,
+    changes: Vec<Change>,
+    skipped: Vec<Skipped>,
+    commits: Vec<Commit>,
+}
+
+impl ChangeSet {
+    fn new(store: ChangeStore, record: SetRecord, blobs: Blobs) -> Self {
+        let commits = record.history.iter().flat_map(|history| &history.commits);
+        Self {
+            changes: record.changes.iter().map(Change::of).collect(),
+            skipped: record.skipped.iter().map(Skipped::of).collect(),
+            commits: commits.map(Commit::of).collect(),
+            store,
+            record,
+            blobs,
+        }
+    }
+
+    /// The run that made the changes.
+    pub fn run_id(&self) -> &str {
+        &self.record.run_id
+    }
+
+    /// The folder that was copied in, unless the workspace was empty.
+    pub fn workspace(&self) -> Option<&Path> {
+        self.record.workspace.as_ref().map(Raw::as_path)
+    }
+
+    /// Every file that differs from what was copied in, committed or not, sorted by path.
+    pub fn changes(&self) -> &[Change] {
+        &self.changes
+    }
+
+    /// What could not come back. Show these to the user.
+    pub fn skipped(&self) -> &[Skipped] {
+        &self.skipped
+    }
+
+    /// The agent's commits, oldest first.
+    pub fn commits(&self) -> &[Commit] {
+        &self.commits
+    }
+
+    /// The branch on which [`apply`](Self::apply) puts the commits, if there are any.
+    pub fn branch(&self) -> Option<String> {
+        self.record.history.as_ref().map(|_| commits::branch_name(self.run_id()))
+    }
+
+    /// Whether there is nothing to apply. There may still be [`skipped`](Self::skipped) paths.
+    pub fn is_empty(&self) -> bool {
+        self.changes.is_empty() && self.commits.is_empty()
+    }
+
+    /// Writes the changes as a unified diff, which `git apply` accepts if all files are text.
+    ///
+    /// The lines are the agent's own bytes: escape control characters before a terminal gets them.
+    ///
+    /// # Errors
+    ///
+    /// [`Storage`](crate::ErrorKind::Storage) if a stored file is damaged or `out` fails. The
+    /// source is the [`std::io::Error`].
+    pub fn write_diff(&self, out: impl Write) -> Result<()> {
+        let mut out = BufWriter::new(out);
+        for change in &self.record.changes {
+            diff::write(change, &self.blobs, &mut out).at("write the diff of", &change.path)?;
+        }
+        out.flush().on("write", "the diff")
+    }
+
+    /// Makes the changes on the host: all of them or none. This blocks.
+    ///
+    /// Files change in the working tree alone. Commits go on [their branch](Self::branch); `HEAD`
+    /// and the index stay, and no hook runs. Changes that are there already are passed over, so a
+    /// second call is harmless, and finishes the work of one that was killed.
+    ///
+    /// # Errors
+    ///
+    /// - [`Conflict`](crate::ErrorKind::Conflict) if files changed on the host meanwhile, and
+    ///   [`Held`](crate::ErrorKind::Held) if held files were not asked for.
+    ///   [`Error::paths`](crate::Error::paths) names them all.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if there is no folder to apply to.
+    /// - [`Storage`](crate::ErrorKind::Storage) or [`Git`](crate::ErrorKind::Git) if writing fails.
+    pub fn apply(&self, options: ApplyOptions) -> Result<Applied> {
+        apply::apply(self, &options)
+    }
+}
+
+impl fmt::Debug for ChangeSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ChangeSet")
+            .field("run_id", &self.run_id())
+            .field("changes", &self.changes)
+            .field("skipped", &self.skipped)
+            .field("commits", &self.commits)
+            .finish_non_exhaustive()
+    }
+}
+
+/// One changed file or symlink. It displays as, say, `modified src/lib.rs`, safe for a terminal.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Change {
+    #[serde(serialize_with = "serialize_path")]
+    path: PathBuf,
+    kind: ChangeKind,
+    held: bool,
+}
+
+impl Change {
+    fn of(record: &ChangeRecord) -> Self {
+        let kind = match (&record.old, &record.new) {
+            (None, _) => ChangeKind::Added,
+            (_, None) => ChangeKind::Deleted,
+            _ => ChangeKind::Modified,
+        };
+        let held = guard::is_held(record.path.as_bytes());
+        Self { path: record.path.as_path().to_owned(), kind, held }
+    }
+
+    /// The path, relative to the workspace.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// What happened to it.
+    pub fn kind(&self) -> ChangeKind {
+        self.kind
+    }
+
+    /// Whether the host may run this file unasked, as it does `.envrc` or a CI workflow.
+    pub fn is_held(&self) -> bool {
+        self.held
+    }
+}
+
+impl fmt::Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let held = if self.held { " (held)" } else { "" };
+        write!(f, "{} {}{held}", self.kind, shown(self.path.as_os_str().as_bytes()))
+    }
+}
+
+/// What happened to a path. A rename is a deletion and an addition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ChangeKind {
+    /// It is new.
+    Added,
+    /// Its content, its executable bit or its type changed.
+    Modified,
+    /// It is gone.
+    Deleted,
+}
+
+impl fmt::Display for ChangeKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Added => "added",
+            Self::Modified => "modified",
+            Self::Deleted => "deleted",
+        })
+    }
+}
+
+/// Something that could not come back. It displays as its path and reason, safe for a terminal.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Skipped {
+    #[serde(serialize_with = "serialize_path")]
+    path: PathBuf,
+    reason: SkipReason,
+    detail: Option<String>,
+}
+
+impl Skipped {
+    fn of(record: &SkipRecord) -> Self {
+        let (path, detail) = (record.path.as_path().to_owned(), record.detail.clone());
+        Self { path, reason: record.reason, detail }
+    }
+
+    /// The path, relative to the workspace. The host's files at and below it stay as they are.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Why it was skipped.
+    pub fn reason(&self) -> SkipReason {
+        self.reason
+    }
+}
+
+impl fmt::Display for Skipped {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", shown(self.path.as_os_str().as_bytes()), self.reason)?;
+        self.detail.iter().try_for_each(|detail| write!(f, " ({detail})"))
+    }
+}
+
+/// Why something could not come back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum SkipReason {
+    /// A symlink that may lead out of the workspace, or into a `.git`.
+    LinkLeavesTree,
+    /// A FIFO, socket, device or other entry that is no plain file.
+    SpecialFile,
+    /// A `.git` other than the workspace's own. The files beside it do come back.
+    GitFolder,
+    /// A file or folder that could not be read.
+    Unreadable,
+    /// A file larger than [`ChangeLimits`] allows for a whole change set.
+    TooLarge,
+    /// A path that is too long, or lies in a folder that is excluded on the host.
+    ForbiddenPath,
+    /// Commits: the repository is broken, they fail git's checks, or `HEAD` does not lead to them.
+    Commits,
+}
+
+impl fmt::Display for SkipReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::LinkLeavesTree => "the symlink may lead out of the workspace or into .git",
+            Self::SpecialFile => "it is not a plain file or a symlink",
+            Self::GitFolder => "a .git is never copied back",
+            Self::Unreadable => "it cannot be read",
+            Self::TooLarge => "it is too large",
+            Self::ForbiddenPath => "the path is too long or is excluded on the host",
+            Self::Commits => "commits did not come back",
+        })
+    }
+}
+
+/// One of the agent's commits.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Commit {
+    id: String,
+    subject: String,
+    held: bool,
+}
+
+impl Commit {
+    fn of(record: &CommitRecord) -> Self {
+        let (id, subject) = (record.id.as_str().to_owned(), record.subject.clone());
+        Self { id, subject, held: !record.held.is_empty() }
+    }
+
+    /// The full object id.
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// The first line of the message, without control characters.
+    pub fn subject(&self) -> &str {
+        &self.subject
+    }
+
+    /// Whether it touches a [held](Change::is_held) file, even one that a later commit removes.
+    pub fn is_held(&self) -> bool {
+        self.held
+    }
+}
+
+/// The path itself, or git's quoted form if JSON cannot hold it.
+fn serialize_path<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+    match path.to_str() {
+        Some(text) => serializer.serialize_str(text),
+        None => serializer.serialize_str(&shown(path.as_os_str().as_bytes())),
+    }
+}

@@ -1,0 +1,211 @@
+//! Paths inside a workspace. They are bytes, because file names need not be UTF-8.
+
+use std::borrow::Borrow;
+use std::ffi::OsStr;
+use std::fmt::{self, Write as _};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+/// Any bytes, stored as text in which `%XX` stands for `%` and for what is not UTF-8.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub(crate) struct Raw(pub(crate) Vec<u8>);
+
+impl Raw {
+    pub(crate) fn as_path(&self) -> &Path {
+        Path::new(OsStr::from_bytes(&self.0))
+    }
+}
+
+impl From<&Path> for Raw {
+    fn from(path: &Path) -> Self {
+        Self(path.as_os_str().as_bytes().to_vec())
+    }
+}
+
+impl From<Raw> for String {
+    fn from(raw: Raw) -> Self {
+        let mut text = String::with_capacity(raw.0.len());
+        for chunk in raw.0.utf8_chunks() {
+            text.push_str(&chunk.valid().replace('%', "%25"));
+            for byte in chunk.invalid() {
+                let _ = write!(text, "%{byte:02X}");
+            }
+        }
+        text
+    }
+}
+
+impl TryFrom<String> for Raw {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let mut parts = text.split('%');
+        let mut bytes = parts.next().unwrap_or_default().as_bytes().to_vec();
+        for part in parts {
+            let (hex, rest) = part.split_at_checked(2).ok_or("a bad % escape")?;
+            bytes.push(u8::from_str_radix(hex, 16).map_err(|_| "a bad % escape")?);
+            bytes.extend_from_slice(rest.as_bytes());
+        }
+        Ok(Self(bytes))
+    }
+}
+
+/// A relative path that stays below its root and passes through no `.git`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(into = "Raw", try_from = "Raw")]
+pub(crate) struct TreePath(Vec<u8>);
+
+impl TreePath {
+    /// Leaves room for a prefix within Linux's `PATH_MAX`.
+    const MAX_LEN: usize = 4000;
+
+    pub(crate) fn new(bytes: &[u8]) -> Option<Self> {
+        let good = |name: &[u8]| !matches!(name, b"" | b"." | b"..") && !is_git_name(name);
+        (bytes.len() <= Self::MAX_LEN && !bytes.contains(&0) && components(bytes).all(good))
+            .then(|| Self(bytes.to_vec()))
+    }
+
+    pub(crate) fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    pub(crate) fn as_path(&self) -> &Path {
+        Path::new(OsStr::from_bytes(&self.0))
+    }
+
+    /// The last component.
+    pub(crate) fn name(&self) -> &OsStr {
+        OsStr::from_bytes(components(&self.0).next_back().unwrap_or_default())
+    }
+
+    /// The folders that lead to this path, outermost first.
+    pub(crate) fn parents(&self) -> impl DoubleEndedIterator<Item = Self> + '_ {
+        parents(&self.0).map(|parent| Self(parent.to_vec()))
+    }
+}
+
+impl Borrow<[u8]> for TreePath {
+    fn borrow(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl From<TreePath> for Raw {
+    fn from(path: TreePath) -> Self {
+        Self(path.0)
+    }
+}
+
+impl TryFrom<Raw> for TreePath {
+    type Error = String;
+
+    fn try_from(raw: Raw) -> Result<Self, Self::Error> {
+        Self::new(&raw.0).ok_or_else(|| format!("{} is not a path in a workspace", shown(&raw.0)))
+    }
+}
+
+impl fmt::Display for TreePath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&shown(&self.0))
+    }
+}
+
+pub(crate) fn components(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
+    path.split(|&byte| byte == b'/')
+}
+
+/// `a` and `a/b` for `a/b/c`.
+pub(crate) fn parents(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
+    (0..path.len()).filter(|&at| path[at] == b'/').map(|at| &path[..at])
+}
+
+/// Whether `path` is `folder` or lies below it.
+pub(crate) fn is_within(path: &[u8], folder: &[u8]) -> bool {
+    path.strip_prefix(folder).is_some_and(|rest| matches!(rest.first(), None | Some(b'/')))
+}
+
+/// A file name as the most lenient file system reads it: letter case, the characters that HFS+
+/// ignores, and NTFS's stream suffix and trailing dots and spaces make no difference.
+pub(crate) fn folded(name: &[u8]) -> String {
+    let ignored = |c: &char| matches!(*c as u32, 0x200c..=0x200f | 0x202a..=0x202e | 0x206a..=0x206f | 0xfeff);
+    let name = String::from_utf8_lossy(name);
+    let name = name.chars().take_while(|&c| c != ':').filter(|c| !ignored(c));
+    // By way of upper case, so that a long s equals `s`, as it does on APFS.
+    let mut name: String = name.flat_map(char::to_uppercase).flat_map(char::to_lowercase).collect();
+    name.truncate(name.trim_end_matches(['.', ' ']).len());
+    name
+}
+
+pub(crate) fn is_git_name(name: &[u8]) -> bool {
+    let may_be = matches!(name.first(), Some(b'.' | b'g' | b'G' | 0x80..));
+    may_be && matches!(folded(name).as_str(), ".git" | "git~1")
+}
+
+/// A path as git prints it: as it is, or quoted with C escapes if it holds a quote, a backslash,
+/// a character that could steer a terminal, or bytes that are not UTF-8.
+pub(crate) fn shown(path: &[u8]) -> String {
+    let mut text = String::with_capacity(path.len());
+    let octal = |text: &mut String, bytes: &[u8]| {
+        for byte in bytes {
+            let _ = write!(text, "\\{byte:03o}");
+        }
+    };
+    for chunk in path.utf8_chunks() {
+        for c in chunk.valid().chars() {
+            match c {
+                '"' | '\\' => text.extend(['\\', c]),
+                '\n' => text.push_str("\\n"),
+                '\t' => text.push_str("\\t"),
+                c if steers_terminal(c) => octal(&mut text, c.encode_utf8(&mut [0; 4]).as_bytes()),
+                c => text.push(c),
+            }
+        }
+        octal(&mut text, chunk.invalid());
+    }
+    if text.len() == path.len() { text } else { format!("\"{text}\"") }
+}
+
+/// Untrusted text as one harmless line.
+pub(crate) fn one_line(text: &[u8]) -> String {
+    let text = String::from_utf8_lossy(text);
+    text.trim().chars().map(|c| if steers_terminal(c) { ' ' } else { c }).collect()
+}
+
+fn steers_terminal(c: char) -> bool {
+    c.is_control() || matches!(c as u32, 0x202a..=0x202e | 0x2066..=0x2069)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn paths_that_leave_the_tree_or_enter_git_are_not_tree_paths() {
+        let bad = ["", "/etc", "a//b", "a/", "./a", "../a", "a/..", "a\0", ".git", "a/.GiT/config"];
+        let disguised = [".git./x", ".git /x", "GIT~1/x", ".g\u{200c}it/x", ".git::$INDEX/x"];
+        for path in bad.into_iter().chain(disguised) {
+            assert_eq!(TreePath::new(path.as_bytes()), None, "{path:?}");
+        }
+        for path in [".gitignore", "-rf", "a\nb", "...", "x.git/y"] {
+            assert!(TreePath::new(path.as_bytes()).is_some(), "{path:?}");
+        }
+    }
+
+    #[test]
+    fn any_bytes_survive_storage() {
+        let raw = Raw(b"100% caf\xc3\xa9 \xff%41".to_vec());
+        let text = String::from(raw.clone());
+        assert_eq!(text, "100%25 caf\u{e9} %FF%2541");
+        assert_eq!(Raw::try_from(text), Ok(raw));
+        assert!(Raw::try_from("%4".to_owned()).is_err());
+    }
+
+    #[test]
+    fn only_odd_names_are_quoted() {
+        assert_eq!(shown("a b/caf\u{e9}".as_bytes()), "a b/caf\u{e9}");
+        assert_eq!(shown(b"a\n\"\x1b\xff"), r#""a\n\"\033\377""#);
+    }
+}

@@ -1,0 +1,139 @@
+//! The crate's one error.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::{fmt, io};
+
+use crate::changes::path::{TreePath, shown};
+
+/// The result of a call to this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+type Source = Box<dyn std::error::Error + Send + Sync>;
+
+/// A message names this many paths; [`Error::paths`] has them all.
+const PATHS_IN_MESSAGE: usize = 20;
+
+/// A failure. Its message says what failed, on what, and what to try.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+    paths: Vec<PathBuf>,
+    #[source]
+    source: Option<Source>,
+}
+
+/// What went wrong, named for what the caller does next.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The request cannot be carried out as it stands. Nothing was done.
+    InvalidInput,
+    /// The sandbox or its lease failed. See [`Error::sandbox_kind`].
+    Sandbox,
+    /// There is no such change set.
+    NotFound,
+    /// Files changed on the host as well. Nothing was applied. See [`Error::paths`].
+    Conflict,
+    /// Files need a person's review. Nothing was applied. See [`Error::paths`].
+    Held,
+    /// The changes are over a limit. They are still in the sandbox.
+    TooLarge,
+    /// A file on the host cannot be read or written, is damaged, or is from a newer version.
+    Storage,
+    /// Git on the host is missing or failed.
+    Git,
+}
+
+impl ErrorKind {
+    /// A stable name for logs and JSON.
+    pub fn code(self) -> &'static str {
+        match self {
+            Self::InvalidInput => "invalid_input",
+            Self::Sandbox => "sandbox",
+            Self::NotFound => "not_found",
+            Self::Conflict => "conflict",
+            Self::Held => "held",
+            Self::TooLarge => "too_large",
+            Self::Storage => "storage",
+            Self::Git => "git",
+        }
+    }
+}
+
+impl fmt::Display for ErrorKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.code())
+    }
+}
+
+impl Error {
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// What the provider or the lease reported, if the failure began there.
+    pub fn sandbox_kind(&self) -> Option<sandlease_sandbox_core::ErrorKind> {
+        let source = self.source.as_deref()?;
+        let direct = source.downcast_ref().map(sandlease_sandbox_core::Error::kind);
+        direct.or_else(|| source.downcast_ref().and_then(Self::sandbox_kind))
+    }
+
+    /// The conflicting or held files, relative to the workspace.
+    pub fn paths(&self) -> &[PathBuf] {
+        &self.paths
+    }
+
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), paths: Vec::new(), source: None }
+    }
+
+    /// `what: a, b; advice`.
+    pub(crate) fn naming(kind: ErrorKind, what: &str, paths: Vec<PathBuf>, advice: &str) -> Self {
+        let names = paths.iter().take(PATHS_IN_MESSAGE);
+        let mut names: Vec<_> = names.map(|path| shown(path.as_os_str().as_bytes())).collect();
+        if paths.len() > names.len() {
+            names.push(format!("and {} more", paths.len() - names.len()));
+        }
+        Self { paths, ..Self::new(kind, format!("{what}: {}; {advice}", names.join(", "))) }
+    }
+
+    #[must_use]
+    pub(crate) fn with_source(mut self, source: impl Into<Source>) -> Self {
+        self.source = Some(source.into());
+        self
+    }
+}
+
+impl From<sandlease_sandbox_core::Error> for Error {
+    fn from(error: sandlease_sandbox_core::Error) -> Self {
+        Self::new(ErrorKind::Sandbox, error.to_string()).with_source(error)
+    }
+}
+
+/// Turns a failure of the host's files into `cannot <verb> <path>: <cause>`.
+pub(crate) trait Context<T>: Sized {
+    fn on(self, verb: &str, path: impl AsRef<Path>) -> Result<T>;
+
+    fn at(self, verb: &str, path: &TreePath) -> Result<T> {
+        self.on(verb, path.as_path())
+    }
+}
+
+impl<T> Context<T> for io::Result<T> {
+    fn on(self, verb: &str, path: impl AsRef<Path>) -> Result<T> {
+        self.map_err(|error| {
+            let advice = match error.kind() {
+                io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => "; free some space",
+                io::ErrorKind::PermissionDenied => "; check its owner and permissions",
+                _ => "",
+            };
+            let path = shown(path.as_ref().as_os_str().as_bytes());
+            let message = format!("cannot {verb} {path}: {error}{advice}");
+            Error::new(ErrorKind::Storage, message).with_source(error)
+        })
+    }
+}

@@ -1,0 +1,15 @@
+//! Runs a coding agent in a leased sandbox, and brings its changes back for review.
+//!
+//! The agent works on a copy of a [`Workspace`]. A [`ChangeStore`] copies it in and saves what
+//! changed as a [`ChangeSet`], which reaches the host's files only on [`ChangeSet::apply`].
+
+mod changes;
+mod error;
+mod workspace;
+
+pub use changes::{
+    Applied, ApplyOptions, Change, ChangeKind, ChangeLimits, ChangeSet, ChangeStore, Commit,
+    SavedRun, SkipReason, Skipped,
+};
+pub use error::{Error, ErrorKind, Result};
+pub use workspace::Workspace;

@@ -1,0 +1,71 @@
+//! The host's record of what a lease's sandbox was given. Whatever differs from it is a change.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use sandlease_sandbox_core::Lease;
+use serde::{Deserialize, Serialize};
+
+use super::blocking;
+use super::history::Given;
+use super::ignores::OuterRules;
+use crate::changes::ChangeStore;
+use crate::changes::format::{self, Entry, Flush};
+use crate::changes::path::{Raw, TreePath};
+use crate::error::{Error, ErrorKind, Result};
+
+const RECORD: &str = "baseline.json";
+/// The lease's note that it has a baseline. It tells an empty workspace, which needs none, from a
+/// baseline that was lost, without which every file would look like the agent's.
+const NOTE: &str = "baseline";
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Baseline {
+    pub(super) root: Option<Raw>,
+    /// For each path, the host's version that the sandbox's descends from.
+    pub(super) files: BTreeMap<TreePath, Entry>,
+    /// The paths that an unfinished copy was writing. They held none of the agent's work, so
+    /// whatever they hold now is no change.
+    pub(super) unsettled: BTreeSet<TreePath>,
+    /// The agent's versions that were brought out, by which we know one that the host has taken.
+    pub(super) brought_out: BTreeMap<TreePath, Vec<Option<Entry>>>,
+    pub(super) excluded: Vec<Raw>,
+    pub(super) outer_rules: Vec<OuterRules>,
+    pub(super) git: Option<Given>,
+}
+
+impl Baseline {
+    /// The lease's baseline, or `None` if it never had anything but an empty workspace.
+    pub(super) async fn load(store: &ChangeStore, lease: &Lease) -> Result<Option<Self>> {
+        if lease.note(NOTE).is_none() {
+            return Ok(None);
+        }
+        let path = store.lease_folder(lease.id()).join(RECORD);
+        let lost = format!(
+            "the record of what lease {} was given, {}, is missing; use the state folder that \
+             the lease was made with, or remove the lease",
+            lease.id(),
+            path.display()
+        );
+        let baseline = blocking(move || format::read(&path)).await?;
+        baseline.map(Some).ok_or_else(|| Error::new(ErrorKind::Storage, lost))
+    }
+
+    /// Saves it, and hands it back.
+    pub(super) async fn save(self, store: &ChangeStore, lease: &Lease) -> Result<Self> {
+        let folder = store.lease_folder(lease.id());
+        let saved = blocking(move || {
+            format::create_folder(&folder)?;
+            format::write(&folder.join(RECORD), &self, Flush::ToDisk).map(|()| self)
+        });
+        let saved = saved.await?;
+        if lease.note(NOTE).is_none() {
+            lease.set_note(NOTE, "saved").await?;
+        }
+        Ok(saved)
+    }
+
+    pub(super) fn root(&self) -> Option<&Path> {
+        self.root.as_ref().map(Raw::as_path)
+    }
+}

@@ -1,0 +1,214 @@
+//! Turns what differs from the baseline into a change set: a scan, then a fetch of new content.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::Path;
+
+use sandlease_sandbox_core::Lease;
+
+use super::baseline::Baseline;
+use super::blocking;
+use super::fetch::fetch;
+use super::scan::{Ask, Repository, Scan, Seen, too_large};
+use crate::changes::blobs::{Blobs, Content};
+use crate::changes::format::{self, ChangeRecord, Entry, HistoryRecord, SetRecord, SkipRecord};
+use crate::changes::path::{Raw, TreePath, is_within, parents, shown};
+use crate::changes::{ChangeLimits, ChangeSet, ChangeStore, SkipReason, commits, guard};
+use crate::error::{Context, Result};
+
+/// How many of a path's versions are remembered as brought out.
+const VERSIONS_KEPT: usize = 16;
+
+pub(crate) async fn bring_out(
+    store: &ChangeStore,
+    lease: &Lease,
+    run_id: &str,
+) -> Result<ChangeSet> {
+    let mut baseline = Baseline::load(store, lease).await?.unwrap_or_default();
+    let (own_store, id) = (store.clone(), lease.id().to_owned());
+    let (scratch, draft) = blocking(move || {
+        let scratch = own_store.scratch(&id)?;
+        let draft = scratch.path().join("draft");
+        format::create_folder(Blobs::of(&draft).folder()).map(|()| (scratch, draft))
+    })
+    .await?;
+    let (blobs, limits) = (Blobs::of(&draft), store.limits());
+
+    let ask = if baseline.git.is_some() { Ask::Commits(blobs.clone()) } else { Ask::Nothing };
+    let known = baseline.files.keys().cloned().collect();
+    let scan = Scan::run(lease, &baseline, known, ask, limits).await?;
+    let mut found = Differences::between(&baseline, &scan, limits)?;
+    let wanted = std::mem::take(&mut found.to_fetch);
+    for (path, fetched) in fetch(lease, wanted, blobs.clone(), limits.bytes).await? {
+        match fetched {
+            Ok(entry) => drop(found.changed.insert(path, Some(entry))),
+            Err(reason) => found.skip(path.as_bytes(), reason, None),
+        }
+    }
+
+    let (own_store, run_id) = (store.clone(), run_id.to_owned());
+    let lease_folder = store.lease_folder(lease.id());
+    let (set, baseline) = blocking(move || {
+        let changes = found.changes(&mut baseline);
+        let given = Blobs::of(&lease_folder);
+        for content in changes.iter().filter_map(|change| change.old.as_ref()?.content()) {
+            // The old side serves only the diff, so its loss must not cost the agent's work.
+            if given.contains(content) {
+                blobs.adopt(&given, content).on("write in", blobs.folder())?;
+            }
+        }
+        let bundle = scan.repository.as_ref().and_then(|inside| inside.bundle.as_ref());
+        let sides = changes.iter().flat_map(|change| change.old.iter().chain(&change.new));
+        blobs.retain(sides.filter_map(Entry::content).chain(bundle));
+
+        let saved = Blobs::of(&own_store.run_folder(&run_id));
+        let places = Places { draft: &blobs, saved: &saved, scratch: scratch.path() };
+        let history = found.history(&baseline, scan.repository.as_ref(), &places);
+        let workspace = baseline.root.clone();
+        let record = SetRecord { run_id, workspace, changes, skipped: found.skipped, history };
+        let set = own_store.save(&draft, record)?;
+        drop(scratch);
+        // It is empty if the workspace was.
+        let _ = fs::remove_dir(lease_folder);
+        Ok((set, baseline))
+    })
+    .await?;
+    if !set.changes().is_empty() {
+        baseline.save(store, lease).await?;
+    }
+    Ok(set)
+}
+
+struct Places<'a> {
+    draft: &'a Blobs,
+    /// Where the draft's contents will be.
+    saved: &'a Blobs,
+    scratch: &'a Path,
+}
+
+#[derive(Default)]
+struct Differences {
+    changed: BTreeMap<TreePath, Option<Entry>>,
+    to_fetch: BTreeSet<TreePath>,
+    skipped: Vec<SkipRecord>,
+}
+
+impl Differences {
+    fn between(baseline: &Baseline, scan: &Scan, limits: ChangeLimits) -> Result<Self> {
+        let mut found = Self::default();
+        let mut sizes = Vec::new();
+        for (name, seen) in &scan.entries {
+            let base = baseline.files.get(name.as_slice());
+            if base.is_some_and(|base| seen.is(base))
+                || baseline.unsettled.contains(name.as_slice())
+                || (name == b".git" && baseline.git.is_some())
+            {
+                continue;
+            }
+            let excluded = is_within(name, guard::STAGE.as_bytes())
+                || baseline.excluded.iter().any(|folder| is_within(name, &folder.0));
+            match (seen, TreePath::new(name).filter(|_| !excluded)) {
+                (Seen::Unfit(reason), _) => found.skip(name, *reason, None),
+                (_, None) => found.skip(name, SkipReason::ForbiddenPath, None),
+                (Seen::Symlink(target), Some(path)) => {
+                    if guard::link_stays_inside(name, &target.0) {
+                        found.changed.insert(path, Some(Entry::Symlink { target: target.clone() }));
+                    } else {
+                        let detail = format!("it points to {}", shown(&target.0));
+                        found.skip(name, SkipReason::LinkLeavesTree, Some(detail));
+                    }
+                }
+                (&Seen::File { size, executable, .. }, Some(path)) => {
+                    let same = |content: &Content| base.and_then(Entry::content) == Some(content);
+                    if let Some(content) = seen.content().filter(same) {
+                        found.changed.insert(path, Some(Entry::File { content, executable }));
+                    } else if size > limits.bytes {
+                        found.skip(name, SkipReason::TooLarge, Some(format!("{size} bytes")));
+                    } else {
+                        sizes.push((name.as_slice(), size));
+                        found.to_fetch.insert(path);
+                    }
+                }
+            }
+        }
+        if sizes.iter().fold(0, |sum: u64, (_, size)| sum.saturating_add(*size)) > limits.bytes {
+            let what = format!("more than {} bytes of changed files", limits.bytes);
+            return Err(too_large(&what, sizes.into_iter()));
+        }
+        if found.changed.len() + found.to_fetch.len() + found.skipped.len() > limits.entries {
+            let what = format!("more than {} changed files", limits.entries);
+            return Err(too_large(&what, sizes.into_iter().map(|(path, _)| (path, 1))));
+        }
+        for path in baseline.files.keys() {
+            if !scan.entries.contains_key(path.as_bytes()) && !baseline.unsettled.contains(path) {
+                found.changed.insert(path.clone(), None);
+            }
+        }
+        Ok(found)
+    }
+
+    fn skip(&mut self, path: &[u8], reason: SkipReason, detail: Option<String>) {
+        self.skipped.push(SkipRecord { path: Raw(path.to_vec()), reason, detail });
+    }
+
+    /// The changes, which `baseline` then remembers as brought out.
+    fn changes(&mut self, baseline: &mut Baseline) -> Vec<ChangeRecord> {
+        self.skipped.sort_by(|a, b| a.path.cmp(&b.path));
+        let skipped: BTreeSet<_> = self.skipped.iter().map(|it| it.path.0.as_slice()).collect();
+        let mut changes = Vec::new();
+        for (path, new) in std::mem::take(&mut self.changed) {
+            let old = baseline.files.get(&path).cloned();
+            // Files behind something that was skipped are out of sight, not deleted.
+            if old == new || parents(path.as_bytes()).any(|parent| skipped.contains(parent)) {
+                continue;
+            }
+            let versions = baseline.brought_out.entry(path.clone()).or_default();
+            versions.retain(|version| *version != new);
+            versions.drain(..versions.len().saturating_sub(VERSIONS_KEPT));
+            let earlier = versions.clone();
+            versions.push(new.clone());
+            changes.push(ChangeRecord { path, old, new, earlier });
+        }
+        changes
+    }
+
+    /// The agent's commits. Those that cannot come back are skipped, so the files still do.
+    fn history(
+        &mut self,
+        baseline: &Baseline,
+        inside: Option<&Repository>,
+        places: &Places<'_>,
+    ) -> Option<HistoryRecord> {
+        let (root, given) = baseline.root().zip(baseline.git.as_ref())?;
+        let mut skip = |detail: String| self.skip(b".git", SkipReason::Commits, Some(detail));
+        let Some(inside) = inside else {
+            if given.is_complete() {
+                skip("the repository in the sandbox is broken or gone".to_owned());
+            }
+            return None;
+        };
+        let Some(bundle) = &inside.bundle else {
+            if inside.head_is_new || !inside.elsewhere.is_empty() {
+                skip("they are over the limit for a change set".to_owned());
+            }
+            return None;
+        };
+        let kept = format!("the unchecked bundle is {}", places.saved.path(bundle).display());
+        let others = inside.refs.iter().filter(|(_, id)| inside.elsewhere.contains(id));
+        let others: Vec<_> = others.take(20).map(|(name, _)| shown(&name.0)).collect();
+        if !others.is_empty() {
+            skip(format!("HEAD does not lead to {}; {kept}", others.join(", ")));
+        }
+        if !inside.head_is_new {
+            return None;
+        }
+        let quarantine = places.scratch.join("quarantine");
+        match commits::inspect(root, &given.tips, places.draft, bundle.clone(), &quarantine) {
+            Ok(history) => Some(history).filter(|history| !history.commits.is_empty()),
+            Err(error) => {
+                skip(format!("{error}; {kept}"));
+                None
+            }
+        }
+    }
+}

@@ -1,0 +1,246 @@
+//! Learns, in one command, what a sandbox's workspace holds. `scan.sh` gives the format. All of it
+//! is untrusted, so every field and list has a bound.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{BufRead, Read};
+use std::ops::Bound;
+
+use sandlease_sandbox_core::{Command, Lease};
+
+use super::baseline::Baseline;
+use super::exchange::{exchange, garbled};
+use super::git::{id_lines, records};
+use super::history::{Head, parse_refs};
+use super::ignores::Ignores;
+use crate::changes::blobs::{Blobs, Content, Digest};
+use crate::changes::format::{Entry, ObjectId, is_executable};
+use crate::changes::path::{Raw, TreePath, components, is_git_name, parents, shown};
+use crate::changes::{ChangeLimits, SkipReason};
+use crate::error::{Context, Error, ErrorKind, Result};
+
+const MAX_NAME: u64 = 64 << 10;
+/// For all `.gitignore` files together, for the tracked files that they match, and for the refs.
+const MAX_LIST: u64 = 64 << 20;
+
+/// What stands at a path in the sandbox.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Seen {
+    /// Only files that the host may know are hashed.
+    File {
+        size: u64,
+        executable: bool,
+        sha256: Option<Digest>,
+    },
+    Symlink(Raw),
+    Unfit(SkipReason),
+}
+
+impl Seen {
+    pub(super) fn content(&self) -> Option<Content> {
+        let Self::File { size, sha256: Some(sha256), .. } = self else { return None };
+        Some(Content { sha256: sha256.clone(), size: *size })
+    }
+
+    pub(super) fn is(&self, entry: &Entry) -> bool {
+        match (self, entry) {
+            (Self::File { executable: ours, .. }, Entry::File { content, executable }) => {
+                ours == executable && self.content().as_ref() == Some(content)
+            }
+            (Self::Symlink(ours), Entry::Symlink { target }) => ours == target,
+            _ => false,
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Scan {
+    /// All that is known, tracked or unignored, except for folders that can be entered.
+    pub(super) entries: BTreeMap<Vec<u8>, Seen>,
+    /// `None` if it was not asked for, or is broken or gone.
+    pub(super) repository: Option<Repository>,
+}
+
+pub(super) struct Repository {
+    pub(super) head: Head,
+    pub(super) refs: BTreeMap<Raw, ObjectId>,
+    pub(super) head_is_new: bool,
+    /// New commits that only other branches lead to.
+    pub(super) elsewhere: BTreeSet<ObjectId>,
+    /// `None` if there are no new commits, or too much of them.
+    pub(super) bundle: Option<Content>,
+}
+
+/// What to learn of the repository in the sandbox.
+pub(super) enum Ask {
+    Nothing,
+    Refs,
+    /// Also store a bundle of the commits that the baseline lacks.
+    Commits(Blobs),
+}
+
+impl Scan {
+    /// `known` paths are hashed, and are kept in the scan even if a rule ignores them.
+    pub(super) async fn run(
+        lease: &Lease,
+        baseline: &Baseline,
+        known: BTreeSet<TreePath>,
+        ask: Ask,
+        limits: ChangeLimits,
+    ) -> Result<Self> {
+        let mut input = name_list(&known);
+        let mode = match ask {
+            Ask::Nothing => "plain",
+            Ask::Refs => "refs",
+            Ask::Commits(_) => "commits",
+        };
+        let command =
+            Command::shell(include_str!("scan.sh")).arg(mode).arg(input.len().to_string());
+        if let (Ask::Commits(_), Some(git)) = (&ask, &baseline.git) {
+            input.extend(id_lines("^", &git.tips).bytes());
+        }
+        let outer_rules = baseline.outer_rules.clone();
+        exchange(
+            lease,
+            "list the workspace",
+            command,
+            move |stdin| stdin.write_all(&input).on("write to", "the sandbox"),
+            move |stdout| Self::parse(stdout, Ignores::new(&outer_rules), &known, &ask, limits),
+        )
+        .await
+    }
+
+    fn parse(
+        input: &mut impl BufRead,
+        mut ignores: Ignores,
+        known: &BTreeSet<TreePath>,
+        ask: &Ask,
+        limits: ChangeLimits,
+    ) -> Result<Self> {
+        let mut list = input.take(MAX_LIST);
+        while let Some(path) = item(&mut list)? {
+            ignores.add(&path, field(&mut list, MAX_LIST)?);
+        }
+        let (mut list, mut tracked) = (input.take(MAX_LIST), BTreeSet::new());
+        while let Some(path) = item(&mut list)? {
+            tracked.insert(path);
+        }
+
+        // What stands in the place of a known path's folder matters too, ignored or not.
+        let folders: BTreeSet<_> = known.iter().flat_map(|it| parents(it.as_bytes())).collect();
+        let mut scan = Self::default();
+        let (mut added, mut name_bytes) = (0, 0);
+        while let Some(line) = item(input)? {
+            let (path, seen, is_folder) = parse_entry(&line, field(input, MAX_NAME)?)?;
+            let is_new = !known.contains(path) && !folders.contains(path) && path != b".git";
+            if is_new && !tracked.contains(path) && ignores.ignores(path, is_folder) {
+                continue;
+            }
+            added += usize::from(is_new);
+            name_bytes += path.len() + if let Seen::Symlink(to) = &seen { to.0.len() } else { 0 };
+            scan.entries.insert(path.to_vec(), seen);
+            // Names may be long, so their number alone does not bound memory.
+            let most_bytes = limits.entries.saturating_add(known.len()).saturating_mul(1024);
+            if added > limits.entries || name_bytes > most_bytes.max(1 << 20) {
+                let new = scan.entries.keys().filter(|path| !known.contains(path.as_slice()));
+                let what = format!("more than {} new files", limits.entries);
+                return Err(too_large(&what, new.map(|path| (path.as_slice(), 1))));
+            }
+        }
+
+        while let Some(line) = item(input)? {
+            let parts = line.split_at_checked(64).and_then(|(hex, rest)| {
+                let digest = String::from_utf8(hex.to_vec()).ok()?.try_into().ok()?;
+                Some((digest, rest.strip_prefix(b"  ./")?))
+            });
+            let (digest, path) = parts.ok_or_else(|| garbled("a malformed checksum"))?;
+            if let Some(Seen::File { sha256, .. }) = scan.entries.get_mut(path) {
+                *sha256 = Some(digest);
+            }
+        }
+        if !matches!(ask, Ask::Nothing) && field(input, MAX_NAME)? == b"whole" {
+            scan.repository = Some(Repository::parse(input, ask, limits)?);
+        }
+        Ok(scan)
+    }
+
+    /// The entries below a folder.
+    pub(super) fn below(&self, folder: &[u8]) -> impl Iterator<Item = &[u8]> {
+        // `0` follows `/`.
+        let range =
+            (Bound::Included([folder, b"/"].concat()), Bound::Excluded([folder, b"0"].concat()));
+        self.entries.range(range).map(|(path, _)| path.as_slice())
+    }
+}
+
+impl Repository {
+    fn parse(input: &mut impl BufRead, ask: &Ask, limits: ChangeLimits) -> Result<Self> {
+        let head =
+            Head { branch: item(input)?.map(Raw), id: ObjectId::parse(&field(input, MAX_NAME)?) };
+        let refs = parse_refs(&field(input, MAX_LIST)?);
+        let mut found =
+            Self { head, refs, head_is_new: false, elsewhere: BTreeSet::new(), bundle: None };
+        let Ask::Commits(blobs) = ask else { return Ok(found) };
+        found.head_is_new = item(input)?.is_some();
+        found.elsewhere =
+            records(&field(input, MAX_LIST)?, b'\n').filter_map(ObjectId::parse).collect();
+        if found.head_is_new || !found.elsewhere.is_empty() {
+            let bundle = blobs.put(input.take(limits.bytes.saturating_add(1)));
+            found.bundle =
+                Some(bundle.on("write in", blobs.folder())?).filter(|it| it.size <= limits.bytes);
+        }
+        Ok(found)
+    }
+}
+
+fn parse_entry(line: &[u8], target: Vec<u8>) -> Result<(&[u8], Seen, bool)> {
+    let mut parts = line.splitn(4, |&byte| byte == b' ');
+    let kind = parts.next().unwrap_or_default();
+    let mut number = |radix| u64::from_str_radix(str::from_utf8(parts.next()?).ok()?, radix).ok();
+    let (Some(mode), Some(size), Some(path)) = (number(8), number(10), parts.next()) else {
+        return Err(garbled("a malformed listing"));
+    };
+    let seen = match kind {
+        _ if components(path).any(is_git_name) => Seen::Unfit(SkipReason::GitFolder),
+        b"f" => Seen::File { size, executable: is_executable(mode as u32), sha256: None },
+        b"l" => Seen::Symlink(Raw(target)),
+        b"u" | b"U" => Seen::Unfit(SkipReason::Unreadable),
+        _ => Seen::Unfit(SkipReason::SpecialFile),
+    };
+    Ok((path, seen, kind == b"U"))
+}
+
+fn field(input: &mut impl BufRead, limit: u64) -> Result<Vec<u8>> {
+    let mut field = Vec::new();
+    input.take(limit).read_until(0, &mut field).map_err(garbled)?;
+    if field.pop() == Some(0) {
+        Ok(field)
+    } else {
+        Err(garbled("a listing that is cut short or too long"))
+    }
+}
+
+/// The next field of a list, or `None` at its end.
+fn item(input: &mut impl BufRead) -> Result<Option<Vec<u8>>> {
+    field(input, MAX_NAME).map(|field| (!field.is_empty()).then_some(field))
+}
+
+/// Paths for `xargs -0` or `tar --null`. With `./` in front, none is taken for an option.
+pub(super) fn name_list<'a>(paths: impl IntoIterator<Item = &'a TreePath>) -> Vec<u8> {
+    paths.into_iter().flat_map(|path| [b"./", path.as_bytes(), b"\0"]).flatten().copied().collect()
+}
+
+/// An error that names the top folder with the most weight.
+pub(super) fn too_large<'a>(what: &str, weights: impl Iterator<Item = (&'a [u8], u64)>) -> Error {
+    let mut totals = BTreeMap::<_, u64>::new();
+    for (path, weight) in weights {
+        let total = totals.entry(components(path).next().unwrap_or_default()).or_default();
+        *total = total.saturating_add(weight);
+    }
+    let heaviest = totals.into_iter().max_by_key(|(_, total)| *total).unwrap_or_default().0;
+    let message = format!(
+        "the sandbox has {what}, which is over the limit for a change set, and the largest share \
+         is in {}; delete build output there, or name it in .gitignore",
+        shown(heaviest)
+    );
+    Error::new(ErrorKind::TooLarge, message)
+}
