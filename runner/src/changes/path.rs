@@ -130,7 +130,10 @@ pub(crate) fn is_within(path: &[u8], folder: &[u8]) -> bool {
 /// A file name as the most lenient file system reads it: letter case, the characters that HFS+
 /// ignores, and NTFS's stream suffix and trailing dots and spaces make no difference.
 pub(crate) fn folded(name: &[u8]) -> String {
-    let ignored = |c: &char| matches!(*c as u32, 0x200c..=0x200f | 0x202a..=0x202e | 0x206a..=0x206f | 0xfeff);
+    fn ignored(c: &char) -> bool {
+        matches!(*c as u32, 0x200c..=0x200f | 0x202a..=0x202e | 0x206a..=0x206f | 0xfeff)
+    }
+
     let name = String::from_utf8_lossy(name);
     let name = name.chars().take_while(|&c| c != ':').filter(|c| !ignored(c));
     // By way of upper case, so that a long s equals `s`, as it does on APFS.

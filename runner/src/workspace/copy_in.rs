@@ -51,7 +51,9 @@ pub(crate) async fn copy_in(
         let known = files.keys().chain(unsettled).chain(host.files.keys()).chain(&host.folders);
         let ask = if is_git { Ask::Refs } else { Ask::Nothing };
         let known = known.cloned().collect();
-        inside = Scan::run(lease, &copy.baseline, known, ask, store.limits()).await?;
+        // A sandbox with too many files for a change set must still be usable, to delete them.
+        let limits = store.limits().with_entries(store.limits().entries.saturating_mul(20));
+        inside = Scan::run(lease, &copy.baseline, known, ask, limits).await?;
         if was_empty && !inside.entries.is_empty() {
             return Err(another_workspace(lease.id(), "an empty workspace, with files added"));
         }

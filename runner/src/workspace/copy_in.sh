@@ -33,13 +33,15 @@ if [ "$1" != plain ]; then
         git config user.name 'sandlease agent'
         git config user.email agent@sandlease.invalid
     fi
-    next; if [ -s "$part" ]; then sort -u -o .git/shallow "$part" $(find .git -maxdepth 1 -name shallow); fi
+    # Earlier cuts of a shallow clone stay, since the agent's commits may rest on them.
+    next; if [ -s "$part" ]; then : >>.git/shallow; sort -uo .git/shallow .git/shallow "$part"; fi
     read -r size; if [ "$size" -gt 0 ]; then take | git index-pack --stdin >/dev/null; fi
     next; git update-ref --no-deref --stdin <"$part"
     next; git update-ref --no-deref --stdin <"$part"
     next
     if [ -n "$3$4" ]; then
-        if [ -n "$3" ]; then git symbolic-ref HEAD "$3"; else git update-ref --no-deref HEAD "$4"; fi
+        if [ -n "$3" ]; then git symbolic-ref HEAD "$3"
+        else git update-ref --no-deref HEAD "$4"; fi
         rm -f .git/index
         git read-tree "${4:---empty}"
         # It fails for a path that is staged on the host and not committed.

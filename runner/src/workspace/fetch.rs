@@ -1,5 +1,5 @@
-//! Takes files out of a sandbox as a tar archive. Nothing is extracted by name: an entry must be one
-//! that we asked for, and only its bytes and its executable bit are kept.
+//! Takes files out of a sandbox as a tar archive. Nothing is extracted by name: an entry must be
+//! one that we asked for, and only its bytes and its executable bit are kept.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read};

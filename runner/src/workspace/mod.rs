@@ -79,7 +79,7 @@ fn readable_folder(path: &Path) -> Result<PathBuf> {
     })
 }
 
-/// Whether this is the top of a working tree. In a linked worktree or a submodule, `.git` is a file.
+/// Whether this is the top of a working tree. In a linked worktree, `.git` is a file.
 fn is_repository(folder: &Path) -> bool {
     let git = folder.join(".git");
     git.is_file() || git.read_dir().map_or_else(|_| git.is_dir(), |mut all| all.next().is_some())

@@ -239,7 +239,7 @@ pub(super) fn too_large<'a>(what: &str, weights: impl Iterator<Item = (&'a [u8],
     let heaviest = totals.into_iter().max_by_key(|(_, total)| *total).unwrap_or_default().0;
     let message = format!(
         "the sandbox has {what}, which is over the limit for a change set, and the largest share \
-         is in {}; delete build output there, or name it in .gitignore",
+         is in {}; delete build output there, name it in .gitignore, or raise the limit",
         shown(heaviest)
     );
     Error::new(ErrorKind::TooLarge, message)

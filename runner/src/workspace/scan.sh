@@ -3,6 +3,13 @@
 #   $2     the length of the first part of stdin
 #   stdin  the files to hash, NUL-ended; then one ^ID line for each commit that the host has
 export LC_ALL=C GIT_DIR=.git GIT_WORK_TREE=. GIT_CONFIG_GLOBAL=/dev/null GIT_NO_REPLACE_OBJECTS=1
+# An empty workspace that stayed empty is told without starting a process.
+is_empty() {
+    for f in * .[!.]* ..?*; do if [ -e "$f" ] || [ -L "$f" ]; then return 1; fi; done
+    [ -r . ]
+}
+if [ "$1 $2" = "plain 0" ] && is_empty; then printf '\0\0\0\0'; exit; fi
+
 # A damaged repository can make git wait for ever, which must not cost the files.
 patience=30
 git() { timeout --foreground $patience git -c core.fsmonitor=false "$@" 2>/dev/null; }
@@ -20,7 +27,9 @@ find . -ignore_readdir_race -mindepth 1 \
 printf '\0'
 
 # The files that are tracked though a rule ignores them.
-if [ $state = whole ]; then git ls-files -z --cached --ignored --exclude-per-directory=.gitignore; fi
+if [ $state = whole ]; then
+    git ls-files -z --cached --ignored --exclude-per-directory=.gitignore
+fi
 printf '\0'
 
 # Every entry but the folders that can be entered: "TYPE MODE SIZE PATH" and a link's target.

@@ -1,0 +1,10 @@
+//! Workspaces and change sets, against real git and a provider that really runs commands.
+#![allow(clippy::unwrap_used, reason = "helpers of tests may panic too")]
+
+mod apply;
+mod bring_out;
+mod copy_in;
+mod diff;
+mod fixture;
+mod reuse;
+mod store;
