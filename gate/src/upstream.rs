@@ -1,0 +1,67 @@
+//! The connection from the host to an upstream. It follows no redirect and uses no proxy.
+
+use std::{io, time::Duration};
+
+use http::{HeaderMap, HeaderName, Uri, header};
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::{
+    client::legacy::{self, connect::HttpConnector},
+    rt::{TokioExecutor, TokioTimer},
+};
+use rustls::{ClientConfig, RootCertStore, crypto::aws_lc_rs};
+
+use crate::server::Body;
+
+const CONNECT_TIME: Duration = Duration::from_secs(30);
+
+pub(crate) type Client = legacy::Client<HttpsConnector<HttpConnector>, Body>;
+
+pub(crate) fn client(upstream: &Uri) -> io::Result<Client> {
+    let builder = HttpsConnectorBuilder::new();
+    let builder = if upstream.scheme_str() == Some("https") {
+        builder.with_provider_and_native_roots(aws_lc_rs::default_provider())?.https_only()
+    } else {
+        // A plain upstream must work on a machine that has no root certificates.
+        let tls = ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into())
+            .with_safe_default_protocol_versions()
+            .map_err(io::Error::other)?
+            .with_root_certificates(RootCertStore::empty());
+        builder.with_tls_config(tls.with_no_client_auth()).https_or_http()
+    };
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_connect_timeout(Some(CONNECT_TIME));
+    let connector = builder.enable_http1().wrap_connector(tcp);
+    Ok(legacy::Client::builder(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(connector))
+}
+
+/// Removes the headers that describe one connection, not the message.
+pub(crate) fn strip_hop_by_hop(headers: &mut HeaderMap) {
+    let named: Vec<HeaderName> = headers
+        .get_all(header::CONNECTION)
+        .iter()
+        .flat_map(|value| value.as_bytes().split(|byte| *byte == b','))
+        .filter_map(|name| HeaderName::from_bytes(name.trim_ascii()).ok())
+        .collect();
+    let standard = [
+        "connection",
+        "keep-alive",
+        "proxy-authenticate",
+        "proxy-authorization",
+        "proxy-connection",
+        "te",
+        "trailer",
+        "transfer-encoding",
+        "upgrade",
+    ];
+    for name in named.iter().map(HeaderName::as_str).chain(standard) {
+        headers.remove(name);
+    }
+}
+
+/// An error with its causes, since a client's own message says only that it failed.
+pub(crate) fn describe(error: &(dyn std::error::Error + 'static)) -> String {
+    let chain = std::iter::successors(Some(error), |error| error.source());
+    chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}

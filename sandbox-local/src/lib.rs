@@ -1,0 +1,95 @@
+//! Long-lived bubblewrap sandboxes on this machine.
+//!
+//! Each has an empty root, read-only system folders, a private `/workspace` and home, uid 1000,
+//! an empty environment and no network. It needs Linux and bubblewrap 0.8 or later, and works
+//! for an ordinary user.
+//!
+//! ```
+//! use std::sync::Arc;
+//!
+//! use sandlease_sandbox_core::{Command, LeaseRequest, Leases, MemoryStore};
+//! use sandlease_sandbox_local::LocalProvider;
+//!
+//! # #[tokio::main]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let folder = tempfile::tempdir()?;
+//! let provider = LocalProvider::builder(folder.path()).build()?;
+//! let leases = Leases::new(Arc::new(provider), Arc::new(MemoryStore::new()?));
+//!
+//! let lease = leases.acquire(LeaseRequest::default()).await?;
+//! let whoami = lease.output(Command::new("whoami")).await?.into_stdout()?;
+//! assert_eq!(whoami, b"agent\n");
+//! lease.release().await?;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! There is no second binary to install and nothing to add to `main`: a sandbox's first process is
+//! your own executable, taken over before `main` runs. So this crate must be linked into the
+//! executable, not into a library that it loads.
+
+#[cfg(target_os = "linux")]
+mod linux;
+#[cfg(not(target_os = "linux"))]
+mod unsupported;
+
+use std::path::PathBuf;
+
+#[cfg(target_os = "linux")]
+pub use linux::LocalProvider;
+use sandlease_sandbox_core::Result;
+#[cfg(not(target_os = "linux"))]
+pub use unsupported::LocalProvider;
+
+/// Sets up a [`LocalProvider`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct LocalBuilder {
+    folder: PathBuf,
+    bwrap: Option<PathBuf>,
+    programs: Vec<(String, PathBuf)>,
+    hidden: Vec<PathBuf>,
+}
+
+impl LocalProvider {
+    /// A provider that keeps its sandboxes' files under `folder`.
+    pub fn builder(folder: impl Into<PathBuf>) -> LocalBuilder {
+        LocalBuilder {
+            folder: folder.into(),
+            bwrap: None,
+            programs: Vec::new(),
+            hidden: Vec::new(),
+        }
+    }
+}
+
+impl LocalBuilder {
+    /// Uses this `bwrap`, in place of the one in `/usr/bin` or `/usr/local/bin`.
+    pub fn with_bwrap(mut self, path: impl Into<PathBuf>) -> Self {
+        self.bwrap = Some(path.into());
+        self
+    }
+
+    /// Puts one executable of the host's first on each sandbox's `PATH`, read-only, as `name`.
+    /// Nothing else of the folder it is in shows.
+    pub fn with_program(mut self, name: impl Into<String>, path: impl Into<PathBuf>) -> Self {
+        self.programs.push((name.into(), path.into()));
+        self
+    }
+
+    /// Hides a private folder that lies inside a system folder, such as a home under `/usr`.
+    /// Folders elsewhere are never visible.
+    pub fn with_hidden(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.hidden.push(folder.into());
+        self
+    }
+
+    /// Makes the folder if need be. Bubblewrap is first needed when a sandbox starts.
+    ///
+    /// # Errors
+    /// `Unsupported` off Linux. `Storage` if the folder cannot be made. `InvalidInput` for a
+    /// program that is not an executable file, or whose name is not a plain file name.
+    pub fn build(self) -> Result<LocalProvider> {
+        LocalProvider::open(self)
+    }
+}

@@ -1,0 +1,225 @@
+mod bwrap;
+mod folder;
+mod init;
+mod protocol;
+mod running;
+#[expect(unsafe_code, reason = "the one module that has any")]
+mod sys;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    fs, io,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::SystemTime,
+};
+
+use bwrap::Layout;
+use folder::Folder;
+use running::Running;
+use sandlease_gate::Gate;
+use sandlease_sandbox_core::{
+    Access, Attachment, Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule,
+    NewSandbox, Place, Result, Sandbox, SandboxName, SandboxProvider, Survived, async_trait,
+    random_id,
+};
+
+use crate::LocalBuilder;
+
+/// The bubblewrap provider.
+///
+/// A sandbox runs only as long as the process and the provider that started it. Its files last
+/// until it is destroyed.
+#[derive(Debug)]
+pub struct LocalProvider {
+    capabilities: Capabilities,
+    root: PathBuf,
+    layout: Layout,
+    /// By sandbox id.
+    running: Mutex<HashMap<String, Arc<Running>>>,
+}
+
+impl LocalProvider {
+    pub(crate) fn open(builder: LocalBuilder) -> Result<Self> {
+        let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(&builder.folder);
+        let root = made.and_then(|()| builder.folder.canonicalize());
+        let root = root.map_err(|error| storage_error(&builder.folder, error))?;
+        let place = Place::new("local", root.to_string_lossy());
+        let mut capabilities = Capabilities::new(place, NameRule::LOCAL);
+        capabilities.confines = true;
+        capabilities.routes = true;
+        let layout = Layout::of_this_host(builder.with_hidden(&root))?;
+        Ok(Self { capabilities, root, layout, running: Mutex::default() })
+    }
+
+    fn folder(&self, name: &SandboxName) -> Folder {
+        Folder::new(&self.root, name)
+    }
+
+    fn table(&self) -> MutexGuard<'_, HashMap<String, Arc<Running>>> {
+        self.running.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The sandbox's folder, unless its name has passed to another.
+    fn own_folder(&self, sandbox: &Sandbox) -> Result<Folder> {
+        let folder = self.folder(&sandbox.name);
+        match folder.read()? {
+            Some(found) if found.id == sandbox.id => Ok(folder),
+            _ => Err(Error::new(ErrorKind::NotFound, format!("sandbox {} is gone", sandbox.name))),
+        }
+    }
+
+    fn running(&self, sandbox: &Sandbox) -> Result<Arc<Running>> {
+        if let Some(running) = self.table().get(&sandbox.id).filter(|found| found.is_alive()) {
+            return Ok(running.clone());
+        }
+        self.own_folder(sandbox)?;
+        Err(not_running(&sandbox.name))
+    }
+
+    async fn start(&self, folder: &Folder, id: &str) -> Result<()> {
+        let running = Running::start(&self.layout, folder).await?;
+        self.table().insert(id.to_owned(), Arc::new(running));
+        Ok(())
+    }
+
+    async fn end_processes(&self, sandbox: &Sandbox) -> Result<Folder> {
+        let running = self.table().remove(&sandbox.id);
+        let folder = self.own_folder(sandbox)?;
+        folder.stop().await?;
+        if let Some(running) = running {
+            running.gone().await;
+        }
+        Ok(folder)
+    }
+}
+
+#[async_trait]
+impl SandboxProvider for LocalProvider {
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    async fn create(&self, new: &NewSandbox) -> Result<Sandbox> {
+        self.capabilities.check_spec(&new.spec)?;
+        let birth_access =
+            new.allowed_hosts.iter().cloned().fold(Access::default(), Access::with_host);
+        self.capabilities.check_access(&birth_access)?;
+        let folder = self.folder(&new.name);
+        let (made, id, labels) = (folder.clone(), random_id()?, new.labels.clone());
+        let sandbox = blocking(move || made.create(id, labels)).await?;
+        if let Err(error) = self.start(&folder, &sandbox.id).await {
+            let _ = self.destroy(&sandbox).await;
+            return Err(error);
+        }
+        Ok(sandbox)
+    }
+
+    async fn inspect(&self, name: &SandboxName) -> Result<Option<Sandbox>> {
+        let folder = self.folder(name);
+        let found = folder.read()?;
+        if found.is_none() {
+            folder.remove_husk();
+        }
+        Ok(found)
+    }
+
+    async fn list(&self, labels: &Labels) -> Result<Vec<Sandbox>> {
+        let (root, labels) = (self.root.clone(), labels.clone());
+        blocking(move || {
+            let mut found = Vec::new();
+            for entry in fs::read_dir(&root).map_err(|error| storage_error(&root, error))? {
+                let entry = entry.map_err(|error| storage_error(&root, error))?;
+                let Ok(name) = entry.file_name().to_string_lossy().parse() else { continue };
+                found.extend(Folder::new(&root, &name).read()?.filter(|it| it.has_labels(&labels)));
+            }
+            Ok(found)
+        })
+        .await
+    }
+
+    async fn attach(&self, sandbox: &Sandbox, access: &Access) -> Result<Attachment> {
+        self.capabilities.check_access(access)?;
+        let running = self.running(sandbox)?;
+        let (mut gate, mut env) = (Gate::new(), BTreeMap::new());
+        for route in &access.routes {
+            let serve = async {
+                let listener = running.listen().await?;
+                env.insert(
+                    route.url_variable.clone(),
+                    format!("http://{}", listener.local_addr()?),
+                );
+                gate.serve_route(listener, route.clone())
+            };
+            serve.await.map_err(|error| control_error(&sandbox.name, error))?;
+        }
+        Ok(Attachment::new(env, gate))
+    }
+
+    async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {
+        command.check()?;
+        let started = self.running(sandbox)?.exec(&command).await;
+        started.map_err(|error| control_error(&sandbox.name, error))
+    }
+
+    async fn stop(&self, sandbox: &Sandbox) -> Result<()> {
+        self.end_processes(sandbox).await.map(drop)
+    }
+
+    async fn park(&self, sandbox: &Sandbox) -> Result<()> {
+        self.stop(sandbox).await
+    }
+
+    async fn wake(&self, sandbox: &Sandbox) -> Result<Survived> {
+        let folder = self.own_folder(sandbox)?;
+        if self.running(sandbox).is_ok() && folder.is_running() {
+            return Ok(Survived::Processes);
+        }
+        self.start(&folder, &sandbox.id).await?;
+        Ok(Survived::Files)
+    }
+
+    async fn renew(&self, sandbox: &Sandbox, labels: &Labels, _: SystemTime) -> Result<()> {
+        let (folder, id, labels) = (self.own_folder(sandbox)?, sandbox.id.clone(), labels.clone());
+        blocking(move || folder.write(id, labels)).await
+    }
+
+    async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {
+        match self.end_processes(sandbox).await {
+            Ok(folder) => blocking(move || folder.remove()).await,
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| {
+        Error::new(ErrorKind::Unavailable, "the runtime is shutting down").with_source(error)
+    })?
+}
+
+fn storage_error(path: &Path, error: io::Error) -> Error {
+    let remedy = match error.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => "free some disk space",
+        _ => "check that this user can write there",
+    };
+    let message = format!("cannot use {}: {error}; {remedy}", path.display());
+    Error::new(ErrorKind::Storage, message).with_source(error)
+}
+
+fn not_running(name: &SandboxName) -> Error {
+    Error::new(ErrorKind::NotRunning, format!("sandbox {name} is stopped; wake it first"))
+}
+
+fn control_error(name: &SandboxName, error: io::Error) -> Error {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    if matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof) {
+        return not_running(name).with_source(error);
+    }
+    let message = format!("cannot reach sandbox {name}: {error}; check `ulimit -n`");
+    Error::new(ErrorKind::Unavailable, message).with_source(error)
+}

@@ -1,0 +1,88 @@
+//! What the host and a sandbox's first process say to each other.
+//!
+//! Both ends are the same executable. Each message is one byte with descriptors attached. A
+//! request brings a socket of its own for its replies, so that requests never wait on each other.
+
+use std::{
+    ffi::OsStr,
+    io::{self, IoSlice, IoSliceMut},
+    mem::MaybeUninit,
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::{ffi::OsStrExt, process::CommandExt},
+    },
+    process,
+};
+
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+use sandlease_sandbox_core::Command;
+
+use super::bwrap::{HOME, PATH, WORKSPACE};
+
+/// The first message in, with the `stop` FIFO; and the reply to it.
+pub(super) const HELLO: u8 = b'H';
+/// With the reply socket, a file holding the command, and its stdin, stdout and stderr. The reply
+/// socket then takes signal numbers, and gives the wait status.
+pub(super) const EXEC: u8 = b'E';
+/// With the reply socket; and the reply, with a listener on the sandbox's loopback.
+pub(super) const LISTEN: u8 = b'L';
+
+const MAX_FDS: usize = 5;
+
+pub(super) fn send(socket: impl AsFd, tag: u8, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !fds.is_empty() {
+        control.push(SendAncillaryMessage::ScmRights(fds));
+    }
+    sendmsg(socket, &[IoSlice::new(&[tag])], &mut control, SendFlags::NOSIGNAL)?;
+    Ok(())
+}
+
+pub(super) fn receive(socket: impl AsFd) -> io::Result<(u8, Vec<OwnedFd>)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let mut tag = [0];
+    let flags = RecvFlags::CMSG_CLOEXEC;
+    if recvmsg(socket, &mut [IoSliceMut::new(&mut tag)], &mut control, flags)?.bytes == 0 {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    let mut fds = Vec::new();
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(received) = message {
+            fds.extend(received);
+        }
+    }
+    Ok((tag[0], fds))
+}
+
+/// NUL-ended fields: the folder, each variable's name and value, an empty field, then argv.
+pub(super) fn encode(command: &Command) -> Vec<u8> {
+    let cwd = command.get_cwd(WORKSPACE);
+    let env = command.get_env().iter().flat_map(|(name, value)| [name.as_ref(), value.as_os_str()]);
+    let fields = [cwd.as_os_str()].into_iter().chain(env);
+    let fields = fields.chain([OsStr::new(""), command.get_program()]);
+    let mut encoded = Vec::new();
+    for field in fields.chain(command.get_args().iter().map(AsRef::as_ref)) {
+        encoded.extend_from_slice(field.as_bytes());
+        encoded.push(0);
+    }
+    encoded
+}
+
+pub(super) fn decode(encoded: &[u8]) -> Option<process::Command> {
+    let mut fields = encoded.strip_suffix(&[0])?.split(|byte| *byte == 0).map(OsStr::from_bytes);
+    let cwd = fields.next()?;
+    let mut env = Vec::new();
+    while let Some(name) = fields.next().filter(|name| !name.is_empty()) {
+        env.push((name, fields.next()?));
+    }
+    let mut command = process::Command::new(fields.next()?);
+    command.args(fields).current_dir(cwd).process_group(0).env_clear();
+    command.envs([("PATH", PATH), ("HOME", HOME), ("USER", "agent"), ("LOGNAME", "agent")]);
+    command.envs([("SHELL", "/bin/bash"), ("LANG", "C.UTF-8")]).envs(env);
+    Some(command)
+}

@@ -1,0 +1,194 @@
+//! The host's handle to a sandbox that this process started.
+
+use std::{
+    fs::File,
+    io::{self, Read, Write},
+    net::TcpListener,
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::process::{CommandExt, ExitStatusExt},
+    },
+    process::{self, ExitStatus, Stdio},
+    sync::Arc,
+    thread,
+    time::Duration,
+};
+
+use rustix::{
+    fs::{MemfdFlags, memfd_create},
+    net::{AddressFamily, SendFlags, SocketFlags, SocketType, socketpair, sockopt},
+};
+use sandlease_sandbox_core::{Command, Ending, Error, ErrorKind, Execution, Result, Signal};
+use tokio::{
+    io::{Interest, unix::AsyncFd},
+    sync::watch,
+};
+
+use super::{
+    bwrap::{self, Layout},
+    folder::Folder,
+    protocol, sys,
+};
+
+const START_PATIENCE: Duration = Duration::from_secs(60);
+const EXIT_PATIENCE: Duration = Duration::from_secs(30);
+const MAX_STDERR_BYTES: u64 = 4096;
+
+/// Dropping it closes the control socket, which ends the sandbox.
+#[derive(Debug)]
+pub(super) struct Running {
+    control: Socket,
+    /// What bubblewrap printed, set once it has ended and been reaped.
+    ended: watch::Receiver<Option<Result<String, Arc<io::Error>>>>,
+}
+
+impl Running {
+    pub(super) async fn start(layout: &Layout, folder: &Folder) -> Result<Self> {
+        if !sys::init_is_in_the_executable() {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                "the local provider must be linked into the executable, not into a library that \
+                 it loads; call the `sandlease` command in its place",
+            ));
+        }
+        let stop = folder.claim()?;
+        let launch = || -> io::Result<_> {
+            let (control, theirs) = Socket::pair()?;
+            // The kernel caps the descriptors in flight, so few messages may queue.
+            sockopt::set_socket_send_buffer_size(&control.0, 0)?;
+            protocol::send(&control.0, protocol::HELLO, &[stop.as_fd()])?;
+            let mut bwrap = process::Command::new(layout.bwrap());
+            bwrap.args(layout.arguments(&folder.path)).env_clear().current_dir("/");
+            bwrap.stdin(theirs).stdout(File::open("/proc/self/exe")?).stderr(Stdio::piped());
+            // Out of the terminal's process group, so that Ctrl-C is the caller's to handle.
+            bwrap.process_group(0);
+            let (report, ended) = watch::channel(None);
+            // `--die-with-parent` follows the spawning thread, so it gets one that lasts.
+            thread::Builder::new()
+                .name("sandbox".to_owned())
+                .spawn(move || report.send(Some(run(bwrap).map_err(Arc::new))))?;
+            Ok(Self { control, ended })
+        };
+        let running = launch().map_err(|error| super::control_error(&folder.name, error))?;
+        drop(stop);
+        match tokio::time::timeout(START_PATIENCE, running.control.receive()).await {
+            Ok(Ok(_)) => Ok(running),
+            Ok(Err(_)) => Err(running.why_it_failed(layout).await),
+            Err(_) => Err(Error::new(
+                ErrorKind::Unavailable,
+                "the sandbox did not start in a minute; check the machine's load",
+            )),
+        }
+    }
+
+    async fn why_it_failed(&self, layout: &Layout) -> Error {
+        self.gone().await;
+        let ended = self.ended.borrow().clone();
+        match ended.unwrap_or_else(|| Ok(String::new())) {
+            Ok(stderr) => {
+                bwrap::explain(&stderr, &rustix::system::uname().release().to_string_lossy())
+            }
+            Err(error) => {
+                let message = format!(
+                    "cannot run {}: {error}; install bubblewrap, with `apt install bubblewrap` or \
+                     `dnf install bubblewrap`",
+                    layout.bwrap().display()
+                );
+                Error::new(ErrorKind::Setup, message).with_source(error)
+            }
+        }
+    }
+
+    pub(super) fn is_alive(&self) -> bool {
+        self.ended.borrow().is_none()
+    }
+
+    /// Waits for bubblewrap itself to end, after a stop.
+    pub(super) async fn gone(&self) {
+        let mut ended = self.ended.clone();
+        let _ = tokio::time::timeout(EXIT_PATIENCE, ended.wait_for(Option::is_some)).await;
+    }
+
+    /// A listener on the sandbox's own loopback, so that no relay is needed.
+    pub(super) async fn listen(&self) -> io::Result<TcpListener> {
+        let (replies, theirs) = Socket::pair()?;
+        self.control.send(protocol::LISTEN, &[theirs.as_fd()]).await?;
+        drop(theirs);
+        let listener = replies.receive().await?.pop();
+        listener.map(TcpListener::from).ok_or_else(|| io::Error::other("it gave no listener"))
+    }
+
+    pub(super) async fn exec(&self, command: &Command) -> io::Result<Execution> {
+        let (replies, theirs) = Socket::pair()?;
+        // In memory, since variables may be secret; in a file, since a message is too small.
+        let mut request = File::from(memfd_create("command", MemfdFlags::CLOEXEC)?);
+        request.write_all(&protocol::encode(command))?;
+        let ((input, stdin), (stdout, output), (stderr, errors)) =
+            (io::pipe()?, io::pipe()?, io::pipe()?);
+        let fds = [theirs.as_fd(), request.as_fd(), input.as_fd(), output.as_fd(), errors.as_fd()];
+        self.control.send(protocol::EXEC, &fds).await?;
+
+        let replies = Arc::new(replies);
+        let signals = replies.clone();
+        Execution::over_pipes(
+            [stdin.into(), stdout.into(), stderr.into()],
+            command.get_timeout(),
+            async move { replies.ending().await.unwrap_or(Ending::Lost) },
+            move |signal| signals.signal(signal),
+        )
+    }
+}
+
+/// Runs bubblewrap to its end, and returns what it printed.
+fn run(mut bwrap: process::Command) -> io::Result<String> {
+    let mut child = bwrap.spawn()?;
+    drop(bwrap);
+    let mut printed = Vec::new();
+    if let Some(stderr) = child.stderr.take() {
+        let _ = stderr.take(MAX_STDERR_BYTES).read_to_end(&mut printed);
+    }
+    let status = child.wait().map_or_else(|error| error.to_string(), |status| status.to_string());
+    Ok(if printed.is_empty() { status } else { String::from_utf8_lossy(&printed).into_owned() })
+}
+
+#[derive(Debug)]
+struct Socket(AsyncFd<OwnedFd>);
+
+impl Socket {
+    /// Our end, and a blocking end for the sandbox.
+    fn pair() -> io::Result<(Self, OwnedFd)> {
+        let (ours, theirs) =
+            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        rustix::io::ioctl_fionbio(&ours, true)?;
+        Ok((Self(sys::register(ours, Interest::READABLE | Interest::WRITABLE)?), theirs))
+    }
+
+    async fn send(&self, tag: u8, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+        self.0.async_io(Interest::WRITABLE, |socket| protocol::send(socket, tag, fds)).await
+    }
+
+    async fn receive(&self) -> io::Result<Vec<OwnedFd>> {
+        Ok(self.0.async_io(Interest::READABLE, |socket| protocol::receive(socket)).await?.1)
+    }
+
+    fn signal(&self, signal: Signal) {
+        let number = match signal {
+            Signal::Interrupt => libc::SIGINT,
+            Signal::Kill => libc::SIGKILL,
+        };
+        let _ = rustix::net::send(&self.0, &number.to_ne_bytes(), SendFlags::NOSIGNAL);
+    }
+
+    async fn ending(&self) -> Option<Ending> {
+        let mut status = [0; 4];
+        let mut read = |socket: &OwnedFd| match rustix::io::read(socket, &mut status) {
+            // A signal that came too late to be read shows as a reset, ahead of the status.
+            Err(rustix::io::Errno::CONNRESET) => Ok(rustix::io::read(socket, &mut status)?),
+            read => Ok(read?),
+        };
+        let length = self.0.async_io(Interest::READABLE, &mut read).await.ok()?;
+        let status =
+            (length == status.len()).then(|| ExitStatus::from_raw(i32::from_ne_bytes(status)))?;
+        status.code().map(Ending::Exited).or(status.signal().map(Ending::Signaled))
+    }
+}

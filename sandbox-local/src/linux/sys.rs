@@ -1,0 +1,118 @@
+//! All of the crate's unsafe code: the entry point of a sandbox's first process, and the few
+//! calls that have no safe wrapper.
+
+use std::{
+    ffi::{CStr, OsStr, c_int, c_void},
+    io,
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::ffi::OsStrExt,
+    },
+    path::PathBuf,
+    ptr, slice,
+    sync::atomic::{AtomicI32, Ordering},
+};
+
+use rustix::event::{EventfdFlags, eventfd};
+use tokio::io::{Interest, unix::AsyncFd};
+
+pub(super) const INIT_MARKER: &str = "SANDLEASE_SANDBOX_INIT";
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ENTRY: extern "C" fn() = entry;
+
+/// Runs before `main` in every program that links this crate, and does nothing there.
+extern "C" fn entry() {
+    if std::process::id() == 1 && std::env::var_os(INIT_MARKER).is_some() {
+        let code = super::init::run();
+        // SAFETY: `_exit` has no preconditions. It skips the caller's own exit handlers.
+        unsafe { libc::_exit(code) }
+    }
+}
+
+/// Closes whatever the host process leaked into the sandbox. Call it before opening anything.
+pub(super) fn close_inherited_descriptors() -> io::Result<()> {
+    let names: Vec<_> = std::fs::read_dir("/proc/self/fd")?.collect::<io::Result<_>>()?;
+    let fds: Vec<c_int> =
+        names.iter().filter_map(|it| it.file_name().to_str()?.parse().ok()).collect();
+    drop(names);
+    for fd in fds.into_iter().filter(|fd| *fd > 2) {
+        // SAFETY: no Rust value owns these. The listing's own is closed, so that one is a no-op.
+        unsafe { libc::close(fd) };
+    }
+    Ok(())
+}
+
+static CHILD_EVENTS: AtomicI32 = AtomicI32::new(-1);
+
+extern "C" fn on_child(_: c_int) {
+    // SAFETY: `write` is async-signal-safe, and the descriptor is never closed.
+    unsafe {
+        let errno = *libc::__errno_location();
+        libc::write(CHILD_EVENTS.load(Ordering::Relaxed), ptr::from_ref(&1_u64).cast(), 8);
+        *libc::__errno_location() = errno;
+    }
+}
+
+/// Undoes the signals that the host process ignored or blocked, which commands would inherit.
+/// Returns a descriptor that is readable after a child has ended.
+pub(super) fn reset_signals() -> io::Result<&'static OwnedFd> {
+    let events = Box::leak(Box::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?));
+    CHILD_EVENTS.store(events.as_raw_fd(), Ordering::Relaxed);
+    // SAFETY: the process has one thread, a zeroed set is an empty one, and the handler only writes.
+    unsafe {
+        for signal in 1..=libc::SIGRTMAX() {
+            libc::signal(signal, libc::SIG_DFL);
+        }
+        libc::signal(libc::SIGCHLD, on_child as *const () as libc::sighandler_t);
+        libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), ptr::null_mut());
+    }
+    Ok(events)
+}
+
+pub(super) fn register(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open and the same for as long as it is owned.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
+}
+
+struct Object {
+    path: PathBuf,
+    holds_entry: bool,
+}
+
+/// The executable, then each library.
+fn loaded_objects() -> Vec<Object> {
+    unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, to: *mut c_void) -> c_int {
+        // SAFETY: the loader passes a valid description, and `to` is the vector below.
+        let (info, objects) = unsafe { (&*info, &mut *to.cast::<Vec<Object>>()) };
+        if info.dlpi_name.is_null() || info.dlpi_phdr.is_null() {
+            return 0;
+        }
+        // SAFETY: both were checked for null, and live as long as the object is loaded.
+        let (name, segments) = unsafe {
+            let segments = slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
+            (CStr::from_ptr(info.dlpi_name), segments)
+        };
+        let offset = (ptr::from_ref(&ENTRY) as usize).wrapping_sub(info.dlpi_addr as usize);
+        let holds_entry = segments.iter().any(|segment| {
+            offset.wrapping_sub(segment.p_vaddr as usize) < segment.p_memsz as usize
+        });
+        objects.push(Object { path: OsStr::from_bytes(name.to_bytes()).into(), holds_entry });
+        0
+    }
+    let mut objects = Vec::new();
+    // SAFETY: `visit` takes the pointer as the type it is, and only during this call.
+    unsafe { libc::dl_iterate_phdr(Some(visit), ptr::from_mut(&mut objects).cast()) };
+    objects
+}
+
+/// If not, the executable would run its own `main` in the sandbox.
+pub(super) fn init_is_in_the_executable() -> bool {
+    loaded_objects().first().is_some_and(|executable| executable.holds_entry)
+}
+
+pub(super) fn loaded_libraries() -> Vec<PathBuf> {
+    let libraries = loaded_objects().into_iter().skip(1).map(|object| object.path);
+    libraries.filter(|path| path.is_absolute() && path.is_file()).collect()
+}
