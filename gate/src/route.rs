@@ -1,6 +1,6 @@
 //! Forwards the requests that a route allows.
 
-use http::{Request, Response, Uri, Version, header};
+use http::{HeaderValue, Request, Response, StatusCode, Uri, Version, header};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::{Body as _, Incoming};
 use sandlease_sandbox_core::Route;
@@ -66,6 +66,10 @@ impl Forwarder {
         let mut response = client.request(Request::from_parts(head, body)).await?;
         upstream::strip_hop_by_hop(response.headers_mut());
         response.headers_mut().remove(header::SET_COOKIE);
+        if response.status() == StatusCode::UNAUTHORIZED {
+            // The credential is fixed, so the client's ten retries could only waste minutes.
+            response.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));
+        }
         Ok(response.map(|body| body.map_err(Into::into).boxed()))
     }
 

@@ -4,6 +4,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
+use sandlease_stream_json::Outcome;
+
 use crate::changes::path::{TreePath, shown};
 
 /// The result of a call to this crate.
@@ -21,6 +23,7 @@ pub struct Error {
     kind: ErrorKind,
     message: String,
     paths: Vec<PathBuf>,
+    outcome: Option<Box<Outcome>>,
     #[source]
     source: Option<Source>,
 }
@@ -45,6 +48,8 @@ pub enum ErrorKind {
     Storage,
     /// Git on the host is missing or failed.
     Git,
+    /// The run was cancelled before it had a sandbox.
+    Cancelled,
 }
 
 impl ErrorKind {
@@ -59,6 +64,7 @@ impl ErrorKind {
             Self::TooLarge => "too_large",
             Self::Storage => "storage",
             Self::Git => "git",
+            Self::Cancelled => "cancelled",
         }
     }
 }
@@ -87,8 +93,17 @@ impl Error {
         &self.paths
     }
 
+    /// How the agent did and what it cost, if it ran before this failure.
+    pub fn outcome(&self) -> Option<&Outcome> {
+        self.outcome.as_deref()
+    }
+
+    pub(crate) fn with_outcome(self, outcome: Outcome) -> Self {
+        Self { outcome: Some(Box::new(outcome)), ..self }
+    }
+
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), paths: Vec::new(), source: None }
+        Self { kind, message: message.into(), paths: Vec::new(), outcome: None, source: None }
     }
 
     /// `what: a, b; advice`.
@@ -110,7 +125,10 @@ impl Error {
 
 impl From<sandlease_sandbox_core::Error> for Error {
     fn from(error: sandlease_sandbox_core::Error) -> Self {
-        Self::new(ErrorKind::Sandbox, error.to_string()).with_source(error)
+        use sandlease_sandbox_core::ErrorKind::{InvalidInput, Unsupported};
+        let is_refusal = matches!(error.kind(), InvalidInput | Unsupported);
+        let kind = if is_refusal { ErrorKind::InvalidInput } else { ErrorKind::Sandbox };
+        Self::new(kind, error.to_string()).with_source(error)
     }
 }
 

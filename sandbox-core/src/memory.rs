@@ -138,6 +138,7 @@ impl MemoryProvider {
     /// A provider with no sandboxes. It accepts, and ignores, any image and up to 8 CPUs.
     pub fn new() -> Self {
         let mut capabilities = Capabilities::new(Place::new("memory", ""), NameRule::LOCAL);
+        capabilities.parking = Survived::Processes;
         capabilities.images = true;
         capabilities.cpu_counts = (1..=8).collect();
         Self { capabilities, sandboxes: Mutex::default() }

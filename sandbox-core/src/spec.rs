@@ -96,6 +96,8 @@ pub struct Capabilities {
     pub name_rule: NameRule,
     /// Whether commands are kept from the host's files and from the network.
     pub confines: bool,
+    /// The most that a parked sandbox keeps.
+    pub parking: Survived,
     /// Whether it honours [`Spec::image`].
     pub images: bool,
     /// The values of [`Spec::cpus`] that it honours.
@@ -115,6 +117,7 @@ impl Capabilities {
             place,
             name_rule,
             confines: false,
+            parking: Survived::Files,
             images: false,
             cpu_counts: Vec::new(),
             gpu: false,

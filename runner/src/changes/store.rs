@@ -197,6 +197,20 @@ impl ChangeStore {
         Ok(runs)
     }
 
+    /// Deletes a run's change set, if there is one. This blocks.
+    ///
+    /// # Errors
+    ///
+    /// [`Storage`](ErrorKind::Storage) if it cannot be removed.
+    pub fn remove(&self, run_id: &str) -> Result<()> {
+        let folder = self.run_folder(run_id);
+        // The record first, so that a set is never there in part.
+        if self.contains(run_id) {
+            fs::remove_file(folder.join(RECORD)).on("remove", &folder)?;
+        }
+        remove(&folder)
+    }
+
     /// Removes the baseline of a lease whose sandbox is destroyed. It is as large as the workspace,
     /// so this is worth calling without waiting for [`tidy`](Self::tidy). Change sets stay.
     ///

@@ -1,0 +1,257 @@
+//! The command line.
+
+use std::{ffi::OsString, path::PathBuf, time::Duration};
+
+use clap::{Args, Parser, Subcommand};
+use sandlease::{Provider, sandbox::HostRule};
+
+/// Run Claude Code unattended in a leased sandbox, and trust the outcome.
+#[derive(Parser)]
+#[command(name = "sandlease", version)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+    #[command(flatten)]
+    pub(crate) global: Global,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Global options")]
+pub(crate) struct Global {
+    /// Where sandboxes are made
+    #[arg(long, global = true, value_name = "NAME")]
+    pub(crate) provider: Option<Provider>,
+    /// A JSON file of settings; flags beat it, and it beats the environment
+    #[arg(long, global = true, value_name = "FILE")]
+    pub(crate) config: Option<PathBuf>,
+    /// Report as JSON on stdout
+    #[arg(long, global = true)]
+    pub(crate) json: bool,
+    /// Log what sandlease itself does, to stderr
+    #[arg(long, short, global = true)]
+    pub(crate) verbose: bool,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Have Claude Code work on a copy of a repository
+    Run(Run),
+    /// Run any command in a sandbox, passing stdio and the exit code through
+    Exec(Exec),
+    /// Give the outcome of a saved stream-json file
+    Parse(Parse),
+    /// Show what a run changed, or with no run list the saved ones
+    Diff(Diff),
+    /// Make a run's changes in its workspace, all or none
+    Apply(Apply),
+    /// List leases
+    Ls(Ls),
+    /// End the work in a sandbox, and keep its files
+    Stop(Stop),
+    /// Destroy sandboxes, or delete saved change sets
+    Rm(Rm),
+    /// Tidy up after dead processes, and destroy what has expired
+    Gc(Gc),
+    /// Start a real sandbox, and say how to mend what fails
+    Probe(Probe),
+    /// Check the settings, or write a template of them
+    Config(Config),
+}
+
+#[derive(Args)]
+pub(crate) struct Run {
+    /// What the agent should do; read from stdin if left out
+    #[arg(allow_hyphen_values = true, value_parser = prompt)]
+    pub(crate) prompt: Option<String>,
+    /// The model, in place of Claude Code's default
+    #[arg(long)]
+    pub(crate) model: Option<String>,
+    /// Fail after this many turns
+    #[arg(long, value_name = "N")]
+    pub(crate) max_turns: Option<u32>,
+    /// Fail after spending this much
+    #[arg(long, value_name = "USD")]
+    pub(crate) max_budget_usd: Option<f64>,
+    /// Claude Code's executable, in place of the one that is found
+    #[arg(long, value_name = "PATH")]
+    pub(crate) claude: Option<PathBuf>,
+    /// Apply the changes if the agent succeeds
+    #[arg(long)]
+    pub(crate) apply: bool,
+    /// With --apply, also apply files that this machine may run unasked
+    #[arg(long, requires = "apply")]
+    pub(crate) include_held: bool,
+    /// Let the repository's settings, hooks and MCP servers take effect in the sandbox
+    #[arg(long)]
+    pub(crate) trust_repo: bool,
+    #[command(flatten)]
+    pub(crate) sandbox: Sandbox,
+}
+
+/// A prompt may start with a dash, but a mistyped flag must not be paid for as one.
+fn prompt(text: &str) -> Result<String, &'static str> {
+    let is_flag = text.starts_with('-') && !text.contains(char::is_whitespace);
+    if is_flag && !std::env::args_os().any(|arg| arg == "--") {
+        return Err("there is no such option; if it is the prompt, put `--` before it");
+    }
+    Ok(text.to_owned())
+}
+
+#[derive(Args)]
+pub(crate) struct Exec {
+    #[command(flatten)]
+    pub(crate) sandbox: Sandbox,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+    pub(crate) command: Vec<OsString>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Sandbox options")]
+pub(crate) struct Sandbox {
+    /// The folder to copy in [default: the git repository you stand in, else an empty folder]
+    #[arg(long, value_name = "DIR", allow_hyphen_values = true)]
+    pub(crate) workspace: Option<PathBuf>,
+    /// Keep the sandbox, and the agent's conversation, for the next call with this key
+    #[arg(long, value_name = "KEY")]
+    pub(crate) reuse: Option<String>,
+    /// Wait this long for a key that is held, in place of failing at once
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub(crate) wait: Option<Duration>,
+    /// Let the sandbox reach this host, on port 443 unless stated
+    #[arg(long, value_name = "HOST[:PORT]")]
+    pub(crate) allow: Vec<HostRule>,
+    /// Ask before the sandbox reaches any other host
+    #[arg(long)]
+    pub(crate) ask: bool,
+    /// The time limit, such as 90s or 10m [default: 10m for run, 1h for exec]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub(crate) timeout: Option<Duration>,
+    /// The company's id
+    #[arg(long, value_name = "ID")]
+    pub(crate) company: Option<String>,
+    /// The agent's id
+    #[arg(long, value_name = "ID")]
+    pub(crate) agent: Option<String>,
+    /// The agent's name, for the sandbox's name and the prompt template
+    #[arg(long, value_name = "NAME")]
+    pub(crate) agent_name: Option<String>,
+    /// The issue's id
+    #[arg(long, value_name = "ID")]
+    pub(crate) issue: Option<String>,
+    /// The run's id [default: a random one]
+    #[arg(long, value_name = "ID")]
+    pub(crate) run_id: Option<String>,
+    /// A label of your own for the sandbox
+    #[arg(long, value_name = "KEY=VALUE", value_parser = label)]
+    pub(crate) label: Vec<(String, String)>,
+}
+
+#[derive(Args)]
+pub(crate) struct Parse {
+    /// The stream; read from stdin if left out
+    pub(crate) file: Option<PathBuf>,
+    /// Claude Code's exit code
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    pub(crate) exit_code: Option<i32>,
+    /// A file with Claude Code's stderr
+    #[arg(long, value_name = "FILE")]
+    pub(crate) stderr: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub(crate) struct Diff {
+    /// The run's id
+    pub(crate) run: Option<String>,
+    /// Fetch changes from a kept sandbox however large they are
+    #[arg(long, requires = "run")]
+    pub(crate) no_limit: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct Apply {
+    /// The run's id
+    pub(crate) run: String,
+    /// Also apply files that this machine may run unasked, such as .envrc and CI workflows
+    #[arg(long)]
+    pub(crate) include_held: bool,
+    /// Apply to this folder, in place of the one that was copied in
+    #[arg(long, value_name = "DIR")]
+    pub(crate) workspace: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub(crate) struct Ls {
+    /// Only this company's
+    #[arg(long, value_name = "ID")]
+    pub(crate) company: Option<String>,
+    /// Only this agent's
+    #[arg(long, value_name = "ID")]
+    pub(crate) agent: Option<String>,
+    /// Only this issue's
+    #[arg(long, value_name = "ID")]
+    pub(crate) issue: Option<String>,
+    /// Only those with this label
+    #[arg(long, value_name = "KEY[=VALUE]")]
+    pub(crate) label: Vec<String>,
+}
+
+#[derive(Args)]
+pub(crate) struct Stop {
+    /// A lease's id, its sandbox's name, its run's id or its reuse key
+    pub(crate) id: String,
+}
+
+#[derive(Args)]
+pub(crate) struct Rm {
+    /// A lease's id, its sandbox's name, its run's id or its reuse key
+    #[arg(required_unless_present = "agent", conflicts_with = "agent", value_name = "ID")]
+    pub(crate) ids: Vec<String>,
+    /// Delete these runs' saved change sets, not their sandboxes
+    #[arg(long, conflicts_with = "agent")]
+    pub(crate) changes: bool,
+    /// Destroy all of this agent's sandboxes, held ones too
+    #[arg(long, value_name = "ID")]
+    pub(crate) agent: Option<String>,
+    /// With --agent, only in this company
+    #[arg(long, value_name = "ID", requires = "agent")]
+    pub(crate) company: Option<String>,
+}
+
+#[derive(Args)]
+pub(crate) struct Gc {
+    /// Say what would be done, and do nothing
+    #[arg(long)]
+    pub(crate) dry_run: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct Probe {
+    /// Claude Code's executable, in place of the one that is found
+    #[arg(long, value_name = "PATH")]
+    pub(crate) claude: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub(crate) struct Config {
+    /// The file to check, in place of --config
+    pub(crate) file: Option<PathBuf>,
+    /// Write a file for this provider to stdout
+    #[arg(long, value_name = "PROVIDER", conflicts_with = "file")]
+    pub(crate) template: Option<Provider>,
+}
+
+/// A bare number is seconds.
+fn duration(text: &str) -> Result<Duration, String> {
+    let parsed = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text));
+    let duration = parsed.map_err(|error| format!("{error}; write it like 90s, 10m or 2h"))?;
+    if duration.is_zero() || duration > Duration::from_secs(30 * 24 * 3600) {
+        return Err("it must be above zero and at most 30 days".to_owned());
+    }
+    Ok(duration)
+}
+
+fn label(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
+    Ok((key.to_owned(), value.to_owned()))
+}

@@ -1,0 +1,105 @@
+//! `sandlease exec`.
+
+use std::io::{self, Read, Write};
+
+use sandlease::sandbox::{Command, Ending, Execution, Input, Lease, Origin, Output};
+use tokio::{runtime::Handle, sync::watch, task::spawn_blocking};
+
+use crate::{
+    args::{Exec, Global},
+    changes,
+    failure::{Failure, Outcome},
+    signals::{self, INTERRUPTED},
+    terminal::note,
+};
+
+/// As `timeout` exits.
+const TIMED_OUT: u8 = 124;
+
+pub(crate) async fn exec(args: Exec, global: &Global) -> Outcome {
+    let config = args.sandbox.config(global)?;
+    let mut words = args.command.into_iter();
+    let command = config.command(words.next().unwrap_or_default()).args(words);
+    command.check()?;
+    let request = args.sandbox.complete(config.lease_request()?);
+    let workspace = args.sandbox.workspace()?;
+    let runner = config.runner()?;
+
+    // A wait for a key has nothing to wind down, so a signal may simply end it.
+    let early = if args.sandbox.wait.is_none() { Some(signals::count(3)?) } else { None };
+    if workspace.root().is_none() {
+        let lease = runner.leases().acquire(request).await?;
+        let exit_code = pass_through(&lease, command, early).await;
+        lease.release().await?;
+        return exit_code;
+    }
+    let job = runner.begin(request, &workspace).await?;
+    let exit_code = pass_through(job.lease(), command, early).await;
+    let finished = job.finish().await?;
+    let set = &finished.changes;
+    if set.is_empty() && set.skipped().is_empty() {
+        runner.change_store().remove(set.run_id())?;
+    } else {
+        changes::summarize(set);
+        changes::suggest(set);
+    }
+    finished.released?;
+    exit_code
+}
+
+async fn pass_through(
+    lease: &Lease,
+    command: Command,
+    signals: Option<watch::Receiver<u8>>,
+) -> Outcome {
+    if let Origin::Replaced(why) = lease.origin() {
+        note(format_args!("the lease was not reused: {why}"));
+    }
+    let mut signals = signals.map_or_else(|| signals::count(3), Ok)?;
+    if *signals.borrow_and_update() > 0 {
+        return Ok(INTERRUPTED);
+    }
+    let Execution { stdin, stdout, stderr, process } = lease.exec(command).await?;
+    let runtime = Handle::current();
+    std::thread::spawn(move || feed(&stdin, &runtime));
+    let errors = tokio::spawn(relay(stderr, io::stderr));
+    let output = relay(stdout, io::stdout);
+    let mut ended = std::pin::pin!(async {
+        // As a pipe's writer would be ended, once its reader has gone.
+        let written = output.await.inspect_err(|_| process.kill());
+        let _ = errors.await;
+        written.and(Ok(process.wait().await))
+    });
+    let ending = loop {
+        tokio::select! {
+            ending = &mut ended => break ending?,
+            _ = signals.changed() => {}
+        }
+        if *signals.borrow() == 1 { process.interrupt() } else { process.kill() }
+    };
+    match ending {
+        Ending::Exited(code) => Ok(u8::try_from(code).unwrap_or(u8::MAX)),
+        Ending::Signaled(signal) => Ok(u8::try_from(128 + signal).unwrap_or(u8::MAX)),
+        Ending::TimedOut => {
+            note("the command timed out; give it longer with --timeout");
+            Ok(TIMED_OUT)
+        }
+        Ending::Lost => Err(Failure::sandbox(format!("the command {ending}"))),
+    }
+}
+
+fn feed(input: &Input, runtime: &Handle) {
+    let mut buffer = vec![0; 64 * 1024];
+    while let Ok(read @ 1..) = io::stdin().read(&mut buffer) {
+        if runtime.block_on(input.write(buffer[..read].to_vec())).is_err() {
+            break;
+        }
+    }
+}
+
+async fn relay<W: Write + 'static>(mut output: Output, to: fn() -> W) -> io::Result<()> {
+    while let Some(chunk) = output.chunk().await {
+        spawn_blocking(move || to().write_all(&chunk).and_then(|()| to().flush())).await??;
+    }
+    Ok(())
+}

@@ -1,0 +1,181 @@
+//! `sandlease ls`, `stop`, `rm` and `gc`.
+
+use sandlease::sandbox::{LeaseRecord, LeaseState, Leases, Query, Swept};
+use serde_json::{Value, json};
+
+use crate::{
+    args::{Gc, Global, Ls, Rm, Stop},
+    config,
+    failure::{Failure, Outcome, SANDBOX, SUCCESS},
+    terminal::{note, print, print_json, print_table},
+};
+
+pub(crate) async fn ls(args: &Ls, global: &Global) -> Outcome {
+    let leases = open(global)?;
+    let mut records = leases.list(Query::All).await?;
+    records.retain(|record| {
+        let is = |wanted: &Option<String>, id: &Option<String>| wanted.is_none() || wanted == id;
+        let has_label = |label: &String| match label.split_once('=') {
+            Some((key, value)) => record.labels.get(key).is_some_and(|found| found == value),
+            None => record.labels.contains_key(label),
+        };
+        is(&args.company, &record.identity.company)
+            && is(&args.agent, &record.identity.agent)
+            && is(&args.issue, &record.identity.issue)
+            && args.label.iter().all(has_label)
+            && global.provider.is_none_or(|it| it.to_string() == record.place.provider)
+    });
+    let mut listed = Vec::new();
+    for record in &records {
+        listed.push(describe(record, record.due_at().is_none() && leases.is_held(&record.id)?));
+    }
+    if global.json {
+        print_json(&listed)?;
+        return Ok(SUCCESS);
+    }
+    let row = |(record, lease): (&LeaseRecord, &Value)| {
+        let keys =
+            ["id", "state", "provider", "sandbox", "key", "agent", "issue", "run_id", "expires_at"];
+        let mut row = keys.map(|key| lease[key].as_str().unwrap_or("-").to_owned());
+        if matches!(record.state, LeaseState::Creating | LeaseState::Held) && lease["held"] == false
+        {
+            row[1] += " (holder gone)";
+        }
+        row
+    };
+    let header = ["ID", "STATE", "PROVIDER", "SANDBOX", "KEY", "AGENT", "ISSUE", "RUN", "EXPIRES"];
+    print_table(header, &records.iter().zip(&listed).map(row).collect::<Vec<_>>())?;
+    Ok(SUCCESS)
+}
+
+fn describe(record: &LeaseRecord, is_held: bool) -> Value {
+    let time = |time| humantime::format_rfc3339_seconds(time).to_string();
+    json!({
+        "id": record.id,
+        "state": record.state,
+        "held": is_held,
+        "pid": is_held.then_some(record.holder_pid),
+        "provider": record.place.provider,
+        "location": record.place.location,
+        "sandbox": record.sandbox,
+        "key": key(record),
+        "company": record.identity.company,
+        "agent": record.identity.agent,
+        "issue": record.identity.issue,
+        "run_id": record.identity.run,
+        "labels": record.labels,
+        "changes_inside": record.changes_inside,
+        "created_at": time(record.created_at),
+        "expires_at": time(record.expires_at),
+    })
+}
+
+/// The key as it was typed.
+fn key(record: &LeaseRecord) -> Option<&str> {
+    record.key.as_deref().map(|key| key.strip_prefix("key:").unwrap_or(key))
+}
+
+pub(crate) async fn stop(args: &Stop, global: &Global) -> Outcome {
+    let leases = open(global)?;
+    let record = resolve(&leases.list(Query::All).await?, &args.id)?;
+    leases.stop(&record.id).await?;
+    if global.json {
+        print_json(&json!({"id": record.id, "sandbox": record.sandbox, "status": "success"}))?;
+    } else {
+        print(format_args!("stopped {}; its files are kept", record.sandbox))?;
+    }
+    Ok(SUCCESS)
+}
+
+pub(crate) async fn rm(args: &Rm, global: &Global) -> Outcome {
+    let config = config::load(global)?;
+    if args.changes {
+        let store = config.change_store()?;
+        if let Some(unknown) = args.ids.iter().find(|run| !store.contains(run)) {
+            return Err(Failure::usage(format!("run {unknown:?} has no saved change set")));
+        }
+        args.ids.iter().try_for_each(|run| store.remove(run))?;
+        let deleted = args.ids.iter().map(|run| json!({"id": run, "fate": "deleted"}));
+        return report(&deleted.collect::<Vec<_>>(), global, "");
+    }
+    let runner = config.runner()?;
+    let leases = runner.leases();
+    let mut removed = Vec::new();
+    if let Some(agent) = &args.agent {
+        removed.extend(leases.end_agent(args.company.as_deref(), agent).await?.iter().map(fate));
+    }
+    let all = leases.list(Query::All).await?;
+    let named: Result<Vec<_>, _> = args.ids.iter().map(|id| resolve(&all, id)).collect();
+    for record in named? {
+        removed.push(match leases.remove(&record.id).await {
+            Ok(()) => json!({"id": record.id, "sandbox": record.sandbox, "fate": "destroyed"}),
+            Err(error) => {
+                json!({"id": record.id, "sandbox": record.sandbox, "error": error.to_string()})
+            }
+        });
+    }
+    for id in removed.iter().filter(|it| it["error"].is_null()).filter_map(|it| it["id"].as_str()) {
+        runner.change_store().forget(id).await?;
+    }
+    report(&removed, global, "")
+}
+
+pub(crate) async fn gc(args: &Gc, global: &Global) -> Outcome {
+    let runner = config::load(global)?.runner()?;
+    let sweep =
+        if args.dry_run { runner.leases().plan_sweep().await? } else { runner.sweep().await? };
+    for record in &sweep.elsewhere {
+        note(format_args!(
+            "lease {} is on {}; run gc with that provider's settings",
+            record.id, record.place
+        ));
+    }
+    let swept: Vec<_> = sweep.swept.iter().map(fate).collect();
+    let exit_code = report(&swept, global, if args.dry_run { "would be " } else { "" })?;
+    let Some(error) = sweep.listing_error else { return Ok(exit_code) };
+    Ok(Failure::from(error).report(false))
+}
+
+fn fate(swept: &Swept) -> Value {
+    match &swept.fate {
+        Ok(fate) => json!({"id": swept.id, "sandbox": swept.sandbox, "fate": fate}),
+        Err(error) => json!({"id": swept.id, "sandbox": swept.sandbox, "error": error.to_string()}),
+    }
+}
+
+fn report(fates: &[Value], global: &Global, mood: &str) -> Outcome {
+    for fate in fates {
+        let name = fate["sandbox"].as_str().or(fate["id"].as_str()).unwrap_or_default();
+        match (fate["error"].as_str(), fate["fate"].as_str()) {
+            (Some(error), _) => note(format_args!("error: {name}: {error}")),
+            (None, Some(fate)) if !global.json => print(format_args!("{name} {mood}{fate}"))?,
+            _ => {}
+        }
+    }
+    if global.json {
+        print_json(&fates)?;
+    } else if fates.is_empty() {
+        note("nothing to do");
+    }
+    Ok(if fates.iter().all(|fate| fate["error"].is_null()) { SUCCESS } else { SANDBOX })
+}
+
+fn open(global: &Global) -> Result<Leases, Failure> {
+    Ok(config::load(global)?.runner()?.leases().clone())
+}
+
+fn resolve(records: &[LeaseRecord], name: &str) -> Result<LeaseRecord, Failure> {
+    let is_named = |record: &&LeaseRecord| {
+        let own = [Some(record.id.as_str()), Some(record.sandbox.as_str())];
+        own.into_iter()
+            .chain([record.identity.run.as_deref(), key(record)])
+            .any(|it| it == Some(name))
+    };
+    match records.iter().filter(is_named).collect::<Vec<_>>()[..] {
+        [record] => Ok(record.clone()),
+        [] => Err(Failure::usage(format!("no lease is known as {name:?}; see `sandlease ls`"))),
+        _ => Err(Failure::usage(format!(
+            "{name:?} fits several leases; give an id from `sandlease ls`"
+        ))),
+    }
+}

@@ -1,0 +1,59 @@
+//! The `sandlease` command.
+
+mod args;
+mod changes;
+mod config;
+mod exec;
+mod failure;
+mod leases;
+mod parse;
+mod probe;
+mod render;
+mod run;
+mod signals;
+mod terminal;
+
+use std::process::ExitCode;
+
+use args::{Cli, Command};
+use clap::Parser;
+use failure::{Failure, Outcome};
+use tracing_subscriber::filter::LevelFilter;
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let level = if cli.global.verbose { LevelFilter::DEBUG } else { LevelFilter::WARN };
+    let logs = tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level);
+    logs.without_time().with_target(false).init();
+
+    // `exec` leaves stdout to its command.
+    let json = cli.global.json && !matches!(cli.command, Command::Exec(_));
+    let done = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(2)
+        .enable_all()
+        .build()
+        .map_err(|error| Failure::sandbox(format!("cannot start: {error}")))
+        .and_then(|runtime| {
+            let done = runtime.block_on(dispatch(cli));
+            // A read of stdin may never return.
+            runtime.shutdown_background();
+            done
+        });
+    done.unwrap_or_else(|failure| failure.report(json)).into()
+}
+
+async fn dispatch(Cli { command, global }: Cli) -> Outcome {
+    match command {
+        Command::Run(args) => run::run(args, &global).await,
+        Command::Exec(args) => exec::exec(args, &global).await,
+        Command::Parse(args) => parse::parse(&args, &global),
+        Command::Diff(args) => changes::diff(args, &global).await,
+        Command::Apply(args) => changes::apply(args, &global).await,
+        Command::Ls(args) => leases::ls(&args, &global).await,
+        Command::Stop(args) => leases::stop(&args, &global).await,
+        Command::Rm(args) => leases::rm(&args, &global).await,
+        Command::Gc(args) => leases::gc(&args, &global).await,
+        Command::Probe(args) => probe::probe(args, &global).await,
+        Command::Config(args) => config::check(args, global),
+    }
+}

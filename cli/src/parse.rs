@@ -1,0 +1,59 @@
+//! `sandlease parse`.
+
+use std::{
+    fs::File,
+    io::{self, IsTerminal, Read},
+    path::Path,
+};
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use sandlease::stream_json::{Decoder, Fold};
+
+use crate::{
+    args::{Global, Parse},
+    failure::{FAILED, Failure, Outcome, SUCCESS},
+    render,
+    terminal::{print, print_json},
+};
+
+const MAX_STDERR_BYTES: u64 = 1 << 20;
+
+pub(crate) fn parse(args: &Parse, global: &Global) -> Outcome {
+    let mut stderr = Vec::new();
+    if let Some(path) = &args.stderr {
+        let read = open(path)?.take(MAX_STDERR_BYTES).read_to_end(&mut stderr);
+        read.map_err(|error| unreadable(path, &error))?;
+    }
+    let path = args.file.as_deref().unwrap_or(Path::new("-"));
+    let mut fold = Fold::new();
+    for line in Decoder::new().decode_reader(open(path)?) {
+        let line = line.map_err(|error| unreadable(path, &error))?;
+        fold.push(&line);
+        if !global.json {
+            render::line(&line).iter().try_for_each(print)?;
+        }
+    }
+    let outcome = fold.finish(args.exit_code, &String::from_utf8_lossy(&stderr));
+    if global.json {
+        print_json(&outcome)?;
+    } else {
+        print(format_args!("\n{}", render::outcome(&outcome)))?;
+    }
+    Ok(if outcome.is_success() { SUCCESS } else { FAILED })
+}
+
+/// A file, or stdin for `-`, as UTF-8 even if PowerShell saved it as UTF-16.
+pub(crate) fn open(path: &Path) -> Result<impl Read + use<>, Failure> {
+    let bytes: Box<dyn Read> = if path != Path::new("-") {
+        Box::new(File::open(path).map_err(|error| unreadable(path, &error))?)
+    } else if io::stdin().is_terminal() {
+        return Err(Failure::usage("there is nothing to read; name a file, or pipe one in"));
+    } else {
+        Box::new(io::stdin())
+    };
+    Ok(DecodeReaderBytesBuilder::new().build(bytes))
+}
+
+fn unreadable(path: &Path, error: &io::Error) -> Failure {
+    Failure::usage(format!("cannot read {}: {error}", path.display()))
+}

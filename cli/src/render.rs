@@ -1,0 +1,88 @@
+//! A stream and its outcome, as people read them.
+
+use sandlease::stream_json::{Block, Event, Line, Outcome, Tokens, event::ToolUse};
+
+const WIDTH: usize = 160;
+
+/// The fields that say most about a tool call.
+const SUBJECTS: [&str; 7] =
+    ["command", "file_path", "notebook_path", "pattern", "url", "query", "description"];
+
+/// What a line shows, if anything.
+pub(crate) fn line(line: &Line) -> Vec<String> {
+    match line.event() {
+        Event::Assistant(message) => {
+            let indent = if message.parent_tool_use_id().is_some() { "    " } else { "" };
+            let shown = message.blocks().filter_map(|block| match block {
+                Block::Text(text) => {
+                    Some(text.decode().trim().replace('\n', &format!("\n{indent}")))
+                }
+                Block::ToolUse(call) => Some(tool_call(call)),
+                _ => None,
+            });
+            shown.filter(|text| !text.is_empty()).map(|text| format!("{indent}{text}")).collect()
+        }
+        Event::User(message) => {
+            let failures = message.blocks().filter_map(|block| match block {
+                Block::ToolResult(result) if result.is_error() => Some(result.text()),
+                _ => None,
+            });
+            failures.map(|text| format!("  failed: {}", one_line(&text))).collect()
+        }
+        Event::ApiRetry(retry) => {
+            let cause = retry.error().map(|error| one_line(&error.decode())).unwrap_or_default();
+            vec![format!("retrying the model ({cause}), attempt {}", retry.attempt().unwrap_or(1))]
+        }
+        Event::Bad(error) => vec![format!("skipped: {error}")],
+        _ => Vec::new(),
+    }
+}
+
+fn tool_call(call: ToolUse<'_>) -> String {
+    let name = call.name().map(|name| one_line(&name.decode())).unwrap_or_default();
+    let subject = call.input().map(|input| {
+        let named = SUBJECTS.iter().find_map(|key| input.get(key)?.as_text());
+        named.map_or_else(|| one_line(input.raw()), |text| one_line(&text.decode()))
+    });
+    format!("> {name} {}", subject.unwrap_or_default())
+}
+
+fn one_line(text: &str) -> String {
+    let mut words = text.split_whitespace().flat_map(|word| word.chars().chain([' ']));
+    let start: String = words.by_ref().take(WIDTH).collect();
+    if words.next().is_some() { format!("{start}…") } else { start.trim_end().to_owned() }
+}
+
+/// The verdict, the cost, and what to try.
+pub(crate) fn outcome(outcome: &Outcome) -> String {
+    let mut lines = match outcome.error_kind {
+        None => vec!["success".to_owned()],
+        Some(kind) => {
+            let cause = outcome.cause().map(|cause| format!(": {}", cause.trim()));
+            vec![
+                format!("error ({kind}){}", cause.unwrap_or_default()),
+                format!("try: {}", kind.hint()),
+            ]
+        }
+    };
+    let cost = outcome.cost_usd.map_or_else(|| "unknown".to_owned(), |usd| format!("${usd:.4}"));
+    lines.push(format!("cost: {cost}"));
+    match (outcome.tokens, outcome.tokens_at_least) {
+        (_, Some(at_least)) => lines.push(format!("tokens: at least {}", tokens(at_least))),
+        (Some(exactly), None) => lines.push(format!("tokens: {}", tokens(exactly))),
+        (None, None) => {}
+    }
+    lines.push(format!("tool calls: {}", outcome.tool_calls));
+    if outcome.permission_denials > 0 {
+        let tools = outcome.denied_tools.join(", ");
+        lines.push(format!("denied: {} ({tools})", outcome.permission_denials));
+    }
+    if outcome.bad_lines > 0 {
+        lines.push(format!("bad lines: {} of {}", outcome.bad_lines, outcome.lines));
+    }
+    lines.join("\n")
+}
+
+fn tokens(Tokens { input, output, cache_read, cache_creation, .. }: Tokens) -> String {
+    format!("{input} in, {output} out, {cache_read} cache read, {cache_creation} cache write")
+}

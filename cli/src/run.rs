@@ -1,0 +1,152 @@
+//! `sandlease run`.
+
+use std::{
+    io::{self, IsTerminal, Read},
+    path::Path,
+};
+
+use sandlease::{
+    runner::{ApplyOptions, Report, RunEvent, Trust},
+    sandbox::{Fate, Origin},
+    stream_json::Outcome as AgentOutcome,
+};
+use serde_json::{Value, json};
+
+use crate::{
+    args::{Global, Run},
+    changes,
+    failure::{FAILED, Failure, Outcome, SUCCESS},
+    parse, render, signals,
+    terminal::{note, print, print_json},
+};
+
+/// One over the runner's own limit, so that it is the one to refuse.
+const MAX_PROMPT_BYTES: u64 = (16 << 20) + 1;
+
+/// What is known of a run, however far it got.
+#[derive(Default)]
+struct Known {
+    run_id: Option<String>,
+    sandbox: Option<String>,
+    reused: bool,
+    outcome: Option<AgentOutcome>,
+}
+
+pub(crate) async fn run(args: Run, global: &Global) -> Outcome {
+    let mut known = Known::default();
+    let report = follow(&args, global, &mut known).await;
+    let mut json = json!(known.outcome.clone().unwrap_or_else(AgentOutcome::empty));
+    (json["run_id"], json["sandbox"]) = (json!(known.run_id), json!(known.sandbox));
+    (json["reused"], json["changes"]) = (json!(known.reused), json!([]));
+    if let Some(outcome) = &known.outcome {
+        note(format_args!("\n{}", render::outcome(outcome)));
+    }
+    let exit_code = match report.and_then(|report| conclude(&args, global, &report, &mut json)) {
+        Ok(exit_code) => exit_code,
+        Err(failure) => {
+            (json["status"], json["error_kind"]) = (json!("error"), json!(failure.kind));
+            json["error_message"] = json!(failure.message);
+            failure.report(false)
+        }
+    };
+    if global.json {
+        print_json(&json)?;
+    }
+    Ok(exit_code)
+}
+
+async fn follow(args: &Run, global: &Global, known: &mut Known) -> Result<Report, Failure> {
+    let mut config = args.sandbox.config(global)?;
+    config.model = args.model.clone().or(config.model);
+    config.max_turns = args.max_turns.or(config.max_turns);
+    config.claude = args.claude.clone();
+    let workspace = args.sandbox.workspace()?;
+    if args.apply && workspace.root().is_none() {
+        return Err(Failure::usage("--apply needs a workspace; name one with --workspace"));
+    }
+    let task = config.task(prompt(args)?)?;
+    let request = args.sandbox.complete(task.lease().clone());
+    let trust = if args.trust_repo { Trust::Trusted } else { Trust::Untrusted };
+    let mut task = task.with_lease(request).with_workspace(workspace.clone()).with_trust(trust);
+    if let Some(usd) = args.max_budget_usd {
+        task = task.with_max_budget_usd(usd);
+    }
+
+    let mut signals = signals::count(2)?;
+    let mut run = config.runner()?.start(task)?;
+    let canceller = run.canceller();
+    tokio::spawn(async move {
+        let _ = signals.changed().await;
+        canceller.cancel();
+        std::thread::spawn(|| {
+            note("stopping the agent and saving its changes; again to quit at once")
+        });
+    });
+    known.run_id = Some(run.id().to_owned());
+    while let Some(event) = run.event().await {
+        match event {
+            RunEvent::Acquired { sandbox, origin } => {
+                let files = workspace.root().map(|root| format!("a copy of {}", root.display()));
+                let files = files.unwrap_or_else(|| "an empty workspace".to_owned());
+                note(format_args!(
+                    "run {} in {sandbox} ({}), on {files}",
+                    run.id(),
+                    describe(origin)
+                ));
+                (known.sandbox, known.reused) = (Some(sandbox.to_string()), origin.is_reused());
+            }
+            RunEvent::Line(line) => render::line(&line).iter().for_each(note),
+            RunEvent::ConversationLost => note("the earlier conversation is gone; starting fresh"),
+            RunEvent::LinesSkipped(count) => note(format_args!("({count} lines are not shown)")),
+            _ => {}
+        }
+    }
+    let report = run.finish().await;
+    known.outcome =
+        report.as_ref().map_or_else(|error| error.outcome(), |it| Some(&it.outcome)).cloned();
+    Ok(report?)
+}
+
+fn prompt(args: &Run) -> Result<String, Failure> {
+    let mut prompt = args.prompt.clone().unwrap_or_default();
+    if prompt == "-" || (args.prompt.is_none() && !io::stdin().is_terminal()) {
+        prompt.clear();
+        parse::open(Path::new("-"))?.take(MAX_PROMPT_BYTES).read_to_string(&mut prompt).map_err(
+            |error| Failure::usage(format!("cannot read the prompt, of up to 16 MiB: {error}")),
+        )?;
+    }
+    Ok(prompt)
+}
+
+fn describe(origin: Origin) -> String {
+    match origin {
+        Origin::Reused(_) => "reused".to_owned(),
+        Origin::Replaced(why) => format!("new, not reused: {why}"),
+        _ => "new".to_owned(),
+    }
+}
+
+fn conclude(args: &Run, global: &Global, report: &Report, json: &mut Value) -> Outcome {
+    let Report { outcome, changes, .. } = report;
+    (json["changes"], json["skipped"]) = (json!(changes.changes()), json!(changes.skipped()));
+    (json["commits"], json["applied"]) = (json!(changes.commits()), json!(false));
+    changes::summarize(changes);
+    match &report.released {
+        Ok(Fate::Destroyed) => {}
+        Ok(fate) => note(format_args!("sandbox {} is {fate}", report.sandbox)),
+        Err(error) => note(format_args!("warning: {error}; run `sandlease gc` to try again")),
+    }
+    if args.apply && outcome.is_success() {
+        let applied = changes.apply(ApplyOptions::new().include_held(args.include_held));
+        note(changes::describe_applied(&applied.inspect_err(|_| changes::suggest(changes))?));
+        json["applied"] = json!(true);
+    } else {
+        changes::suggest(changes);
+    }
+    // On a terminal it has just been shown as it came.
+    let is_shown = io::stdout().is_terminal() && io::stderr().is_terminal();
+    if let Some(summary) = outcome.summary.as_ref().filter(|_| !global.json && !is_shown) {
+        print(summary)?;
+    }
+    Ok(if outcome.is_success() { SUCCESS } else { FAILED })
+}

@@ -1,0 +1,116 @@
+//! Writing for people. An agent's text must not be able to drive their terminal.
+
+use std::{
+    fmt::Display,
+    io::{self, Write},
+};
+
+use serde::Serialize;
+
+/// Shows control characters, and those that reorder text, as escapes.
+pub(crate) fn harmless(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.replace("\r\n", "\n").chars() {
+        if is_dangerous(character) {
+            shown.extend(character.escape_default());
+        } else {
+            shown.push(character);
+        }
+    }
+    shown
+}
+
+fn is_dangerous(character: char) -> bool {
+    let reorders = matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    reorders || (character.is_control() && !matches!(character, '\n' | '\t'))
+}
+
+/// Progress, on stderr. A closed stderr must not end a run.
+pub(crate) fn note(text: impl Display) {
+    let _ = io::stderr().write_all(harmless(&format!("{text}\n")).as_bytes());
+}
+
+/// A result, on stdout.
+pub(crate) fn print(text: impl Display) -> io::Result<()> {
+    io::stdout().write_all(harmless(&format!("{text}\n")).as_bytes())
+}
+
+pub(crate) fn print_json(value: &impl Serialize) -> io::Result<()> {
+    let mut line = String::new();
+    // JSON escapes only some of them itself.
+    for character in serde_json::to_string(value)?.chars() {
+        if is_dangerous(character) {
+            line.push_str(&format!("\\u{:04x}", u32::from(character)));
+        } else {
+            line.push(character);
+        }
+    }
+    writeln!(io::stdout(), "{line}")
+}
+
+pub(crate) fn print_table<const N: usize>(
+    header: [&str; N],
+    rows: &[[String; N]],
+) -> io::Result<()> {
+    let cell = |text: &String| harmless(&text.replace(['\n', '\t'], " "));
+    let rows = rows.iter().map(|row| row.each_ref().map(cell));
+    let rows: Vec<_> = [header.map(str::to_owned)].into_iter().chain(rows).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|at| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0));
+    rows.iter().try_for_each(|row| {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}"));
+        print(cells.collect::<Vec<_>>().join("  ").trim_end())
+    })
+}
+
+/// A word as it must be typed in a shell.
+pub(crate) fn quoted(word: &str) -> String {
+    let is_plain =
+        word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./:".contains(&byte));
+    if is_plain { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+}
+
+/// Passes lines of bytes on to a terminal, made harmless.
+pub(crate) struct Harmless<W> {
+    out: W,
+    line: Vec<u8>,
+}
+
+impl<W: Write> Harmless<W> {
+    pub(crate) fn new(out: W) -> Self {
+        Self { out, line: Vec::new() }
+    }
+}
+
+impl<W: Write> Write for Harmless<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        // Whole lines, so that no character is cut in two.
+        let end = bytes.iter().rposition(|byte| *byte == b'\n').map_or(0, |at| at + 1);
+        self.line.extend_from_slice(&bytes[..end]);
+        if end > 0 {
+            self.flush()?;
+        }
+        self.line.extend_from_slice(&bytes[end..]);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        let line = std::mem::take(&mut self.line);
+        self.out.write_all(harmless(&String::from_utf8_lossy(&line)).as_bytes())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_are_shown_and_characters_survive_a_cut() {
+        let mut terminal = Harmless::new(Vec::new());
+        for byte in "é\x1b]0;x\x07\r\u{9b}\u{202e}\tok\r\n".bytes() {
+            terminal.write_all(&[byte]).unwrap();
+        }
+        let shown = String::from_utf8(terminal.out).unwrap();
+        assert_eq!(shown, "é\\u{1b}]0;x\\u{7}\\r\\u{9b}\\u{202e}\tok\n");
+    }
+}

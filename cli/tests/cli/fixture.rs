@@ -1,0 +1,223 @@
+//! A user's machine: a fresh home, a state folder and a repository.
+
+use std::{
+    fs,
+    io::Write,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    process::{Child, Command, Output, Stdio},
+    time::{Duration, Instant},
+};
+
+use rustix::process::{Pid, Signal};
+use sandlease::testing::ScriptedModel;
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub(crate) const KEY: &str = "dummy-key-marker-5f1c";
+
+pub(crate) fn claude() -> PathBuf {
+    let path =
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("../.tools/claude/node_modules/.bin/claude");
+    path.canonicalize().unwrap_or_else(|_| panic!("Claude Code is missing: run scripts/test"))
+}
+
+pub(crate) struct Machine(TempDir);
+
+impl Machine {
+    pub(crate) fn new() -> Self {
+        let machine = Self(tempfile::tempdir().unwrap());
+        machine.write("home/.profile", "");
+        machine.write("repo/README", "hello\n");
+        machine.git("init -q -b main");
+        machine.commit();
+        machine
+    }
+
+    pub(crate) fn path(&self, path: &str) -> PathBuf {
+        self.0.path().join(path)
+    }
+
+    pub(crate) fn write(&self, path: &str, content: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.path(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, content).unwrap();
+        path
+    }
+
+    /// Written by another process, since a file that this one has open for writing cannot be run.
+    pub(crate) fn script(&self, path: &str, body: &str) -> PathBuf {
+        let (source, path) =
+            (self.write("script", format!("#!/bin/sh\n{body}\n")), self.path(path));
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        assert!(Command::new("cp").arg(source).arg(&path).status().unwrap().success());
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).unwrap();
+        path
+    }
+
+    pub(crate) fn read(&self, path: &str) -> String {
+        fs::read_to_string(self.path(path)).unwrap()
+    }
+
+    fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.env_clear().env("PATH", "/usr/bin:/bin").env("HOME", self.path("home"));
+        command.current_dir(self.path("repo"));
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+    }
+
+    pub(crate) fn git(&self, args: &str) -> String {
+        let mut git = self.command("git");
+        git.args(["-c", "user.name=test", "-c", "user.email=test@example.invalid"]);
+        finish(git.args(args.split(' '))).success()
+    }
+
+    pub(crate) fn commit(&self) {
+        self.git("add -A -f");
+        self.git("commit -q -m files");
+    }
+
+    /// `sandlease` in the repository, with a cleared environment.
+    pub(crate) fn sandlease(&self, args: &[&str]) -> Command {
+        let mut command = self.command(env!("CARGO_BIN_EXE_sandlease"));
+        command.env("SANDLEASE_STATE_DIR", self.path("state")).args(args);
+        command
+    }
+
+    pub(crate) fn call(&self, args: &[&str]) -> Finished {
+        finish(&mut self.sandlease(args))
+    }
+
+    /// `sandlease run --json` with the pinned Claude Code, a dummy key and this model.
+    pub(crate) fn agent(&self, model: &ScriptedModel, args: &[&str]) -> Command {
+        self.agent_of(&claude(), model, args)
+    }
+
+    pub(crate) fn agent_of(&self, claude: &Path, model: &ScriptedModel, args: &[&str]) -> Command {
+        let mut command = self.sandlease(&["run", "--json", "--claude"]);
+        command.arg(claude).args(args);
+        command.env("ANTHROPIC_API_KEY", KEY).env("ANTHROPIC_BASE_URL", model.url());
+        command
+    }
+
+    pub(crate) fn run(&self, model: &ScriptedModel, args: &[&str]) -> Finished {
+        finish(&mut self.agent(model, args))
+    }
+
+    pub(crate) fn leases(&self) -> Vec<Value> {
+        self.call(&["ls", "--json"]).json().as_array().unwrap().clone()
+    }
+
+    pub(crate) fn sandbox_folders(&self) -> Vec<String> {
+        let entries = fs::read_dir(self.path("state/sandboxes")).into_iter().flatten();
+        let mut names: Vec<_> =
+            entries.map(|it| it.unwrap().file_name().into_string().unwrap()).collect();
+        names.sort();
+        names
+    }
+
+    /// Bubblewrap names this machine's folder, and what runs inside has it mounted.
+    pub(crate) fn processes(&self) -> Vec<String> {
+        let unique = self.0.path().file_name().unwrap().to_str().unwrap();
+        let needle = format!("{unique}/state/sandboxes");
+        let read =
+            |process: &Path, file: &str| fs::read_to_string(process.join(file)).unwrap_or_default();
+        let all = fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().path());
+        let ours = all.filter(|it| {
+            ["cmdline", "mountinfo"].iter().any(|file| read(it, file).contains(&needle))
+        });
+        ours.map(|process| read(&process, "cmdline").replace('\0', " ")).collect()
+    }
+
+    pub(crate) fn wait_for_process(&self, command: &str) {
+        wait_until(command, || self.processes().iter().any(|it| it.trim() == command));
+    }
+
+    #[track_caller]
+    pub(crate) fn assert_nothing_is_left(&self) {
+        assert_eq!(self.processes(), [""; 0]);
+        assert_eq!(self.leases(), [""; 0]);
+        assert_eq!(self.sandbox_folders(), [""; 0]);
+    }
+}
+
+pub(crate) fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !is_so() {
+        assert!(start.elapsed() < Duration::from_secs(120), "gave up waiting for: {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+pub(crate) fn signal(child: &Child, signal: Signal) {
+    rustix::process::kill_process(Pid::from_child(child), signal).unwrap();
+}
+
+pub(crate) fn finish(command: &mut Command) -> Finished {
+    command.output().unwrap().into()
+}
+
+pub(crate) fn finish_with_input(command: &mut Command, input: impl Into<Vec<u8>>) -> Finished {
+    let mut child = command.stdin(Stdio::piped()).spawn().unwrap();
+    let (mut stdin, input) = (child.stdin.take().unwrap(), input.into());
+    std::thread::spawn(move || stdin.write_all(&input));
+    wait(child)
+}
+
+pub(crate) fn wait(child: Child) -> Finished {
+    child.wait_with_output().unwrap().into()
+}
+
+#[derive(Debug)]
+pub(crate) struct Finished {
+    pub(crate) code: Option<i32>,
+    pub(crate) stdout: String,
+    pub(crate) stderr: String,
+}
+
+impl From<Output> for Finished {
+    fn from(output: Output) -> Self {
+        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+        Self {
+            code: output.status.code(),
+            stdout: text(&output.stdout),
+            stderr: text(&output.stderr),
+        }
+    }
+}
+
+impl Finished {
+    #[track_caller]
+    pub(crate) fn success(self) -> String {
+        assert_eq!(self.code, Some(0), "{self:#?}");
+        self.stdout
+    }
+
+    #[track_caller]
+    pub(crate) fn json(self) -> Value {
+        serde_json::from_str(&self.success()).unwrap()
+    }
+
+    /// The JSON of a call that failed with this exit code and `error_kind`.
+    #[track_caller]
+    pub(crate) fn failure(self, code: i32, kind: &str) -> Value {
+        let json: Value = serde_json::from_str(&self.stdout).unwrap_or_default();
+        let found = (self.code, json["status"].as_str(), json["error_kind"].as_str());
+        assert_eq!(found, (Some(code), Some("error"), Some(kind)), "{self:#?}");
+        json
+    }
+
+    #[track_caller]
+    pub(crate) fn refused(self, code: i32, saying: &str) {
+        assert!(self.code == Some(code) && self.stderr.contains(saying), "{self:#?}");
+    }
+}
+
+pub(crate) fn changed_paths(report: &Value) -> Vec<&str> {
+    report["changes"].as_array().unwrap().iter().map(|it| it["path"].as_str().unwrap()).collect()
+}
+
+pub(crate) fn tool_results(model: &ScriptedModel) -> Vec<String> {
+    model.requests().last().unwrap().tool_results()
+}

@@ -1,0 +1,11 @@
+//! The `sandlease` binary, with real bubblewrap and the real Claude Code on a scripted model.
+#![cfg(target_os = "linux")]
+#![allow(clippy::unwrap_used, clippy::panic)]
+
+mod agent;
+mod changes;
+mod exec;
+mod fixture;
+mod secrets;
+mod settings;
+mod traps;

@@ -1,0 +1,99 @@
+//! `sandlease config`, `probe` and `parse`.
+
+use serde_json::json;
+
+use crate::fixture::*;
+
+fn utf16(text: &str) -> Vec<u8> {
+    format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect()
+}
+
+fn check(machine: &Machine, content: impl AsRef<[u8]>) -> Finished {
+    machine.write("config.json", content);
+    machine.call(&["config", "--json", "--config", "../config.json"])
+}
+
+#[test]
+fn a_config_reads_the_same_however_it_was_saved() {
+    let machine = Machine::new();
+    let template = machine.call(&["config", "--template", "local"]).success();
+    let clean = check(&machine, &template).json();
+    assert_eq!(clean["maxTurnsPerRun"], 50);
+    let windows = format!("\u{feff}\r\n{}", template.replace('\n', "\r\n"));
+    let retyped = template
+        .replace("timeoutSec", "TimeoutSEC")
+        .replace("per-run", "Per-Run")
+        .replace("50", "\"50\"");
+    for variant in [windows.into_bytes(), utf16(&template), retyped.into_bytes()] {
+        assert_eq!(check(&machine, variant).json(), clean);
+    }
+}
+
+#[test]
+fn a_bad_config_names_the_cause_and_no_value() {
+    let machine = Machine::new();
+    for (content, saying) in [
+        (r#"{"timeoutSecs": 1}"#, r#"did you mean "timeoutSec""#),
+        (r#"{"model": "a", "Model": "b"}"#, "twice"),
+        (r#"{"timeoutSec": "hunter2"}"#, "timeoutSec: expected a whole number"),
+        (r#"{"claudeCredentials": "hunter2"}"#, "accessToken"),
+        (r#"{"env": {"A": {"type": "secret_ref", "secretId": "hunter2"}}}"#, "resolved first"),
+        (r#"{"reuseLease": true, "reuseStrategy": "per-run"}"#, "contradicts"),
+        (r#"{"model": "hunter2",}"#, "line 1"),
+        (r#""hunter2""#, "JSON object"),
+        (&" ".repeat(2 << 20), "1 MiB"),
+    ] {
+        let finished = check(&machine, content);
+        assert!(!format!("{finished:?}").contains("hunter2"), "{finished:?}");
+        finished.refused(2, saying);
+    }
+}
+
+#[test]
+fn what_is_not_built_is_refused_before_anything_is_made() {
+    let machine = Machine::new();
+    check(&machine, r#"{"apiKey": "k"}"#).failure(2, "unsupported");
+    check(&machine, r#"{"allowHosts": ["example.invalid"]}"#).failure(2, "unsupported");
+    for flag in ["--allow=example.invalid", "--ask", "--provider=boxd"] {
+        assert_eq!(machine.call(&["exec", flag, "true"]).code, Some(2), "{flag}");
+    }
+    machine.assert_nothing_is_left();
+}
+
+#[test]
+fn probe_passes_on_a_working_machine_and_says_how_to_mend_one_that_is_not() {
+    let machine = Machine::new();
+    let mut working = machine.sandlease(&["probe", "--claude"]);
+    let report = finish(working.arg(claude()).env("ANTHROPIC_API_KEY", KEY)).success();
+    assert!(report.contains("(Claude Code)") && !report.contains(KEY), "{report}");
+    machine.assert_nothing_is_left();
+
+    machine.script("bin/bwrap", "echo 'bwrap: setting up uid map: Permission denied' >&2; exit 1");
+    let broken = finish(machine.sandlease(&["probe"]).env("PATH", machine.path("bin")));
+    assert_eq!(broken.code, Some(3));
+    for remedy in ["bwrap-userns-restrict", "npm install -g", "ANTHROPIC_API_KEY"] {
+        assert!(broken.stdout.contains(remedy), "{}", broken.stdout);
+    }
+    machine.assert_nothing_is_left();
+}
+
+#[test]
+fn parse_gives_the_outcome_of_a_stream_however_it_was_saved() {
+    let machine = Machine::new();
+    let said = json!({"type": "assistant", "message": {"content": [{"type": "text", "text": "é\u{1b}[2J"}]}});
+    let result = json!({"type": "result", "subtype": "success", "is_error": false, "result": "é"});
+    let stream = format!("{said}\n{result}\n");
+    let parse =
+        |args: &[&str], input: Vec<u8>| finish_with_input(&mut machine.sandlease(args), input);
+    let clean = parse(&["parse", "--json"], stream.clone().into()).json();
+    assert_eq!(clean["summary"], "é");
+    for variant in [format!("\u{feff}{}", stream.replace('\n', "\r\n")).into(), utf16(&stream)] {
+        assert_eq!(parse(&["parse", "--json"], variant).json(), clean);
+    }
+    assert!(parse(&["parse"], stream.into()).success().starts_with("é\\u{1b}[2J\n"));
+
+    machine.write("repo/stderr", "No conversation found with session ID: x");
+    let args = ["parse", "--json", "--exit-code", "1", "--stderr", "stderr"];
+    parse(&args, Vec::new()).failure(1, "session_not_found");
+    machine.call(&["parse", "missing.jsonl"]).refused(2, "missing.jsonl");
+}

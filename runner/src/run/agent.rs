@@ -1,0 +1,261 @@
+//! One Claude Code process, from its prompt to its outcome.
+
+use std::collections::BTreeSet;
+use std::pin::pin;
+use std::time::Duration;
+
+use sandlease_sandbox_core::{Ending, Execution, Lease, Process};
+use sandlease_stream_json::event::ControlRequest;
+use sandlease_stream_json::{Block, Decoder, Event, FailureKind, Fold, Input, Line, Outcome};
+use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, sleep_until};
+
+use super::{CONVERSATION, RunEvent, Task, events, launch};
+use crate::error::Result;
+
+/// How long an interrupted agent gets to report its cost, and a finished one to exit.
+const GRACE: Duration = Duration::from_secs(10);
+/// The provider's own limit, for when this process can no longer enforce ours.
+const BACKSTOP: Duration = Duration::from_secs(30);
+const STDERR_BYTES: usize = 4096;
+/// An agent that leaves this many answers unread is not reading.
+const MAX_UNREAD_ANSWERS: usize = 1024;
+const MAX_UNKNOWN_TOOLS: usize = 64;
+const MAX_NAME_BYTES: usize = 128;
+
+/// How the process came to an end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stop {
+    Exited,
+    Forced,
+    Lost,
+}
+
+pub(super) async fn run(
+    lease: &Lease,
+    task: &Task,
+    resume: Option<&str>,
+    deadline: Instant,
+    events: &mut events::Sender,
+    cancelled: &mut watch::Receiver<bool>,
+) -> Result<(Outcome, Stop)> {
+    if *cancelled.borrow() {
+        return Ok((Reason::Cancelled.fail(Outcome::empty(), task), Stop::Exited));
+    }
+    let (command, opening) = launch::command(task, lease.capabilities(), resume);
+    let time_left = deadline.saturating_duration_since(Instant::now());
+    let execution = lease.exec(command.timeout(time_left + BACKSTOP)).await?;
+    let Execution { stdin, stdout, stderr, process } = execution;
+
+    // Written apart from the reading, so that neither can wait on the other.
+    let (answers, mut to_write) = mpsc::channel::<String>(MAX_UNREAD_ANSWERS);
+    tokio::spawn(async move {
+        let mut next = Some(opening);
+        while let Some(text) = next {
+            next = if stdin.write(text).await.is_ok() { to_write.recv().await } else { None };
+        }
+    });
+    let stderr = tokio::spawn(stderr.tail(STDERR_BYTES));
+    let mut lines = Decoder::new().decode_stream(stdout);
+    let mut agent = Agent::new(task, process.clone(), answers);
+    let mut noted = resume.map(str::to_owned);
+    let mut exit = pin!(process.wait());
+    let (mut ending, mut is_reading) = (None, true);
+
+    while is_reading || ending.is_none() {
+        let may_interrupt = agent.reason.is_none() && ending.is_none();
+        tokio::select! {
+            line = futures::StreamExt::next(&mut lines), if is_reading => {
+                let Some(line) = line else { is_reading = false; continue };
+                agent.observe(&line);
+                // Noted at once, so that even a killed run's conversation is resumed.
+                if let Some(id) = conversation(&line).filter(|id| noted.as_ref() != Some(id)) {
+                    let _ = lease.set_note(CONVERSATION, &id).await;
+                    noted = Some(id);
+                }
+                events.send(RunEvent::Line(line));
+            }
+            ended = &mut exit, if ending.is_none() => ending = Some(ended),
+            () = async { drop(cancelled.wait_for(|it| *it).await) }, if may_interrupt => {
+                agent.interrupt(Reason::Cancelled);
+            }
+            () = sleep_until(deadline), if may_interrupt => agent.interrupt(Reason::Timeout),
+            () = sleep_until(agent.kill_at.unwrap_or(deadline)), if agent.kill_at.is_some() => {
+                agent.kill_at = None;
+                process.kill();
+            }
+        }
+    }
+    let stderr = stderr.await.unwrap_or_default();
+    Ok(agent.finish(ending.unwrap_or(Ending::Lost), &String::from_utf8_lossy(&stderr)))
+}
+
+fn conversation(line: &Line) -> Option<String> {
+    let Event::Init(init) = line.event() else { return None };
+    let id = init.session_id()?.decode().into_owned();
+    let is_plain = id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
+    (is_plain && id.len() <= MAX_NAME_BYTES).then_some(id)
+}
+
+/// Why we interrupted the agent.
+#[derive(Clone, Debug)]
+enum Reason {
+    Cancelled,
+    Timeout,
+    Unauthorized,
+}
+
+impl Reason {
+    fn fail(&self, outcome: Outcome, task: &Task) -> Outcome {
+        let (kind, message) = match self {
+            Self::Cancelled => (FailureKind::Interrupted, "the run was cancelled".to_owned()),
+            Self::Timeout => {
+                let timeout = humantime::format_duration(task.timeout);
+                (FailureKind::Timeout, format!("the agent did not finish in {timeout}"))
+            }
+            Self::Unauthorized => {
+                (FailureKind::Auth, "the model API refused the credential (401)".to_owned())
+            }
+        };
+        outcome.into_failure(kind, message)
+    }
+}
+
+struct Agent<'a> {
+    task: &'a Task,
+    process: Process,
+    fold: Fold,
+    /// Claude Code exits when this closes, and denies every request from then on.
+    answers: Option<mpsc::Sender<String>>,
+    has_background_tasks: bool,
+    reason: Option<Reason>,
+    kill_at: Option<Instant>,
+    /// Calls to tools that were withheld. Claude Code fails them without counting a denial.
+    withheld: BTreeSet<(String, String)>,
+}
+
+impl<'a> Agent<'a> {
+    fn new(task: &'a Task, process: Process, answers: mpsc::Sender<String>) -> Self {
+        Self {
+            task,
+            process,
+            fold: Fold::new(),
+            answers: Some(answers),
+            has_background_tasks: false,
+            reason: None,
+            kill_at: None,
+            withheld: BTreeSet::new(),
+        }
+    }
+
+    fn observe(&mut self, line: &Line) {
+        self.fold.push(line);
+        match line.event() {
+            Event::ControlRequest(request) => self.answer(request),
+            Event::BackgroundTasks(live) => self.has_background_tasks = live.tasks().count() > 0,
+            // It would try the same credential ten times, for minutes.
+            Event::ApiRetry(retry) if retry.status() == Some(401) && retry.attempt() >= Some(2) => {
+                self.interrupt(Reason::Unauthorized);
+            }
+            Event::Assistant(message) => message.blocks().for_each(|block| self.note_call(block)),
+            Event::Result(result) => {
+                for denial in result.permission_denials().filter_map(|it| it.tool_use_id()) {
+                    self.withheld.retain(|(id, _)| denial != id.as_str());
+                }
+            }
+            _ => {}
+        }
+        if self.reason.is_some() {
+            return;
+        }
+        if self.fold.is_settled() && !self.has_background_tasks {
+            self.answers = None;
+            self.kill_at.get_or_insert_with(|| Instant::now() + GRACE);
+        } else {
+            self.kill_at = None;
+        }
+    }
+
+    fn note_call(&mut self, block: Block<'_>) {
+        if let Block::ToolUse(call) = block
+            && let (Some(id), Some(name)) = (call.id(), call.name())
+            && let (id, name) = (id.decode(), name.decode())
+            && !self.task.allows(&name)
+            && self.withheld.len() < MAX_UNKNOWN_TOOLS
+            && id.len().max(name.len()) <= MAX_NAME_BYTES
+        {
+            self.withheld.insert((id.into_owned(), name.into_owned()));
+        }
+    }
+
+    fn answer(&mut self, request: ControlRequest<'_>) {
+        let Some(id) = request.request_id().map(|id| id.decode()) else { return };
+        let request_id = &*id;
+        let answer = match request.can_use_tool() {
+            Some(asked) if self.task.allows(&asked.tool_name.decode()) => {
+                Input::Allow { request_id, input: asked.input }
+            }
+            Some(_) => Input::Deny { request_id, message: "This tool is not allowed in this run." },
+            None => Input::Error { request_id, message: "This run is unattended." },
+        };
+        if let Some(answers) = &self.answers {
+            let _ = answers.try_send(answer.to_line());
+        }
+    }
+
+    /// SIGINT first, since an agent that is killed never reports its cost.
+    fn interrupt(&mut self, reason: Reason) {
+        if self.reason.is_none() {
+            self.reason = Some(reason);
+            self.process.interrupt();
+            self.kill_at = Some(Instant::now() + GRACE);
+        }
+    }
+
+    fn finish(self, ending: Ending, stderr: &str) -> (Outcome, Stop) {
+        let (exit_code, stop) = match ending {
+            Ending::Exited(code) if self.reason.is_none() => (Some(code), Stop::Exited),
+            Ending::Exited(code) => (Some(code), Stop::Forced),
+            Ending::Signaled(signal) => (Some(128 + signal), Stop::Forced),
+            Ending::TimedOut => (None, Stop::Forced),
+            Ending::Lost => (None, Stop::Lost),
+        };
+        let is_done = self.fold.is_settled() && !self.has_background_tasks;
+        let mut outcome = self.fold.finish(exit_code, stderr);
+        for (_, name) in self.withheld {
+            outcome.permission_denials += 1;
+            if !outcome.denied_tools.contains(&name) {
+                outcome.denied_tools.push(name);
+            }
+        }
+        let reason = self.reason.or((ending == Ending::TimedOut).then_some(Reason::Timeout));
+        let outcome = match reason {
+            Some(reason) if !(is_done && outcome.is_success()) => reason.fail(outcome, self.task),
+            _ if ending == Ending::Lost && !is_done => {
+                outcome.into_failure(FailureKind::NoResult, format!("the agent {ending}"))
+            }
+            _ => diagnose(outcome, self.task),
+        };
+        (outcome, stop)
+    }
+}
+
+/// Names the failures that only we can tell from what Claude Code said.
+fn diagnose(outcome: Outcome, task: &Task) -> Outcome {
+    let said = outcome.cause().unwrap_or_default().to_owned();
+    let never_began = outcome.lines == 0;
+    if outcome.is_success() && task.json_schema.is_some() && outcome.structured_output.is_none() {
+        outcome.into_failure(FailureKind::StructuredOutput, "the answer did not follow the schema")
+    } else if !outcome.is_success() && said.contains("sandlease gate (upstream_unreachable)") {
+        outcome.into_failure(FailureKind::Connection, said)
+    } else if never_began && said.contains("unknown option") {
+        let message = format!("this Claude Code is too old ({}); upgrade it", said.trim());
+        outcome.into_failure(FailureKind::Startup, message)
+    } else if never_began && outcome.exit_code == Some(127) {
+        let message =
+            format!("the sandbox needs `bash` and `claude` on its PATH ({})", said.trim());
+        outcome.into_failure(FailureKind::Startup, message)
+    } else {
+        outcome
+    }
+}

@@ -1,0 +1,117 @@
+//! A run's events, queued so that a slow reader never holds up the agent.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::task::{Context, Poll};
+
+use sandlease_sandbox_core::{Origin, SandboxName};
+use sandlease_stream_json::Line;
+use tokio::sync::mpsc;
+
+const MAX_UNREAD_BYTES: usize = 256 << 20;
+/// What a queued line costs beyond its text.
+const LINE_OVERHEAD: usize = 512;
+
+/// Something that happened in a run.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum RunEvent {
+    /// The run has its sandbox.
+    Acquired {
+        /// The sandbox's name.
+        sandbox: SandboxName,
+        /// Whether it was reused.
+        origin: Origin,
+    },
+    /// A line of Claude Code's output.
+    Line(Line),
+    /// The sandbox's earlier conversation is gone, so the agent starts a fresh one.
+    ConversationLost,
+    /// This many lines were left out here, as 256 MiB were unread. The outcome counts them all.
+    LinesSkipped(u64),
+}
+
+impl RunEvent {
+    fn size(&self) -> usize {
+        if let Self::Line(line) = self { line.raw().len() + LINE_OVERHEAD } else { 0 }
+    }
+}
+
+pub(super) fn channel() -> (Sender, Receiver) {
+    let (sender, receiver) = mpsc::unbounded_channel();
+    let unread = Arc::new(AtomicUsize::new(0));
+    (
+        Sender { queue: sender, unread: unread.clone(), skipped: 0 },
+        Receiver { queue: receiver, unread },
+    )
+}
+
+pub(super) struct Sender {
+    queue: mpsc::UnboundedSender<RunEvent>,
+    unread: Arc<AtomicUsize>,
+    skipped: u64,
+}
+
+impl Sender {
+    pub(super) fn send(&mut self, event: RunEvent) {
+        let size = event.size();
+        if size > 0 && self.unread.load(Relaxed) + size > MAX_UNREAD_BYTES {
+            self.skipped += 1;
+            return;
+        }
+        self.report_skipped();
+        self.unread.fetch_add(size, Relaxed);
+        let _ = self.queue.send(event);
+    }
+
+    fn report_skipped(&mut self) {
+        if self.skipped > 0 {
+            let _ = self.queue.send(RunEvent::LinesSkipped(std::mem::take(&mut self.skipped)));
+        }
+    }
+}
+
+impl Drop for Sender {
+    fn drop(&mut self) {
+        self.report_skipped();
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Receiver {
+    queue: mpsc::UnboundedReceiver<RunEvent>,
+    unread: Arc<AtomicUsize>,
+}
+
+impl Receiver {
+    pub(super) fn poll(&mut self, context: &mut Context<'_>) -> Poll<Option<RunEvent>> {
+        self.queue.poll_recv(context).map(|event| {
+            event.inspect(|event| {
+                self.unread.fetch_sub(event.size(), Relaxed);
+            })
+        })
+    }
+
+    pub(super) fn close(&mut self) {
+        self.queue.close();
+        while self.queue.try_recv().is_ok() {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sandlease_stream_json::Decoder;
+
+    use super::*;
+
+    #[test]
+    fn lines_past_the_limit_are_counted_in_their_place() {
+        let text = format!(r#"{{"type":"x","text":"{}"}}"#, "a".repeat((1 << 20) - 1024));
+        let line = Decoder::new().decode_bytes(text.into()).next().unwrap();
+        let (mut sender, mut receiver) = channel();
+        (0..300).for_each(|_| sender.send(RunEvent::Line(line.clone())));
+        drop(sender);
+        let events: Vec<_> = std::iter::from_fn(|| receiver.queue.try_recv().ok()).collect();
+        assert!(matches!(events[255..], [RunEvent::Line(_), RunEvent::LinesSkipped(44)]));
+    }
+}

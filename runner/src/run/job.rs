@@ -1,0 +1,204 @@
+//! A workspace's stay in a lease: everything of a run but the agent.
+
+use sandlease_sandbox_core::{
+    Access, Fate, Lease, LeaseRequest, Query, Survived, Sweep, random_id,
+};
+
+use super::Runner;
+use crate::error::{Error, ErrorKind, Result};
+use crate::workspace::blocking;
+use crate::{ChangeSet, Workspace};
+
+const RUN_ID_LENGTH: usize = 12;
+
+/// A lease with a workspace copied in, for running commands of your own.
+///
+/// If it is dropped, or the process dies, the sandbox is kept and [`Runner::changes`] fetches its
+/// changes.
+#[derive(Debug)]
+#[must_use = "finish it to save its changes"]
+pub struct Job {
+    runner: Runner,
+    lease: Lease,
+    run_id: String,
+}
+
+/// A [`Job`] whose changes are saved.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Finished {
+    /// What changed in the workspace.
+    pub changes: ChangeSet,
+    /// What became of the sandbox. After an error it is on record for the next sweep.
+    pub released: sandlease_sandbox_core::Result<Fate>,
+    /// Whether [`Leases::stop`](sandlease_sandbox_core::Leases::stop) was called on it.
+    pub was_stopped: bool,
+}
+
+pub(super) fn run_id(request: &mut LeaseRequest) -> Result<String> {
+    if request.identity.run.is_none() {
+        request.identity.run = Some(random_id()?.chars().take(RUN_ID_LENGTH).collect());
+    }
+    Ok(request.identity.run.clone().unwrap_or_default())
+}
+
+impl Runner {
+    /// Acquires a lease and copies `workspace` into it. A request with no run id is given one.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the run id has been used, and otherwise as
+    /// [`Leases::acquire`](sandlease_sandbox_core::Leases::acquire) and
+    /// [`ChangeStore::copy_in`](crate::ChangeStore::copy_in). The lease is then released.
+    pub async fn begin(&self, mut request: LeaseRequest, workspace: &Workspace) -> Result<Job> {
+        run_id(&mut request)?;
+        let lease = self.acquire(request).await?;
+        self.fill(lease, workspace).await
+    }
+
+    pub(super) async fn acquire(&self, request: LeaseRequest) -> Result<Lease> {
+        let run = request.identity.run.clone().unwrap_or_default();
+        let used = |how| {
+            let message = format!("run {run:?} {how}; give this run another id");
+            Err(Error::new(ErrorKind::InvalidInput, message))
+        };
+        if self.changes.contains(&run) {
+            return used("has a saved change set");
+        }
+        let lease = self.leases.acquire(request).await?;
+        if lease.is_repeat() {
+            return used("is in progress");
+        }
+        Ok(lease)
+    }
+
+    pub(super) async fn fill(&self, lease: Lease, workspace: &Workspace) -> Result<Job> {
+        let record = lease.record();
+        let run_id = record.identity.run.unwrap_or_default();
+        let fill = async {
+            // A killed run's changes are saved under its own id before this one adds to them.
+            if let Some(killed) = record.changes_inside.filter(|earlier| *earlier != run_id)
+                && let Err(error) = self.changes.bring_out(&lease, &killed).await
+            {
+                tracing::warn!(run = killed, %error, "its changes come out with this run's");
+            }
+            self.changes.copy_in(&lease, workspace, &run_id).await
+        };
+        let filled = fill.await;
+        let job = Job { runner: self.clone(), lease, run_id };
+        if let Err(error) = filled {
+            let _ = job.release().await;
+            return Err(error);
+        }
+        Ok(job)
+    }
+
+    /// A run's change set. If the run was killed, or its changes could not be brought out, this
+    /// fetches them from its sandbox first.
+    ///
+    /// # Errors
+    ///
+    /// [`NotFound`](ErrorKind::NotFound) if there is no such run, and
+    /// [`Sandbox`](ErrorKind::Sandbox) if it is still in progress or its sandbox is gone.
+    pub async fn changes(&self, run_id: &str) -> Result<ChangeSet> {
+        if !self.changes.contains(run_id) {
+            let records = self.leases.list(Query::All).await?;
+            let holds_them = |inside: &Option<String>| inside.as_deref() == Some(run_id);
+            if let Some(record) = records.iter().find(|record| holds_them(&record.changes_inside)) {
+                let lease = self.leases.resume(&record.id, Access::default()).await?;
+                let job = Job { runner: self.clone(), lease, run_id: run_id.to_owned() };
+                return Ok(job.bring_out().await?.changes);
+            }
+        }
+        let (store, run_id) = (self.changes.clone(), run_id.to_owned());
+        blocking(move || store.load(&run_id)).await
+    }
+
+    /// Sweeps the leases, and removes what was kept on the host for those that are gone. Saved
+    /// change sets stay.
+    ///
+    /// # Errors
+    ///
+    /// If the lease store or the change store cannot be read.
+    pub async fn sweep(&self) -> Result<Sweep> {
+        let sweep = self.leases.sweep().await?;
+        let on_record = async || {
+            let records = self.leases.list(Query::All).await?;
+            Ok::<_, Error>(records.into_iter().map(|record| record.id).collect())
+        };
+        self.changes.tidy(on_record).await?;
+        Ok(sweep)
+    }
+}
+
+impl Job {
+    /// The lease, to run commands in.
+    pub fn lease(&self) -> &Lease {
+        &self.lease
+    }
+
+    /// The id under which its changes will be saved.
+    pub fn run_id(&self) -> &str {
+        &self.run_id
+    }
+
+    /// Saves the changes and releases the lease. Background processes are ended first, unless
+    /// the provider can park them. If this is cancelled, the sandbox is kept.
+    ///
+    /// # Errors
+    ///
+    /// If the changes could not be brought out. The sandbox is kept, and the message says how to
+    /// fetch them.
+    pub async fn finish(self) -> Result<Finished> {
+        match self.lease.capabilities().parking {
+            Survived::Processes => self.bring_out().await,
+            _ => self.abort().await,
+        }
+    }
+
+    /// As [`finish`](Self::finish), but always ends every process first.
+    ///
+    /// # Errors
+    ///
+    /// As [`finish`](Self::finish).
+    pub async fn abort(self) -> Result<Finished> {
+        match self.lease.restart().await {
+            Ok(()) => self.bring_out().await,
+            Err(error) => Err(self.give_up(error.into()).await),
+        }
+    }
+
+    async fn bring_out(self) -> Result<Finished> {
+        match self.runner.changes.bring_out(&self.lease, &self.run_id).await {
+            Ok(changes) => {
+                let was_stopped = self.lease.record().stopped;
+                Ok(Finished { changes, was_stopped, released: self.release().await })
+            }
+            Err(error) => Err(self.give_up(error).await),
+        }
+    }
+
+    async fn give_up(self, error: Error) -> Error {
+        let (run, sandbox) = (self.run_id.clone(), self.lease.sandbox().name.clone());
+        let remedy = match self.release().await {
+            Ok(Fate::Destroyed) => format!("sandbox {sandbox} is gone"),
+            _ => format!(
+                "sandbox {sandbox} is kept: fetch them with `sandlease diff {}` or `Runner::changes`",
+                run.escape_debug()
+            ),
+        };
+        let message = format!("the changes were not brought out ({error}); {remedy}");
+        Error::new(ErrorKind::Sandbox, message).with_source(error)
+    }
+
+    async fn release(self) -> sandlease_sandbox_core::Result<Fate> {
+        let id = self.lease.id().to_owned();
+        let fate = self.lease.release().await?;
+        if fate == Fate::Destroyed
+            && let Err(error) = self.runner.changes.forget(&id).await
+        {
+            tracing::warn!(%error, "left for the next sweep");
+        }
+        Ok(fate)
+    }
+}

@@ -1,0 +1,218 @@
+//! One agent run: acquire, copy in, run Claude Code, bring the changes out, release.
+
+mod agent;
+mod events;
+mod job;
+mod launch;
+mod model_api;
+mod task;
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use futures::Stream;
+use sandlease_sandbox_core::{Fate, Lease, Leases, Origin, SandboxName};
+use sandlease_stream_json::{FailureKind, Outcome};
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+
+use self::agent::Stop;
+pub use self::events::RunEvent;
+pub use self::job::{Finished, Job};
+pub use self::model_api::{Credential, ModelApi};
+pub use self::task::{Permissions, Task, Trust};
+use crate::error::{Error, ErrorKind, Result};
+use crate::{ChangeSet, ChangeStore};
+
+/// The lease's note that names the conversation to resume.
+const CONVERSATION: &str = "claude.conversation";
+
+/// Runs Claude Code in the sandboxes of any provider. Clones are cheap.
+#[derive(Clone, Debug)]
+pub struct Runner {
+    leases: Leases,
+    changes: ChangeStore,
+}
+
+impl Runner {
+    /// A runner that takes its sandboxes from `leases` and saves change sets in `changes`.
+    pub fn new(leases: Leases, changes: ChangeStore) -> Self {
+        Self { leases, changes }
+    }
+
+    /// Where its sandboxes come from.
+    pub fn leases(&self) -> &Leases {
+        &self.leases
+    }
+
+    /// Where its change sets are saved.
+    pub fn change_store(&self) -> &ChangeStore {
+        &self.changes
+    }
+
+    /// Starts a run on the current Tokio runtime. It goes on whether or not its events are read.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the task is not valid. Nothing was made.
+    pub fn start(&self, mut task: Task) -> Result<Run> {
+        task.check()?;
+        let id = job::run_id(&mut task.lease)?;
+        task.api.grant(&mut task.lease.access, self.leases.provider().capabilities())?;
+        let (events, receiver) = events::channel();
+        let (cancel, cancelled) = watch::channel(false);
+        let work = tokio::spawn(self.clone().run(task, events, cancelled));
+        Ok(Run { id, events: receiver, canceller: Canceller(cancel), work: Some(work) })
+    }
+
+    async fn run(
+        self,
+        task: Task,
+        mut events: events::Sender,
+        mut cancelled: watch::Receiver<bool>,
+    ) -> Result<Report> {
+        // Only a wait for a key is cut short: a start in progress is finished and then undone.
+        let acquire = self.acquire(task.lease.clone());
+        let lease = tokio::select! {
+            lease = acquire => lease?,
+            _ = cancelled.wait_for(|cancelled| *cancelled), if !task.lease.wait.is_zero() => {
+                return Err(Error::new(ErrorKind::Cancelled, "cancelled before it had a sandbox"));
+            }
+        };
+        let (sandbox, origin) = (lease.sandbox().name.clone(), lease.origin());
+        let lease_id = lease.id().to_owned();
+        events.send(RunEvent::Acquired { sandbox: sandbox.clone(), origin });
+        let job = self.fill(lease, &task.workspace).await?;
+
+        let conversed = converse(job.lease(), &task, &mut events, &mut cancelled).await;
+        let ended_cleanly = conversed.as_ref().is_ok_and(|(_, stop)| *stop == Stop::Exited);
+        let run_id = job.run_id().to_owned();
+        let finished = if ended_cleanly { job.finish().await } else { job.abort().await };
+        let (mut outcome, stop) = conversed?;
+        let Finished { changes, released, was_stopped } = match finished {
+            Ok(finished) => finished,
+            Err(error) => return Err(error.with_outcome(outcome)),
+        };
+        if stop == Stop::Lost && was_stopped && !outcome.is_success() {
+            outcome = outcome.into_failure(FailureKind::Interrupted, "the sandbox was stopped");
+        }
+        Ok(Report { run_id, lease_id, sandbox, origin, outcome, changes, released })
+    }
+}
+
+/// Runs the agent, in the lease's earlier conversation if that is still there.
+async fn converse(
+    lease: &Lease,
+    task: &Task,
+    events: &mut events::Sender,
+    cancelled: &mut watch::Receiver<bool>,
+) -> Result<(Outcome, Stop)> {
+    let deadline = tokio::time::Instant::now() + task.timeout;
+    let earlier = lease.note(CONVERSATION).filter(|id| !id.is_empty());
+    let mut ended =
+        agent::run(lease, task, earlier.as_deref(), deadline, events, cancelled).await?;
+    if earlier.is_some() && ended.0.error_kind == Some(FailureKind::SessionNotFound) {
+        events.send(RunEvent::ConversationLost);
+        ended = agent::run(lease, task, None, deadline, events, cancelled).await?;
+    }
+    if ended.0.error_kind == Some(FailureKind::PromptTooLong) {
+        // Resuming it could only fail the same way.
+        let _ = lease.set_note(CONVERSATION, "").await;
+    }
+    Ok(ended)
+}
+
+/// A run in progress, and a [`Stream`] of its events.
+///
+/// Dropping it cancels the run. The changes are still saved and the lease is still released, as
+/// long as the runtime lives.
+#[derive(Debug)]
+#[must_use = "dropping a run cancels it"]
+pub struct Run {
+    id: String,
+    events: events::Receiver,
+    canceller: Canceller,
+    work: Option<JoinHandle<Result<Report>>>,
+}
+
+impl Run {
+    /// The caller's run id, or the one made up for it.
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// The next event, or `None` once the run has ended. Cancelling loses nothing.
+    pub async fn event(&mut self) -> Option<RunEvent> {
+        std::future::poll_fn(|context| self.events.poll(context)).await
+    }
+
+    /// Interrupts the agent, so that it reports its cost, and kills it if it does not end.
+    pub fn cancel(&self) {
+        self.canceller.cancel();
+    }
+
+    /// A way to cancel from elsewhere.
+    pub fn canceller(&self) -> Canceller {
+        self.canceller.clone()
+    }
+
+    /// Discards unread events and waits for the end. Dropping the future cancels the run.
+    ///
+    /// An agent that failed is no error: see [`Report::outcome`].
+    ///
+    /// # Errors
+    ///
+    /// If there was no sandbox, or the workspace could not be copied in, or the changes could not
+    /// be brought out. In the last case the sandbox is kept, and [`Error::outcome`] has the cost.
+    pub async fn finish(mut self) -> Result<Report> {
+        self.events.close();
+        let broke = || Error::new(ErrorKind::Cancelled, "the run's task ended early");
+        self.work.take().ok_or_else(broke)?.await.map_err(|error| broke().with_source(error))?
+    }
+}
+
+impl Stream for Run {
+    type Item = RunEvent;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<RunEvent>> {
+        self.events.poll(context)
+    }
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        self.cancel();
+    }
+}
+
+/// Cancels one [`Run`].
+#[derive(Clone, Debug)]
+pub struct Canceller(watch::Sender<bool>);
+
+impl Canceller {
+    /// As [`Run::cancel`]. It does nothing once the agent has ended.
+    pub fn cancel(&self) {
+        self.0.send_replace(true);
+    }
+}
+
+/// How a run went.
+#[derive(Debug)]
+#[must_use = "the agent may have failed: check the outcome"]
+#[non_exhaustive]
+pub struct Report {
+    /// The id under which its changes are saved.
+    pub run_id: String,
+    /// The lease it ran in.
+    pub lease_id: String,
+    /// The sandbox it ran in.
+    pub sandbox: SandboxName,
+    /// Whether that sandbox was reused.
+    pub origin: Origin,
+    /// Whether the agent succeeded, and what this run cost.
+    pub outcome: Outcome,
+    /// What the agent changed, also if it failed.
+    pub changes: ChangeSet,
+    /// What became of the sandbox. After an error it is on record for the next sweep.
+    pub released: sandlease_sandbox_core::Result<Fate>,
+}

@@ -1,0 +1,258 @@
+//! What a run is asked to do.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use sandlease_sandbox_core::{Command, LeaseRequest};
+use serde_json::Value;
+
+use super::ModelApi;
+use crate::Workspace;
+use crate::error::{Error, ErrorKind, Result};
+
+const MAX_PROMPT_BYTES: usize = 16 << 20;
+const MAX_SETTING_BYTES: usize = 1 << 20;
+const MAX_SCHEMA_BYTES: usize = 100 << 10;
+const MAX_TIMEOUT: Duration = Duration::from_secs(30 * 24 * 3600);
+
+/// The tools that act only inside the sandbox.
+const LOCAL_TOOLS: [&str; 8] =
+    ["Read", "Edit", "Write", "NotebookEdit", "Glob", "Grep", "Bash", "Task"];
+
+/// As variables, these would put a key in reach of the agent's shell, or send ours elsewhere.
+const MODEL_VARIABLES: [&str; 4] =
+    ["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_BASE_URL", "CLAUDE_CODE_OAUTH_TOKEN"];
+
+/// Whether a repository may configure Claude Code. Its `CLAUDE.md` is read either way.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Trust {
+    /// Its settings, hooks and MCP servers are ignored.
+    #[default]
+    Untrusted,
+    /// They take effect, inside the sandbox.
+    Trusted,
+}
+
+/// How Claude Code's permission requests are answered.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Permissions {
+    /// The task's tools and MCP servers are allowed, and everything else is denied.
+    #[default]
+    ByName,
+    /// Claude Code gets `--dangerously-skip-permissions`, and all its tools unless some are named.
+    Bypass,
+}
+
+/// A prompt, and how to run it. `Debug` shows neither the prompt nor any secret.
+#[derive(Clone)]
+pub struct Task {
+    pub(super) prompt: String,
+    pub(super) api: ModelApi,
+    pub(super) workspace: Workspace,
+    pub(super) lease: LeaseRequest,
+    pub(super) timeout: Duration,
+    pub(super) model: Option<String>,
+    pub(super) max_turns: Option<u32>,
+    pub(super) max_budget_usd: Option<f64>,
+    pub(super) env: BTreeMap<String, String>,
+    pub(super) system_prompt: String,
+    pub(super) mcp_servers: BTreeMap<String, Value>,
+    pub(super) tools: Option<Vec<String>>,
+    pub(super) json_schema: Option<Value>,
+    pub(super) trust: Trust,
+    pub(super) permissions: Permissions,
+}
+
+impl Task {
+    /// A task in an empty workspace and a fresh sandbox, with ten minutes to finish. The prompt,
+    /// of up to 16 MiB, reaches the model as text: no `/command` or `@path` in it is acted on.
+    pub fn new(prompt: impl Into<String>, api: ModelApi) -> Self {
+        Self {
+            prompt: prompt.into(),
+            api,
+            workspace: Workspace::empty(),
+            lease: LeaseRequest::default(),
+            timeout: Duration::from_secs(600),
+            model: None,
+            max_turns: None,
+            max_budget_usd: None,
+            env: BTreeMap::new(),
+            system_prompt: String::new(),
+            mcp_servers: BTreeMap::new(),
+            tools: None,
+            json_schema: None,
+            trust: Trust::default(),
+            permissions: Permissions::default(),
+        }
+    }
+
+    /// Sets the files that the agent gets a copy of.
+    #[must_use]
+    pub fn with_workspace(self, workspace: Workspace) -> Self {
+        Self { workspace, ..self }
+    }
+
+    /// Sets the sandbox to ask for: its spec, whom it works for, and whether it is reused.
+    #[must_use]
+    pub fn with_lease(self, lease: LeaseRequest) -> Self {
+        Self { lease, ..self }
+    }
+
+    /// Interrupts the agent after this long, of up to 30 days.
+    #[must_use]
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Sets the model, in place of Claude Code's default.
+    #[must_use]
+    pub fn with_model(self, model: impl Into<String>) -> Self {
+        Self { model: Some(model.into()), ..self }
+    }
+
+    /// Fails the run after this many turns.
+    #[must_use]
+    pub fn with_max_turns(self, turns: u32) -> Self {
+        Self { max_turns: Some(turns), ..self }
+    }
+
+    /// Fails the run once it has spent this much. It can overshoot by one model call.
+    #[must_use]
+    pub fn with_max_budget_usd(self, usd: f64) -> Self {
+        Self { max_budget_usd: Some(usd), ..self }
+    }
+
+    /// Sets a variable for Claude Code and its shell. The agent can read it.
+    #[must_use]
+    pub fn with_env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.env.insert(name.into(), value.into());
+        self
+    }
+
+    /// Adds to Claude Code's system prompt, up to 1 MiB in all.
+    #[must_use]
+    pub fn with_system_prompt(mut self, text: impl AsRef<str>) -> Self {
+        self.system_prompt.extend([text.as_ref(), "\n\n"]);
+        self
+    }
+
+    /// Adds an MCP server, as an entry of `mcpServers` in `.mcp.json`, and allows its tools. A
+    /// server with a `command` runs inside the sandbox.
+    #[must_use]
+    pub fn with_mcp_server(mut self, name: impl Into<String>, config: Value) -> Self {
+        self.mcp_servers.insert(name.into(), config);
+        self
+    }
+
+    /// Gives the agent these built-in tools, in place of those that read, edit, write, search,
+    /// run a shell and start subagents.
+    #[must_use]
+    pub fn with_tools(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { tools: Some(names.into_iter().map(Into::into).collect()), ..self }
+    }
+
+    /// Asks for an answer that fits this JSON schema, of up to 100 KiB. The run fails without one.
+    #[must_use]
+    pub fn with_json_schema(self, schema: Value) -> Self {
+        Self { json_schema: Some(schema), ..self }
+    }
+
+    /// Sets whether the repository may configure Claude Code.
+    #[must_use]
+    pub fn with_trust(self, trust: Trust) -> Self {
+        Self { trust, ..self }
+    }
+
+    /// Sets how permission requests are answered.
+    #[must_use]
+    pub fn with_permissions(self, permissions: Permissions) -> Self {
+        Self { permissions, ..self }
+    }
+
+    /// The sandbox that it asks for.
+    pub fn lease(&self) -> &LeaseRequest {
+        &self.lease
+    }
+
+    pub(super) fn tool_names(&self) -> Vec<&str> {
+        let named = self.tools.as_ref().map(|names| names.iter().map(String::as_str).collect());
+        named.unwrap_or_else(|| LOCAL_TOOLS.to_vec())
+    }
+
+    pub(super) fn allows(&self, tool: &str) -> bool {
+        let is_of = |server: &String| tool.starts_with(&format!("mcp__{server}__"));
+        match tool {
+            _ if self.permissions == Permissions::Bypass && self.tools.is_none() => true,
+            // The one tool has both names.
+            "Agent" | "Task" => {
+                self.tool_names().iter().any(|name| ["Agent", "Task"].contains(name))
+            }
+            "StructuredOutput" => self.json_schema.is_some(),
+            _ if tool.starts_with("mcp__") && self.trust == Trust::Trusted => true,
+            _ => self.mcp_servers.keys().any(is_of) || self.tool_names().contains(&tool),
+        }
+    }
+
+    pub(super) fn mcp_config(&self) -> String {
+        serde_json::json!({ "mcpServers": self.mcp_servers }).to_string()
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let invalid = |message: &str| Err(Error::new(ErrorKind::InvalidInput, message));
+        let is_name = |name: &&String| {
+            name.starts_with(|first: char| first.is_ascii_alphanumeric())
+                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
+        };
+        let mut names = self.tools.iter().flatten().chain(self.mcp_servers.keys());
+        if self.prompt.trim().is_empty() {
+            invalid("the prompt is empty; say what the agent should do")
+        } else if self.prompt.len() > MAX_PROMPT_BYTES {
+            invalid("the prompt is over 16 MiB; put large input in the workspace")
+        } else if self.timeout.is_zero() || self.timeout > MAX_TIMEOUT {
+            invalid("the timeout must be above zero and at most 30 days")
+        } else if self.max_turns == Some(0) {
+            invalid("the most turns must be 1 or more")
+        } else if self.max_budget_usd.is_some_and(|usd| !usd.is_finite() || usd <= 0.0) {
+            invalid("the budget must be a number of dollars above zero")
+        } else if self.model.as_ref().is_some_and(|model| !(1..=1024).contains(&model.trim().len()))
+        {
+            invalid("the model's name is empty or over 1 KiB")
+        } else if self.system_prompt.len() > MAX_SETTING_BYTES || self.system_prompt.contains('\0')
+        {
+            invalid("the system prompt is over 1 MiB or holds a NUL byte")
+        } else if self.mcp_config().len() > MAX_SETTING_BYTES {
+            invalid("the MCP servers' settings are over 1 MiB")
+        } else if self
+            .json_schema
+            .as_ref()
+            .is_some_and(|it| it.to_string().len() > MAX_SCHEMA_BYTES)
+        {
+            invalid("the JSON schema is over 100 KiB")
+        } else if let Some(name) = names.find(|name| !is_name(name)) {
+            invalid(&format!(
+                "{name:?} cannot name a tool or a server; use letters, digits, _ and -"
+            ))
+        } else if let Some(name) = MODEL_VARIABLES.iter().find(|name| self.env.contains_key(**name))
+        {
+            invalid(&format!(
+                "{name} must not be in the agent's environment; give it as `ModelApi`"
+            ))
+        } else {
+            let command = Command::new("claude").args(&self.model).envs(&self.env);
+            command.check().or_else(|error| invalid(&error.to_string()))
+        }
+    }
+}
+
+impl fmt::Debug for Task {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Task")
+            .field("workspace", &self.workspace)
+            .field("lease", &self.lease)
+            .field("timeout", &self.timeout)
+            .field("model", &self.model)
+            .field("env", &self.env.keys())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,194 @@
+//! Turns settings into a provider, a runner and a task.
+
+use std::{path::Path, sync::Arc, time::SystemTime};
+
+use secrecy::ExposeSecret;
+
+use super::{Config, Provider, prompt};
+use crate::{
+    Error, Result,
+    naming::{NameRule, Namer},
+    runner::{ChangeStore, Credential, ModelApi, Runner, Task},
+    sandbox::{
+        self, Access, Command, LeaseRequest, Leases, Reuse, SandboxProvider, Spec, SqliteStore,
+        random_id,
+    },
+};
+
+const RUN_ID_LENGTH: usize = 12;
+
+impl Config {
+    /// A runner on the configured provider, with its state in the state folder.
+    ///
+    /// # Errors
+    /// If a setting is wrong or unsupported, or the state folder cannot be used.
+    pub fn runner(&self) -> Result<Runner> {
+        let state = self.state()?;
+        let store = SqliteStore::open(state)?;
+        let mut leases = Leases::builder(self.sandbox_provider(state)?, Arc::new(store));
+        if let Some(owner) = &self.owner {
+            leases = leases.with_owner(owner);
+        }
+        if let Some(prefix) = &self.name_prefix {
+            leases = leases.with_name_prefix(prefix);
+        }
+        Ok(Runner::new(leases.build()?, self.change_store()?))
+    }
+
+    /// Checks all that can be checked without a run, a sandbox or the state folder.
+    ///
+    /// # Errors
+    /// The first setting that is wrong or unsupported.
+    pub fn check(&self) -> Result<()> {
+        if self.provider != Provider::Local {
+            return Err(unsupported_provider(self.provider));
+        }
+        if !self.allow_hosts.is_empty() {
+            return Err(Error::unsupported(
+                "allowed hosts are unsupported: in this version a sandbox reaches only the model",
+            ));
+        }
+        if let Some(prefix) = &self.name_prefix {
+            Namer::new("", NameRule::LOCAL).with_prefix(prefix).map_err(sandbox::Error::from)?;
+        }
+        self.credential.as_ref().map_or(Ok(()), |_| self.model_api().map(drop))
+    }
+
+    /// The saved change sets. Reading and applying them needs no provider.
+    ///
+    /// # Errors
+    /// If there is no state folder.
+    pub fn change_store(&self) -> Result<ChangeStore> {
+        let state = self.state()?;
+        let store = ChangeStore::new(state.join("changes")).with_excluded(state);
+        Ok(self.secret_files.iter().fold(store, ChangeStore::with_excluded))
+    }
+
+    /// What sandboxes are made of.
+    pub fn spec(&self) -> Spec {
+        Spec::default()
+    }
+
+    /// The sandbox to ask for.
+    ///
+    /// # Errors
+    /// If the reuse strategy lacks its id.
+    pub fn lease_request(&self) -> Result<LeaseRequest> {
+        let lacks = match self.reuse {
+            Reuse::PerAgent if self.identity.agent.is_none() => Some("agent"),
+            Reuse::PerIssue if self.identity.issue.is_none() => Some("issue"),
+            _ => None,
+        };
+        if let Some(id) = lacks {
+            return Err(Error::config(format!(
+                "reuse per {id} needs an {id} id; give it with --{id}"
+            )));
+        }
+        let access = self.allow_hosts.iter().cloned().fold(Access::default(), Access::with_host);
+        let request = LeaseRequest::default().with_access(access).with_reuse(self.reuse.clone());
+        Ok(request.with_spec(self.spec()).with_identity(self.identity.clone()))
+    }
+
+    /// A command with the configured variables and time limit.
+    pub fn command(&self, program: impl Into<std::ffi::OsString>) -> Command {
+        let env = self.env.iter().map(|(name, value)| (name, value.expose_secret()));
+        Command::new(program).envs(env).timeout(self.command_timeout)
+    }
+
+    /// The model API with its credential.
+    ///
+    /// # Errors
+    /// If there is no credential, or it has expired, or it or the base URL is malformed.
+    pub fn model_api(&self) -> Result<ModelApi> {
+        let credential = self.credential.clone().ok_or_else(|| {
+            Error::config(
+                "there is no model credential; set ANTHROPIC_API_KEY, or CLAUDE_CODE_OAUTH_TOKEN \
+                 to what `claude setup-token` prints",
+            )
+        })?;
+        if matches!(credential, Credential::OAuthToken(_))
+            && self.token_expires_at.is_some_and(|end| end <= SystemTime::now())
+        {
+            return Err(Error::config(
+                "the token in claudeCredentials has expired; log in again and copy the new file, \
+                 or use `claude setup-token`",
+            ));
+        }
+        let api = match &self.base_url {
+            Some(url) => ModelApi::at(url, credential),
+            None => ModelApi::new(credential),
+        };
+        api.map_err(|error| Error::config(error.to_string()))
+    }
+
+    /// A task with these settings, in an empty workspace.
+    ///
+    /// With a blank `prompt`, the prompt is the template, or a standard one if there is an agent
+    /// id. Otherwise the template, if any, is added to the system prompt.
+    ///
+    /// # Errors
+    /// As [`lease_request`](Self::lease_request) and [`model_api`](Self::model_api), and on the
+    /// local provider as [`find_claude`](Self::find_claude).
+    pub fn task(&self, prompt: impl Into<String>) -> Result<Task> {
+        let mut lease = self.lease_request()?;
+        if lease.identity.run.is_none() {
+            lease.identity.run = Some(random_id()?.chars().take(RUN_ID_LENGTH).collect());
+        }
+        let mut template =
+            self.prompt_template.as_ref().map(|it| prompt::fill(it, &lease.identity));
+        let mut prompt = prompt.into();
+        if prompt.trim().is_empty() {
+            let standard = || prompt::fill(prompt::DEFAULT_TEMPLATE, &lease.identity);
+            prompt =
+                template.take().or(self.identity.agent.as_ref().map(|_| standard())).ok_or_else(
+                    || Error::config("there is no prompt; give one, or set promptTemplate"),
+                )?;
+        }
+        let mut task = Task::new(prompt, self.model_api()?)
+            .with_lease(lease)
+            .with_timeout(self.timeout)
+            .with_permissions(self.permissions);
+        if self.provider == Provider::Local {
+            self.find_claude()?;
+        }
+        task = template.into_iter().fold(task, Task::with_system_prompt);
+        task = self.model.iter().fold(task, Task::with_model);
+        task = self.max_turns.into_iter().fold(task, Task::with_max_turns);
+        Ok(self
+            .env
+            .iter()
+            .fold(task, |task, (name, value)| task.with_env(name, value.expose_secret())))
+    }
+
+    fn state(&self) -> Result<&Path> {
+        let missing = || Error::config("there is no state folder; set SANDLEASE_STATE_DIR or HOME");
+        self.state_dir.as_deref().ok_or_else(missing)
+    }
+
+    #[cfg_attr(not(feature = "local"), expect(unused_variables))]
+    fn sandbox_provider(&self, state: &Path) -> Result<Arc<dyn SandboxProvider>> {
+        match self.provider {
+            #[cfg(feature = "local")]
+            Provider::Local => Ok(Arc::new(self.local_provider(state)?)),
+            other => Err(unsupported_provider(other)),
+        }
+    }
+
+    #[cfg(feature = "local")]
+    fn local_provider(&self, state: &Path) -> Result<crate::local::LocalProvider> {
+        use crate::local::{LocalBuilder, LocalProvider};
+        let mut builder = LocalProvider::builder(state.join("sandboxes")).with_hidden(state);
+        builder = self.host.home.iter().fold(builder, LocalBuilder::with_hidden);
+        let on_path = self.host.path.iter().map(|folder| folder.join("bwrap"));
+        builder = on_path.filter(|it| it.is_file()).take(1).fold(builder, LocalBuilder::with_bwrap);
+        // Only a task needs Claude Code, and `task` says what is wrong if there is none.
+        if let Ok(claude) = self.find_claude() {
+            builder = builder.with_program("claude", claude);
+        }
+        Ok(builder.build()?)
+    }
+}
+
+fn unsupported_provider(provider: Provider) -> Error {
+    Error::unsupported(format!("the {provider} provider is unsupported in this build"))
+}

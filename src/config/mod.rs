@@ -1,0 +1,210 @@
+//! Settings from the environment, a file and the caller, and what they make.
+
+mod build;
+mod claude;
+mod file;
+mod json;
+mod prompt;
+
+use std::{
+    collections::BTreeMap,
+    env,
+    ffi::OsString,
+    fmt,
+    path::PathBuf,
+    str::FromStr,
+    time::{Duration, SystemTime},
+};
+
+use crate::{
+    Error,
+    runner::{Credential, Permissions},
+    sandbox::{Command, HostRule, Identity, Reuse, SecretString},
+};
+
+/// Everything that decides how a run is made.
+///
+/// Start from [`from_env`](Self::from_env), lay a [file](Self::with_file) over it, then set
+/// fields. `Debug` shows no secret.
+///
+/// ```
+/// use sandlease::Config;
+///
+/// let config = Config::default().with_json(r#"{"model": "sonnet", "timeoutSec": 90}"#)?;
+/// assert_eq!(config.timeout.as_secs(), 90);
+///
+/// let error = Config::default().with_json(r#"{"modle": "sonnet"}"#).unwrap_err();
+/// assert_eq!(error.to_string(), r#"unknown key "modle"; did you mean "model"?"#);
+/// # Ok::<(), sandlease::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// Where sandboxes are made.
+    pub provider: Provider,
+    /// Where leases, change sets and local sandboxes are kept.
+    pub state_dir: Option<PathBuf>,
+    /// The owner label, in place of the store's own id.
+    pub owner: Option<String>,
+    /// What sandbox names start with, in place of `pc`.
+    pub name_prefix: Option<String>,
+    /// Whom the sandbox works for.
+    pub identity: Identity,
+    /// Whether it is reused, and by whom.
+    pub reuse: Reuse,
+    /// The hosts it may reach.
+    pub allow_hosts: Vec<HostRule>,
+    /// Variables for the agent and for commands. The agent can read them.
+    pub env: BTreeMap<String, SecretString>,
+    /// How long an agent may run.
+    pub timeout: Duration,
+    /// How long one command may run.
+    pub command_timeout: Duration,
+    /// The model, in place of Claude Code's default.
+    pub model: Option<String>,
+    /// The most turns in one run.
+    pub max_turns: Option<u32>,
+    /// How permission requests are answered.
+    pub permissions: Permissions,
+    /// The prompt of a run that is given none; otherwise an addition to the system prompt.
+    pub prompt_template: Option<String>,
+    /// What pays for the model.
+    pub credential: Option<Credential>,
+    /// The model API's base URL, in place of Anthropic's.
+    pub base_url: Option<String>,
+    /// Claude Code's executable for the local provider, in place of the one that is found.
+    pub claude: Option<PathBuf>,
+    /// When an OAuth token from `claudeCredentials` stops working.
+    token_expires_at: Option<SystemTime>,
+    /// Files of ours that hold a secret, and so are never copied into a sandbox.
+    secret_files: Vec<PathBuf>,
+    host: Host,
+}
+
+/// Where to look for programs on this machine.
+#[derive(Clone, Debug, Default)]
+struct Host {
+    home: Option<PathBuf>,
+    path: Vec<PathBuf>,
+    npm_prefix: Option<PathBuf>,
+}
+
+impl Default for Config {
+    /// The defaults, with no state folder and no credential. It reads nothing.
+    fn default() -> Self {
+        Self {
+            provider: Provider::Local,
+            state_dir: None,
+            owner: None,
+            name_prefix: None,
+            identity: Identity::default(),
+            reuse: Reuse::PerRun,
+            allow_hosts: Vec::new(),
+            env: BTreeMap::new(),
+            timeout: Duration::from_secs(600),
+            command_timeout: Command::DEFAULT_TIMEOUT,
+            model: None,
+            max_turns: None,
+            permissions: Permissions::ByName,
+            prompt_template: None,
+            credential: None,
+            base_url: None,
+            claude: None,
+            token_expires_at: None,
+            secret_files: Vec::new(),
+            host: Host::default(),
+        }
+    }
+}
+
+impl Config {
+    /// The defaults, with the credential, the base URL, the state folder and the places to look
+    /// for Claude Code taken from this process's environment. An empty variable counts as unset.
+    pub fn from_env() -> Self {
+        Self::from_variables(|name| env::var_os(name))
+    }
+
+    fn from_variables(get: impl Fn(&str) -> Option<OsString>) -> Self {
+        let get = |name| get(name).filter(|value| !value.is_empty());
+        let text = |name| get(name).map(|value| value.to_string_lossy().into_owned());
+        let absolute = |name| get(name).map(PathBuf::from).filter(|path| path.is_absolute());
+        let home = absolute("HOME");
+        let state_home =
+            absolute("XDG_STATE_HOME").or_else(|| Some(home.as_ref()?.join(".local/state")));
+        let key = text("ANTHROPIC_API_KEY").map(|key| Credential::ApiKey(key.into()));
+        let token = text("CLAUDE_CODE_OAUTH_TOKEN").map(|it| Credential::OAuthToken(it.into()));
+        // A relative entry would find programs in whichever repository we stand in.
+        let path = get("PATH").unwrap_or_default();
+        let path = env::split_paths(&path).filter(|folder| folder.is_absolute()).collect();
+        Self {
+            state_dir: get("SANDLEASE_STATE_DIR")
+                .map(PathBuf::from)
+                .or_else(|| Some(state_home?.join("sandlease"))),
+            credential: key.or(token),
+            base_url: text("ANTHROPIC_BASE_URL"),
+            host: Host { home, path, npm_prefix: absolute("NPM_CONFIG_PREFIX") },
+            ..Self::default()
+        }
+    }
+}
+
+/// A kind of sandbox provider.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub enum Provider {
+    /// Bubblewrap on this machine.
+    Local,
+    /// OpenShell sandboxes, through a ShoreGuard server.
+    ShoreGuard,
+    /// Virtual machines rented from boxd.
+    Boxd,
+}
+
+impl fmt::Display for Provider {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Local => "local",
+            Self::ShoreGuard => "shoreguard",
+            Self::Boxd => "boxd",
+        })
+    }
+}
+
+impl FromStr for Provider {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        let all = [Self::Local, Self::ShoreGuard, Self::Boxd];
+        let found = all.into_iter().find(|it| it.to_string().eq_ignore_ascii_case(name.trim()));
+        found.ok_or_else(|| Error::config("the provider is one of local, shoreguard and boxd"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn config(variables: &[(&str, &str)]) -> Config {
+        Config::from_variables(|name| {
+            variables.iter().find(|it| it.0 == name).map(|it| it.1.into())
+        })
+    }
+
+    #[test]
+    fn the_state_folder_follows_xdg() {
+        let state = |variables| config(variables).state_dir.map(PathBuf::into_os_string);
+        assert_eq!(state(&[]), None);
+        let home = [("HOME", "/h"), ("XDG_STATE_HOME", "relative"), ("SANDLEASE_STATE_DIR", "")];
+        assert_eq!(state(&home).unwrap(), "/h/.local/state/sandlease");
+        assert_eq!(state(&[("HOME", "/h"), ("XDG_STATE_HOME", "/x")]).unwrap(), "/x/sandlease");
+        assert_eq!(state(&[("HOME", "/h"), ("SANDLEASE_STATE_DIR", "s")]).unwrap(), "s");
+    }
+
+    #[test]
+    fn a_key_beats_a_token_and_neither_shows() {
+        let both =
+            config(&[("ANTHROPIC_API_KEY", "hunter2"), ("CLAUDE_CODE_OAUTH_TOKEN", "hunter3")]);
+        assert!(matches!(both.credential, Some(Credential::ApiKey(_))));
+        assert!(!format!("{both:?}").contains("hunter"));
+    }
+}

@@ -1,0 +1,40 @@
+//! Prompt templates.
+
+use crate::sandbox::Identity;
+
+pub(super) const DEFAULT_TEMPLATE: &str = "You are {{agentName}} (agent {{agentId}}), in run \
+    {{runId}}. Go on with your assigned work in this workspace, and end with a summary of what you \
+    did and what is left.";
+
+/// Fills in one pass, so that a value which looks like a placeholder stays as it is.
+pub(super) fn fill(template: &str, identity: &Identity) -> String {
+    let mut pieces = template.split("{{");
+    let mut filled = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        let (name, rest) = piece.split_once("}}").unwrap_or_default();
+        let value = match name.trim() {
+            "agentId" => identity.agent.as_deref(),
+            "agentName" => identity.agent_name.as_deref().or(identity.agent.as_deref()),
+            "runId" => identity.run.as_deref(),
+            _ => {
+                filled.extend(["{{", piece]);
+                continue;
+            }
+        };
+        filled.extend([value.unwrap_or_default(), rest]);
+    }
+    filled
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn values_and_unknown_placeholders_stay_text() {
+        let identity =
+            Identity::default().with_agent("a").with_agent_name("{{runId}}").with_run("r");
+        let filled = fill("{{agentName}}/{{ agentId }}/{{other}}/{{runId}}/{{", &identity);
+        assert_eq!(filled, "{{runId}}/a/{{other}}/r/{{");
+    }
+}

@@ -1,0 +1,47 @@
+//! Run Claude Code unattended in a leased sandbox, and trust the outcome.
+//!
+//! ```no_run
+//! use sandlease::{Config, runner::Workspace};
+//!
+//! #[tokio::main]
+//! async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//!     let config = Config::from_env();
+//!     let task = config.task("Mend the failing test")?.with_workspace(Workspace::folder(".")?);
+//!     let report = config.runner()?.start(task)?.finish().await?;
+//!
+//!     println!("{:?}, for ${:?}", report.outcome.status, report.outcome.cost_usd);
+//!     report.changes.write_diff(std::io::stdout())?;
+//!     Ok(())
+//! }
+//! ```
+//!
+//! Each module is a crate of its own, which you can depend on alone.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | always | [`naming`], [`stream_json`], [`sandbox`] |
+//! | `runner` | Agent runs and change sets |
+//! | `local` (default) | The bubblewrap provider and its gate |
+//! | `config` (default) | `Config`, and leases in SQLite |
+//! | `testing` | A scripted stand-in for the model API |
+
+#[cfg(feature = "config")]
+mod config;
+#[cfg(feature = "config")]
+mod error;
+#[cfg(feature = "testing")]
+pub mod testing;
+
+#[cfg(feature = "config")]
+pub use config::{Config, Provider};
+#[cfg(feature = "config")]
+pub use error::{Error, ErrorKind, Result};
+#[cfg(feature = "local")]
+pub use sandlease_gate as gate;
+pub use sandlease_naming as naming;
+#[cfg(feature = "runner")]
+pub use sandlease_runner as runner;
+pub use sandlease_sandbox_core as sandbox;
+#[cfg(feature = "local")]
+pub use sandlease_sandbox_local as local;
+pub use sandlease_stream_json as stream_json;

@@ -1,0 +1,145 @@
+//! A scripted stand-in for the model API, so that a test can drive the real Claude Code with no
+//! account and no cost.
+//!
+//! ```
+//! use sandlease::{Config, runner::Credential, testing::{Reply, ScriptedModel}};
+//!
+//! let model = ScriptedModel::start([Reply::bash("echo hi > greeting"), Reply::text("Done.")])?;
+//!
+//! let mut config = Config::default();
+//! config.base_url = Some(model.url());
+//! config.credential = Some(Credential::ApiKey("dummy".into()));
+//! // Run a task with this configuration, then look at what the model was sent.
+//! assert!(model.requests().is_empty());
+//! # Ok::<(), std::io::Error>(())
+//! ```
+
+mod reply;
+mod request;
+
+use std::{
+    convert::Infallible,
+    io,
+    net::{Ipv4Addr, SocketAddr},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::{Request, Response, body::Incoming, server::conn::http1, service::service_fn};
+use hyper_util::rt::TokioIo;
+pub use reply::Reply;
+pub use request::ModelRequest;
+use tokio::{net::TcpListener, sync::oneshot};
+
+const MAX_BODY_BYTES: usize = 64 << 20;
+
+/// A Messages API on loopback that answers from a script. It runs on a thread of its own, until
+/// it is dropped.
+#[derive(Debug)]
+pub struct ScriptedModel {
+    address: SocketAddr,
+    requests: Arc<Mutex<Vec<ModelRequest>>>,
+    _stop: oneshot::Sender<()>,
+}
+
+type Script = Box<dyn FnMut(&ModelRequest) -> Reply + Send>;
+
+struct Server {
+    script: Mutex<Script>,
+    requests: Arc<Mutex<Vec<ModelRequest>>>,
+}
+
+impl ScriptedModel {
+    /// Gives each reply once, in order, and the last one to every request after that.
+    ///
+    /// # Errors
+    /// If no loopback port or thread could be had.
+    pub fn start(replies: impl IntoIterator<Item = Reply>) -> io::Result<Self> {
+        let mut replies = replies.into_iter().collect::<Vec<_>>().into_iter();
+        let mut last = Reply::text("The script is empty.");
+        Self::start_with(move |_| {
+            last = replies.next().unwrap_or_else(|| last.clone());
+            last.clone()
+        })
+    }
+
+    /// Asks `script` for the reply to each request.
+    ///
+    /// # Errors
+    /// If no loopback port or thread could be had.
+    pub fn start_with(
+        script: impl FnMut(&ModelRequest) -> Reply + Send + 'static,
+    ) -> io::Result<Self> {
+        let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+        listener.set_nonblocking(true)?;
+        let address = listener.local_addr()?;
+        let requests = Arc::<Mutex<Vec<_>>>::default();
+        let server =
+            Arc::new(Server { script: Mutex::new(Box::new(script)), requests: requests.clone() });
+        let (stop, stopped) = oneshot::channel();
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+        std::thread::Builder::new().name("scripted-model".to_owned()).spawn(move || {
+            runtime.block_on(async {
+                tokio::select! {
+                    _ = server.accept(listener) => {}
+                    _ = stopped => {}
+                }
+            });
+        })?;
+        Ok(Self { address, requests, _stop: stop })
+    }
+
+    /// The base URL, for `ANTHROPIC_BASE_URL`.
+    pub fn url(&self) -> String {
+        format!("http://{}", self.address)
+    }
+
+    /// Every request so far, oldest first.
+    pub fn requests(&self) -> Vec<ModelRequest> {
+        lock(&self.requests).clone()
+    }
+}
+
+impl Server {
+    async fn accept(self: Arc<Self>, listener: std::net::TcpListener) -> io::Result<()> {
+        let listener = TcpListener::from_std(listener)?;
+        loop {
+            let (stream, _) = listener.accept().await?;
+            let server = self.clone();
+            let service = service_fn(move |request| server.clone().answer(request));
+            tokio::spawn(http1::Builder::new().serve_connection(TokioIo::new(stream), service));
+        }
+    }
+
+    async fn answer(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+    ) -> Result<Response<Full<Bytes>>, Infallible> {
+        let (head, body) = request.into_parts();
+        let body = Limited::new(body, MAX_BODY_BYTES).collect().await.map(|body| body.to_bytes());
+        let body = body.ok().and_then(|body| serde_json::from_slice(&body).ok());
+        let is_messages = head.method == "POST" && head.uri.path().ends_with("/v1/messages");
+        let request = ModelRequest::new(head, body.unwrap_or_default());
+        let reply = if !is_messages {
+            Reply::error(404, "not_found_error", "the scripted model has only POST /v1/messages")
+        } else if request.header("x-api-key").or(request.header("authorization")).is_none() {
+            Reply::error(401, "authentication_error", "the request has no credential")
+        } else {
+            lock(&self.script)(&request)
+        };
+        let number = {
+            let mut requests = lock(&self.requests);
+            requests.push(request.clone());
+            requests.len()
+        };
+        match reply.respond(&request, number) {
+            Some(response) => Ok(response),
+            None => std::future::pending().await,
+        }
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
