@@ -131,7 +131,8 @@ async fn a_provider_with_no_routes_gets_the_key_through_a_pipe() {
     let outcome = runner.start(task).unwrap().finish().await.unwrap().outcome;
 
     assert_eq!(outcome.error_kind, Some(FailureKind::Auth));
-    let requests = model.requests();
+    let mut requests = model.requests();
+    requests.retain(|request| request.body().is_object());
     assert!(requests.len() < 7, "the 401 was tried {} times", requests.len() - 1);
     assert_eq!(requests[1].header("x-api-key"), Some("dummy-key"));
     let seen = requests[1].tool_results().remove(0);

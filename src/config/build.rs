@@ -131,12 +131,15 @@ impl Config {
     /// local provider as [`find_claude`](Self::find_claude).
     pub fn task(&self, prompt: impl Into<String>) -> Result<Task> {
         let mut lease = self.lease_request()?;
-        if lease.identity.run.is_none() {
+        let mut prompt = prompt.into();
+        // Only a template needs the id this early. Without one, the task can be started again.
+        if lease.identity.run.is_none()
+            && (self.prompt_template.is_some() || prompt.trim().is_empty())
+        {
             lease.identity.run = Some(random_id()?.chars().take(RUN_ID_LENGTH).collect());
         }
         let mut template =
             self.prompt_template.as_ref().map(|it| prompt::fill(it, &lease.identity));
-        let mut prompt = prompt.into();
         if prompt.trim().is_empty() {
             let standard = || prompt::fill(prompt::DEFAULT_TEMPLATE, &lease.identity);
             prompt =

@@ -5,7 +5,8 @@ use serde_json::json;
 
 use crate::fixture::*;
 
-const INIT: &str = r#"echo '{"type":"system","subtype":"init","session_id":"s"}'"#;
+const INIT: &str =
+    r#"echo '{"type":"system","subtype":"init","session_id":"s","claude_code_version":"2.1.280"}'"#;
 
 fn result(text: &str, cost: f64) -> String {
     let line = json!({"type": "result", "subtype": "success", "is_error": false, "result": text, "total_cost_usd": cost});
@@ -69,4 +70,25 @@ fn a_reader_that_does_not_read_holds_nothing_up() {
     // Its stderr is unread and full by now, and yet the run ends.
     wait_until("the change set", || machine.call(&["diff", "--json"]).stdout.contains("slow"));
     assert_eq!(wait(child).json()["lines"], 20_002);
+}
+
+#[test]
+fn a_version_that_reports_only_running_totals_is_not_billed_twice() {
+    let machine = Machine::new();
+    let usage = r#"{"m":{"inputTokens":%d,"outputTokens":0,"costUSD":%d}}"#;
+    let line = format!(
+        r#"{{"type":"result","subtype":"success","is_error":false,"total_cost_usd":%d,"modelUsage":{usage}}}\n"#
+    );
+    let script = format!(
+        "{INIT}; echo >> ~/runs; n=$(wc -l < ~/runs); [ $n = 3 ] && kill -KILL $$; printf '{line}' $n $n $n"
+    );
+    let claude = machine.script("bin/claude", &script);
+    let model = ScriptedModel::start([]).unwrap();
+    let spent = |_| {
+        let finished = finish(&mut machine.agent_of(&claude, &model, &["--reuse", "k", "Go"]));
+        let report: serde_json::Value = serde_json::from_str(&finished.stdout).unwrap();
+        (report["cost_usd"].as_f64(), report["tokens"]["input"].as_u64())
+    };
+    let (one, unknown) = ((Some(1.0), Some(1)), (None, None));
+    assert_eq!([(); 5].map(spent), [one, one, unknown, unknown, one]);
 }

@@ -10,7 +10,7 @@ use sandlease_stream_json::{Block, Decoder, Event, FailureKind, Fold, Input, Lin
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep_until};
 
-use super::{CONVERSATION, RunEvent, Task, events, launch};
+use super::{Conversation, RunEvent, Task, events, launch};
 use crate::error::Result;
 
 /// How long an interrupted agent gets to report its cost, and a finished one to exit.
@@ -34,7 +34,7 @@ pub(super) enum Stop {
 pub(super) async fn run(
     lease: &Lease,
     task: &Task,
-    resume: Option<&str>,
+    mut conversation: Conversation<'_>,
     deadline: Instant,
     events: &mut events::Sender,
     cancelled: &mut watch::Receiver<bool>,
@@ -42,7 +42,7 @@ pub(super) async fn run(
     if *cancelled.borrow() {
         return Ok((Reason::Cancelled.fail(Outcome::empty(), task), Stop::Exited));
     }
-    let (command, opening) = launch::command(task, lease.capabilities(), resume);
+    let (command, opening) = launch::command(task, lease.capabilities(), conversation.resumed());
     let time_left = deadline.saturating_duration_since(Instant::now());
     let execution = lease.exec(command.timeout(time_left + BACKSTOP)).await?;
     let Execution { stdin, stdout, stderr, process } = execution;
@@ -58,7 +58,6 @@ pub(super) async fn run(
     let stderr = tokio::spawn(stderr.tail(STDERR_BYTES));
     let mut lines = Decoder::new().decode_stream(stdout);
     let mut agent = Agent::new(task, process.clone(), answers);
-    let mut noted = resume.map(str::to_owned);
     let mut exit = pin!(process.wait());
     let (mut ending, mut is_reading) = (None, true);
 
@@ -68,11 +67,7 @@ pub(super) async fn run(
             line = futures::StreamExt::next(&mut lines), if is_reading => {
                 let Some(line) = line else { is_reading = false; continue };
                 agent.observe(&line);
-                // Noted at once, so that even a killed run's conversation is resumed.
-                if let Some(id) = conversation(&line).filter(|id| noted.as_ref() != Some(id)) {
-                    let _ = lease.set_note(CONVERSATION, &id).await;
-                    noted = Some(id);
-                }
+                conversation.observe(&line).await;
                 events.send(RunEvent::Line(line));
             }
             ended = &mut exit, if ending.is_none() => ending = Some(ended),
@@ -87,14 +82,10 @@ pub(super) async fn run(
         }
     }
     let stderr = stderr.await.unwrap_or_default();
-    Ok(agent.finish(ending.unwrap_or(Ending::Lost), &String::from_utf8_lossy(&stderr)))
-}
-
-fn conversation(line: &Line) -> Option<String> {
-    let Event::Init(init) = line.event() else { return None };
-    let id = init.session_id()?.decode().into_owned();
-    let is_plain = id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
-    (is_plain && id.len() <= MAX_NAME_BYTES).then_some(id)
+    let ending = ending.unwrap_or(Ending::Lost);
+    let (mut outcome, stop) = agent.finish(ending, &String::from_utf8_lossy(&stderr));
+    conversation.close(&mut outcome, matches!(ending, Ending::Exited(_))).await;
+    Ok((outcome, stop))
 }
 
 /// Why we interrupted the agent.

@@ -1,6 +1,7 @@
 //! One agent run: acquire, copy in, run Claude Code, bring the changes out, release.
 
 mod agent;
+mod conversation;
 mod events;
 mod job;
 mod launch;
@@ -17,15 +18,13 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use self::agent::Stop;
+use self::conversation::Conversation;
 pub use self::events::RunEvent;
 pub use self::job::{Finished, Job};
 pub use self::model_api::{Credential, ModelApi};
 pub use self::task::{Permissions, Task, Trust};
 use crate::error::{Error, ErrorKind, Result};
 use crate::{ChangeSet, ChangeStore};
-
-/// The lease's note that names the conversation to resume.
-const CONVERSATION: &str = "claude.conversation";
 
 /// Runs Claude Code in the sandboxes of any provider. Clones are cheap.
 #[derive(Clone, Debug)]
@@ -108,16 +107,13 @@ async fn converse(
     cancelled: &mut watch::Receiver<bool>,
 ) -> Result<(Outcome, Stop)> {
     let deadline = tokio::time::Instant::now() + task.timeout;
-    let earlier = lease.note(CONVERSATION).filter(|id| !id.is_empty());
-    let mut ended =
-        agent::run(lease, task, earlier.as_deref(), deadline, events, cancelled).await?;
-    if earlier.is_some() && ended.0.error_kind == Some(FailureKind::SessionNotFound) {
+    let earlier = Conversation::of(lease).await;
+    let is_resumed = earlier.resumed().is_some();
+    let ended = agent::run(lease, task, earlier, deadline, events, cancelled).await?;
+    if is_resumed && ended.0.error_kind == Some(FailureKind::SessionNotFound) {
         events.send(RunEvent::ConversationLost);
-        ended = agent::run(lease, task, None, deadline, events, cancelled).await?;
-    }
-    if ended.0.error_kind == Some(FailureKind::PromptTooLong) {
-        // Resuming it could only fail the same way.
-        let _ = lease.set_note(CONVERSATION, "").await;
+        return agent::run(lease, task, Conversation::fresh(lease), deadline, events, cancelled)
+            .await;
     }
     Ok(ended)
 }
