@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 
-use sandlease::sandbox::{Command, Ending, Execution, Input, Lease, Origin, Output};
+use sandlease::sandbox::{Command, Ending, Execution, Input, Lease, Origin, Output, random_id};
 use tokio::{runtime::Handle, sync::watch, task::spawn_blocking};
 
 use crate::{
@@ -21,14 +21,16 @@ pub(crate) async fn exec(args: Exec, global: &Global) -> Outcome {
     let mut words = args.command.into_iter();
     let command = config.command(words.next().unwrap_or_default()).args(words);
     command.check()?;
-    let request = args.sandbox.complete(config.lease_request()?);
+    let mut request = args.sandbox.complete(config.lease_request()?);
+    // With an id, a sandbox that is stopped can be taken up again.
+    request.identity.run.get_or_insert(random_id()?);
     let workspace = args.sandbox.workspace()?;
     let runner = config.runner()?;
 
     // A wait for a key has nothing to wind down, so a signal may simply end it.
     let early = if args.sandbox.wait.is_none() { Some(signals::count(3)?) } else { None };
     if workspace.root().is_none() {
-        let lease = runner.leases().acquire(request).await?;
+        let lease = runner.acquire(request).await?;
         let exit_code = pass_through(&lease, command, early).await;
         lease.release().await?;
         return exit_code;

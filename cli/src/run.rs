@@ -6,7 +6,7 @@ use std::{
 };
 
 use sandlease::{
-    runner::{ApplyOptions, Report, RunEvent, Trust},
+    runner::{ApplyOptions, Report, RunEvent, SkipReason, Trust},
     sandbox::{Fate, Origin},
     stream_json::Outcome as AgentOutcome,
 };
@@ -137,6 +137,12 @@ fn conclude(args: &Run, global: &Global, report: &Report, json: &mut Value) -> O
         Err(error) => note(format_args!("warning: {error}; run `sandlease gc` to try again")),
     }
     if args.apply && outcome.is_success() {
+        if changes.skipped().iter().any(|skipped| skipped.reason() == SkipReason::Commits) {
+            changes::suggest(changes);
+            let message =
+                "nothing was applied, because some of the agent's commits did not come back";
+            return Err(Failure { exit_code: FAILED, kind: "held", message: message.to_owned() });
+        }
         let applied = changes.apply(ApplyOptions::new().include_held(args.include_held));
         note(changes::describe_applied(&applied.inspect_err(|_| changes::suggest(changes))?));
         json["applied"] = json!(true);

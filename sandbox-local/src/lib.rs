@@ -46,6 +46,7 @@ pub use unsupported::LocalProvider;
 #[must_use]
 pub struct LocalBuilder {
     folder: PathBuf,
+    location: Option<String>,
     bwrap: Option<PathBuf>,
     programs: Vec<(String, PathBuf)>,
     hidden: Vec<PathBuf>,
@@ -56,6 +57,7 @@ impl LocalProvider {
     pub fn builder(folder: impl Into<PathBuf>) -> LocalBuilder {
         LocalBuilder {
             folder: folder.into(),
+            location: None,
             bwrap: None,
             programs: Vec::new(),
             hidden: Vec::new(),
@@ -64,6 +66,13 @@ impl LocalProvider {
 }
 
 impl LocalBuilder {
+    /// Names the folder in lease records, in place of its path. Use it if the folder and the lease
+    /// store always move together, so that a move strands no lease.
+    pub fn with_location(mut self, name: impl Into<String>) -> Self {
+        self.location = Some(name.into());
+        self
+    }
+
     /// Uses this `bwrap`, in place of the one in `/usr/bin` or `/usr/local/bin`.
     pub fn with_bwrap(mut self, path: impl Into<PathBuf>) -> Self {
         self.bwrap = Some(path.into());

@@ -15,8 +15,6 @@ use crate::{
     },
 };
 
-const RUN_ID_LENGTH: usize = 12;
-
 impl Config {
     /// A runner on the configured provider, with its state in the state folder.
     ///
@@ -136,7 +134,7 @@ impl Config {
         if lease.identity.run.is_none()
             && (self.prompt_template.is_some() || prompt.trim().is_empty())
         {
-            lease.identity.run = Some(random_id()?.chars().take(RUN_ID_LENGTH).collect());
+            lease.identity.run = Some(random_id()?);
         }
         let mut template =
             self.prompt_template.as_ref().map(|it| prompt::fill(it, &lease.identity));
@@ -180,7 +178,8 @@ impl Config {
     #[cfg(feature = "local")]
     fn local_provider(&self, state: &Path) -> Result<crate::local::LocalProvider> {
         use crate::local::{LocalBuilder, LocalProvider};
-        let mut builder = LocalProvider::builder(state.join("sandboxes")).with_hidden(state);
+        let mut builder =
+            LocalProvider::builder(state.join("sandboxes")).with_hidden(state).with_location("");
         builder = self.host.home.iter().fold(builder, LocalBuilder::with_hidden);
         let on_path = self.host.path.iter().map(|folder| folder.join("bwrap"));
         builder = on_path.filter(|it| it.is_file()).take(1).fold(builder, LocalBuilder::with_bwrap);

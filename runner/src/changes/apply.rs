@@ -109,7 +109,8 @@ fn apply_in(set: &ChangeSet, options: &ApplyOptions, target: &Path) -> Result<Ap
     let _ = lock.lock();
 
     refuse_forbidden(set, &root)?;
-    let pending = plan(&tree, &set.record.changes)?;
+    let changes = with_undoing(set, &tree)?;
+    let pending = plan(&tree, &changes)?;
     let history = set.record.history.as_ref();
     let history = history.filter(|_| options.target.is_none() || root.join(".git").exists());
     let import = history.map(|history| Import::plan(&root, set.run_id(), history)).transpose()?;
@@ -129,15 +130,33 @@ fn apply_in(set: &ChangeSet, options: &ApplyOptions, target: &Path) -> Result<Ap
     } else {
         let swap = Swap::stage(&tree, &pending, &set.blobs)?;
         // Staging takes time, in which someone may have saved a file.
-        plan(&tree, &set.record.changes)?;
+        plan(&tree, &changes)?;
         swap.commit(create_branch)?;
     }
     Ok(Applied {
         target: root,
-        already_applied: set.record.changes.len() - pending.len(),
+        already_applied: changes.len() - pending.len(),
         changes: pending.into_iter().map(Change::of).collect(),
         branch,
     })
+}
+
+/// The set's changes, and those that take back what the tree has from an earlier set.
+fn with_undoing(set: &ChangeSet, tree: &Tree) -> Result<Vec<ChangeRecord>> {
+    let mut changes = set.record.changes.clone();
+    for undone in &set.record.undone {
+        let current = match tree.look(&undone.path).at("read", &undone.path)? {
+            Found::Entry(entry) => Some(entry),
+            Found::Special => continue,
+            // If something is in the way, the plan tells whether this set removes it.
+            _ => None,
+        };
+        if current != undone.new && undone.earlier.contains(&current) {
+            changes.push(ChangeRecord { old: current, ..undone.clone() });
+        }
+    }
+    changes.sort_by(|a, b| a.path.cmp(&b.path));
+    Ok(changes)
 }
 
 /// `bring_out` stores no such change, but the target may be another folder, and the record is a
@@ -150,7 +169,7 @@ fn refuse_forbidden(set: &ChangeSet, root: &Path) -> Result<()> {
             if !guard::link_stays_inside(path, &target.0));
         escapes || excluded.iter().any(|folder| is_within(path, &folder.0))
     };
-    let paths = set.record.changes.iter().filter(forbidden);
+    let paths = set.record.changes.iter().chain(&set.record.undone).filter(forbidden);
     let paths: Vec<_> = paths.map(|change| change.path.as_path().to_owned()).collect();
     if paths.is_empty() {
         return Ok(());
@@ -217,7 +236,7 @@ fn plan<'a>(tree: &Tree, changes: &'a [ChangeRecord]) -> Result<Vec<&'a ChangeRe
     }
     Err(Error::naming(
         ErrorKind::Conflict,
-        "nothing was applied, because these changed here since the agent got them",
+        "nothing was applied, because these changed here since the agent got them, or hold files that it never saw",
         conflicts,
         "set your versions aside and apply again, or merge the diff by hand",
     ))

@@ -73,6 +73,10 @@ pub(crate) struct SetRecord {
     pub(crate) run_id: String,
     pub(crate) workspace: Option<Raw>,
     pub(crate) changes: Vec<ChangeRecord>,
+    /// Paths that an earlier set of the lease changed and the agent has put back: `old` and `new`
+    /// are the same. They matter only where that set was applied.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) undone: Vec<ChangeRecord>,
     pub(crate) skipped: Vec<SkipRecord>,
     pub(crate) history: Option<HistoryRecord>,
 }

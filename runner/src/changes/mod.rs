@@ -84,7 +84,7 @@ impl ChangeSet {
 
     /// Whether there is nothing to apply. There may still be [`skipped`](Self::skipped) paths.
     pub fn is_empty(&self) -> bool {
-        self.changes.is_empty() && self.commits.is_empty()
+        self.changes.is_empty() && self.commits.is_empty() && self.record.undone.is_empty()
     }
 
     /// Writes the changes as a unified diff, which `git apply` accepts if all files are text.

@@ -289,7 +289,8 @@ impl ChangeStore {
     /// Makes the contents in `draft` and their record the run's change set, in one rename.
     pub(crate) fn save(&self, draft: &Path, record: SetRecord) -> Result<ChangeSet> {
         // The sandbox is destroyed next, so its work must be on the disk first.
-        let is_empty = record.changes.is_empty() && record.history.is_none();
+        let is_empty =
+            record.changes.is_empty() && record.undone.is_empty() && record.history.is_none();
         let flush = if is_empty && record.skipped.is_empty() { Flush::No } else { Flush::ToDisk };
         let sync = |path: &Path| match flush {
             Flush::ToDisk => format::sync(path).on("write", path),

@@ -9,8 +9,6 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::workspace::blocking;
 use crate::{ChangeSet, Workspace};
 
-const RUN_ID_LENGTH: usize = 12;
-
 /// A lease with a workspace copied in, for running commands of your own.
 ///
 /// If it is dropped, or the process dies, the sandbox is kept and [`Runner::changes`] fetches its
@@ -37,7 +35,7 @@ pub struct Finished {
 
 pub(super) fn run_id(request: &mut LeaseRequest) -> Result<String> {
     if request.identity.run.is_none() {
-        request.identity.run = Some(random_id()?.chars().take(RUN_ID_LENGTH).collect());
+        request.identity.run = Some(random_id()?);
     }
     Ok(request.identity.run.clone().unwrap_or_default())
 }
@@ -56,7 +54,13 @@ impl Runner {
         self.fill(lease, workspace).await
     }
 
-    pub(super) async fn acquire(&self, request: LeaseRequest) -> Result<Lease> {
+    /// Acquires a lease and copies nothing in. If a killed run's changes are still inside, they
+    /// are first saved under that run's id, so that nothing done from now on mixes with them.
+    ///
+    /// # Errors
+    ///
+    /// As [`begin`](Self::begin).
+    pub async fn acquire(&self, request: LeaseRequest) -> Result<Lease> {
         let run = request.identity.run.clone().unwrap_or_default();
         let used = |how| {
             let message = format!("run {run:?} {how}; give this run another id");
@@ -69,22 +73,17 @@ impl Runner {
         if lease.is_repeat() {
             return used("is in progress");
         }
+        if let Some(killed) = lease.record().changes_inside.filter(|earlier| *earlier != run)
+            && let Err(error) = self.changes.bring_out(&lease, &killed).await
+        {
+            tracing::warn!(run = killed, %error, "its changes stay in the sandbox");
+        }
         Ok(lease)
     }
 
     pub(super) async fn fill(&self, lease: Lease, workspace: &Workspace) -> Result<Job> {
-        let record = lease.record();
-        let run_id = record.identity.run.unwrap_or_default();
-        let fill = async {
-            // A killed run's changes are saved under its own id before this one adds to them.
-            if let Some(killed) = record.changes_inside.filter(|earlier| *earlier != run_id)
-                && let Err(error) = self.changes.bring_out(&lease, &killed).await
-            {
-                tracing::warn!(run = killed, %error, "its changes come out with this run's");
-            }
-            self.changes.copy_in(&lease, workspace, &run_id).await
-        };
-        let filled = fill.await;
+        let run_id = lease.record().identity.run.unwrap_or_default();
+        let filled = self.changes.copy_in(&lease, workspace, &run_id).await;
         let job = Job { runner: self.clone(), lease, run_id };
         if let Err(error) = filled {
             let _ = job.release().await;
@@ -122,12 +121,15 @@ impl Runner {
     /// If the lease store or the change store cannot be read.
     pub async fn sweep(&self) -> Result<Sweep> {
         let sweep = self.leases.sweep().await?;
+        self.tidy().await.map(|()| sweep)
+    }
+
+    async fn tidy(&self) -> Result<()> {
         let on_record = async || {
             let records = self.leases.list(Query::All).await?;
             Ok::<_, Error>(records.into_iter().map(|record| record.id).collect())
         };
-        self.changes.tidy(on_record).await?;
-        Ok(sweep)
+        self.changes.tidy(on_record).await.map(drop)
     }
 }
 
@@ -192,11 +194,14 @@ impl Job {
     }
 
     async fn release(self) -> sandlease_sandbox_core::Result<Fate> {
-        let id = self.lease.id().to_owned();
+        let (id, is_sweeping) = (self.lease.id().to_owned(), self.lease.is_sweeping());
         let fate = self.lease.release().await?;
-        if fate == Fate::Destroyed
-            && let Err(error) = self.runner.changes.forget(&id).await
-        {
+        let tidied = match fate {
+            _ if is_sweeping => self.runner.tidy().await,
+            Fate::Destroyed => self.runner.changes.forget(&id).await,
+            _ => Ok(()),
+        };
+        if let Err(error) = tidied {
             tracing::warn!(%error, "left for the next sweep");
         }
         Ok(fate)

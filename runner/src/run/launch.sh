@@ -5,16 +5,17 @@ IFS= read -r -d '' credential && IFS= read -r -d '' system && IFS= read -r -d ''
 
 # An untrusted repository's settings are off, and with them its CLAUDE.md, so it is passed here.
 instructions() {
-    local file line
+    local file folder line
     for file in CLAUDE.md .claude/CLAUDE.md; do
         [[ -f $file ]] || continue
+        folder=$(dirname "$file")
         cat -- "$file" && echo
         # A line such as "@AGENTS.md" brings in another file of the repository.
         while read -r line || [[ $line ]]; do
             line=${line#$'\xef\xbb\xbf'}
             line=${line%$'\r'}
-            if [[ $line == @[!/~]* && -f $(dirname "$file")/${line#@} ]]; then
-                cat -- "$(dirname "$file")/${line#@}" && echo
+            if [[ $line == @[!/~]* && -f $folder/${line#@} ]]; then
+                cat -- "$folder/${line#@}" && echo
             fi
         done < "$file"
     done

@@ -50,22 +50,25 @@ pub(crate) async fn bring_out(
     let lease_folder = store.lease_folder(lease.id());
     let (set, baseline) = blocking(move || {
         let changes = found.changes(&mut baseline);
+        let undone = found.undone(&baseline, &changes);
+        let all = || changes.iter().chain(&undone);
         let given = Blobs::of(&lease_folder);
-        for content in changes.iter().filter_map(|change| change.old.as_ref()?.content()) {
+        for content in all().filter_map(|change| change.old.as_ref()?.content()) {
             // The old side serves only the diff, so its loss must not cost the agent's work.
             if given.contains(content) {
                 blobs.adopt(&given, content).on("write in", blobs.folder())?;
             }
         }
         let bundle = scan.repository.as_ref().and_then(|inside| inside.bundle.as_ref());
-        let sides = changes.iter().flat_map(|change| change.old.iter().chain(&change.new));
+        let sides = all().flat_map(|change| change.old.iter().chain(&change.new));
         blobs.retain(sides.filter_map(Entry::content).chain(bundle));
 
         let saved = Blobs::of(&own_store.run_folder(&run_id));
         let places = Places { draft: &blobs, saved: &saved, scratch: scratch.path() };
         let history = found.history(&baseline, scan.repository.as_ref(), &places);
         let workspace = baseline.root.clone();
-        let record = SetRecord { run_id, workspace, changes, skipped: found.skipped, history };
+        let record =
+            SetRecord { run_id, workspace, changes, undone, skipped: found.skipped, history };
         let set = own_store.save(&draft, record)?;
         drop(scratch);
         // It is empty if the workspace was.
@@ -170,6 +173,28 @@ impl Differences {
             changes.push(ChangeRecord { path, old, new, earlier });
         }
         changes
+    }
+
+    /// The paths that were brought out changed before, and are as they were given again.
+    fn undone(&self, baseline: &Baseline, changes: &[ChangeRecord]) -> Vec<ChangeRecord> {
+        let skipped: BTreeSet<_> = self.skipped.iter().map(|it| it.path.0.as_slice()).collect();
+        let is_back = |path: &TreePath| {
+            let bytes = path.as_bytes();
+            changes.binary_search_by(|change| change.path.cmp(path)).is_err()
+                && !baseline.unsettled.contains(path)
+                && !parents(bytes).chain([bytes]).any(|part| skipped.contains(part))
+        };
+        let back = baseline.brought_out.iter().filter(|(path, _)| is_back(path));
+        let undo = |(path, earlier): (&TreePath, &Vec<_>)| {
+            let given = baseline.files.get(path).cloned();
+            ChangeRecord {
+                path: path.clone(),
+                old: given.clone(),
+                new: given,
+                earlier: earlier.clone(),
+            }
+        };
+        back.map(undo).collect()
     }
 
     /// The agent's commits. Those that cannot come back are skipped, so the files still do.

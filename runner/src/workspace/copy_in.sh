@@ -1,3 +1,4 @@
+# shellcheck shell=sh
 # Brings the workspace up to the host's.
 #   $1     plain, or what to do with the repository: new or keep
 #   $2     its object format

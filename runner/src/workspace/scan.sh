@@ -1,3 +1,4 @@
+# shellcheck shell=sh
 # Describes the workspace in NUL-ended fields. An empty field ends each list.
 #   $1     plain, refs (also describe the repository) or commits (also send new commits)
 #   $2     the length of the first part of stdin

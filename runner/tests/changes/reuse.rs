@@ -115,3 +115,14 @@ async fn a_copy_that_broke_off_is_never_taken_for_work() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_later_set_takes_back_what_the_agent_undid() {
+    let f = Fixture::new(REPO);
+    let one = f.run("one", "echo bad >a.txt; rm -r b.txt src; : >src; : >scratch").await;
+    let two = f.run("two", "rm src scratch; git checkout -q .; : >good").await;
+    assert_eq!(listed(&two), ["added good"]);
+    apply(&one).unwrap();
+    apply(&two).unwrap();
+    assert_eq!(f.host("git status --short"), "?? good\n");
+}

@@ -143,6 +143,10 @@ impl Folder {
             turn.lock()?;
             let mut claimed = None;
             if self.stop_writer()?.is_none() {
+                // An agent that locked itself out must not lock out the fetching of its work.
+                for part in ["workspace", "home"] {
+                    fs::set_permissions(self.path.join(part), Permissions::from_mode(0o755))?;
+                }
                 // A new FIFO each time, so that a stop aimed at the last run cannot hit this one.
                 let path = self.path.join(STOP);
                 let _ = fs::remove_file(&path);

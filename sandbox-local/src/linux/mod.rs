@@ -45,7 +45,8 @@ impl LocalProvider {
         let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(&builder.folder);
         let root = made.and_then(|()| builder.folder.canonicalize());
         let root = root.map_err(|error| storage_error(&builder.folder, error))?;
-        let place = Place::new("local", root.to_string_lossy());
+        let location = builder.location.clone().unwrap_or_else(|| root.to_string_lossy().into());
+        let place = Place::new("local", location);
         let mut capabilities = Capabilities::new(place, NameRule::LOCAL);
         capabilities.confines = true;
         capabilities.routes = true;
