@@ -35,6 +35,7 @@ pub mod conformance;
 mod error;
 mod exec;
 mod ext;
+pub mod faults;
 mod host;
 mod id;
 mod lease;

@@ -222,3 +222,19 @@ async fn a_hundred_commands_run_at_once() {
         assert_eq!(captured.into_stdout().unwrap(), index.to_string().as_bytes());
     }
 }
+
+#[tokio::test]
+async fn a_hundred_leases_are_held_at_once() {
+    let (folder, leases) = leases_with(|builder| builder);
+    let mut held = Vec::new();
+    for index in 0..100 {
+        let lease = leases.acquire(LeaseRequest::default()).await.unwrap();
+        lease.upload("/tmp/mine", index.to_string()).await.unwrap();
+        held.push(lease);
+    }
+    for (index, lease) in held.into_iter().enumerate() {
+        assert_eq!(sh(&lease, "cat /tmp/mine").await, index.to_string());
+        lease.release().await.unwrap();
+    }
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+}

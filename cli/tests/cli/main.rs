@@ -6,6 +6,7 @@ mod agent;
 mod changes;
 mod exec;
 mod fixture;
+mod leases;
 mod secrets;
 mod settings;
 mod traps;

@@ -7,7 +7,7 @@ use std::{
 use tokio::time::Instant;
 
 use super::{
-    Engine, Lease, LeaseRecord, LeaseRequest, LeaseState, Leases, Origin, Replacement,
+    Engine, Fate, Lease, LeaseRecord, LeaseRequest, LeaseState, Leases, Origin, Replacement,
     handle::{Handle, Ready},
     no_such_lease,
     settle::Processes,
@@ -185,10 +185,25 @@ impl Engine {
     }
 
     async fn reuse_or_create(&self, request: &LeaseRequest, key: Option<String>) -> Result<Ready> {
-        let earlier = match (&key, &request.identity.run) {
-            (Some(key), _) => self.store.select(Query::Key(key.clone())).await?,
-            (None, Some(run)) => self.store.select(Query::Run(run.clone())).await?,
-            (None, None) => Vec::new(),
+        let of_run = match &request.identity.run {
+            Some(run) => self.store.select(Query::Run(run.clone())).await?,
+            None => Vec::new(),
+        };
+        let is_live = |record: &&LeaseRecord| {
+            record.place == *self.place() && self.fate(record) != Fate::Destroyed
+        };
+        if let Some(other) = of_run.iter().find(is_live)
+            && !of_run.iter().any(|record| record.key == key)
+        {
+            return Err(Error::invalid(format!(
+                "this run id has lease {} already, under another reuse key; use the same key, or \
+                 another run id",
+                other.id
+            )));
+        }
+        let earlier = match &key {
+            Some(key) => self.store.select(Query::Key(key.clone())).await?,
+            None => of_run,
         };
         let is_candidate = |record: &LeaseRecord| {
             record.place == *self.place()
@@ -254,7 +269,7 @@ impl Engine {
             Some(found) if found.status != Status::Deleting => found,
             _ => return Ok(Revival::Replace(Replacement::Vanished)),
         };
-        let abandoned = record.state == LeaseState::Held;
+        let (abandoned, was_stopped) = (record.state == LeaseState::Held, record.stopped);
         let renewed = self.deadline(self.timing.held, None);
         let hold = move |record: &mut LeaseRecord| {
             take_over(record);
@@ -271,10 +286,11 @@ impl Engine {
             self.provider.renew(&sandbox, &labels, record.expires_at).await?;
             let survived = self.provider.wake(&sandbox).await?;
             let attachment = self.provider.attach(&sandbox, access).await?;
-            let record = match record.stopped {
+            let record = match was_stopped {
                 true => self.update(&record.id, |record| record.stopped = false).await?,
-                false => record.clone(),
+                false => self.get_here(&record.id).await?,
             };
+            still_wanted(&record)?;
             Ok::<_, Error>((record, labels, survived, attachment))
         };
         match wake.await {
@@ -338,10 +354,7 @@ impl Engine {
                 record.enter(LeaseState::Held);
             };
             let record = self.update(&record.id, hold).await?;
-            if record.state != LeaseState::Held {
-                let message = format!("lease {} was removed while it started", record.id);
-                return Err(Error::new(ErrorKind::NotRunning, message));
-            }
+            still_wanted(&record)?;
             Ok(Ready { record, sandbox, origin, attachment, locks: Vec::new() })
         };
         match start.await {
@@ -355,6 +368,15 @@ impl Engine {
             }
         }
     }
+}
+
+/// A stop that came while the sandbox was starting found nothing to end.
+fn still_wanted(record: &LeaseRecord) -> Result<()> {
+    if record.state == LeaseState::Held && !record.stopped {
+        return Ok(());
+    }
+    let message = format!("lease {} was stopped or removed while it started", record.id);
+    Err(Error::new(ErrorKind::NotRunning, message))
 }
 
 fn lease_lock(id: &str) -> String {

@@ -179,6 +179,12 @@ impl Lease {
         self.is_repeat
     }
 
+    /// Whether this acquire was the one to also sweep. Its release waits for that sweep, so
+    /// afterwards is a good time to drop what you keep for leases that are gone.
+    pub fn is_sweeping(&self) -> bool {
+        lock(&self.handle.held.sweep).is_some()
+    }
+
     /// The record as this holder last wrote it.
     pub fn record(&self) -> LeaseRecord {
         lock(&self.handle.held.record).clone()

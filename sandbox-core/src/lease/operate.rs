@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use super::{
-    Engine, Fate, LeaseRecord, LeaseRequest, Leases, Swept, settle::Processes, to_the_end,
+    Engine, Fate, LeaseRecord, LeaseRequest, LeaseState, Leases, Swept, settle::Processes,
+    to_the_end,
 };
 use crate::{Command, Error, ErrorKind, Query, Result, Spec};
 
@@ -38,7 +39,12 @@ impl Leases {
         let (engine, id) = (self.0.clone(), id.to_owned());
         to_the_end(async move {
             engine.get_here(&id).await?;
-            let record = engine.update(&id, |record| record.stopped = true).await?;
+            let stop = |record: &mut LeaseRecord| record.stopped |= record.due_at().is_none();
+            let record = engine.update(&id, stop).await?;
+            if record.state == LeaseState::Creating {
+                // Its holder reads the mark once the sandbox exists, and gives up.
+                return Ok(());
+            }
             let Some(sandbox) = engine.find(&record).await? else {
                 let message = format!("lease {id} has no sandbox now, so nothing runs in it");
                 return Err(Error::new(ErrorKind::NotFound, message));

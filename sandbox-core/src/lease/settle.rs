@@ -82,6 +82,7 @@ impl Engine {
         let set_aside = move |record: &mut LeaseRecord| {
             record.enter(state);
             record.expires_at = expires_at;
+            record.stopped &= state == LeaseState::Kept;
             record.key.take_if(|_| state == LeaseState::Kept);
         };
         let record = self.update(&record.id, set_aside).await?;

@@ -50,6 +50,8 @@ enum Fault {
     Other(#[from] Error),
     #[error("its format is version {0}, and this program knows up to {FORMAT_VERSION}")]
     Newer(i64),
+    #[error("leases.db is empty or gone")]
+    Emptied,
 }
 
 impl SqliteStore {
@@ -105,6 +107,10 @@ fn connect(folder: &Path) -> Result<(Connection, String), Fault> {
     if version > FORMAT_VERSION {
         return Err(Fault::Newer(version));
     }
+    // An emptied file would pass for a new store, whose sweeps would know of no sandbox.
+    if version == 0 && turn.metadata()?.len() > 0 {
+        return Err(Fault::Emptied);
+    }
     connection.execute_batch(
         "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 100",
     )?;
@@ -114,6 +120,9 @@ fn connect(folder: &Path) -> Result<(Connection, String), Fault> {
         transaction.execute("INSERT INTO store VALUES (?1)", [random_id()?])?;
         transaction.pragma_update(None, "user_version", FORMAT_VERSION)?;
         transaction.commit()?;
+        // From here on the main file alone is a store, if not the latest one.
+        connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?;
+        turn.set_len(1)?;
     }
     let id = connection.query_row("SELECT id FROM store", [], |row| row.get(0))?;
     turn.unlock()?;
@@ -128,10 +137,10 @@ fn explain(folder: &Path, fault: Fault) -> Error {
                            aside to start afresh";
     let remedy = match &fault {
         Fault::Newer(_) => "upgrade sandlease",
-        Fault::Record(_) => DAMAGED,
+        Fault::Record(_) | Fault::Emptied => DAMAGED,
         Fault::Sqlite(error) => match error.sqlite_error_code() {
             Some(ErrorCode::DiskFull) => FULL,
-            Some(ErrorCode::SystemIoFailure) => "check that the disk is sound and not full",
+            Some(ErrorCode::SystemIoFailure) => "free some disk space, or check the disk",
             Some(ErrorCode::DatabaseBusy) => "another process has kept it locked; end that one",
             Some(ErrorCode::ReadOnly | ErrorCode::CannotOpen | ErrorCode::PermissionDenied) => {
                 DENIED

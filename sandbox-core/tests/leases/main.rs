@@ -1,0 +1,136 @@
+//! Each promise of leases, one at a time, on the in-memory provider and a paused clock.
+#![cfg(unix)]
+#![allow(clippy::unwrap_used)]
+
+mod cleanup;
+mod reuse;
+#[cfg(feature = "sqlite")]
+mod sqlite;
+
+use std::{
+    sync::{Arc, Mutex},
+    time::{Duration, SystemTime},
+};
+
+use sandlease_sandbox_core::{
+    faults::{Call, Fault, FaultyProvider, Moment},
+    *,
+};
+
+const DAY: Duration = Duration::from_secs(24 * 3600);
+const FAIL: Fault = Fault::Fail(ErrorKind::Unavailable);
+
+#[derive(Clone)]
+struct Bench {
+    provider: Arc<MemoryProvider>,
+    store: Arc<dyn LeaseStore>,
+    faults: Arc<Mutex<Vec<(Call, Moment, Fault)>>>,
+    calls: Arc<Mutex<Vec<Call>>>,
+    start: tokio::time::Instant,
+}
+
+impl Bench {
+    fn new() -> Self {
+        Self {
+            provider: Arc::default(),
+            store: Arc::new(MemoryStore::new().unwrap()),
+            faults: Arc::default(),
+            calls: Arc::default(),
+            start: tokio::time::Instant::now(),
+        }
+    }
+
+    fn now(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + 20_000 * DAY + self.start.elapsed()
+    }
+
+    fn builder(&self) -> LeasesBuilder {
+        let (bench, clock) = (self.clone(), self.clone());
+        let provider = FaultyProvider::new(self.provider.clone(), move |call, moment| {
+            bench.calls.lock().unwrap().extend((moment == Moment::Before).then_some(call));
+            let mut faults = bench.faults.lock().unwrap();
+            let at = faults.iter().position(|fault| (fault.0, fault.1) == (call, moment))?;
+            Some(faults.remove(at).2)
+        });
+        let builder = Leases::builder(Arc::new(provider), self.store.clone());
+        builder.with_clock(move || clock.now()).with_sweep_interval(None)
+    }
+
+    /// Another process on the same store.
+    fn leases(&self) -> Leases {
+        self.builder().build().unwrap()
+    }
+
+    fn once(&self, call: Call, moment: Moment, fault: Fault) {
+        self.faults.lock().unwrap().push((call, moment, fault));
+    }
+
+    /// Acquires in a runtime that then ends, which leaves things as a killed process does.
+    fn abandon(&self, request: LeaseRequest, changes_of: Option<&'static str>) -> Sandbox {
+        let leases = self
+            .builder()
+            .with_clock({
+                let now = self.now();
+                move || now
+            })
+            .build()
+            .unwrap();
+        let hold = async move {
+            let lease = leases.acquire(request).await.unwrap();
+            if let Some(run) = changes_of {
+                lease.mark_changes_inside(run).await.unwrap();
+            }
+            lease
+        };
+        let runtime =
+            || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let bench = std::thread::spawn(move || runtime().block_on(hold));
+        bench.join().unwrap().sandbox().clone()
+    }
+
+    async fn sandboxes(&self) -> Vec<Sandbox> {
+        self.provider.list(&Labels::new()).await.unwrap()
+    }
+
+    async fn states(&self) -> Vec<LeaseState> {
+        self.leases().list(Query::All).await.unwrap().iter().map(|record| record.state).collect()
+    }
+
+    async fn is_empty(&self) -> bool {
+        self.sandboxes().await.is_empty() && self.states().await.is_empty()
+    }
+}
+
+fn request() -> LeaseRequest {
+    LeaseRequest::default().with_spec(Spec::default().unconfined())
+}
+
+fn keyed(key: &str) -> LeaseRequest {
+    request().with_reuse(Reuse::Key(key.into()))
+}
+
+fn of_run(run: &str) -> Identity {
+    Identity::default().with_run(run)
+}
+
+async fn park(leases: &Leases, request: LeaseRequest) -> (Sandbox, Origin) {
+    let lease = leases.acquire(request).await.unwrap();
+    let found = (lease.sandbox().clone(), lease.origin());
+    assert_eq!(lease.release().await.unwrap(), Fate::Parked);
+    found
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_memory_provider_passes_the_conformance_suite_and_a_broken_one_does_not() {
+    let spec = Spec::default().unconfined();
+    let broken = FaultyProvider::new(Arc::new(MemoryProvider::new()), |call, _| {
+        (call == Call::Renew).then_some(FAIL)
+    });
+    let (sound, broken) = tokio::join!(
+        conformance::run(Arc::new(MemoryProvider::new()), spec.clone()),
+        conformance::run(Arc::new(broken), spec),
+    );
+    assert!(sound.passed(), "{sound}");
+    let failed: Vec<_> = broken.failures().map(|failure| failure.0).collect();
+    assert_eq!(failed, ["renew_replaces_the_labels", "a_stale_id_touches_nothing"]);
+}

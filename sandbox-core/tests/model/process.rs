@@ -1,0 +1,172 @@
+//! One process's view of the store and the provider: faulty, and dead after a crash.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::{Duration, SystemTime},
+};
+
+use sandlease_sandbox_core::{
+    faults::{Fault, FaultyProvider},
+    *,
+};
+
+use crate::world::{Sabotage, Shared};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Process {
+    pub(crate) leases: Leases,
+    pub(crate) life: Life,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Life {
+    shared: Arc<Shared>,
+    crashed: Arc<AtomicBool>,
+}
+
+impl Process {
+    pub(crate) fn start(shared: &Arc<Shared>) -> Self {
+        let life = Life { shared: shared.clone(), crashed: Arc::default() };
+        let (plan, clock) = (life.clone(), shared.clone());
+        let provider =
+            FaultyProvider::new(Arc::new(Watched(shared.clone())), move |_, _| plan.fault());
+        let leases = Leases::builder(Arc::new(provider), Arc::new(life.clone()));
+        Self { leases: leases.with_clock(move || clock.now()).build().unwrap(), life }
+    }
+}
+
+impl Life {
+    /// From now on none of its calls reaches anything, so its tasks unwind and free its locks.
+    pub(crate) fn crash(&self) {
+        self.crashed.store(true, Relaxed);
+    }
+
+    pub(crate) fn has_crashed(&self) -> bool {
+        self.crashed.load(Relaxed)
+    }
+
+    fn fault(&self) -> Option<Fault> {
+        let fail = Some(Fault::Fail(ErrorKind::Unavailable));
+        let rate = self.shared.faults_per_thousand.load(Relaxed);
+        if self.shared.roll(5000) < rate {
+            self.crash();
+        }
+        if self.has_crashed() || self.shared.roll(1000) < rate {
+            return fail;
+        }
+        (self.shared.roll(3) == 0).then(|| Fault::Delay(Duration::from_millis(self.shared.roll(4))))
+    }
+
+    async fn around<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let strike = async || match self.fault() {
+            Some(fault) => fault.strike("the store").await,
+            None => Ok(()),
+        };
+        strike().await?;
+        let done = work.await;
+        strike().await?;
+        done
+    }
+}
+
+#[async_trait]
+impl LeaseStore for Life {
+    fn id(&self) -> &str {
+        self.shared.store.id()
+    }
+
+    async fn insert(&self, record: &LeaseRecord) -> Result<()> {
+        self.shared.number(&record.sandbox);
+        self.around(self.shared.store.insert(record)).await
+    }
+
+    async fn update(&self, id: &str, change: Change) -> Result<Option<LeaseRecord>> {
+        self.around(self.shared.store.update(id, change)).await
+    }
+
+    async fn remove(&self, id: &str) -> Result<()> {
+        self.around(self.shared.store.remove(id)).await
+    }
+
+    async fn select(&self, query: Query) -> Result<Vec<LeaseRecord>> {
+        if self.shared.sabotage == Sabotage::SweepsSeeNothing && matches!(query, Query::Due(_)) {
+            return Ok(Vec::new());
+        }
+        let mut records = self.around(self.shared.store.select(query)).await?;
+        records.sort_by_key(|record| self.shared.number(&record.sandbox));
+        Ok(records)
+    }
+
+    fn try_lock(&self, name: &str) -> Result<Option<StoreLock>> {
+        if let Some(Fault::Fail(kind)) = self.fault() {
+            return Err(Error::new(kind, "a fault was injected at a lock"));
+        }
+        match self.shared.sabotage {
+            Sabotage::LocksNeverExclude => Ok(Some(StoreLock::new(()))),
+            _ => self.shared.store.try_lock(name),
+        }
+    }
+
+    async fn claim_sweep(&self, place: &Place, now: SystemTime, every: Duration) -> Result<bool> {
+        self.around(self.shared.store.claim_sweep(place, now, every)).await
+    }
+}
+
+/// Shows the world each call that would end work or lose files.
+#[derive(Debug)]
+struct Watched(Arc<Shared>);
+
+#[async_trait]
+impl SandboxProvider for Watched {
+    fn capabilities(&self) -> &Capabilities {
+        self.0.provider.capabilities()
+    }
+
+    async fn create(&self, new: &NewSandbox) -> Result<Sandbox> {
+        self.0.provider.create(new).await
+    }
+
+    async fn inspect(&self, name: &SandboxName) -> Result<Option<Sandbox>> {
+        self.0.provider.inspect(name).await
+    }
+
+    async fn list(&self, labels: &Labels) -> Result<Vec<Sandbox>> {
+        let mut listed = self.0.provider.list(labels).await?;
+        listed.sort_by_key(|sandbox| self.0.number(&sandbox.name));
+        Ok(listed)
+    }
+
+    async fn attach(&self, sandbox: &Sandbox, access: &Access) -> Result<Attachment> {
+        self.0.provider.attach(sandbox, access).await
+    }
+
+    async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {
+        self.0.provider.exec(sandbox, command).await
+    }
+
+    async fn stop(&self, sandbox: &Sandbox) -> Result<()> {
+        self.0.check_may_disturb(sandbox);
+        self.0.provider.stop(sandbox).await
+    }
+
+    async fn park(&self, sandbox: &Sandbox) -> Result<()> {
+        self.0.check_may_disturb(sandbox);
+        self.0.provider.park(sandbox).await
+    }
+
+    async fn wake(&self, sandbox: &Sandbox) -> Result<Survived> {
+        self.0.provider.wake(sandbox).await
+    }
+
+    async fn renew(&self, sandbox: &Sandbox, labels: &Labels, deadline: SystemTime) -> Result<()> {
+        self.0.provider.renew(sandbox, labels, deadline).await
+    }
+
+    async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {
+        self.0.check_may_destroy(sandbox);
+        self.0.provider.destroy(sandbox).await
+    }
+}
