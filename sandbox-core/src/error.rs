@@ -25,6 +25,8 @@ pub enum ErrorKind {
     Unsupported,
     /// The machine or account needs setting up; the message says how.
     Setup,
+    /// The service refused our credential or its rights. Nothing was done.
+    Denied,
     /// There is no such sandbox or lease.
     NotFound,
     /// A sandbox of that name exists.
@@ -50,6 +52,7 @@ impl ErrorKind {
             Self::InvalidInput => "invalid_input",
             Self::Unsupported => "unsupported",
             Self::Setup => "setup",
+            Self::Denied => "denied",
             Self::NotFound => "not_found",
             Self::AlreadyExists => "already_exists",
             Self::NotRunning => "not_running",

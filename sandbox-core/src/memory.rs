@@ -144,6 +144,13 @@ impl MemoryProvider {
         Self { capabilities, sandboxes: Mutex::default() }
     }
 
+    /// Changes what it says it can do, to play another provider.
+    #[must_use]
+    pub fn with_capabilities(mut self, change: impl FnOnce(&mut Capabilities)) -> Self {
+        change(&mut self.capabilities);
+        self
+    }
+
     /// Breaks a sandbox for good, as a service's can break. Says whether there was one.
     pub fn fail(&self, name: &SandboxName) -> bool {
         let mut sandboxes = lock(&self.sandboxes);

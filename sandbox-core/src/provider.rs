@@ -25,7 +25,7 @@ pub trait SandboxProvider: fmt::Debug + Send + Sync + 'static {
     ///
     /// # Errors
     /// `Unsupported`, before anything is made, for a spec it cannot enforce. `AlreadyExists`
-    /// if the name is taken.
+    /// if the name is taken. `Denied`, `InvalidInput` and `Unsupported` promise that nothing was made.
     async fn create(&self, new: &NewSandbox) -> Result<Sandbox>;
 
     /// The sandbox of this name, or `None` if there is certainly none.

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use sandlease_naming::NameRule;
 use serde::{Deserialize, Serialize};
 
@@ -96,6 +98,8 @@ pub struct Capabilities {
     pub name_rule: NameRule,
     /// Whether commands are kept from the host's files and from the network.
     pub confines: bool,
+    /// How long after a create call that got no answer its sandbox may still appear.
+    pub create_lag: Duration,
     /// The most that a parked sandbox keeps.
     pub parking: Survived,
     /// Whether it honours [`Spec::image`].
@@ -117,6 +121,7 @@ impl Capabilities {
             place,
             name_rule,
             confines: false,
+            create_lag: Duration::ZERO,
             parking: Survived::Files,
             images: false,
             cpu_counts: Vec::new(),

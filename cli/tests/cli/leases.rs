@@ -118,7 +118,9 @@ fn stop_ends_work_in_another_process_and_keeps_the_files() {
     machine.call(&["stop", "r"]).success();
     wait(child).refused(3, "stopped");
     assert_eq!((machine.processes(), field(&machine, "state")), (vec![], vec!["kept".to_owned()]));
+    machine.call(&["exec", "--run-id", "r", "true"]).refused(2, "another workspace");
     assert_eq!(finish(&mut bare(&machine, &flags, "cat file")).success(), "kept\n");
+    machine.call(&["rm", "r"]).success();
     machine.assert_nothing_is_left();
 }
 
@@ -205,6 +207,12 @@ fn a_damaged_store_deletes_nothing() {
 }
 
 #[test]
+fn a_damaged_log_deletes_nothing() {
+    let spoil = "dd if=/dev/zero of=state/leases.db-wal bs=64 count=1 conv=notrunc status=none";
+    assert_refused_and_intact(spoil, "damaged");
+}
+
+#[test]
 fn an_emptied_store_deletes_nothing() {
     assert_refused_and_intact("rm state/leases.db-*; : > state/leases.db", "damaged");
 }
@@ -232,4 +240,15 @@ fn a_killed_runs_changes_survive_a_locked_workspace_a_moved_state_folder_and_the
         |mut command: Command| finish(command.env("SANDLEASE_STATE_DIR", machine.path("moved")));
     call(bare(&machine, &["--reuse", "k"], "rm README new")).success();
     assert_eq!(changed_paths(&call(machine.sandlease(&["diff", "r", "--json"])).json()), ["new"]);
+}
+
+#[test]
+fn changes_that_cannot_come_out_keep_the_next_holder_out() {
+    let machine = Machine::new();
+    let exec =
+        |run, script| machine.call(&["exec", "--reuse", "k", "--run-id", run, "sh", "-c", script]);
+    exec("big", "echo work > small; truncate -s 1100M one two").refused(3, "sandlease diff big");
+    exec("next", "rm small").refused(3, "big");
+    exec("big", "rm one two").success();
+    assert_eq!(changed_paths(&machine.call(&["diff", "big", "--json"]).json()), ["small"]);
 }

@@ -59,7 +59,7 @@ impl Runner {
     ///
     /// # Errors
     ///
-    /// As [`begin`](Self::begin).
+    /// As [`begin`](Self::begin), and if those changes cannot be saved.
     pub async fn acquire(&self, request: LeaseRequest) -> Result<Lease> {
         let run = request.identity.run.clone().unwrap_or_default();
         let used = |how| {
@@ -76,7 +76,12 @@ impl Runner {
         if let Some(killed) = lease.record().changes_inside.filter(|earlier| *earlier != run)
             && let Err(error) = self.changes.bring_out(&lease, &killed).await
         {
-            tracing::warn!(run = killed, %error, "its changes stay in the sandbox");
+            let _ = lease.release().await;
+            let message = format!(
+                "the sandbox holds changes of run {killed:?} that cannot be brought out ({error}); \
+                 fetch them with `sandlease diff`, mend it under that run id, or remove the lease"
+            );
+            return Err(Error::new(ErrorKind::Sandbox, message).with_source(error));
         }
         Ok(lease)
     }
@@ -182,12 +187,12 @@ impl Job {
 
     async fn give_up(self, error: Error) -> Error {
         let (run, sandbox) = (self.run_id.clone(), self.lease.sandbox().name.clone());
+        let fetch =
+            format!("fetch them with `sandlease diff {}` or `Runner::changes`", run.escape_debug());
         let remedy = match self.release().await {
             Ok(Fate::Destroyed) => format!("sandbox {sandbox} is gone"),
-            _ => format!(
-                "sandbox {sandbox} is kept: fetch them with `sandlease diff {}` or `Runner::changes`",
-                run.escape_debug()
-            ),
+            Ok(_) => format!("sandbox {sandbox} is kept: {fetch}"),
+            Err(_) => format!("if sandbox {sandbox} is still there, {fetch}"),
         };
         let message = format!("the changes were not brought out ({error}); {remedy}");
         Error::new(ErrorKind::Sandbox, message).with_source(error)

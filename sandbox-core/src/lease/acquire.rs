@@ -269,12 +269,12 @@ impl Engine {
             Some(found) if found.status != Status::Deleting => found,
             _ => return Ok(Revival::Replace(Replacement::Vanished)),
         };
-        let (abandoned, was_stopped) = (record.state == LeaseState::Held, record.stopped);
+        let (abandoned, earlier_expiry) = (record.state == LeaseState::Held, record.not_after);
         let renewed = self.deadline(self.timing.held, None);
         let hold = move |record: &mut LeaseRecord| {
             take_over(record);
             record.enter(LeaseState::Held);
-            record.holder_pid = std::process::id();
+            (record.holder_pid, record.stopped) = (std::process::id(), false);
             record.expires_at = record.not_after.map_or(renewed, |end| end.min(renewed));
         };
         let record = self.update(&record.id, hold).await?;
@@ -282,14 +282,12 @@ impl Engine {
             if abandoned {
                 self.provider.stop(&sandbox).await?;
             }
-            let labels = record.sandbox_labels(record.expires_at);
-            self.provider.renew(&sandbox, &labels, record.expires_at).await?;
             let survived = self.provider.wake(&sandbox).await?;
             let attachment = self.provider.attach(&sandbox, access).await?;
-            let record = match was_stopped {
-                true => self.update(&record.id, |record| record.stopped = false).await?,
-                false => self.get_here(&record.id).await?,
-            };
+            // Last, since it shortens a parked sandbox's timer, and an outage may follow.
+            let labels = record.sandbox_labels(record.expires_at);
+            self.provider.renew(&sandbox, &labels, record.expires_at).await?;
+            let record = self.get_here(&record.id).await?;
             still_wanted(&record)?;
             Ok::<_, Error>((record, labels, survived, attachment))
         };
@@ -300,11 +298,18 @@ impl Engine {
                 let ready = Ready { record, sandbox, origin, attachment, locks: Vec::new() };
                 Ok(Revival::Ready(Box::new(ready)))
             }
-            Err(error) if error.kind() == ErrorKind::NotFound => {
+            Err(error)
+                if error.kind() == ErrorKind::NotFound
+                    && matches!(self.find(&record).await, Ok(None)) =>
+            {
                 Ok(Revival::Replace(Replacement::Vanished))
             }
             Err(error) => {
-                if let Err(error) = self.settle(&record, Processes::End).await {
+                let put_back = async {
+                    let undo = move |record: &mut LeaseRecord| record.not_after = earlier_expiry;
+                    self.settle(&self.update(&record.id, undo).await?, Processes::End).await
+                };
+                if let Err(error) = put_back.await {
                     tracing::warn!(lease = record.id, %error, "left for the next sweep");
                 }
                 Err(error)
@@ -336,6 +341,7 @@ impl Engine {
             not_after: request.expires_at,
             changes_inside: None,
             stopped: false,
+            keep: false,
             notes: BTreeMap::new(),
         };
         let lock = self.lock_unheld(&record).await?;
@@ -345,8 +351,13 @@ impl Engine {
             NewSandbox::new(record.sandbox.clone(), record.spec.clone(), record.expires_at);
         new.labels = record.sandbox_labels(record.expires_at);
         new.allowed_hosts = request.access.allowed_hosts.clone();
+        let created = self.provider.create(&new).await;
+        let refused = created.as_ref().is_err_and(|error| {
+            use ErrorKind::{Denied, InvalidInput, Unsupported};
+            matches!(error.kind(), Denied | InvalidInput | Unsupported)
+        });
         let start = async {
-            let sandbox = self.provider.create(&new).await?;
+            let sandbox = created?;
             let attachment = self.provider.attach(&sandbox, &request.access).await?;
             let sandbox_id = sandbox.id.clone();
             let hold = |record: &mut LeaseRecord| {
@@ -360,8 +371,12 @@ impl Engine {
         match start.await {
             Ok(ready) => Ok(Ready { locks: vec![lock], ..ready }),
             Err(error) => {
-                // The sandbox may exist even so: the start failed late, or the reply was lost.
-                if let Err(error) = self.destroy(&record).await {
+                // Unless it was refused, it may exist: the start failed late, or the reply was lost.
+                let undone = match refused {
+                    true => self.store.remove(&record.id).await,
+                    false => self.destroy(&record).await.map(drop),
+                };
+                if let Err(error) = undone {
                     tracing::warn!(lease = record.id, %error, "left for the next sweep");
                 }
                 Err(error)

@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use super::{
-    Engine, Fate, LeaseRecord, LeaseRequest, LeaseState, Leases, Swept, settle::Processes,
+    Engine, Fate, LeaseRecord, LeaseRequest, LeaseState, Leases, Swept,
+    settle::{Processes, condemn},
     to_the_end,
 };
 use crate::{Command, Error, ErrorKind, Query, Result, Spec};
@@ -39,7 +40,10 @@ impl Leases {
         let (engine, id) = (self.0.clone(), id.to_owned());
         to_the_end(async move {
             engine.get_here(&id).await?;
-            let stop = |record: &mut LeaseRecord| record.stopped |= record.due_at().is_none();
+            let stop = |record: &mut LeaseRecord| {
+                record.stopped = true;
+                record.keep |= record.key.is_none();
+            };
             let record = engine.update(&id, stop).await?;
             if record.state == LeaseState::Creating {
                 // Its holder reads the mark once the sandbox exists, and gives up.
@@ -77,23 +81,37 @@ impl Leases {
         .await
     }
 
-    /// Destroys all of an agent's sandboxes, held ones too: in one company, or with `None` in
+    /// Destroys all sandboxes whose latest holder was this agent, held ones too: in one company, or with `None` in
     /// any. Those in other places are condemned for their own provider's next sweep, and reported
     /// as errors. It goes on if the future is dropped.
     ///
     /// # Errors
     /// If the store cannot be read. A failure with one sandbox is in the report.
     pub async fn end_agent(&self, company: Option<&str>, agent: &str) -> Result<Vec<Swept>> {
+        let (company, agent) = (company.map(str::to_owned), Some(agent.to_owned()));
+        let is_theirs = move |LeaseRecord { identity, .. }: &LeaseRecord| {
+            identity.agent == agent && (company.is_none() || identity.company == company)
+        };
         let mut records = self.list(Query::All).await?;
-        records.retain(|LeaseRecord { identity, .. }| {
-            identity.agent.as_deref() == Some(agent)
-                && company.is_none_or(|company| identity.company.as_deref() == Some(company))
-        });
+        records.retain(&is_theirs);
         let engine = self.0.clone();
         to_the_end(async move {
             let mut ended = Vec::new();
             for record in records {
-                ended.push(Swept::of(&record, engine.evict(&record.id).await));
+                // Asked again, as another agent may have taken its key since the listing.
+                let is_theirs = is_theirs.clone();
+                let condemn_theirs = Box::new(move |record: &mut LeaseRecord| {
+                    if is_theirs(record) {
+                        condemn(record);
+                    }
+                });
+                match engine.store.update(&record.id, condemn_theirs).await {
+                    Ok(Some(record)) if record.state == LeaseState::Destroying => {
+                        ended.push(Swept::of(&record, engine.evict(&record).await));
+                    }
+                    Ok(_) => {}
+                    Err(error) => ended.push(Swept::of(&record, Err(error))),
+                }
             }
             Ok(ended)
         })
@@ -124,10 +142,8 @@ impl Leases {
 }
 
 impl Engine {
-    async fn evict(&self, id: &str) -> Result<Fate> {
-        let Some(record) = self.store.update(id, Box::new(super::settle::condemn)).await? else {
-            return Ok(Fate::Destroyed);
-        };
+    async fn evict(&self, record: &LeaseRecord) -> Result<Fate> {
+        let id = &record.id;
         if record.place != *self.place() {
             return Err(Error::invalid(format!("it is on {}; sweep that provider", record.place)));
         }
@@ -138,7 +154,7 @@ impl Engine {
             };
         }
         // Its holder removes the record on release.
-        if let Some(sandbox) = self.find(&record).await? {
+        if let Some(sandbox) = self.find(record).await? {
             self.destroy_sandbox(&sandbox).await?;
         }
         Ok(Fate::Destroyed)

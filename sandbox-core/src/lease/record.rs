@@ -72,8 +72,11 @@ pub struct LeaseRecord {
     pub not_after: Option<SystemTime>,
     /// The run whose changes are still inside.
     pub changes_inside: Option<String>,
-    /// Whether a person stopped it, and so expects its files to be kept.
+    /// Whether someone stopped it under its latest holder.
     pub stopped: bool,
+    /// Whether it was ever stopped with no key, so that its files stay until it expires or is
+    /// removed.
+    pub keep: bool,
     /// What holders left for later holders.
     pub notes: BTreeMap<String, String>,
 }
@@ -90,7 +93,7 @@ impl LeaseRecord {
     }
 
     pub(crate) fn has_work_to_keep(&self) -> bool {
-        self.changes_inside.is_some() || self.stopped
+        self.changes_inside.is_some() || self.keep
     }
 
     /// Moves on, unless someone has condemned the lease meanwhile.

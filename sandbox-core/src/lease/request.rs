@@ -87,7 +87,8 @@ impl LeaseRequest {
         self
     }
 
-    /// Has the sandbox destroyed at or before this time, with all that is in it.
+    /// Has the sandbox destroyed at or before this time, with all that is in it, unless a
+    /// later holder reuses it first and brings an expiry of its own or none.
     #[must_use]
     pub fn with_expiry(mut self, expires_at: SystemTime) -> Self {
         self.expires_at = Some(expires_at);

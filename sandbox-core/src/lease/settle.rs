@@ -82,7 +82,6 @@ impl Engine {
         let set_aside = move |record: &mut LeaseRecord| {
             record.enter(state);
             record.expires_at = expires_at;
-            record.stopped &= state == LeaseState::Kept;
             record.key.take_if(|_| state == LeaseState::Kept);
         };
         let record = self.update(&record.id, set_aside).await?;
@@ -98,6 +97,15 @@ impl Engine {
         let record = self.condemn(&record.id).await?;
         if let Some(sandbox) = self.find(&record).await? {
             self.destroy_sandbox(&sandbox).await?;
+        } else if record.sandbox_id.is_none()
+            && let Ok(age) = self.now().duration_since(record.created_at)
+            && let Some(wait) = self.provider.capabilities().create_lag.checked_sub(age)
+            && !wait.is_zero()
+        {
+            let (name, seconds) = (&record.sandbox, wait.as_secs() + 1);
+            let message =
+                format!("sandbox {name} may yet appear; sweep again in {seconds} seconds");
+            return Err(Error::new(ErrorKind::Unavailable, message));
         }
         self.store.remove(&record.id).await?;
         Ok(Fate::Destroyed)

@@ -1,5 +1,6 @@
 use std::{
     fs::{self, File},
+    io::Write,
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
     time::{Duration, SystemTime},
@@ -15,11 +16,13 @@ use super::{Change, LeaseStore, Query, StoreLock, file_lock::FileLock, is_sweep_
 use crate::{Error, ErrorKind, LeaseRecord, Place, Result, lock, random_id};
 
 const FORMAT_VERSION: i64 = 1;
+/// Openers take turns by it, and it holds a count of writes that the store must have reached.
+const WITNESS: &str = "leases.lock";
 const BUSY_PATIENCE: Duration = Duration::from_secs(60);
 
 /// `record` is the whole truth; the other columns only index it.
 const SCHEMA: &str = "
-    CREATE TABLE store (id TEXT NOT NULL) STRICT;
+    CREATE TABLE store (id TEXT NOT NULL, writes INTEGER NOT NULL) STRICT;
     CREATE TABLE sweeps (place TEXT PRIMARY KEY, at_ms INTEGER NOT NULL) STRICT;
     CREATE TABLE leases (
         id TEXT PRIMARY KEY, key TEXT, run TEXT, due_ms INTEGER NOT NULL, record TEXT NOT NULL
@@ -50,8 +53,8 @@ enum Fault {
     Other(#[from] Error),
     #[error("its format is version {0}, and this program knows up to {FORMAT_VERSION}")]
     Newer(i64),
-    #[error("leases.db is empty or gone")]
-    Emptied,
+    #[error("it has lost its latest writes")]
+    Behind,
 }
 
 impl SqliteStore {
@@ -74,6 +77,25 @@ impl SqliteStore {
         open().map_err(|fault| explain(given, fault))
     }
 
+    async fn write<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Connection) -> Result<T, Fault> + Send + 'static,
+    ) -> Result<T> {
+        let witness = self.folder.join(WITNESS);
+        self.run(move |connection| {
+            let transaction = connection.transaction_with_behavior(Immediate)?;
+            let done = work(&transaction)?;
+            let count = "UPDATE store SET writes = writes + 1 RETURNING writes";
+            let writes: i64 = transaction.query_row(count, [], |row| row.get(0))?;
+            transaction.commit()?;
+            // Not flushed, and not checked: a count that lags is still a true lower bound.
+            let witness = File::options().write(true).open(witness);
+            let _ = witness.and_then(|mut witness| witness.write_all(&writes.to_le_bytes()));
+            Ok(done)
+        })
+        .await
+    }
+
     async fn run<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Connection) -> Result<T, Fault> + Send + 'static,
@@ -91,7 +113,7 @@ fn connect(folder: &Path) -> Result<(Connection, String), Fault> {
     #[cfg(unix)]
     std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
     options.create(true).truncate(false).write(true);
-    let turn = options.open(folder.join("leases.lock"))?;
+    let turn = options.open(folder.join(WITNESS))?;
     turn.lock()?;
     let path = folder.join("leases.db");
     // Made here for its mode. Closing a file that SQLite has open would drop SQLite's locks.
@@ -107,9 +129,11 @@ fn connect(folder: &Path) -> Result<(Connection, String), Fault> {
     if version > FORMAT_VERSION {
         return Err(Fault::Newer(version));
     }
-    // An emptied file would pass for a new store, whose sweeps would know of no sandbox.
-    if version == 0 && turn.metadata()?.len() > 0 {
-        return Err(Fault::Emptied);
+    // SQLite takes an emptied file for a new one, and drops a damaged log without a word.
+    let witnessed = fs::read(folder.join(WITNESS))?.try_into().map_or(0, i64::from_le_bytes);
+    let count = || connection.query_row("SELECT writes FROM store", [], |row| row.get(0));
+    if witnessed > if version == 0 { 0 } else { count()? } {
+        return Err(Fault::Behind);
     }
     connection.execute_batch(
         "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 100",
@@ -117,12 +141,11 @@ fn connect(folder: &Path) -> Result<(Connection, String), Fault> {
     if version == 0 {
         let transaction = connection.transaction_with_behavior(Immediate)?;
         transaction.execute_batch(SCHEMA)?;
-        transaction.execute("INSERT INTO store VALUES (?1)", [random_id()?])?;
+        transaction.execute("INSERT INTO store VALUES (?1, 0)", [random_id()?])?;
         transaction.pragma_update(None, "user_version", FORMAT_VERSION)?;
         transaction.commit()?;
         // From here on the main file alone is a store, if not the latest one.
         connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?;
-        turn.set_len(1)?;
     }
     let id = connection.query_row("SELECT id FROM store", [], |row| row.get(0))?;
     turn.unlock()?;
@@ -133,11 +156,15 @@ fn explain(folder: &Path, fault: Fault) -> Error {
     use std::io::ErrorKind as Io;
     const FULL: &str = "free some disk space";
     const DENIED: &str = "make the folder writable for this user, or use another state folder";
-    const DAMAGED: &str = "it is damaged: restore leases.db from a backup, or move the folder \
+    const DAMAGED: &str = "it is damaged: restore the folder from a backup, or move it \
                            aside to start afresh";
     let remedy = match &fault {
         Fault::Newer(_) => "upgrade sandlease",
-        Fault::Record(_) | Fault::Emptied => DAMAGED,
+        Fault::Record(_) => DAMAGED,
+        Fault::Behind => {
+            "it is damaged, or from a backup: restore leases.db with leases.db-wal, or delete \
+             leases.lock to go on without the lost leases"
+        }
         Fault::Sqlite(error) => match error.sqlite_error_code() {
             Some(ErrorCode::DiskFull) => FULL,
             Some(ErrorCode::SystemIoFailure) => "free some disk space, or check the disk",
@@ -190,17 +217,15 @@ impl LeaseStore for SqliteStore {
 
     async fn insert(&self, record: &LeaseRecord) -> Result<()> {
         let record = record.clone();
-        self.run(move |connection| write(connection, &record)).await
+        self.write(move |connection| write(connection, &record)).await
     }
 
     async fn update(&self, id: &str, change: Change) -> Result<Option<LeaseRecord>> {
         let query = Query::Id(id.to_owned());
-        self.run(|connection| {
-            let transaction = connection.transaction_with_behavior(Immediate)?;
-            let Some(mut record) = read(&transaction, query)?.pop() else { return Ok(None) };
+        self.write(|connection| {
+            let Some(mut record) = read(connection, query)?.pop() else { return Ok(None) };
             change(&mut record);
-            write(&transaction, &record)?;
-            transaction.commit()?;
+            write(connection, &record)?;
             Ok(Some(record))
         })
         .await
@@ -208,7 +233,7 @@ impl LeaseStore for SqliteStore {
 
     async fn remove(&self, id: &str) -> Result<()> {
         let id = id.to_owned();
-        self.run(|connection| Ok(connection.execute("DELETE FROM leases WHERE id = ?1", [id])?))
+        self.write(|connection| Ok(connection.execute("DELETE FROM leases WHERE id = ?1", [id])?))
             .await
             .map(drop)
     }

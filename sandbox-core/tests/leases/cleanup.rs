@@ -166,3 +166,18 @@ async fn a_probe_passes_only_if_every_step_does() {
     let record = bench.leases().list(Query::All).await.unwrap().remove(0);
     assert!(record.expires_at <= bench.now() + 15 * MINUTE);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_create_that_got_no_answer_stays_on_record_while_it_may_still_land() {
+    let provider = MemoryProvider::new().with_capabilities(|it| it.create_lag = 5 * MINUTE);
+    let bench = Bench { provider: Arc::new(provider), ..Bench::new() };
+    bench.once(Call::Create, Moment::Before, Fault::Fail(ErrorKind::Denied));
+    bench.once(Call::Create, Moment::Before, FAIL);
+    for states in [&[][..], &[LeaseState::Destroying]] {
+        assert!(bench.leases().acquire(request()).await.is_err());
+        assert_eq!(bench.states().await, states);
+    }
+    assert!(!bench.leases().sweep().await.unwrap().is_clean());
+    advance(5 * MINUTE).await;
+    assert_eq!(fates(bench.leases().sweep().await.unwrap()), [Fate::Destroyed]);
+}

@@ -123,7 +123,14 @@ async fn each_wake_applies_the_new_holders_access_and_labels() {
     let lease = leases.acquire(keyed("k").with_label("new", "2")).await.unwrap();
     lease.restart().await.unwrap();
     let calls = bench.calls.lock().unwrap().clone();
-    assert!(calls.ends_with(&[Call::Wake, Call::Attach, Call::Stop, Call::Wake, Call::Attach]));
+    assert!(calls.ends_with(&[
+        Call::Wake,
+        Call::Attach,
+        Call::Renew,
+        Call::Stop,
+        Call::Wake,
+        Call::Attach
+    ]));
     let labels = bench.sandboxes().await.remove(0).labels;
     assert_eq!((labels.get("old"), labels["new"].as_str()), (None, "2"));
 }

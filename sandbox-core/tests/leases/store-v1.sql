@@ -1,5 +1,5 @@
 PRAGMA user_version = 1;
-CREATE TABLE store (id TEXT NOT NULL) STRICT;
+CREATE TABLE store (id TEXT NOT NULL, writes INTEGER NOT NULL) STRICT;
 CREATE TABLE sweeps (place TEXT PRIMARY KEY, at_ms INTEGER NOT NULL) STRICT;
 CREATE TABLE leases (
     id TEXT PRIMARY KEY, key TEXT, run TEXT, due_ms INTEGER NOT NULL, record TEXT NOT NULL
@@ -7,7 +7,7 @@ CREATE TABLE leases (
 CREATE INDEX leases_by_key ON leases (key) WHERE key IS NOT NULL;
 CREATE INDEX leases_by_run ON leases (run) WHERE run IS NOT NULL;
 CREATE INDEX leases_by_due ON leases (due_ms);
-INSERT INTO store VALUES ('00c0ffee00c0ffee');
+INSERT INTO store VALUES ('00c0ffee00c0ffee', 3);
 INSERT INTO leases VALUES ('5f1c0e2d9a7b3c41', 'key:nightly', 'r1', 1799280000000, '{
     "id": "5f1c0e2d9a7b3c41", "state": "parked",
     "place": {"provider": "local", "location": "/state/sandboxes"},
@@ -19,5 +19,5 @@ INSERT INTO leases VALUES ('5f1c0e2d9a7b3c41', 'key:nightly', 'r1', 179928000000
     "labels": {"team": "infra"}, "holder_pid": 4242,
     "created_at": "2026-12-31T00:00:00.000Z", "expires_at": "2027-01-07T00:00:00.000Z",
     "not_after": "2027-02-01T00:00:00.000Z",
-    "changes_inside": "r1", "stopped": true, "notes": {"claude.conversation": "s1"}
+    "changes_inside": "r1", "stopped": true, "keep": true, "notes": {"claude.conversation": "s1"}
 }');

@@ -189,7 +189,8 @@ impl World {
         shared.facts().holders.retain(|holder| !holder.life.has_crashed());
         let process = self.processes[shared.roll(3) as usize].clone();
         match shared.roll(100) {
-            0..40 => self.acquire(process),
+            0..36 => self.acquire(process),
+            36..40 => self.operate(process),
             40..65 => self.release(),
             65..73 => self.mark_changes().await,
             73..83 => drop(tokio::spawn(async move { process.leases.sweep().await })),
@@ -227,6 +228,22 @@ impl World {
                 shared.acquired(Holder { lease, life, request }, started);
             }
         });
+    }
+
+    /// Removes or resumes a lease by its id, either of which must leave a live holder alone.
+    fn operate(&self, Process { leases, .. }: Process) {
+        let mut facts = self.shared.facts();
+        let Some(at) = self.shared.pick(facts.acquired.len()) else { return };
+        let sandbox = facts.acquired[at].clone();
+        let id = Ownership::from_labels(&sandbox.labels).unwrap().lease;
+        if self.shared.roll(2) == 0 {
+            facts.precious.insert(sandbox.id, SystemTime::UNIX_EPOCH);
+            tokio::spawn(async move { leases.remove(&id).await });
+        } else {
+            tokio::spawn(
+                async move { leases.resume(&id, Access::default()).await?.release().await },
+            );
+        }
     }
 
     fn release(&self) {

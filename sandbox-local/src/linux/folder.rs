@@ -184,6 +184,9 @@ impl Folder {
     /// Removes a stopped sandbox, whatever modes and depth of folders were left in it.
     pub(super) fn remove(&self) -> Result<()> {
         let remove = || {
+            // Another process may be removing it too.
+            let turn = File::open(&self.path)?;
+            turn.lock()?;
             let mut folders = Vec::new();
             for entry in fs::read_dir(&self.path)? {
                 let entry = entry?;
@@ -200,7 +203,7 @@ impl Folder {
             fs::remove_file(self.path.join(RECORD))?;
             fs::remove_dir(&self.path)
         };
-        remove().map_err(|error| self.error(error))
+        remove().or_else(|error| if self.path.exists() { Err(self.error(error)) } else { Ok(()) })
     }
 
     /// Moves subfolders up in place of descending, so that no path or stack grows with depth.
