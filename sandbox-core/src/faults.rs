@@ -31,7 +31,7 @@ use async_trait::async_trait;
 
 use crate::{
     Access, Attachment, Capabilities, Command, Error, ErrorKind, Execution, Labels, NewSandbox,
-    Result, Sandbox, SandboxName, SandboxProvider, Survived,
+    Result, Sandbox, SandboxName, SandboxProvider, Survived, approvals::Approvals,
 };
 
 /// A method of [`SandboxProvider`].
@@ -166,5 +166,9 @@ impl SandboxProvider for FaultyProvider {
 
     async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {
         self.around(Call::Destroy, self.inner.destroy(sandbox)).await
+    }
+
+    fn approvals(&self) -> Option<&dyn Approvals> {
+        self.inner.approvals()
     }
 }

@@ -25,6 +25,13 @@ pub struct HostRule {
 }
 
 impl HostRule {
+    /// The rule for an upstream that the operator configured, which may be an address.
+    pub fn for_upstream(url: &http::Uri) -> Self {
+        let default_port = if url.scheme_str() == Some("http") { 80 } else { DEFAULT_PORT };
+        let pattern = url.host().unwrap_or_default().to_ascii_lowercase();
+        Self { pattern, port: url.port_u16().unwrap_or(default_port) }
+    }
+
     /// The name in lower case, with its leading `*.` if it has one.
     pub fn pattern(&self) -> &str {
         &self.pattern

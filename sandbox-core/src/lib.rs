@@ -31,7 +31,9 @@
 //! Everything here runs on Tokio.
 
 mod access;
+pub mod approvals;
 pub mod conformance;
+pub mod durable;
 mod error;
 mod exec;
 mod ext;

@@ -5,6 +5,7 @@ use sandlease_naming::{Labels, SandboxName};
 
 use crate::{
     Access, Attachment, Capabilities, Command, Execution, HostRule, Result, Spec, Survived,
+    approvals::Approvals,
 };
 
 /// A back end that makes sandboxes and runs commands in them.
@@ -83,6 +84,11 @@ pub trait SandboxProvider: fmt::Debug + Send + Sync + 'static {
     /// # Errors
     /// If the provider could not be reached or refused.
     async fn destroy(&self, sandbox: &Sandbox) -> Result<()>;
+
+    /// Its sandboxes' requests for network access, if it records any.
+    fn approvals(&self) -> Option<&dyn Approvals> {
+        None
+    }
 }
 
 /// What [`SandboxProvider::create`] makes.

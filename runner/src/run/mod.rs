@@ -57,7 +57,7 @@ impl Runner {
     pub fn start(&self, mut task: Task) -> Result<Run> {
         task.check()?;
         let id = job::run_id(&mut task.lease)?;
-        task.api.grant(&mut task.lease.access, self.leases.provider().capabilities())?;
+        task.api.grant(&mut task.lease.access, self.leases.provider().capabilities());
         let (events, receiver) = events::channel();
         let (cancel, cancelled) = watch::channel(false);
         let work = tokio::spawn(self.clone().run(task, events, cancelled));

@@ -1,7 +1,7 @@
 //! Where the model is, and how its credential gets there.
 
 use sandlease_sandbox_core::http::{HeaderName, Method, header::AUTHORIZATION};
-use sandlease_sandbox_core::{Access, Capabilities, Route, SecretString};
+use sandlease_sandbox_core::{Access, Capabilities, HostRule, Route, SecretString};
 use secrecy::ExposeSecret;
 
 use crate::error::{Error, ErrorKind, Result};
@@ -72,17 +72,12 @@ impl ModelApi {
     }
 
     /// Lets a sandbox of this provider reach the model.
-    pub(super) fn grant(&self, access: &mut Access, provider: &Capabilities) -> Result<()> {
-        let upstream = &self.route.upstream;
+    pub(super) fn grant(&self, access: &mut Access, provider: &Capabilities) {
         if provider.routes {
             access.routes.push(self.route.clone());
         } else if provider.egress_rules {
-            let default_port = if upstream.scheme_str() == Some("http") { 80 } else { 443 };
-            let port = upstream.port_u16().unwrap_or(default_port);
-            let host = upstream.host().unwrap_or_default();
-            access.allowed_hosts.push(format!("{host}:{port}").parse()?);
+            access.allowed_hosts.push(HostRule::for_upstream(&self.route.upstream));
         }
-        Ok(())
     }
 
     /// The base URL for a provider that sets none through a route.

@@ -3,6 +3,8 @@
 #![allow(clippy::unwrap_used)]
 
 mod cleanup;
+#[cfg(target_os = "linux")]
+mod durable;
 mod reuse;
 #[cfg(feature = "sqlite")]
 mod sqlite;

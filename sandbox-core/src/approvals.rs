@@ -1,0 +1,87 @@
+//! Requests for network access, and a person's decisions on them, alike on every provider.
+
+use std::fmt;
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+use crate::{Result, Sandbox};
+
+/// The hosts that a sandbox was denied, and the means to let it through. Get one from
+/// [`SandboxProvider::approvals`](crate::SandboxProvider::approvals).
+#[async_trait]
+pub trait Approvals: fmt::Debug + Send + Sync {
+    /// The sandbox's requests, decided or not. A host that is asked for again is there once.
+    ///
+    /// # Errors
+    /// `NotFound` if the sandbox is gone, or if the provider could not be reached.
+    async fn requests(&self, sandbox: &Sandbox) -> Result<Vec<AccessRequest>>;
+
+    /// Puts a decision in force, and returns once the running sandbox feels it. Repeating a
+    /// decision is harmless, and a later one replaces an earlier.
+    ///
+    /// # Errors
+    /// `NotFound` if there is no such request. `Busy` if the service wants more approvers first.
+    async fn decide(&self, sandbox: &Sandbox, request: &str, decision: &Decision) -> Result<()>;
+}
+
+/// A host that a sandbox tried to reach. Its texts are the agent's: escape them for a terminal.
+#[derive(Clone, Debug, Eq, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct AccessRequest {
+    /// The provider's id for it.
+    pub id: String,
+    /// Each `host:port` that approving it opens.
+    pub hosts: Vec<String>,
+    /// Whether it has been decided.
+    pub status: RequestStatus,
+    /// How often it was asked for.
+    pub hits: u64,
+    /// The program that asked, if the provider knows.
+    pub program: Option<String>,
+    /// What the provider finds worrying about it.
+    pub warning: Option<String>,
+}
+
+impl AccessRequest {
+    /// A pending request that was made once.
+    pub fn new(id: impl Into<String>, hosts: Vec<String>) -> Self {
+        let status = RequestStatus::Pending;
+        Self { id: id.into(), hosts, status, hits: 1, program: None, warning: None }
+    }
+}
+
+/// Whether a request has been decided.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum RequestStatus {
+    /// It waits for a person. Meanwhile the host is denied.
+    Pending,
+    /// The host is open.
+    Approved,
+    /// The host is denied.
+    Rejected,
+}
+
+impl fmt::Display for RequestStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Pending => "pending",
+            Self::Approved => "approved",
+            Self::Rejected => "rejected",
+        })
+    }
+}
+
+/// A person's word on a request.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub enum Decision {
+    /// Open its hosts, until the sandbox's next holder.
+    Approve,
+    /// Deny them, taking back an approval if there was one.
+    Reject {
+        /// Why, for the record.
+        reason: String,
+    },
+}

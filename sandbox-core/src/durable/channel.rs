@@ -1,0 +1,144 @@
+//! One command of a session. Each stream has its own credit, so that none holds up another.
+
+use std::{ffi::OsStr, sync::Arc};
+
+use bytes::Bytes;
+use tokio::sync::{Semaphore, mpsc, watch};
+
+use super::link::{CHUNK, Frame};
+use crate::{Command, Driver, Ending, Execution, Sandbox, Signal};
+
+/// The unread bytes that each stream may have in flight. `relay.pl` has the same figure.
+const WINDOW: usize = 1 << 20;
+
+type Outbox = mpsc::UnboundedSender<Frame>;
+
+pub(super) struct Channel {
+    outputs: [Stream; 2],
+    input_credit: Arc<Semaphore>,
+    ending: Option<watch::Sender<Option<Ending>>>,
+}
+
+struct Stream {
+    queue: Option<mpsc::UnboundedSender<Bytes>>,
+    unread: usize,
+}
+
+impl Channel {
+    /// The channel, the frame that starts its command, and the caller's handle.
+    pub(super) fn open(
+        id: u32,
+        command: &Command,
+        sandbox: &Sandbox,
+        outbox: &Outbox,
+    ) -> (Self, Frame, Execution) {
+        let (execution, Driver { stdin, stdout, stderr, signals, ending }) = Execution::channel();
+        let input_credit = Arc::new(Semaphore::new(WINDOW));
+        let (input, signals) = (
+            feed(id, stdin, input_credit.clone(), outbox.clone()),
+            pass_signals(id, signals, outbox.clone()),
+        );
+        let mut ended = ending.subscribe();
+        tokio::spawn(async move {
+            tokio::select! {
+                _ = async { tokio::join!(input, signals) } => {}
+                _ = ended.changed() => {}
+            }
+        });
+        let outputs = [(b'1', stdout), (b'2', stderr)].map(|(kind, to)| {
+            let (queue, queued) = mpsc::unbounded_channel();
+            tokio::spawn(deliver(kind, id, queued, to, outbox.clone()));
+            Stream { queue: Some(queue), unread: 0 }
+        });
+        let frame = Frame::new(b'X', id, encode(command, &sandbox.workspace));
+        (Self { outputs, input_credit, ending: Some(ending) }, frame, execution)
+    }
+
+    fn output(&mut self, kind: u8) -> Option<&mut Stream> {
+        self.outputs.get_mut(usize::from(kind.checked_sub(b'1')?))
+    }
+
+    pub(super) fn note_sent(&mut self, frame: &Frame) {
+        if let Some(stream) = self.output(frame.kind) {
+            stream.unread = stream.unread.saturating_sub(frame.count().unwrap_or(0));
+        }
+    }
+
+    /// `None` for a frame that the relay would never send.
+    pub(super) fn take(&mut self, frame: Frame) -> Option<()> {
+        match frame.kind {
+            b'0' if frame.payload.is_empty() => self.input_credit.close(),
+            b'0' => {
+                let room = WINDOW - self.input_credit.available_permits();
+                self.input_credit.add_permits(frame.count().filter(|count| *count <= room)?);
+            }
+            b'E' => {
+                let ending = match frame.count()? {
+                    -1 => Ending::TimedOut,
+                    status if status & 0x7f == 0 => Ending::Exited(status >> 8),
+                    status => Ending::Signaled(status & 0x7f),
+                };
+                self.ending.take()?.send_replace(Some(ending));
+            }
+            kind if frame.payload.is_empty() => drop(self.output(kind)?.queue.take()?),
+            kind => {
+                let stream = self.output(kind)?;
+                stream.unread += frame.payload.len();
+                let _ =
+                    stream.queue.as_ref().filter(|_| stream.unread <= WINDOW)?.send(frame.payload);
+            }
+        }
+        Some(())
+    }
+
+    pub(super) fn is_done(&self) -> bool {
+        self.ending.is_none() && self.outputs.iter().all(|stream| stream.queue.is_none())
+    }
+}
+
+/// NUL-ended fields: milliseconds, the folder, each variable's name and value, an empty field, argv.
+fn encode(command: &Command, workspace: &str) -> Vec<u8> {
+    let (millis, cwd) = (command.get_timeout().as_millis().to_string(), command.get_cwd(workspace));
+    let env = command.get_env().iter().flat_map(|(name, value)| [name.as_ref(), value.as_os_str()]);
+    let fields = [millis.as_ref(), cwd.as_os_str()].into_iter().chain(env);
+    let fields = fields.chain([OsStr::new(""), command.get_program()]);
+    let fields = fields.chain(command.get_args().iter().map(AsRef::as_ref));
+    fields.flat_map(|field| field.as_encoded_bytes().iter().copied().chain([0])).collect()
+}
+
+async fn feed(id: u32, mut input: mpsc::Receiver<Bytes>, credit: Arc<Semaphore>, outbox: Outbox) {
+    while let Some(mut bytes) = input.recv().await {
+        while !bytes.is_empty() {
+            let chunk = bytes.split_to(bytes.len().min(CHUNK));
+            let size = u32::try_from(chunk.len()).unwrap_or(u32::MAX);
+            let Ok(permit) = credit.acquire_many(size).await else { return };
+            permit.forget();
+            let _ = outbox.send(Frame::new(b'0', id, chunk));
+        }
+    }
+    let _ = outbox.send(Frame::new(b'0', id, ""));
+}
+
+async fn pass_signals(id: u32, mut signals: mpsc::UnboundedReceiver<Signal>, outbox: Outbox) {
+    while signals.recv().await == Some(Signal::Interrupt) {
+        let _ = outbox.send(Frame::new(b'S', id, "INT"));
+    }
+    let _ = outbox.send(Frame::new(b'S', id, "KILL"));
+}
+
+async fn deliver(
+    kind: u8,
+    id: u32,
+    mut queued: mpsc::UnboundedReceiver<Bytes>,
+    to: mpsc::Sender<Bytes>,
+    outbox: Outbox,
+) {
+    let mut owed = 0;
+    while let Some(chunk) = queued.recv().await {
+        owed += chunk.len();
+        let _ = to.send(chunk).await;
+        if owed >= WINDOW / 4 {
+            let _ = outbox.send(Frame::counting(kind, id, std::mem::take(&mut owed)));
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Commands that survive a dropped connection, for providers whose own exec does not.
+//!
+//! A small Perl program is started in the sandbox over one plain exec, and detaches. It runs all of
+//! this process's commands there, enforces their timeouts itself, and holds their output until we
+//! confirm it. When the connection drops, a new one goes on from the last confirmed frame, both
+//! ways. Arguments, variables and input travel on stdin and stay in memory: none is in the text
+//! of a command that the service sees, or on the sandbox's disk.
+//!
+//! The sandbox needs `sh` and Perl 5, as in Debian's and Ubuntu's `perl-base`.
+
+mod channel;
+mod link;
+mod session;
+
+use std::{
+    collections::HashMap,
+    fmt,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use session::{Session, Start};
+use tokio::sync::oneshot;
+
+use crate::{Command, Error, ErrorKind, Execution, Result, Sandbox, lock};
+
+/// How long a first connection is tried for.
+const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
+
+/// A provider's plain exec.
+#[async_trait]
+pub trait Transport: fmt::Debug + Send + Sync + 'static {
+    /// Runs `argv`, which holds no secret and no line break, for as long as the handle lives. A
+    /// terminal will do, and so will input that cannot be closed. Its ending is not relied on.
+    ///
+    /// # Errors
+    /// `Unavailable` is tried again. Any other kind is final.
+    async fn open(&self, sandbox: &Sandbox, argv: &[&str]) -> Result<Execution>;
+}
+
+/// Runs commands over a [`Transport`], with one connection for each sandbox.
+///
+/// A command is [lost](crate::Ending::Lost) only if its sandbox was stopped, or could not be
+/// reached for five minutes.
+#[derive(Debug)]
+pub struct DurableExec {
+    transport: Arc<dyn Transport>,
+    /// By sandbox id.
+    sessions: Mutex<HashMap<String, Session>>,
+}
+
+impl DurableExec {
+    /// Connects to nothing yet.
+    pub fn new(transport: Arc<dyn Transport>) -> Self {
+        Self { transport, sessions: Mutex::default() }
+    }
+
+    /// As [`SandboxProvider::exec`](crate::SandboxProvider::exec). The workspace is made if it is
+    /// missing. Commands inherit the variables of the plain exec.
+    ///
+    /// # Errors
+    /// As [`Command::check`] and the transport, and `Setup` if the sandbox lacks Perl.
+    pub async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {
+        command.check()?;
+        // A session that ends before it takes the command has not started it.
+        for _ in 0..3 {
+            let (reply, started) = oneshot::channel();
+            self.submit(sandbox, Start { command: command.clone(), reply })?;
+            if let Ok(started) = started.await {
+                return started;
+            }
+        }
+        let message = format!("sandbox {} keeps being stopped under us", sandbox.name);
+        Err(Error::new(ErrorKind::Unavailable, message))
+    }
+
+    fn submit(&self, sandbox: &Sandbox, start: Start) -> Result<()> {
+        let mut sessions = lock(&self.sessions);
+        sessions.retain(|_, session| session.is_open());
+        if !sessions.contains_key(&sandbox.id) {
+            let session = Session::spawn(self.transport.clone(), sandbox.clone())?;
+            sessions.insert(sandbox.id.clone(), session);
+        }
+        if let Some(session) = sessions.get(&sandbox.id) {
+            session.submit(start);
+        }
+        Ok(())
+    }
+
+    /// Kills every process of the sandbox's user, whoever started it, and confirms that. It spares
+    /// process 1 and the image's own entry point: the oldest other one, with its descendants.
+    ///
+    /// # Errors
+    /// As the transport, and `Unavailable` if a process would not end.
+    pub async fn end_processes(&self, sandbox: &Sandbox) -> Result<()> {
+        self.forget(sandbox);
+        link::retry(CONNECT_PATIENCE, || link::end_processes(&*self.transport, sandbox)).await
+    }
+
+    /// Drops the connection to a sandbox that is being stopped, parked or destroyed. Its commands
+    /// are reported as lost; any that still run there end at their timeouts.
+    pub fn forget(&self, sandbox: &Sandbox) {
+        lock(&self.sessions).remove(&sandbox.id);
+    }
+}

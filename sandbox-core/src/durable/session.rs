@@ -1,0 +1,213 @@
+//! All of one sandbox's commands, as two numbered streams of frames that outlive any connection.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use tokio::{
+    sync::{mpsc, oneshot},
+    task::JoinHandle,
+    time::{Instant, sleep_until, timeout},
+};
+
+use super::{
+    CONNECT_PATIENCE, Transport,
+    channel::Channel,
+    link::{Frame, Link, retry},
+};
+use crate::{Command, Error, Execution, Result, Sandbox, random_id};
+
+const RECONNECT_PATIENCE: Duration = Duration::from_secs(300);
+/// After this much quiet the relay is pinged, or dismissed if it has no commands.
+const QUIET: Duration = Duration::from_secs(15);
+const ACK_EVERY: u64 = 16;
+
+pub(super) struct Start {
+    pub(super) command: Command,
+    pub(super) reply: oneshot::Sender<Result<Execution>>,
+}
+
+/// Dropping it ends the task, and with it the connection.
+#[derive(Debug)]
+pub(super) struct Session {
+    starts: mpsc::UnboundedSender<Start>,
+    task: JoinHandle<()>,
+}
+
+impl Session {
+    pub(super) fn spawn(transport: Arc<dyn Transport>, sandbox: Sandbox) -> Result<Self> {
+        let (starts, to_start) = mpsc::unbounded_channel();
+        let (outbox, to_send) = mpsc::unbounded_channel();
+        let state = State {
+            sandbox,
+            to_start,
+            outbox,
+            to_send,
+            channels: HashMap::new(),
+            last_channel: 0,
+            unconfirmed: VecDeque::new(),
+            confirmed: 0,
+            received: 0,
+        };
+        let token = random_id()? + &random_id()?;
+        Ok(Self { starts, task: tokio::spawn(state.run(transport, token)) })
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        !self.starts.is_closed()
+    }
+
+    pub(super) fn submit(&self, start: Start) {
+        let _ = self.starts.send(start);
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+struct State {
+    sandbox: Sandbox,
+    to_start: mpsc::UnboundedReceiver<Start>,
+    /// Unbounded, but a channel sends only what it has credit for.
+    outbox: mpsc::UnboundedSender<Frame>,
+    to_send: mpsc::UnboundedReceiver<Frame>,
+    channels: HashMap<u32, Channel>,
+    last_channel: u32,
+    unconfirmed: VecDeque<Bytes>,
+    /// How many of our frames the relay has, and how many of its frames we have.
+    confirmed: u64,
+    received: u64,
+}
+
+enum Break {
+    Cut,
+    Finished,
+}
+
+impl State {
+    /// When it returns, every command that is left is reported as lost.
+    async fn run(mut self, transport: Arc<dyn Transport>, token: String) {
+        let (mut received, mut patience) = (None, CONNECT_PATIENCE);
+        loop {
+            let connect = || Link::to_relay(&*transport, &self.sandbox, &token, received);
+            let (link, hello) = match retry(patience, connect).await {
+                Ok(connected) => connected,
+                Err(error) => return self.refuse_starts(&error),
+            };
+            if hello.kind != b'A' || self.confirm(&hello).is_none() {
+                return;
+            }
+            if matches!(self.exchange(link).await, Break::Finished) || self.channels.is_empty() {
+                return;
+            }
+            tracing::debug!(sandbox = %self.sandbox.name, "the connection was cut");
+            (received, patience) = (Some(self.received), RECONNECT_PATIENCE);
+        }
+    }
+
+    fn refuse_starts(&mut self, error: &Error) {
+        self.to_start.close();
+        while let Ok(start) = self.to_start.try_recv() {
+            let _ = start.reply.send(Err(Error::new(error.kind(), error.to_string())));
+        }
+    }
+
+    async fn exchange(&mut self, mut link: Link) -> Break {
+        // What this connection has been given, and what it has been told that we have.
+        let (mut written, mut acknowledged) = (self.confirmed, self.received);
+        let (mut heard_at, mut pings, mut must_ping) = (Instant::now(), 0, false);
+        loop {
+            written = written.max(self.confirmed);
+            let must_ack = must_ping || self.received - acknowledged >= ACK_EVERY;
+            let next = if must_ack {
+                Some(
+                    Frame::counting(if must_ping { b'P' } else { b'A' }, 0, self.received).encode(),
+                )
+            } else {
+                usize::try_from(written - self.confirmed)
+                    .ok()
+                    .and_then(|at| self.unconfirmed.get(at))
+                    .cloned()
+            };
+            tokio::select! {
+                sent = link.writer.write(next.clone().unwrap_or_default()), if next.is_some() => {
+                    match sent {
+                        Err(_) => return Break::Cut,
+                        Ok(()) if must_ack => (acknowledged, must_ping) = (self.received, false),
+                        Ok(()) => written += 1,
+                    }
+                }
+                frame = link.reader.frame() => {
+                    let Some(frame) = frame else { return Break::Cut };
+                    (heard_at, pings) = (Instant::now(), 0);
+                    if self.take(frame).is_none() {
+                        tracing::warn!(sandbox = %self.sandbox.name, "its relay broke the protocol");
+                        return Break::Finished;
+                    }
+                }
+                Some(start) = self.to_start.recv() => self.start(start),
+                Some(frame) = self.to_send.recv() => self.send(&frame),
+                () = sleep_until(heard_at + QUIET * (pings + 1)) => {
+                    if self.channels.is_empty() {
+                        self.to_start.close();
+                        let _ = timeout(QUIET, link.writer.write(Frame::new(b'Q', 0, "").encode())).await;
+                        let _ = timeout(QUIET / 15, link.reader.frame()).await;
+                        return Break::Finished;
+                    } else if pings == 2 {
+                        return Break::Cut;
+                    }
+                    (pings, must_ping) = (pings + 1, true);
+                }
+            }
+        }
+    }
+
+    fn start(&mut self, Start { command, reply }: Start) {
+        if reply.is_closed() {
+            return;
+        }
+        self.last_channel = self.last_channel.wrapping_add(1);
+        let id = self.last_channel;
+        let (channel, frame, execution) = Channel::open(id, &command, &self.sandbox, &self.outbox);
+        self.channels.insert(id, channel);
+        self.send(&frame);
+        let _ = reply.send(Ok(execution));
+    }
+
+    fn send(&mut self, frame: &Frame) {
+        if let Some(channel) = self.channels.get_mut(&frame.channel) {
+            channel.note_sent(frame);
+            self.unconfirmed.push_back(frame.encode());
+        }
+    }
+
+    /// `None` for a frame that the relay would never send.
+    fn take(&mut self, frame: Frame) -> Option<()> {
+        if frame.kind == b'A' {
+            return self.confirm(&frame);
+        }
+        self.received += 1;
+        let id = frame.channel;
+        let channel = self.channels.get_mut(&id)?;
+        channel.take(frame)?;
+        if channel.is_done() {
+            self.channels.remove(&id);
+        }
+        Some(())
+    }
+
+    fn confirm(&mut self, frame: &Frame) -> Option<()> {
+        let count: u64 = frame.count()?;
+        let newly = usize::try_from(count.checked_sub(self.confirmed)?).ok()?;
+        (newly <= self.unconfirmed.len()).then(|| {
+            self.unconfirmed.drain(..newly);
+            self.confirmed = count;
+        })
+    }
+}
