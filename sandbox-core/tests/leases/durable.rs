@@ -44,7 +44,8 @@ impl Transport for Flaky {
                 }
             };
             tokio::select! { () = up => {}, () = down => {} }
-            real.process.kill();
+            // What was sent before the cut still arrives, as it would over a network.
+            real.wait().await;
         });
         Ok(execution)
     }
