@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -95,7 +96,7 @@ class Jail:
             raise JailDownError
         channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         # In a file, as a long command line would not fit in a packet.
-        with theirs, open(os.memfd_create("request"), "w") as body:
+        with theirs, tempfile.TemporaryFile("w+") as body:
             json.dump(request, body)
             body.flush()
             try:

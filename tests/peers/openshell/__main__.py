@@ -6,6 +6,7 @@ Prints its ports as a line of JSON, then answers each line of JSON on stdin with
 """
 
 import asyncio
+import contextlib
 import json
 import os
 import resource
@@ -45,15 +46,14 @@ async def main(folder: Path) -> None:
     await server.start()
     held = {"down": hold_port(shared=False), "server": hold_port(shared=True)}
     ports |= {name: sock.getsockname()[1] for name, sock in held.items()}
-    try:
+    with contextlib.suppress(BrokenPipeError):
         print(json.dumps(ports), flush=True)
         while line := await asyncio.to_thread(sys.stdin.readline):
             print(json.dumps(await answer(gateway, json.loads(line))), flush=True)
-    finally:
-        await asyncio.gather(*(sandbox.jail.stop() for sandbox in gateway.sandboxes.values()))
-        # A command may have left folders that their owner cannot enter.
-        subprocess.run(["chmod", "-R", "u+rwX", folder], check=False)
-        shutil.rmtree(folder, ignore_errors=True)
+    await asyncio.gather(*(sandbox.jail.stop() for sandbox in gateway.sandboxes.values()))
+    # A command may have left folders that their owner cannot enter.
+    subprocess.run(["chmod", "-R", "u+rwX", folder], check=False)
+    shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
 
 

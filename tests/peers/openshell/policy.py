@@ -1,6 +1,7 @@
 """A sandbox's policy revisions, and which one is in force."""
 
 import asyncio
+import copy
 import hashlib
 from fnmatch import fnmatchcase
 
@@ -64,7 +65,7 @@ class Policies:
 
     def draft(self) -> sb.SandboxPolicy:
         """A copy of the latest policy, to edit and submit."""
-        return sb.SandboxPolicy.FromString(self.latest.policy.SerializeToString())
+        return copy.deepcopy(self.latest.policy)
 
     def submit(self, policy: sb.SandboxPolicy) -> pb.SandboxPolicyRevision:
         for section in ("filesystem", "landlock", "process"):
