@@ -23,6 +23,7 @@
 //! | `runner` | Agent runs and change sets |
 //! | `local` (default) | The bubblewrap provider and its gate |
 //! | `config` (default) | `Config`, and leases in SQLite |
+//! | `shoreguard` | The ShoreGuard client and provider |
 //! | `testing` | A scripted stand-in for the model API |
 
 #[cfg(feature = "config")]
@@ -33,7 +34,7 @@ mod error;
 pub mod testing;
 
 #[cfg(feature = "config")]
-pub use config::{Config, Provider};
+pub use config::{Config, Provider, ShoreGuardConfig};
 #[cfg(feature = "config")]
 pub use error::{Error, ErrorKind, Result};
 #[cfg(feature = "local")]
@@ -44,4 +45,6 @@ pub use sandlease_runner as runner;
 pub use sandlease_sandbox_core as sandbox;
 #[cfg(feature = "local")]
 pub use sandlease_sandbox_local as local;
+#[cfg(feature = "shoreguard")]
+pub use sandlease_shoreguard_client as shoreguard;
 pub use sandlease_stream_json as stream_json;

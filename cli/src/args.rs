@@ -54,6 +54,11 @@ pub(crate) enum Command {
     Gc(Gc),
     /// Start a real sandbox, and say how to mend what fails
     Probe(Probe),
+    /// Show the provider's health, its sandboxes by agent, and pending approvals
+    Status,
+    /// Decide on hosts that sandboxes asked for
+    #[command(subcommand)]
+    Approvals(Approvals),
     /// Check the settings, or write a template of them
     Config(Config),
 }
@@ -230,6 +235,29 @@ pub(crate) struct Probe {
     /// Claude Code's executable, in place of the one that is found
     #[arg(long, value_name = "PATH")]
     pub(crate) claude: Option<PathBuf>,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Approvals {
+    /// List the pending requests
+    List {
+        /// Also list those that are decided
+        #[arg(long)]
+        all: bool,
+    },
+    /// Let the sandbox reach the hosts of a request
+    Approve {
+        /// The request's id
+        id: String,
+    },
+    /// Deny a request, or take back its approval
+    Reject {
+        /// The request's id
+        id: String,
+        /// Why, for the record
+        #[arg(long, default_value = "")]
+        reason: String,
+    },
 }
 
 #[derive(Args)]

@@ -69,6 +69,7 @@ pub(crate) fn check(args: args::Config, mut global: Global) -> Outcome {
 fn template(provider: Provider) -> Result<&'static str, Failure> {
     match provider {
         Provider::Local => Ok(include_str!("templates/local.json").trim_end()),
+        Provider::ShoreGuard => Ok(include_str!("templates/shoreguard.json").trim_end()),
         other => {
             Err(Failure::usage(format!("the {other} provider is unsupported in this version")))
         }
@@ -77,7 +78,7 @@ fn template(provider: Provider) -> Result<&'static str, Failure> {
 
 /// The settings in force, with only the names of secrets.
 fn describe(config: &Config) -> Value {
-    json!({
+    let mut settings = json!({
         "provider": config.provider.to_string(),
         "stateDir": config.state_dir.as_ref().map(|folder| folder.to_string_lossy()),
         "model": config.model,
@@ -97,7 +98,14 @@ fn describe(config: &Config) -> Value {
         "promptTemplate": config.prompt_template,
         "env": config.env.keys().collect::<Vec<_>>(),
         "credential": config.credential.as_ref().map(credential_kind),
-    })
+    });
+    if config.provider == Provider::ShoreGuard {
+        let own = &config.shoreguard;
+        (settings["shoreguardUrl"], settings["gateway"]) = (json!(own.url), json!(own.gateway));
+        (settings["sandboxImage"], settings["gpu"]) = (json!(own.image), json!(own.gpu));
+        settings["providers"] = json!(own.providers);
+    }
+    settings
 }
 
 pub(crate) fn credential_kind(credential: &Credential) -> &'static str {

@@ -1,5 +1,6 @@
 //! The `sandlease` command.
 
+mod approvals;
 mod args;
 mod changes;
 mod config;
@@ -11,6 +12,7 @@ mod probe;
 mod render;
 mod run;
 mod signals;
+mod status;
 mod terminal;
 
 use std::process::ExitCode;
@@ -54,6 +56,8 @@ async fn dispatch(Cli { command, global }: Cli) -> Outcome {
         Command::Rm(args) => leases::rm(&args, &global).await,
         Command::Gc(args) => leases::gc(&args, &global).await,
         Command::Probe(args) => probe::probe(args, &global).await,
+        Command::Status => status::status(&global).await,
+        Command::Approvals(args) => approvals::approvals(args, &global).await,
         Command::Config(args) => config::check(args, global),
     }
 }

@@ -109,6 +109,8 @@ async fn claude(config: &Config, leases: Option<&Leases>) -> Check {
 
 fn credential(config: &Config) -> Check {
     config.model_api()?;
-    let kind = config.credential.as_ref().map(credential_kind).unwrap_or_default();
+    let Some(kind) = config.credential.as_ref().map(credential_kind) else {
+        return Ok("it is to come from the sandbox's providers".to_owned());
+    };
     Ok(format!("an {kind} is set; it is not tried, so nothing is spent"))
 }

@@ -13,6 +13,7 @@ use sandlease::{
 use serde_json::{Value, json};
 
 use crate::{
+    approvals,
     args::{Global, Run},
     changes,
     failure::{FAILED, Failure, Outcome, SUCCESS},
@@ -130,6 +131,8 @@ fn conclude(args: &Run, global: &Global, report: &Report, json: &mut Value) -> O
     let Report { outcome, changes, .. } = report;
     (json["changes"], json["skipped"]) = (json!(changes.changes()), json!(changes.skipped()));
     (json["commits"], json["applied"]) = (json!(changes.commits()), json!(false));
+    json["denied_hosts"] = json!(report.denied_hosts);
+    approvals::note_denied(&report.denied_hosts);
     changes::summarize(changes);
     match &report.released {
         Ok(Fate::Destroyed) => {}

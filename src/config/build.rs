@@ -39,11 +39,10 @@ impl Config {
     /// The first setting that is wrong or unsupported.
     pub fn check(&self) -> Result<()> {
         if self.provider != Provider::Local {
-            return Err(unsupported_provider(self.provider));
-        }
-        if !self.allow_hosts.is_empty() {
+            self.remote_provider()?;
+        } else if !self.allow_hosts.is_empty() {
             return Err(Error::unsupported(
-                "allowed hosts are unsupported: in this version a sandbox reaches only the model",
+                "allowed hosts are unsupported: in this version a local sandbox reaches only the model",
             ));
         }
         if let Some(prefix) = &self.name_prefix {
@@ -64,7 +63,11 @@ impl Config {
 
     /// What sandboxes are made of.
     pub fn spec(&self) -> Spec {
-        Spec::default()
+        let mut spec = Spec::default();
+        if self.provider == Provider::ShoreGuard {
+            (spec.image, spec.gpu) = (self.shoreguard.image.clone(), self.shoreguard.gpu);
+        }
+        spec
     }
 
     /// The sandbox to ask for.
@@ -98,7 +101,10 @@ impl Config {
     /// # Errors
     /// If there is no credential, or it has expired, or it or the base URL is malformed.
     pub fn model_api(&self) -> Result<ModelApi> {
-        let credential = self.credential.clone().ok_or_else(|| {
+        let is_provided =
+            self.provider == Provider::ShoreGuard && !self.shoreguard.providers.is_empty();
+        let provided = is_provided.then_some(Credential::FromSandbox);
+        let credential = self.credential.clone().or(provided).ok_or_else(|| {
             Error::config(
                 "there is no model credential; set ANTHROPIC_API_KEY, or CLAUDE_CODE_OAUTH_TOKEN \
                  to what `claude setup-token` prints",
@@ -171,7 +177,7 @@ impl Config {
         match self.provider {
             #[cfg(feature = "local")]
             Provider::Local => Ok(Arc::new(self.local_provider(state)?)),
-            other => Err(unsupported_provider(other)),
+            _ => self.remote_provider(),
         }
     }
 
@@ -189,8 +195,4 @@ impl Config {
         }
         Ok(builder.build()?)
     }
-}
-
-fn unsupported_provider(provider: Provider) -> Error {
-    Error::unsupported(format!("the {provider} provider is unsupported in this build"))
 }

@@ -148,9 +148,15 @@ impl Config {
             },
             "promptTemplate" => self.prompt_template = Some(setting.text()?),
             "claudeCredentials" => self.set_claude_credentials(setting)?,
+            "shoreguardUrl" => self.shoreguard.url = Some(setting.text()?),
+            "shoreguardApiKey" => self.shoreguard.api_key = Some(setting.text()?.into()),
+            "gateway" => self.shoreguard.gateway = Some(setting.text()?),
+            "sandboxImage" => self.shoreguard.image = Some(setting.text()?),
+            "providers" => self.shoreguard.providers = setting.list()?,
+            "gpu" => self.shoreguard.gpu = setting.flag()?,
             _ => {
                 return Err(Error::unsupported(
-                    "this version has only the local provider; remove the remote provider's keys",
+                    "this version has no boxd provider; remove its keys",
                 ));
             }
         }

@@ -5,6 +5,7 @@ mod claude;
 mod file;
 mod json;
 mod prompt;
+mod remote;
 
 use std::{
     collections::BTreeMap,
@@ -15,6 +16,8 @@ use std::{
     str::FromStr,
     time::{Duration, SystemTime},
 };
+
+pub use remote::ShoreGuardConfig;
 
 use crate::{
     Error,
@@ -74,6 +77,8 @@ pub struct Config {
     pub base_url: Option<String>,
     /// Claude Code's executable for the local provider, in place of the one that is found.
     pub claude: Option<PathBuf>,
+    /// The settings of the ShoreGuard provider.
+    pub shoreguard: ShoreGuardConfig,
     /// When an OAuth token from `claudeCredentials` stops working.
     token_expires_at: Option<SystemTime>,
     /// Files of ours that hold a secret, and so are never copied into a sandbox.
@@ -110,6 +115,7 @@ impl Default for Config {
             credential: None,
             base_url: None,
             claude: None,
+            shoreguard: ShoreGuardConfig::default(),
             token_expires_at: None,
             secret_files: Vec::new(),
             host: Host::default(),
@@ -118,7 +124,7 @@ impl Default for Config {
 }
 
 impl Config {
-    /// The defaults, with the credential, the base URL, the state folder and the places to look
+    /// The defaults, with credentials, URLs, the state folder and the places to look
     /// for Claude Code taken from this process's environment. An empty variable counts as unset.
     pub fn from_env() -> Self {
         Self::from_variables(|name| env::var_os(name))
@@ -142,6 +148,11 @@ impl Config {
                 .or_else(|| Some(state_home?.join("sandlease"))),
             credential: key.or(token),
             base_url: text("ANTHROPIC_BASE_URL"),
+            shoreguard: ShoreGuardConfig {
+                url: text("SHOREGUARD_URL"),
+                api_key: text("SHOREGUARD_API_KEY").map(Into::into),
+                ..ShoreGuardConfig::default()
+            },
             host: Host { home, path, npm_prefix: absolute("NPM_CONFIG_PREFIX") },
             ..Self::default()
         }

@@ -22,16 +22,23 @@ pub(crate) fn claude() -> PathBuf {
     path.canonicalize().unwrap_or_else(|_| panic!("Claude Code is missing: run scripts/test"))
 }
 
-pub(crate) struct Machine(TempDir);
+pub(crate) struct Machine(TempDir, Option<PathBuf>);
 
 impl Machine {
     pub(crate) fn new() -> Self {
-        let machine = Self(tempfile::tempdir().unwrap());
+        let machine = Self(tempfile::tempdir().unwrap(), None);
         machine.write("home/.profile", "");
         machine.write("repo/README", "hello\n");
         machine.git("init -q -b main");
         machine.commit();
         machine
+    }
+
+    /// A machine whose every call has this `--config`.
+    pub(crate) fn with_config(config: &Value) -> Self {
+        let machine = Self::new();
+        let config = machine.write("config.json", config.to_string());
+        Self(machine.0, Some(config))
     }
 
     pub(crate) fn path(&self, path: &str) -> PathBuf {
@@ -81,6 +88,7 @@ impl Machine {
     /// `sandlease` in the repository, with a cleared environment.
     pub(crate) fn sandlease(&self, args: &[&str]) -> Command {
         let mut command = self.command(env!("CARGO_BIN_EXE_sandlease"));
+        command.args(self.1.iter().flat_map(|config| [Path::new("--config"), config]));
         command.env("SANDLEASE_STATE_DIR", self.path("state")).args(args);
         command
     }
@@ -99,6 +107,29 @@ impl Machine {
         command.arg(claude).args(args);
         command.env("ANTHROPIC_API_KEY", KEY).env("ANTHROPIC_BASE_URL", model.url());
         command
+    }
+
+    /// The doubles' sandboxes have Claude Code, and reach this machine's loopback as `*.test`.
+    pub(crate) fn remote_agent(&self, model: &ScriptedModel, args: &[&str]) -> Command {
+        let mut command = self.sandlease(&[&["run", "--json"], args].concat());
+        let url = model.url().replace("127.0.0.1", "model.test");
+        command.env("ANTHROPIC_API_KEY", KEY).env("ANTHROPIC_BASE_URL", url);
+        command
+    }
+
+    /// The id of the pending request for a host, once there is one.
+    pub(crate) fn wait_for_request(&self, host: &str) -> String {
+        let mut id = None;
+        wait_until(host, || {
+            std::thread::sleep(Duration::from_millis(200));
+            let pending = self.call(&["approvals", "list", "--json"]).json();
+            let mut pending = pending.as_array().unwrap().iter();
+            id = pending
+                .find(|it| it["hosts"].to_string().contains(host))
+                .map(|it| it["id"].clone());
+            id.is_some()
+        });
+        id.unwrap().as_str().unwrap().to_owned()
     }
 
     pub(crate) fn run(&self, model: &ScriptedModel, args: &[&str]) -> Finished {

@@ -9,4 +9,5 @@ mod fixture;
 mod leases;
 mod secrets;
 mod settings;
+mod shoreguard;
 mod traps;

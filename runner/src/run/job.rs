@@ -1,5 +1,8 @@
 //! A workspace's stay in a lease: everything of a run but the agent.
 
+use std::collections::BTreeSet;
+
+use sandlease_sandbox_core::approvals::RequestStatus;
 use sandlease_sandbox_core::{
     Access, Fate, Lease, LeaseRequest, Query, Survived, Sweep, random_id,
 };
@@ -147,6 +150,13 @@ impl Job {
     /// The id under which its changes will be saved.
     pub fn run_id(&self) -> &str {
         &self.run_id
+    }
+
+    /// Each `host:port` that the sandbox asked for and did not get, as far as can be found out.
+    pub async fn denied_hosts(&self) -> Vec<String> {
+        let requests = self.lease.access_requests().await.unwrap_or_default().into_iter();
+        let denied = requests.filter(|request| request.status != RequestStatus::Approved);
+        denied.flat_map(|request| request.hosts).collect::<BTreeSet<_>>().into_iter().collect()
     }
 
     /// Saves the changes and releases the lease. Background processes are ended first, unless

@@ -26,7 +26,8 @@ pub(super) fn command(
     resume: Option<&str>,
 ) -> (Command, String) {
     let trust = if task.trust == Trust::Trusted { "trusted" } else { "untrusted" };
-    let (credential_variable, credential) = task.api.piped(provider);
+    let (credential_variable, credential) = task.api.piped(provider).unzip();
+    let credential = credential.unwrap_or_default();
     let identity = &task.lease.identity;
     let ids = [
         ("PAPERCLIP_AGENT_ID", &identity.agent),
@@ -41,7 +42,7 @@ pub(super) fn command(
         .envs(&task.env)
         .envs(ids.into_iter().filter_map(|(name, id)| Some((name, id.as_ref()?))))
         .envs(task.api.direct_url(provider).map(|url| (BASE_URL, url)))
-        .env(credential_variable, "3");
+        .envs(credential_variable.map(|name| (name, "3")));
     if task.permissions == Permissions::Bypass {
         // Some images run commands as root, where the flag is otherwise refused.
         command = command.env("IS_SANDBOX", "1");

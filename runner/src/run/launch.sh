@@ -21,6 +21,8 @@ instructions() {
     done
 }
 
+# A key that came with the image would win over the one we were given.
+[[ -z $credential ]] || unset ANTHROPIC_API_KEY ANTHROPIC_AUTH_TOKEN CLAUDE_CODE_OAUTH_TOKEN
 trust=$1
 shift
 exec claude "$@" 3< <(printf %s "$credential") 5< <(printf %s "$servers") \

@@ -86,6 +86,7 @@ impl Runner {
         let conversed = converse(job.lease(), &task, &mut events, &mut cancelled).await;
         let ended_cleanly = conversed.as_ref().is_ok_and(|(_, stop)| *stop == Stop::Exited);
         let run_id = job.run_id().to_owned();
+        let denied_hosts = job.denied_hosts().await;
         let finished = if ended_cleanly { job.finish().await } else { job.abort().await };
         let (mut outcome, stop) = conversed?;
         let Finished { changes, released, was_stopped } = match finished {
@@ -95,7 +96,7 @@ impl Runner {
         if stop == Stop::Lost && was_stopped && !outcome.is_success() {
             outcome = outcome.into_failure(FailureKind::Interrupted, "the sandbox was stopped");
         }
-        Ok(Report { run_id, lease_id, sandbox, origin, outcome, changes, released })
+        Ok(Report { run_id, lease_id, sandbox, origin, outcome, denied_hosts, changes, released })
     }
 }
 
@@ -207,6 +208,8 @@ pub struct Report {
     pub origin: Origin,
     /// Whether the agent succeeded, and what this run cost.
     pub outcome: Outcome,
+    /// Each `host:port` that the sandbox asked for and did not get. The texts are the agent's.
+    pub denied_hosts: Vec<String>,
     /// What the agent changed, also if it failed.
     pub changes: ChangeSet,
     /// What became of the sandbox. After an error it is on record for the next sweep.

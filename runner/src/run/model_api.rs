@@ -18,6 +18,8 @@ pub enum Credential {
     ApiKey(SecretString),
     /// A subscription's OAuth token, as `claude setup-token` gives.
     OAuthToken(SecretString),
+    /// None of ours: the sandbox's service gives it one, as an OpenShell provider does.
+    FromSandbox,
 }
 
 /// The Messages API and its credential.
@@ -47,7 +49,18 @@ impl ModelApi {
     /// [`InvalidInput`](ErrorKind::InvalidInput) unless the URL is a plain `http` or `https` one,
     /// and the credential is one word of printable ASCII, of up to 8 KiB.
     pub fn at(base_url: &str, mut credential: Credential) -> Result<Self> {
-        let (Credential::ApiKey(secret) | Credential::OAuthToken(secret)) = &mut credential;
+        let invalid = |error: sandlease_sandbox_core::Error| {
+            Error::new(ErrorKind::InvalidInput, error.to_string())
+        };
+        let route = Route::new(BASE_URL, base_url)
+            .map_err(invalid)?
+            .with_endpoint(Method::POST, "/v1/messages")
+            .with_endpoint(Method::POST, "/v1/messages/count_tokens");
+        let (header, scheme, secret) = match &mut credential {
+            Credential::ApiKey(key) => (HeaderName::from_static("x-api-key"), "", key),
+            Credential::OAuthToken(token) => (AUTHORIZATION, "Bearer ", token),
+            Credential::FromSandbox => return Ok(Self { credential, route }),
+        };
         *secret = secret.expose_secret().trim().into();
         let text = secret.expose_secret();
         if !(1..=MAX_CREDENTIAL_BYTES).contains(&text.len())
@@ -57,17 +70,8 @@ impl ModelApi {
                            unusual character; copy it again";
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        let (header, value) = match &credential {
-            Credential::ApiKey(key) => (HeaderName::from_static("x-api-key"), key.clone()),
-            Credential::OAuthToken(token) => {
-                (AUTHORIZATION, format!("Bearer {}", token.expose_secret()).into())
-            }
-        };
-        let route = Route::new(BASE_URL, base_url)
-            .and_then(|route| route.with_credential(header, &value))
-            .map_err(|error| Error::new(ErrorKind::InvalidInput, error.to_string()))?
-            .with_endpoint(Method::POST, "/v1/messages")
-            .with_endpoint(Method::POST, "/v1/messages/count_tokens");
+        let route =
+            route.with_credential(header, &format!("{scheme}{text}").into()).map_err(invalid)?;
         Ok(Self { credential, route })
     }
 
@@ -86,11 +90,12 @@ impl ModelApi {
     }
 
     /// The variable that names the credential's pipe, and what goes down that pipe.
-    pub(super) fn piped(&self, provider: &Capabilities) -> (&'static str, &str) {
+    pub(super) fn piped(&self, provider: &Capabilities) -> Option<(&'static str, &str)> {
         let (variable, secret) = match &self.credential {
             Credential::ApiKey(key) => ("CLAUDE_CODE_API_KEY_FILE_DESCRIPTOR", key),
             Credential::OAuthToken(token) => ("CLAUDE_CODE_OAUTH_TOKEN_FILE_DESCRIPTOR", token),
+            Credential::FromSandbox => return None,
         };
-        (variable, if provider.routes { PLACEHOLDER } else { secret.expose_secret() })
+        Some((variable, if provider.routes { PLACEHOLDER } else { secret.expose_secret() }))
     }
 }

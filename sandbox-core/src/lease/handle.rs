@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     Access, Attachment, Capabilities, Captured, Command, Error, ErrorKind, Execution, Result,
-    Sandbox, SandboxProviderExt, StoreLock, Survived, lock,
+    Sandbox, SandboxProviderExt, StoreLock, Survived, approvals::AccessRequest, lock,
 };
 
 /// A timer stands still while the machine sleeps, so deadlines are checked against the clock.
@@ -227,6 +227,18 @@ impl Lease {
         let held = &self.handle.held;
         held.env()?;
         held.engine.provider.download(&held.sandbox, path.as_ref()).await
+    }
+
+    /// The sandbox's requests for network access; none if its provider records none.
+    ///
+    /// # Errors
+    /// As [`Approvals::requests`](crate::approvals::Approvals::requests).
+    pub async fn access_requests(&self) -> Result<Vec<AccessRequest>> {
+        let held = &self.handle.held;
+        match held.engine.provider.approvals() {
+            Some(approvals) => approvals.requests(&held.sandbox).await,
+            None => Ok(Vec::new()),
+        }
     }
 
     /// Ends every process in the sandbox and makes it ready again, with its files and routes.

@@ -100,6 +100,11 @@ impl Leases {
         LeasesBuilder { provider, store, owner: None, prefix: None, timing }
     }
 
+    /// The owner label of the sandboxes that it makes.
+    pub fn owner(&self) -> &str {
+        &self.0.owner
+    }
+
     /// The provider whose sandboxes these are.
     pub fn provider(&self) -> &Arc<dyn SandboxProvider> {
         &self.0.provider

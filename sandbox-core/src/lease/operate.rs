@@ -7,7 +7,7 @@ use super::{
     settle::{Processes, condemn},
     to_the_end,
 };
-use crate::{Command, Error, ErrorKind, Query, Result, Spec};
+use crate::{Command, Error, ErrorKind, Query, Result, Sandbox, Spec};
 
 const PROBE_LIFE: Duration = Duration::from_secs(15 * 60);
 const PROBE_COMMAND_TIME: Duration = Duration::from_secs(60);
@@ -21,6 +21,17 @@ impl Leases {
         let mut records = self.0.store.select(query).await?;
         records.sort_by_key(|record| record.created_at);
         Ok(records)
+    }
+
+    /// A lease's sandbox as its provider sees it now, or `None` if it is gone or in another place.
+    ///
+    /// # Errors
+    /// If the provider cannot tell.
+    pub async fn sandbox_of(&self, record: &LeaseRecord) -> Result<Option<Sandbox>> {
+        if record.place != *self.0.place() {
+            return Ok(None);
+        }
+        self.0.find(record).await
     }
 
     /// Whether a live process holds this lease now.
