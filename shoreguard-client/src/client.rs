@@ -1,0 +1,213 @@
+use std::{collections::BTreeMap, fmt, net::IpAddr, sync::Arc, time::Duration};
+
+use reqwest::{Method, Url, header::HeaderValue, redirect};
+use secrecy::{ExposeSecret, SecretString};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::{Error, ErrorKind, Result, check, http::Call, wire::open_enum};
+
+/// The server closes an idle connection after 5 seconds, and a write that met that is lost.
+const IDLE_TIME: Duration = Duration::from_secs(2);
+const CONNECT_TIME: Duration = Duration::from_secs(10);
+const MAX_URL_BYTES: usize = 2048;
+const MAX_KEY_BYTES: usize = 1024;
+
+/// A ShoreGuard server and the key to it. Clones share their connections.
+#[derive(Clone)]
+pub struct Client(pub(crate) Arc<Settings>);
+
+pub(crate) struct Settings {
+    pub(crate) http: reqwest::Client,
+    pub(crate) url: Url,
+    pub(crate) key: SecretString,
+    pub(crate) authorization: HeaderValue,
+    pub(crate) timeout: Duration,
+    pub(crate) retries: u32,
+    pub(crate) retry_time: Duration,
+}
+
+/// Sets up a [`Client`].
+#[derive(Clone)]
+#[must_use]
+pub struct ClientBuilder {
+    url: String,
+    key: SecretString,
+    timeout: Duration,
+    retries: u32,
+    retry_time: Duration,
+}
+
+/// The server's view of itself.
+#[derive(Clone, Debug, Deserialize)]
+#[non_exhaustive]
+pub struct Health {
+    /// `ready`, even while its gateways are down.
+    pub status: String,
+    /// Its own checks, by name.
+    #[serde(default)]
+    pub checks: BTreeMap<String, Value>,
+}
+
+open_enum! {
+    /// What a key may do.
+    Role {
+        /// Reads.
+        Viewer = "viewer",
+        /// Also creates, runs commands, deletes and approves.
+        Operator = "operator",
+        /// Also manages gateways and webhooks.
+        Admin = "admin",
+    }
+}
+
+impl ClientBuilder {
+    /// How long one request may take, long polls aside. The default is 60 seconds.
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// How often a request is repeated at most. The default is 4.
+    pub fn with_retries(self, retries: u32) -> Self {
+        Self { retries, ..self }
+    }
+
+    /// How long the pauses of one call may add up to. A `Retry-After` beyond it is an error at
+    /// once. The default is 3 minutes, which outlasts the server's default lock-out.
+    pub fn with_retry_time(self, retry_time: Duration) -> Self {
+        Self { retry_time, ..self }
+    }
+
+    /// Makes the client, and no connection yet. The proxy variables apply, except to loopback.
+    ///
+    /// # Errors
+    /// `InvalidInput` for a malformed URL or key. The message repeats neither.
+    pub fn build(self) -> Result<Client> {
+        let url = Url::parse(self.url.trim()).ok().filter(is_base_url).ok_or_else(|| {
+            Error::invalid(
+                "the ShoreGuard URL must be like https://host[:port][/path], with no user, \
+                 password or query",
+            )
+        })?;
+        let key = self.key.expose_secret().trim();
+        let bad_key = || "the ShoreGuard API key is empty or malformed; copy it again".to_owned();
+        let plain = key.bytes().all(|byte| byte.is_ascii_graphic());
+        check::ensure(plain && (1..=MAX_KEY_BYTES).contains(&key.len()), bad_key)?;
+        let mut authorization = HeaderValue::try_from(format!("Bearer {key}"))
+            .map_err(|_| Error::invalid(bad_key()))?;
+        authorization.set_sensitive(true);
+
+        let mut http = reqwest::Client::builder()
+            .user_agent(concat!(env!("CARGO_PKG_NAME"), "/", env!("CARGO_PKG_VERSION")))
+            .redirect(redirect::Policy::none())
+            .http1_only()
+            .connect_timeout(CONNECT_TIME)
+            .pool_idle_timeout(IDLE_TIME);
+        if is_loopback(&url) {
+            http = http.no_proxy();
+            if url.scheme() == "http" {
+                // Nothing here uses TLS, so a machine without root certificates will do.
+                http = http.tls_certs_only([]);
+            }
+        }
+        let http = http.build().map_err(|error| {
+            let message = "cannot set up TLS; check that root certificates are installed";
+            Error::new(ErrorKind::Unavailable, message).with_source(error)
+        })?;
+        let Self { timeout, retries, retry_time, .. } = self;
+        let key = key.into();
+        Ok(Client(Arc::new(Settings {
+            http,
+            url,
+            key,
+            authorization,
+            timeout,
+            retries,
+            retry_time,
+        })))
+    }
+}
+
+fn is_base_url(url: &Url) -> bool {
+    matches!(url.scheme(), "http" | "https")
+        && url.as_str().len() <= MAX_URL_BYTES
+        && url.username().is_empty()
+        && url.password().or(url.query()).or(url.fragment()).is_none()
+}
+
+fn is_loopback(url: &Url) -> bool {
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.to_canonical().is_loopback())
+}
+
+impl Client {
+    /// Starts from the server's base URL and an API key (`sg_…`).
+    pub fn builder(url: impl Into<String>, key: SecretString) -> ClientBuilder {
+        ClientBuilder {
+            url: url.into(),
+            key,
+            timeout: Duration::from_secs(60),
+            retries: 4,
+            retry_time: Duration::from_secs(180),
+        }
+    }
+
+    /// The base URL, with no slash at the end.
+    pub fn url(&self) -> &str {
+        self.0.url.as_str().trim_end_matches('/')
+    }
+
+    /// The server's readiness. It needs no valid key.
+    ///
+    /// # Errors
+    /// `Unavailable` if the server is not ready.
+    pub async fn health(&self) -> Result<Health> {
+        self.call(Method::GET, &["readyz"]).json().await
+    }
+
+    /// The server's version, such as `0.40.0`. It needs no valid key.
+    ///
+    /// # Errors
+    /// If the server cannot be reached.
+    pub async fn version(&self) -> Result<String> {
+        #[derive(Deserialize)]
+        struct Reply {
+            version: String,
+        }
+        Ok(self.call(Method::GET, &["version"]).json::<Reply>().await?.version)
+    }
+
+    /// The role of our key.
+    ///
+    /// # Errors
+    /// `Unauthenticated` if the server does not know the key.
+    pub async fn role(&self) -> Result<Role> {
+        #[derive(Deserialize)]
+        struct Reply {
+            authenticated: bool,
+            role: Option<Role>,
+        }
+        let reply: Reply = self.call(Method::GET, &["api", "auth", "check"]).json().await?;
+        reply.role.filter(|_| reply.authenticated).ok_or_else(|| {
+            let message = "ShoreGuard does not accept the API key; check the key";
+            Error::new(ErrorKind::Unauthenticated, message)
+        })
+    }
+
+    pub(crate) fn call<'a>(&'a self, method: Method, path: &[&'a str]) -> Call<'a> {
+        Call::new(self, method, path)
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client").field("url", &self.url()).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for ClientBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // The URL is unchecked so far, and may hold a password.
+        f.debug_struct("ClientBuilder").finish_non_exhaustive()
+    }
+}

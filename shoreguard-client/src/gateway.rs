@@ -1,0 +1,107 @@
+use futures::{StreamExt, TryStreamExt, stream, stream::BoxStream};
+use reqwest::Method;
+use serde::{Deserialize, de::DeserializeOwned};
+
+use crate::{
+    Client, Error, ErrorKind, Result,
+    http::Call,
+    wire::{Page, open_enum},
+};
+
+/// The most that the server gives. Pages go by offset, so a deletion between two hides an item.
+const PAGE_SIZE: usize = 1000;
+const MAX_PAGES: usize = 1000;
+
+/// One OpenShell gateway behind a server.
+#[derive(Clone, Debug)]
+pub struct Gateway {
+    pub(crate) client: Client,
+    name: String,
+}
+
+/// A gateway as the server last saw it.
+#[derive(Clone, Debug, Deserialize)]
+#[non_exhaustive]
+pub struct GatewayInfo {
+    /// The name it is registered under.
+    pub name: String,
+    /// Its address.
+    #[serde(default)]
+    pub endpoint: String,
+    /// Whether the server can reach it.
+    pub status: GatewayStatus,
+    /// Its OpenShell version. Only [`Gateway::info`] gives it, while it is connected.
+    pub version: Option<String>,
+}
+
+open_enum! {
+    /// Whether the server can reach a gateway.
+    GatewayStatus {
+        /// It can.
+        Connected = "connected",
+        /// It once could.
+        Unreachable = "unreachable",
+        /// It has no connection.
+        Offline = "offline",
+    }
+}
+
+impl Client {
+    /// The registered gateways.
+    ///
+    /// # Errors
+    /// If the server cannot be reached or refuses the key.
+    pub async fn gateways(&self) -> Result<Vec<GatewayInfo>> {
+        Ok(self.call(Method::GET, &["api", "gateway", "list"]).json::<Page<_>>().await?.items)
+    }
+
+    /// The handle for a gateway. It makes no request.
+    pub fn gateway(&self, name: impl Into<String>) -> Gateway {
+        Gateway { client: self.clone(), name: name.into() }
+    }
+}
+
+impl Gateway {
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Its state and version. A gateway that is down is no error.
+    ///
+    /// # Errors
+    /// `UnknownGateway` if it is not registered.
+    pub async fn info(&self) -> Result<GatewayInfo> {
+        // The list comes first, since this route answers an unknown name with a 500.
+        let known = self.client.gateways().await?;
+        if known.iter().all(|gateway| gateway.name != self.name) {
+            let message = self.client.no_gateway(&self.name, &known);
+            return Err(Error::new(ErrorKind::UnknownGateway, message));
+        }
+        self.client.call(Method::GET, &["api", "gateway", &self.name, "info"]).json().await
+    }
+
+    pub(crate) fn call<'a>(&'a self, method: Method, path: &[&'a str]) -> Call<'a> {
+        self.client.call(method, &["api", "gateways", &self.name]).under(path)
+    }
+
+    pub(crate) fn paged<T>(&self, list: &'static str) -> BoxStream<'static, Result<T>>
+    where
+        T: DeserializeOwned + Send + 'static,
+    {
+        let next_page = |next: Option<(Self, usize)>, list| async move {
+            let Some((gateway, page)) = next else { return Ok(None) };
+            if page == MAX_PAGES {
+                let message = format!("the list of {list} does not end; check the server");
+                return Err(Error::new(ErrorKind::Protocol, message));
+            }
+            let call = gateway.call(Method::GET, &[list]).query("limit", PAGE_SIZE);
+            let Page { items } = call.query("offset", page * PAGE_SIZE).json::<Page<T>>().await?;
+            let next = (items.len() >= PAGE_SIZE).then_some((gateway, page + 1));
+            Ok(Some((stream::iter(items).map(Ok), next)))
+        };
+        stream::try_unfold(Some((self.clone(), 0)), move |next| next_page(next, list))
+            .try_flatten()
+            .boxed()
+    }
+}

@@ -1,0 +1,250 @@
+//! A gateway as a back end for leases.
+
+mod approvals;
+mod create;
+mod egress;
+mod transport;
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use async_trait::async_trait;
+use futures::TryStreamExt;
+use sandlease_sandbox_core::{
+    Access, Attachment, Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule,
+    NewSandbox, Place, Result, Sandbox, SandboxName, SandboxProvider, Status, Survived,
+    approvals::Approvals, durable::DurableExec,
+};
+
+use crate::{Client, ErrorKind as Cause, Gateway, Phase, SandboxInfo};
+
+const HOME: &str = "/sandbox";
+const WORKSPACE: &str = "/sandbox/workspace";
+/// The server makes the sandbox in the background, and may try the gateway more than once.
+const CREATE_LAG: Duration = Duration::from_secs(120);
+/// Starts the description of our sandboxes. The server lists no sandbox's providers, so we do.
+const MADE_WITH: &str = "Made by sandlease with the providers: ";
+
+/// Makes sandboxes on one gateway of a ShoreGuard server. It needs an operator's key.
+///
+/// ```
+/// use sandlease_sandbox_core::SandboxProvider;
+/// use sandlease_shoreguard_client::{Client, ShoreGuardProvider};
+///
+/// let client = Client::builder("http://localhost:8888/", "sg_secret".into()).build()?;
+/// let provider = ShoreGuardProvider::new(client, "dev").with_providers(["anthropic"]);
+/// assert_eq!(provider.capabilities().place.location, "http://localhost:8888, gateway dev");
+/// # Ok::<(), sandlease_shoreguard_client::Error>(())
+/// ```
+///
+/// ShoreGuard has no timer and cannot suspend: a parked sandbox keeps running, and an expired one
+/// goes at the next sweep.
+#[derive(Debug)]
+pub struct ShoreGuardProvider {
+    gateway: Gateway,
+    providers: Vec<String>,
+    capabilities: Capabilities,
+    durable: DurableExec,
+}
+
+impl ShoreGuardProvider {
+    /// A provider for the gateway of this name. It makes no request.
+    pub fn new(client: Client, gateway: impl Into<String>) -> Self {
+        let gateway = client.gateway(gateway);
+        let place =
+            Place::new("shoreguard", format!("{}, gateway {}", client.url(), gateway.name()));
+        let mut capabilities = Capabilities::new(place, NameRule::SHOREGUARD);
+        capabilities.confines = true;
+        capabilities.images = true;
+        capabilities.gpu = true;
+        capabilities.egress_rules = true;
+        capabilities.parking = Survived::Processes;
+        capabilities.create_lag = CREATE_LAG;
+        let durable = DurableExec::new(Arc::new(transport::Terminals(gateway.clone())));
+        Self { gateway, providers: Vec::new(), capabilities, durable }
+    }
+
+    /// Attaches these [OpenShell providers](crate::CredentialProvider) to each new sandbox.
+    ///
+    /// A sandbox that was made with others is reported as [`Status::Failed`], so that a lease
+    /// replaces it and never hands its credentials to the wrong holder.
+    #[must_use]
+    pub fn with_providers(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.providers = names.into_iter().map(Into::into).collect();
+        self.providers.sort();
+        self.providers.dedup();
+        self
+    }
+
+    fn description(&self) -> String {
+        format!("{MADE_WITH}[{}]", self.providers.join(", "))
+    }
+
+    fn describe(&self, name: SandboxName, info: SandboxInfo) -> Sandbox {
+        let unfit = |about: String| about.starts_with(MADE_WITH) && about != self.description();
+        let mut sandbox = Sandbox::new(name, info.id, WORKSPACE, HOME);
+        sandbox.labels = info.labels;
+        sandbox.status = match info.phase {
+            Phase::Deleting => Status::Deleting,
+            Phase::Error => Status::Failed,
+            _ if info.description.is_some_and(unfit) => Status::Failed,
+            Phase::Ready => Status::Running,
+            Phase::Provisioning => Status::Starting,
+            // Newer gateways can stop a sandbox, which the server shows as `unknown`.
+            Phase::Other(_) => Status::Asleep,
+        };
+        sandbox
+    }
+}
+
+async fn look(remote: &crate::Sandbox) -> crate::Result<Option<SandboxInfo>> {
+    match remote.get().await {
+        Err(error) if error.kind() == Cause::NotFound => Ok(None),
+        found => found.map(Some),
+    }
+}
+
+/// The server acts by name, so each call first checks that the name still means this sandbox.
+async fn find(gateway: &Gateway, sandbox: &Sandbox) -> Result<(crate::Sandbox, Phase)> {
+    let remote = gateway.sandbox(sandbox.name.as_str());
+    match look(&remote).await? {
+        Some(info) if info.id == sandbox.id && info.phase != Phase::Deleting => {
+            Ok((remote, info.phase))
+        }
+        _ => {
+            let message =
+                format!("sandbox {} is gone from gateway {}", sandbox.name, gateway.name());
+            Err(Error::new(ErrorKind::NotFound, message))
+        }
+    }
+}
+
+async fn find_ready(gateway: &Gateway, sandbox: &Sandbox) -> Result<crate::Sandbox> {
+    let (remote, phase) = find(gateway, sandbox).await?;
+    let kind = match phase {
+        Phase::Ready => return Ok(remote),
+        Phase::Provisioning => ErrorKind::Unavailable,
+        _ => ErrorKind::NotRunning,
+    };
+    let message = format!(
+        "sandbox {} is in phase {phase}, not ready; see its log in ShoreGuard",
+        sandbox.name
+    );
+    Err(Error::new(kind, message))
+}
+
+/// Whether the server never stored its labels and description, which it does in one step.
+fn is_unmarked(info: &SandboxInfo) -> bool {
+    info.labels.is_empty() && info.description.is_none()
+}
+
+#[async_trait]
+impl SandboxProvider for ShoreGuardProvider {
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    async fn create(&self, new: &NewSandbox) -> Result<Sandbox> {
+        self.capabilities.check_spec(&new.spec)?;
+        Ok(self.describe(new.name.clone(), self.make(new).await?))
+    }
+
+    async fn inspect(&self, name: &SandboxName) -> Result<Option<Sandbox>> {
+        let Some(info) = look(&self.gateway.sandbox(name.as_str())).await? else { return Ok(None) };
+        // Passed on as it is, a lease would take it for a stranger's and drop its only record.
+        if is_unmarked(&info) && info.phase != Phase::Deleting {
+            let message = format!(
+                "sandbox {name} has no labels, as when ShoreGuard dies while making it, so its \
+                 owner is unknown; if this lasts, delete it in ShoreGuard"
+            );
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        Ok(Some(self.describe(name.clone(), info)))
+    }
+
+    async fn list(&self, labels: &Labels) -> Result<Vec<Sandbox>> {
+        let wanted = self.gateway.sandboxes().try_filter_map(|info| {
+            let name = SandboxName::try_from(info.name.clone()).ok();
+            let sandbox = name.map(|name| self.describe(name, info));
+            std::future::ready(Ok(sandbox.filter(|sandbox| sandbox.has_labels(labels))))
+        });
+        Ok(wanted.try_collect().await?)
+    }
+
+    async fn attach(&self, sandbox: &Sandbox, access: &Access) -> Result<Attachment> {
+        self.capabilities.check_access(access)?;
+        let remote = find_ready(&self.gateway, sandbox).await?;
+        egress::allow_only(&remote, &access.allowed_hosts).await?;
+        Ok(Attachment::default())
+    }
+
+    async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {
+        self.durable.exec(sandbox, command).await
+    }
+
+    async fn stop(&self, sandbox: &Sandbox) -> Result<()> {
+        self.durable.end_processes(sandbox).await
+    }
+
+    async fn park(&self, sandbox: &Sandbox) -> Result<()> {
+        self.durable.forget(sandbox);
+        find(&self.gateway, sandbox).await.map(drop)
+    }
+
+    async fn wake(&self, sandbox: &Sandbox) -> Result<Survived> {
+        find_ready(&self.gateway, sandbox).await?;
+        Ok(Survived::Processes)
+    }
+
+    async fn renew(&self, sandbox: &Sandbox, labels: &Labels, _: SystemTime) -> Result<()> {
+        let (remote, _) = find(&self.gateway, sandbox).await?;
+        remote.set_labels(labels).await?;
+        Ok(())
+    }
+
+    async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {
+        self.durable.forget(sandbox);
+        delete(&self.gateway.sandbox(sandbox.name.as_str()), &sandbox.id).await?;
+        Ok(())
+    }
+
+    fn approvals(&self) -> Option<&dyn Approvals> {
+        Some(self)
+    }
+}
+
+/// Sees to it that the sandbox of this id is being deleted, and says whether it is gone.
+async fn delete(remote: &crate::Sandbox, id: &str) -> crate::Result<bool> {
+    match look(remote).await?.filter(|info| info.id == id) {
+        None => Ok(true),
+        Some(info) if info.phase == Phase::Deleting => Ok(false),
+        Some(_) => match remote.delete().await {
+            Err(error) if error.kind() == Cause::NotFound => Ok(true),
+            deleted => deleted.map(|()| false),
+        },
+    }
+}
+
+impl From<crate::Error> for Error {
+    fn from(error: crate::Error) -> Self {
+        let kind = match error.kind() {
+            Cause::InvalidInput | Cause::UnknownGateway => ErrorKind::InvalidInput,
+            Cause::Unauthenticated | Cause::Forbidden | Cause::Pinned => ErrorKind::Denied,
+            Cause::NotFound => ErrorKind::NotFound,
+            Cause::Protocol => ErrorKind::Setup,
+            _ => ErrorKind::Unavailable,
+        };
+        restate(error, kind, "")
+    }
+}
+
+/// Takes over the message and the source, so that a printed chain says nothing twice.
+fn restate(error: crate::Error, kind: ErrorKind, prefix: &str) -> Error {
+    let restated = Error::new(kind, format!("{prefix}{error}"));
+    match error.into_source() {
+        Some(source) => restated.with_source(source),
+        None => restated,
+    }
+}

@@ -1,0 +1,76 @@
+//! WebSockets, upgraded through the HTTP client so that both share TLS and proxy settings.
+
+use futures::{Stream, StreamExt};
+use reqwest::{Method, StatusCode, Upgraded, header};
+use secrecy::ExposeSecret;
+use serde_json::Value;
+use tokio_tungstenite::{
+    WebSocketStream,
+    tungstenite::{
+        self, Message,
+        handshake::{client::generate_key, derive_accept_key},
+        protocol::{Role, WebSocketConfig},
+    },
+};
+
+use crate::{Client, Error, ErrorKind, Result, Sandbox, wire};
+
+const MAX_MESSAGE_BYTES: usize = 16 << 20;
+
+pub(crate) type Socket = WebSocketStream<Upgraded>;
+
+impl Sandbox {
+    pub(crate) async fn connect(&self, path: &[&str]) -> Result<Socket> {
+        let client = &self.gateway.client;
+        let call = client.call(Method::GET, &["ws", self.gateway.name(), self.name()]).under(path);
+        let mut url = call.url()?;
+        // The server refuses the key in a header here.
+        url.query_pairs_mut().append_pair("token", client.0.key.expose_secret());
+        let nonce = generate_key();
+        let request = client.0.http.get(url).timeout(client.0.timeout);
+        let request = request
+            .header(header::CONNECTION, "Upgrade")
+            .header(header::UPGRADE, "websocket")
+            .header(header::SEC_WEBSOCKET_VERSION, "13")
+            .header(header::SEC_WEBSOCKET_KEY, &nonce);
+        let response = request.send().await.map_err(|error| call.broken(error))?;
+        if response.status() == StatusCode::FORBIDDEN {
+            // An unknown key gets the same bare 403 as a role that is too low.
+            client.role().await?;
+        }
+        if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+            return Err(call.refusal(response).await);
+        }
+        let accept = response.headers().get(header::SEC_WEBSOCKET_ACCEPT);
+        if accept.is_none_or(|accept| *accept != derive_accept_key(nonce.as_bytes())) {
+            return Err(wire::strange(&call.what()));
+        }
+        let stream = response.upgrade().await.map_err(|error| call.broken(error))?;
+        let config = WebSocketConfig::default().max_message_size(Some(MAX_MESSAGE_BYTES));
+        Ok(WebSocketStream::from_raw_socket(stream, Role::Client, Some(config)).await)
+    }
+}
+
+/// The next JSON frame, or `None` after an orderly close. An `error` frame is an error.
+pub(crate) async fn next_frame(
+    socket: &mut (impl Stream<Item = tungstenite::Result<Message>> + Unpin),
+    client: &Client,
+) -> Result<Option<Value>> {
+    let frame: Value = loop {
+        match socket.next().await.transpose().map_err(|error| lost().with_source(error))? {
+            Some(Message::Text(text)) => break wire::parse(text.as_bytes(), "a WebSocket")?,
+            None | Some(Message::Close(_)) => return Ok(None),
+            Some(_) => {}
+        }
+    };
+    if frame["type"] != "error" {
+        return Ok(Some(frame));
+    }
+    let why = client.quote(frame["data"]["message"].as_str().unwrap_or("no reason given"));
+    let message = format!("ShoreGuard ended the stream ({why}); check the sandbox and its gateway");
+    Err(Error::new(ErrorKind::of_gateway_text(&why), message))
+}
+
+pub(crate) fn lost() -> Error {
+    Error::new(ErrorKind::Unavailable, "the WebSocket to ShoreGuard broke; connect again")
+}
