@@ -1,7 +1,7 @@
 //! `sandlease approvals`.
 
 use sandlease::sandbox::{
-    LeaseRecord, LeaseState, Leases, Query, Sandbox,
+    ErrorKind, LeaseRecord, LeaseState, Leases, Query, Sandbox,
     approvals::{AccessRequest, Decision, RequestStatus},
 };
 use serde_json::{Value, json};
@@ -66,7 +66,11 @@ pub(crate) async fn asked(leases: &Leases) -> Result<Vec<Asked>, Failure> {
         if record.state == LeaseState::Held
             && let Some(sandbox) = leases.sandbox_of(&record).await?
         {
-            for request in approvals.requests(&sandbox).await? {
+            let requests = match approvals.requests(&sandbox).await {
+                Err(error) if error.kind() == ErrorKind::NotFound => continue,
+                requests => requests?,
+            };
+            for request in requests {
                 asked.push(Asked { record: record.clone(), sandbox: sandbox.clone(), request });
             }
         }

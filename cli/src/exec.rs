@@ -79,6 +79,10 @@ async fn pass_through(
         }
         if *signals.borrow() == 1 { process.interrupt() } else { process.kill() }
     };
+    if matches!(ending, Ending::TimedOut | Ending::Signaled(_)) {
+        // Children that left its process group must not live on in a parked sandbox.
+        lease.restart().await?;
+    }
     match ending {
         Ending::Exited(code) => Ok(u8::try_from(code).unwrap_or(u8::MAX)),
         Ending::Signaled(signal) => Ok(u8::try_from(128 + signal).unwrap_or(u8::MAX)),

@@ -30,6 +30,16 @@ pub(crate) async fn status(global: &Global) -> Outcome {
         }
     }
 
+    if service["gateway_status"].as_str().is_some_and(|status| status != "connected") {
+        let message = "the gateway is not connected, so its sandboxes cannot be listed";
+        if global.json {
+            print_json(
+                &json!({"status": "error", "error_kind": "unavailable", "error_message": message, "service": service}),
+            )?;
+        }
+        return Ok(Failure::sandbox(message).report(false));
+    }
+
     // From the provider, so that those of a lost store show too.
     let ours =
         Labels::from([(sandlease::naming::OWNER_LABEL.to_owned(), leases.owner().to_owned())]);

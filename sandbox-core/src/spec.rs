@@ -1,4 +1,4 @@
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use sandlease_naming::NameRule;
 use serde::{Deserialize, Serialize};
@@ -18,6 +18,9 @@ pub struct Spec {
     pub cpus: Option<u32>,
     /// Whether the sandbox needs a GPU.
     pub gpu: bool,
+    /// The names of credentials that the service keeps and gives the sandbox, such as OpenShell
+    /// providers.
+    pub service_credentials: BTreeSet<String>,
     /// Whether commands may run with no protection at all, as in a test.
     pub unconfined: bool,
 }
@@ -41,6 +44,13 @@ impl Spec {
     #[must_use]
     pub fn with_gpu(mut self) -> Self {
         self.gpu = true;
+        self
+    }
+
+    /// Has the service give the sandbox the credential that it keeps under this name.
+    #[must_use]
+    pub fn with_service_credential(mut self, name: impl Into<String>) -> Self {
+        self.service_credentials.insert(name.into());
         self
     }
 
@@ -108,6 +118,8 @@ pub struct Capabilities {
     pub cpu_counts: Vec<u32>,
     /// Whether it honours [`Spec::gpu`].
     pub gpu: bool,
+    /// Whether it honours [`Spec::service_credentials`].
+    pub service_credentials: bool,
     /// Whether it can open the network to named hosts and no others.
     pub egress_rules: bool,
     /// Whether it serves [routes](crate::Route), so that credentials stay on the host.
@@ -126,6 +138,7 @@ impl Capabilities {
             images: false,
             cpu_counts: Vec::new(),
             gpu: false,
+            service_credentials: false,
             egress_rules: false,
             routes: false,
         }
@@ -148,6 +161,9 @@ impl Capabilities {
                 counts => format!("ask for one of {counts:?}"),
             };
             return Err(self.cannot(&format!("give a sandbox {cpus} CPUs"), &remedy));
+        }
+        if !spec.service_credentials.is_empty() && !self.service_credentials {
+            return Err(self.cannot("give a sandbox credentials of its own", "leave them out"));
         }
         if spec.gpu && !self.gpu {
             return Err(self.cannot("give a sandbox a GPU", "leave the GPU out"));

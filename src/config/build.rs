@@ -66,6 +66,7 @@ impl Config {
         let mut spec = Spec::default();
         if self.provider == Provider::ShoreGuard {
             (spec.image, spec.gpu) = (self.shoreguard.image.clone(), self.shoreguard.gpu);
+            spec.service_credentials.extend(self.shoreguard.providers.iter().cloned());
         }
         spec
     }

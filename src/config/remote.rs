@@ -52,8 +52,7 @@ impl Config {
             #[cfg(feature = "shoreguard")]
             super::Provider::ShoreGuard => {
                 let (client, gateway) = self.shoreguard.client()?;
-                let provider = crate::shoreguard::ShoreGuardProvider::new(client, gateway);
-                Ok(Arc::new(provider.with_providers(&self.shoreguard.providers)))
+                Ok(Arc::new(crate::shoreguard::ShoreGuardProvider::new(client, gateway)))
             }
             other => Err(Error::unsupported(format!(
                 "this build has no {other} provider; turn on sandlease's `{other}` feature"

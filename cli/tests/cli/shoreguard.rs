@@ -124,18 +124,21 @@ fn a_killed_callers_command_ends_at_its_timeout() {
 fn each_failure_has_its_own_message_and_leaves_nothing() {
     let server = ShoreGuard::shared();
     for (setting, saying) in [
-        (json!({"shoreguardApiKey": "sg_wrong"}), "key"),
+        (json!({"shoreguardApiKey": "sg_wrong"}), "does not accept the API key"),
         (json!({"shoreguardApiKey": server.viewer_key()}), "operator"),
         (json!({"gateway": "nowhere"}), "nowhere"),
-        (json!({"gateway": "down"}), "down"),
-        (json!({"sandboxImage": "broken"}), "error"),
+        (json!({"gateway": "down"}), "not connected"),
+        (json!({"sandboxImage": "broken"}), "error phase"),
     ] {
         let machine = machine_on(server, setting);
-        let finished = machine.call(&["exec", "true"]);
+        let finished = machine.call(&["exec", "--agent=x", "--company=x", "true"]);
         assert!(finished.code > Some(1) && finished.stderr.contains(saying), "{finished:#?}");
         assert!(!finished.stderr.contains("sg_"), "{finished:#?}");
         assert_eq!(machine.leases(), [""; 0], "{finished:#?}");
     }
+    wait_until("no sandbox", || !server.sandbox_names().iter().any(|it| it.starts_with("pc-x-x-")));
+    let down = machine_on(server, json!({"gateway": "down"})).call(&["status", "--json"]);
+    assert!(down.failure(3, "unavailable")["service"]["gateway_status"].is_string());
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use sandlease_sandbox_core::approvals::RequestStatus;
+use sandlease_sandbox_core::approvals::{AccessRequest, RequestStatus};
 use sandlease_sandbox_core::{
     Access, Fate, Lease, LeaseRequest, Query, Survived, Sweep, random_id,
 };
@@ -22,6 +22,8 @@ pub struct Job {
     runner: Runner,
     lease: Lease,
     run_id: String,
+    /// The requests that earlier holders left, as they stood.
+    earlier_requests: Vec<AccessRequest>,
 }
 
 /// A [`Job`] whose changes are saved.
@@ -92,7 +94,10 @@ impl Runner {
     pub(super) async fn fill(&self, lease: Lease, workspace: &Workspace) -> Result<Job> {
         let run_id = lease.record().identity.run.unwrap_or_default();
         let filled = self.changes.copy_in(&lease, workspace, &run_id).await;
-        let job = Job { runner: self.clone(), lease, run_id };
+        let mut job = Job::new(self, lease, run_id);
+        if job.lease.origin().is_reused() {
+            job.earlier_requests = job.lease.access_requests().await.unwrap_or_default();
+        }
         if let Err(error) = filled {
             let _ = job.release().await;
             return Err(error);
@@ -113,7 +118,7 @@ impl Runner {
             let holds_them = |inside: &Option<String>| inside.as_deref() == Some(run_id);
             if let Some(record) = records.iter().find(|record| holds_them(&record.changes_inside)) {
                 let lease = self.leases.resume(&record.id, Access::default()).await?;
-                let job = Job { runner: self.clone(), lease, run_id: run_id.to_owned() };
+                let job = Job::new(self, lease, run_id.to_owned());
                 return Ok(job.bring_out().await?.changes);
             }
         }
@@ -142,6 +147,10 @@ impl Runner {
 }
 
 impl Job {
+    fn new(runner: &Runner, lease: Lease, run_id: String) -> Self {
+        Self { runner: runner.clone(), lease, run_id, earlier_requests: Vec::new() }
+    }
+
     /// The lease, to run commands in.
     pub fn lease(&self) -> &Lease {
         &self.lease
@@ -155,7 +164,9 @@ impl Job {
     /// Each `host:port` that the sandbox asked for and did not get, as far as can be found out.
     pub async fn denied_hosts(&self) -> Vec<String> {
         let requests = self.lease.access_requests().await.unwrap_or_default().into_iter();
-        let denied = requests.filter(|request| request.status != RequestStatus::Approved);
+        let denied = requests.filter(|request| {
+            request.status != RequestStatus::Approved && !self.earlier_requests.contains(request)
+        });
         denied.flat_map(|request| request.hosts).collect::<BTreeSet<_>>().into_iter().collect()
     }
 

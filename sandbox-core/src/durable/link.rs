@@ -147,7 +147,9 @@ impl Link {
             let first = reader.frame().await.ok_or_else(|| cut("ended early"))?;
             Ok((Self { writer: stdin, reader, _process: process }, first))
         };
-        timeout(HANDSHAKE_TIME, handshake).await.map_err(|_| cut("stayed silent for a minute"))?
+        timeout(HANDSHAKE_TIME, handshake).await.map_err(|_| {
+            cut("stayed silent for a minute; if a login profile there hangs, remove the sandbox")
+        })?
     }
 }
 

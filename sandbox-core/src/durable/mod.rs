@@ -35,7 +35,8 @@ pub trait Transport: fmt::Debug + Send + Sync + 'static {
     /// terminal will do, and so will input that cannot be closed. Its ending is not relied on.
     ///
     /// # Errors
-    /// `Unavailable` is tried again. Any other kind is final.
+    /// `Unavailable` is tried again. While commands run, so is all but `NotFound`, `NotRunning` and
+    /// `Denied`.
     async fn open(&self, sandbox: &Sandbox, argv: &[&str]) -> Result<Execution>;
 }
 
@@ -98,7 +99,16 @@ impl DurableExec {
         link::retry(CONNECT_PATIENCE, || link::end_processes(&*self.transport, sandbox)).await
     }
 
-    /// Drops the connection to a sandbox that is being stopped, parked or destroyed. Its commands
+    /// As [`forget`](Self::forget), for a sandbox that is being parked: first dismisses the relay,
+    /// if it has no commands, so that none piles up there.
+    pub async fn close(&self, sandbox: &Sandbox) {
+        let session = lock(&self.sessions).remove(&sandbox.id);
+        if let Some(session) = session {
+            session.close().await;
+        }
+    }
+
+    /// Drops the connection to a sandbox that is being stopped or destroyed. Its commands
     /// are reported as lost; any that still run there end at their timeouts.
     pub fn forget(&self, sandbox: &Sandbox) {
         lock(&self.sessions).remove(&sandbox.id);

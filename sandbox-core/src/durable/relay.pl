@@ -13,7 +13,8 @@ use Fcntl qw(F_SETFL O_NONBLOCK);
 use POSIX ();
 use Socket;
 
-my ($CHUNK, $WINDOW, $FIONREAD, $ABANDONED_AFTER) = (32768, 1 << 20, 0x541B, 600);
+my ($CHUNK, $WINDOW, $FIONREAD) = (32768, 1 << 20, 0x541B);
+my ($SILENT_AFTER, $ABANDONED_AFTER) = (90, 600);
 my $TICKS = POSIX::sysconf(POSIX::_SC_CLK_TCK());
 sub now { (POSIX::times())[0] / $TICKS }
 sub frame { pack 'a N N/a*', @_ }
@@ -26,7 +27,7 @@ sub field {
 my ($token, $received, $workspace, $home) = map { field(\*STDIN) } 1 .. 4;
 my $address = pack_sockaddr_un("\0sandlease-" . substr $token, 0, 16);
 
-my ($listener, $link, $alone_since, $in, $out);
+my ($listener, $link, $heard_at, $in, $out);
 my ($arrived, $told, $confirmed, @unconfirmed) = (0, 0, 0);
 my (%commands, @unheard);
 
@@ -43,7 +44,7 @@ sub confirm {
 
 sub acknowledge { $out .= frame('A', 0, $told = $arrived) }
 
-sub hang_up { ($link, $in, $out, $alone_since) = (undef, '', '', now()) }
+sub hang_up { ($link, $in, $out, $heard_at) = (undef, '', '', now()) }
 
 sub answer {
     accept my $caller, $listener or return;
@@ -115,6 +116,7 @@ sub take {
 }
 
 sub hear {
+    $heard_at = now();
     my $count = sysread $link, $in, 4 * $CHUNK, length $in;
     return hang_up() if defined $count ? !$count : $! != EAGAIN;
     while (length $in >= 9 && length $in >= 9 + unpack 'x5 N', $in) {
@@ -213,8 +215,10 @@ sub serve {
             $_->[1]->(@$_[2 .. $#$_]) for @ready;
         }
         settle($_) for values %{ {%commands} };
+        # A terminal whose far end has gone may never say so.
+        hang_up() if $link && now() - $heard_at > $SILENT_AFTER;
         my $is_working = grep { !defined $_->{status} } values %commands;
-        quit() if $listener && !$link && !$is_working && now() - $alone_since > $ABANDONED_AFTER;
+        quit() if $listener && !$link && !$is_working && now() - $heard_at > $ABANDONED_AFTER;
     }
 }
 

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use tokio::{
     sync::{mpsc, oneshot},
     task::JoinHandle,
-    time::{Instant, sleep_until, timeout},
+    time::{Instant, interval_at, sleep_until, timeout},
 };
 
 use super::{
@@ -18,11 +18,13 @@ use super::{
     channel::Channel,
     link::{Frame, Link, retry},
 };
-use crate::{Command, Error, Execution, Result, Sandbox, random_id};
+use crate::{Command, Error, ErrorKind, Execution, Result, Sandbox, random_id};
 
 const RECONNECT_PATIENCE: Duration = Duration::from_secs(300);
-/// After this much quiet the relay is pinged, or dismissed if it has no commands.
+/// The time between pings. After two with no commands the relay is dismissed, and after three with
+/// no answer the connection counts as cut.
 const QUIET: Duration = Duration::from_secs(15);
+const GOODBYE_TIME: Duration = Duration::from_secs(2);
 const ACK_EVERY: u64 = 16;
 
 pub(super) struct Start {
@@ -60,6 +62,11 @@ impl Session {
         !self.starts.is_closed()
     }
 
+    pub(super) async fn close(mut self) {
+        self.starts = mpsc::unbounded_channel().0;
+        let _ = timeout(GOODBYE_TIME, &mut self.task).await;
+    }
+
     pub(super) fn submit(&self, start: Start) {
         let _ = self.starts.send(start);
     }
@@ -95,7 +102,15 @@ impl State {
     async fn run(mut self, transport: Arc<dyn Transport>, token: String) {
         let (mut received, mut patience) = (None, CONNECT_PATIENCE);
         loop {
-            let connect = || Link::to_relay(&*transport, &self.sandbox, &token, received);
+            let connect = || async {
+                let connected = Link::to_relay(&*transport, &self.sandbox, &token, received).await;
+                // A proxy in front of a restarting server may answer anything.
+                connected.map_err(|error| match error.kind() {
+                    ErrorKind::NotFound | ErrorKind::NotRunning | ErrorKind::Denied => error,
+                    _ if received.is_none() => error,
+                    _ => Error::new(ErrorKind::Unavailable, error.to_string()),
+                })
+            };
             let (link, hello) = match retry(patience, connect).await {
                 Ok(connected) => connected,
                 Err(error) => return self.refuse_starts(&error),
@@ -112,6 +127,9 @@ impl State {
     }
 
     fn refuse_starts(&mut self, error: &Error) {
+        if !self.channels.is_empty() {
+            tracing::warn!(sandbox = %self.sandbox.name, %error, "its commands are lost");
+        }
         self.to_start.close();
         while let Ok(start) = self.to_start.try_recv() {
             let _ = start.reply.send(Err(Error::new(error.kind(), error.to_string())));
@@ -121,7 +139,8 @@ impl State {
     async fn exchange(&mut self, mut link: Link) -> Break {
         // What this connection has been given, and what it has been told that we have.
         let (mut written, mut acknowledged) = (self.confirmed, self.received);
-        let (mut heard_at, mut pings, mut must_ping) = (Instant::now(), 0, false);
+        let (mut heard_at, mut used_at, mut must_ping) = (Instant::now(), Instant::now(), false);
+        let mut heartbeat = interval_at(heard_at + QUIET, QUIET);
         loop {
             written = written.max(self.confirmed);
             let must_ack = must_ping || self.received - acknowledged >= ACK_EVERY;
@@ -145,27 +164,40 @@ impl State {
                 }
                 frame = link.reader.frame() => {
                     let Some(frame) = frame else { return Break::Cut };
-                    (heard_at, pings) = (Instant::now(), 0);
+                    heard_at = Instant::now();
                     if self.take(frame).is_none() {
                         tracing::warn!(sandbox = %self.sandbox.name, "its relay broke the protocol");
                         return Break::Finished;
                     }
                 }
-                Some(start) = self.to_start.recv() => self.start(start),
+                start = self.to_start.recv() => match start {
+                    Some(start) => self.start(start),
+                    None => return self.leave(link).await,
+                },
+                // The relay hangs up on a caller that it has not heard from.
+                _ = heartbeat.tick() => must_ping = true,
                 Some(frame) = self.to_send.recv() => self.send(&frame),
-                () = sleep_until(heard_at + QUIET * (pings + 1)) => {
-                    if self.channels.is_empty() {
-                        self.to_start.close();
-                        let _ = timeout(QUIET, link.writer.write(Frame::new(b'Q', 0, "").encode())).await;
-                        let _ = timeout(QUIET / 15, link.reader.frame()).await;
-                        return Break::Finished;
-                    } else if pings == 2 {
-                        return Break::Cut;
-                    }
-                    (pings, must_ping) = (pings + 1, true);
+                () = sleep_until(heard_at + QUIET * 3) => return Break::Cut,
+                () = sleep_until(used_at + QUIET * 2), if self.channels.is_empty() => {
+                    return self.leave(link).await;
                 }
             }
+            if !self.channels.is_empty() {
+                used_at = Instant::now();
+            }
         }
+    }
+
+    async fn leave(&mut self, mut link: Link) -> Break {
+        self.to_start.close();
+        if self.channels.is_empty() {
+            let goodbye = async {
+                let _ = link.writer.write(Frame::new(b'Q', 0, "").encode()).await;
+                while link.reader.frame().await.is_some() {}
+            };
+            let _ = timeout(GOODBYE_TIME, goodbye).await;
+        }
+        Break::Finished
     }
 
     fn start(&mut self, Start { command, reply }: Start) {

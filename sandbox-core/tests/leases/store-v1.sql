@@ -13,7 +13,7 @@ INSERT INTO leases VALUES ('5f1c0e2d9a7b3c41', 'key:nightly', 'r1', 179928000000
     "place": {"provider": "local", "location": "/state/sandboxes"},
     "sandbox": "pc-acme-builder-gwvs73xjqv", "sandbox_id": "9d2f6b1e0c4a7358",
     "owner": "00c0ffee00c0ffee",
-    "spec": {"image": "base", "cpus": 2, "gpu": false, "unconfined": false},
+    "spec": {"image": "base", "cpus": 2, "gpu": false, "service_credentials": ["model"], "unconfined": false},
     "key": "key:nightly",
     "identity": {"company": "c1", "company_name": "Acme", "agent": "a1", "agent_name": "Builder", "issue": "i1", "run": "r1"},
     "labels": {"team": "infra"}, "holder_pid": 4242,

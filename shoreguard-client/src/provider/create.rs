@@ -24,7 +24,7 @@ const POLL_EVERY: Duration = Duration::from_secs(2);
 impl ShoreGuardProvider {
     pub(super) async fn make(&self, new: &NewSandbox) -> Result<SandboxInfo> {
         let remote = self.gateway.sandbox(new.name.as_str());
-        let request = self.request(new);
+        let request = Self::request(new);
         request.check().map_err(nothing_made)?;
         if look(&remote).await.map_err(nothing_made)?.is_some() {
             return Err(taken(new));
@@ -51,13 +51,13 @@ impl ShoreGuardProvider {
         }
     }
 
-    fn request(&self, new: &NewSandbox) -> CreateSandbox {
+    fn request(new: &NewSandbox) -> CreateSandbox {
         let request = CreateSandbox::new(new.name.as_str())
             .with_image(new.spec.image.as_deref().unwrap_or_default())
             .with_labels(new.labels.clone())
-            .with_description(self.description());
+            .with_description(super::DESCRIPTION);
         let request = if new.spec.gpu { request.with_gpu() } else { request };
-        self.providers.iter().fold(request, CreateSandbox::with_provider)
+        new.spec.service_credentials.iter().fold(request, CreateSandbox::with_provider)
     }
 
     async fn outcome(&self, operation: &str) -> crate::Result<SandboxInfo> {
@@ -83,13 +83,12 @@ impl ShoreGuardProvider {
             let prefix = format!(
                 "gateway {} refused sandbox {name}; check its image, GPU and providers {:?}: ",
                 self.gateway.name(),
-                self.providers
+                Vec::from_iter(&new.spec.service_credentials)
             );
             return Err(restate(error, ErrorKind::InvalidInput, &prefix));
         };
         if is_unmarked(&info) {
-            let description = self.description();
-            let mark = || remote.annotate(&new.labels, Some(&description));
+            let mark = || remote.annotate(&new.labels, Some(super::DESCRIPTION));
             match through_restart(mark).await {
                 Ok(marked) => info = marked,
                 Err(error) => return Ok((info, Err(error))),

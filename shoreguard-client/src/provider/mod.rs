@@ -24,8 +24,7 @@ const HOME: &str = "/sandbox";
 const WORKSPACE: &str = "/sandbox/workspace";
 /// The server makes the sandbox in the background, and may try the gateway more than once.
 const CREATE_LAG: Duration = Duration::from_secs(120);
-/// Starts the description of our sandboxes. The server lists no sandbox's providers, so we do.
-const MADE_WITH: &str = "Made by sandlease with the providers: ";
+const DESCRIPTION: &str = "Made by sandlease";
 
 /// Makes sandboxes on one gateway of a ShoreGuard server. It needs an operator's key.
 ///
@@ -34,17 +33,17 @@ const MADE_WITH: &str = "Made by sandlease with the providers: ";
 /// use sandlease_shoreguard_client::{Client, ShoreGuardProvider};
 ///
 /// let client = Client::builder("http://localhost:8888/", "sg_secret".into()).build()?;
-/// let provider = ShoreGuardProvider::new(client, "dev").with_providers(["anthropic"]);
+/// let provider = ShoreGuardProvider::new(client, "dev");
 /// assert_eq!(provider.capabilities().place.location, "http://localhost:8888, gateway dev");
 /// # Ok::<(), sandlease_shoreguard_client::Error>(())
 /// ```
 ///
+/// A spec's service credentials are [OpenShell providers](crate::CredentialProvider).
 /// ShoreGuard has no timer and cannot suspend: a parked sandbox keeps running, and an expired one
 /// goes at the next sweep.
 #[derive(Debug)]
 pub struct ShoreGuardProvider {
     gateway: Gateway,
-    providers: Vec<String>,
     capabilities: Capabilities,
     durable: DurableExec,
 }
@@ -59,37 +58,20 @@ impl ShoreGuardProvider {
         capabilities.confines = true;
         capabilities.images = true;
         capabilities.gpu = true;
+        capabilities.service_credentials = true;
         capabilities.egress_rules = true;
         capabilities.parking = Survived::Processes;
         capabilities.create_lag = CREATE_LAG;
         let durable = DurableExec::new(Arc::new(transport::Terminals(gateway.clone())));
-        Self { gateway, providers: Vec::new(), capabilities, durable }
+        Self { gateway, capabilities, durable }
     }
 
-    /// Attaches these [OpenShell providers](crate::CredentialProvider) to each new sandbox.
-    ///
-    /// A sandbox that was made with others is reported as [`Status::Failed`], so that a lease
-    /// replaces it and never hands its credentials to the wrong holder.
-    #[must_use]
-    pub fn with_providers(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.providers = names.into_iter().map(Into::into).collect();
-        self.providers.sort();
-        self.providers.dedup();
-        self
-    }
-
-    fn description(&self) -> String {
-        format!("{MADE_WITH}[{}]", self.providers.join(", "))
-    }
-
-    fn describe(&self, name: SandboxName, info: SandboxInfo) -> Sandbox {
-        let unfit = |about: String| about.starts_with(MADE_WITH) && about != self.description();
+    fn describe(name: SandboxName, info: SandboxInfo) -> Sandbox {
         let mut sandbox = Sandbox::new(name, info.id, WORKSPACE, HOME);
         sandbox.labels = info.labels;
         sandbox.status = match info.phase {
             Phase::Deleting => Status::Deleting,
             Phase::Error => Status::Failed,
-            _ if info.description.is_some_and(unfit) => Status::Failed,
             Phase::Ready => Status::Running,
             Phase::Provisioning => Status::Starting,
             // Newer gateways can stop a sandbox, which the server shows as `unknown`.
@@ -148,7 +130,7 @@ impl SandboxProvider for ShoreGuardProvider {
 
     async fn create(&self, new: &NewSandbox) -> Result<Sandbox> {
         self.capabilities.check_spec(&new.spec)?;
-        Ok(self.describe(new.name.clone(), self.make(new).await?))
+        Ok(Self::describe(new.name.clone(), self.make(new).await?))
     }
 
     async fn inspect(&self, name: &SandboxName) -> Result<Option<Sandbox>> {
@@ -161,13 +143,13 @@ impl SandboxProvider for ShoreGuardProvider {
             );
             return Err(Error::new(ErrorKind::Unavailable, message));
         }
-        Ok(Some(self.describe(name.clone(), info)))
+        Ok(Some(Self::describe(name.clone(), info)))
     }
 
     async fn list(&self, labels: &Labels) -> Result<Vec<Sandbox>> {
         let wanted = self.gateway.sandboxes().try_filter_map(|info| {
             let name = SandboxName::try_from(info.name.clone()).ok();
-            let sandbox = name.map(|name| self.describe(name, info));
+            let sandbox = name.map(|name| Self::describe(name, info));
             std::future::ready(Ok(sandbox.filter(|sandbox| sandbox.has_labels(labels))))
         });
         Ok(wanted.try_collect().await?)
@@ -189,7 +171,7 @@ impl SandboxProvider for ShoreGuardProvider {
     }
 
     async fn park(&self, sandbox: &Sandbox) -> Result<()> {
-        self.durable.forget(sandbox);
+        self.durable.close(sandbox).await;
         find(&self.gateway, sandbox).await.map(drop)
     }
 

@@ -86,6 +86,11 @@ async fn only_this_holders_hosts_and_approvals_are_open() {
     assert_eq!(approvals.requests(&sandbox).await.unwrap()[0].status, RequestStatus::Pending);
 }
 
+fn with_providers(name: Option<&str>) -> LeaseRequest {
+    LeaseRequest::default()
+        .with_spec(name.into_iter().fold(Spec::default(), Spec::with_service_credential))
+}
+
 #[tokio::test]
 async fn each_refusal_has_its_own_message_and_leaves_no_record() {
     let peer = ShoreGuard::shared();
@@ -98,8 +103,8 @@ async fn each_refusal_has_its_own_message_and_leaves_no_record() {
         (operator, "dev", Some("absent"), ErrorKind::InvalidInput, r#"providers ["absent"]"#),
     ] {
         let provider = ShoreGuardProvider::new(client(peer.url(), key), gateway);
-        let leases = leases(provider.with_providers(providers));
-        let error = leases.acquire(LeaseRequest::default()).await.unwrap_err();
+        let leases = leases(provider);
+        let error = leases.acquire(with_providers(providers)).await.unwrap_err();
         assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
         assert!(leases.plan_sweep().await.unwrap().swept.is_empty());
     }
@@ -123,8 +128,8 @@ async fn a_change_of_providers_replaces_a_parked_sandbox() {
     let store = Arc::new(MemoryStore::new().unwrap());
     let mut seen = Vec::new();
     for providers in [Some("model"), Some("model"), None] {
-        let leases = Leases::new(Arc::new(provider(peer).with_providers(providers)), store.clone());
-        let request = LeaseRequest::default().with_reuse(Reuse::Key("agent".into()));
+        let leases = Leases::new(Arc::new(provider(peer)), store.clone());
+        let request = with_providers(providers).with_reuse(Reuse::Key("agent".into()));
         let lease = leases.acquire(request).await.unwrap();
         let has_key = lease.output(Command::new("printenv").arg("ANTHROPIC_API_KEY")).await;
         assert_eq!(has_key.unwrap().ending.is_success(), providers.is_some());
@@ -132,7 +137,7 @@ async fn a_change_of_providers_replaces_a_parked_sandbox() {
         lease.release().await.unwrap();
     }
     assert!(seen[1].is_reused());
-    assert_eq!(seen[2], Origin::Replaced(Replacement::Failed));
+    assert_eq!(seen[2], Origin::Replaced(Replacement::SpecChanged));
 }
 
 #[tokio::test(flavor = "multi_thread")]
