@@ -18,16 +18,19 @@ from jail_proxy import Egress
 HERE = Path(__file__).resolve().parent
 CLAUDE = HERE.parents[1] / ".tools/claude/node_modules/.bin/claude"
 PATH = "/usr/local/bin:/usr/bin:/bin"
-USER = "sandbox"
 UID = "1000"
 
 
 class Jail:
-    """Keeps its files in `disk`, as `home` and `tmp`. Calls `on_death` if the entrypoint dies."""
+    """Keeps its files in `disk`, as `home` and `tmp`. Calls `on_death` if the entrypoint dies.
+
+    The user is named after the last part of `home`.
+    """
 
     def __init__(self, disk: Path, home: str, egress: Egress, on_death: Callable[[], None]) -> None:
         self._disk = disk
         self._home = home
+        self._user = Path(home).name
         self._egress = egress
         self._on_death = on_death
         self._control: socket.socket | None = None
@@ -61,10 +64,13 @@ class Jail:
         await self.start()
 
     async def freeze(self) -> None:
-        await self._ask(op="signal", signal=signal.SIGSTOP)
+        await self._ask(op="signal", target=-1, signal=signal.SIGSTOP)
 
     async def thaw(self) -> None:
-        await self._ask(op="signal", signal=signal.SIGCONT)
+        await self._ask(op="signal", target=-1, signal=signal.SIGCONT)
+
+    async def signal_group(self, command: Command, number: int) -> None:
+        await self._ask(op="signal", target=-command.pid, signal=number)
 
     async def processes(self) -> list[str]:
         """The command lines alive, without pid 1."""
@@ -83,8 +89,8 @@ class Jail:
     ) -> Command:
         """Starts a command in a session of its own, in the home folder."""
         channel = self._send(op="run", argv=list(argv), env=dict(env), tty=tty, size=size)
-        _, fds = await receive(channel)
-        return Command(channel, fds)
+        pid, fds = await receive(channel)
+        return Command(channel, pid, fds)
 
     async def _ask(self, **request: object) -> list[str]:
         with self._send(**request) as channel:
@@ -123,8 +129,8 @@ class Jail:
         for folder in ("home", "tmp", "etc"):
             (self._disk / folder).mkdir(parents=True, exist_ok=True)
         for name, text in {
-            "passwd": f"{USER}:x:{UID}:{UID}::{self._home}:/bin/bash",
-            "group": f"{USER}:x:{UID}:",
+            "passwd": f"{self._user}:x:{UID}:{UID}::{self._home}:/bin/bash",
+            "group": f"{self._user}:x:{UID}:",
             "hosts": "127.0.0.1 localhost",
             "profile": f"export PATH={PATH}",
         }.items():
@@ -134,13 +140,13 @@ class Jail:
         proxy = f"http://127.0.0.1:{PROXY_PORT}"
         egress = {"HTTP_PROXY": proxy, "HTTPS_PROXY": proxy, "NO_PROXY": "localhost,127.0.0.1"}
         lower = {name.lower(): value for name, value in egress.items()}
-        user = {"HOME": self._home, "USER": USER, "SHELL": "/bin/bash"}
+        user = {"HOME": self._home, "USER": self._user, "SHELL": "/bin/bash"}
         return {"PATH": PATH, "LANG": "C.UTF-8"} | user | egress | lower
 
     def _arguments(self) -> list[str]:
         args = [shutil.which("bwrap") or "bwrap", "--unshare-all", "--unshare-user", "--as-pid-1"]
         args += ["--die-with-parent", "--new-session", "--cap-drop", "ALL"]
-        args += ["--uid", UID, "--gid", UID, "--hostname", USER]
+        args += ["--uid", UID, "--gid", UID, "--hostname", self._user]
         args += ["--proc", "/proc", "--dev", "/dev"]
         # What the host has in /usr/local, such as another Claude Code, stays out.
         args += ["--ro-bind", "/usr", "/usr", "--tmpfs", "/usr/local"]

@@ -55,9 +55,10 @@ async def receive(channel: socket.socket) -> tuple[Any, list[int]]:
 class Command:
     """A running command. Nothing here signals it. Call `detach` when done with it."""
 
-    def __init__(self, channel: socket.socket, fds: list[int]) -> None:
+    def __init__(self, channel: socket.socket, pid: int, fds: list[int]) -> None:
         for fd in fds:
             os.set_blocking(fd, False)
+        self.pid = pid
         self.exit_code: int | None = None
         self._channel = channel
         self._stdin: int | None = fds[0]

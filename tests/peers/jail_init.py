@@ -78,7 +78,8 @@ def answer(body: int, channel: socket.socket, running: dict[int, socket.socket])
         return
     with channel:
         if request["op"] == "signal":
-            os.kill(-1, request["signal"])
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(request["target"], request["signal"])
         reply(channel, command_lines())
 
 

@@ -31,11 +31,12 @@ struct Link {
 }
 
 impl CuttingProxy {
-    /// Forwards to the `http://` server at `url`.
+    /// Forwards to the server at `url`. TLS passes through untouched.
     pub fn to(url: impl AsRef<str>) -> Self {
         let target = http::address(url.as_ref()).to_owned();
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let url = format!("http://{}", listener.local_addr().unwrap());
+        let scheme = url.as_ref().split(':').next().unwrap();
+        let url = format!("{scheme}://{}", listener.local_addr().unwrap());
         let proxy = Self { url, shared: Arc::default() };
         let shared = Arc::clone(&proxy.shared);
         thread::spawn(move || {

@@ -1,4 +1,4 @@
-//! The gateway double's process.
+//! A double's process.
 
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
@@ -16,12 +16,13 @@ pub(crate) struct Double {
 }
 
 impl Double {
-    /// Returns the double and its ports. It removes `folder` when it ends.
-    pub(crate) fn start(folder: &Path) -> (Self, Value) {
+    /// Runs the Python `module` and returns it with its ports. It removes `folder` when it ends.
+    pub(crate) fn start(module: &str, folder: &Path, args: &[&str]) -> (Self, Value) {
         let log = folder.join("double.log");
         let mut child = python::command(folder, &log)
-            .args(["-m", "openshell"])
+            .args(["-m", module])
             .arg(folder)
+            .args(args)
             .stdout(Stdio::piped())
             .spawn()
             .expect("cannot start Python: run scripts/test");

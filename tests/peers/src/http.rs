@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-/// The `host:port` of an `http://` URL.
+/// The `host:port` of a URL.
 pub(crate) fn address(url: &str) -> &str {
-    url.strip_prefix("http://").expect("an http:// URL").trim_end_matches('/')
+    url.split_once("://").expect("a URL with a scheme").1.trim_end_matches('/')
 }
 
 /// Sends `request`, such as `GET /healthz`, and returns the status and the body.

@@ -1,11 +1,13 @@
 //! Starts the servers that sandlease is tested against. Every failure here is a panic.
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
+mod boxd;
 mod cutting_proxy;
 mod double;
 mod http;
 mod python;
 mod shoreguard;
 
+pub use boxd::{Boxd, Mode, When};
 pub use cutting_proxy::CuttingProxy;
 pub use shoreguard::ShoreGuard;

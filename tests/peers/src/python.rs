@@ -5,6 +5,8 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+use serde_json::Value;
+
 /// A Python with a cleared environment, which appends its stderr to `log`.
 ///
 /// The scripts exit when their stdin closes, which ties them to this process and to no thread.
@@ -35,4 +37,11 @@ pub(crate) fn append(log: &Path) -> File {
 
 pub(crate) fn read_log(log: &Path) -> String {
     String::from_utf8_lossy(&fs::read(log).unwrap_or_default()).into_owned()
+}
+
+/// The lines of JSON in `journal`, without one that is still being written.
+pub(crate) fn read_journal(journal: &Path) -> Vec<Value> {
+    let text = read_log(journal);
+    let whole = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+    whole.map(|line| serde_json::from_str(line).unwrap()).collect()
 }

@@ -42,7 +42,7 @@ impl ShoreGuard {
     /// Starts a server with the default limits and these `SHOREGUARD_*` variables, named in full.
     pub fn start_with(variables: &[(&str, &str)]) -> Self {
         let folder = tempfile::Builder::new().prefix("sandlease-peer-").tempdir().unwrap();
-        let (double, ports) = Double::start(folder.path());
+        let (double, ports) = Double::start("openshell", folder.path(), &[]);
         let url = format!("http://127.0.0.1:{}", ports["server"]);
         let mut server = Server::new(folder.path(), &url, variables);
         server.start();
@@ -95,9 +95,7 @@ impl ShoreGuard {
 
     /// What the double has seen, oldest first. This crate's README lists the entries.
     pub fn journal(&self) -> Vec<Value> {
-        let text = python::read_log(&self.folder.path().join("journal"));
-        let whole = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
-        whole.map(|line| serde_json::from_str(line).unwrap()).collect()
+        python::read_journal(&self.folder.path().join("journal"))
     }
 
     /// All that the server has printed, across restarts.

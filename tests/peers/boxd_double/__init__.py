@@ -1,0 +1,1 @@
+"""A boxd server on the official SDK's generated messages."""
