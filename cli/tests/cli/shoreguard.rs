@@ -68,6 +68,9 @@ fn an_agent_gets_its_sandbox_and_conversation_back_with_no_key_on_its_disk() {
     assert!(tool_results(&model)[1].starts_with("one"));
 
     let name = first["sandbox"].as_str().unwrap();
+    wait_until("an idle sandbox", || {
+        !server.processes(name).iter().any(|it| it.contains("sandlease"))
+    });
     let search =
         |text| finish(Command::new("grep").args(["-rlD", "skip", text]).arg(server.disk(name)));
     assert_eq!((search("Second").code, search(KEY).code), (Some(0), Some(1)));

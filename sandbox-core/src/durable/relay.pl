@@ -110,7 +110,7 @@ sub take {
     return start($id, $payload) if $kind eq 'X';
     my $command = $commands{$id} or return;
     if    ($kind eq 'S')   { signal($command, $payload) }
-    elsif ($kind ne '0')   { $_->{credit} += $payload for grep {$_} $command->{outputs}{$kind} }
+    elsif ($kind ne '0')   { $command->{outputs}{$kind}{credit} += $payload if $command->{outputs}{$kind} }
     elsif ($payload eq '') { $command->{input_ends} = 1 }
     else                   { $command->{input} .= $payload if $command->{stdin} }
 }

@@ -98,6 +98,19 @@ async fn an_unread_command_holds_up_no_other_and_they_share_a_connection() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn credit_for_a_stream_that_has_ended_is_harmless() {
+    let relay = Relay::new(usize::MAX).await;
+    let mut running =
+        relay.exec("head -c 900000 /dev/zero; exec >&-; echo >&2; cat > /dev/null").await;
+    running.stderr.chunk().await.unwrap();
+    while running.stdout.chunk().await.is_some() {}
+    assert_eq!(running.wait().await, Ending::Exited(0));
+    assert_eq!(relay.exec("true").await.wait().await, Ending::Exited(0));
+    assert_eq!(relay.0.opened.load(Relaxed), 1);
+    relay.end().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_command_ends_at_its_timeout_with_no_caller() {
     let relay = Relay::new(usize::MAX).await;
     let command = Command::shell("echo $$ $PPID; exec sleep 600").timeout(Duration::from_secs(1));
