@@ -1,0 +1,37 @@
+//! Compiles the schema in Rust, so that users need no `protoc`.
+
+use std::{env, error::Error, fs, path::PathBuf};
+
+use prost_build::{Config, Service, ServiceGenerator};
+
+/// A typed constant for each method, so that no call can stray from the schema.
+struct Methods;
+
+impl ServiceGenerator for Methods {
+    fn generate(&mut self, service: Service, code: &mut String) {
+        for method in service.methods {
+            code.push_str(&format!(
+                "pub const {}: Method<{}, {}> = Method::new(\"/{}.{}/{}\");\n",
+                method.name.to_uppercase(),
+                method.input_type,
+                method.output_type,
+                service.package,
+                service.proto_name,
+                method.proto_name,
+            ));
+        }
+    }
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=proto");
+    let mut compiler = protox::Compiler::new(["proto"])?;
+    compiler.open_file("boxd.proto")?;
+    let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
+    fs::write(out.join("boxd.descriptor"), compiler.encode_file_descriptor_set())?;
+    Config::new()
+        .btree_map(["."])
+        .service_generator(Box::new(Methods))
+        .compile_fds(compiler.file_descriptor_set())?;
+    Ok(())
+}

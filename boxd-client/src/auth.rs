@@ -1,0 +1,196 @@
+//! The bearer of each call: the key itself, or a token for it once a server has refused that.
+
+use std::time::{Duration, SystemTime};
+
+use reqwest::{Certificate, Response, StatusCode, header, redirect};
+use secrecy::{ExposeSecret, SecretString};
+use serde::Deserialize;
+use tokio::{
+    sync::Mutex,
+    time::{Instant, sleep},
+};
+use tonic::{Code, Status, metadata::AsciiMetadataValue};
+
+use crate::{
+    Error, ErrorKind, Result,
+    endpoint::{CONNECT_TIME, Endpoint, USER_AGENT},
+};
+
+const MAX_BEARER_BYTES: usize = 8192;
+const MAX_REPLY_BYTES: usize = 64 * 1024;
+const RENEW_EARLY: Duration = Duration::from_secs(300);
+/// Whatever the clocks say, a token is used for this long: exchanges are rate-limited.
+const SHORTEST_USE: Duration = Duration::from_secs(30);
+/// How long a failed exchange answers for the calls that queued behind it.
+const FAILURE_STANDS: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+pub(crate) struct Bearer {
+    pub(crate) secret: SecretString,
+    pub(crate) header: AsciiMetadataValue,
+    /// 0 for the key, and then the count of exchanges.
+    serial: u64,
+}
+
+impl Bearer {
+    fn new(secret: &str, serial: u64) -> Option<Self> {
+        let plain = secret.bytes().all(|byte| byte.is_ascii_graphic());
+        if !plain || !(1..=MAX_BEARER_BYTES).contains(&secret.len()) {
+            return None;
+        }
+        let mut header = AsciiMetadataValue::try_from(format!("Bearer {secret}")).ok()?;
+        header.set_sensitive(true);
+        Some(Self { secret: secret.into(), header, serial })
+    }
+
+    /// Whether a new token may cure this refusal. Any other refusal of the key is final.
+    pub(crate) fn is_outdated_by(&self, status: &Status) -> bool {
+        let words = status.message();
+        let wants_token =
+            words.starts_with("invalid token") || words.contains("accepted over TLS only");
+        status.code() == Code::Unauthenticated && (wants_token || self.serial > 0)
+    }
+}
+
+pub(crate) struct Auth {
+    pub(crate) key: SecretString,
+    url: String,
+    loopback: bool,
+    tls: bool,
+    roots: Vec<Certificate>,
+    timeout: Duration,
+    /// Held through an exchange, so that all callers share one.
+    state: Mutex<State>,
+}
+
+struct State {
+    bearer: Bearer,
+    /// By the wall clock, which goes on while this computer sleeps.
+    renew_at: Option<SystemTime>,
+    failure: Option<(Instant, ErrorKind, String)>,
+}
+
+#[derive(Deserialize)]
+struct Grant {
+    token: String,
+    expires_at: f64,
+}
+
+impl Auth {
+    pub(crate) fn new(
+        key: &SecretString,
+        home: &Endpoint,
+        roots: Vec<Certificate>,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let bearer = Bearer::new(key.expose_secret().trim(), 0).ok_or_else(|| {
+            Error::invalid("the boxd API key is empty or malformed; copy it again")
+        })?;
+        Ok(Self {
+            key: bearer.secret.clone(),
+            url: home.exchange_url(),
+            loopback: home.is_loopback(),
+            tls: home.tls,
+            roots,
+            timeout,
+            state: Mutex::new(State { bearer, renew_at: None, failure: None }),
+        })
+    }
+
+    pub(crate) async fn bearer(&self) -> Bearer {
+        let mut state = self.state.lock().await;
+        if state.renew_at.is_some_and(|at| at <= SystemTime::now())
+            && let Err(error) = self.renew(&mut state).await
+        {
+            // The old token has minutes left, and its refusal forces another try.
+            tracing::debug!(%error, "cannot renew the token yet");
+            state.renew_at = SystemTime::now().checked_add(SHORTEST_USE);
+        }
+        state.bearer.clone()
+    }
+
+    /// Gets a new token, unless another call has since `refused` was handed out.
+    pub(crate) async fn replace(&self, refused: &Bearer) -> Result<()> {
+        let mut state = self.state.lock().await;
+        if state.bearer.serial == refused.serial { self.renew(&mut state).await } else { Ok(()) }
+    }
+
+    async fn renew(&self, state: &mut State) -> Result<()> {
+        if let Some((at, kind, message)) = &state.failure
+            && at.elapsed() < FAILURE_STANDS
+        {
+            return Err(Error::new(*kind, message));
+        }
+        let grant = self.exchange().await.inspect_err(|error| {
+            state.failure = Some((Instant::now(), error.kind(), error.to_string()));
+        })?;
+        let bearer = Bearer::new(&grant.token, state.bearer.serial + 1);
+        state.bearer = bearer.ok_or_else(|| self.strange())?;
+        let expiry = Duration::try_from_secs_f64(grant.expires_at).unwrap_or_default();
+        let early = SystemTime::UNIX_EPOCH.checked_add(expiry.saturating_sub(RENEW_EARLY));
+        state.renew_at = early.max(SystemTime::now().checked_add(SHORTEST_USE));
+        Ok(())
+    }
+
+    async fn exchange(&self) -> Result<Grant> {
+        let mut reply = self.post().await?;
+        if reply.status() == StatusCode::TOO_MANY_REQUESTS {
+            let asked = reply.headers().get(header::RETRY_AFTER);
+            let seconds = asked.and_then(|value| value.to_str().ok()?.parse().ok());
+            sleep(Duration::from_secs(seconds.unwrap_or(5_u64).min(60))).await;
+            reply = self.post().await?;
+        }
+        let (kind, remedy) = match reply.status().as_u16() {
+            200..300 => return self.read(reply).await,
+            401 => (ErrorKind::Unauthenticated, "check the API key"),
+            403 => (ErrorKind::Forbidden, "check the account in boxd's console"),
+            429 => (ErrorKind::RateLimited, "wait a minute"),
+            500.. => (ErrorKind::Unavailable, "try again"),
+            _ => (ErrorKind::Protocol, "check the URL"),
+        };
+        let message = format!("boxd gave no token for the API key ({}); {remedy}", reply.status());
+        Err(Error::new(kind, message))
+    }
+
+    async fn post(&self) -> Result<Response> {
+        let mut http = reqwest::Client::builder()
+            .user_agent(USER_AGENT)
+            .redirect(redirect::Policy::none())
+            .http1_only()
+            .connect_timeout(CONNECT_TIME)
+            .timeout(self.timeout);
+        if self.loopback {
+            http = http.no_proxy();
+        }
+        http = match self.tls {
+            true => http.tls_certs_merge(self.roots.clone()),
+            false => http.tls_certs_only([]),
+        };
+        let body = serde_json::json!({ "api_key": self.key.expose_secret() }).to_string();
+        let request = http.build().map_err(|error| self.cut(error))?.post(&self.url);
+        let request = request.header(header::CONTENT_TYPE, "application/json").body(body);
+        request.send().await.map_err(|error| self.cut(error))
+    }
+
+    async fn read(&self, mut reply: Response) -> Result<Grant> {
+        let mut body = Vec::new();
+        while let Some(chunk) = reply.chunk().await.map_err(|error| self.cut(error))? {
+            if body.len() + chunk.len() > MAX_REPLY_BYTES {
+                return Err(self.strange());
+            }
+            body.extend_from_slice(&chunk);
+        }
+        // The parser's message may quote the token.
+        serde_json::from_slice(&body).map_err(|_| self.strange())
+    }
+
+    fn cut(&self, error: reqwest::Error) -> Error {
+        let message = format!("cannot exchange the API key at {}; check the network", self.url);
+        Error::new(ErrorKind::Unavailable, message).with_source(error)
+    }
+
+    fn strange(&self) -> Error {
+        let message = format!("the reply from {} holds no token; check the URL", self.url);
+        Error::new(ErrorKind::Protocol, message)
+    }
+}

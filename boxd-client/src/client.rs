@@ -1,0 +1,148 @@
+use std::{
+    fmt,
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
+
+use reqwest::Certificate;
+use secrecy::SecretString;
+
+use crate::{Error, Result, auth::Auth, check, endpoint::Endpoint};
+
+const DEFAULT_URL: &str = "https://boxd.sh:9443";
+const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
+const MAX_PEM_BYTES: usize = 1 << 20;
+
+/// A boxd account in one region. Clones share their connection and their token.
+///
+/// The connection lives on the Tokio runtime of the first call.
+#[derive(Clone)]
+pub struct Client {
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) endpoint: Arc<Endpoint>,
+}
+
+pub(crate) struct Settings {
+    pub(crate) home: Arc<Endpoint>,
+    pub(crate) auth: Auth,
+    /// Whether any call has been accepted, which shows the kind of bearer that the server takes.
+    pub(crate) accepted: AtomicBool,
+    pub(crate) org: String,
+    pub(crate) roots: Vec<Vec<u8>>,
+    pub(crate) timeout: Duration,
+    pub(crate) retries: u32,
+}
+
+/// Sets up a [`Client`].
+#[derive(Clone)]
+#[must_use]
+pub struct ClientBuilder {
+    key: SecretString,
+    url: String,
+    org: String,
+    roots: Vec<Vec<u8>>,
+    timeout: Duration,
+    retries: u32,
+}
+
+impl ClientBuilder {
+    /// The API's endpoint. The default is `https://boxd.sh:9443`. A missing port means 9443, and
+    /// a missing scheme means TLS except on loopback.
+    pub fn with_url(self, url: impl Into<String>) -> Self {
+        Self { url: url.into(), ..self }
+    }
+
+    /// The org to act in. The default, or an empty name, is the key's own.
+    pub fn with_org(self, org: impl Into<String>) -> Self {
+        Self { org: org.into(), ..self }
+    }
+
+    /// Trusts these PEM certificates, up to 1 MiB, as well as the system's roots.
+    pub fn with_root_certificate(mut self, pem: impl Into<Vec<u8>>) -> Self {
+        self.roots.push(pem.into());
+        self
+    }
+
+    /// How long one request may take, up to a day. The default is 60 seconds. It never applies to
+    /// a command, which has [its own](crate::Exec::with_timeout).
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// How often a request is repeated at most. The default is 2.
+    pub fn with_retries(self, retries: u32) -> Self {
+        Self { retries, ..self }
+    }
+
+    /// Makes the client. It does no I/O and needs no runtime.
+    ///
+    /// # Errors
+    /// `InvalidInput` for a malformed setting, or a URL that would send the key off this computer
+    /// in plain text. The message repeats neither the URL nor the key.
+    pub fn build(self) -> Result<Client> {
+        let Self { key, url, org, roots, timeout, retries } = self;
+        let home = Arc::new(Endpoint::parse(&url)?);
+        let org = org.trim().to_owned();
+        if !org.is_empty() {
+            check::reference("the boxd org", &org)?;
+        }
+        check::ensure(!timeout.is_zero() && timeout <= MAX_TIMEOUT, || {
+            "the timeout of a request must be above zero and a day at most".to_owned()
+        })?;
+        let mut certificates = Vec::new();
+        for pem in &roots {
+            let read = (pem.len() <= MAX_PEM_BYTES).then(|| Certificate::from_pem_bundle(pem));
+            let read = read.and_then(Result::ok).filter(|read| !read.is_empty());
+            certificates.extend(read.ok_or_else(|| {
+                Error::invalid("a root certificate must be PEM text of 1 MiB at most")
+            })?);
+        }
+        let auth = Auth::new(&key, &home, certificates, timeout)?;
+        let (endpoint, accepted) = (home.clone(), AtomicBool::new(false));
+        let settings = Settings { home, auth, accepted, org, roots, timeout, retries };
+        Ok(Client { settings: Arc::new(settings), endpoint })
+    }
+}
+
+impl Client {
+    /// Starts from an API key (`bxd_…`).
+    pub fn builder(key: SecretString) -> ClientBuilder {
+        ClientBuilder {
+            key,
+            url: DEFAULT_URL.to_owned(),
+            org: String::new(),
+            roots: Vec::new(),
+            timeout: Duration::from_secs(60),
+            retries: 2,
+        }
+    }
+
+    /// The endpoint of this client's region, with its scheme and port.
+    pub fn url(&self) -> &str {
+        &self.endpoint.url
+    }
+
+    /// The org that it acts in, if not the key's own.
+    pub fn org(&self) -> Option<&str> {
+        Some(self.settings.org.as_str()).filter(|org| !org.is_empty())
+    }
+
+    /// The client for calls that concern the whole account.
+    pub(crate) fn at_home(&self) -> Self {
+        Self { settings: self.settings.clone(), endpoint: self.settings.home.clone() }
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (url, org) = (self.url(), self.org());
+        f.debug_struct("Client").field("url", &url).field("org", &org).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for ClientBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // The URL is unchecked so far, and may hold a password.
+        f.debug_struct("ClientBuilder").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,232 @@
+//! Making a machine: from boxd's image, from a snapshot, or as a fork.
+
+use std::time::Duration;
+
+use crate::{Client, Egress, ErrorKind, Labels, MachineInfo, Result, check, wire::pb};
+
+pub(crate) const CPU_COUNTS: [u32; 4] = [1, 2, 4, 8];
+const GIB_PER_CPU: u32 = 4;
+
+/// What [`Client::create`] makes. What is left unset is boxd's default, or is inherited.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct CreateMachine {
+    name: String,
+    origin: Origin,
+    vcpu: Option<u32>,
+    isolated: bool,
+    labels: Labels,
+    egress: Option<Egress>,
+    secrets: Vec<String>,
+    delete_after: Option<Duration>,
+    auto_suspend: Option<Option<Duration>>,
+    no_ssh: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+enum Origin {
+    #[default]
+    Image,
+    Snapshot(String),
+    Fork(String),
+}
+
+impl CreateMachine {
+    /// A machine from boxd's default image. The name becomes a public host name: up to 63
+    /// lower-case letters, digits and inner hyphens.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..Self::default() }
+    }
+
+    /// Restores this snapshot, with its size, labels and processes. `name@version` pins a version.
+    pub fn with_snapshot(self, snapshot: impl Into<String>) -> Self {
+        Self { origin: Origin::Snapshot(snapshot.into()), ..self }
+    }
+
+    /// Copies this machine, with its size, labels, timer and processes.
+    pub fn with_fork_of(self, machine: impl Into<String>) -> Self {
+        Self { origin: Origin::Fork(machine.into()), ..self }
+    }
+
+    /// Its size: 1, 2, 4 or 8 CPUs, with 4 GiB for each. Not for a restore or a fork.
+    pub fn with_vcpu(self, vcpu: u32) -> Self {
+        Self { vcpu: Some(vcpu), ..self }
+    }
+
+    /// Cuts it off, for good, from its peers and from boxd's credentials.
+    pub fn isolated(self) -> Self {
+        Self { isolated: true, ..self }
+    }
+
+    /// Labels it, over any labels that it inherits.
+    pub fn with_labels(self, labels: Labels) -> Self {
+        Self { labels, ..self }
+    }
+
+    /// What it may connect to from birth. Not for a fork.
+    pub fn with_egress(self, egress: Egress) -> Self {
+        Self { egress: Some(egress), ..self }
+    }
+
+    /// Gives it this [unattached](crate::SecretScope::Unattached) secret. Not for a fork.
+    pub fn with_secret(mut self, name: impl Into<String>) -> Self {
+        self.secrets.push(name.into());
+        self
+    }
+
+    /// Has boxd delete it after this long, a second at least.
+    pub fn with_delete_after(self, after: Duration) -> Self {
+        Self { delete_after: Some(after), ..self }
+    }
+
+    /// Suspends it once its network has been quiet this long; `None` is never.
+    pub fn with_auto_suspend(self, after: Option<Duration>) -> Self {
+        Self { auto_suspend: Some(after), ..self }
+    }
+
+    /// Turns inbound SSH off.
+    pub fn without_ssh(self) -> Self {
+        Self { no_ssh: true, ..self }
+    }
+
+    /// Only a spec carries these two, and it may not be mixed with the fields that it repeats.
+    fn needs_spec(&self) -> bool {
+        self.egress.is_some() || !self.secrets.is_empty()
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        check::machine_name(&self.name)?;
+        check::labels(&self.labels)?;
+        check::references("a secret's name", &self.secrets)?;
+        self.egress.as_ref().map(Egress::entries).transpose()?;
+        check::ensure(self.vcpu.is_none_or(|vcpu| CPU_COUNTS.contains(&vcpu)), || {
+            format!("boxd has no machine of that size; ask for one of {CPU_COUNTS:?} CPUs")
+        })?;
+        if let Origin::Snapshot(source) | Origin::Fork(source) = &self.origin {
+            check::reference("the name of a snapshot or of a fork's source", source)?;
+            check::ensure(self.vcpu.is_none(), || {
+                "a snapshot or a fork brings its own size; leave the CPU count out".to_owned()
+            })?;
+        }
+        check::ensure(!(matches!(self.origin, Origin::Fork(_)) && self.needs_spec()), || {
+            "a fork takes no egress list and no secrets; set them on its source".to_owned()
+        })
+    }
+
+    fn spec(&self) -> Result<pb::MachineSpec> {
+        Ok(pb::MachineSpec {
+            version: 1,
+            size: self
+                .vcpu
+                .map(|vcpu| format!("{vcpu}x{}", vcpu * GIB_PER_CPU))
+                .unwrap_or_default(),
+            labels: self.labels.clone(),
+            isolated: self.isolated,
+            egress: self.egress.as_ref().map(Egress::entries).transpose()?.unwrap_or_default(),
+            secrets: self.secrets.clone(),
+        })
+    }
+
+    fn config(&self) -> Result<Option<pb::VmConfig>> {
+        let vcpu = self.vcpu.filter(|_| !self.needs_spec()).unwrap_or_default();
+        let idle = self.auto_suspend.map(check::timer).transpose()?;
+        let config = pb::VmConfig {
+            vcpu,
+            memory_bytes: u64::from(vcpu * GIB_PER_CPU) << 30,
+            srf: idle.map(|seconds| pb::SrfConfig { auto_suspend_timeout_secs: Some(seconds) }),
+            network: self.no_ssh.then_some(pb::NetworkConfig { ssh: Some(false) }),
+        };
+        Ok(Some(config).filter(|config| *config != pb::VmConfig::default()))
+    }
+}
+
+impl Client {
+    /// Makes a machine, and returns once it is scheduled: see
+    /// [`wait_until_ready`](crate::Machine::wait_until_ready).
+    ///
+    /// boxd has no idempotency key, so the request is never repeated. After `Unavailable`,
+    /// `TimedOut` or a cancelled call, look the machine up by its name.
+    ///
+    /// # Errors
+    /// `AlreadyExists` if the name is taken, `RateLimited` at the quota, `NotFound` without the
+    /// snapshot or the source, and `Conflict` while a snapshot is being fetched from storage.
+    pub async fn create(&self, new: &CreateMachine) -> Result<MachineInfo> {
+        let (id, described) = self.send_create(new).await?;
+        let timed = |vm: &pb::GetVmResponse| new.delete_after.is_none() || vm.delete_at_ms > 0;
+        if let Some(vm) = described.filter(timed) {
+            return Ok(MachineInfo::read(vm));
+        }
+        // An old server ignores the timer in the request, and does not describe the machine.
+        let machine = self.machine(id);
+        let finish = async {
+            if new.delete_after.is_some() {
+                machine.set_delete_after(new.delete_after).await?;
+            }
+            machine.get().await
+        };
+        let error = match finish.await {
+            Ok(info) => return Ok(info),
+            Err(error) => error,
+        };
+        let fate = if machine.delete().await.is_ok() { "was deleted" } else { "may still exist" };
+        let prefix = format!("machine {} could not be set up, and {fate}: ", new.name);
+        Err(error.restate(ErrorKind::Unavailable, &prefix))
+    }
+
+    async fn send_create(
+        &self,
+        new: &CreateMachine,
+    ) -> Result<(String, Option<pb::GetVmResponse>)> {
+        new.check()?;
+        let (name, org, config) = (new.name.clone(), self.settings.org.clone(), new.config()?);
+        let timer = new.delete_after.map(|after| check::timer(Some(after))).transpose()?;
+        let delete_after_secs = timer.map(u64::from);
+        let (spec, isolated, labels) = match new.needs_spec() {
+            true => (Some(new.spec()?), false, Labels::new()),
+            false => (None, new.isolated, new.labels.clone()),
+        };
+        match new.origin.clone() {
+            Origin::Image => {
+                let restart_policy = "always".to_owned();
+                let request = pb::CreateVmRequest {
+                    name,
+                    restart_policy,
+                    config,
+                    org,
+                    isolated,
+                    labels,
+                    spec,
+                    delete_after_secs,
+                };
+                let reply = self.call(pb::CREATE_VM, &new.name).once().send(request).await?;
+                Ok((reply.vm_id, reply.machine))
+            }
+            Origin::Snapshot(snapshot) => {
+                let request = pb::CreateVmFromSnapshotRequest {
+                    snapshot,
+                    name,
+                    config,
+                    org,
+                    isolated,
+                    labels,
+                    spec,
+                    delete_after_secs,
+                };
+                let call = self.call(pb::CREATE_VM_FROM_SNAPSHOT, &new.name).once();
+                call.send(request).await.map(|reply| (reply.vm_id, reply.machine))
+            }
+            Origin::Fork(source_vm_id) => {
+                let request = pb::ForkVmRequest {
+                    source_vm_id,
+                    name,
+                    config,
+                    isolated,
+                    labels,
+                    delete_after_secs,
+                };
+                let reply = self.call(pb::FORK_VM, &new.name).once().send(request).await?;
+                Ok((reply.vm_id, reply.machine))
+            }
+        }
+    }
+}

@@ -1,0 +1,336 @@
+//! Commands, as streams of bytes.
+
+use std::{fmt, pin::pin, sync::Arc, time::Duration};
+
+use futures::{
+    Stream, StreamExt,
+    future::{Either, select},
+    stream,
+};
+use tokio::{
+    sync::{Mutex, mpsc, oneshot},
+    task::JoinHandle,
+    time::{sleep, timeout},
+};
+use tonic::Code;
+
+use crate::{Error, ErrorKind, Machine, Result, check, rpc::Failure, wire::pb};
+
+/// Linux takes 128 KiB in one argument, and the text is one.
+const MAX_COMMAND_BYTES: usize = 120 * 1024;
+const MAX_OUTPUT_BYTES: usize = 64 << 20;
+const INPUT_CHUNK_BYTES: usize = 64 * 1024;
+const CHUNKS_IN_FLIGHT: usize = 8;
+/// How much input is kept for sending again, while it is open whether the command began.
+const MAX_REPLAY_BYTES: usize = 1 << 20;
+const AGENT_PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(3)];
+
+/// Exit code 0 is the absence of a field, so a stream that merely ends looks like a success.
+/// A command that succeeds therefore says so on stderr.
+const SUCCESS: &[u8] = b"\0sandlease-exit-0\0";
+const SAY_SUCCESS: &str = r" && printf '\000sandlease-exit-0\000' >&2";
+
+/// A command of up to 120 KiB. boxd sees its text, so pass secrets on stdin.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Exec {
+    argv: Vec<String>,
+    cwd: Option<String>,
+    timeout: Option<Duration>,
+}
+
+impl Exec {
+    /// A program and its arguments, which no shell interprets.
+    pub fn new(argv: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { argv: argv.into_iter().map(Into::into).collect(), cwd: None, timeout: None }
+    }
+
+    /// A script for `sh`.
+    pub fn shell(script: impl Into<String>) -> Self {
+        Self::new(["sh".to_owned(), "-c".to_owned(), script.into()])
+    }
+
+    /// Starts it in this folder, by its absolute path.
+    pub fn with_cwd(self, folder: impl Into<String>) -> Self {
+        Self { cwd: Some(folder.into()), ..self }
+    }
+
+    /// Cancels it after this long. There is no limit by default.
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    fn text(&self) -> Result<String> {
+        let quote = |word: &String| format!("'{}'", word.replace('\'', r"'\''"));
+        self.cwd.as_deref().map(check::path).transpose()?;
+        let enter = self.cwd.as_ref().map(|folder| format!("cd {} && ", quote(folder)));
+        let words: Vec<_> = self.argv.iter().map(quote).collect();
+        // The subshell keeps a builtin such as `exit` from skipping the last step.
+        let text = format!("{}({}){SAY_SUCCESS}", enter.unwrap_or_default(), words.join(" "));
+        let fits = !words.is_empty() && text.len() <= MAX_COMMAND_BYTES && !text.contains('\0');
+        check::ensure(fits, || {
+            "a command needs a program, no NUL, and 120 KiB at most; send data on stdin".to_owned()
+        })?;
+        Ok(text)
+    }
+}
+
+/// What a running command did next.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub enum ExecEvent {
+    /// It wrote this to its standard output.
+    Stdout(Vec<u8>),
+    /// It wrote this to its standard error.
+    Stderr(Vec<u8>),
+    /// It ended with this code. Nothing follows.
+    Exit(i32),
+}
+
+/// A finished command and all that it wrote.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ExecOutput {
+    /// Its exit code.
+    pub exit_code: i32,
+    /// Its standard output.
+    pub stdout: Vec<u8>,
+    /// Its standard error.
+    pub stderr: Vec<u8>,
+}
+
+/// A command's standard input. Drop it to send end-of-file.
+#[derive(Debug)]
+pub struct ExecInput(mpsc::Sender<Vec<u8>>);
+
+impl ExecInput {
+    /// Queues bytes, waiting while the command is behind. Cancelling may queue only some.
+    ///
+    /// # Errors
+    /// `Conflict` once the command has ended.
+    pub async fn write(&self, bytes: &[u8]) -> Result<()> {
+        for piece in bytes.chunks(INPUT_CHUNK_BYTES) {
+            let ended = |_| Error::new(ErrorKind::Conflict, "the command has ended");
+            self.0.send(piece.to_vec()).await.map_err(ended)?;
+        }
+        Ok(())
+    }
+}
+
+/// A command's output and ending. The command waits while this is not read.
+///
+/// Dropping it closes both directions, and boxd then kills the command's process group. Input
+/// that the command has left unread may hold that up.
+pub struct ExecEvents {
+    events: mpsc::Receiver<Result<ExecEvent>>,
+    task: JoinHandle<()>,
+}
+
+impl ExecEvents {
+    /// The next event. All output that arrived comes before an error. Cancelling loses nothing.
+    ///
+    /// # Errors
+    /// `TimedOut` at the command's timeout, `Conflict` if the machine is stopped, and
+    /// `Unavailable` if the stream ended without an exit code, so that the result is unknown.
+    pub async fn read(&mut self) -> Result<ExecEvent> {
+        let over = || Err(Error::new(ErrorKind::Conflict, "the command has ended"));
+        self.events.recv().await.unwrap_or_else(over)
+    }
+}
+
+impl Drop for ExecEvents {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+impl fmt::Debug for ExecEvents {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ExecEvents").finish_non_exhaustive()
+    }
+}
+
+impl Machine {
+    /// Starts a command, waking the machine if it sleeps. A broken connection loses the command.
+    ///
+    /// # Errors
+    /// `InvalidInput` for a malformed command. boxd's refusals come from [`ExecEvents::read`],
+    /// since it need not answer before the command writes.
+    pub async fn exec(&self, exec: &Exec) -> Result<(ExecInput, ExecEvents)> {
+        let (vm_id, command) = (self.checked_id()?, exec.text()?);
+        self.client.settle_bearer().await?;
+        let first = pb::ExecChunk { vm_id, command, ..Default::default() };
+        let (input, fresh) = mpsc::channel(CHUNKS_IN_FLIGHT);
+        let (sink, events) = mpsc::channel(CHUNKS_IN_FLIGHT);
+        let (machine, limit) = (self.clone(), exec.timeout.unwrap_or(Duration::MAX));
+        let task = tokio::spawn(async move {
+            let feed = Arc::new(Mutex::new(Feed { fresh, sent: Some(Vec::new()), bytes: 0 }));
+            let mut stderr = Stderr::default();
+            let run = timeout(limit, machine.run(first, feed, &mut stderr, &sink)).await;
+            let ending = run.unwrap_or_else(|_| {
+                let message = format!("the command was cancelled at its timeout of {limit:?}");
+                Err(Error::new(ErrorKind::TimedOut, message))
+            });
+            if !stderr.held.is_empty() {
+                let _ = sink.send(Ok(ExecEvent::Stderr(stderr.held))).await;
+            }
+            let _ = sink.send(ending.map(ExecEvent::Exit)).await;
+        });
+        Ok((ExecInput(input), ExecEvents { events, task }))
+    }
+
+    /// Runs a command with this input and collects its output. Cancelling kills it.
+    ///
+    /// # Errors
+    /// As [`ExecEvents::read`], and `TooLarge` past 64 MiB. A command that fails is no error.
+    pub async fn output(&self, exec: &Exec, input: &[u8]) -> Result<ExecOutput> {
+        let (stdin, mut events) = self.exec(exec).await?;
+        // A command may end without reading its input; its exit code tells how it went.
+        let feed = async move { drop(stdin.write(input).await) };
+        let collect = async move {
+            let mut output = ExecOutput::default();
+            while output.stdout.len() + output.stderr.len() <= MAX_OUTPUT_BYTES {
+                match events.read().await? {
+                    ExecEvent::Stdout(bytes) => output.stdout.extend(bytes),
+                    ExecEvent::Stderr(bytes) => output.stderr.extend(bytes),
+                    ExecEvent::Exit(exit_code) => return Ok(ExecOutput { exit_code, ..output }),
+                }
+            }
+            let message = "the command wrote over 64 MiB; read it as a stream with `exec`";
+            Err(Error::new(ErrorKind::TooLarge, message))
+        };
+        let (feed, collect) = (pin!(feed), pin!(collect));
+        match select(feed, collect).await {
+            Either::Left(((), collect)) => collect.await,
+            Either::Right((output, _)) => output,
+        }
+    }
+
+    async fn run(
+        &self,
+        first: pb::ExecChunk,
+        feed: Arc<Mutex<Feed>>,
+        stderr: &mut Stderr,
+        sink: &mpsc::Sender<Result<ExecEvent>>,
+    ) -> Result<i32> {
+        let (call, auth) = (self.client.call(pb::EXEC, &self.id), &self.client.settings.auth);
+        let (mut pauses, mut renewed) = (AGENT_PAUSES.into_iter(), false);
+        loop {
+            let (bearer, mut began) = (auth.bearer().await, false);
+            let attempt = async {
+                // tonic cancels a call only once its request stream has ended too.
+                let (_open, closed) = oneshot::channel::<()>();
+                let requests = requests(first.clone(), feed.clone()).take_until(closed);
+                let mut replies = call.open(&bearer, requests, None).await?;
+                let mut code = 0;
+                while let Some(chunk) = replies.message().await? {
+                    began = true;
+                    code = if chunk.exit_code == 0 { code } else { chunk.exit_code };
+                    let (bytes, event): (_, fn(_) -> _) = match chunk.is_stderr {
+                        true => (stderr.pass(chunk.data), ExecEvent::Stderr),
+                        false => (chunk.data, ExecEvent::Stdout),
+                    };
+                    if !bytes.is_empty() {
+                        let _ = sink.send(Ok(event(bytes))).await;
+                    }
+                }
+                Ok::<_, Failure>(code)
+            };
+            let status = match attempt.await {
+                Ok(0) if !stderr.succeeded => return Err(self.lost()),
+                Ok(code) => return Ok(code),
+                Err(Failure::Status(status)) => status,
+                Err(Failure::Ours(error)) => return Err(error),
+            };
+            // Only these two refusals show that the command never began.
+            let repeatable = !began && feed.lock().await.sent.is_some();
+            let agent_down = status.code() == Code::Unavailable
+                && status.message().starts_with("cannot connect to VM agent");
+            if repeatable && !renewed && bearer.is_outdated_by(&status) {
+                renewed = true;
+                auth.replace(&bearer).await?;
+            } else if let Some(pause) = pauses.next().filter(|_| repeatable && agent_down) {
+                sleep(pause).await;
+            } else {
+                return Err(call.explain(status.into(), &bearer));
+            }
+        }
+    }
+
+    fn lost(&self) -> Error {
+        let message = format!(
+            "a command on machine {:?} ended without an exit code; check whether the machine was \
+             stopped",
+            self.id
+        );
+        Error::new(ErrorKind::Unavailable, message)
+    }
+}
+
+/// A command's input, shared by the attempts to start it.
+struct Feed {
+    fresh: mpsc::Receiver<Vec<u8>>,
+    /// All that was taken so far, unless that is too much to keep.
+    sent: Option<Vec<Vec<u8>>>,
+    bytes: usize,
+}
+
+impl Feed {
+    async fn piece(&mut self, index: usize) -> Option<Vec<u8>> {
+        if let Some(piece) = self.sent.as_ref().and_then(|sent| sent.get(index)) {
+            return Some(piece.clone());
+        }
+        let piece = self.fresh.recv().await?;
+        self.bytes = self.bytes.saturating_add(piece.len());
+        match &mut self.sent {
+            Some(sent) if self.bytes <= MAX_REPLAY_BYTES => sent.push(piece.clone()),
+            sent => *sent = None,
+        }
+        Some(piece)
+    }
+}
+
+fn requests(first: pb::ExecChunk, feed: Arc<Mutex<Feed>>) -> impl Stream<Item = pb::ExecChunk> {
+    let input = stream::unfold((feed, 0), |(feed, index)| async move {
+        let data = feed.lock().await.piece(index).await?;
+        Some((pb::ExecChunk { data, stdin: true, ..Default::default() }, (feed, index + 1)))
+    });
+    stream::iter([first]).chain(input)
+}
+
+/// Takes [`SUCCESS`] out of stderr, wherever the chunks are cut.
+#[derive(Default)]
+struct Stderr {
+    held: Vec<u8>,
+    succeeded: bool,
+}
+
+impl Stderr {
+    fn pass(&mut self, chunk: Vec<u8>) -> Vec<u8> {
+        let mut bytes = std::mem::take(&mut self.held);
+        bytes.extend(chunk);
+        if let Some(at) = bytes.windows(SUCCESS.len()).position(|word| word == SUCCESS) {
+            bytes.drain(at..at + SUCCESS.len());
+            self.succeeded = true;
+        }
+        let partial = (1..SUCCESS.len()).rev().find(|length| bytes.ends_with(&SUCCESS[..*length]));
+        self.held = bytes.split_off(bytes.len() - partial.unwrap_or(0));
+        bytes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_marker_is_found_at_any_cut_and_nothing_else_is_taken() {
+        let written = [b"a\0sand\0", SUCCESS, b"z\0"].concat();
+        for size in 1..=written.len() {
+            let mut stderr = Stderr::default();
+            let mut passed: Vec<_> =
+                written.chunks(size).flat_map(|chunk| stderr.pass(chunk.to_vec())).collect();
+            passed.extend(&stderr.held);
+            assert_eq!((stderr.succeeded, &passed[..]), (true, &b"a\0sand\0z\0"[..]), "{size}");
+        }
+    }
+}

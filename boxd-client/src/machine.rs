@@ -1,0 +1,424 @@
+//! A machine's state and settings.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime},
+};
+
+use tokio::time::{sleep, timeout};
+
+use crate::{
+    Client, Error, ErrorKind, Exec, Result, check,
+    rpc::Wire,
+    wire::{self, Method, pb, words},
+};
+
+/// A machine's labels: at most 64, with keys of up to 63 bytes and values of up to 256.
+pub type Labels = BTreeMap<String, String>;
+
+const NO_EGRESS: &str = "none";
+
+words! {
+    /// The state of a machine.
+    State {
+        /// Not placed on a host yet.
+        Pending = "pending",
+        /// Booting.
+        Starting = "starting",
+        /// Up, though it may not take commands yet.
+        Running = "running",
+        /// Moving to another host.
+        Migrating = "migrating",
+        /// Frozen, with its memory kept.
+        Suspended = "suspended" | "standby",
+        /// Frozen, with its memory on disk.
+        Hibernated = "hibernated",
+        /// Shutting down.
+        Stopping = "stopping",
+        /// Off, with only its disk kept.
+        Stopped = "stopped",
+        /// Broken, and still holding its name.
+        Failed = "failed",
+        /// On its way out.
+        Destroying = "destroying" | "destroyed",
+    }
+}
+
+/// What a machine may connect to.
+#[derive(Clone, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub enum Egress {
+    /// Anything.
+    Open,
+    /// Nothing.
+    Blocked,
+    /// Up to 256 hosts, `*.host` patterns, and public IPv4 addresses or ranges, on any port. An
+    /// empty list allows nothing.
+    Only(Vec<String>),
+}
+
+impl Egress {
+    /// boxd reads an empty list as no limit at all.
+    pub(crate) fn entries(&self) -> Result<Vec<String>> {
+        match self {
+            Self::Open => Ok(Vec::new()),
+            Self::Only(hosts) if !hosts.is_empty() => {
+                check::references("an egress entry", hosts)?;
+                check::ensure(hosts.iter().all(|host| !host.trim().is_empty()), || {
+                    "an egress entry is blank; leave it out".to_owned()
+                })?;
+                Ok(hosts.clone())
+            }
+            _ => Ok(vec![NO_EGRESS.to_owned()]),
+        }
+    }
+
+    fn read(mut entries: Vec<String>) -> Self {
+        entries.sort();
+        match entries.as_slice() {
+            [] => Self::Open,
+            [only] if only == NO_EGRESS => Self::Blocked,
+            _ => Self::Only(entries),
+        }
+    }
+}
+
+/// A machine as boxd last saw it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MachineInfo {
+    /// boxd's id. A later machine of the same name has another.
+    pub id: String,
+    /// Its name.
+    pub name: String,
+    /// Its state.
+    pub state: State,
+    /// Its labels.
+    pub labels: Labels,
+    /// Whether it is cut off from its peers and from boxd's credentials.
+    pub isolated: bool,
+    /// What it may connect to, in sorted order.
+    pub egress: Egress,
+    /// Its number of CPUs.
+    pub vcpu: u32,
+    /// Its memory.
+    pub memory_bytes: u64,
+    /// Its region's id.
+    pub region: String,
+    /// The domain under which it is reachable.
+    pub access_domain: String,
+    /// When it was made.
+    pub created_at: Option<SystemTime>,
+    /// When boxd will delete it.
+    pub delete_at: Option<SystemTime>,
+    /// How long a quiet network takes to suspend it.
+    pub auto_suspend: Option<Duration>,
+    /// How long a quiet network takes to hibernate it.
+    pub auto_hibernate: Option<Duration>,
+}
+
+impl MachineInfo {
+    pub(crate) fn read(vm: pb::GetVmResponse) -> Self {
+        let timer = |seconds: u32| (seconds > 0).then(|| Duration::from_secs(seconds.into()));
+        Self {
+            id: vm.vm_id,
+            name: vm.name,
+            state: State::read(vm.status),
+            labels: vm.labels,
+            isolated: vm.isolated,
+            egress: Egress::read(vm.egress_allow),
+            vcpu: vm.vcpu,
+            memory_bytes: vm.memory_bytes,
+            region: vm.region,
+            access_domain: vm.access_domain,
+            created_at: wire::time(vm.created_at, Duration::from_secs),
+            delete_at: wire::time(vm.delete_at_ms, Duration::from_millis),
+            auto_suspend: timer(vm.auto_suspend_timeout_secs),
+            auto_hibernate: timer(vm.auto_hibernate_timeout_secs),
+        }
+    }
+}
+
+/// Up to 64 conditions on labels, all of which must hold. The default matches every machine.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Selector(Vec<(String, Option<String>)>);
+
+impl Selector {
+    /// Requires this label with this value.
+    pub fn with_label(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.0.push((key.into(), Some(value.into())));
+        self
+    }
+
+    /// Requires this label, with any value.
+    pub fn with_key(mut self, key: impl Into<String>) -> Self {
+        self.0.push((key.into(), None));
+        self
+    }
+
+    fn terms(&self) -> Result<Vec<String>> {
+        check::label_count(self.0.len())?;
+        let term = |(key, value): &(String, Option<String>)| {
+            check::label(key, value.as_deref().unwrap_or_default())?;
+            Ok(value.as_ref().map_or_else(|| key.clone(), |value| format!("{key}={value}")))
+        };
+        self.0.iter().map(term).collect()
+    }
+
+    fn matches(&self, labels: &Labels) -> bool {
+        self.0.iter().all(|(key, wanted)| {
+            labels.get(key).is_some_and(|value| wanted.as_ref().is_none_or(|it| it == value))
+        })
+    }
+}
+
+/// One machine, by id or by name.
+///
+/// Every call fails with `NotFound` if the machine is not in the client's region. A change of
+/// state returns once boxd has accepted it.
+#[derive(Clone, Debug)]
+pub struct Machine {
+    pub(crate) client: Client,
+    pub(crate) id: String,
+}
+
+impl Client {
+    /// The machine of this id or name. It makes no request.
+    pub fn machine(&self, id: impl Into<String>) -> Machine {
+        Machine { client: self.clone(), id: id.into() }
+    }
+
+    /// The machines of this region that match.
+    ///
+    /// # Errors
+    /// `InvalidInput` for a label that no machine could have.
+    pub async fn machines(&self, selector: &Selector) -> Result<Vec<MachineInfo>> {
+        let org = self.settings.org.clone();
+        let request = pb::ListVmsRequest { org, label_selector: selector.terms()? };
+        let listed = self.call(pb::LIST_VMS, "").send(request).await?.vms.into_iter();
+        // Old servers ignore the selector.
+        Ok(listed.filter(|vm| selector.matches(&vm.labels)).map(MachineInfo::read).collect())
+    }
+}
+
+impl Machine {
+    pub(crate) fn checked_id(&self) -> Result<String> {
+        check::reference("a machine's id or name", &self.id).map(|()| self.id.clone())
+    }
+
+    pub(crate) async fn send<Q: Wire, R: Wire>(
+        &self,
+        method: Method<Q, R>,
+        request: impl FnOnce(String) -> Q,
+    ) -> Result<R> {
+        self.client.call(method, &self.id).send(request(self.checked_id()?)).await
+    }
+
+    /// Its state and settings.
+    ///
+    /// # Errors
+    /// `NotFound` once it is deleted.
+    pub async fn get(&self) -> Result<MachineInfo> {
+        self.send(pb::GET_VM, |vm_id| pb::GetVmRequest { vm_id }).await.map(MachineInfo::read)
+    }
+
+    /// Boots a stopped machine.
+    ///
+    /// # Errors
+    /// `Conflict` unless it is stopped.
+    pub async fn start(&self) -> Result<()> {
+        self.send(pb::START_VM, |vm_id| pb::StartVmRequest { vm_id }).await.map(drop)
+    }
+
+    /// Shuts it down, keeping only its disk.
+    ///
+    /// # Errors
+    /// `Conflict` if it is asleep or stopped.
+    pub async fn stop(&self) -> Result<()> {
+        self.send(pb::STOP_VM, |vm_id| pb::StopVmRequest { vm_id }).await.map(drop)
+    }
+
+    /// Boots it again, which also updates boxd's agent in it.
+    ///
+    /// # Errors
+    /// `Conflict` unless it is running.
+    pub async fn reboot(&self) -> Result<()> {
+        let request = pb::RebootVmRequest { vm_id: self.checked_id()? };
+        self.client.call(pb::REBOOT_VM, &self.id).once().send(request).await.map(drop)
+    }
+
+    /// Freezes it with its processes.
+    ///
+    /// # Errors
+    /// `Conflict` unless it is running.
+    pub async fn suspend(&self) -> Result<()> {
+        self.send(pb::SUSPEND_VM, |vm_id| pb::SuspendVmRequest { vm_id }).await.map(drop)
+    }
+
+    /// Undoes [`suspend`](Self::suspend).
+    ///
+    /// # Errors
+    /// `Conflict` unless it is suspended, as when it woke by itself.
+    pub async fn resume(&self) -> Result<()> {
+        self.send(pb::RESUME_VM, |vm_id| pb::ResumeVmRequest { vm_id }).await.map(drop)
+    }
+
+    /// Freezes it and writes its memory to disk.
+    ///
+    /// # Errors
+    /// `Conflict` if it is stopped.
+    pub async fn hibernate(&self) -> Result<()> {
+        self.send(pb::HIBERNATE_VM, |vm_id| pb::HibernateVmRequest { vm_id }).await.map(drop)
+    }
+
+    /// Undoes [`hibernate`](Self::hibernate).
+    ///
+    /// # Errors
+    /// `Conflict` unless it is hibernated, as when it woke by itself.
+    pub async fn wake(&self) -> Result<()> {
+        self.send(pb::WAKE_VM, |vm_id| pb::WakeVmRequest { vm_id }).await.map(drop)
+    }
+
+    /// Starts deleting it.
+    ///
+    /// # Errors
+    /// `NotFound` if it is gone already.
+    pub async fn delete(&self) -> Result<()> {
+        self.send(pb::DESTROY_VM, |vm_id| pb::DestroyVmRequest { vm_id }).await.map(drop)
+    }
+
+    /// Waits until it is running and has run a command.
+    ///
+    /// `stopped` does not end the wait, since it may be stale just after a start.
+    ///
+    /// # Errors
+    /// `Failed` if it broke, and `TimedOut` after `patience`.
+    pub async fn wait_until_ready(&self, patience: Duration) -> Result<MachineInfo> {
+        self.watch("ready", patience, |info| async move {
+            match info.state {
+                State::Running => self.output(&Exec::new(["true"]), &[]).await.map(|_| Some(info)),
+                State::Failed => Err(self.broken()),
+                _ => Ok(None),
+            }
+        })
+        .await
+    }
+
+    pub(crate) fn broken(&self) -> Error {
+        let message = format!("machine {:?} has failed; delete it and make another", self.id);
+        Error::new(ErrorKind::Failed, message)
+    }
+
+    /// Looks at the machine until `step` gives a value. A conflict means that the state moved
+    /// under the step, so it is outwaited like a passing failure.
+    pub(crate) async fn watch<T, F: Future<Output = Result<Option<T>>>>(
+        &self,
+        goal: &str,
+        patience: Duration,
+        step: impl Fn(MachineInfo) -> F,
+    ) -> Result<T> {
+        let goal = format!("machine {:?} was not {goal}", self.id);
+        let step = &step;
+        poll(&goal, patience, || async move {
+            let info = self.get().await?;
+            let waiting = Error::new(ErrorKind::Conflict, format!("it is {}", info.state));
+            step(info).await?.ok_or(waiting)
+        })
+        .await
+    }
+
+    /// Sets some labels and removes others, and gives all that it then has.
+    ///
+    /// # Errors
+    /// `InvalidInput` for a label that boxd refuses.
+    pub async fn update_labels(&self, set: &Labels, remove: &[&str]) -> Result<Labels> {
+        check::label_count(remove.len())?;
+        remove.iter().try_for_each(|key| check::label(key, ""))?;
+        let remove = remove.iter().map(|key| (*key).to_owned()).collect();
+        self.relabel(pb::UpdateVmLabelsRequest { set: set.clone(), remove, ..Default::default() })
+            .await
+    }
+
+    /// Replaces its labels.
+    ///
+    /// # Errors
+    /// `InvalidInput` for a label that boxd refuses.
+    pub async fn set_labels(&self, labels: &Labels) -> Result<()> {
+        let set = labels.clone();
+        let request = pb::UpdateVmLabelsRequest { set, replace_all: true, ..Default::default() };
+        self.relabel(request).await.map(drop)
+    }
+
+    async fn relabel(&self, request: pb::UpdateVmLabelsRequest) -> Result<Labels> {
+        check::labels(&request.set)?;
+        let request = |vm| pb::UpdateVmLabelsRequest { vm, ..request };
+        Ok(self.send(pb::UPDATE_VM_LABELS, request).await?.labels)
+    }
+
+    /// Has boxd delete it this long from now, in any state; `None` clears the timer.
+    ///
+    /// # Errors
+    /// `InvalidInput` for less than a second. Timers are rounded down to seconds.
+    pub async fn set_delete_after(&self, after: Option<Duration>) -> Result<()> {
+        let delete_after_secs = check::timer(after)?.into();
+        let request = |vm_id| pb::SetDeleteAfterRequest { vm_id, delete_after_secs };
+        self.send(pb::SET_DELETE_AFTER, request).await.map(drop)
+    }
+
+    /// Suspends it once its network has been quiet this long; `None` is never.
+    ///
+    /// # Errors
+    /// `InvalidInput` for less than a second.
+    pub async fn set_auto_suspend(&self, after: Option<Duration>) -> Result<()> {
+        let timeout_secs = check::timer(after)?;
+        let request = |vm_id| pb::SetAutoSuspendTimeoutRequest { vm_id, timeout_secs };
+        self.send(pb::SET_AUTO_SUSPEND_TIMEOUT, request).await.map(drop)
+    }
+
+    /// Hibernates it once its network has been quiet this long; `None` is never.
+    ///
+    /// # Errors
+    /// `InvalidInput` for less than a second.
+    pub async fn set_auto_hibernate(&self, after: Option<Duration>) -> Result<()> {
+        let timeout_secs = check::timer(after)?;
+        let request = |vm_id| pb::SetAutoHibernateTimeoutRequest { vm_id, timeout_secs };
+        self.send(pb::SET_AUTO_HIBERNATE_TIMEOUT, request).await.map(drop)
+    }
+
+    /// Replaces its egress list. The change takes about a second to apply.
+    ///
+    /// # Errors
+    /// `InvalidInput` for an entry that boxd refuses.
+    pub async fn set_egress(&self, egress: &Egress) -> Result<()> {
+        let entries = egress.entries()?;
+        let request = |vm| pb::SetVmEgressAllowRequest { vm, entries };
+        self.send(pb::SET_VM_EGRESS_ALLOW, request).await.map(drop)
+    }
+}
+
+/// Repeats `step` through conflicts and passing failures. `missed` starts the timeout's message.
+pub(crate) async fn poll<T, F: Future<Output = Result<T>>>(
+    missed: &str,
+    patience: Duration,
+    step: impl Fn() -> F,
+) -> Result<T> {
+    let mut last = Error::new(ErrorKind::TimedOut, "boxd did not answer");
+    let wait = async {
+        let mut pause = Duration::from_millis(25);
+        loop {
+            match step().await {
+                Err(error) if error.is_passing() || error.kind() == ErrorKind::Conflict => {
+                    last = error;
+                }
+                done => return done,
+            }
+            sleep(pause).await;
+            pause = Duration::from_millis(500).min(pause * 2);
+        }
+    };
+    let done = timeout(patience, wait).await;
+    done.unwrap_or_else(|_| {
+        Err(last.restate(ErrorKind::TimedOut, &format!("{missed} in {patience:?}: ")))
+    })
+}

@@ -1,0 +1,142 @@
+//! A create that ends with one ready, confined machine, or with none.
+
+use std::time::Duration;
+
+use sandlease_sandbox_core::{Error, ErrorKind, NewSandbox, Result};
+
+use super::{
+    egress, look, own_labels, power, restate,
+    timer::{self, Timer},
+};
+use crate::{Client, CreateMachine, Egress, ErrorKind as Cause, Machine, MachineInfo};
+
+const ATTEMPTS: u32 = 3;
+const PAUSE: Duration = Duration::from_millis(500);
+
+pub(super) async fn make(client: &Client, new: &NewSandbox) -> Result<MachineInfo> {
+    let egress = egress::of_rules(&new.allowed_hosts)?;
+    let request = request(new, &egress)?;
+    // With the name known to be free, a machine that has it and our labels later is ours.
+    if look(&client.machine(new.name.as_str())).await.map_err(nothing_made)?.is_some() {
+        return Err(taken(new));
+    }
+    let timer = Timer::until(new.deadline);
+    let info = send(client, new, &request).await?;
+    let machine = client.machine(&info.id);
+    let start = async {
+        if info.delete_at.is_none() || !timer.is_in_time() {
+            timer::set(&machine, new.deadline).await?;
+        }
+        confine(&machine, new, &egress).await?;
+        power::wake(&machine).await
+    };
+    match start.await {
+        Ok(_) => Ok(info),
+        Err(error) => Err(discard(&machine, new, error).await),
+    }
+}
+
+fn request(new: &NewSandbox, egress: &Egress) -> Result<CreateMachine> {
+    let mut request = CreateMachine::new(new.name.as_str())
+        .isolated()
+        .without_ssh()
+        .with_auto_suspend(None)
+        .with_labels(new.labels.clone())
+        .with_egress(egress.clone());
+    if let Some(snapshot) = &new.spec.image {
+        request = request.with_snapshot(snapshot);
+    }
+    if let Some(cpus) = new.spec.cpus {
+        request = request.with_vcpu(cpus);
+    }
+    request.check()?;
+    if !Timer::until(new.deadline).is_in_time() {
+        let message = "the lease would end within a second; give it a later expiry";
+        return Err(Error::new(ErrorKind::InvalidInput, message));
+    }
+    Ok(request)
+}
+
+/// Names are unique, so sending again after a lost reply cannot make a second machine.
+async fn send(client: &Client, new: &NewSandbox, request: &CreateMachine) -> Result<MachineInfo> {
+    let unsure = |error| {
+        restate(
+            error,
+            ErrorKind::Unavailable,
+            &format!("machine {} may have been made: ", new.name),
+        )
+    };
+    let mut attempt = 0;
+    loop {
+        attempt += 1;
+        let request = request.clone().with_delete_after(Timer::until(new.deadline).after);
+        let error = match client.create(&request).await {
+            Ok(info) => return Ok(info),
+            Err(error) if attempt > 1 || error.is_passing() => error,
+            Err(error) if error.kind() == Cause::Protocol => error,
+            Err(error) if error.kind() == Cause::AlreadyExists => return Err(taken(new)),
+            Err(error) => return Err(nothing_made(error)),
+        };
+        match look(&client.machine(new.name.as_str())).await.map_err(unsure)? {
+            Some(info) if is_ours(&info, new) => return Ok(info),
+            Some(_) => return Err(taken(new)),
+            None if error.is_passing() && attempt < ATTEMPTS => tokio::time::sleep(PAUSE).await,
+            None => return Err(unsure(error)),
+        }
+    }
+}
+
+fn is_ours(info: &MachineInfo, new: &NewSandbox) -> bool {
+    // Without labels, nothing tells our machine from a stranger's.
+    !new.labels.is_empty() && new.labels.iter().all(|(key, it)| info.labels.get(key) == Some(it))
+}
+
+/// Corrects what a restore inherited or an old server ignored, without waiting for the boot.
+async fn confine(machine: &Machine, new: &NewSandbox, egress: &Egress) -> crate::Result<()> {
+    let step = |info: MachineInfo| async move {
+        if !info.isolated {
+            let message = "this boxd server did not isolate it; use a newer server";
+            return Err(crate::Error::new(Cause::Unsupported, message));
+        }
+        let relabel = async {
+            match own_labels(info.labels.clone()) == new.labels {
+                true => Ok(()),
+                false => machine.set_labels(&new.labels).await,
+            }
+        };
+        tokio::try_join!(egress::enforce(machine, &info, egress), relabel).map(|_| Some(()))
+    };
+    machine.watch("confined", power::READY_TIME, step).await
+}
+
+/// Frees the name, and gives the error for the create.
+async fn discard(machine: &Machine, new: &NewSandbox, error: crate::Error) -> Error {
+    let name = &new.name;
+    if let Err(cause) = power::delete(machine).await {
+        tracing::warn!(machine = %name, error = %cause, "cannot delete a failed machine");
+        let prefix = format!("machine {name} failed and may still exist: ");
+        return restate(error, ErrorKind::Unavailable, &prefix);
+    }
+    let kind = match error.kind() {
+        Cause::Unsupported => ErrorKind::Unsupported,
+        Cause::InvalidInput => ErrorKind::InvalidInput,
+        // Nothing is left, so the lease need not wait for it to appear.
+        _ => ErrorKind::Denied,
+    };
+    restate(error, kind, &format!("machine {name} failed and was deleted: "))
+}
+
+fn taken(new: &NewSandbox) -> Error {
+    let message = format!("there is a machine {} already; use another name", new.name);
+    Error::new(ErrorKind::AlreadyExists, message)
+}
+
+/// These kinds let a lease drop its record, which it could never settle with a mistyped URL.
+fn nothing_made(error: crate::Error) -> Error {
+    let kind = match error.kind() {
+        Cause::InvalidInput | Cause::NotFound | Cause::Protocol => ErrorKind::InvalidInput,
+        Cause::Unsupported => ErrorKind::Unsupported,
+        _ => ErrorKind::Denied,
+    };
+    restate(error, kind, "no machine was made: ")
+}

@@ -1,0 +1,207 @@
+//! boxd as a back end for leases.
+
+mod create;
+mod egress;
+mod power;
+mod timer;
+mod transport;
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use async_trait::async_trait;
+use sandlease_sandbox_core::{
+    Access, Attachment, Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule,
+    NewSandbox, Place, Result, Sandbox, SandboxName, SandboxProvider, Status, Survived,
+    durable::DurableExec,
+};
+
+use crate::{
+    Client, ErrorKind as Cause, Machine, MachineInfo, Selector, State, check, create::CPU_COUNTS,
+};
+
+const HOME: &str = "/home/boxd";
+const WORKSPACE: &str = "/home/boxd/workspace";
+
+/// Makes isolated machines in the client's region, which delete themselves unless renewed.
+///
+/// ```
+/// use sandlease_boxd_client::{BoxdProvider, Client};
+/// use sandlease_sandbox_core::SandboxProvider;
+///
+/// let client = Client::builder("bxd_secret".into()).with_url("localhost").with_org("acme").build()?;
+/// let provider = BoxdProvider::new(client);
+/// assert_eq!(provider.capabilities().place.location, "http://localhost:9443, org acme");
+/// # Ok::<(), sandlease_boxd_client::Error>(())
+/// ```
+///
+/// A spec's `image` names a snapshot and its `cpus` a size; it may not have both. boxd's egress
+/// list has no ports, so **a rule opens its host on every port**.
+#[derive(Debug)]
+pub struct BoxdProvider {
+    client: Client,
+    capabilities: Capabilities,
+    durable: DurableExec,
+}
+
+impl BoxdProvider {
+    /// A provider for the client's endpoint and org. It makes no request.
+    pub fn new(client: Client) -> Self {
+        let org = client.org().map(|org| format!(", org {org}")).unwrap_or_default();
+        let place = Place::new("boxd", format!("{}{org}", client.url()));
+        let mut capabilities = Capabilities::new(place, NameRule::BOXD);
+        capabilities.confines = true;
+        capabilities.images = true;
+        capabilities.cpu_counts = CPU_COUNTS.to_vec();
+        capabilities.egress_rules = true;
+        capabilities.parking = Survived::Processes;
+        // The server is told each request's deadline, and may take a while to act on it.
+        capabilities.create_lag = client.settings.timeout + Duration::from_secs(30);
+        let durable = DurableExec::new(Arc::new(transport::Execs(client.clone())));
+        Self { client, capabilities, durable }
+    }
+}
+
+fn describe(name: SandboxName, info: MachineInfo) -> Sandbox {
+    let mut sandbox = Sandbox::new(name, info.id, WORKSPACE, HOME);
+    sandbox.labels = own_labels(info.labels);
+    sandbox.status = status(&info.state);
+    sandbox
+}
+
+fn status(state: &State) -> Status {
+    match state {
+        State::Running => Status::Running,
+        State::Suspended | State::Hibernated | State::Stopping | State::Stopped => Status::Asleep,
+        State::Failed => Status::Failed,
+        State::Destroying => Status::Deleting,
+        State::Pending | State::Starting | State::Migrating | State::Other(_) => Status::Starting,
+    }
+}
+
+fn own_labels(mut labels: Labels) -> Labels {
+    labels.retain(|key, _| !key.starts_with(check::RESERVED_LABELS));
+    labels
+}
+
+async fn look(machine: &Machine) -> crate::Result<Option<MachineInfo>> {
+    match machine.get().await {
+        Err(error) if error.kind() == Cause::NotFound => Ok(None),
+        found => found.map(Some),
+    }
+}
+
+/// boxd takes a name wherever it takes an id, so a match on one alone could be a stranger.
+fn is_same(info: &MachineInfo, sandbox: &Sandbox) -> bool {
+    info.id == sandbox.id && info.name == sandbox.name.as_str()
+}
+
+async fn find(client: &Client, sandbox: &Sandbox) -> Result<(Machine, MachineInfo)> {
+    let machine = client.machine(&sandbox.id);
+    match look(&machine).await? {
+        Some(info) if is_same(&info, sandbox) && info.state != State::Destroying => {
+            Ok((machine, info))
+        }
+        _ => {
+            let message = format!("machine {} is gone from {}", sandbox.name, client.url());
+            Err(Error::new(ErrorKind::NotFound, message))
+        }
+    }
+}
+
+#[async_trait]
+impl SandboxProvider for BoxdProvider {
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    async fn create(&self, new: &NewSandbox) -> Result<Sandbox> {
+        self.capabilities.check_spec(&new.spec)?;
+        let mut sandbox = describe(new.name.clone(), create::make(&self.client, new).await?);
+        (sandbox.status, sandbox.labels) = (Status::Running, new.labels.clone());
+        Ok(sandbox)
+    }
+
+    async fn inspect(&self, name: &SandboxName) -> Result<Option<Sandbox>> {
+        let found = look(&self.client.machine(name.as_str())).await?;
+        Ok(found.filter(|info| info.name == name.as_str()).map(|info| describe(name.clone(), info)))
+    }
+
+    async fn list(&self, labels: &Labels) -> Result<Vec<Sandbox>> {
+        let require = |selector: Selector, (key, value)| selector.with_label(key, value);
+        let listed =
+            self.client.machines(&labels.iter().fold(Selector::default(), require)).await?;
+        let named = |info: MachineInfo| Some(describe(info.name.clone().try_into().ok()?, info));
+        Ok(listed.into_iter().filter_map(named).collect())
+    }
+
+    async fn attach(&self, sandbox: &Sandbox, access: &Access) -> Result<Attachment> {
+        self.capabilities.check_access(access)?;
+        let wanted = egress::of_rules(&access.allowed_hosts)?;
+        let (machine, info) = find(&self.client, sandbox).await?;
+        egress::enforce(&machine, &info, &wanted).await?;
+        Ok(Attachment::default())
+    }
+
+    async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {
+        self.durable.exec(sandbox, command).await
+    }
+
+    async fn stop(&self, sandbox: &Sandbox) -> Result<()> {
+        self.durable.forget(sandbox);
+        Ok(power::stop(&find(&self.client, sandbox).await?.0).await?)
+    }
+
+    async fn park(&self, sandbox: &Sandbox) -> Result<()> {
+        self.durable.forget(sandbox);
+        Ok(power::park(&find(&self.client, sandbox).await?.0).await?)
+    }
+
+    async fn wake(&self, sandbox: &Sandbox) -> Result<Survived> {
+        Ok(power::wake(&find(&self.client, sandbox).await?.0).await?)
+    }
+
+    async fn renew(&self, sandbox: &Sandbox, labels: &Labels, deadline: SystemTime) -> Result<()> {
+        check::labels(labels)?;
+        let (machine, _) = find(&self.client, sandbox).await?;
+        timer::set(&machine, deadline).await?;
+        Ok(machine.set_labels(labels).await?)
+    }
+
+    async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {
+        self.durable.forget(sandbox);
+        let machine = self.client.machine(&sandbox.id);
+        if look(&machine).await?.is_some_and(|info| is_same(&info, sandbox)) {
+            power::delete(&machine).await?;
+        }
+        Ok(())
+    }
+}
+
+impl From<crate::Error> for Error {
+    fn from(error: crate::Error) -> Self {
+        let kind = match error.kind() {
+            Cause::InvalidInput => ErrorKind::InvalidInput,
+            Cause::Unauthenticated | Cause::Forbidden => ErrorKind::Denied,
+            Cause::NotFound => ErrorKind::NotFound,
+            Cause::AlreadyExists => ErrorKind::AlreadyExists,
+            Cause::Unsupported => ErrorKind::Unsupported,
+            Cause::Failed => ErrorKind::NotRunning,
+            Cause::Protocol => ErrorKind::Setup,
+            Cause::TooLarge => ErrorKind::TooLarge,
+            _ => ErrorKind::Unavailable,
+        };
+        restate(error, kind, "")
+    }
+}
+
+/// Takes over the message and the source, so that a printed chain says nothing twice.
+fn restate(error: crate::Error, kind: ErrorKind, prefix: &str) -> Error {
+    let restated = Error::new(kind, format!("{prefix}{error}"));
+    match error.into_source() {
+        Some(source) => restated.with_source(source),
+        None => restated,
+    }
+}

@@ -1,0 +1,106 @@
+//! Brings a machine to a state from any other.
+//!
+//! Each of these looks, takes one step and looks again, since a machine also wakes and sleeps by
+//! itself, and what boxd reports may be stale.
+
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
+
+use sandlease_sandbox_core::Survived;
+
+use super::{HOME, WORKSPACE};
+use crate::{ErrorKind, Exec, Machine, MachineInfo, Result, State};
+
+pub(super) const READY_TIME: Duration = Duration::from_secs(120);
+const CONFIRM_TIME: Duration = Duration::from_secs(60);
+/// Traffic from outside wakes a parked machine, which should then go back to sleep.
+const PARKED_SUSPEND: Duration = Duration::from_secs(30);
+const PARKED_HIBERNATE: Duration = Duration::from_secs(4 * 3600);
+
+/// Says whether this is the boot that last ran it: `running` does not show a restart in between.
+const PROBE: &str = r#"mkdir -p "$2"
+boot=$(cat /proc/sys/kernel/random/boot_id; cut -d " " -f 22 /proc/1/stat)
+if [ -n "$boot" ] && [ "$boot" = "$(cat "$1/.sandlease-boot")" ]; then echo same-boot
+else echo "$boot" > "$1/.sandlease-boot"; fi"#;
+
+/// Makes the machine ready for commands, with its idle timers off.
+pub(super) async fn wake(machine: &Machine) -> Result<Survived> {
+    let (booted, held) = (&AtomicBool::new(false), &AtomicBool::new(false));
+    let step = |info: MachineInfo| async move {
+        match info.state {
+            State::Running if !held.load(Relaxed) => {
+                machine.set_auto_suspend(None).await?;
+                machine.set_auto_hibernate(None).await?;
+                held.store(true, Relaxed);
+            }
+            State::Running => {
+                let probe = Exec::new(["sh", "-c", PROBE, "sh", HOME, WORKSPACE]);
+                let said = machine.output(&probe.with_timeout(CONFIRM_TIME), &[]).await?.stdout;
+                let same = said.ends_with(b"same-boot\n") && !booted.load(Relaxed);
+                return Ok(Some(if same { Survived::Processes } else { Survived::Files }));
+            }
+            State::Suspended => machine.resume().await?,
+            State::Hibernated => machine.wake().await?,
+            State::Stopped => {
+                machine.start().await?;
+                booted.store(true, Relaxed);
+            }
+            State::Failed => return Err(machine.broken()),
+            _ => {}
+        }
+        Ok(None)
+    };
+    machine.watch("ready", READY_TIME, step).await
+}
+
+/// Powers the machine off, which ends root's processes and containers too.
+pub(super) async fn stop(machine: &Machine) -> Result<()> {
+    let asked = &AtomicBool::new(false);
+    let step = |info: MachineInfo| async move {
+        match info.state {
+            // Before we have asked, `stopped` may be stale.
+            State::Stopped | State::Failed if asked.load(Relaxed) => return Ok(Some(())),
+            State::Suspended => machine.resume().await?,
+            State::Hibernated => machine.wake().await?,
+            State::Stopping | State::Destroying => {}
+            _ => match machine.stop().await {
+                Err(error) if error.kind() != ErrorKind::Conflict => return Err(error),
+                _ => asked.store(true, Relaxed),
+            },
+        }
+        Ok(None)
+    };
+    machine.watch("stopped", CONFIRM_TIME, step).await
+}
+
+/// Suspends the machine, once it is up if it is still starting.
+pub(super) async fn park(machine: &Machine) -> Result<()> {
+    let step = |info: MachineInfo| async move {
+        match info.state {
+            State::Running => {
+                machine.set_auto_suspend(Some(PARKED_SUSPEND)).await?;
+                machine.set_auto_hibernate(Some(PARKED_HIBERNATE)).await?;
+                machine.suspend().await.map(|()| None)
+            }
+            State::Suspended | State::Hibernated | State::Stopped | State::Failed => Ok(Some(())),
+            _ => Ok(None),
+        }
+    };
+    machine.watch("suspended", READY_TIME, step).await
+}
+
+/// Deletes the machine, and waits until boxd no longer knows it.
+pub(super) async fn delete(machine: &Machine) -> Result<()> {
+    let step = |info: MachineInfo| async move {
+        if info.state != State::Destroying {
+            machine.delete().await?;
+        }
+        Ok(None)
+    };
+    match machine.watch("deleted", CONFIRM_TIME, step).await {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        other => other,
+    }
+}

@@ -1,0 +1,213 @@
+//! One call: its bearer, its deadline and its retries.
+
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+
+use futures::{Stream, stream};
+use prost::Message;
+use secrecy::ExposeSecret;
+use tokio::time::{Instant, sleep, timeout};
+use tonic::{Request, Status, Streaming, client::Grpc};
+use tonic_prost::ProstCodec;
+
+use crate::{Client, Error, ErrorKind, Result, auth::Bearer, wire::Method};
+
+const MAX_SENT_BYTES: usize = 4 << 20;
+const MAX_RECEIVED_BYTES: usize = 64 << 20;
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(8);
+
+pub(crate) trait Wire: Message + Clone + Default + 'static {}
+impl<T: Message + Clone + Default + 'static> Wire for T {}
+
+/// A call that is yet to be sent.
+pub(crate) struct Call<'a, Q, R> {
+    client: &'a Client,
+    method: Method<Q, R>,
+    subject: &'a str,
+    hidden: &'a str,
+    retries: u32,
+    deadline: Duration,
+}
+
+/// Why one attempt failed.
+pub(crate) enum Failure {
+    Status(Status),
+    Ours(Error),
+}
+
+impl From<Status> for Failure {
+    fn from(status: Status) -> Self {
+        Self::Status(status)
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Ours(error)
+    }
+}
+
+impl Client {
+    /// `subject` is what errors say the call was for.
+    pub(crate) fn call<'a, Q, R>(
+        &'a self,
+        method: Method<Q, R>,
+        subject: &'a str,
+    ) -> Call<'a, Q, R> {
+        let (retries, deadline) = (self.settings.retries, self.settings.timeout);
+        Call { client: self, method, subject, hidden: "", retries, deadline }
+    }
+
+    /// Learns which bearer the server takes, before a stream that may be too long to send twice.
+    pub(crate) async fn settle_bearer(&self) -> Result<()> {
+        if !self.settings.accepted.load(Relaxed) {
+            self.whoami().await?;
+        }
+        Ok(())
+    }
+}
+
+impl<'a, Q: Wire, R: Wire> Call<'a, Q, R> {
+    /// For a call that would do its work twice if it were repeated.
+    pub(crate) fn once(self) -> Self {
+        Self { retries: 0, ..self }
+    }
+
+    /// Keeps this part of the request out of errors.
+    pub(crate) fn hiding(self, hidden: &'a str) -> Self {
+        Self { hidden, ..self }
+    }
+
+    pub(crate) fn with_deadline(self, deadline: Duration) -> Self {
+        Self { deadline, ..self }
+    }
+
+    pub(crate) async fn send(&self, request: Q) -> Result<R> {
+        self.send_all(|| stream::iter([request.clone()])).await
+    }
+
+    /// Sends a stream of requests, made anew for each attempt, for one reply.
+    pub(crate) async fn send_all<S>(&self, requests: impl Fn() -> S) -> Result<R>
+    where
+        S: Stream<Item = Q> + Send + 'static,
+    {
+        let requests = &requests;
+        self.repeat(|bearer| async move {
+            let exchange = async {
+                let mut replies = self.open(&bearer, requests(), Some(self.deadline)).await?;
+                let reply = replies.message().await?;
+                replies.trailers().await?;
+                Ok(reply.ok_or_else(|| self.cut_short())?)
+            };
+            self.in_time(exchange).await
+        })
+        .await
+    }
+
+    /// Folds a stream of replies. The deadline is for each, so a long stream is no failure.
+    pub(crate) async fn fold<T: Default>(
+        &self,
+        request: Q,
+        add: impl Fn(&mut T, R) -> Result<()>,
+    ) -> Result<T> {
+        let (request, add) = (&request, &add);
+        self.repeat(|bearer| async move {
+            let requests = stream::iter([request.clone()]);
+            let mut replies = self.in_time(self.open(&bearer, requests, None)).await?;
+            let mut all = T::default();
+            while let Some(reply) = self.in_time(async { Ok(replies.message().await?) }).await? {
+                add(&mut all, reply)?;
+            }
+            Ok(all)
+        })
+        .await
+    }
+
+    /// Every kind of gRPC call is a pair of streams on the wire.
+    pub(crate) async fn open(
+        &self,
+        bearer: &Bearer,
+        requests: impl Stream<Item = Q> + Send + 'static,
+        deadline: Option<Duration>,
+    ) -> Result<Streaming<R>, Failure> {
+        let channel = self.client.endpoint.channel(&self.client.settings.roots).await?;
+        let mut grpc = Grpc::new(channel)
+            .max_encoding_message_size(MAX_SENT_BYTES)
+            .max_decoding_message_size(MAX_RECEIVED_BYTES);
+        grpc.ready().await.map_err(|error| Status::from_error(error.into()))?;
+        let mut request = Request::new(requests);
+        request.metadata_mut().insert("authorization", bearer.header.clone());
+        if let Some(deadline) = deadline {
+            request.set_timeout(deadline);
+        }
+        let path = self.method.path.parse().map_err(|_| Status::internal("bad method path"))?;
+        Ok(grpc.streaming(request, path, ProstCodec::default()).await?.into_inner())
+    }
+
+    /// The clock decides what is a timeout: tonic reports its own as a cancellation.
+    async fn in_time<T>(
+        &self,
+        step: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        let start = Instant::now();
+        match timeout(self.deadline, step).await {
+            Ok(done) if done.is_ok() || start.elapsed() < self.deadline => done,
+            _ => {
+                let (what, deadline) = (self.what(), self.deadline);
+                let message = format!("boxd did not answer {what} in {deadline:?}; try again");
+                Err(Error::new(ErrorKind::TimedOut, message).into())
+            }
+        }
+    }
+
+    async fn repeat<T, F>(&self, attempt: impl Fn(Bearer) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T, Failure>>,
+    {
+        let settings = &self.client.settings;
+        let (mut retries, mut pause, mut renewed) = (self.retries, FIRST_PAUSE, false);
+        loop {
+            let bearer = settings.auth.bearer().await;
+            let error = match attempt(bearer.clone()).await {
+                Ok(done) => {
+                    settings.accepted.store(true, Relaxed);
+                    return Ok(done);
+                }
+                // A refused call did nothing, so even a create may go again.
+                Err(Failure::Status(status)) if !renewed && bearer.is_outdated_by(&status) => {
+                    renewed = true;
+                    settings.auth.replace(&bearer).await?;
+                    continue;
+                }
+                Err(failure) => self.explain(failure, &bearer),
+            };
+            if error.kind() != ErrorKind::Unavailable || retries == 0 {
+                return Err(error);
+            }
+            tracing::debug!(%error, "trying again");
+            sleep(pause).await;
+            (retries, pause) = (retries - 1, LONGEST_PAUSE.min(pause * 2));
+        }
+    }
+
+    pub(crate) fn explain(&self, failure: Failure, bearer: &Bearer) -> Error {
+        let key = self.client.settings.auth.key.expose_secret();
+        let secrets = [key, bearer.secret.expose_secret(), self.hidden];
+        match failure {
+            Failure::Status(it) => Error::of_status(it, &self.what(), self.client.url(), &secrets),
+            Failure::Ours(error) => error,
+        }
+    }
+
+    pub(crate) fn cut_short(&self) -> Error {
+        let message = format!("boxd's reply to {} was cut short; try again", self.what());
+        Error::new(ErrorKind::Unavailable, message)
+    }
+
+    fn what(&self) -> String {
+        match self.subject {
+            "" => self.method.name().to_owned(),
+            subject => format!("{} for {subject:?}", self.method.name()),
+        }
+    }
+}
