@@ -119,9 +119,9 @@ async fn discard(machine: &Machine, new: &NewSandbox, error: crate::Error) -> Er
     }
     let kind = match error.kind() {
         Cause::Unsupported => ErrorKind::Unsupported,
-        Cause::InvalidInput => ErrorKind::InvalidInput,
-        // Nothing is left, so the lease need not wait for it to appear.
-        _ => ErrorKind::Denied,
+        // Nothing is left, and the same snapshot would break again.
+        Cause::InvalidInput | Cause::Failed => ErrorKind::InvalidInput,
+        _ => ErrorKind::Unavailable,
     };
     restate(error, kind, &format!("machine {name} failed and was deleted: "))
 }
