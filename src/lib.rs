@@ -24,6 +24,7 @@
 //! | `local` (default) | The bubblewrap provider and its gate |
 //! | `config` (default) | `Config`, and leases in SQLite |
 //! | `shoreguard` | The ShoreGuard client and provider |
+//! | `boxd` | The boxd client and provider |
 //! | `testing` | A scripted stand-in for the model API |
 
 #[cfg(feature = "config")]
@@ -34,9 +35,11 @@ mod error;
 pub mod testing;
 
 #[cfg(feature = "config")]
-pub use config::{Config, Provider, ShoreGuardConfig};
+pub use config::{BoxdConfig, Config, Provider, ShoreGuardConfig};
 #[cfg(feature = "config")]
 pub use error::{Error, ErrorKind, Result};
+#[cfg(feature = "boxd")]
+pub use sandlease_boxd_client as boxd;
 #[cfg(feature = "local")]
 pub use sandlease_gate as gate;
 pub use sandlease_naming as naming;

@@ -405,11 +405,15 @@ pub(crate) async fn poll<T, F: Future<Output = Result<T>>>(
 ) -> Result<T> {
     let mut last = Error::new(ErrorKind::TimedOut, "boxd did not answer");
     let wait = async {
-        let mut pause = Duration::from_millis(25);
+        let mut pause = Duration::from_millis(100);
         loop {
             match step().await {
                 Err(error) if error.is_passing() || error.kind() == ErrorKind::Conflict => {
                     last = error;
+                }
+                Err(error) if error.kind() == ErrorKind::RateLimited => {
+                    last = error;
+                    sleep(Duration::from_secs(2)).await;
                 }
                 done => return done,
             }

@@ -49,7 +49,7 @@ impl Sandbox {
 
 pub(crate) fn check(args: args::Config, mut global: Global) -> Outcome {
     if let Some(provider) = args.template {
-        print(template(provider)?)?;
+        print(template(provider).trim_end())?;
         return Ok(SUCCESS);
     }
     global.config = args.file.or(global.config);
@@ -66,13 +66,11 @@ pub(crate) fn check(args: args::Config, mut global: Global) -> Outcome {
     Ok(SUCCESS)
 }
 
-fn template(provider: Provider) -> Result<&'static str, Failure> {
+fn template(provider: Provider) -> &'static str {
     match provider {
-        Provider::Local => Ok(include_str!("templates/local.json").trim_end()),
-        Provider::ShoreGuard => Ok(include_str!("templates/shoreguard.json").trim_end()),
-        other => {
-            Err(Failure::usage(format!("the {other} provider is unsupported in this version")))
-        }
+        Provider::ShoreGuard => include_str!("templates/shoreguard.json"),
+        Provider::Boxd => include_str!("templates/boxd.json"),
+        _ => include_str!("templates/local.json"),
     }
 }
 
@@ -104,6 +102,10 @@ fn describe(config: &Config) -> Value {
         (settings["shoreguardUrl"], settings["gateway"]) = (json!(own.url), json!(own.gateway));
         (settings["sandboxImage"], settings["gpu"]) = (json!(own.image), json!(own.gpu));
         settings["providers"] = json!(own.providers);
+    } else if config.provider == Provider::Boxd {
+        let own = &config.boxd;
+        (settings["org"], settings["snapshot"]) = (json!(own.org), json!(own.snapshot));
+        settings["vcpu"] = json!(own.vcpu);
     }
     settings
 }

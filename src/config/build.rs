@@ -39,7 +39,7 @@ impl Config {
     /// The first setting that is wrong or unsupported.
     pub fn check(&self) -> Result<()> {
         if self.provider != Provider::Local {
-            self.remote_provider()?;
+            self.remote_provider()?.capabilities().check_spec(&self.spec())?;
         } else if !self.allow_hosts.is_empty() {
             return Err(Error::unsupported(
                 "allowed hosts are unsupported: in this version a local sandbox reaches only the model",
@@ -67,6 +67,8 @@ impl Config {
         if self.provider == Provider::ShoreGuard {
             (spec.image, spec.gpu) = (self.shoreguard.image.clone(), self.shoreguard.gpu);
             spec.service_credentials.extend(self.shoreguard.providers.iter().cloned());
+        } else if self.provider == Provider::Boxd {
+            (spec.image, spec.cpus) = (self.boxd.snapshot.clone(), self.boxd.vcpu);
         }
         spec
     }

@@ -154,11 +154,11 @@ impl Config {
             "sandboxImage" => self.shoreguard.image = Some(setting.text()?),
             "providers" => self.shoreguard.providers = setting.list()?,
             "gpu" => self.shoreguard.gpu = setting.flag()?,
-            _ => {
-                return Err(Error::unsupported(
-                    "this version has no boxd provider; remove its keys",
-                ));
-            }
+            "apiKey" => self.boxd.api_key = Some(setting.text()?.into()),
+            "org" => self.boxd.org = Some(setting.text()?),
+            "snapshot" => self.boxd.snapshot = Some(setting.text()?),
+            "vcpu" => self.boxd.vcpu = setting.limit(u32::MAX)?,
+            _ => return Err(Error::unsupported("this version does not use it")),
         }
         Ok(())
     }

@@ -17,7 +17,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-pub use remote::ShoreGuardConfig;
+pub use remote::{BoxdConfig, ShoreGuardConfig};
 
 use crate::{
     Error,
@@ -79,6 +79,8 @@ pub struct Config {
     pub claude: Option<PathBuf>,
     /// The settings of the ShoreGuard provider.
     pub shoreguard: ShoreGuardConfig,
+    /// The settings of the boxd provider.
+    pub boxd: BoxdConfig,
     /// When an OAuth token from `claudeCredentials` stops working.
     token_expires_at: Option<SystemTime>,
     /// Files of ours that hold a secret, and so are never copied into a sandbox.
@@ -116,6 +118,7 @@ impl Default for Config {
             base_url: None,
             claude: None,
             shoreguard: ShoreGuardConfig::default(),
+            boxd: BoxdConfig::default(),
             token_expires_at: None,
             secret_files: Vec::new(),
             host: Host::default(),
@@ -152,6 +155,12 @@ impl Config {
                 url: text("SHOREGUARD_URL"),
                 api_key: text("SHOREGUARD_API_KEY").map(Into::into),
                 ..ShoreGuardConfig::default()
+            },
+            boxd: BoxdConfig {
+                url: text("BOXD_BASE_URL"),
+                api_key: text("BOXD_API_KEY").map(Into::into),
+                is_region_asked: get("BOXD_REGION").is_some(),
+                ..BoxdConfig::default()
             },
             host: Host { home, path, npm_prefix: absolute("NPM_CONFIG_PREFIX") },
             ..Self::default()

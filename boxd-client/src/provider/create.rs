@@ -79,6 +79,14 @@ async fn send(client: &Client, new: &NewSandbox, request: &CreateMachine) -> Res
         };
         match look(&client.machine(new.name.as_str())).await.map_err(unsure)? {
             Some(info) if is_ours(&info, new) => return Ok(info),
+            Some(info) if info.labels.is_empty() && !new.labels.is_empty() => {
+                let message = format!(
+                    "machine {} has no labels, as when a server ignores them and its reply is \
+                     lost; if it is new, delete it in boxd",
+                    new.name
+                );
+                return Err(Error::new(ErrorKind::AlreadyExists, message));
+            }
             Some(_) => return Err(taken(new)),
             None if error.is_passing() && attempt < ATTEMPTS => tokio::time::sleep(PAUSE).await,
             None => return Err(unsure(error)),

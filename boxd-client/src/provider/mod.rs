@@ -155,7 +155,7 @@ impl SandboxProvider for BoxdProvider {
     }
 
     async fn park(&self, sandbox: &Sandbox) -> Result<()> {
-        self.durable.forget(sandbox);
+        self.durable.close(sandbox).await;
         Ok(power::park(&find(&self.client, sandbox).await?.0).await?)
     }
 

@@ -20,7 +20,7 @@ const PARKED_SUSPEND: Duration = Duration::from_secs(30);
 const PARKED_HIBERNATE: Duration = Duration::from_secs(4 * 3600);
 
 /// Says whether this is the boot that last ran it: `running` does not show a restart in between.
-const PROBE: &str = r#"mkdir -p "$2"
+const PROBE: &str = r#"mkdir -p "$2" || echo no-workspace
 boot=$(cat /proc/sys/kernel/random/boot_id; cut -d " " -f 22 /proc/1/stat)
 if [ -n "$boot" ] && [ "$boot" = "$(cat "$1/.sandlease-boot")" ]; then echo same-boot
 else echo "$boot" > "$1/.sandlease-boot"; fi"#;
@@ -37,7 +37,13 @@ pub(super) async fn wake(machine: &Machine) -> Result<Survived> {
             }
             State::Running => {
                 let probe = Exec::new(["sh", "-c", PROBE, "sh", HOME, WORKSPACE]);
-                let said = machine.output(&probe.with_timeout(CONFIRM_TIME), &[]).await?.stdout;
+                let output = machine.output(&probe.with_timeout(CONFIRM_TIME), &[]).await;
+                // The probe may have noted a new boot before its answer was lost.
+                let said = output.inspect_err(|_| booted.store(true, Relaxed))?.stdout;
+                if said.starts_with(b"no-workspace") {
+                    let message = format!("the folder {WORKSPACE} cannot be made; check the image");
+                    return Err(crate::Error::new(ErrorKind::Failed, message));
+                }
                 let same = said.ends_with(b"same-boot\n") && !booted.load(Relaxed);
                 return Ok(Some(if same { Survived::Processes } else { Survived::Files }));
             }

@@ -22,11 +22,15 @@ pub(crate) fn claude() -> PathBuf {
     path.canonicalize().unwrap_or_else(|_| panic!("Claude Code is missing: run scripts/test"))
 }
 
-pub(crate) struct Machine(TempDir, Option<PathBuf>);
+pub(crate) struct Machine {
+    folder: TempDir,
+    config: Option<PathBuf>,
+    env: Vec<(&'static str, String)>,
+}
 
 impl Machine {
     pub(crate) fn new() -> Self {
-        let machine = Self(tempfile::tempdir().unwrap(), None);
+        let machine = Self { folder: tempfile::tempdir().unwrap(), config: None, env: Vec::new() };
         machine.write("home/.profile", "");
         machine.write("repo/README", "hello\n");
         machine.git("init -q -b main");
@@ -38,11 +42,16 @@ impl Machine {
     pub(crate) fn with_config(config: &Value) -> Self {
         let machine = Self::new();
         let config = machine.write("config.json", config.to_string());
-        Self(machine.0, Some(config))
+        Self { config: Some(config), ..machine }
+    }
+
+    pub(crate) fn with_env(mut self, name: &'static str, value: impl Into<String>) -> Self {
+        self.env.push((name, value.into()));
+        self
     }
 
     pub(crate) fn path(&self, path: &str) -> PathBuf {
-        self.0.path().join(path)
+        self.folder.path().join(path)
     }
 
     pub(crate) fn write(&self, path: &str, content: impl AsRef<[u8]>) -> PathBuf {
@@ -88,7 +97,8 @@ impl Machine {
     /// `sandlease` in the repository, with a cleared environment.
     pub(crate) fn sandlease(&self, args: &[&str]) -> Command {
         let mut command = self.command(env!("CARGO_BIN_EXE_sandlease"));
-        command.args(self.1.iter().flat_map(|config| [Path::new("--config"), config]));
+        command.envs(self.env.clone());
+        command.args(self.config.iter().flat_map(|config| [Path::new("--config"), config]));
         command.env("SANDLEASE_STATE_DIR", self.path("state")).args(args);
         command
     }
@@ -150,7 +160,7 @@ impl Machine {
 
     /// Bubblewrap names this machine's folder, and what runs inside has it mounted.
     pub(crate) fn processes(&self) -> Vec<String> {
-        let unique = self.0.path().file_name().unwrap().to_str().unwrap();
+        let unique = self.folder.path().file_name().unwrap().to_str().unwrap();
         let needle = format!("{unique}/state/sandboxes");
         let read =
             |process: &Path, file: &str| fs::read_to_string(process.join(file)).unwrap_or_default();

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, clippy::panic)]
 
 mod agent;
+mod boxd;
 mod changes;
 mod exec;
 mod fixture;

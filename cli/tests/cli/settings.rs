@@ -52,7 +52,6 @@ fn a_bad_config_names_the_cause_and_no_value() {
 #[test]
 fn what_is_not_built_is_refused_before_anything_is_made() {
     let machine = Machine::new();
-    check(&machine, r#"{"apiKey": "k"}"#).failure(2, "unsupported");
     check(&machine, r#"{"allowHosts": ["example.invalid"]}"#).failure(2, "unsupported");
     for flag in ["--allow=example.invalid", "--ask", "--provider=boxd"] {
         assert_eq!(machine.call(&["exec", flag, "true"]).code, Some(2), "{flag}");

@@ -5,7 +5,7 @@ use std::{fmt, time::Duration};
 use serde::Serialize;
 
 use super::{Engine, LeaseRecord, LeaseState};
-use crate::{Error, ErrorKind, Result, Sandbox, Status};
+use crate::{Access, Error, ErrorKind, Result, Sandbox, Status, Survived};
 
 const CONFIRM_WITHIN: Duration = Duration::from_secs(60);
 const CONFIRM_EVERY: Duration = Duration::from_secs(1);
@@ -71,14 +71,19 @@ impl Engine {
             Fate::Parked => (LeaseState::Parked, self.timing.parked),
             _ => (LeaseState::Kept, self.timing.kept),
         };
+        // First, so that a service's timer does not delete the work if the rest fails.
+        let expires_at = self.deadline(life, record.not_after);
+        self.provider.renew(&sandbox, &record.sandbox_labels(expires_at), expires_at).await?;
         if sandbox.status != Status::Failed {
+            let capabilities = self.provider.capabilities();
             if processes == Processes::End || fate == Fate::Kept {
                 self.provider.stop(&sandbox).await?;
+            } else if capabilities.parking == Survived::Processes && capabilities.egress_rules {
+                // Its processes live on, and must not keep this holder's network.
+                self.provider.attach(&sandbox, &Access::default()).await?;
             }
             self.provider.park(&sandbox).await?;
         }
-        let expires_at = self.deadline(life, record.not_after);
-        self.provider.renew(&sandbox, &record.sandbox_labels(expires_at), expires_at).await?;
         let set_aside = move |record: &mut LeaseRecord| {
             record.enter(state);
             record.expires_at = expires_at;
