@@ -53,6 +53,6 @@ pub use error::{Error, ErrorKind};
 #[doc(no_inline)]
 pub use event::{Block, Event};
 pub use input::Input;
-pub use json::{Json, Text};
+pub use json::{Json, SharedText, Text};
 pub use line::Line;
 pub use outcome::{FailureKind, Fold, Outcome, Status, Tokens};

@@ -5,7 +5,7 @@ use bytes::{Buf, Bytes};
 
 use crate::error::{Cause, Error};
 use crate::event::{Event, Type};
-use crate::json::{Indexer, Json, Text, records};
+use crate::json::{Index, Indexer, Json, SharedText, Text};
 
 const BOM: &[u8] = "\u{feff}".as_bytes();
 
@@ -17,7 +17,7 @@ const BOM: &[u8] = "\u{feff}".as_bytes();
 pub struct Line {
     raw: Bytes,
     number: u64,
-    parsed: Result<(Type, Bytes), Arc<Error>>,
+    parsed: Result<(Type, Index), Arc<Error>>,
 }
 
 impl Line {
@@ -38,7 +38,7 @@ impl Line {
             }
         };
         let parsed = index.and_then(|index| {
-            let kind = Type::of(Json::new(&raw, records(&index)));
+            let kind = Type::of(index.json(&raw));
             Ok((kind.ok_or_else(|| Error::new(Cause::NoType))?, index))
         });
         Some(Self { raw, number, parsed: parsed.map_err(|error| Arc::new(error.at_line(number))) })
@@ -50,22 +50,40 @@ impl Line {
     }
 
     /// What the line says. This parses nothing again, so call it freely.
+    #[inline]
     pub fn event(&self) -> Event<'_> {
         match &self.parsed {
-            Ok((kind, index)) => kind.event(Json::new(&self.raw, records(index))),
+            Ok((kind, index)) => kind.event(index.json(&self.raw)),
             Err(error) => Event::Bad(error),
         }
     }
 
     /// The whole line as JSON, unless it is bad.
+    #[inline]
     pub fn json(&self) -> Option<Json<'_>> {
         let (_, index) = self.parsed.as_ref().ok()?;
-        Some(Json::new(&self.raw, records(index)))
+        Some(index.json(&self.raw))
     }
 
     /// The `session_id` that most lines carry.
     pub fn session_id(&self) -> Option<Text<'_>> {
         self.json()?.text("session_id")
+    }
+
+    /// Keeps a text of this line beyond the line, without a copy. A text from
+    /// anywhere else is copied.
+    ///
+    /// ```
+    /// use sandlease_stream_json::Decoder;
+    ///
+    /// let stream = br#"{"type":"system","session_id":"s1"}"#;
+    /// let line = Decoder::new().decode_slice(stream).next().unwrap();
+    /// let id = line.share(line.session_id().unwrap());
+    /// drop(line);
+    /// assert_eq!(std::thread::spawn(move || id.to_string()).join().unwrap(), "s1");
+    /// ```
+    pub fn share(&self, text: Text<'_>) -> SharedText {
+        text.share(&self.raw)
     }
 
     /// The line's bytes, without its ending or any BOM, space or terminal escapes

@@ -39,3 +39,25 @@ pub struct CanUseTool<'a> {
     /// The id of the model's call.
     pub tool_use_id: Option<Text<'a>>,
 }
+
+view! {
+    /// The answer to a request of yours, such as an interrupt.
+    ControlResponse {
+        /// The id that you gave the request.
+        request_id: Text<'a> = "response"."request_id",
+        /// `success` or `error`.
+        subtype: Text<'a> = "response"."subtype",
+        /// What a successful request gives back, if anything.
+        body: Json<'a> = "response"."response",
+        /// Why the request failed.
+        error: Text<'a> = "response"."error",
+    }
+}
+
+view! {
+    /// The withdrawal of a [`ControlRequest`].
+    ControlCancel {
+        /// The id of the request.
+        request_id: Text<'a> = "request_id",
+    }
+}

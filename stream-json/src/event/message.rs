@@ -1,4 +1,4 @@
-use super::items;
+use super::{Field, items};
 use crate::{Json, Text, Tokens};
 
 view! {
@@ -22,15 +22,16 @@ impl<'a> Assistant<'a> {
         blocks(self.0.get("message").and_then(|message| message.get("content")))
     }
 
-    /// The message's tokens. `output` is often the count at the message's start.
+    /// A lower bound on the message's tokens: `output` is often the count at the
+    /// message's start, and a count that is missing or unreadable adds nothing.
     pub fn usage(self) -> Option<Tokens> {
         let usage = self.0.get("message")?.get("usage").filter(|usage| usage.is_object())?;
-        let count = |key| usage.get(key).and_then(Json::as_u64).unwrap_or(0);
+        let count = |count: Option<Json<'_>>| count.and_then(u64::read).unwrap_or(0);
         Some(Tokens {
-            input: count("input_tokens"),
-            output: count("output_tokens"),
-            cache_read: count("cache_read_input_tokens"),
-            cache_creation: count("cache_creation_input_tokens"),
+            input: count(usage.get("input_tokens")),
+            output: count(usage.get("output_tokens")),
+            cache_read: count(usage.get("cache_read_input_tokens")),
+            cache_creation: count(usage.get("cache_creation_input_tokens")),
         })
     }
 }
@@ -69,7 +70,7 @@ pub enum Block<'a> {
 }
 
 impl<'a> Block<'a> {
-    fn new(json: Json<'a>) -> Self {
+    pub(super) fn new(json: Json<'a>) -> Self {
         let block = match &*json.text("type").unwrap_or_default().bytes() {
             b"text" => json.text("text").map(Self::Text),
             b"thinking" => json.text("thinking").map(Self::Thinking),

@@ -33,89 +33,130 @@ macro_rules! view {
 
 mod control;
 mod message;
+mod notice;
+mod partial;
 mod result;
 mod system;
+mod work;
 
 use std::time::Duration;
 
-pub use control::{CanUseTool, ControlRequest};
+pub use control::{CanUseTool, ControlCancel, ControlRequest, ControlResponse};
 pub use message::{Assistant, Block, ToolResult, ToolUse, User};
+pub use notice::{AuthStatus, Notice, Refusal, ShuttingDown, ToolDenied, WritesLost};
+pub use partial::{Delta, Partial, ThinkingTokens};
 pub use result::{ModelUsage, PermissionDenial, TurnResult};
-pub use system::{ApiRetry, BackgroundTask, BackgroundTasks, Init, RateLimit};
+pub use system::{Activity, ApiRetry, Compacted, ConversationReset, Init, RateLimit, SessionState};
+pub use work::{BackgroundTask, BackgroundTasks, Hook, Task, ToolProgress, ToolSummary};
 
 use crate::{Error, Json, Text};
 
-/// What one line says.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub enum Event<'a> {
-    /// `system/init`: a turn begins.
-    Init(Init<'a>),
-    /// `system/api_retry`: a call to the model failed and will be repeated.
-    ApiRetry(ApiRetry<'a>),
-    /// `system/background_tasks_changed`.
-    BackgroundTasks(BackgroundTasks<'a>),
-    /// `assistant`: part of a message from the model.
-    Assistant(Assistant<'a>),
-    /// `user`: tool results, or text that Claude Code sent to the model.
-    User(User<'a>),
-    /// `result`: a turn ends. More lines and more turns may follow.
-    Result(TurnResult<'a>),
-    /// `rate_limit_event`: the state of a subscription's limit.
-    RateLimit(RateLimit<'a>),
-    /// `control_request`: Claude Code waits for an answer on stdin.
-    ControlRequest(ControlRequest<'a>),
-    /// Any other type or `system` subtype. Later versions may give it a variant.
-    Other(Json<'a>),
-    /// A line that could not be read. The stream goes on.
-    Bad(&'a Error),
-}
-
-/// Which view a line has, worked out once.
-#[derive(Clone, Copy)]
-pub(crate) enum Type {
-    Init,
-    ApiRetry,
-    BackgroundTasks,
-    Assistant,
-    User,
-    Result,
-    RateLimit,
-    ControlRequest,
-    Other,
-}
-
-impl Type {
-    pub(crate) fn of(line: Json<'_>) -> Option<Self> {
-        Some(match &*line.text("type")?.bytes() {
-            b"assistant" => Self::Assistant,
-            b"user" => Self::User,
-            b"result" => Self::Result,
-            b"rate_limit_event" => Self::RateLimit,
-            b"control_request" => Self::ControlRequest,
-            b"system" => match &*line.text("subtype").unwrap_or_default().bytes() {
-                b"init" => Self::Init,
-                b"api_retry" => Self::ApiRetry,
-                b"background_tasks_changed" => Self::BackgroundTasks,
-                _ => Self::Other,
-            },
-            _ => Self::Other,
-        })
-    }
-
-    pub(crate) fn event(self, line: Json<'_>) -> Event<'_> {
-        match self {
-            Self::Init => Event::Init(Init(line)),
-            Self::ApiRetry => Event::ApiRetry(ApiRetry(line)),
-            Self::BackgroundTasks => Event::BackgroundTasks(BackgroundTasks(line)),
-            Self::Assistant => Event::Assistant(Assistant(line)),
-            Self::User => Event::User(User(line)),
-            Self::Result => Event::Result(TurnResult(line)),
-            Self::RateLimit => Event::RateLimit(RateLimit(line)),
-            Self::ControlRequest => Event::ControlRequest(ControlRequest(line)),
-            Self::Other => Event::Other(line),
+/// Defines [`Event`] and [`Type`] from one table. Each row gives a line's `type`
+/// and, for `system`, its `subtype`.
+macro_rules! events {
+    ($($(#[$doc:meta])* $variant:ident($view:ident) = $tags:pat,)*) => {
+        /// What one line says.
+        #[derive(Clone, Copy, Debug)]
+        #[non_exhaustive]
+        pub enum Event<'a> {
+            $($(#[$doc])* $variant($view<'a>),)*
+            /// Any other type or `system` subtype. Later versions may give it a variant.
+            Other(Json<'a>),
+            /// A line that could not be read. The stream goes on.
+            Bad(&'a Error),
         }
-    }
+
+        /// Which view a line has, worked out once.
+        #[derive(Clone, Copy)]
+        pub(crate) enum Type {
+            $($variant,)*
+            Other,
+        }
+
+        impl Type {
+            pub(crate) fn of(line: Json<'_>) -> Option<Self> {
+                let kind = line.text("type")?.bytes();
+                let subtype = if *kind == *b"system" { line.text("subtype") } else { None };
+                Some(match (&*kind, &*subtype.unwrap_or_default().bytes()) {
+                    $($tags => Self::$variant,)*
+                    _ => Self::Other,
+                })
+            }
+
+            #[inline]
+            pub(crate) fn event(self, line: Json<'_>) -> Event<'_> {
+                match self {
+                    $(Self::$variant => Event::$variant($view(line)),)*
+                    Self::Other => Event::Other(line),
+                }
+            }
+        }
+    };
+}
+
+events! {
+    /// `assistant`: part of a message from the model.
+    Assistant(Assistant) = (b"assistant", _),
+    /// `user`: tool results, or text that Claude Code sent to the model.
+    User(User) = (b"user", _),
+    /// `stream_event`: a piece of a message, under `--include-partial-messages`.
+    Partial(Partial) = (b"stream_event", _),
+    /// `result`: a turn ends. More lines and more turns may follow.
+    Result(TurnResult) = (b"result", _),
+    /// `system/init`: a turn begins.
+    Init(Init) = (b"system", b"init"),
+    /// `system/thinking_tokens`: the model is thinking.
+    ThinkingTokens(ThinkingTokens) = (b"system", b"thinking_tokens"),
+    /// `system/api_retry`: a call to the model failed and will be repeated.
+    ApiRetry(ApiRetry) = (b"system", b"api_retry"),
+    /// `rate_limit_event`: the state of a subscription's limit.
+    RateLimit(RateLimit) = (b"rate_limit_event", _),
+    /// `system/status`: Claude Code starts or stops something, such as compacting.
+    Activity(Activity) = (b"system", b"status"),
+    /// `system/session_state_changed`: idle, running, or waiting for you.
+    SessionState(SessionState) = (b"system", b"session_state_changed"),
+    /// `system/compact_boundary`: the conversation was replaced by a summary.
+    Compacted(Compacted) = (b"system", b"compact_boundary"),
+    /// `conversation_reset`: the conversation was cleared.
+    ConversationReset(ConversationReset) = (b"conversation_reset", _),
+    /// `system/hook_started`: a hook begins.
+    HookStarted(Hook) = (b"system", b"hook_started"),
+    /// `system/hook_progress`: a hook's output so far.
+    HookProgress(Hook) = (b"system", b"hook_progress"),
+    /// `system/hook_response`: a hook ends.
+    HookEnded(Hook) = (b"system", b"hook_response"),
+    /// `system/task_started`: a subagent or a background command begins.
+    TaskStarted(Task) = (b"system", b"task_started"),
+    /// `system/task_progress`: what a subagent has done so far.
+    TaskProgress(Task) = (b"system", b"task_progress"),
+    /// `system/task_updated`: a task's status or description changes.
+    TaskUpdated(Task) = (b"system", b"task_updated"),
+    /// `system/task_notification`: a task ends.
+    TaskEnded(Task) = (b"system", b"task_notification"),
+    /// `system/background_tasks_changed`: what is live now.
+    BackgroundTasks(BackgroundTasks) = (b"system", b"background_tasks_changed"),
+    /// `tool_progress`: a tool is still running.
+    ToolProgress(ToolProgress) = (b"tool_progress", _),
+    /// `tool_use_summary`: what several calls did.
+    ToolSummary(ToolSummary) = (b"tool_use_summary", _),
+    /// `system/permission_denied`: a call was refused.
+    ToolDenied(ToolDenied) = (b"system", b"permission_denied"),
+    /// `system/model_refusal_fallback`, `system/model_refusal_no_fallback`: the model refused.
+    Refusal(Refusal) = (b"system", b"model_refusal_fallback" | b"model_refusal_no_fallback"),
+    /// `system/informational`, `system/notification`, `system/local_command_output`: text to show.
+    Notice(Notice) = (b"system", b"informational" | b"notification" | b"local_command_output"),
+    /// `auth_status`: the progress of a login.
+    AuthStatus(AuthStatus) = (b"auth_status", _),
+    /// `system/session_writes_lost`: the session could not be saved.
+    WritesLost(WritesLost) = (b"system", b"session_writes_lost"),
+    /// `system/worker_shutting_down`: the process is about to end.
+    ShuttingDown(ShuttingDown) = (b"system", b"worker_shutting_down"),
+    /// `control_request`: Claude Code waits for an answer on stdin.
+    ControlRequest(ControlRequest) = (b"control_request", _),
+    /// `control_response`: the answer to a request of yours.
+    ControlResponse(ControlResponse) = (b"control_response", _),
+    /// `control_cancel_request`: a request needs no answer any more.
+    ControlCancel(ControlCancel) = (b"control_cancel_request", _),
 }
 
 /// A type that a view's field can have.
@@ -141,9 +182,13 @@ impl Field<'_> for bool {
     }
 }
 
+/// A stream that passed through another tool may have `40.0` for 40.
 impl Field<'_> for u64 {
+    #[inline]
     fn read(json: Json<'_>) -> Option<Self> {
-        json.as_u64()
+        const EXACT: std::ops::Range<f64> = 0.0..(1_u64 << f64::MANTISSA_DIGITS) as f64;
+        let whole = |number: &f64| number.fract() == 0.0 && EXACT.contains(number);
+        json.as_u64().or_else(|| json.as_f64().filter(whole).map(|number| number as u64))
     }
 }
 

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use super::items;
+use super::{Field, items};
 use crate::{Json, Text, Tokens};
 
 view! {
@@ -62,17 +62,24 @@ impl<'a> TurnResult<'a> {
 }
 
 fn by_model<'a>(table: Json<'a>) -> Option<impl Iterator<Item = ModelUsage<'a>> + use<'a>> {
-    let rows = table.members().map(|(model, usage)| {
-        let count = |key| usage.get(key).and_then(Json::as_u64).unwrap_or(0);
-        let tokens = Tokens {
-            input: count("inputTokens"),
-            output: count("outputTokens"),
-            cache_read: count("cacheReadInputTokens"),
-            cache_creation: count("cacheCreationInputTokens"),
-        };
-        ModelUsage { model, tokens, cost_usd: usage.get("costUSD").and_then(Json::as_f64) }
+    let rows = table.members().map(|(model, usage)| ModelUsage {
+        model,
+        tokens: tokens(usage),
+        cost_usd: usage.get("costUSD").and_then(Json::as_f64),
     });
     table.is_object().then_some(rows)
+}
+
+fn tokens(usage: Json<'_>) -> Option<Tokens> {
+    // Cache counts may be left out where no cache was used.
+    let cached =
+        |count: Option<Json<'_>>| count.filter(|n| !n.is_null()).map_or(Some(0), u64::read);
+    Some(Tokens {
+        input: u64::read(usage.get("inputTokens")?)?,
+        output: u64::read(usage.get("outputTokens")?)?,
+        cache_read: cached(usage.get("cacheReadInputTokens"))?,
+        cache_creation: cached(usage.get("cacheCreationInputTokens"))?,
+    })
 }
 
 /// What was spent on one model, subagents and compaction included.
@@ -81,14 +88,14 @@ fn by_model<'a>(table: Json<'a>) -> Option<impl Iterator<Item = ModelUsage<'a>> 
 pub struct ModelUsage<'a> {
     /// The model's name.
     pub model: Text<'a>,
-    /// Its tokens.
-    pub tokens: Tokens,
+    /// Its tokens, unless a count is unreadable.
+    pub tokens: Option<Tokens>,
     /// Claude Code's estimate of their price.
     pub cost_usd: Option<f64>,
 }
 
 view! {
-    /// A tool call that was refused.
+    /// A tool call that was refused, as a result lists it.
     PermissionDenial {
         /// The tool's name.
         tool_name: Text<'a> = "tool_name",

@@ -40,30 +40,8 @@ view! {
         status: u64 = "error_status",
         /// The cause, such as `authentication_failed`.
         error: Text<'a> = "error",
-    }
-}
-
-view! {
-    /// The background work that is live now. It keeps Claude Code running after a result.
-    BackgroundTasks {}
-}
-
-impl<'a> BackgroundTasks<'a> {
-    /// Every live task; none once the last has ended.
-    pub fn tasks(self) -> impl Iterator<Item = BackgroundTask<'a>> + use<'a> {
-        items(self.0.get("tasks")).map(BackgroundTask)
-    }
-}
-
-view! {
-    /// A command or subagent that runs in the background.
-    BackgroundTask {
-        /// The task's id.
-        id: Text<'a> = "task_id",
-        /// What runs, such as `local_bash`.
-        kind: Text<'a> = "task_type",
-        /// The model's description of it.
-        description: Text<'a> = "description",
+        /// When the usage limit that is being waited for resets, in Unix seconds.
+        limit_resets_at: u64 = "usage_limit"."resets_at",
     }
 }
 
@@ -85,5 +63,51 @@ impl RateLimit<'_> {
     /// Whether the limit has been reached.
     pub fn is_rejected(self) -> bool {
         self.status().is_some_and(|status| status == "rejected")
+    }
+}
+
+view! {
+    /// A change in what Claude Code is busy with.
+    Activity {
+        /// Such as `compacting`; `None` when that is over.
+        status: Text<'a> = "status",
+        /// The permission mode, if it changed.
+        permission_mode: Text<'a> = "permissionMode",
+        /// `success` or `failed`, after compacting.
+        compact_result: Text<'a> = "compact_result",
+        /// Why compacting failed.
+        compact_error: Text<'a> = "compact_error",
+    }
+}
+
+view! {
+    /// A change in the session's state.
+    SessionState {
+        /// `idle`, `running` or `requires_action`.
+        state: Text<'a> = "state",
+    }
+}
+
+view! {
+    /// The point where the conversation was replaced by a summary.
+    Compacted {
+        /// `manual` or `auto`.
+        trigger: Text<'a> = "compact_metadata"."trigger",
+        /// The size of the context before.
+        tokens_before: u64 = "compact_metadata"."pre_tokens",
+        /// The size of the context after.
+        tokens_after: u64 = "compact_metadata"."post_tokens",
+        /// How long it took.
+        duration: Duration = "compact_metadata"."duration_ms",
+    }
+}
+
+view! {
+    /// A fresh conversation. The session id changes and running totals restart.
+    ConversationReset {
+        /// The new conversation's id. Take the id for `--resume` from the next `Init`.
+        conversation_id: Text<'a> = "new_conversation_id",
+        /// The cause, such as `clear`.
+        trigger: Text<'a> = "trigger",
     }
 }

@@ -12,7 +12,7 @@ use bytes::{Bytes, BytesMut};
 use serde::Deserializer;
 use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
-use super::{Json, check_depth, walk};
+use super::{Json, MAX_DEPTH, check_depth, walk};
 use crate::Error;
 
 /// Keeps the index small whatever the line holds. Larger lines are walked.
@@ -21,31 +21,52 @@ const MAX_NODES: usize = 4096;
 const ARENA_LEN: usize = 16 * 1024;
 
 /// A [`Node`] as three `u32`s. The decoder's limit keeps offsets in range.
-pub(crate) type Record = [[u8; 4]; 3];
+pub(super) type Record = [[u8; 4]; 3];
 
-pub(crate) fn records(index: &[u8]) -> &[Record] {
-    index.as_chunks().0.as_chunks().0
+/// The index of one line, which ends with the line's own members.
+#[derive(Clone, Default)]
+pub(crate) struct Index {
+    records: Bytes,
+    members: Span,
 }
 
-/// One child of a container. Its descendants follow it in the index.
+impl Index {
+    /// `line` must be the text that was indexed.
+    #[inline]
+    pub(crate) fn json<'a>(&'a self, line: &'a [u8]) -> Json<'a> {
+        Json { raw: line, index: self.records.as_chunks().0.as_chunks().0, children: self.members }
+    }
+}
+
+/// One child of a container. Siblings lie side by side, after all their
+/// descendants, so that a lookup reads nothing else.
+#[derive(Clone, Copy)]
 pub(super) struct Node {
     /// From the container's start to the key's opening quote, or to the item.
     pub(super) start: usize,
     pub(super) key_len: usize,
-    pub(super) descendants: usize,
+    pub(super) children: Span,
+}
+
+/// Where a container's children are in the index. Empty if they were not indexed.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Span {
+    pub(super) from: u16,
+    pub(super) to: u16,
 }
 
 impl Node {
     #[inline]
     pub(super) fn read(record: &Record) -> Self {
-        let field = |n: usize| u32::from_ne_bytes(record[n]) as usize;
-        Self { start: field(0), key_len: field(1), descendants: field(2) }
+        let field = |n: usize| u32::from_ne_bytes(record[n]);
+        let children = Span { from: field(2) as u16, to: (field(2) >> 16) as u16 };
+        Self { start: field(0) as usize, key_len: field(1) as usize, children }
     }
 
     #[inline]
     fn write(self) -> Record {
-        let field = |n: usize| (n as u32).to_ne_bytes();
-        [field(self.start), field(self.key_len), field(self.descendants)]
+        let children = u32::from(self.children.from) | u32::from(self.children.to) << 16;
+        [self.start as u32, self.key_len as u32, children].map(u32::to_ne_bytes)
     }
 }
 
@@ -54,21 +75,24 @@ impl Node {
 enum Shape {
     Line,
     Message,
+    Partial,
     /// Every child: content blocks, or usage by model.
     Table,
     Flat,
 }
 
 impl Shape {
-    #[inline]
+    #[inline(always)]
     fn child(self, key: &str) -> Option<Self> {
         match (self, key) {
             (Self::Line, "message") => Some(Self::Message),
             (Self::Line, "modelUsage" | "model_usage_since_last_result")
             | (Self::Message, "content") => Some(Self::Table),
-            (Self::Line, "request") | (Self::Message, "usage") | (Self::Table, _) => {
-                Some(Self::Flat)
-            }
+            (Self::Line, "event") => Some(Self::Partial),
+            (Self::Line, "request")
+            | (Self::Message, "usage")
+            | (Self::Partial, "delta")
+            | (Self::Table, _) => Some(Self::Flat),
             _ => None,
         }
     }
@@ -77,62 +101,81 @@ impl Shape {
 /// Holds the buffers that one decoder reuses from line to line.
 #[derive(Debug, Default)]
 pub(crate) struct Indexer {
-    nodes: Vec<Record>,
+    open: Vec<Record>,
+    closed: Vec<Record>,
     arena: BytesMut,
 }
 
 impl Indexer {
     /// Validates `text`, which has no space around it, and gives its index.
-    pub(crate) fn index(&mut self, text: &str) -> Result<Bytes, Error> {
-        self.nodes.clear();
+    pub(crate) fn index(&mut self, text: &str) -> Result<Index, Error> {
+        self.open.clear();
+        self.closed.clear();
         let mut parser = serde_json::Deserializer::from_str(text);
-        let mut pass = Pass { text: text.as_bytes(), nodes: &mut self.nodes };
-        let root = Object { pass: &mut pass, shape: Shape::Line };
-        if root.deserialize(&mut parser).and_then(|_| parser.end()).is_err() {
+        let mut pass =
+            Pass { text: text.as_bytes(), open: &mut self.open, closed: &mut self.closed };
+        let root = Object { pass: &mut pass, shape: Shape::Line }.deserialize(&mut parser);
+        let Ok((_, members)) = root.and_then(|root| parser.end().map(|()| root)) else {
             // Valid lines can end up here too: an escape in a key, or too many nodes.
-            return Json::parse(text).map(|_| Bytes::new());
+            return Json::parse(text).map(|_| Index::default());
+        };
+        if text.len() > 2 * MAX_DEPTH && self.longest_member(members, text) > 2 * MAX_DEPTH {
+            check_depth(text)?;
         }
-        check_depth(text)?;
-        let index = self.nodes.as_flattened().as_flattened();
-        if self.arena.capacity() < index.len() {
-            self.arena.reserve(index.len().max(ARENA_LEN));
+        let records = self.closed.as_flattened().as_flattened();
+        if self.arena.capacity() < records.len() {
+            self.arena.reserve(records.len().max(ARENA_LEN));
         }
-        self.arena.extend_from_slice(index);
-        Ok(self.arena.split().freeze())
+        self.arena.extend_from_slice(records);
+        Ok(Index { records: self.arena.split().freeze(), members })
+    }
+
+    /// With its key. Each level of nesting takes two bytes of it.
+    fn longest_member(&self, members: Span, text: &str) -> usize {
+        let starts = self.closed.iter().skip(members.from.into()).map(|r| Node::read(r).start);
+        let step = |(longest, last): (usize, usize), at: usize| (longest.max(at - last), at);
+        starts.chain([text.len()]).fold((0, 0), step).0
     }
 }
 
 struct Pass<'a> {
     text: &'a [u8],
-    nodes: &'a mut Vec<Record>,
+    /// The children so far of every container that is still being read.
+    open: &'a mut Vec<Record>,
+    closed: &'a mut Vec<Record>,
 }
 
 impl Pass<'_> {
-    /// Keeps a child's place ahead of its descendants.
     #[inline]
-    fn open<E: de::Error>(&mut self) -> Result<usize, E> {
-        if self.nodes.len() == MAX_NODES {
+    fn add<E: de::Error>(&mut self, node: Node) -> Result<(), E> {
+        if self.open.len() == MAX_NODES {
             return Err(E::custom("too many nodes"));
         }
-        self.nodes.push(Record::default());
-        Ok(self.nodes.len() - 1)
+        self.open.push(node.write());
+        Ok(())
     }
 
+    /// Ends the container whose children begin at `first`.
     #[inline]
-    fn close(&mut self, slot: usize, start: usize, key_len: usize) {
-        self.nodes[slot] =
-            Node { start, key_len, descendants: self.nodes.len() - slot - 1 }.write();
+    fn close<E: de::Error>(&mut self, first: usize) -> Result<Span, E> {
+        let from = self.closed.len();
+        self.closed.extend_from_slice(self.open.get(first..).unwrap_or_default());
+        self.open.truncate(first);
+        if self.closed.len() > MAX_NODES {
+            return Err(E::custom("too many nodes"));
+        }
+        Ok(Span { from: from as u16, to: self.closed.len() as u16 })
     }
 }
 
-/// Indexes an object, and gives its position unless it is empty.
+/// Indexes an object. Gives its position, unless it is empty, and its members.
 struct Object<'p, 'a> {
     pass: &'p mut Pass<'a>,
     shape: Shape,
 }
 
 impl<'de> DeserializeSeed<'de> for Object<'_, '_> {
-    type Value = Option<usize>;
+    type Value = (Option<usize>, Span);
 
     fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<Self::Value, D::Error> {
         parser.deserialize_map(self)
@@ -140,7 +183,7 @@ impl<'de> DeserializeSeed<'de> for Object<'_, '_> {
 }
 
 impl<'de> Visitor<'de> for Object<'_, '_> {
-    type Value = Option<usize>;
+    type Value = (Option<usize>, Span);
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("an object")
@@ -149,24 +192,33 @@ impl<'de> Visitor<'de> for Object<'_, '_> {
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
         let Self { pass, shape } = self;
         let text = pass.text;
+        let first = pass.open.len();
         let mut start = None;
         // A `&str` can only be a slice of `text`: a key with an escape is an error.
         while let Some(key) = map.next_key::<&str>()? {
             let quote = key.as_ptr().addr() - text.as_ptr().addr() - 1;
             let start = *start.get_or_insert_with(|| text[..quote].trim_ascii_end().len() - 1);
-            let slot = pass.open()?;
+            let node = Node { start: quote - start, key_len: key.len(), children: Span::default() };
             // serde cannot peek at a value's type, so look in the text.
-            let value = || walk::skip_separators(text, quote + key.len() + 2);
-            match shape.child(key).map(|shape| (shape, text.get(value()))) {
-                Some((shape, Some(b'{'))) => _ = map.next_value_seed(Object { pass, shape })?,
-                Some((Shape::Table, Some(b'['))) => {
-                    map.next_value_seed(Objects { pass, start: value() })?;
+            let colon = quote + key.len() + 2;
+            let is_scalar = matches!(text.get(colon..colon + 2), Some([b':', next]) if !matches!(next, b'{' | b'[' | ..=b' '));
+            let shape = if is_scalar { None } else { shape.child(key) };
+            let Some(shape) = shape else {
+                pass.add(node)?;
+                map.next_value::<IgnoredAny>()?;
+                continue;
+            };
+            let value = walk::skip_separators(text, colon);
+            let children = match (shape, text.get(value)) {
+                (_, Some(b'{')) => map.next_value_seed(Object { pass, shape })?.1,
+                (Shape::Table, Some(b'[')) => {
+                    map.next_value_seed(Objects { pass, start: value })?
                 }
-                _ => _ = map.next_value::<IgnoredAny>()?,
-            }
-            pass.close(slot, quote - start, key.len());
+                _ => map.next_value().map(|IgnoredAny| Span::default())?,
+            };
+            pass.add(Node { children, ..node })?;
         }
-        Ok(start)
+        Ok((start, pass.close(first)?))
     }
 }
 
@@ -177,30 +229,29 @@ struct Objects<'p, 'a> {
 }
 
 impl<'de> DeserializeSeed<'de> for Objects<'_, '_> {
-    type Value = ();
+    type Value = Span;
 
-    fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<(), D::Error> {
+    fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<Span, D::Error> {
         parser.deserialize_seq(self)
     }
 }
 
 impl<'de> Visitor<'de> for Objects<'_, '_> {
-    type Value = ();
+    type Value = Span;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("an array of objects")
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut seq: A) -> Result<(), A::Error> {
+    fn visit_seq<A: SeqAccess<'de>>(self, mut seq: A) -> Result<Span, A::Error> {
         let Self { pass, start } = self;
-        loop {
-            let slot = pass.open()?;
-            let Some(item) = seq.next_element_seed(Object { pass, shape: Shape::Flat })? else {
-                pass.nodes.truncate(slot);
-                return Ok(());
-            };
+        let first = pass.open.len();
+        while let Some((item, children)) =
+            seq.next_element_seed(Object { pass, shape: Shape::Flat })?
+        {
             let item = item.ok_or_else(|| de::Error::custom("an empty object"))?;
-            pass.close(slot, item - start, 0);
+            pass.add(Node { start: item - start, key_len: 0, children })?;
         }
+        pass.close(first)
     }
 }

@@ -13,11 +13,11 @@ use std::fmt;
 
 use serde::de::{DeserializeOwned, IgnoredAny};
 
-pub(crate) use index::{Indexer, Record, records};
-pub use text::Text;
+pub(crate) use index::{Index, Indexer};
+pub use text::{SharedText, Text};
 
 use crate::error::{Cause, Error};
-use index::Node;
+use index::{Node, Record, Span};
 
 /// Far beyond what tools produce, and within what a recursive reader survives.
 pub(crate) const MAX_DEPTH: usize = 1024;
@@ -38,13 +38,14 @@ pub(crate) const MAX_DEPTH: usize = 1024;
 pub struct Json<'a> {
     /// Valid UTF-8 and valid JSON, with no space around it.
     raw: &'a [u8],
-    /// This value's descendants, or nothing if they were not indexed.
+    /// The whole line's index.
     index: &'a [Record],
+    children: Span,
 }
 
 impl<'a> Json<'a> {
-    pub(crate) fn new(raw: &'a [u8], index: &'a [Record]) -> Self {
-        Self { raw, index }
+    fn unindexed(raw: &'a [u8]) -> Self {
+        Self { raw, index: &[], children: Span::default() }
     }
 
     /// Validates JSON text of your own.
@@ -56,7 +57,7 @@ impl<'a> Json<'a> {
         serde_json::from_str::<IgnoredAny>(text)
             .map_err(|source| Error::new(Cause::NotJson).with_source(source))?;
         check_depth(text)?;
-        Ok(Self::new(text.as_bytes().trim_ascii(), &[]))
+        Ok(Self::unindexed(text.as_bytes().trim_ascii()))
     }
 
     /// The value's JSON text, as it was written.
@@ -65,22 +66,24 @@ impl<'a> Json<'a> {
     }
 
     /// An object's member. Of repeated keys the last counts, as in JavaScript.
+    // Inlined so that a literal key is compared as a few integers.
+    #[inline(always)]
     pub fn get(self, key: &str) -> Option<Self> {
-        if self.index.is_empty() || !self.is_object() {
-            return self.members().filter(|(name, _)| *name == key).last().map(|(_, value)| value);
+        let nodes = self.nodes();
+        if nodes.is_empty() || !self.is_object() {
+            return self.get_by_walking(key);
         }
         // Indexed keys have no escapes, so their bytes can be compared.
-        let mut found = None;
-        let mut at = 0;
-        while let Some(node) = self.index.get(at).map(Node::read) {
-            if node.key_len == key.len()
+        let at = nodes.iter().map(Node::read).rposition(|node| {
+            node.key_len == key.len()
                 && self.raw.get(node.start + 1..node.start + 1 + key.len()) == Some(key.as_bytes())
-            {
-                found = Some(at);
-            }
-            at += 1 + node.descendants;
-        }
-        self.indexed_child(found?).map(|(_, value)| value)
+        })?;
+        self.indexed_child(at).map(|(_, value)| value)
+    }
+
+    #[inline(never)]
+    fn get_by_walking(self, key: &str) -> Option<Self> {
+        self.members().filter(|(name, _)| *name == key).last().map(|(_, value)| value)
     }
 
     /// An object's keys and values, in order.
@@ -94,6 +97,7 @@ impl<'a> Json<'a> {
     }
 
     /// A string, still escaped.
+    #[inline]
     pub fn as_text(self) -> Option<Text<'a>> {
         self.raw.strip_prefix(b"\"")?.strip_suffix(b"\"").map(Text::new)
     }
@@ -135,26 +139,34 @@ impl<'a> Json<'a> {
             .map_err(|source| Error::new(Cause::Mismatch).with_source(source))
     }
 
+    #[inline]
     pub(crate) fn is_object(self) -> bool {
         self.raw.starts_with(b"{")
     }
 
+    #[inline(always)]
     pub(crate) fn text(self, key: &str) -> Option<Text<'a>> {
         self.get(key)?.as_text()
     }
 
     #[inline]
+    fn nodes(self) -> &'a [Record] {
+        self.index.get(self.children.from.into()..self.children.to.into()).unwrap_or_default()
+    }
+
+    #[inline(always)]
     fn indexed_child(self, at: usize) -> Option<(Text<'a>, Self)> {
-        let node = Node::read(self.index.get(at)?);
-        let (descendants, later) = self.index.get(at + 1..)?.split_at_checked(node.descendants)?;
-        let end = later.first().map_or(self.raw.len() - 1, |next| Node::read(next).start);
+        let nodes = self.nodes();
+        let node = Node::read(nodes.get(at)?);
+        let end = nodes.get(at + 1).map_or(self.raw.len() - 1, |next| Node::read(next).start);
         let child = self.raw.get(node.start..end)?;
         let (key, value) = if self.is_object() {
             (child.get(1..=node.key_len)?, child.get(node.key_len + 2..)?)
         } else {
             (&[][..], child)
         };
-        Some((Text::new(key), Self::new(walk::trim_separators(value), descendants)))
+        let raw = walk::trim_separators(value);
+        Some((Text::new(key), Self { raw, index: self.index, children: node.children }))
     }
 
     fn children(self, opener: u8) -> Children<'a> {
@@ -194,14 +206,14 @@ impl<'a> Iterator for Children<'a> {
     type Item = (Text<'a>, Json<'a>);
 
     fn next(&mut self) -> Option<Self::Item> {
-        let Json { raw, index } = self.parent;
-        if index.is_empty() {
+        let raw = self.parent.raw;
+        if self.parent.nodes().is_empty() {
             let (key, value) = walk::child_after(raw, self.at)?;
             self.at = value.end;
-            return Some((Text::new(raw.get(key)?), Json::new(raw.get(value)?, &[])));
+            return Some((Text::new(raw.get(key)?), Json::unindexed(raw.get(value)?)));
         }
-        let (key, value) = self.parent.indexed_child(self.at)?;
-        self.at += 1 + value.index.len();
-        Some((key, value))
+        let child = self.parent.indexed_child(self.at)?;
+        self.at += 1;
+        Some(child)
     }
 }

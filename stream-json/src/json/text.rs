@@ -1,6 +1,7 @@
 use std::borrow::Cow;
 use std::fmt;
 
+use bytes::Bytes;
 use memchr::memchr;
 
 /// A JSON string, borrowed from its line and unescaped only when asked.
@@ -14,6 +15,7 @@ pub struct Text<'a> {
 }
 
 impl<'a> Text<'a> {
+    #[inline]
     pub(super) fn new(escaped: &'a [u8]) -> Self {
         Self { escaped }
     }
@@ -46,17 +48,55 @@ impl<'a> Text<'a> {
     }
 
     /// Like `decode`, for ids and tags: it spares them a second UTF-8 check.
+    #[inline]
     pub(crate) fn bytes(self) -> Cow<'a, [u8]> {
-        if self.escaped.contains(&b'\\') {
+        // With no early exit this vectorises, which suits short text.
+        if self.escaped.iter().fold(false, |found, &byte| found | (byte == b'\\')) {
             Cow::Owned(self.decode().into_owned().into_bytes())
         } else {
             Cow::Borrowed(self.escaped)
         }
     }
 
+    /// Shares `line` if the text lies in it, and copies the text otherwise.
+    pub(crate) fn share(self, line: &Bytes) -> SharedText {
+        let (text, within) = (self.escaped.as_ptr_range(), line.as_ptr_range());
+        if within.start <= text.start && text.end <= within.end {
+            SharedText(line.slice_ref(self.escaped))
+        } else {
+            SharedText(Bytes::copy_from_slice(self.escaped))
+        }
+    }
+
     /// Whether the text starts with `prefix`, written with no escapes.
     pub(crate) fn starts_with(self, prefix: &str) -> bool {
         self.escaped.starts_with(prefix.as_bytes())
+    }
+}
+
+/// A [`Text`] that outlives its line, from [`Line::share`](crate::Line::share).
+///
+/// Cloning it or sending it to another thread copies no text. It keeps the chunk
+/// that it came in in memory.
+#[derive(Clone, Default)]
+pub struct SharedText(Bytes);
+
+impl SharedText {
+    /// The text, to decode or compare.
+    pub fn as_text(&self) -> Text<'_> {
+        Text::new(&self.0)
+    }
+}
+
+impl fmt::Display for SharedText {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.as_text(), f)
+    }
+}
+
+impl fmt::Debug for SharedText {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.as_text(), f)
     }
 }
 

@@ -23,15 +23,18 @@ pub(super) fn child_after(container: &[u8], at: usize) -> Option<(Range<usize>, 
 /// Takes the colon, comma and space from around a value.
 #[inline]
 pub(super) fn trim_separators(mut json: &[u8]) -> &[u8] {
-    while let [b':' | b' ' | b'\t' | b'\r' | b'\n', rest @ ..]
-    | [rest @ .., b',' | b' ' | b'\t' | b'\r' | b'\n'] = json
-    {
+    // In valid JSON, a byte up to a space that is outside strings is space.
+    while let [b':' | ..=b' ', rest @ ..] = json {
+        json = rest;
+    }
+    while let [rest @ .., b',' | ..=b' '] = json {
         json = rest;
     }
     json
 }
 
 /// Where the next key, value or closing bracket starts.
+#[inline]
 pub(super) fn skip_separators(json: &[u8], mut at: usize) -> usize {
     while let Some(b',' | b':' | b' ' | b'\t' | b'\r' | b'\n') = json.get(at) {
         at += 1;

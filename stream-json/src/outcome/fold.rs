@@ -216,7 +216,7 @@ fn fail(outcome: &mut Outcome, result: TurnResult<'_>, clues: &Clues) {
 /// Copies `name` only when it changes.
 fn remember(slot: &mut Option<String>, name: Option<Text<'_>>) {
     if let Some(name) = name
-        && slot.as_deref().is_none_or(|known| name != known)
+        && slot.as_deref().is_none_or(|known| *name.bytes() != *known.as_bytes())
         && (1..=MAX_NAME_LEN).contains(&name.escaped().len())
     {
         *slot = Some(name.into());

@@ -83,6 +83,8 @@ impl<A: Amount> Meter<A> {
 pub(super) struct Spend {
     cost: Meter<f64>,
     tokens: Meter<Tokens>,
+    /// A result's counts were unreadable, and no running total has made up for it.
+    tokens_lost: bool,
     /// Each message's largest usage so far, and the sum of those.
     by_message: Recent<Tokens>,
     in_messages: Tokens,
@@ -93,7 +95,12 @@ impl Spend {
         let step = result.model_usage_since_last_result().map(sum);
         let total = result.model_usage().map(sum);
         self.cost.record(result.total_cost_usd(), step.and_then(|(cost, _)| cost));
-        self.tokens.record(total.map(|(_, tokens)| tokens), step.map(|(_, tokens)| tokens));
+        let reported = total.is_some() || step.is_some();
+        let [total, step] = [total, step].map(|sum| sum.and_then(|(_, tokens)| tokens));
+        if reported && step.is_none() {
+            self.tokens_lost = total.is_none();
+        }
+        self.tokens.record(total, step);
     }
 
     pub(super) fn add_message(&mut self, message: Assistant<'_>) {
@@ -109,17 +116,21 @@ impl Spend {
     }
 
     pub(super) fn tokens(&self) -> Option<Tokens> {
-        self.tokens.spent
+        self.tokens.spent.filter(|_| !self.tokens_lost)
     }
 
     /// Results and messages overlap, so the bound is the larger, not the sum.
     pub(super) fn tokens_at_least(&self) -> Tokens {
-        self.in_messages.zip(self.tokens().unwrap_or_default(), u64::max)
+        self.in_messages.zip(self.tokens.spent.unwrap_or_default(), u64::max)
     }
 }
 
-fn sum<'a>(models: impl Iterator<Item = ModelUsage<'a>>) -> (Option<f64>, Tokens) {
-    models.fold((Some(0.0), Tokens::default()), |(cost, tokens), model| {
-        (cost.zip(model.cost_usd).map(|(a, b)| a.plus(b)), tokens.plus(model.tokens))
+/// Cost and tokens, each known only if it is for every model.
+fn sum<'a>(models: impl Iterator<Item = ModelUsage<'a>>) -> (Option<f64>, Option<Tokens>) {
+    fn add<A: Amount>(sum: Option<A>, amount: Option<A>) -> Option<A> {
+        Some(sum?.plus(amount?))
+    }
+    models.fold((Some(0.0), Some(Tokens::default())), |(cost, tokens), model| {
+        (add(cost, model.cost_usd), add(tokens, model.tokens))
     })
 }

@@ -1,0 +1,140 @@
+//! Work that goes on beside the model: tasks, hooks and tools.
+
+use std::time::Duration;
+
+use super::items;
+use crate::{Json, Text};
+
+view! {
+    /// News of a subagent or a background command. Each event fills in what it knows.
+    Task {
+        /// The task's id.
+        id: Text<'a> = "task_id",
+        /// The call that started it, which a subagent's lines give as their parent.
+        tool_use_id: Text<'a> = "tool_use_id",
+        /// What runs, such as `local_bash`.
+        kind: Text<'a> = "task_type",
+        /// Which subagent, such as `general-purpose`.
+        subagent_type: Text<'a> = "subagent_type",
+        /// What the subagent was asked.
+        prompt: Text<'a> = "prompt",
+        /// The tool that the subagent called last.
+        last_tool_name: Text<'a> = "last_tool_name",
+        /// What it has done.
+        summary: Text<'a> = "summary",
+        /// Where its output is. May be empty.
+        output_file: Text<'a> = "output_file",
+        /// The subagent's tokens.
+        total_tokens: u64 = "usage"."total_tokens",
+        /// The subagent's tool calls.
+        tool_uses: u64 = "usage"."tool_uses",
+        /// Why it failed.
+        error: Text<'a> = "patch"."error",
+    }
+}
+
+impl<'a> Task<'a> {
+    /// Such as `running`, `completed`, `failed`, `killed` or `stopped`.
+    pub fn status(self) -> Option<Text<'a>> {
+        self.fields().text("status")
+    }
+
+    /// What it does.
+    pub fn description(self) -> Option<Text<'a>> {
+        self.fields().text("description")
+    }
+
+    /// Whether the turn goes on without it.
+    pub fn is_backgrounded(self) -> Option<bool> {
+        self.fields().get("is_backgrounded")?.as_bool()
+    }
+
+    /// How long it has run.
+    pub fn duration(self) -> Option<Duration> {
+        let millis = self.0.get("duration_ms").or_else(|| self.0.get("usage")?.get("duration_ms"));
+        super::Field::read(millis?)
+    }
+
+    /// An update holds the fields that changed in `patch`.
+    fn fields(self) -> Json<'a> {
+        self.0.get("patch").unwrap_or(self.0)
+    }
+}
+
+view! {
+    /// The background work that is live now. It keeps Claude Code running after a result.
+    BackgroundTasks {}
+}
+
+impl<'a> BackgroundTasks<'a> {
+    /// Every live task; none once the last has ended.
+    pub fn tasks(self) -> impl Iterator<Item = BackgroundTask<'a>> + use<'a> {
+        items(self.0.get("tasks")).map(BackgroundTask)
+    }
+}
+
+view! {
+    /// A command or subagent that runs in the background.
+    BackgroundTask {
+        /// The task's id.
+        id: Text<'a> = "task_id",
+        /// What runs, such as `local_bash`.
+        kind: Text<'a> = "task_type",
+        /// The model's description of it.
+        description: Text<'a> = "description",
+    }
+}
+
+view! {
+    /// News of a hook. Each event fills in what it knows.
+    Hook {
+        /// The id shared by the events of one run of it. 2.0 gives none.
+        id: Text<'a> = "hook_id",
+        /// Such as `SessionStart:startup`.
+        name: Text<'a> = "hook_name",
+        /// What it runs on, such as `PreToolUse`.
+        trigger: Text<'a> = "hook_event",
+        /// Its standard output.
+        stdout: Text<'a> = "stdout",
+        /// Its standard error.
+        stderr: Text<'a> = "stderr",
+        /// Its exit code.
+        exit_code: u64 = "exit_code",
+        /// `success`, `error` or `cancelled`.
+        outcome: Text<'a> = "outcome",
+    }
+}
+
+view! {
+    /// A sign of life from a slow tool.
+    ToolProgress {
+        /// The id of the call.
+        tool_use_id: Text<'a> = "tool_use_id",
+        /// The tool's name.
+        tool_name: Text<'a> = "tool_name",
+        /// The call that started the subagent; `None` on the main thread.
+        parent_tool_use_id: Text<'a> = "parent_tool_use_id",
+    }
+}
+
+impl ToolProgress<'_> {
+    /// How long the tool has run.
+    pub fn elapsed(self) -> Option<Duration> {
+        Duration::try_from_secs_f64(self.0.get("elapsed_time_seconds")?.as_f64()?).ok()
+    }
+}
+
+view! {
+    /// A description of several tool calls.
+    ToolSummary {
+        /// What they did.
+        summary: Text<'a> = "summary",
+    }
+}
+
+impl<'a> ToolSummary<'a> {
+    /// The ids of the calls.
+    pub fn tool_use_ids(self) -> impl Iterator<Item = Text<'a>> + use<'a> {
+        items(self.0.get("preceding_tool_use_ids")).filter_map(Json::as_text)
+    }
+}
