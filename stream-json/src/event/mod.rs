@@ -37,6 +37,8 @@ mod notice;
 mod partial;
 mod result;
 mod system;
+#[cfg(test)]
+mod tests;
 mod work;
 
 use std::time::Duration;

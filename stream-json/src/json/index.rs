@@ -23,7 +23,7 @@ const ARENA_LEN: usize = 16 * 1024;
 /// A [`Node`] as three `u32`s. The decoder's limit keeps offsets in range.
 pub(super) type Record = [[u8; 4]; 3];
 
-/// The index of one line, which ends with the line's own members.
+/// The index of one line.
 #[derive(Clone, Default)]
 pub(crate) struct Index {
     records: Bytes,

@@ -74,11 +74,17 @@ impl<'a> Json<'a> {
             return self.get_by_walking(key);
         }
         // Indexed keys have no escapes, so their bytes can be compared.
-        let at = nodes.iter().map(Node::read).rposition(|node| {
-            node.key_len == key.len()
+        // A plain loop: an iterator's search is not inlined with its key.
+        let mut at = nodes.len();
+        loop {
+            at = at.checked_sub(1)?;
+            let node = Node::read(nodes.get(at)?);
+            if node.key_len == key.len()
                 && self.raw.get(node.start + 1..node.start + 1 + key.len()) == Some(key.as_bytes())
-        })?;
-        self.indexed_child(at).map(|(_, value)| value)
+            {
+                return self.indexed_child(at).map(|(_, value)| value);
+            }
+        }
     }
 
     #[inline(never)]

@@ -81,7 +81,8 @@ impl Fold {
     }
 
     fn push_message(&mut self, line: &Line, message: Assistant<'_>) {
-        self.spend.add_message(message);
+        let id = message.message_id();
+        self.spend.add_message(id, message.usage());
         let mut has_text = false;
         for block in message.blocks() {
             match block {
@@ -99,7 +100,7 @@ impl Fold {
         }
         self.phase = Phase::InTurn;
         self.clues.tag = message.error().and_then(classify::from_tag);
-        self.last_message.push(message.message_id(), has_text.then_some(line));
+        self.last_message.push(id, has_text.then_some(line));
         if self.model.is_none() {
             remember(&mut self.model, message.model().filter(|model| *model != "<synthetic>"));
         }

@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::recent::Recent;
-use crate::event::{Assistant, ModelUsage, TurnResult};
+use crate::Text;
+use crate::event::{ModelUsage, TurnResult};
 
 /// Token counts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -103,9 +104,9 @@ impl Spend {
         self.tokens.record(total, step);
     }
 
-    pub(super) fn add_message(&mut self, message: Assistant<'_>) {
-        let Some(usage) = message.usage() else { return };
-        let largest = self.by_message.entry(message.message_id().unwrap_or_default());
+    pub(super) fn add_message(&mut self, id: Option<Text<'_>>, usage: Option<Tokens>) {
+        let Some(usage) = usage else { return };
+        let largest = self.by_message.entry(id.unwrap_or_default());
         let growth = usage.minus(*largest);
         *largest = largest.plus(growth);
         self.in_messages = self.in_messages.plus(growth);
