@@ -43,7 +43,7 @@ fn partial_messages() {
 
 #[test]
 fn captured_deltas_add_up_to_the_finished_blocks() {
-    let stream = include_bytes!("../../bench/transcripts/partial-messages.jsonl");
+    let stream = include_bytes!("../../tests/fixtures/2.1.358-partial-messages.jsonl");
     let (mut pieces, mut checked) = (String::new(), 0);
     for line in Decoder::new().decode_slice(stream) {
         match line.event() {
