@@ -47,6 +47,42 @@ fn rebuild(json: Json<'_>) -> Value {
     value
 }
 
+/// Writes a value with its keys rotated, and an unknown field in each object that has a `type`.
+fn disturb(value: &Value, turn: usize, unknown: &Value) -> String {
+    match value {
+        Value::Object(members) => {
+            let member = |(key, value): (&String, &Value)| {
+                // These two are the model's own data, which is passed on as it is.
+                let is_data = key == "structured_output" || key == "input";
+                format!(
+                    "{}:{}",
+                    json!(key),
+                    if is_data { value.to_string() } else { disturb(value, turn, unknown) }
+                )
+            };
+            let mut parts: Vec<_> = members.iter().map(member).collect();
+            parts.extend(members.contains_key("type").then(|| format!(r#""novel":{unknown}"#)));
+            let by = turn % parts.len().max(1);
+            parts.rotate_left(by);
+            format!("{{{}}}", parts.join(","))
+        }
+        Value::Array(items) => {
+            format!(
+                "[{}]",
+                items.iter().map(|it| disturb(it, turn, unknown)).collect::<Vec<_>>().join(",")
+            )
+        }
+        other => other.to_string(),
+    }
+}
+
+const RUNS: [&str; 4] = [
+    include_str!("fixtures/2.1.358-control-can-use-tool.jsonl"),
+    include_str!("fixtures/2.1.358-resume-second.jsonl"),
+    include_str!("fixtures/2.1.358-oauth-usage-limit.jsonl"),
+    include_str!("fixtures/several-results.jsonl"),
+];
+
 fn describe(line: Line) -> String {
     format!("{line:?} {:?}", line.raw())
 }
@@ -79,6 +115,26 @@ proptest! {
             let line = Decoder::new().decode_bytes(text.into()).next().unwrap();
             prop_assert_eq!(rebuild(line.json().unwrap()), value);
         }
+    }
+
+    #[test]
+    fn key_order_and_unknown_fields_change_nothing(run in select(&RUNS[..]), turn in 0..40_usize, unknown in values()) {
+        let read = |stream: &str| {
+            let lines: Vec<_> = Decoder::new().decode_slice(stream.as_bytes()).collect();
+            let kinds: Vec<_> = lines.iter().map(|line| format!("{:?}", std::mem::discriminant(&line.event()))).collect();
+            (kinds, json!(Fold::from_iter(lines).finish(None, "")))
+        };
+        let rewrite = |line: &str| disturb(&line.parse().unwrap(), turn, &unknown) + "\n";
+        let plain = |line: &str| format!("{}\n", line.parse::<Value>().unwrap());
+        prop_assert_eq!(read(&run.lines().map(rewrite).collect::<String>()), read(&run.lines().map(plain).collect::<String>()));
+    }
+
+    #[test]
+    fn no_cut_before_the_end_of_the_first_result_is_a_success(run in select(&RUNS[..]), at: Index) {
+        let result = run.find(r#""type":"result""#).unwrap();
+        let end = result + run[result..].find('\n').unwrap();
+        let cut = &run.as_bytes()[..at.index(end)];
+        prop_assert!(!Fold::from_iter(Decoder::new().decode_slice(cut)).finish(Some(0), "").is_success());
     }
 
     #[test]
