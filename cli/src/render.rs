@@ -66,7 +66,8 @@ pub(crate) fn outcome(outcome: &Outcome) -> String {
         }
     };
     let cost = outcome.cost_usd.map_or_else(|| "unknown".to_owned(), |usd| format!("${usd:.4}"));
-    lines.push(format!("cost: {cost}"));
+    let is_partial = outcome.cost_usd.is_some() && outcome.tokens_at_least.is_some();
+    lines.push(format!("cost: {}{cost}", if is_partial { "at least " } else { "" }));
     match (outcome.tokens, outcome.tokens_at_least) {
         (_, Some(at_least)) => lines.push(format!("tokens: at least {}", tokens(at_least))),
         (Some(exactly), None) => lines.push(format!("tokens: {}", tokens(exactly))),

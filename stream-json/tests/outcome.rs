@@ -188,3 +188,23 @@ fn a_callers_failure_keeps_cost_and_session() {
     );
     assert_eq!(serde_json::from_str::<FailureKind>(r#""new""#).unwrap(), FailureKind::Other);
 }
+
+#[test]
+fn a_good_result_does_not_stand_past_a_paid_call_or_a_damaged_result() {
+    let good = r#"{"type":"result","subtype":"success","is_error":false}"#;
+    for after in [
+        r#"{"type":"system","subtype":"status","status":"compacting"}"#,
+        r#"{"type":"stream_event","event":{"type":"message_start"},"parent_tool_use_id":null}"#,
+        r#"warn: {"type":"result","subtype":"error_max_turns"}"#,
+        r#"{"type":"user","mess{"subtype":"error_max_turns","type":"result"}"#,
+    ] {
+        assert_eq!(outcome(&[good, after]).error_kind, Some(FailureKind::NoResult), "{after}");
+    }
+}
+
+#[test]
+fn totals_from_before_a_reset_are_kept() {
+    let total = |usd| format!(r#"{{"type":"result","subtype":"success","total_cost_usd":{usd}}}"#);
+    let reset = r#"{"type":"conversation_reset"}"#;
+    assert_eq!(outcome(&[&total(1.0), reset, &total(0.25), &total(0.5)]).cost_usd, Some(1.5));
+}

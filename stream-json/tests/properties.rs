@@ -6,7 +6,7 @@ use std::iter;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
-use sandlease_stream_json::{Decoder, Fold, Json, Line};
+use sandlease_stream_json::{Block, Decoder, Event, Fold, Json, Line};
 use serde_json::{Value, json};
 
 const STREAM: &[u8] = concat!(
@@ -76,7 +76,31 @@ fn disturb(value: &Value, turn: usize, unknown: &Value) -> String {
     }
 }
 
-const RUNS: [&str; 4] = [
+/// The kind of event, and what its typed accessors give.
+fn typed(line: &Line) -> String {
+    let block = |block| match block {
+        Block::ToolUse(call) => {
+            format!("{:?}", (call.id(), call.name(), call.input().map(Json::raw)))
+        }
+        Block::ToolResult(result) => format!("{:?}", (result.tool_use_id(), result.text())),
+        other => format!("{:?}", other.as_text()),
+    };
+    let fields = match line.event() {
+        Event::Init(it) => format!("{:?}", (it.session_id(), it.model(), it.version())),
+        Event::Assistant(it) => {
+            it.blocks().map(block).chain([format!("{:?}", it.usage())]).collect()
+        }
+        Event::User(it) => it.blocks().map(block).collect(),
+        Event::RateLimit(it) => format!("{:?}", (it.status(), it.resets_at())),
+        Event::BackgroundTasks(it) => format!("{:?}", Vec::from_iter(it.tasks().map(|it| it.id()))),
+        Event::ControlRequest(it) => format!("{:?}", it.can_use_tool().map(|it| it.tool_name)),
+        _ => String::new(),
+    };
+    format!("{:?} {fields}", std::mem::discriminant(&line.event()))
+}
+
+const RUNS: [&str; 5] = [
+    include_str!("fixtures/2.1.358-background-bash.jsonl"),
     include_str!("fixtures/2.1.358-control-can-use-tool.jsonl"),
     include_str!("fixtures/2.1.358-resume-second.jsonl"),
     include_str!("fixtures/2.1.358-oauth-usage-limit.jsonl"),
@@ -121,7 +145,7 @@ proptest! {
     fn key_order_and_unknown_fields_change_nothing(run in select(&RUNS[..]), turn in 0..40_usize, unknown in values()) {
         let read = |stream: &str| {
             let lines: Vec<_> = Decoder::new().decode_slice(stream.as_bytes()).collect();
-            let kinds: Vec<_> = lines.iter().map(|line| format!("{:?}", std::mem::discriminant(&line.event()))).collect();
+            let kinds: Vec<_> = lines.iter().map(typed).collect();
             (kinds, json!(Fold::from_iter(lines).finish(None, "")))
         };
         let rewrite = |line: &str| disturb(&line.parse().unwrap(), turn, &unknown) + "\n";

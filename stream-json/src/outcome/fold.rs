@@ -12,6 +12,8 @@ const MAX_DENIED_TOOLS: usize = 64;
 /// For session ids and the names of models and tools. Longer ones are not kept.
 const MAX_NAME_LEN: usize = 1024;
 const MAX_STDERR_LEN: usize = 4096;
+/// As a `Value` it can take 90 times the memory. No model writes this much in one answer.
+const MAX_ANSWER_LEN: usize = 1 << 20;
 const MAX_MESSAGE_LINES: usize = 128;
 
 /// Works out a run's [`Outcome`] from its lines, in memory that does not grow
@@ -65,11 +67,22 @@ impl Fold {
                 let mut texts = user.blocks().filter_map(Block::as_text);
                 self.clues.interrupted |= texts.any(|t| t.starts_with("[Request interrupted"));
             }
+            // Both are paid for, and can come before their turn's `init`.
+            Event::Activity(it) if it.status().is_some_and(|it| it == "compacting") => {
+                self.phase = Phase::InTurn;
+            }
+            Event::Partial(it)
+                if it.parent_tool_use_id().is_none()
+                    && it.kind().is_some_and(|it| it == "message_start") =>
+            {
+                self.phase = Phase::InTurn;
+            }
             Event::RateLimit(limit) => {
                 self.clues.limit_reached = limit.is_rejected();
                 self.clues.limit_resets_at = limit.resets_at().filter(|_| limit.is_rejected());
             }
             Event::Result(result) => self.push_result(line, result),
+            Event::ConversationReset(_) => self.spend.restart_totals(),
             Event::Bad(error) => {
                 self.bad_lines += 1;
                 if error.kind() != ErrorKind::NoType && may_belong_to_turn(line.raw()) {
@@ -201,7 +214,10 @@ fn succeed(outcome: &mut Outcome, result: TurnResult<'_>, last_message: &LastMes
     outcome.status = Status::Success;
     outcome.error_kind = None;
     outcome.summary = Some(text.map_or_else(|| last_message.text(), String::from));
-    outcome.structured_output = result.structured_output().and_then(|json| json.deserialize().ok());
+    outcome.structured_output = result
+        .structured_output()
+        .filter(|json| json.raw().len() <= MAX_ANSWER_LEN)
+        .and_then(|json| json.deserialize().ok());
 }
 
 fn fail(outcome: &mut Outcome, result: TurnResult<'_>, clues: &Clues) {
@@ -228,6 +244,9 @@ fn remember(slot: &mut Option<String>, name: Option<Text<'_>>) {
 /// which case an earlier result is not the last word. A result's `type` comes late,
 /// so only log text and lines that open with some other type are ruled out.
 fn may_belong_to_turn(raw: &[u8]) -> bool {
+    if memchr::memmem::find(raw, br#""type":"result""#).is_some() {
+        return true;
+    }
     let Some(rest) = raw.strip_prefix(br#"{"type":""#) else { return raw.starts_with(br#"{""#) };
     let starts: [&[u8]; 3] = [br#"result""#, br#"assistant""#, br#"system","subtype":"init""#];
     starts.iter().any(|start| rest.starts_with(start) || start.starts_with(rest))

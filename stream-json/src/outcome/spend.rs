@@ -65,14 +65,21 @@ struct Meter<A> {
     spent: Option<A>,
     last_total: A,
     has_steps: bool,
+    was_reset: bool,
 }
 
 impl<A: Amount> Meter<A> {
+    fn restart(&mut self) {
+        (self.last_total, self.was_reset) = (A::default(), true);
+    }
+
     fn record(&mut self, total: Option<A>, step: Option<A>) {
         let spent = self.spent.unwrap_or_default();
         self.spent = match (step, total) {
             (Some(step), _) => Some(spent.plus(step)),
-            (None, Some(total)) if self.has_steps => Some(spent.plus(total.minus(self.last_total))),
+            (None, Some(total)) if self.has_steps || self.was_reset => {
+                Some(spent.plus(total.minus(self.last_total)))
+            }
             (None, total) => total.or(self.spent),
         };
         self.has_steps |= step.is_some();
@@ -102,6 +109,11 @@ impl Spend {
             self.tokens_lost = total.is_none();
         }
         self.tokens.record(total, step);
+    }
+
+    pub(super) fn restart_totals(&mut self) {
+        self.cost.restart();
+        self.tokens.restart();
     }
 
     pub(super) fn add_message(&mut self, id: Option<Text<'_>>, usage: Option<Tokens>) {
