@@ -20,8 +20,9 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | always | [`naming`], [`stream_json`], [`sandbox`] |
+//! | `gate` | The proxy, grants and the callback bridge |
 //! | `runner` | Agent runs and change sets |
-//! | `local` (default) | The bubblewrap provider and its gate |
+//! | `local` (default) | The bubblewrap provider |
 //! | `config` (default) | `Config`, and leases in SQLite |
 //! | `shoreguard` | The ShoreGuard client and provider |
 //! | `boxd` | The boxd client and provider |
@@ -35,12 +36,12 @@ mod error;
 pub mod testing;
 
 #[cfg(feature = "config")]
-pub use config::{BoxdConfig, Config, Provider, ShoreGuardConfig};
+pub use config::{BoxdConfig, BridgeConfig, Config, Provider, ShoreGuardConfig};
 #[cfg(feature = "config")]
 pub use error::{Error, ErrorKind, Result};
 #[cfg(feature = "boxd")]
 pub use sandlease_boxd_client as boxd;
-#[cfg(feature = "local")]
+#[cfg(feature = "gate")]
 pub use sandlease_gate as gate;
 pub use sandlease_naming as naming;
 #[cfg(feature = "runner")]

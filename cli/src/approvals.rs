@@ -1,8 +1,9 @@
 //! `sandlease approvals`.
 
+use sandlease::gate::Reach;
 use sandlease::sandbox::{
     ErrorKind, LeaseRecord, LeaseState, Leases, Query, Sandbox,
-    approvals::{AccessRequest, Decision, RequestStatus},
+    approvals::{AccessRequest, Approvals as _, Decision, RequestStatus},
 };
 use serde_json::{Value, json};
 
@@ -22,11 +23,12 @@ pub(crate) struct Asked {
 }
 
 pub(crate) async fn approvals(command: Approvals, global: &Global) -> Outcome {
-    let runner = config::load(global)?.runner()?;
+    let config = config::load(global)?;
+    let (runner, gatekeeper) = (config.runner()?, config.gatekeeper()?);
     let mut asked = asked(runner.leases()).await?;
-    let (id, decision) = match command {
+    let id = match &command {
         Approvals::List { all } => {
-            asked.retain(|asked| all || asked.request.status == RequestStatus::Pending);
+            asked.retain(|asked| *all || asked.request.status == RequestStatus::Pending);
             if global.json {
                 print_json(&asked.iter().map(Asked::json).collect::<Vec<_>>())?;
             } else {
@@ -34,36 +36,46 @@ pub(crate) async fn approvals(command: Approvals, global: &Global) -> Outcome {
             }
             return Ok(SUCCESS);
         }
-        Approvals::Approve { id } => (id, Decision::Approve),
-        Approvals::Reject { id, reason } => (id, Decision::Reject { reason }),
+        Approvals::Approve { id, .. } | Approvals::Reject { id, .. } => id.clone(),
     };
-    let found = asked.into_iter().find(|asked| asked.request.id == id);
-    let Some((mut asked, approvals)) = found.zip(runner.leases().provider().approvals()) else {
+    let Some(mut asked) = asked.into_iter().find(|asked| asked.request.id == id) else {
         return Err(Failure::usage(format!(
             "there is no request {id:?}; see `sandlease approvals list`"
         )));
     };
-    approvals.decide(&asked.sandbox, &id, &decision).await?;
-    asked.request.status = if decision == Decision::Approve {
-        RequestStatus::Approved
-    } else {
-        RequestStatus::Rejected
-    };
+    let mut grants = Vec::new();
+    if let Approvals::Approve { scope, life, .. } = command {
+        let is_for_key = scope.map_or(asked.record.state == LeaseState::Parked, |it| it == "key");
+        let reach = if is_for_key { Reach::Key } else { Reach::Run };
+        grants = gatekeeper.approve(&asked.sandbox, &id, reach, life).await?;
+        asked.request.status = RequestStatus::Approved;
+    } else if let Approvals::Reject { reason, .. } = command {
+        gatekeeper.decide(&asked.sandbox, &id, &Decision::Reject { reason }).await?;
+        asked.request.status = RequestStatus::Rejected;
+    }
     if global.json {
-        print_json(&asked.json())?;
+        let mut json = asked.json();
+        json["grants"] = json!(grants);
+        print_json(&json)?;
+    } else if grants.is_empty() {
+        print(format_args!(
+            "rejected {} for {}",
+            asked.request.hosts.join(", "),
+            asked.sandbox.name
+        ))?;
     } else {
-        let AccessRequest { status, hosts, .. } = &asked.request;
-        print(format_args!("{status} {} for {}", hosts.join(", "), asked.sandbox.name))?;
+        crate::grants::print_grants(&grants)?;
     }
     Ok(SUCCESS)
 }
 
-/// The requests of the sandboxes that are held now. A later holder starts afresh.
+/// The requests of the sandboxes that are held now, and of parked ones where we keep them.
 pub(crate) async fn asked(leases: &Leases) -> Result<Vec<Asked>, Failure> {
     let mut asked = Vec::new();
     let Some(approvals) = leases.provider().approvals() else { return Ok(asked) };
     for record in leases.list(Query::All).await? {
-        if record.state == LeaseState::Held
+        let is_kept = record.state == LeaseState::Parked && leases.provider().capabilities().asks;
+        if (record.state == LeaseState::Held || is_kept)
             && let Some(sandbox) = leases.sandbox_of(&record).await?
         {
             let requests = match approvals.requests(&sandbox).await {

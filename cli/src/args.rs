@@ -59,6 +59,11 @@ pub(crate) enum Command {
     /// Decide on hosts that sandboxes asked for
     #[command(subcommand)]
     Approvals(Approvals),
+    /// List, make and revoke grants of network access
+    #[command(subcommand)]
+    Grants(Grants),
+    /// Show the log of requests, decisions, grants and revocations
+    Audit(Audit),
     /// Check the settings, or write a template of them
     Config(Config),
 }
@@ -123,10 +128,16 @@ pub(crate) struct Sandbox {
     /// Wait this long for a key that is held, in place of failing at once
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub(crate) wait: Option<Duration>,
-    /// Let the sandbox reach this host, on port 443 unless stated
-    #[arg(long, value_name = "HOST[:PORT]")]
-    pub(crate) allow: Vec<HostRule>,
-    /// Ask before the sandbox reaches any other host
+    /// Let the sandbox reach this host, on port 443 unless stated, or a preset's: @npm, @pip, @cargo…
+    #[arg(long, value_name = "HOST[:PORT]", value_parser = hosts)]
+    pub(crate) allow: Vec<Hosts>,
+    /// Never let it reach this host
+    #[arg(long, value_name = "HOST", value_parser = hosts)]
+    pub(crate) deny: Vec<Hosts>,
+    /// Let its shell call Paperclip, at PAPERCLIP_API_URL, with no host token inside
+    #[arg(long)]
+    pub(crate) bridge: bool,
+    /// Hold a connection to any other host for up to two minutes, and ask on the terminal
     #[arg(long)]
     pub(crate) ask: bool,
     /// The time limit, such as 90s or 10m [default: 10m for run, 1h for exec]
@@ -249,6 +260,12 @@ pub(crate) enum Approvals {
     Approve {
         /// The request's id
         id: String,
+        /// For whom [default: run, or key once the run is over]
+        #[arg(long, value_parser = ["run", "key"])]
+        scope: Option<String>,
+        /// For how long
+        #[arg(long = "for", value_name = "TIME", value_parser = duration, default_value = "24h")]
+        life: Duration,
     },
     /// Deny a request, or take back its approval
     Reject {
@@ -258,6 +275,44 @@ pub(crate) enum Approvals {
         #[arg(long, default_value = "")]
         reason: String,
     },
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Grants {
+    /// List the grants in force
+    List,
+    /// Open a host for a run, or for every holder of a reuse key
+    Add {
+        /// The host, or a preset
+        #[arg(value_name = "HOST[:PORT]", value_parser = hosts)]
+        host: Hosts,
+        /// The run
+        #[arg(
+            long,
+            value_name = "ID",
+            required_unless_present = "reuse",
+            conflicts_with = "reuse"
+        )]
+        run_id: Option<String>,
+        /// The reuse key
+        #[arg(long, value_name = "KEY")]
+        reuse: Option<String>,
+        /// For how long
+        #[arg(long = "for", value_name = "TIME", value_parser = duration, default_value = "24h")]
+        life: Duration,
+    },
+    /// End a grant, and close the connections that it opened
+    Revoke {
+        /// The grant's id
+        id: String,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct Audit {
+    /// Only entries whose ids are above this
+    #[arg(long, value_name = "ID", default_value_t = 0)]
+    pub(crate) after: u64,
 }
 
 #[derive(Args)]
@@ -282,4 +337,12 @@ fn duration(text: &str) -> Result<Duration, String> {
 fn label(text: &str) -> Result<(String, String), &'static str> {
     let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
     Ok((key.to_owned(), value.to_owned()))
+}
+
+/// One rule, or a preset's.
+#[derive(Clone)]
+pub(crate) struct Hosts(pub(crate) Vec<HostRule>);
+
+fn hosts(text: &str) -> Result<Hosts, sandlease::sandbox::Error> {
+    HostRule::expand(text).map(Hosts)
 }

@@ -22,10 +22,9 @@ pub(crate) fn load(global: &Global) -> Result<Config, Failure> {
 impl Sandbox {
     pub(crate) fn config(&self, global: &Global) -> Result<Config, Failure> {
         let mut config = load(global)?;
-        if self.ask {
-            return Err(Failure::usage("--ask is unsupported: this version opens no network"));
-        }
-        config.allow_hosts.extend(self.allow.iter().cloned());
+        config.allow_hosts.extend(self.allow.iter().flat_map(|hosts| hosts.0.clone()));
+        config.deny_hosts.extend(self.deny.iter().flat_map(|hosts| hosts.0.clone()));
+        config.bridge.is_on |= self.bridge;
         config.reuse = self.reuse.clone().map_or(config.reuse, Reuse::Key);
         if let Some(timeout) = self.timeout {
             (config.timeout, config.command_timeout) = (timeout, timeout);
@@ -38,7 +37,10 @@ impl Sandbox {
     }
 
     pub(crate) fn complete(&self, request: LeaseRequest) -> LeaseRequest {
-        let request = request.with_wait(self.wait.unwrap_or_default());
+        let mut request = request.with_wait(self.wait.unwrap_or_default());
+        if self.ask {
+            request.access = crate::ask::ask(request.access);
+        }
         self.label.iter().fold(request, |request, (key, value)| request.with_label(key, value))
     }
 
@@ -90,6 +92,8 @@ fn describe(config: &Config) -> Value {
             _ => "per-run",
         },
         "allowHosts": config.allow_hosts.iter().map(ToString::to_string).collect::<Vec<_>>(),
+        "denyHosts": config.deny_hosts.iter().map(ToString::to_string).collect::<Vec<_>>(),
+        "bridge": config.bridge.is_on,
         "companyName": config.identity.company_name,
         "owner": config.owner,
         "namePrefix": config.name_prefix,

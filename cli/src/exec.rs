@@ -1,13 +1,14 @@
 //! `sandlease exec`.
 
-use std::io::{self, Read, Write};
+use std::io::{self, IsTerminal, Read, Write};
 
 use sandlease::sandbox::{Command, Ending, Execution, Input, Lease, Origin, Output, random_id};
 use tokio::{runtime::Handle, sync::watch, task::spawn_blocking};
 
 use crate::{
+    approvals,
     args::{Exec, Global},
-    changes,
+    ask, changes,
     failure::{Failure, Outcome},
     signals::{self, INTERRUPTED},
     terminal::note,
@@ -23,20 +24,35 @@ pub(crate) async fn exec(args: Exec, global: &Global) -> Outcome {
     command.check()?;
     let mut request = args.sandbox.complete(config.lease_request()?);
     // With an id, a sandbox that is stopped can be taken up again.
-    request.identity.run.get_or_insert(random_id()?);
+    let run = request.identity.run.get_or_insert(random_id()?).clone();
     let workspace = args.sandbox.workspace()?;
-    let runner = config.runner()?;
+    let (runner, bridge) = (config.runner()?, config.bridge()?);
+    if let Some(bridge) = &bridge {
+        bridge.prepare(&mut request.access, runner.leases().provider().capabilities(), &run)?;
+    }
+    // The terminal's input then answers the questions.
+    let takes_stdin = !(args.sandbox.ask && io::stdin().is_terminal() && ask::prompts());
 
     // A wait for a key has nothing to wind down, so a signal may simply end it.
     let early = if args.sandbox.wait.is_none() { Some(signals::count(3)?) } else { None };
+    let work = async |lease: &Lease| {
+        let Some(bridge) = &bridge else {
+            return pass_through(lease, command, takes_stdin, early).await;
+        };
+        let open = bridge.open(lease, command.get_timeout() * 2).await?;
+        let exit_code = pass_through(lease, command.envs(open.env()), takes_stdin, early).await;
+        open.close().await;
+        exit_code
+    };
     if workspace.root().is_none() {
         let lease = runner.acquire(request).await?;
-        let exit_code = pass_through(&lease, command, early).await;
+        let exit_code = work(&lease).await;
         lease.release().await?;
         return exit_code;
     }
     let job = runner.begin(request, &workspace).await?;
-    let exit_code = pass_through(job.lease(), command, early).await;
+    let exit_code = work(job.lease()).await;
+    approvals::note_denied(&job.denied_hosts().await);
     let finished = job.finish().await?;
     let set = &finished.changes;
     if set.is_empty() && set.skipped().is_empty() {
@@ -52,6 +68,7 @@ pub(crate) async fn exec(args: Exec, global: &Global) -> Outcome {
 async fn pass_through(
     lease: &Lease,
     command: Command,
+    takes_stdin: bool,
     signals: Option<watch::Receiver<u8>>,
 ) -> Outcome {
     if let Origin::Replaced(why) = lease.origin() {
@@ -63,7 +80,7 @@ async fn pass_through(
     }
     let Execution { stdin, stdout, stderr, process } = lease.exec(command).await?;
     let runtime = Handle::current();
-    std::thread::spawn(move || feed(&stdin, &runtime));
+    std::thread::spawn(move || takes_stdin.then(|| feed(&stdin, &runtime)));
     let errors = tokio::spawn(relay(stderr, io::stderr));
     let output = relay(stdout, io::stdout);
     let mut ended = std::pin::pin!(async {

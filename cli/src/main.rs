@@ -2,10 +2,12 @@
 
 mod approvals;
 mod args;
+mod ask;
 mod changes;
 mod config;
 mod exec;
 mod failure;
+mod grants;
 mod leases;
 mod parse;
 mod probe;
@@ -58,6 +60,8 @@ async fn dispatch(Cli { command, global }: Cli) -> Outcome {
         Command::Probe(args) => probe::probe(args, &global).await,
         Command::Status => status::status(&global).await,
         Command::Approvals(args) => approvals::approvals(args, &global).await,
+        Command::Grants(args) => grants::grants(args, &global).await,
+        Command::Audit(args) => grants::audit(&args, &global).await,
         Command::Config(args) => config::check(args, global),
     }
 }

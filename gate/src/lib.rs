@@ -1,46 +1,66 @@
 //! The host's side of a sandbox's traffic.
 //!
-//! A sandbox has no network of its own. A provider hands the gate a listener that the sandbox can
-//! reach, and the gate forwards what a [`Route`] allows, streamed, adding the credential on the
-//! way. Everything else gets a 403.
+//! A sandbox has no network of its own. A provider hands a [`Gate`] listeners that the sandbox can
+//! reach, and the gate serves on them an allowlisting proxy, and routes that add a credential on
+//! the way. Everything else gets a 403.
 //!
 //! ```
 //! use sandlease_gate::Gate;
-//! use sandlease_sandbox_core::{Route, http::{HeaderName, Method}};
+//! use sandlease_sandbox_core::{Access, Route, http::{HeaderName, Method}};
 //!
 //! # #[tokio::main(flavor = "current_thread")]
 //! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let listener = || std::net::TcpListener::bind("127.0.0.1:0");
 //! let route = Route::new("ANTHROPIC_BASE_URL", "https://api.anthropic.com")?
 //!     .with_endpoint(Method::POST, "/v1/messages")
 //!     .with_credential(HeaderName::from_static("x-api-key"), &"the real key".into())?;
 //!
 //! let mut gate = Gate::new();
-//! gate.serve_route(std::net::TcpListener::bind("127.0.0.1:0")?, route)?;
-//! drop(gate); // closes the listener and every connection
+//! gate.serve_route(listener()?, route)?;
+//! gate.serve_proxy(listener()?, &Access::default().with_host("pypi.org".parse()?))?;
+//! assert!(gate.env()["HTTPS_PROXY"].starts_with("http://127.0.0.1:"));
+//! drop(gate); // closes the listeners and every connection
 //! # Ok(())
 //! # }
 //! ```
+//!
+//! A [`Gatekeeper`] adds grants and an audit log to any provider, and a [`Bridge`] lets an agent's
+//! shell call its orchestrator.
 
+mod bridge;
+mod grants;
+mod proxy;
 mod refusal;
 mod route;
 mod server;
 mod upstream;
 
-use std::{io, net::TcpListener, sync::Arc};
+use std::{collections::BTreeMap, fmt, io, net::TcpListener, sync::Arc};
 
-use sandlease_sandbox_core::Route;
-use tokio::task::JoinSet;
+pub use bridge::{Bridge, OpenBridge};
+pub use grants::{AuditAction, AuditEntry, Gatekeeper, Grant, Reach, Scope};
+pub use proxy::{Network, SystemNetwork};
+use sandlease_sandbox_core::{Access, Route};
+use tokio::{sync::watch, task::JoinSet};
 
 /// Serves one sandbox. Dropping it closes its listeners and all their connections.
-#[derive(Debug, Default)]
 pub struct Gate {
-    listeners: JoinSet<()>,
+    tasks: JoinSet<()>,
+    /// Tunnels outlive the connection task that made them, and end when this is dropped.
+    open: watch::Sender<()>,
+    network: Arc<dyn Network>,
+    env: BTreeMap<String, String>,
 }
 
 impl Gate {
     /// A gate that serves nothing yet.
     pub fn new() -> Self {
-        Self::default()
+        Self::on(Arc::new(SystemNetwork))
+    }
+
+    /// A gate whose proxy resolves and dials through `network`.
+    pub fn on(network: Arc<dyn Network>) -> Self {
+        Self { tasks: JoinSet::new(), open: watch::Sender::new(()), network, env: BTreeMap::new() }
     }
 
     /// Serves `route` to whoever can reach `listener`, on the current Tokio runtime.
@@ -48,12 +68,50 @@ impl Gate {
     /// # Errors
     /// If the listener cannot be registered with the runtime.
     pub fn serve_route(&mut self, listener: TcpListener, route: Route) -> io::Result<()> {
-        let forwarder = Arc::new(route::Forwarder::new(route));
-        let answer = move |request| {
-            let forwarder = forwarder.clone();
-            async move { forwarder.answer(request).await }
-        };
-        self.listeners.spawn(server::serve(listener, answer)?);
+        let forwarder = self.forwarder(route, listener.local_addr()?.port())?;
+        self.tasks.spawn(server::serve(listener, forwarder)?);
         Ok(())
+    }
+
+    fn forwarder(&mut self, route: Route, port: u16) -> io::Result<Arc<route::Forwarder>> {
+        self.env.insert(route.url_variable.clone(), format!("http://127.0.0.1:{port}"));
+        let forwarder = route::Forwarder::new(route).map_err(io::Error::other)?;
+        self.env.extend(forwarder.token());
+        Ok(Arc::new(forwarder))
+    }
+
+    /// Serves an HTTP and CONNECT proxy that applies the host rules and the approver of `access`.
+    ///
+    /// # Errors
+    /// If the listener cannot be registered with the runtime.
+    pub fn serve_proxy(&mut self, listener: TcpListener, access: &Access) -> io::Result<()> {
+        let url = format!("http://{}", listener.local_addr()?);
+        let direct = "localhost,127.0.0.1,::1";
+        for (name, value) in [("HTTP_PROXY", &*url), ("HTTPS_PROXY", &url), ("NO_PROXY", direct)] {
+            // Tools disagree on the case that they read.
+            self.env
+                .extend([name.to_owned(), name.to_lowercase()].map(|it| (it, value.to_owned())));
+        }
+        self.env.insert("NODE_USE_ENV_PROXY".to_owned(), "1".to_owned());
+        let proxy = proxy::Proxy::new(access.clone(), self.network.clone(), self.open.subscribe());
+        self.tasks.spawn(server::serve(listener, Arc::new(proxy))?);
+        Ok(())
+    }
+
+    /// The variables that lead a sandbox's commands to what is served.
+    pub fn env(&self) -> &BTreeMap<String, String> {
+        &self.env
+    }
+}
+
+impl Default for Gate {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Gate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Gate").field("env", &self.env.keys()).finish_non_exhaustive()
     }
 }

@@ -1,70 +1,140 @@
 //! Forwards the requests that a route allows.
 
-use http::{HeaderValue, Request, Response, StatusCode, Uri, Version, header};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{
+    HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Uri, Version,
+    header, request::Parts,
+};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::{Body as _, Incoming};
-use sandlease_sandbox_core::Route;
-use tokio::sync::OnceCell;
+use hyper_util::client::legacy;
+use sandlease_sandbox_core::{HostRule, Route, random_id};
+use sha2::{Digest, Sha256};
+use tokio::{net::TcpStream, sync::OnceCell, time::timeout};
 
 use crate::{
-    refusal::Refusal,
-    server::Body,
+    refusal::{Refusal, whole},
+    server::{Answer, Body, Failure},
     upstream::{self, Client},
 };
 
 /// Twice what the Messages API accepts.
-const MAX_BODY_BYTES: usize = 64 << 20;
+const MAX_STREAMED_BYTES: usize = 64 << 20;
 /// The sandbox's own are placeholders at best, and at worst another account to send data to.
 const CREDENTIAL_HEADERS: [&str; 3] = ["authorization", "cookie", "x-api-key"];
-
-type Failure = Box<dyn std::error::Error + Send + Sync>;
+/// A route with a token answers this itself, with 204 if its upstream takes connections.
+pub(crate) const CHECK_PATH: &str = "/.sandlease/check";
+const CHECK_TIME: Duration = Duration::from_secs(10);
 
 pub(crate) struct Forwarder {
     route: Route,
+    token: Option<String>,
     /// Made on first use: reading the root certificates takes longer than starting a sandbox.
     client: OnceCell<Client>,
 }
 
 impl Forwarder {
-    pub(crate) fn new(route: Route) -> Self {
-        Self { route, client: OnceCell::new() }
+    pub(crate) fn new(route: Route) -> sandlease_sandbox_core::Result<Self> {
+        let token = match route.token_variable {
+            Some(_) => Some([random_id()?, random_id()?, random_id()?].concat()),
+            None => None,
+        };
+        Ok(Self { route, token, client: OnceCell::new() })
     }
 
-    pub(crate) async fn answer(&self, request: Request<Incoming>) -> Response<Body> {
-        let (method, target) = (request.method(), request.uri());
-        let allowed = |(allowed, path): &(_, String)| allowed == method && path == target.path();
-        if target.authority().is_some() || !self.route.endpoints.iter().any(allowed) {
-            tracing::debug!(%method, path = ?target.path(), "not routed");
-            return Refusal::NotRouted
-                .because(&format!("{method} {} is not forwarded", target.path()));
-        }
-        if request.body().size_hint().lower() > MAX_BODY_BYTES as u64 {
-            return Refusal::TooLarge.because("a request's body may be 64 MiB at most");
-        }
-        self.forward(request).await.unwrap_or_else(|error| {
-            let host = self.route.upstream.authority().map_or("", |host| host.as_str());
-            let why = format!("no answer from {host}: {}", upstream::describe(&*error));
-            tracing::debug!("{why}");
-            Refusal::Unreachable.because(&why)
-        })
+    /// The variable for the sandbox's token, and the token.
+    pub(crate) fn token(&self) -> Option<(String, String)> {
+        self.route.token_variable.clone().zip(self.token.clone())
     }
 
-    async fn forward(&self, request: Request<Incoming>) -> Result<Response<Body>, Failure> {
-        let (mut head, body) = request.into_parts();
-        head.uri = self.upstream_url(&head.uri)?;
+    fn bears_the_token(&self, headers: &HeaderMap) -> bool {
+        let borne = headers.get(header::AUTHORIZATION).map_or(&[][..], HeaderValue::as_bytes);
+        // Hashes are compared, so that the time taken says nothing of the token.
+        let is_it = |token| Sha256::digest(borne) == Sha256::digest(format!("Bearer {token}"));
+        self.token.as_ref().is_none_or(is_it)
+    }
+
+    fn allows(&self, method: &Method, path: &str) -> bool {
+        let is = |pattern: &str, path: &str| {
+            pattern.split('/').count() == path.split('/').count()
+                && pattern.split('/').zip(path.split('/')).all(|(it, part)| it == "*" || it == part)
+        };
+        let is_barred = |it: &(Method, String)| {
+            it.0 == method && is(&it.1.to_lowercase(), &path.to_lowercase())
+        };
+        self.route.endpoints.iter().any(|it| it.0 == method && is(&it.1, path))
+            && !self.route.barred.iter().any(is_barred)
+    }
+
+    async fn check(&self) -> Response<Body> {
+        let upstream = HostRule::for_upstream(&self.route.upstream).to_string();
+        match timeout(CHECK_TIME, TcpStream::connect(upstream))
+            .await
+            .unwrap_or_else(|late| Err(late.into()))
+        {
+            Ok(_) => {
+                let mut response = Response::new(whole(""));
+                *response.status_mut() = StatusCode::NO_CONTENT;
+                response
+            }
+            Err(error) => self.unreachable(&error),
+        }
+    }
+
+    fn unreachable(&self, error: &(dyn std::error::Error + 'static)) -> Response<Body> {
+        let host = self.route.upstream.authority().map_or("", |host| host.as_str());
+        let why = format!("no answer from {host}: {}", upstream::describe(error));
+        tracing::debug!("{why}");
+        Refusal::Unreachable.because(&why)
+    }
+
+    /// Holds both bodies whole, so that a request that is cut short is never sent in part.
+    async fn exchange(
+        &self,
+        head: Parts,
+        body: Incoming,
+        limit: usize,
+        time: Duration,
+    ) -> Response<Body> {
+        let Ok(Ok(body)) = timeout(time * 4, held(limited(body, limit))).await else {
+            return too_large(limit);
+        };
+        let is_read = head.method.is_safe();
+        let exchange = async {
+            let (head, body) = self.forward(head, whole(body)).await?.into_parts();
+            let body = held(limited(body, limit)).await?;
+            Ok::<_, Failure>(Response::from_parts(head, whole(body)))
+        };
+        let was_not_sent =
+            |error: &Failure| error.downcast_ref().is_some_and(legacy::Error::is_connect);
+        match timeout(time, exchange).await.unwrap_or_else(|late| Err(late.into())) {
+            Ok(response) => response,
+            Err(error) if is_read || was_not_sent(&error) => self.unreachable(&*error),
+            Err(_) => Refusal::Indeterminate
+                .because("the write was sent and may have happened; look before you send it again"),
+        }
+    }
+
+    async fn forward(&self, mut head: Parts, body: Body) -> Result<Response<Body>, Failure> {
+        let passed = self.route.passed_headers.as_ref();
         head.version = Version::HTTP_11;
         upstream::strip_hop_by_hop(&mut head.headers);
+        keep_only(&mut head.headers, passed.map(|(inward, _)| inward));
         // The client writes `Host` anew from the upstream's URL.
         for name in CREDENTIAL_HEADERS.into_iter().chain([header::HOST.as_str()]) {
             head.headers.remove(name);
         }
-        head.headers.extend(self.route.credential.clone());
+        for (name, value) in self.route.added_headers.clone() {
+            head.headers.insert(name, value);
+        }
 
         let connect = async || upstream::client(&self.route.upstream);
         let client = self.client.get_or_try_init(connect).await?;
-        let body = Limited::new(body, MAX_BODY_BYTES).boxed();
         let mut response = client.request(Request::from_parts(head, body)).await?;
         upstream::strip_hop_by_hop(response.headers_mut());
+        keep_only(response.headers_mut(), passed.map(|(_, outward)| outward));
         response.headers_mut().remove(header::SET_COOKIE);
         if response.status() == StatusCode::UNAUTHORIZED {
             // The credential is fixed, so the client's ten retries could only waste minutes.
@@ -73,11 +143,86 @@ impl Forwarder {
         Ok(response.map(|body| body.map_err(Into::into).boxed()))
     }
 
-    fn upstream_url(&self, target: &Uri) -> Result<Uri, Failure> {
+    fn upstream_url(&self, path: &str, query: Option<&str>) -> Option<Uri> {
         let prefix = self.route.upstream.path().trim_end_matches('/');
-        let rest = target.path_and_query().map_or("/", |rest| rest.as_str());
+        let query = query.map(|query| format!("?{query}")).unwrap_or_default();
         let mut parts = self.route.upstream.clone().into_parts();
-        parts.path_and_query = Some(format!("{prefix}{rest}").parse()?);
-        Ok(Uri::from_parts(parts)?)
+        parts.path_and_query = Some(format!("{prefix}{path}{query}").parse().ok()?);
+        Uri::from_parts(parts).ok()
     }
+}
+
+impl Answer for Forwarder {
+    async fn answer(&self, request: Request<Incoming>) -> Response<Body> {
+        let (mut head, body) = request.into_parts();
+        if !self.bears_the_token(&head.headers) {
+            let variable = self.route.token_variable.as_deref().unwrap_or_default();
+            return Refusal::BadToken.because(&format!("send `Authorization: Bearer ${variable}`"));
+        }
+        if self.token.is_some() && head.uri == CHECK_PATH {
+            return self.check().await;
+        }
+        let path = normalise(head.uri.path()).filter(|_| head.uri.authority().is_none());
+        let path = path.filter(|path| self.allows(&head.method, path));
+        let Some(url) = path.and_then(|path| self.upstream_url(&path, head.uri.query())) else {
+            let why = format!("{} {} is not forwarded", head.method, head.uri.path());
+            tracing::debug!(?why);
+            return Refusal::NotRouted.because(&why);
+        };
+        head.uri = url;
+        let limit = self.route.bounds.map_or(MAX_STREAMED_BYTES, |(limit, _)| limit);
+        if body.size_hint().lower() > limit as u64 {
+            return too_large(limit);
+        }
+        match self.route.bounds {
+            Some((_, time)) => self.exchange(head, body, limit, time).await,
+            None => {
+                let forwarded = self.forward(head, limited(body, limit)).await;
+                forwarded.unwrap_or_else(|error| self.unreachable(&*error))
+            }
+        }
+    }
+}
+
+fn limited(
+    body: impl hyper::body::Body<Data = Bytes, Error: Into<Failure>> + Send + Sync + 'static,
+    limit: usize,
+) -> Body {
+    Limited::new(body, limit).boxed()
+}
+
+async fn held(body: Body) -> Result<Bytes, Failure> {
+    Ok(body.collect().await?.to_bytes())
+}
+
+fn too_large(limit: usize) -> Response<Body> {
+    Refusal::TooLarge
+        .because(&format!("a request's body must arrive whole, in {limit} bytes at most"))
+}
+
+fn keep_only(headers: &mut HeaderMap, names: Option<&Vec<HeaderName>>) {
+    if let Some(names) = names {
+        let kept = headers.iter().filter(|(name, _)| names.contains(name));
+        *headers = kept.map(|(name, value)| (name.clone(), value.clone())).collect();
+    }
+}
+
+/// The one spelling of a path, which is both matched and sent. `None` if an upstream could still
+/// read it as another path.
+fn normalise(path: &str) -> Option<String> {
+    const KEPT: &percent_encoding::AsciiSet =
+        &percent_encoding::NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+    let mut segments = Vec::new();
+    for segment in path.strip_prefix('/')?.split('/') {
+        let segment = percent_encoding::percent_decode_str(segment).decode_utf8().ok()?;
+        match &*segment {
+            "" | "." => {}
+            ".." => drop(segments.pop()?),
+            text if text.contains(|it: char| it.is_control() || "/\\%;".contains(it)) => {
+                return None;
+            }
+            text => segments.push(percent_encoding::utf8_percent_encode(text, KEPT).to_string()),
+        }
+    }
+    Some(format!("/{}", segments.join("/")))
 }

@@ -1,31 +1,36 @@
 //! Accepts a sandbox's HTTP connections, within bounds.
 
-use std::{convert::Infallible, io, time::Duration};
+use std::{convert::Infallible, io, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{Request, Response};
 use http_body_util::combinators::BoxBody;
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::{net::TcpListener, task::JoinSet};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpListener,
+    task::JoinSet,
+};
 
 /// Further connections wait in the listener's queue, where they cost this process nothing.
-const MAX_CONNECTIONS: usize = 128;
+const MAX_CONNECTIONS: usize = 64;
 const MAX_HEAD_BYTES: usize = 64 * 1024;
 /// Also how long a connection may sit idle between requests.
 const HEAD_TIME: Duration = Duration::from_secs(120);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
-pub(crate) type Body = BoxBody<Bytes, Box<dyn std::error::Error + Send + Sync>>;
+pub(crate) type Failure = Box<dyn std::error::Error + Send + Sync>;
+pub(crate) type Body = BoxBody<Bytes, Failure>;
 
-pub(crate) fn serve<A, F>(
+pub(crate) trait Answer: Send + Sync + 'static {
+    fn answer(&self, request: Request<Incoming>) -> impl Future<Output = Response<Body>> + Send;
+}
+
+pub(crate) fn serve(
     listener: std::net::TcpListener,
-    answer: A,
-) -> io::Result<impl Future<Output = ()>>
-where
-    A: Fn(Request<Incoming>) -> F + Clone + Send + 'static,
-    F: Future<Output = Response<Body>> + Send + 'static,
-{
+    service: Arc<impl Answer>,
+) -> io::Result<impl Future<Output = ()>> {
     listener.set_nonblocking(true)?;
     let listener = TcpListener::from_std(listener)?;
     Ok(async move {
@@ -40,18 +45,20 @@ where
                 continue;
             };
             let _ = stream.set_nodelay(true);
-            let answer = answer.clone();
-            let service = service_fn(move |request| {
-                let response = answer(request);
-                async { Ok::<_, Infallible>(response.await) }
-            });
-            connections.spawn(
-                http1::Builder::new()
-                    .timer(TokioTimer::new())
-                    .header_read_timeout(HEAD_TIME)
-                    .max_buf_size(MAX_HEAD_BYTES)
-                    .serve_connection(TokioIo::new(stream), service),
-            );
+            connections.spawn(converse(stream, service.clone()));
         }
     })
+}
+
+pub(crate) async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    service: Arc<impl Answer>,
+) {
+    let service = service_fn(move |request| {
+        let service = service.clone();
+        async move { Ok::<_, Infallible>(service.answer(request).await) }
+    });
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIME).max_buf_size(MAX_HEAD_BYTES);
+    let _ = http.serve_connection(TokioIo::new(stream), service).with_upgrades().await;
 }

@@ -1,9 +1,8 @@
-use std::{collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
-use http::{HeaderName, HeaderValue, Method, Uri};
-use secrecy::{ExposeSecret, SecretString};
+use serde::{Deserialize, Serialize};
 
-use crate::{Error, HostRule, Result};
+use crate::{HostRule, Route, approvals::Approver};
 
 /// What one holder lets a sandbox reach. The default is nothing.
 ///
@@ -13,6 +12,14 @@ use crate::{Error, HostRule, Result};
 pub struct Access {
     /// The hosts that commands may connect to. Empty denies all.
     pub allowed_hosts: Vec<HostRule>,
+    /// Hosts that neither a rule nor an approval opens, on any port.
+    pub denied_hosts: Vec<HostRule>,
+    /// Who is asked about any other host. With none, it is denied.
+    pub approver: Option<Arc<dyn Approver>>,
+    /// How long a connection to such a host waits for a decision. No answer means no.
+    pub patience: Duration,
+    /// Whose access this is. [`Leases`](crate::Leases) fills it in.
+    pub holder: Option<Holder>,
     /// Upstreams that commands reach through the host.
     pub routes: Vec<Route>,
 }
@@ -25,6 +32,27 @@ impl Access {
         self
     }
 
+    /// Denies this host, whatever else allows it.
+    #[must_use]
+    pub fn without_host(mut self, rule: HostRule) -> Self {
+        self.denied_hosts.push(rule);
+        self
+    }
+
+    /// Has a connection to an unknown host wait this long for a decision.
+    #[must_use]
+    pub fn with_patience(mut self, patience: Duration) -> Self {
+        self.patience = patience;
+        self
+    }
+
+    /// Asks `approver` about unknown hosts, and waits up to `patience` for each answer.
+    #[must_use]
+    pub fn with_approver(mut self, approver: impl Approver, patience: Duration) -> Self {
+        self.approver = Some(Arc::new(approver));
+        self.with_patience(patience)
+    }
+
     /// Adds a route.
     #[must_use]
     pub fn with_route(mut self, route: Route) -> Self {
@@ -33,79 +61,14 @@ impl Access {
     }
 }
 
-/// A loopback URL inside the sandbox that leads to one upstream, with a credential added on
-/// the host. Only the listed endpoints are forwarded.
-///
-/// ```
-/// use sandlease_sandbox_core::{Route, http::{Method, header::AUTHORIZATION}};
-///
-/// let route = Route::new("TRACKER_URL", "https://tracker.example")?
-///     .with_endpoint(Method::POST, "/comments")
-///     .with_credential(AUTHORIZATION, &"Bearer hunter2".into())?;
-/// assert!(!format!("{route:?}").contains("hunter2"));
-/// # Ok::<(), sandlease_sandbox_core::Error>(())
-/// ```
-#[derive(Clone, Debug)]
+/// Who holds a sandbox, as far as grants care.
+#[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[non_exhaustive]
-pub struct Route {
-    /// The variable that holds the loopback URL inside the sandbox.
-    pub url_variable: String,
-    /// The upstream's base URL. Its path, if any, goes in front of each request's.
-    pub upstream: Uri,
-    /// The methods and whole paths that are forwarded.
-    pub endpoints: Vec<(Method, String)>,
-    /// The header that the host adds, marked sensitive so that `Debug` hides it.
-    pub credential: Option<(HeaderName, HeaderValue)>,
-}
-
-impl Route {
-    /// A route to `upstream` that forwards nothing until it is given endpoints.
-    ///
-    /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless `upstream` is an `http` or
-    /// `https` URL with no user and no query. The message does not repeat it, as it may hold a
-    /// password.
-    pub fn new(url_variable: impl Into<String>, upstream: &str) -> Result<Self> {
-        let url_variable = url_variable.into();
-        let upstream = upstream.trim().parse().ok().filter(is_base_url).ok_or_else(|| {
-            Error::invalid(format!(
-                "the URL for {url_variable} must be like https://host[:port][/path], \
-                 with no user, password or query"
-            ))
-        })?;
-        Ok(Self { url_variable, upstream, endpoints: Vec::new(), credential: None })
-    }
-
-    /// Forwards requests with this method and exactly this path.
-    #[must_use]
-    pub fn with_endpoint(mut self, method: Method, path: impl Into<String>) -> Self {
-        self.endpoints.push((method, path.into()));
-        self
-    }
-
-    /// Adds this header on the host, in place of any credential that the sandbox sent.
-    ///
-    /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `value` cannot be a header's.
-    pub fn with_credential(mut self, header: HeaderName, value: &SecretString) -> Result<Self> {
-        let mut value = HeaderValue::from_str(value.expose_secret()).map_err(|_| {
-            Error::invalid("the credential holds a line break or control character; copy it again")
-        })?;
-        value.set_sensitive(true);
-        self.credential = Some((header, value));
-        Ok(self)
-    }
-}
-
-fn is_base_url(url: &Uri) -> bool {
-    matches!(url.scheme_str(), Some("http" | "https"))
-        && url.query().is_none()
-        && url.authority().is_some_and(|authority| {
-            let host = authority.host();
-            // `Uri` takes any text for a port, and a client would then dial the default one.
-            let plain = authority.as_str() == host || authority.port().is_some();
-            plain && !host.is_empty() && !authority.as_str().contains('@')
-        })
+pub struct Holder {
+    /// The run's id, or the lease's if the run has none.
+    pub run: String,
+    /// The lease's [key](crate::LeaseRecord::key), if it is reused.
+    pub key: Option<String>,
 }
 
 /// A holder's [`Access`] in force. Dropping it closes the routes.
@@ -130,20 +93,5 @@ impl Attachment {
 impl fmt::Debug for Attachment {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Attachment").field("env", &self.env.keys()).finish_non_exhaustive()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_upstream_that_is_no_base_url_is_refused_without_echoing_it() {
-        for url in ["a.com", "ftp://a", "https://u:hunter2@a:1", "http://a?k=hunter2", "http://a:x"]
-        {
-            let error = Route::new("URL", url).unwrap_err();
-            assert!(!error.to_string().contains("hunter2"));
-        }
-        assert!(Route::new("URL", "http://[::1]:8080/prefix/").is_ok());
     }
 }

@@ -3,9 +3,10 @@
 use std::fmt;
 
 use async_trait::async_trait;
+use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
-use crate::{Result, Sandbox};
+use crate::{Result, Sandbox, Target};
 
 /// The hosts that a sandbox was denied, and the means to let it through. Get one from
 /// [`SandboxProvider::approvals`](crate::SandboxProvider::approvals).
@@ -84,4 +85,55 @@ pub enum Decision {
         /// Why, for the record.
         reason: String,
     },
+    /// Take back an approval, so that the request is pending again.
+    Undo,
+}
+
+/// Decides on a host that no rule allows. It cannot open one that is denied or is not public.
+///
+/// A closure will do: `|target: Target| async move { Verdict::Deny }`.
+#[async_trait]
+pub trait Approver: Send + Sync + 'static {
+    /// The future is dropped, and the host denied, once the holder's patience has run out.
+    async fn ask(&self, target: &Target) -> Verdict;
+}
+
+#[async_trait]
+impl<A, F> Approver for A
+where
+    A: Fn(Target) -> F + Send + Sync + 'static,
+    F: Future<Output = Verdict> + Send,
+{
+    async fn ask(&self, target: &Target) -> Verdict {
+        self(target.clone()).await
+    }
+}
+
+impl fmt::Debug for dyn Approver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Approver")
+    }
+}
+
+/// An [`Approver`]'s answer.
+#[non_exhaustive]
+pub enum Verdict {
+    /// Yes.
+    Allow,
+    /// Yes, until this future resolves, which closes the connection.
+    AllowUntil(BoxFuture<'static, ()>),
+    /// Not yet: the request of this id waits for a person.
+    Pending(String),
+    /// No.
+    Deny,
+}
+
+impl fmt::Debug for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Allow | Self::AllowUntil(_) => "Allow",
+            Self::Pending(_) => "Pending",
+            Self::Deny => "Deny",
+        })
+    }
 }

@@ -1,7 +1,14 @@
-use std::{fmt, str::FromStr};
+use std::{
+    fmt,
+    net::{Ipv4Addr, Ipv6Addr},
+    str::FromStr,
+};
+
+use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
 
+const PRESETS: &str = include_str!("presets.txt");
 const DEFAULT_PORT: u16 = 443;
 const MAX_NAME: usize = 253;
 const MAX_LABEL: usize = 63;
@@ -18,7 +25,8 @@ const MAX_LABEL: usize = 63;
 /// assert!("127.1".parse::<HostRule>().is_err());
 /// # Ok::<(), sandlease_sandbox_core::Error>(())
 /// ```
-#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd, Deserialize, Serialize)]
+#[serde(into = "String", try_from = "String")]
 pub struct HostRule {
     pattern: String,
     port: u16,
@@ -30,6 +38,44 @@ impl HostRule {
         let default_port = if url.scheme_str() == Some("http") { 80 } else { DEFAULT_PORT };
         let pattern = url.host().unwrap_or_default().to_ascii_lowercase();
         Self { pattern, port: url.port_u16().unwrap_or(default_port) }
+    }
+
+    /// One rule, or for `@NAME` those of a preset: `@cargo`, `@github`, `@go`, `@maven`, `@npm`,
+    /// `@pip` or `@rubygems`.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it is neither.
+    pub fn expand(text: &str) -> Result<Vec<Self>> {
+        let Some(name) = text.strip_prefix('@') else { return Ok(vec![text.parse()?]) };
+        let presets = || {
+            PRESETS
+                .lines()
+                .filter(|line| !line.starts_with('#'))
+                .filter_map(|line| line.split_once(' '))
+        };
+        let Some((_, rules)) = presets().find(|(known, _)| known.eq_ignore_ascii_case(name)) else {
+            let known: Vec<_> = presets().map(|(name, _)| name).collect();
+            return Err(Error::invalid(format!(
+                "there is no such preset; use one of @{}",
+                known.join(", @")
+            )));
+        };
+        rules.split(' ').map(str::parse).collect()
+    }
+
+    /// Whether the rule opens this target.
+    pub fn allows(&self, target: &Target) -> bool {
+        self.port == target.port && self.names(target)
+    }
+
+    /// Whether the rule names this target's host, on whichever port.
+    pub fn names(&self, target: &Target) -> bool {
+        let parent = target.host.split_once('.').map(|(_, parent)| parent);
+        !target.is_address
+            && self
+                .pattern
+                .strip_prefix("*.")
+                .map_or(self.pattern == target.host, |it| parent == Some(it))
     }
 
     /// The name in lower case, with its leading `*.` if it has one.
@@ -59,6 +105,79 @@ impl FromStr for HostRule {
 impl fmt::Display for HostRule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}:{}", self.pattern, self.port)
+    }
+}
+
+impl From<HostRule> for String {
+    fn from(rule: HostRule) -> Self {
+        rule.to_string()
+    }
+}
+
+/// Unlike `parse`, this reads back the rule of an upstream that is an address.
+impl TryFrom<String> for HostRule {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        Target::parse(&text, DEFAULT_PORT).map(Self::from).or_else(|_| text.parse())
+    }
+}
+
+impl From<Target> for HostRule {
+    fn from(target: Target) -> Self {
+        Self { pattern: target.host, port: target.port }
+    }
+}
+
+/// A host and port that a sandbox asks for, parsed once for matching, asking, logging and dialling.
+/// It holds only letters, digits and `-_.:[]`, so it is safe to show.
+#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
+pub struct Target {
+    host: String,
+    port: u16,
+    is_address: bool,
+}
+
+impl Target {
+    /// Reads `HOST[:PORT]`. An address must be a canonical dotted quad, or IPv6 in brackets.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), without repeating the text.
+    pub fn parse(text: &str, default_port: u16) -> Result<Self> {
+        let invalid = || Error::invalid("that is not a valid host and port");
+        let (host, port) = match text.rsplit_once(':').filter(|_| !text.ends_with(']')) {
+            Some((host, port)) => (host, parse_port(port).ok_or_else(invalid)?),
+            None => (text, default_port),
+        };
+        let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
+        if host.parse::<Ipv4Addr>().is_ok()
+            || bracketed.is_some_and(|it| it.parse::<Ipv6Addr>().is_ok())
+        {
+            return Ok(Self { host: host.to_ascii_lowercase(), port, is_address: true });
+        }
+        let name = parse(host).ok().filter(|_| !host.contains([':', '*'])).ok_or_else(invalid)?;
+        Ok(Self { host: name.pattern, port, is_address: false })
+    }
+
+    /// The name in lower case with no final dot, or the address.
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+
+    /// The port.
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// Whether the host is an address, which no rule can open.
+    pub fn is_address(&self) -> bool {
+        self.is_address
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.host, self.port)
     }
 }
 
@@ -99,26 +218,5 @@ fn is_number(label: &str) -> bool {
     match label.strip_prefix("0x") {
         Some(digits) => digits.bytes().all(|byte| byte.is_ascii_hexdigit()),
         None => label.bytes().all(|byte| byte.is_ascii_digit()),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_port_belongs_to_the_rule() {
-        let rule: HostRule = "Crates.IO:8443".parse().unwrap();
-        assert_eq!((rule.pattern(), rule.port()), ("crates.io", 8443));
-    }
-
-    #[test]
-    fn what_is_not_one_named_host_is_refused() {
-        let long = format!("{}.com", "a".repeat(64));
-        let refused = "* *.com a.*.com a..com a%2e.com u@a.com [a.com] a.com:0 a.com:+1 a.com: \
-                       10.0.0.1 2130706433 0x7f000001 [::1] https://a.com bücher.de";
-        for text in refused.split(' ').chain(["", "a\0.com", &long]) {
-            assert!(text.parse::<HostRule>().is_err(), "{text:?}");
-        }
     }
 }

@@ -44,17 +44,20 @@ mod lease;
 #[cfg(unix)]
 mod memory;
 mod provider;
+#[doc(hidden)]
+pub mod rfc3339;
+mod route;
 mod spec;
 mod store;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use access::{Access, Attachment, Route};
+pub use access::{Access, Attachment, Holder};
 pub use async_trait::async_trait;
 pub use error::{Error, ErrorKind, Result};
 pub use exec::{Captured, Command, Driver, Ending, Execution, Input, Output, Process, Signal};
 pub use ext::SandboxProviderExt;
-pub use host::HostRule;
+pub use host::{HostRule, Target};
 pub use http;
 pub use id::random_id;
 pub use lease::{
@@ -64,12 +67,13 @@ pub use lease::{
 #[cfg(unix)]
 pub use memory::MemoryProvider;
 pub use provider::{NewSandbox, Sandbox, SandboxProvider, Status};
+pub use route::Route;
 pub use sandlease_naming::{Identity, Labels, NameRule, SandboxName};
 pub use secrecy::SecretString;
 pub use spec::{Capabilities, Place, Spec, Survived};
 #[cfg(feature = "sqlite")]
 pub use store::SqliteStore;
-pub use store::{Change, LeaseStore, MemoryStore, Query, StoreLock};
+pub use store::{Change, Documents, LeaseStore, MemoryStore, Query, StoreLock, Transaction};
 
 /// Our critical sections leave their data whole even if one is cut short.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

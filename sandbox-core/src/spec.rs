@@ -5,6 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Access, Error, ErrorKind, Result};
 
+const MAX_RULES: usize = 1000;
+
 /// What a sandbox is made of. A sandbox is reused only for an equal spec.
 ///
 /// A spec is stored with its lease, so it holds no secret: see [`Access`].
@@ -122,6 +124,9 @@ pub struct Capabilities {
     pub service_credentials: bool,
     /// Whether it can open the network to named hosts and no others.
     pub egress_rules: bool,
+    /// Whether it decides on each connection as it is made, and so can apply deny rules, ask an
+    /// [`Approver`](crate::approvals::Approver) and wait for the answer.
+    pub asks: bool,
     /// Whether it serves [routes](crate::Route), so that credentials stay on the host.
     pub routes: bool,
 }
@@ -140,6 +145,7 @@ impl Capabilities {
             gpu: false,
             service_credentials: false,
             egress_rules: false,
+            asks: false,
             routes: false,
         }
     }
@@ -178,6 +184,20 @@ impl Capabilities {
     pub fn check_access(&self, access: &Access) -> Result<()> {
         if !access.allowed_hosts.is_empty() && !self.egress_rules {
             return Err(self.cannot("open the network to named hosts", "allow no hosts"));
+        }
+        if !access.denied_hosts.is_empty() && !self.asks {
+            return Err(self.cannot("apply deny rules", "allow only the hosts you want"));
+        }
+        if (access.approver.is_some() || !access.patience.is_zero()) && !self.asks {
+            return Err(self.cannot(
+                "hold a connection for a decision",
+                "approve or grant hosts as the run goes",
+            ));
+        }
+        if access.allowed_hosts.len().max(access.denied_hosts.len()) > MAX_RULES {
+            return Err(Error::invalid(format!(
+                "a sandbox takes {MAX_RULES} host rules at most; use wildcards"
+            )));
         }
         if !access.routes.is_empty() && !self.routes {
             return Err(self.cannot("add credentials on the host", "leave the routes out"));

@@ -1,7 +1,7 @@
 //! Long-lived bubblewrap sandboxes on this machine.
 //!
 //! Each has an empty root, read-only system folders, a private `/workspace` and home, uid 1000,
-//! an empty environment and no network. It needs Linux and bubblewrap 0.8 or later, and works
+//! an empty environment, and no network but through the gate. It needs Linux and bubblewrap 0.8 or later, and works
 //! for an ordinary user.
 //!
 //! ```
@@ -33,10 +33,11 @@ mod linux;
 #[cfg(not(target_os = "linux"))]
 mod unsupported;
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
 #[cfg(target_os = "linux")]
 pub use linux::LocalProvider;
+use sandlease_gate::{Network, SystemNetwork};
 use sandlease_sandbox_core::Result;
 #[cfg(not(target_os = "linux"))]
 pub use unsupported::LocalProvider;
@@ -50,6 +51,7 @@ pub struct LocalBuilder {
     bwrap: Option<PathBuf>,
     programs: Vec<(String, PathBuf)>,
     hidden: Vec<PathBuf>,
+    network: Arc<dyn Network>,
 }
 
 impl LocalProvider {
@@ -61,6 +63,7 @@ impl LocalProvider {
             bwrap: None,
             programs: Vec::new(),
             hidden: Vec::new(),
+            network: Arc::new(SystemNetwork),
         }
     }
 }
@@ -90,6 +93,12 @@ impl LocalBuilder {
     /// Folders elsewhere are never visible.
     pub fn with_hidden(mut self, folder: impl Into<PathBuf>) -> Self {
         self.hidden.push(folder.into());
+        self
+    }
+
+    /// Has the proxy resolve and dial through `network`, as a test does.
+    pub fn with_network(mut self, network: Arc<dyn Network>) -> Self {
+        self.network = network;
         self
     }
 

@@ -15,7 +15,7 @@ pub enum LocalProvider {}
 
 impl LocalProvider {
     pub(crate) fn open(builder: LocalBuilder) -> Result<Self> {
-        drop(builder.folder);
+        drop((builder.folder, builder.location, builder.network));
         let message = "the local provider needs Linux; use a Linux VM, or a remote provider";
         Err(Error::new(ErrorKind::Unsupported, message))
     }

@@ -92,7 +92,8 @@ async fn commands_get_no_privilege_environment_or_descriptor() {
     let (_folder, lease) = lease().await;
     drop(leaked.unwrap());
     assert_eq!(sh(&lease, "id -u; ls /proc/$$/fd").await, "1000\n0\n1\n2\n");
-    let names = sh(&lease, "env | cut -d= -f1 | sort | grep -vx -e _ -e SHLVL | xargs").await;
+    let names =
+        sh(&lease, "env | cut -d= -f1 | sort | grep -vix -e _ -e SHLVL -e .*proxy | xargs").await;
     assert_eq!(names, "HOME LANG LOGNAME PATH PWD SHELL USER\n");
     let status = sh(&lease, "grep -E '^(SigBlk|CapEff|CapBnd|NoNewPrivs)' /proc/self/status").await;
     let values: Vec<_> = status.lines().map(|line| line.split('\t').nth(1).unwrap()).collect();
@@ -146,7 +147,7 @@ async fn the_only_way_out_is_a_route_and_it_ends_with_the_lease() {
     lease.release().await.unwrap();
 
     let lease = leases.acquire(request).await.unwrap();
-    assert_eq!(sh(&lease, "echo ${API-none}; tail -n +2 /proc/net/tcp").await, "none\n");
+    assert_eq!(sh(&lease, "echo ${API-none}; tail -n +2 /proc/net/tcp | wc -l").await, "none\n1\n");
 }
 
 #[tokio::test]

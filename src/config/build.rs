@@ -7,6 +7,7 @@ use secrecy::ExposeSecret;
 use super::{Config, Provider, prompt};
 use crate::{
     Error, Result,
+    gate::Gatekeeper,
     naming::{NameRule, Namer},
     runner::{ChangeStore, Credential, ModelApi, Runner, Task},
     sandbox::{
@@ -21,9 +22,8 @@ impl Config {
     /// # Errors
     /// If a setting is wrong or unsupported, or the state folder cannot be used.
     pub fn runner(&self) -> Result<Runner> {
-        let state = self.state()?;
-        let store = SqliteStore::open(state)?;
-        let mut leases = Leases::builder(self.sandbox_provider(state)?, Arc::new(store));
+        let (gatekeeper, store) = self.open()?;
+        let mut leases = Leases::builder(Arc::new(gatekeeper), store);
         if let Some(owner) = &self.owner {
             leases = leases.with_owner(owner);
         }
@@ -33,18 +33,31 @@ impl Config {
         Ok(Runner::new(leases.build()?, self.change_store()?))
     }
 
+    /// The grants and the audit log that apply to such a runner's sandboxes.
+    ///
+    /// # Errors
+    /// As [`runner`](Self::runner).
+    pub fn gatekeeper(&self) -> Result<Gatekeeper> {
+        Ok(self.open()?.0)
+    }
+
+    fn open(&self) -> Result<(Gatekeeper, Arc<SqliteStore>)> {
+        let state = self.state()?;
+        let store = Arc::new(SqliteStore::open(state)?);
+        Ok((Gatekeeper::new(self.sandbox_provider(state)?, store.clone()), store))
+    }
+
     /// Checks all that can be checked without a run, a sandbox or the state folder.
     ///
     /// # Errors
     /// The first setting that is wrong or unsupported.
     pub fn check(&self) -> Result<()> {
         if self.provider != Provider::Local {
-            self.remote_provider()?.capabilities().check_spec(&self.spec())?;
-        } else if !self.allow_hosts.is_empty() {
-            return Err(Error::unsupported(
-                "allowed hosts are unsupported: in this version a local sandbox reaches only the model",
-            ));
+            let provider = self.remote_provider()?;
+            provider.capabilities().check_spec(&self.spec())?;
+            provider.capabilities().check_access(&self.access())?;
         }
+        self.bridge()?;
         if let Some(prefix) = &self.name_prefix {
             Namer::new("", NameRule::LOCAL).with_prefix(prefix).map_err(sandbox::Error::from)?;
         }
@@ -88,8 +101,8 @@ impl Config {
                 "reuse per {id} needs an {id} id; give it with --{id}"
             )));
         }
-        let access = self.allow_hosts.iter().cloned().fold(Access::default(), Access::with_host);
-        let request = LeaseRequest::default().with_access(access).with_reuse(self.reuse.clone());
+        let request =
+            LeaseRequest::default().with_access(self.access()).with_reuse(self.reuse.clone());
         Ok(request.with_spec(self.spec()).with_identity(self.identity.clone()))
     }
 
@@ -162,12 +175,18 @@ impl Config {
             self.find_claude()?;
         }
         task = template.into_iter().fold(task, Task::with_system_prompt);
+        task = self.bridge()?.into_iter().fold(task, Task::with_bridge);
         task = self.model.iter().fold(task, Task::with_model);
         task = self.max_turns.into_iter().fold(task, Task::with_max_turns);
         Ok(self
             .env
             .iter()
             .fold(task, |task, (name, value)| task.with_env(name, value.expose_secret())))
+    }
+
+    fn access(&self) -> Access {
+        let access = self.allow_hosts.iter().cloned().fold(Access::default(), Access::with_host);
+        self.deny_hosts.iter().cloned().fold(access, Access::without_host)
     }
 
     fn state(&self) -> Result<&Path> {
@@ -187,8 +206,10 @@ impl Config {
     #[cfg(feature = "local")]
     fn local_provider(&self, state: &Path) -> Result<crate::local::LocalProvider> {
         use crate::local::{LocalBuilder, LocalProvider};
-        let mut builder =
-            LocalProvider::builder(state.join("sandboxes")).with_hidden(state).with_location("");
+        let mut builder = LocalProvider::builder(state.join("sandboxes"))
+            .with_hidden(state)
+            .with_location("")
+            .with_network(self.network.clone());
         builder = self.host.home.iter().fold(builder, LocalBuilder::with_hidden);
         let on_path = self.host.path.iter().map(|folder| folder.join("bwrap"));
         builder = on_path.filter(|it| it.is_file()).take(1).fold(builder, LocalBuilder::with_bwrap);

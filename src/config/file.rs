@@ -17,19 +17,21 @@ use super::{
 use crate::{
     Error, Result,
     runner::{Credential, Permissions},
-    sandbox::{Command, Reuse},
+    sandbox::{Command, HostRule, Reuse},
 };
 
 const MAX_FILE_BYTES: usize = 1 << 20;
 const MAX_TIMEOUT_SECS: u32 = 30 * 24 * 3600;
 
-const COMMON_KEYS: [&str; 15] = [
+const COMMON_KEYS: [&str; 17] = [
     "provider",
     "model",
     "maxTurnsPerRun",
     "env",
     "companyName",
     "allowHosts",
+    "denyHosts",
+    "bridge",
     "owner",
     "namePrefix",
     "timeoutSec",
@@ -114,10 +116,9 @@ impl Config {
             "maxTurnsPerRun" => self.max_turns = setting.limit(u32::MAX)?,
             "env" => self.set_variables(setting.variables()?)?,
             "companyName" => self.identity.company_name = Some(setting.text()?),
-            "allowHosts" => {
-                let rules = setting.list()?.into_iter().map(|rule| rule.parse());
-                self.allow_hosts = rules.collect::<Result<_, _>>()?;
-            }
+            "allowHosts" => self.allow_hosts = host_rules(setting)?,
+            "denyHosts" => self.deny_hosts = host_rules(setting)?,
+            "bridge" => self.bridge.set(setting)?,
             "owner" => self.owner = Some(setting.text()?),
             "namePrefix" => self.name_prefix = Some(setting.text()?),
             "timeoutSec" => {
@@ -197,7 +198,12 @@ impl Config {
     }
 }
 
-fn all_keys() -> impl Iterator<Item = &'static str> {
+fn host_rules(setting: &Setting) -> Result<Vec<HostRule>> {
+    let rules: Result<Vec<_>, _> = setting.list()?.iter().map(|it| HostRule::expand(it)).collect();
+    Ok(rules?.concat())
+}
+
+fn all_keys() -> impl Iterator<Item = &'static str> + Clone {
     COMMON_KEYS.into_iter().chain(SHOREGUARD_KEYS).chain(BOXD_KEYS)
 }
 
@@ -213,7 +219,7 @@ impl Settings {
 
         let mut settings: Vec<(&str, Setting)> = Vec::new();
         for (name, raw) in object.0 {
-            let key = known_key(&name)?;
+            let key = known_key(&name, all_keys())?;
             if settings.iter().any(|(earlier, _)| *earlier == key) {
                 return Err(Error::config(format!("the key {key:?} is there twice; remove one")));
             }
@@ -231,17 +237,20 @@ impl Settings {
 
     fn may_hold_a_secret(&self) -> bool {
         let is_set = |setting: &Setting| setting.0.as_object().is_none_or(|it| !it.is_empty());
-        let keys = ["env", "claudeCredentials", "shoreguardApiKey", "apiKey"];
+        let keys = ["env", "bridge", "claudeCredentials", "shoreguardApiKey", "apiKey"];
         keys.iter().filter_map(|key| self.get(key)).any(is_set)
     }
 }
 
-fn known_key(name: &str) -> Result<&'static str> {
-    if let Some(key) = all_keys().find(|key| key.eq_ignore_ascii_case(name.trim())) {
+pub(super) fn known_key(
+    name: &str,
+    keys: impl Iterator<Item = &'static str> + Clone,
+) -> Result<&'static str> {
+    if let Some(key) = keys.clone().find(|key| key.eq_ignore_ascii_case(name.trim())) {
         return Ok(key);
     }
     let name: String = name.chars().take(64).collect();
     let likeness = |key: &str| strsim::jaro_winkler(&key.to_lowercase(), &name.to_lowercase());
-    let nearest = all_keys().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default();
+    let nearest = keys.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default();
     Err(Error::config(format!("unknown key {name:?}; did you mean {nearest:?}?")))
 }

@@ -1,5 +1,6 @@
 //! Settings from the environment, a file and the caller, and what they make.
 
+mod bridge;
 mod build;
 mod claude;
 mod file;
@@ -14,13 +15,16 @@ use std::{
     fmt,
     path::PathBuf,
     str::FromStr,
+    sync::Arc,
     time::{Duration, SystemTime},
 };
 
+pub use bridge::BridgeConfig;
 pub use remote::{BoxdConfig, ShoreGuardConfig};
 
 use crate::{
     Error,
+    gate::{Network, SystemNetwork},
     runner::{Credential, Permissions},
     sandbox::{Command, HostRule, Identity, Reuse, SecretString},
 };
@@ -57,6 +61,12 @@ pub struct Config {
     pub reuse: Reuse,
     /// The hosts it may reach.
     pub allow_hosts: Vec<HostRule>,
+    /// Hosts that neither a rule nor an approval opens.
+    pub deny_hosts: Vec<HostRule>,
+    /// How the local provider's proxy resolves and dials. Tests replace it.
+    pub network: Arc<dyn Network>,
+    /// The settings of the callback bridge.
+    pub bridge: BridgeConfig,
     /// Variables for the agent and for commands. The agent can read them.
     pub env: BTreeMap<String, SecretString>,
     /// How long an agent may run.
@@ -107,6 +117,9 @@ impl Default for Config {
             identity: Identity::default(),
             reuse: Reuse::PerRun,
             allow_hosts: Vec::new(),
+            deny_hosts: Vec::new(),
+            network: Arc::new(SystemNetwork),
+            bridge: BridgeConfig::default(),
             env: BTreeMap::new(),
             timeout: Duration::from_secs(600),
             command_timeout: Command::DEFAULT_TIMEOUT,
@@ -161,6 +174,11 @@ impl Config {
                 api_key: text("BOXD_API_KEY").map(Into::into),
                 is_region_asked: get("BOXD_REGION").is_some(),
                 ..BoxdConfig::default()
+            },
+            bridge: BridgeConfig {
+                url: text("PAPERCLIP_API_URL"),
+                token: text("PAPERCLIP_API_KEY").map(Into::into),
+                ..BridgeConfig::default()
             },
             host: Host { home, path, npm_prefix: absolute("NPM_CONFIG_PREFIX") },
             ..Self::default()

@@ -14,6 +14,7 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
+mod network;
 mod reply;
 mod request;
 
@@ -28,6 +29,7 @@ use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::{Request, Response, body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
+pub use network::LoopbackNetwork;
 pub use reply::Reply;
 pub use request::ModelRequest;
 use tokio::{net::TcpListener, sync::oneshot};

@@ -4,10 +4,12 @@
 
 mod agent;
 mod boxd;
+mod bridge;
 mod changes;
 mod exec;
 mod fixture;
 mod leases;
+mod network;
 mod secrets;
 mod settings;
 mod shoreguard;

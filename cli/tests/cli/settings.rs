@@ -50,16 +50,6 @@ fn a_bad_config_names_the_cause_and_no_value() {
 }
 
 #[test]
-fn what_is_not_built_is_refused_before_anything_is_made() {
-    let machine = Machine::new();
-    check(&machine, r#"{"allowHosts": ["example.invalid"]}"#).failure(2, "unsupported");
-    for flag in ["--allow=example.invalid", "--ask", "--provider=boxd"] {
-        assert_eq!(machine.call(&["exec", flag, "true"]).code, Some(2), "{flag}");
-    }
-    machine.assert_nothing_is_left();
-}
-
-#[test]
 fn probe_passes_on_a_working_machine_and_says_how_to_mend_one_that_is_not() {
     let machine = Machine::new();
     let mut working = machine.sandlease(&["probe", "--claude"]);

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::fixture::*;
 
 /// A Paperclip agent's settings, as the ShoreGuard adapter has them.
-fn machine_on(server: &ShoreGuard, more: Value) -> Machine {
+pub(crate) fn machine_on(server: &ShoreGuard, more: Value) -> Machine {
     let mut config = json!({
         "shoreguardUrl": server.url(),
         "shoreguardApiKey": server.operator_key(),

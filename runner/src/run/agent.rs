@@ -16,7 +16,7 @@ use crate::error::Result;
 /// How long an interrupted agent gets to report its cost, and a finished one to exit.
 const GRACE: Duration = Duration::from_secs(10);
 /// The provider's own limit, for when this process can no longer enforce ours.
-const BACKSTOP: Duration = Duration::from_secs(30);
+pub(super) const BACKSTOP: Duration = Duration::from_secs(30);
 const STDERR_BYTES: usize = 4096;
 /// An agent that leaves this many answers unread is not reading.
 const MAX_UNREAD_ANSWERS: usize = 1024;

@@ -58,6 +58,9 @@ impl Runner {
         task.check()?;
         let id = job::run_id(&mut task.lease)?;
         task.api.grant(&mut task.lease.access, self.leases.provider().capabilities());
+        if let Some(bridge) = &task.bridge {
+            bridge.prepare(&mut task.lease.access, self.leases.provider().capabilities(), &id)?;
+        }
         let (events, receiver) = events::channel();
         let (cancel, cancelled) = watch::channel(false);
         let work = tokio::spawn(self.clone().run(task, events, cancelled));
@@ -83,7 +86,7 @@ impl Runner {
         events.send(RunEvent::Acquired { sandbox: sandbox.clone(), origin });
         let job = self.fill(lease, &task.workspace).await?;
 
-        let conversed = converse(job.lease(), &task, &mut events, &mut cancelled).await;
+        let conversed = bridged(job.lease(), task, &mut events, &mut cancelled).await;
         let ended_cleanly = conversed.as_ref().is_ok_and(|(_, stop)| *stop == Stop::Exited);
         let run_id = job.run_id().to_owned();
         let denied_hosts = job.denied_hosts().await;
@@ -98,6 +101,21 @@ impl Runner {
         }
         Ok(Report { run_id, lease_id, sandbox, origin, outcome, denied_hosts, changes, released })
     }
+}
+
+/// Runs the agent with its bridge open, if it has one.
+async fn bridged(
+    lease: &Lease,
+    mut task: Task,
+    events: &mut events::Sender,
+    cancelled: &mut watch::Receiver<bool>,
+) -> Result<(Outcome, Stop)> {
+    let Some(bridge) = &task.bridge else { return converse(lease, &task, events, cancelled).await };
+    let open = bridge.open(lease, task.timeout + agent::BACKSTOP * 2).await?;
+    task.env.extend(open.env().clone());
+    let conversed = converse(lease, &task, events, cancelled).await;
+    open.close().await;
+    conversed
 }
 
 /// Runs the agent, in the lease's earlier conversation if that is still there.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
+use sandlease_gate::Bridge;
 use sandlease_sandbox_core::{Command, LeaseRequest};
 use serde_json::Value;
 
@@ -60,6 +61,7 @@ pub struct Task {
     pub(super) mcp_servers: BTreeMap<String, Value>,
     pub(super) tools: Option<Vec<String>>,
     pub(super) json_schema: Option<Value>,
+    pub(super) bridge: Option<Bridge>,
     pub(super) trust: Trust,
     pub(super) permissions: Permissions,
 }
@@ -82,6 +84,7 @@ impl Task {
             mcp_servers: BTreeMap::new(),
             tools: None,
             json_schema: None,
+            bridge: None,
             trust: Trust::default(),
             permissions: Permissions::default(),
         }
@@ -156,6 +159,13 @@ impl Task {
     #[must_use]
     pub fn with_json_schema(self, schema: Value) -> Self {
         Self { json_schema: Some(schema), ..self }
+    }
+
+    /// Lets the agent's shell call its orchestrator. The run fails before the agent starts if the
+    /// bridge does not work from inside.
+    #[must_use]
+    pub fn with_bridge(self, bridge: Bridge) -> Self {
+        Self { bridge: Some(bridge), ..self }
     }
 
     /// Sets whether the repository may configure Claude Code.
@@ -237,6 +247,12 @@ impl Task {
         {
             invalid(&format!(
                 "{name} must not be in the agent's environment; give it as `ModelApi`"
+            ))
+        } else if let Some(name) =
+            self.bridge.iter().flat_map(Bridge::variables).find(|it| self.env.contains_key(*it))
+        {
+            invalid(&format!(
+                "{name} must not be in the agent's environment, as the bridge sets it"
             ))
         } else {
             let command = Command::new("claude").args(&self.model).envs(&self.env);

@@ -283,7 +283,7 @@ impl Engine {
                 self.provider.stop(&sandbox).await?;
             }
             let survived = self.provider.wake(&sandbox).await?;
-            let attachment = self.provider.attach(&sandbox, access).await?;
+            let attachment = self.provider.attach(&sandbox, &record.held_access(access)).await?;
             // Last, since it shortens a parked sandbox's timer, and an outage may follow.
             let labels = record.sandbox_labels(record.expires_at);
             self.provider.renew(&sandbox, &labels, record.expires_at).await?;
@@ -358,7 +358,8 @@ impl Engine {
         });
         let start = async {
             let sandbox = created?;
-            let attachment = self.provider.attach(&sandbox, &request.access).await?;
+            let attachment =
+                self.provider.attach(&sandbox, &record.held_access(&request.access)).await?;
             let sandbox_id = sandbox.id.clone();
             let hold = |record: &mut LeaseRecord| {
                 record.sandbox_id = Some(sandbox_id);

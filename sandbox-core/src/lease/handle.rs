@@ -134,7 +134,7 @@ impl Lease {
             id: record.id.clone(),
             sandbox,
             origin,
-            access,
+            access: record.held_access(&access),
             record: Mutex::new(record),
             attachment: Mutex::new(Some(attachment)),
             tenure: Tenure::Holding { _locks: locks }.into(),

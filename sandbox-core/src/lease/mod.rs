@@ -105,6 +105,11 @@ impl Leases {
         &self.0.owner
     }
 
+    /// The store that they are recorded in.
+    pub fn store(&self) -> &Arc<dyn LeaseStore> {
+        &self.0.store
+    }
+
     /// The provider whose sandboxes these are.
     pub fn provider(&self) -> &Arc<dyn SandboxProvider> {
         &self.0.provider

@@ -3,7 +3,7 @@ use std::{collections::BTreeMap, fmt, time::SystemTime};
 use sandlease_naming::{Identity, Labels, Ownership, SandboxName};
 use serde::{Deserialize, Serialize};
 
-use crate::{Place, Sandbox, Spec};
+use crate::{Access, Holder, Place, Sandbox, Spec, rfc3339};
 
 /// Where a lease is in its life.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
@@ -92,6 +92,18 @@ impl LeaseRecord {
         self.due_at().into_iter().chain(self.not_after).any(|end| end <= now)
     }
 
+    /// Its latest holder.
+    pub fn holder(&self) -> Holder {
+        Holder {
+            run: self.identity.run.clone().unwrap_or_else(|| self.id.clone()),
+            key: self.key.clone(),
+        }
+    }
+
+    pub(crate) fn held_access(&self, access: &Access) -> Access {
+        Access { holder: Some(self.holder()), ..access.clone() }
+    }
+
     pub(crate) fn has_work_to_keep(&self) -> bool {
         self.changes_inside.is_some() || self.keep
     }
@@ -118,46 +130,5 @@ impl LeaseRecord {
         self.sandbox_id.as_ref().is_none_or(|id| *id == sandbox.id)
             && Ownership::from_labels(&sandbox.labels)
                 .is_some_and(|found| found.owner == self.owner && found.lease == self.id)
-    }
-}
-
-mod rfc3339 {
-    use std::time::SystemTime;
-
-    use serde::{Deserialize, Deserializer, Serializer, de, ser};
-
-    pub(super) fn serialize<S: Serializer>(time: &SystemTime, to: S) -> Result<S::Ok, S::Error> {
-        use std::fmt::Write;
-        // The formatter panics before 1970 and fails after 9999.
-        let time = (*time).max(SystemTime::UNIX_EPOCH);
-        let mut text = String::new();
-        write!(text, "{}", humantime::format_rfc3339_millis(time)).map_err(ser::Error::custom)?;
-        to.serialize_str(&text)
-    }
-
-    pub(super) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<SystemTime, D::Error> {
-        humantime::parse_rfc3339(&String::deserialize(from)?).map_err(de::Error::custom)
-    }
-
-    pub(super) mod optional {
-        use serde::Serialize;
-
-        use super::*;
-
-        #[derive(Deserialize, Serialize)]
-        struct Time(#[serde(with = "super")] SystemTime);
-
-        pub(crate) fn serialize<S: Serializer>(
-            time: &Option<SystemTime>,
-            to: S,
-        ) -> Result<S::Ok, S::Error> {
-            time.map(Time).serialize(to)
-        }
-
-        pub(crate) fn deserialize<'de, D: Deserializer<'de>>(
-            from: D,
-        ) -> Result<Option<SystemTime>, D::Error> {
-            Ok(Option::<Time>::deserialize(from)?.map(|time| time.0))
-        }
     }
 }

@@ -6,7 +6,7 @@ use std::{
 
 use async_trait::async_trait;
 
-use super::{Change, LeaseStore, Query, StoreLock, is_sweep_due};
+use super::{Change, Documents, LeaseStore, Query, StoreLock, Transaction, is_sweep_due};
 use crate::{LeaseRecord, Place, Result, lock, random_id};
 
 /// A store for tests. Its records die with the process, so it cannot tidy up after a crash.
@@ -16,6 +16,43 @@ pub struct MemoryStore {
     records: Mutex<BTreeMap<String, LeaseRecord>>,
     locks: Arc<Mutex<HashSet<String>>>,
     sweeps: Mutex<HashMap<Place, SystemTime>>,
+    shelf: Mutex<Shelf>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Shelf {
+    documents: BTreeMap<(String, String), String>,
+    logs: Vec<(String, String)>,
+}
+
+impl Documents for Shelf {
+    fn scan(&mut self, kind: &str, prefix: &str) -> Result<Vec<String>> {
+        let found =
+            self.documents.iter().filter(|(at, _)| at.0 == kind && at.1.starts_with(prefix));
+        Ok(found.map(|(_, json)| json.clone()).collect())
+    }
+
+    fn get(&mut self, kind: &str, key: &str) -> Result<Option<String>> {
+        Ok(self.documents.get(&(kind.into(), key.into())).cloned())
+    }
+
+    fn set(&mut self, kind: &str, key: &str, json: Option<&str>) -> Result<()> {
+        match json {
+            Some(json) => self.documents.insert((kind.into(), key.into()), json.into()),
+            None => self.documents.remove(&(kind.into(), key.into())),
+        };
+        Ok(())
+    }
+
+    fn append(&mut self, log: &str, json: &str) -> Result<()> {
+        self.logs.push((log.into(), json.into()));
+        Ok(())
+    }
+
+    fn entries(&mut self, log: &str, after: u64, limit: usize) -> Result<Vec<(u64, String)>> {
+        let found = (1..).zip(&self.logs).filter(|(number, it)| *number > after && it.0 == log);
+        Ok(found.take(limit).map(|(number, it)| (number, it.1.clone())).collect())
+    }
 }
 
 impl MemoryStore {
@@ -29,6 +66,7 @@ impl MemoryStore {
             records: Mutex::default(),
             locks: Arc::default(),
             sweeps: Mutex::default(),
+            shelf: Mutex::default(),
         })
     }
 }
@@ -66,6 +104,12 @@ impl LeaseStore for MemoryStore {
 
     async fn select(&self, query: Query) -> Result<Vec<LeaseRecord>> {
         Ok(lock(&self.records).values().filter(|record| query.matches(record)).cloned().collect())
+    }
+
+    async fn transact(&self, work: Transaction) -> Result<()> {
+        let mut shelf = lock(&self.shelf);
+        let mut draft = shelf.clone();
+        work(&mut draft).map(|()| *shelf = draft)
     }
 
     fn try_lock(&self, name: &str) -> Result<Option<StoreLock>> {

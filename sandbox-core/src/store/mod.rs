@@ -1,10 +1,13 @@
 //! Where leases are recorded and locked.
 
+mod documents;
 #[cfg(feature = "sqlite")]
 mod file_lock;
 mod memory;
 #[cfg(feature = "sqlite")]
 mod sqlite;
+#[cfg(feature = "sqlite")]
+mod sqlite_documents;
 
 use std::{
     fmt,
@@ -12,6 +15,7 @@ use std::{
 };
 
 use async_trait::async_trait;
+pub use documents::{Documents, Transaction};
 pub use memory::MemoryStore;
 #[cfg(feature = "sqlite")]
 pub use sqlite::SqliteStore;
@@ -47,6 +51,9 @@ pub trait LeaseStore: fmt::Debug + Send + Sync + 'static {
     /// Whether `place` is due a sweep. It answers yes to one caller in each `interval`.
     async fn claim_sweep(&self, place: &Place, now: SystemTime, interval: Duration)
     -> Result<bool>;
+
+    /// Runs `work` on the documents, alone among all processes. If it fails, nothing is written.
+    async fn transact(&self, work: Transaction) -> Result<()>;
 
     /// Clears away what dead lock holders left behind.
     fn tidy(&self) {}

@@ -12,7 +12,12 @@ use rusqlite::{
     params, types::Value,
 };
 
-use super::{Change, LeaseStore, Query, StoreLock, file_lock::FileLock, is_sweep_due};
+use super::{
+    Change, LeaseStore, Query, StoreLock, Transaction,
+    file_lock::FileLock,
+    is_sweep_due,
+    sqlite_documents::{self, Tables},
+};
 use crate::{Error, ErrorKind, LeaseRecord, Place, Result, lock, random_id};
 
 const FORMAT_VERSION: i64 = 1;
@@ -42,7 +47,7 @@ pub struct SqliteStore {
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Fault {
+pub(super) enum Fault {
     #[error(transparent)]
     Sqlite(#[from] rusqlite::Error),
     #[error(transparent)]
@@ -84,7 +89,11 @@ impl SqliteStore {
         let witness = self.folder.join(WITNESS);
         self.run(move |connection| {
             let transaction = connection.transaction_with_behavior(Immediate)?;
+            let before = transaction.total_changes();
             let done = work(&transaction)?;
+            if transaction.total_changes() == before {
+                return Ok(done);
+            }
             let count = "UPDATE store SET writes = writes + 1 RETURNING writes";
             let writes: i64 = transaction.query_row(count, [], |row| row.get(0))?;
             transaction.commit()?;
@@ -141,6 +150,7 @@ fn connect(folder: &Path) -> Result<(Connection, String), Fault> {
     if version == 0 {
         let transaction = connection.transaction_with_behavior(Immediate)?;
         transaction.execute_batch(SCHEMA)?;
+        transaction.execute_batch(sqlite_documents::SCHEMA)?;
         transaction.execute("INSERT INTO store VALUES (?1, 0)", [random_id()?])?;
         transaction.pragma_update(None, "user_version", FORMAT_VERSION)?;
         transaction.commit()?;
@@ -152,8 +162,11 @@ fn connect(folder: &Path) -> Result<(Connection, String), Fault> {
     Ok((connection, id))
 }
 
-fn explain(folder: &Path, fault: Fault) -> Error {
+pub(super) fn explain(folder: &Path, fault: Fault) -> Error {
     use std::io::ErrorKind as Io;
+    if let Fault::Other(error) = fault {
+        return error;
+    }
     const FULL: &str = "free some disk space";
     const DENIED: &str = "make the folder writable for this user, or use another state folder";
     const DAMAGED: &str = "it is damaged: restore the folder from a backup, or move it \
@@ -240,6 +253,11 @@ impl LeaseStore for SqliteStore {
 
     async fn select(&self, query: Query) -> Result<Vec<LeaseRecord>> {
         self.run(|connection| read(connection, query)).await
+    }
+
+    async fn transact(&self, work: Transaction) -> Result<()> {
+        let folder = self.folder.clone();
+        self.write(move |connection| Ok(work(&mut Tables { connection, folder: &folder })?)).await
     }
 
     fn try_lock(&self, name: &str) -> Result<Option<StoreLock>> {

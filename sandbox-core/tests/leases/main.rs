@@ -5,6 +5,7 @@
 mod cleanup;
 #[cfg(target_os = "linux")]
 mod durable;
+mod hosts;
 mod reuse;
 #[cfg(feature = "sqlite")]
 mod sqlite;

@@ -7,6 +7,12 @@ CREATE TABLE leases (
 CREATE INDEX leases_by_key ON leases (key) WHERE key IS NOT NULL;
 CREATE INDEX leases_by_run ON leases (run) WHERE run IS NOT NULL;
 CREATE INDEX leases_by_due ON leases (due_ms);
+CREATE TABLE documents (
+    kind TEXT NOT NULL, key TEXT NOT NULL, json TEXT NOT NULL, PRIMARY KEY (kind, key)
+) STRICT;
+CREATE TABLE logs (number INTEGER PRIMARY KEY, log TEXT NOT NULL, json TEXT NOT NULL) STRICT;
+CREATE TRIGGER logs_stay BEFORE UPDATE ON logs BEGIN SELECT RAISE(ABORT, 'append only'); END;
+CREATE TRIGGER logs_last BEFORE DELETE ON logs BEGIN SELECT RAISE(ABORT, 'append only'); END;
 INSERT INTO store VALUES ('00c0ffee00c0ffee', 3);
 INSERT INTO leases VALUES ('5f1c0e2d9a7b3c41', 'key:nightly', 'r1', 1799280000000, '{
     "id": "5f1c0e2d9a7b3c41", "state": "parked",

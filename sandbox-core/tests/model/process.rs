@@ -100,6 +100,10 @@ impl LeaseStore for Life {
         Ok(records)
     }
 
+    async fn transact(&self, work: Transaction) -> Result<()> {
+        self.around(self.shared.store.transact(work)).await
+    }
+
     fn try_lock(&self, name: &str) -> Result<Option<StoreLock>> {
         if let Some(Fault::Fail(kind)) = self.fault() {
             return Err(Error::new(kind, "a fault was injected at a lock"));

@@ -7,7 +7,7 @@ mod running;
 mod sys;
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::HashMap,
     fs, io,
     os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
@@ -18,7 +18,7 @@ use std::{
 use bwrap::Layout;
 use folder::Folder;
 use running::Running;
-use sandlease_gate::Gate;
+use sandlease_gate::{Gate, Network};
 use sandlease_sandbox_core::{
     Access, Attachment, Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule,
     NewSandbox, Place, Result, Sandbox, SandboxName, SandboxProvider, Survived, async_trait,
@@ -36,6 +36,7 @@ pub struct LocalProvider {
     capabilities: Capabilities,
     root: PathBuf,
     layout: Layout,
+    network: Arc<dyn Network>,
     /// By sandbox id.
     running: Mutex<HashMap<String, Arc<Running>>>,
 }
@@ -49,9 +50,10 @@ impl LocalProvider {
         let place = Place::new("local", location);
         let mut capabilities = Capabilities::new(place, NameRule::LOCAL);
         capabilities.confines = true;
-        capabilities.routes = true;
+        (capabilities.egress_rules, capabilities.asks, capabilities.routes) = (true, true, true);
+        let network = builder.network.clone();
         let layout = Layout::of_this_host(builder.with_hidden(&root))?;
-        Ok(Self { capabilities, root, layout, running: Mutex::default() })
+        Ok(Self { capabilities, root, layout, network, running: Mutex::default() })
     }
 
     fn folder(&self, name: &SandboxName) -> Folder {
@@ -104,9 +106,6 @@ impl SandboxProvider for LocalProvider {
 
     async fn create(&self, new: &NewSandbox) -> Result<Sandbox> {
         self.capabilities.check_spec(&new.spec)?;
-        let birth_access =
-            new.allowed_hosts.iter().cloned().fold(Access::default(), Access::with_host);
-        self.capabilities.check_access(&birth_access)?;
         let folder = self.folder(&new.name);
         let (made, id, labels) = (folder.clone(), random_id()?, new.labels.clone());
         let sandbox = blocking(move || made.create(id, labels)).await?;
@@ -143,19 +142,16 @@ impl SandboxProvider for LocalProvider {
     async fn attach(&self, sandbox: &Sandbox, access: &Access) -> Result<Attachment> {
         self.capabilities.check_access(access)?;
         let running = self.running(sandbox)?;
-        let (mut gate, mut env) = (Gate::new(), BTreeMap::new());
-        for route in &access.routes {
-            let serve = async {
-                let listener = running.listen().await?;
-                env.insert(
-                    route.url_variable.clone(),
-                    format!("http://{}", listener.local_addr()?),
-                );
-                gate.serve_route(listener, route.clone())
-            };
-            serve.await.map_err(|error| control_error(&sandbox.name, error))?;
-        }
-        Ok(Attachment::new(env, gate))
+        let mut gate = Gate::on(self.network.clone());
+        let serve = async {
+            gate.serve_proxy(running.listen().await?, access)?;
+            for route in &access.routes {
+                gate.serve_route(running.listen().await?, route.clone())?;
+            }
+            Ok(())
+        };
+        serve.await.map_err(|error| control_error(&sandbox.name, error))?;
+        Ok(Attachment::new(gate.env().clone(), gate))
     }
 
     async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {

@@ -26,6 +26,8 @@ impl Approvals for ShoreGuardProvider {
         match (decision, &chunk.status) {
             (Decision::Approve, ChunkStatus::Approved)
             | (Decision::Reject { .. }, ChunkStatus::Rejected) => {}
+            (Decision::Undo, ChunkStatus::Approved) => drop(remote.undo(request).await?),
+            (Decision::Undo, _) => {}
             (Decision::Approve, _) => {
                 if let Approval::Voted { votes, needed } = remote.approve(request).await? {
                     let message = format!(

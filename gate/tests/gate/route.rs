@@ -1,17 +1,12 @@
 //! A route between a raw client and a raw upstream, both on loopback.
-#![allow(clippy::unwrap_used)]
-
-use std::net::SocketAddr;
 
 use sandlease_gate::Gate;
 use sandlease_sandbox_core::{
     Route,
     http::{HeaderName, Method},
 };
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::{TcpListener, TcpStream},
-};
+
+use super::*;
 
 async fn gate_to(upstream: SocketAddr) -> (Gate, TcpStream) {
     let route = Route::new("URL", &format!("http://{upstream}/base/"))
@@ -24,20 +19,6 @@ async fn gate_to(upstream: SocketAddr) -> (Gate, TcpStream) {
     let mut gate = Gate::new();
     gate.serve_route(listener, route).unwrap();
     (gate, client)
-}
-
-async fn upstream() -> (TcpListener, SocketAddr) {
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let address = listener.local_addr().unwrap();
-    (listener, address)
-}
-
-async fn read_until(stream: &mut TcpStream, end: &str) -> String {
-    let mut text = String::new();
-    while !text.ends_with(end) {
-        text.push(stream.read_u8().await.unwrap().into());
-    }
-    text
 }
 
 const REQUEST: &[u8] = b"POST /v1/messages?beta=true HTTP/1.1\r\nhost: other.invalid\r\n\
@@ -89,7 +70,7 @@ async fn everything_else_is_refused_without_a_connection_upstream() {
         "GET /v1/messages",
         "POST /v1/messages/batches",
         "POST /v1/messages/../files",
-        "POST /v1/%6dessages",
+        "POST /v1%2fmessages",
         "POST http://other.invalid/v1/messages",
         "CONNECT other.invalid:443",
     ] {

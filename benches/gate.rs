@@ -1,0 +1,152 @@
+//! The proxy and the bridge, each against the direct way on loopback, in one run.
+//!
+//! `cargo bench --bench gate`
+#![allow(clippy::print_stdout)]
+
+use std::{
+    error::Error,
+    io::{BufRead, BufReader, Read, Write},
+    net::{TcpListener, TcpStream},
+    process,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use sandlease::{
+    Config,
+    gate::{Bridge, Gate},
+    sandbox::{Access, Command, LeaseRequest},
+    testing::LoopbackNetwork,
+};
+
+type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
+
+const BYTES: usize = 1 << 30;
+const CALLS: usize = 500;
+
+fn serve(each: fn(TcpStream) -> Result<()>) -> Result<u16> {
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    let port = listener.local_addr()?.port();
+    std::thread::spawn(move || {
+        listener
+            .incoming()
+            .flatten()
+            .for_each(|stream| drop(std::thread::spawn(move || each(stream))));
+    });
+    Ok(port)
+}
+
+/// With no encryption to hide behind, which is the hardest case for a proxy.
+fn bulk(mut stream: TcpStream) -> Result<()> {
+    let mut block = vec![0; 256 * 1024];
+    let _opening = stream.read(&mut block)?;
+    write!(stream, "HTTP/1.1 200 OK\r\ncontent-length: {BYTES}\r\n\r\n")?;
+    Ok((0..BYTES / block.len()).try_for_each(|_| stream.write_all(&block))?)
+}
+
+fn api(stream: TcpStream) -> Result<()> {
+    let mut closes = false;
+    for line in BufReader::new(&stream).lines() {
+        let line = line?;
+        closes |= line.eq_ignore_ascii_case("connection: close");
+        if line.is_empty() {
+            let connection = if closes { "close" } else { "keep-alive" };
+            let reply =
+                format!("HTTP/1.1 200 OK\r\nconnection: {connection}\r\ncontent-length: 0\r\n\r\n");
+            (&stream).write_all(reply.as_bytes())?;
+        }
+    }
+    Ok(())
+}
+
+fn download(address: &str, connect: Option<&str>, opening: &[u8]) -> Result<Duration> {
+    let (start, mut stream, mut block) =
+        (Instant::now(), TcpStream::connect(address)?, vec![0; 256 * 1024]);
+    if let Some(target) = connect {
+        stream.write_all(format!("CONNECT {target} HTTP/1.1\r\n\r\n").as_bytes())?;
+        let _established = stream.read(&mut block)?;
+    }
+    stream.write_all(opening)?;
+    let mut got = 0;
+    while got < BYTES {
+        got += Some(stream.read(&mut block)?).filter(|read| *read > 0).ok_or("it was cut short")?;
+    }
+    Ok(start.elapsed())
+}
+
+fn median(mut times: Vec<Duration>) -> Duration {
+    times.sort_unstable();
+    times[times.len() / 2]
+}
+
+fn proxy() -> Result<()> {
+    let (port, listener) = (serve(bulk)?, TcpListener::bind("127.0.0.1:0")?);
+    let (site, proxy) = (format!("site.test:{port}"), listener.local_addr()?.to_string());
+    let mut gate = Gate::on(Arc::new(LoopbackNetwork));
+    gate.serve_proxy(listener, &Access::default().with_host(site.parse()?))?;
+    let tls = rustls::ClientConfig::builder_with_provider(
+        rustls::crypto::aws_lc_rs::default_provider().into(),
+    )
+    .with_safe_default_protocol_versions()?
+    .with_root_certificates(rustls::RootCertStore::empty());
+    let mut hello = Vec::new();
+    rustls::ClientConnection::new(tls.with_no_client_auth().into(), "site.test".try_into()?)?
+        .write_tls(&mut hello)?;
+
+    let mut times = [Vec::new(), Vec::new(), Vec::new()];
+    for _ in 0..9 {
+        times[0].push(download(&format!("127.0.0.1:{port}"), None, &hello)?);
+        times[1].push(download(&proxy, Some(&site), &hello)?);
+        times[2].push(download(
+            &proxy,
+            None,
+            format!("GET http://{site}/ HTTP/1.1\r\n\r\n").as_bytes(),
+        )?);
+    }
+    let [direct, tunnel, plain] =
+        times.map(|times| BYTES as f64 / 1e6 / median(times).as_secs_f64());
+    for (what, rate) in [("a CONNECT tunnel", tunnel), ("plain HTTP", plain)] {
+        println!("{what}: {rate:.0} MB/s against {direct:.0}, {:.0}%", 100.0 * rate / direct);
+    }
+    Ok(())
+}
+
+async fn bridge() -> Result<()> {
+    let (url, state) = (format!("http://127.0.0.1:{}", serve(api)?), tempfile::tempdir()?);
+    let mut config = Config::default();
+    config.state_dir = Some(state.path().into());
+    let (runner, mut request) = (config.runner()?, LeaseRequest::default());
+    let bridge = Bridge::paperclip(&url, &"token".into())?;
+    bridge.prepare(&mut request.access, runner.leases().provider().capabilities(), "run")?;
+    let lease = runner.leases().acquire(request).await?;
+
+    // Each call has a connection of its own, as an agent's has. curl times them itself.
+    let script = format!(
+        r#"curl -sf -H "Authorization: Bearer $PAPERCLIP_API_KEY" -H 'Connection: close' \
+            -w '%{{time_total}}\n' "$PAPERCLIP_API_URL/api/issues/[1-{CALLS}]""#
+    );
+    let mut times = [Vec::new(), Vec::new()];
+    for _ in 0..5 {
+        let mut direct = process::Command::new("/bin/sh");
+        direct.args(["-c", &script]).env_clear().env("PAPERCLIP_API_URL", &url);
+        let outputs =
+            [lease.output(Command::shell(&script)).await?.into_stdout()?, direct.output()?.stdout];
+        for (times, output) in times.iter_mut().zip(outputs) {
+            for line in String::from_utf8(output)?.lines() {
+                times.push(Duration::from_secs_f64(line.parse()?));
+            }
+        }
+    }
+    let [bridged, direct] = times.map(median);
+    println!(
+        "a bridge call: {bridged:.2?} against {direct:.2?}, {:.1} times",
+        bridged.div_duration_f64(direct)
+    );
+    Ok(lease.release().await.map(drop)?)
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    proxy()?;
+    bridge().await
+}

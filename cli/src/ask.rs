@@ -1,0 +1,55 @@
+//! `--ask`: connections wait for a decision, and a terminal prompts for it.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader, IsTerminal},
+    sync::Arc,
+    time::Duration,
+};
+
+use sandlease::sandbox::{Access, Target, approvals::Verdict};
+use tokio::sync::{Mutex, mpsc};
+
+use crate::terminal::note;
+
+/// As long as Claude Code lets a shell command run.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub(crate) fn prompts() -> bool {
+    io::stderr().is_terminal() && File::open("/dev/tty").is_ok()
+}
+
+pub(crate) fn ask(access: Access) -> Access {
+    let (prompts, answers) = (prompts(), Arc::new(Mutex::new(None)));
+    let approver = move |target: Target| {
+        let answers = answers.clone();
+        async move {
+            if !prompts {
+                note(format_args!("{target} waits for a decision; see `sandlease approvals list`"));
+                return std::future::pending().await;
+            }
+            let mut answers = answers.lock().await;
+            let answers = answers.get_or_insert_with(read_terminal);
+            // What was typed before this question does not answer it.
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            while answers.try_recv().is_ok() {}
+            note(format_args!("sandlease: let this run reach {target}? [y/N]"));
+            let answer = answers.recv().await.unwrap_or_default();
+            if ["y", "yes"].contains(&&*answer.trim().to_lowercase()) {
+                Verdict::Allow
+            } else {
+                Verdict::Deny
+            }
+        }
+    };
+    access.with_approver(approver, PATIENCE)
+}
+
+fn read_terminal() -> mpsc::UnboundedReceiver<String> {
+    let (lines, receiver) = mpsc::unbounded_channel();
+    std::thread::spawn(move || {
+        let terminal = BufReader::new(File::open("/dev/tty").ok()?);
+        terminal.lines().map_while(Result::ok).try_for_each(|line| lines.send(line).ok())
+    });
+    receiver
+}

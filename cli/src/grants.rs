@@ -1,0 +1,95 @@
+//! `sandlease grants` and `sandlease audit`.
+
+use sandlease::{
+    gate::{Grant, Scope},
+    sandbox::Query,
+};
+use serde_json::json;
+
+use crate::{
+    args::{Audit, Global, Grants},
+    config,
+    failure::{Outcome, SUCCESS},
+    terminal::{note, print, print_json, print_table},
+};
+
+const PAGE: usize = 10_000;
+
+pub(crate) async fn grants(command: Grants, global: &Global) -> Outcome {
+    let config = config::load(global)?;
+    let gatekeeper = config.gatekeeper()?;
+    let grants = match command {
+        Grants::List => gatekeeper.grants().await?,
+        Grants::Add { host, run_id, reuse, life } => {
+            let scope = match reuse {
+                Some(key) => {
+                    // The key of an agent or an issue is typed as `ls` shows it.
+                    let shown = config.runner()?.leases().list(Query::Key(key.clone())).await?;
+                    Scope::Key(if shown.is_empty() { format!("key:{key}") } else { key })
+                }
+                None => Scope::Run(run_id.unwrap_or_default()),
+            };
+            let mut grants = Vec::new();
+            for rule in host.0 {
+                grants.push(gatekeeper.grant(scope.clone(), rule, life).await?);
+            }
+            grants
+        }
+        Grants::Revoke { id } => {
+            let revoked = gatekeeper.revoke(&id).await?;
+            match &revoked {
+                _ if global.json => print_json(&Vec::from_iter(revoked))?,
+                Some(grant) => print(format_args!("revoked {} for {}", grant.host, grant.scope))?,
+                None => {
+                    note(format_args!("no grant {id:?} is in force; see `sandlease grants list`"))
+                }
+            }
+            return Ok(SUCCESS);
+        }
+    };
+    if global.json {
+        print_json(&grants)?;
+    } else {
+        print_grants(&grants)?;
+    }
+    Ok(SUCCESS)
+}
+
+pub(crate) fn print_grants(grants: &[Grant]) -> std::io::Result<()> {
+    let row = |Grant { id, host, scope, expires_at, .. }: &Grant| {
+        [
+            id.clone(),
+            host.to_string(),
+            scope.to_string(),
+            humantime::format_rfc3339_seconds(*expires_at).to_string(),
+        ]
+    };
+    print_table(["GRANT", "HOST", "FOR", "UNTIL"], &grants.iter().map(row).collect::<Vec<_>>())
+}
+
+pub(crate) async fn audit(args: &Audit, global: &Global) -> Outcome {
+    let gatekeeper = config::load(global)?.gatekeeper()?;
+    let (mut after, mut all) = (args.after, Vec::new());
+    loop {
+        let page = gatekeeper.audit(after, PAGE).await?;
+        let Some(last) = page.last() else { break };
+        after = last.id;
+        if global.json {
+            all.extend(page);
+            continue;
+        }
+        for entry in page {
+            let (at, action) = (humantime::format_rfc3339_seconds(entry.at), json!(entry.action));
+            let action = action.as_str().unwrap_or_default();
+            let line = format!(
+                "{:>4}  {at}  {action:9}  {}  {}  {}  {}",
+                entry.id, entry.host, entry.scope, entry.subject, entry.detail
+            );
+            print(line.replace('\n', " ").trim_end())?;
+        }
+    }
+    if global.json {
+        print_json(&all)?;
+    }
+    Ok(SUCCESS)
+}

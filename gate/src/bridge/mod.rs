@@ -1,0 +1,227 @@
+//! The callback bridge: an agent's way to its orchestrator, with no host token in the sandbox.
+
+mod relay;
+
+use std::{collections::BTreeMap, time::Duration};
+
+use http::{HeaderName, Method, header::AUTHORIZATION};
+use sandlease_sandbox_core::{
+    Access, Capabilities, Command, Error, ErrorKind, Lease, Process, Result, Route, SecretString,
+};
+use secrecy::ExposeSecret;
+
+use crate::{Gate, route::CHECK_PATH};
+
+const PAPERCLIP: &str = include_str!("paperclip.txt");
+/// Paperclip's own bridge allows this much: an attachment of 10 MiB in its envelope.
+const MAX_BODY_BYTES: usize = 10_551_296;
+const ANSWER_TIME: Duration = Duration::from_secs(30);
+const INWARD: [&str; 4] = ["accept", "content-type", "if-match", "if-none-match"];
+const OUTWARD: [&str; 3] = ["content-type", "etag", "last-modified"];
+/// An agent must never decide an approval, whatever routes are added.
+const DECISIONS: [&str; 3] = ["approve", "reject", "request-revision"];
+
+/// The token goes through a builtin, so that it is in no process's arguments.
+const CHECK: &str = r#"url=${!1} && exec 3<> "/dev/tcp/127.0.0.1/${url##*:}" &&
+    printf 'GET %s HTTP/1.0\r\nAuthorization: Bearer %s\r\n\r\n' "$3" "${!2}" >&3 && cat <&3"#;
+
+/// A loopback URL and a random token for the agent's shell. The host forwards allowed routes to
+/// the orchestrator, and adds the real token and the run's id itself.
+///
+/// ```
+/// use sandlease_gate::Bridge;
+///
+/// let bridge = Bridge::paperclip("http://127.0.0.1:3100", &"the run's token".into())?
+///     .with_opt_in("email")?
+///     .with_route("GET /api/plugins/*")?;
+/// assert!(!format!("{bridge:?}").contains("the run's token"));
+/// # Ok::<(), sandlease_sandbox_core::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Bridge {
+    route: Route,
+    run_header: Option<HeaderName>,
+}
+
+impl Bridge {
+    /// A bridge with no routes, which the agent finds in `BRIDGE_URL` and `BRIDGE_TOKEN`.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the URL is not a plain `http` or `https` one, or the token is malformed.
+    pub fn new(upstream: &str, token: &SecretString) -> Result<Self> {
+        if token.expose_secret().trim().is_empty() {
+            return Err(invalid("the bridge's token is empty; give the run's own"));
+        }
+        let bearer = format!("Bearer {}", token.expose_secret().trim()).into();
+        let mut route =
+            Route::new("BRIDGE_URL", upstream)?.with_credential(AUTHORIZATION, &bearer)?;
+        route.token_variable = Some("BRIDGE_TOKEN".to_owned());
+        route.bounds = Some((MAX_BODY_BYTES, ANSWER_TIME));
+        route.passed_headers = Some((
+            INWARD.map(HeaderName::from_static).into(),
+            OUTWARD.map(HeaderName::from_static).into(),
+        ));
+        // With and without `/api`, which the upstream's URL may hold.
+        for path in DECISIONS
+            .iter()
+            .flat_map(|it| ["/api", ""].map(|api| format!("{api}/approvals/*/{it}")))
+        {
+            route.barred.push((Method::POST, path));
+        }
+        Ok(Self { route, run_header: None })
+    }
+
+    /// A bridge to Paperclip, in `PAPERCLIP_API_URL` and `PAPERCLIP_API_KEY`, with its routes for
+    /// agents but for those that [need a person's word](Self::with_opt_in).
+    ///
+    /// # Errors
+    /// As [`new`](Self::new).
+    pub fn paperclip(upstream: &str, token: &SecretString) -> Result<Self> {
+        let upstream = upstream.trim().trim_end_matches('/');
+        Self::new(upstream.strip_suffix("/api").unwrap_or(upstream), token)?
+            .with_variables("PAPERCLIP_API_URL", "PAPERCLIP_API_KEY")?
+            .with_run_header("x-paperclip-run-id")?
+            .with_opt_in("default")
+    }
+
+    /// Adds one of Paperclip's groups: `github-credentials`, `email`, `hiring` or `interactions`.
+    ///
+    /// # Errors
+    /// `InvalidInput` for any other name.
+    pub fn with_opt_in(self, group: &str) -> Result<Self> {
+        let group = group.to_ascii_lowercase();
+        let lines = PAPERCLIP.lines().filter_map(|line| line.split_once(' '));
+        let routes: Vec<_> = lines.filter(|(name, _)| *name == group && *name != "#").collect();
+        if routes.is_empty() {
+            return Err(invalid(
+                "the groups are github-credentials, email, hiring and interactions",
+            ));
+        }
+        let bridge = match &*group {
+            "github-credentials" => self.with_header("x-paperclip-github-capability")?,
+            _ => self,
+        };
+        routes.into_iter().try_fold(bridge, |bridge, (_, route)| bridge.with_route(route))
+    }
+
+    /// Forwards a route such as `POST /api/issues/*/comments`, where `*` is one segment.
+    ///
+    /// # Errors
+    /// `InvalidInput` unless it is a method and a path.
+    pub fn with_route(mut self, route: &str) -> Result<Self> {
+        let parsed = route.trim().split_once(' ').and_then(|(method, path)| {
+            let path = Some(path.trim().trim_end_matches('/')).filter(|it| it.starts_with('/'))?;
+            Some((method.to_ascii_uppercase().parse().ok()?, path.to_owned()))
+        });
+        let example = "write a route like `POST /api/issues/*/comments`";
+        self.route.endpoints.push(parsed.ok_or_else(|| invalid(example))?);
+        Ok(self)
+    }
+
+    /// Lets this header pass, both ways, beside those on content types and caching.
+    ///
+    /// # Errors
+    /// `InvalidInput` if it cannot be a header's name.
+    pub fn with_header(mut self, name: &str) -> Result<Self> {
+        let (inward, outward) = self.route.passed_headers.get_or_insert_default();
+        inward.push(header(name)?);
+        outward.push(header(name)?);
+        Ok(self)
+    }
+
+    /// Has the host put the run's id in this header.
+    ///
+    /// # Errors
+    /// `InvalidInput` if it cannot be a header's name.
+    pub fn with_run_header(self, name: &str) -> Result<Self> {
+        Ok(Self { run_header: Some(header(name)?), ..self })
+    }
+
+    /// Names the agent's variables for the URL and the token.
+    ///
+    /// # Errors
+    /// `InvalidInput` if one cannot be a variable's name.
+    pub fn with_variables(mut self, url: &str, token: &str) -> Result<Self> {
+        Command::new("env").env(url, "").env(token, "").check()?;
+        (self.route.url_variable, self.route.token_variable) = (url.into(), Some(token.into()));
+        Ok(self)
+    }
+
+    /// The names of those two variables.
+    pub fn variables(&self) -> [&str; 2] {
+        [&self.route.url_variable, self.route.token_variable.as_deref().unwrap_or_default()]
+    }
+
+    fn route_for(&self, run: &str) -> Result<Route> {
+        let add =
+            |route: Route, name: &HeaderName| route.with_credential(name.clone(), &run.into());
+        self.run_header.iter().try_fold(self.route.clone(), add)
+    }
+
+    /// Before the acquire: asks for the bridge as a route, if the provider has routes.
+    ///
+    /// # Errors
+    /// `InvalidInput` if the run's id cannot be a header's value.
+    pub fn prepare(&self, access: &mut Access, provider: &Capabilities, run: &str) -> Result<()> {
+        let route = self.route_for(run)?;
+        access.routes.extend(provider.routes.then_some(route));
+        Ok(())
+    }
+
+    /// After it: on a provider with no routes, starts a relay that lasts `life` at most. Then
+    /// checks from inside that the orchestrator can be reached. The sandbox needs `bash`.
+    ///
+    /// # Errors
+    /// `Unavailable` if it cannot, and as the lease's `exec`.
+    pub async fn open(&self, lease: &Lease, life: Duration) -> Result<OpenBridge> {
+        let mut open = OpenBridge { gate: Gate::new(), relay: None };
+        if !lease.capabilities().routes {
+            let route = self.route_for(&lease.record().holder().run)?;
+            open.relay = Some(relay::start(lease, life, &mut open.gate, route).await?);
+        }
+        let check = Command::new("bash").args(["--norc", "-c", CHECK, "check"]);
+        let check = check.args(self.variables()).arg(CHECK_PATH).envs(open.env());
+        let said = lease.output(check.timeout(ANSWER_TIME * 2)).await?;
+        let answer = String::from_utf8_lossy(&[said.stdout, said.stderr].concat()).into_owned();
+        if answer.split(' ').nth(1) == Some("204") {
+            return Ok(open);
+        }
+        open.close().await;
+        let why: String =
+            answer.trim().lines().last().unwrap_or_default().chars().take(500).collect();
+        let message =
+            format!("the bridge does not work from inside the sandbox ({why}); check its URL");
+        Err(Error::new(ErrorKind::Unavailable, message))
+    }
+}
+
+/// A bridge that has been checked. Where it has a relay, dropping it ends that.
+#[derive(Debug)]
+pub struct OpenBridge {
+    gate: Gate,
+    relay: Option<Process>,
+}
+
+impl OpenBridge {
+    /// The variables to add to a command. A provider with routes adds them itself.
+    pub fn env(&self) -> &BTreeMap<String, String> {
+        self.gate.env()
+    }
+
+    /// Ends the relay, and waits a moment for that.
+    pub async fn close(self) {
+        drop(self.gate);
+        if let Some(relay) = self.relay {
+            relay.kill();
+            let _ = tokio::time::timeout(Duration::from_secs(5), relay.wait()).await;
+        }
+    }
+}
+
+fn header(name: &str) -> Result<HeaderName> {
+    name.trim().parse().map_err(|_| invalid("a header's name has only letters, digits and `-`"))
+}
+
+fn invalid(message: &str) -> Error {
+    Error::new(ErrorKind::InvalidInput, message)
+}

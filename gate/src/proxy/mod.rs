@@ -1,0 +1,166 @@
+//! The allowlisting proxy. In order: parse, deny rules, allow rules or approval, resolve, check
+//! the addresses, dial.
+
+mod network;
+mod tunnel;
+
+use std::{sync::Arc, time::Duration};
+
+use futures::future::BoxFuture;
+use http::{HeaderValue, Method, Request, Response, Version, header};
+use http_body_util::BodyExt;
+use hyper::{body::Incoming, client::conn::http1};
+use hyper_util::rt::TokioIo;
+pub use network::{Network, SystemNetwork};
+use sandlease_sandbox_core::{Access, Target, approvals::Verdict};
+use tokio::{
+    net::TcpStream,
+    sync::{Semaphore, watch},
+    time::timeout,
+};
+
+use crate::{
+    refusal::{Refusal, whole},
+    server::{Answer, Body, Failure},
+    upstream,
+};
+
+const MAX_UPSTREAMS: usize = 64;
+/// What an approver gets beyond the holder's patience, to look up an earlier decision.
+const LOOKUP_TIME: Duration = Duration::from_secs(10);
+const RESOLVE_TIME: Duration = Duration::from_secs(30);
+const DIAL_TIME: Duration = Duration::from_secs(10);
+const MAX_DIALS: usize = 6;
+const IDLE_TIME: Duration = Duration::from_secs(600);
+
+type Refused = Response<Body>;
+
+pub(crate) struct Proxy {
+    access: Access,
+    network: Arc<dyn Network>,
+    open: watch::Receiver<()>,
+    upstreams: Arc<Semaphore>,
+}
+
+impl Proxy {
+    pub(crate) fn new(
+        access: Access,
+        network: Arc<dyn Network>,
+        open: watch::Receiver<()>,
+    ) -> Self {
+        Self { access, network, open, upstreams: Arc::new(Semaphore::new(MAX_UPSTREAMS)) }
+    }
+
+    /// Gives a future that resolves if the permission ends.
+    async fn permit(&self, target: &Target) -> Result<BoxFuture<'static, ()>, Refused> {
+        let Access { allowed_hosts, denied_hosts, approver, patience, .. } = &self.access;
+        if target.is_address() {
+            return Err(
+                Refusal::InvalidHost.because("only named hosts can be allowed, not addresses")
+            );
+        }
+        let verdict = match approver {
+            _ if denied_hosts.iter().any(|rule| rule.names(target)) => Verdict::Deny,
+            _ if allowed_hosts.iter().any(|rule| rule.allows(target)) => Verdict::Allow,
+            Some(approver) => {
+                let asked = timeout(patience.saturating_add(LOOKUP_TIME), approver.ask(target));
+                asked.await.unwrap_or(Verdict::Deny)
+            }
+            None => Verdict::Deny,
+        };
+        match verdict {
+            Verdict::Allow => Ok(Box::pin(std::future::pending())),
+            Verdict::AllowUntil(ended) => Ok(ended),
+            Verdict::Pending(id) => Err(Refusal::Pending.because(&format!(
+                "{target} needs a person's approval, which is asked for as request {id}; try again \
+                 later, or go on without it"
+            ))),
+            _ => Err(Refusal::NotAllowed.because(&format!("{target} is denied; go on without it"))),
+        }
+    }
+
+    /// The only place that dials, so that no path skips the check.
+    async fn dial(&self, target: &Target) -> Result<TcpStream, Refused> {
+        let unreachable =
+            |error: std::io::Error| Refusal::Unreachable.because(&format!("{target}: {error}"));
+        let resolved = timeout(RESOLVE_TIME, self.network.resolve(target.host())).await;
+        let addresses = resolved.unwrap_or_else(|late| Err(late.into())).map_err(unreachable)?;
+        let addresses: Vec<_> = addresses.iter().map(|address| address.to_canonical()).collect();
+        if addresses.iter().any(|it| !network::is_public(*it) || self.network.is_own(*it)) {
+            return Err(Refusal::NotPublic
+                .because(&format!("{target} leads to an address that is not public")));
+        }
+        let mut last = std::io::Error::other("the name has no address");
+        for address in addresses.into_iter().take(MAX_DIALS) {
+            let dialled =
+                timeout(DIAL_TIME, self.network.dial((address, target.port()).into())).await;
+            match dialled.unwrap_or_else(|late| Err(late.into())) {
+                Ok(stream) => {
+                    return stream.set_nodelay(true).map(|()| stream).map_err(unreachable);
+                }
+                Err(error) => last = error,
+            }
+        }
+        Err(unreachable(last))
+    }
+
+    async fn relay(&self, request: Request<Incoming>) -> Result<Response<Body>, Refused> {
+        let (is_tunnel, url) = (request.method() == Method::CONNECT, request.uri());
+        let authority =
+            url.authority().filter(|_| url.scheme_str() == (!is_tunnel).then_some("http"));
+        let target = authority
+            .and_then(|it| Target::parse(it.as_str(), if is_tunnel { 443 } else { 80 }).ok());
+        let target = target.ok_or_else(|| {
+            Refusal::InvalidHost.because("ask for a host by name, with CONNECT or an http:// URL")
+        })?;
+        let permission_ends = self.permit(&target).await?;
+        let slot = self.upstreams.clone().try_acquire_owned().map_err(|_| {
+            Refusal::TooMany
+                .because(&format!("a sandbox may have {MAX_UPSTREAMS} connections open"))
+        })?;
+        let upstream = self.dial(&target).await?;
+        let mut open = self.open.clone();
+        let while_permitted = move |work: BoxFuture<'static, ()>| {
+            tokio::spawn(async move {
+                tokio::select! {
+                    () = work => {}
+                    () = permission_ends => {}
+                    _ = open.changed() => {}
+                }
+                drop(slot);
+            });
+        };
+        if is_tunnel {
+            while_permitted(Box::pin(tunnel::run(request, target, upstream)));
+            return Ok(Response::new(whole("")));
+        }
+        let forward = async {
+            let (mut sender, connection) = http1::handshake(TokioIo::new(upstream)).await?;
+            while_permitted(Box::pin(async { drop(connection.await) }));
+            let mut response =
+                timeout(IDLE_TIME, sender.send_request(to_origin(request, &target)?)).await??;
+            upstream::strip_hop_by_hop(response.headers_mut());
+            Ok::<_, Failure>(response.map(|body| body.map_err(Into::into).boxed()))
+        };
+        forward.await.map_err(|error| Refusal::Unreachable.because(&format!("{target}: {error}")))
+    }
+}
+
+impl Answer for Proxy {
+    async fn answer(&self, request: Request<Incoming>) -> Response<Body> {
+        self.relay(request).await.unwrap_or_else(|refused| refused)
+    }
+}
+
+fn to_origin(
+    mut request: Request<Incoming>,
+    target: &Target,
+) -> Result<Request<Incoming>, Failure> {
+    let query = request.uri().query().map(|query| format!("?{query}")).unwrap_or_default();
+    *request.uri_mut() = format!("{}{query}", request.uri().path()).parse()?;
+    *request.version_mut() = Version::HTTP_11;
+    upstream::strip_hop_by_hop(request.headers_mut());
+    let host = if target.port() == 80 { target.host().to_owned() } else { target.to_string() };
+    request.headers_mut().insert(header::HOST, HeaderValue::try_from(host)?);
+    Ok(request)
+}

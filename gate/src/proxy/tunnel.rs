@@ -1,0 +1,123 @@
+//! A CONNECT tunnel. It carries TLS to the host that was checked, and nothing else.
+
+use std::{
+    io,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
+
+use http::Request;
+use hyper::body::Incoming;
+use hyper_util::rt::TokioIo;
+use rustls::server::Acceptor;
+use sandlease_sandbox_core::Target;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{
+        TcpStream,
+        tcp::{ReadHalf, WriteHalf},
+    },
+    time::{sleep, timeout},
+};
+
+use super::IDLE_TIME;
+use crate::server::Failure;
+
+const HELLO_TIME: Duration = Duration::from_secs(30);
+const MAX_HELLO_BYTES: usize = 64 * 1024;
+const BUFFER_BYTES: usize = 32 * 1024;
+
+pub(super) async fn run(request: Request<Incoming>, target: Target, mut upstream: TcpStream) {
+    let open = async {
+        let upgraded = hyper::upgrade::on(request).await?;
+        let parts = upgraded.downcast::<TokioIo<TcpStream>>().map_err(|_| "it is not a socket")?;
+        let (mut client, mut hello) = (parts.io.into_inner(), parts.read_buf.to_vec());
+        let name = read_server_name(&mut client, &mut hello).await?;
+        if !name.trim_end_matches('.').eq_ignore_ascii_case(target.host()) {
+            return Err("its TLS hello names another host".into());
+        }
+        upstream.write_all(&hello).await?;
+        Ok::<_, Failure>(client)
+    };
+    let mut client = match timeout(HELLO_TIME, open).await.unwrap_or_else(|late| Err(late.into())) {
+        Ok(client) => client,
+        Err(error) => return tracing::debug!(%target, %error, "tunnel closed"),
+    };
+
+    let is_active = AtomicBool::new(true);
+    let ((from_client, to_client), (from_upstream, to_upstream)) =
+        (client.split(), upstream.split());
+    let both = async {
+        tokio::try_join!(
+            pump(from_client, to_upstream, &is_active),
+            pump(from_upstream, to_client, &is_active)
+        )
+    };
+    let idle = async {
+        while is_active.swap(false, Relaxed) {
+            sleep(IDLE_TIME / 2).await;
+        }
+    };
+    tokio::select! {
+        _ = both => {}
+        () = idle => {}
+    }
+}
+
+/// Reads until `bytes` holds a whole ClientHello.
+async fn read_server_name(client: &mut TcpStream, bytes: &mut Vec<u8>) -> Result<String, Failure> {
+    let (mut acceptor, mut fed) = (Acceptor::default(), 0);
+    loop {
+        if fed == bytes.len() && (fed > MAX_HELLO_BYTES || client.read_buf(bytes).await? == 0) {
+            return Err("there is no TLS hello".into());
+        }
+        fed += acceptor.read_tls(&mut &bytes[fed..])?;
+        if let Some(accepted) = acceptor.accept().map_err(|(error, _)| error)? {
+            return Ok(accepted.client_hello().server_name().unwrap_or_default().to_owned());
+        }
+    }
+}
+
+async fn pump(
+    mut from: ReadHalf<'_>,
+    mut to: WriteHalf<'_>,
+    is_active: &AtomicBool,
+) -> io::Result<()> {
+    let mut buffer = vec![0; BUFFER_BYTES];
+    while let read @ 1.. = from.read(&mut buffer).await? {
+        is_active.store(true, Relaxed);
+        to.write_all(&buffer[..read]).await?;
+        // A full buffer marks a bulk transfer, which is worth a pipe of its own.
+        #[cfg(target_os = "linux")]
+        if read == BUFFER_BYTES
+            && let Ok(pipe) = io::pipe()
+        {
+            splice(from.as_ref(), to.as_ref(), pipe, is_active).await?;
+            break;
+        }
+    }
+    to.shutdown().await
+}
+
+/// Moves bytes between sockets without copying them through this process.
+#[cfg(target_os = "linux")]
+async fn splice(
+    from: &TcpStream,
+    to: &TcpStream,
+    (reader, writer): (io::PipeReader, io::PipeWriter),
+    is_active: &AtomicBool,
+) -> io::Result<()> {
+    use rustix::pipe::{SpliceFlags, fcntl_setpipe_size, splice};
+    use tokio::io::Interest;
+    const PIPE_BYTES: usize = 1 << 20;
+    let _ = fcntl_setpipe_size(&writer, PIPE_BYTES);
+    let fill = || Ok(splice(from, None, &writer, None, PIPE_BYTES, SpliceFlags::NONBLOCK)?);
+    while let mut left @ 1.. = from.async_io(Interest::READABLE, fill).await? {
+        is_active.store(true, Relaxed);
+        while left > 0 {
+            let drain = || Ok(splice(&reader, None, to, None, left, SpliceFlags::NONBLOCK)?);
+            left -= to.async_io(Interest::WRITABLE, drain).await?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,212 @@
+//! Requests, grants and the audit log, behind a real proxy.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::SystemTime,
+};
+
+use sandlease_gate::{AuditAction::*, Gatekeeper, Reach, Scope};
+use sandlease_sandbox_core::{approvals::*, *};
+
+use super::{proxy::Rig, *};
+
+const HOUR: Duration = Duration::from_secs(3600);
+const PENDING: &str = "403 sandlease approval_pending";
+
+/// Stands in for the local provider: it hands over the access that it would give to its gate.
+#[derive(Debug)]
+struct Spy(MemoryProvider, Mutex<Access>);
+
+#[async_trait]
+impl SandboxProvider for Spy {
+    fn capabilities(&self) -> &Capabilities {
+        self.0.capabilities()
+    }
+    async fn create(&self, new: &NewSandbox) -> Result<Sandbox> {
+        self.0.create(new).await
+    }
+    async fn inspect(&self, name: &SandboxName) -> Result<Option<Sandbox>> {
+        self.0.inspect(name).await
+    }
+    async fn list(&self, labels: &Labels) -> Result<Vec<Sandbox>> {
+        self.0.list(labels).await
+    }
+    async fn attach(&self, sandbox: &Sandbox, access: &Access) -> Result<Attachment> {
+        *self.1.lock().unwrap() = access.clone();
+        self.0.attach(sandbox, access).await
+    }
+    async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {
+        self.0.exec(sandbox, command).await
+    }
+    async fn stop(&self, sandbox: &Sandbox) -> Result<()> {
+        self.0.stop(sandbox).await
+    }
+    async fn park(&self, sandbox: &Sandbox) -> Result<()> {
+        self.0.park(sandbox).await
+    }
+    async fn wake(&self, sandbox: &Sandbox) -> Result<Survived> {
+        self.0.wake(sandbox).await
+    }
+    async fn renew(&self, sandbox: &Sandbox, labels: &Labels, deadline: SystemTime) -> Result<()> {
+        self.0.renew(sandbox, labels, deadline).await
+    }
+    async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {
+        self.0.destroy(sandbox).await
+    }
+}
+
+struct Office {
+    spy: Arc<Spy>,
+    keeper: Gatekeeper,
+    leases: Leases,
+}
+
+impl Office {
+    fn new() -> Self {
+        let provider =
+            MemoryProvider::new().with_capabilities(|it| (it.asks, it.egress_rules) = (true, true));
+        let (spy, store) =
+            (Arc::new(Spy(provider, Mutex::default())), Arc::new(MemoryStore::new().unwrap()));
+        let keeper = Gatekeeper::new(spy.clone(), store.clone());
+        Self { spy, leases: Leases::new(Arc::new(keeper.clone()), store), keeper }
+    }
+
+    async fn hold(&self, run: &str, key: &str, access: Access) -> (Lease, Rig) {
+        let request =
+            LeaseRequest::default().with_spec(Spec::default().unconfined()).with_access(access);
+        let request = request
+            .with_identity(Identity::default().with_run(run))
+            .with_reuse(Reuse::Key(key.into()));
+        let lease = self.leases.acquire(request).await.unwrap();
+        let access = self.spy.1.lock().unwrap().clone();
+        (lease, Rig::new(&access).await)
+    }
+
+    async fn actions(&self) -> Vec<sandlease_gate::AuditAction> {
+        self.keeper.audit(0, 1000).await.unwrap().iter().map(|entry| entry.action).collect()
+    }
+}
+
+async fn request_for(lease: &Lease, host: &str) -> AccessRequest {
+    loop {
+        let requests = lease.access_requests().await.unwrap();
+        if let Some(request) = requests.into_iter().find(|it| it.hosts[0].starts_with(host)) {
+            return request;
+        }
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+#[tokio::test]
+async fn a_request_is_queued_once_approved_for_one_sandbox_and_revoked_with_its_tunnels() {
+    let office = Office::new();
+    let (lease, rig) = office.hold("r", "k", Access::default()).await;
+    let (_other, neighbour) = office.hold("r2", "k2", Access::default()).await;
+    for _ in 0..3 {
+        assert_eq!(rig.status("a.test:443").await, PENDING);
+    }
+    let request = request_for(&lease, "a.test").await;
+    assert_eq!(
+        (request.hits, lease.access_requests().await.unwrap().len(), rig.calls().len()),
+        (3, 1, 0)
+    );
+
+    let approve = async || {
+        office.keeper.approve(lease.sandbox(), &request.id, Reach::Run, HOUR).await.unwrap()
+    };
+    let grants = approve().await;
+    assert_eq!((&grants[0].scope, approve().await), (&Scope::Run("r".into()), grants.clone()));
+    let (mut client, mut server) = rig.tunnel("a.test").await;
+    for _ in 0..2 {
+        office.keeper.revoke(&grants[0].id).await.unwrap();
+    }
+    assert!(is_closed(&mut client).await && is_closed(&mut server).await);
+    assert_eq!(office.actions().await, [Requested, Approved, Granted, Revoked]);
+
+    approve().await;
+    assert_eq!(
+        [neighbour.status("a.test:443").await, rig.status("a.test:8443").await],
+        [PENDING; 2]
+    );
+}
+
+#[tokio::test]
+async fn a_grant_for_a_key_outlasts_the_run_until_it_expires() {
+    let office = Office::new();
+    let (lease, rig) = office.hold("first", "k", Access::default()).await;
+    for (host, reach) in [("run.test", Reach::Run), ("key.test", Reach::Key)] {
+        rig.status(&format!("{host}:443")).await;
+        office
+            .keeper
+            .approve(lease.sandbox(), &request_for(&lease, host).await.id, reach, HOUR)
+            .await
+            .unwrap();
+    }
+    lease.release().await.unwrap();
+
+    let (_lease, rig) = office.hold("second", "k", Access::default()).await;
+    assert_eq!(rig.status("run.test:443").await, PENDING);
+    let (mut client, _server) = rig.tunnel("key.test").await;
+    let shorter =
+        office.keeper.grant(Scope::Key("key:k".into()), "key.test".parse().unwrap(), HOUR / 36_000);
+    shorter.await.unwrap();
+    assert!(is_closed(&mut client).await);
+    assert_eq!(rig.status("key.test:443").await, PENDING);
+}
+
+#[tokio::test]
+async fn a_waiting_connection_gets_the_decision_and_no_answer_means_no() {
+    let office = Office::new();
+    let (lease, rig) = office.hold("r", "k", Access::default().with_patience(HOUR)).await;
+    let reject = Decision::Reject { reason: "no".into() };
+    for (host, decision, status) in [
+        ("yes.test", Decision::Approve, "200 OK"),
+        ("no.test", reject, "403 sandlease host_not_allowed"),
+    ] {
+        let decide = async {
+            let request = request_for(&lease, host).await;
+            for _ in 0..2 {
+                office.keeper.decide(lease.sandbox(), &request.id, &decision).await.unwrap();
+            }
+        };
+        assert_eq!(tokio::join!(rig.status(host), decide).0, status);
+    }
+    assert_eq!(office.actions().await, [Requested, Approved, Granted, Requested, Rejected]);
+
+    let (_lease, rig) =
+        office.hold("r2", "k2", Access::default().with_patience(HOUR / 36_000)).await;
+    assert_eq!(rig.status("silent.test").await, PENDING);
+}
+
+#[tokio::test]
+async fn a_callers_approver_is_asked_once_and_its_word_is_a_logged_grant() {
+    let (office, asked) = (Office::new(), Arc::new(Mutex::new(0)));
+    let count = asked.clone();
+    let approver = move |target: Target| {
+        *count.lock().unwrap() += 1;
+        async move { if target.host() == "yes.test" { Verdict::Allow } else { Verdict::Deny } }
+    };
+    let (_lease, rig) =
+        office.hold("r", "k", Access::default().with_approver(approver, HOUR)).await;
+    for _ in 0..2 {
+        assert_eq!(
+            <[_; 2]>::from(tokio::join!(rig.status("yes.test"), rig.status("yes.test"))),
+            ["200 OK"; 2]
+        );
+        assert!(rig.status("no.test").await.starts_with("403"));
+    }
+    assert_eq!(*asked.lock().unwrap(), 2);
+    assert_eq!(office.actions().await, [Requested, Approved, Granted, Requested, Rejected]);
+}
+
+#[tokio::test]
+async fn a_store_that_cannot_be_read_grants_nothing() {
+    let office = Office::new();
+    let (_lease, rig) = office.hold("r", "k", Access::default()).await;
+    office.keeper.grant(Scope::Run("r".into()), "*.a.test".parse().unwrap(), HOUR).await.unwrap();
+    let (mut client, _server) = rig.tunnel("x.a.test").await;
+    let damage = |it: &mut dyn Documents| it.set("grant", r#"{"run":"r"}x"#, Some("damaged"));
+    office.leases.store().with_documents(damage).await.unwrap();
+    assert!(is_closed(&mut client).await);
+    assert!(rig.status("x.a.test").await.starts_with("403"));
+}

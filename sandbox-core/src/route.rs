@@ -1,0 +1,114 @@
+use std::time::Duration;
+
+use http::{HeaderName, HeaderValue, Method, Uri};
+use secrecy::{ExposeSecret, SecretString};
+
+use crate::{Error, Result};
+
+/// A loopback URL inside the sandbox that leads to one upstream, with a credential added on
+/// the host. Only the listed endpoints are forwarded.
+///
+/// ```
+/// use sandlease_sandbox_core::{Route, http::{Method, header::AUTHORIZATION}};
+///
+/// let route = Route::new("TRACKER_URL", "https://tracker.example")?
+///     .with_endpoint(Method::POST, "/comments")
+///     .with_credential(AUTHORIZATION, &"Bearer hunter2".into())?;
+/// assert!(!format!("{route:?}").contains("hunter2"));
+/// # Ok::<(), sandlease_sandbox_core::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Route {
+    /// The variable that holds the loopback URL inside the sandbox.
+    pub url_variable: String,
+    /// The upstream's base URL. Its path, if any, goes in front of each request's.
+    pub upstream: Uri,
+    /// The methods and whole paths that are forwarded. `*` stands for one segment.
+    pub endpoints: Vec<(Method, String)>,
+    /// Those that never are, in any letter case, whatever `endpoints` says.
+    pub barred: Vec<(Method, String)>,
+    /// If set, requests must bear a random token, which the sandbox gets in this variable.
+    pub token_variable: Option<String>,
+    /// If set, the only headers that pass: first in, then out.
+    pub passed_headers: Option<(Vec<HeaderName>, Vec<HeaderName>)>,
+    /// If set, bodies are held whole, up to this many bytes each way, and the upstream has this
+    /// long to answer. Otherwise they are streamed.
+    pub bounds: Option<(usize, Duration)>,
+    /// The headers that the host adds, marked sensitive so that `Debug` hides them.
+    pub added_headers: Vec<(HeaderName, HeaderValue)>,
+}
+
+impl Route {
+    /// A route to `upstream` that forwards nothing until it is given endpoints.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless `upstream` is an `http` or
+    /// `https` URL with no user and no query. The message does not repeat it, as it may hold a
+    /// password.
+    pub fn new(url_variable: impl Into<String>, upstream: &str) -> Result<Self> {
+        let url_variable = url_variable.into();
+        let upstream = upstream.trim().parse().ok().filter(is_base_url).ok_or_else(|| {
+            Error::invalid(format!(
+                "the URL for {url_variable} must be like https://host[:port][/path], \
+                 with no user, password or query"
+            ))
+        })?;
+        Ok(Self {
+            url_variable,
+            upstream,
+            endpoints: Vec::new(),
+            barred: Vec::new(),
+            token_variable: None,
+            passed_headers: None,
+            bounds: None,
+            added_headers: Vec::new(),
+        })
+    }
+
+    /// Forwards requests with this method and this whole path.
+    #[must_use]
+    pub fn with_endpoint(mut self, method: Method, path: impl Into<String>) -> Self {
+        self.endpoints.push((method, path.into()));
+        self
+    }
+
+    /// Adds this header on the host, in place of any credential that the sandbox sent.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `value` cannot be a header's.
+    pub fn with_credential(mut self, header: HeaderName, value: &SecretString) -> Result<Self> {
+        let mut value = HeaderValue::from_str(value.expose_secret()).map_err(|_| {
+            Error::invalid("the credential holds a line break or control character; copy it again")
+        })?;
+        value.set_sensitive(true);
+        self.added_headers.push((header, value));
+        Ok(self)
+    }
+}
+
+fn is_base_url(url: &Uri) -> bool {
+    matches!(url.scheme_str(), Some("http" | "https"))
+        && url.query().is_none()
+        && url.authority().is_some_and(|authority| {
+            let host = authority.host();
+            // `Uri` takes any text for a port, and a client would then dial the default one.
+            let plain = authority.as_str() == host || authority.port().is_some();
+            plain && !host.is_empty() && !authority.as_str().contains('@')
+        })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_upstream_that_is_no_base_url_is_refused_without_echoing_it() {
+        for url in ["a.com", "ftp://a", "https://u:hunter2@a:1", "http://a?k=hunter2", "http://a:x"]
+        {
+            let error = Route::new("URL", url).unwrap_err();
+            assert!(!error.to_string().contains("hunter2"));
+        }
+        assert!(Route::new("URL", "http://[::1]:8080/prefix/").is_ok());
+    }
+}
