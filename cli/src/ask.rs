@@ -28,18 +28,24 @@ pub(crate) fn ask(access: Access) -> Access {
                 note(format_args!("{target} waits for a decision; see `sandlease approvals list`"));
                 return std::future::pending().await;
             }
-            let mut answers = answers.lock().await;
-            let answers = answers.get_or_insert_with(read_terminal);
+            let mut terminal = answers.lock().await;
+            let (answers, is_unanswered) = terminal.get_or_insert_with(|| (read_terminal(), false));
             // What was typed before this question does not answer it.
             tokio::time::sleep(Duration::from_millis(100)).await;
             while answers.try_recv().is_ok() {}
-            note(format_args!("sandlease: let this run reach {target}? [y/N]"));
-            let answer = answers.recv().await.unwrap_or_default();
-            if ["y", "yes"].contains(&&*answer.trim().to_lowercase()) {
-                Verdict::Allow
+            // An agent can withdraw a question and ask another, so a late "y" must not carry over.
+            let yes = if std::mem::replace(is_unanswered, true) {
+                note(format_args!(
+                    "sandlease: that question is withdrawn. To let this run reach {target}, type that:"
+                ));
+                vec![target.to_string(), target.host().to_owned()]
             } else {
-                Verdict::Deny
-            }
+                note(format_args!("sandlease: let this run reach {target}? [y/N]"));
+                vec!["y".to_owned(), "yes".to_owned()]
+            };
+            let answer = answers.recv().await.unwrap_or_default();
+            *is_unanswered = false;
+            if yes.contains(&answer.trim().to_lowercase()) { Verdict::Allow } else { Verdict::Deny }
         }
     };
     access.with_approver(approver, PATIENCE)

@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::{
     args::{Audit, Global, Grants},
     config,
-    failure::{Outcome, SUCCESS},
+    failure::{Failure, Outcome, SUCCESS},
     terminal::{note, print, print_json, print_table},
 };
 
@@ -25,6 +25,15 @@ pub(crate) async fn grants(command: Grants, global: &Global) -> Outcome {
                 Some(key) => {
                     // The key of an agent or an issue is typed as `ls` shows it.
                     let shown = config.runner()?.leases().list(Query::Key(key.clone())).await?;
+                    if shown.is_empty()
+                        && (key.is_empty()
+                            || key.starts_with("agent:")
+                            || key.starts_with("issue:"))
+                    {
+                        return Err(Failure::usage(
+                            "no lease has that key; give it as `sandlease ls` shows it",
+                        ));
+                    }
                     Scope::Key(if shown.is_empty() { format!("key:{key}") } else { key })
                 }
                 None => Scope::Run(run_id.unwrap_or_default()),

@@ -56,7 +56,11 @@ impl BridgeConfig {
             }
         }
         // Paperclip's token from the environment must not go to another orchestrator.
-        let has = |key: &str| object.keys().any(|name| name.eq_ignore_ascii_case(key));
+        let has = |key: &str| {
+            object.iter().any(|(name, it)| {
+                name.trim().eq_ignore_ascii_case(key) && !Setting(it.clone()).is_blank()
+            })
+        };
         if self.is_custom && !(has("url") && has("token")) {
             return Err(Error::config("with no preset it needs its own url and token"));
         }

@@ -91,5 +91,12 @@ fn names_and_routes_are_configuration() {
         tracker.requests().iter().map(|it| it.header("x-job")).collect::<Vec<_>>(),
         [Some("r")]
     );
+    let borrowing = Machine::with_config(
+        &json!({"bridge": {"preset": "none", "url": tracker.url(), "token": ""}}),
+    );
+    borrowing
+        .with_env("PAPERCLIP_API_KEY", HOST_TOKEN)
+        .call(&["exec", "true"])
+        .refused(2, "its own url and token");
     Machine::new().call(&["exec", "--bridge", "true"]).refused(2, "PAPERCLIP_API_URL");
 }

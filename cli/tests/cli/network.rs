@@ -165,7 +165,8 @@ fn a_grant_on_shoreguard_is_an_approval_and_its_end_an_undo() {
 fn a_grant_on_boxd_changes_its_egress_list() {
     let machine = crate::boxd::machine_on(Boxd::shared(), json!({}));
     is_opened_and_closed(&machine, |host| {
+        machine.call(&["grants", "add", "none", "--run-id=r"]).refused(2, "none");
         machine.call(&["grants", "add", host, "--run-id=r", "--json"]).json()[0].clone()
     });
-    assert_eq!(actions(&machine), ["granted", "revoked"]);
+    assert_eq!(actions(&machine), ["granted", "revoked", "granted", "revoked"]);
 }

@@ -2,6 +2,7 @@
 //! what enforces a grant reads it from here, so nothing applies before it is logged.
 
 use std::{
+    collections::BTreeSet,
     fmt,
     time::{Duration, SystemTime},
 };
@@ -152,6 +153,17 @@ pub(super) struct Holding {
     pub(super) sandbox_id: String,
     pub(super) holder: Holder,
     pub(super) hosts: Vec<HostRule>,
+    /// The whole list as the service last took it, unless a change is under way or failed.
+    pub(super) applied: Option<Vec<HostRule>>,
+}
+
+impl Holding {
+    /// The hosts that its sandbox should have now.
+    pub(super) fn wanted(&self, documents: &mut dyn Documents) -> Result<Vec<HostRule>> {
+        let granted = grants_of(documents, &self.holder)?.into_iter().map(|grant| grant.host);
+        let all: BTreeSet<_> = self.hosts.iter().cloned().chain(granted).collect();
+        Ok(all.into_iter().collect())
+    }
 }
 
 fn log(

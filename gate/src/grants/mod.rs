@@ -9,7 +9,8 @@ use std::{sync::Arc, time::Duration};
 use ledger::{AUDIT, Asked, HOLDING, Holding};
 pub use ledger::{AuditAction, AuditEntry, Grant, Scope};
 use sandlease_sandbox_core::{
-    Access, Error, ErrorKind, HostRule, LeaseStore, Result, Sandbox, SandboxProvider, Target,
+    Access, Documents, Error, ErrorKind, HostRule, LeaseStore, Result, Sandbox, SandboxProvider,
+    Target,
     approvals::{Approvals, Decision, RequestStatus},
 };
 
@@ -49,14 +50,17 @@ impl Gatekeeper {
     /// Opens a host, for up to 30 days. Repeating it moves the grant's end.
     ///
     /// # Errors
-    /// `InvalidInput` for a bad life or scope. If a running sandbox could not be told, the grant
-    /// stands all the same, and its holder goes on trying.
+    /// `InvalidInput` for a bad life or scope. A grant that the service refuses is revoked. If a
+    /// running sandbox could not be reached, it stands all the same, and its holder goes on trying.
     pub async fn grant(&self, scope: Scope, host: HostRule, life: Duration) -> Result<Grant> {
         let (Scope::Run(name) | Scope::Key(name)) = &scope;
         check(life, name)?;
+        if name.is_empty() {
+            return Err(Error::new(ErrorKind::InvalidInput, "a grant needs a run's id or a key"));
+        }
         let grant =
             self.store.with_documents(move |it| ledger::grant(it, scope, host, life)).await?;
-        self.enforce(&grant.scope).await.map(|()| grant)
+        self.enforce_new(std::slice::from_ref(&grant)).await.map(|()| grant)
     }
 
     /// Approves a request, which grants its hosts. Repeating it changes nothing.
@@ -73,6 +77,7 @@ impl Gatekeeper {
     ) -> Result<Vec<Grant>> {
         check(life, request)?;
         let asked = self.asked(sandbox, request).await?;
+        asked.hosts.iter().try_for_each(|host| host.parse::<HostRule>().map(drop))?;
         let scope = match (reach, &asked.holder.key) {
             (Reach::Run, _) => Scope::Run(asked.holder.run.clone()),
             (Reach::Key, Some(key)) => Scope::Key(key.clone()),
@@ -90,25 +95,29 @@ impl Gatekeeper {
             self.store.with_documents(move |it| logged.log(it, AuditAction::Forwarded, "")).await?;
             service.decide(sandbox, request, &Decision::Approve).await?;
         }
-        let grants = self
-            .store
-            .with_documents(move |it| ledger::approve(it, &id, own_asked, &own_scope, life))
-            .await?;
-        self.enforce(&scope).await.map(|()| grants)
+        let record =
+            move |it: &mut dyn Documents| ledger::approve(it, &id, own_asked, &own_scope, life);
+        let grants = self.store.with_documents(record).await;
+        if let (Err(_), Some(service)) = (&grants, self.inner.approvals()) {
+            service.decide(sandbox, request, &Decision::Undo).await?;
+        }
+        let grants = grants?;
+        self.enforce_new(&grants).await.map(|()| grants)
     }
 
     /// Ends a grant and closes what it opened. Gives it, or `None` if there is no such grant.
     ///
     /// # Errors
-    /// If a running sandbox could not be told. The grant is gone, and its holder goes on trying.
+    /// If a running sandbox could not be told. The grant is gone; its holder goes on trying, and so
+    /// does a repeat of this call.
     pub async fn revoke(&self, id: &str) -> Result<Option<Grant>> {
         let id = id.to_owned();
         let revoked = self.store.with_documents(move |documents| {
             let found = ledger::all_grants(documents)?.into_iter().find(|grant| grant.id == id);
             found.iter().try_for_each(|grant| ledger::revoke(documents, grant)).map(|()| found)
         });
-        let Some(grant) = revoked.await? else { return Ok(None) };
-        self.enforce(&grant.scope).await.map(|()| Some(grant))
+        let revoked = revoked.await?;
+        self.enforce().await.map(|()| revoked)
     }
 
     /// The grants that have not ended.
@@ -141,50 +150,76 @@ impl Gatekeeper {
         })
     }
 
-    /// Gives each remote sandbox of this scope its new list of hosts.
-    async fn enforce(&self, scope: &Scope) -> Result<()> {
-        let all: Vec<Holding> = self.store.with_documents(|it| it.load_all(HOLDING, "")).await?;
-        for holding in all {
-            if holding.place == self.inner.capabilities().place
-                && Scope::of(&holding.holder).any(|own| own == *scope)
-                && let Some(sandbox) = self.inner.inspect(&holding.sandbox).await?
-                && sandbox.id == holding.sandbox_id
-            {
-                self.apply(&sandbox).await?;
+    /// A grant that the service will never take must not stand, or it would block every revocation.
+    async fn enforce_new(&self, grants: &[Grant]) -> Result<()> {
+        let enforced = self.enforce().await;
+        if enforced
+            .as_ref()
+            .is_err_and(|it| matches!(it.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported))
+        {
+            for grant in grants {
+                let _ = self.revoke(&grant.id).await;
             }
         }
-        Ok(())
+        enforced
     }
 
-    /// The hosts that a remote sandbox should have now: none unless it is held.
-    async fn hosts(&self, sandbox: &Sandbox) -> Result<Vec<HostRule>> {
+    /// Brings each remote sandbox's list of hosts up to date. One that fails holds up no other.
+    async fn enforce(&self) -> Result<()> {
+        let all: Vec<Holding> = self.store.with_documents(|it| it.load_all(HOLDING, "")).await?;
+        let mut enforced = Ok(());
+        for holding in all.iter().filter(|it| it.place == self.inner.capabilities().place) {
+            let update = async {
+                if self.is_stale(&holding.sandbox_id).await?
+                    && let Some(sandbox) = self.inner.inspect(&holding.sandbox).await?
+                    && sandbox.id == holding.sandbox_id
+                {
+                    self.apply(&sandbox).await?;
+                }
+                Ok(())
+            };
+            enforced = enforced.and(update.await);
+        }
+        enforced
+    }
+
+    async fn is_stale(&self, sandbox_id: &str) -> Result<bool> {
+        let id = sandbox_id.to_owned();
+        let compare =
+            move |documents: &mut dyn Documents| match documents.load::<Holding>(HOLDING, &id)? {
+                Some(holding) => Ok(Some(holding.wanted(documents)?) != holding.applied),
+                None => Ok(false),
+            };
+        self.store.with_documents(compare).await
+    }
+
+    /// Records what the service has, and gives what it should have: nothing unless it is held.
+    async fn note_applied(
+        &self,
+        sandbox: &Sandbox,
+        applied: Option<Vec<HostRule>>,
+    ) -> Result<Vec<HostRule>> {
         let id = sandbox.id.clone();
-        self.store
-            .with_documents(move |documents| {
-                let Some(Holding { holder, mut hosts, .. }) = documents.load(HOLDING, &id)? else {
-                    return Ok(Vec::new());
-                };
-                hosts.extend(
-                    ledger::grants_of(documents, &holder)?.into_iter().map(|grant| grant.host),
-                );
-                hosts.sort();
-                hosts.dedup();
-                Ok(hosts)
-            })
-            .await
+        let note = move |documents: &mut dyn Documents| {
+            let Some(holding) = documents.load::<Holding>(HOLDING, &id)? else {
+                return Ok(Vec::new());
+            };
+            let holding = Holding { applied, ..holding };
+            documents.save(HOLDING, &id, &holding).and_then(|()| holding.wanted(documents))
+        };
+        self.store.with_documents(note).await
     }
 
     /// Goes on until the list is the same after as before, since another process may be at it too.
-    async fn apply(&self, sandbox: &Sandbox) -> Result<Vec<HostRule>> {
-        let mut hosts = self.hosts(sandbox).await?;
+    async fn apply(&self, sandbox: &Sandbox) -> Result<()> {
         loop {
+            let hosts = self.note_applied(sandbox, None).await?;
             self.undo_approvals(sandbox, &hosts).await;
             self.inner
                 .attach(sandbox, &hosts.iter().cloned().fold(Access::default(), Access::with_host))
                 .await?;
-            let applied = std::mem::replace(&mut hosts, self.hosts(sandbox).await?);
-            if applied == hosts {
-                return Ok(hosts);
+            if self.note_applied(sandbox, Some(hosts.clone())).await? == hosts {
+                return Ok(());
             }
         }
     }

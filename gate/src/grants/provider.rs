@@ -6,8 +6,8 @@ use std::{
 };
 
 use sandlease_sandbox_core::{
-    Access, Attachment, Capabilities, Command, Documents, Execution, HostRule, Labels, NewSandbox,
-    Result, Sandbox, SandboxName, SandboxProvider, Survived,
+    Access, Attachment, Capabilities, Command, Documents, Execution, Labels, NewSandbox, Result,
+    Sandbox, SandboxName, SandboxProvider, Survived,
     approvals::{AccessRequest, Approvals, Decision, RequestStatus},
     async_trait,
 };
@@ -37,17 +37,14 @@ impl Gatekeeper {
         self.store.with_documents(write).await
     }
 
-    async fn watch(self, sandbox: Sandbox, mut applied: Vec<HostRule>) {
+    async fn watch(self, sandbox: Sandbox) {
         loop {
             tokio::time::sleep(WATCH_EVERY).await;
-            if self.hosts(&sandbox).await.is_ok_and(|hosts| hosts != applied) {
-                match self.apply(&sandbox).await {
-                    Ok(hosts) => applied = hosts,
-                    Err(error) => {
-                        tracing::warn!(sandbox = %sandbox.name, %error, "its hosts are out of date");
-                        tokio::time::sleep(RETRY_AFTER).await;
-                    }
-                }
+            if self.is_stale(&sandbox.id).await.unwrap_or(false)
+                && let Err(error) = self.apply(&sandbox).await
+            {
+                tracing::warn!(sandbox = %sandbox.name, %error, "its hosts are out of date");
+                tokio::time::sleep(RETRY_AFTER).await;
             }
         }
     }
@@ -87,16 +84,18 @@ impl SandboxProvider for Gatekeeper {
             sandbox_id: sandbox.id.clone(),
             holder,
             hosts: access.allowed_hosts.clone(),
+            applied: None,
         });
         let is_held = holding.is_some();
         self.set_holding(sandbox, holding).await?;
         if !is_held {
             return self.inner.attach(sandbox, &access).await;
         }
-        access.allowed_hosts = self.hosts(sandbox).await?;
+        access.allowed_hosts = self.note_applied(sandbox, None).await?;
         let attachment = self.inner.attach(sandbox, &access).await?;
+        self.note_applied(sandbox, Some(access.allowed_hosts)).await?;
         let mut watcher = JoinSet::new();
-        watcher.spawn(self.clone().watch(sandbox.clone(), access.allowed_hosts));
+        watcher.spawn(self.clone().watch(sandbox.clone()));
         Ok(Attachment::new(attachment.env().clone(), (attachment, watcher)))
     }
 

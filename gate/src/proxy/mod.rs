@@ -4,7 +4,13 @@
 mod network;
 mod tunnel;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use futures::future::BoxFuture;
 use http::{HeaderValue, Method, Request, Response, Version, header};
@@ -18,6 +24,7 @@ use tokio::{
     sync::{Semaphore, watch},
     time::timeout,
 };
+use tokio_util::io::{InspectReader, InspectWriter};
 
 use crate::{
     refusal::{Refusal, whole},
@@ -135,10 +142,20 @@ impl Proxy {
             return Ok(Response::new(whole("")));
         }
         let forward = async {
-            let (mut sender, connection) = http1::handshake(TokioIo::new(upstream)).await?;
-            while_permitted(Box::pin(async { drop(connection.await) }));
-            let mut response =
-                timeout(IDLE_TIME, sender.send_request(to_origin(request, &target)?)).await??;
+            let is_active = Arc::new(AtomicBool::new(true));
+            let note = || {
+                let is_active = is_active.clone();
+                move |_: &[u8]| is_active.store(true, Relaxed)
+            };
+            let watched = InspectReader::new(InspectWriter::new(upstream, note()), note());
+            let (mut sender, connection) = http1::handshake(TokioIo::new(watched)).await?;
+            while_permitted(Box::pin(async move {
+                tokio::select! {
+                    _ = connection => {}
+                    () = idle(&is_active) => {}
+                }
+            }));
+            let mut response = sender.send_request(to_origin(request, &target)?).await?;
             upstream::strip_hop_by_hop(response.headers_mut());
             Ok::<_, Failure>(response.map(|body| body.map_err(Into::into).boxed()))
         };
@@ -149,6 +166,13 @@ impl Proxy {
 impl Answer for Proxy {
     async fn answer(&self, request: Request<Incoming>) -> Response<Body> {
         self.relay(request).await.unwrap_or_else(|refused| refused)
+    }
+}
+
+/// Resolves once nothing has set the flag for between half of `IDLE_TIME` and all of it.
+async fn idle(is_active: &AtomicBool) {
+    while is_active.swap(false, Relaxed) {
+        tokio::time::sleep(IDLE_TIME / 2).await;
     }
 }
 

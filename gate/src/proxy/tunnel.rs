@@ -17,10 +17,10 @@ use tokio::{
         TcpStream,
         tcp::{ReadHalf, WriteHalf},
     },
-    time::{sleep, timeout},
+    time::timeout,
 };
 
-use super::IDLE_TIME;
+use super::idle;
 use crate::server::Failure;
 
 const HELLO_TIME: Duration = Duration::from_secs(30);
@@ -53,14 +53,9 @@ pub(super) async fn run(request: Request<Incoming>, target: Target, mut upstream
             pump(from_upstream, to_client, &is_active)
         )
     };
-    let idle = async {
-        while is_active.swap(false, Relaxed) {
-            sleep(IDLE_TIME / 2).await;
-        }
-    };
     tokio::select! {
         _ = both => {}
-        () = idle => {}
+        () = idle(&is_active) => {}
     }
 }
 

@@ -225,15 +225,31 @@ async fn heads_and_tunnels_are_bounded() {
 #[tokio::test]
 async fn silence_ends_a_connection_a_handshake_a_tunnel_and_a_question() {
     let silent = async |_: Target| std::future::pending().await;
-    let rig = Rig::new(&allowing("a.test").with_approver(silent, Duration::from_secs(60))).await;
+    let rig = Rig::new(
+        &allowing("a.test")
+            .with_host("a.test:80".parse().unwrap())
+            .with_approver(silent, Duration::from_secs(60)),
+    )
+    .await;
     let mut quiet = TcpStream::connect(rig.proxy).await.unwrap();
     let (mut tunnel, _server) = rig.tunnel("a.test").await;
+    let begin = async {
+        let mut server = rig.accept().await;
+        read_until(&mut server, "\r\n\r\n").await;
+        server
+            .write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\n")
+            .await
+            .map(|()| server)
+            .unwrap()
+    };
+    let ((mut stalled, _), _stalling) =
+        tokio::join!(rig.send("GET http://a.test/ HTTP/1.1"), begin);
     let (mut unshaken, _) = rig.send("CONNECT a.test:443 HTTP/1.1").await;
     tokio::time::pause();
     assert_eq!(rig.status("b.test:443").await, DENIED);
     tokio::time::sleep(Duration::from_secs(700)).await;
     tokio::time::resume();
-    for stream in [&mut quiet, &mut tunnel, &mut unshaken] {
+    for stream in [&mut quiet, &mut stalled, &mut tunnel, &mut unshaken] {
         assert!(is_closed(stream).await);
     }
 }
