@@ -64,6 +64,11 @@ pub(crate) enum Command {
     Grants(Grants),
     /// Show the log of requests, decisions, grants and revocations
     Audit(Audit),
+    /// List budgets, or make or raise one
+    Budget {
+        #[command(subcommand)]
+        command: Option<Budget>,
+    },
     /// Check the settings, or write a template of them
     Config(Config),
 }
@@ -82,10 +87,22 @@ pub(crate) struct Run {
     /// Fail after spending this much
     #[arg(long, value_name = "USD")]
     pub(crate) max_budget_usd: Option<f64>,
+    /// Spend from this budget, which `sandlease budget set` makes
+    #[arg(long, value_name = "NAME")]
+    pub(crate) budget: Option<String>,
+    /// Have this other model review the changes, seeing only the task and the diff
+    #[arg(long, value_name = "MODEL")]
+    pub(crate) review: Option<String>,
+    /// Let the agent repeat the same calls with the same results
+    #[arg(long)]
+    pub(crate) no_loop_breaker: bool,
+    /// On SIGTERM, give the agent this long to finish
+    #[arg(long, value_name = "TIME", value_parser = duration, default_value = "10s")]
+    pub(crate) drain: Duration,
     /// Claude Code's executable, in place of the one that is found
     #[arg(long, value_name = "PATH")]
     pub(crate) claude: Option<PathBuf>,
-    /// Apply the changes if the agent succeeds
+    /// Apply the changes if the agent succeeds, and any review approves
     #[arg(long)]
     pub(crate) apply: bool,
     /// With --apply, also apply files that this machine may run unasked
@@ -305,6 +322,22 @@ pub(crate) enum Grants {
     Revoke {
         /// The grant's id
         id: String,
+    },
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Budget {
+    /// List the budgets
+    List,
+    /// Make a budget, or change its limit; what was spent stays spent
+    Set {
+        /// Its name
+        name: String,
+        /// The most that its runs may spend in all, in dollars
+        usd: f64,
+        /// What a run without --max-budget-usd reserves [default: a quarter of the limit]
+        #[arg(long, value_name = "USD")]
+        per_run: Option<f64>,
     },
 }
 

@@ -69,13 +69,13 @@ async fn pass_through(
     lease: &Lease,
     command: Command,
     takes_stdin: bool,
-    signals: Option<watch::Receiver<u8>>,
+    signals: Option<watch::Receiver<signals::Seen>>,
 ) -> Outcome {
     if let Origin::Replaced(why) = lease.origin() {
         note(format_args!("the lease was not reused: {why}"));
     }
     let mut signals = signals.map_or_else(|| signals::count(3), Ok)?;
-    if *signals.borrow_and_update() > 0 {
+    if signals.borrow_and_update().count > 0 {
         return Ok(INTERRUPTED);
     }
     let Execution { stdin, stdout, stderr, process } = lease.exec(command).await?;
@@ -94,7 +94,7 @@ async fn pass_through(
             ending = &mut ended => break ending?,
             _ = signals.changed() => {}
         }
-        if *signals.borrow() == 1 { process.interrupt() } else { process.kill() }
+        if signals.borrow().count == 1 { process.interrupt() } else { process.kill() }
     };
     if matches!(ending, Ending::TimedOut | Ending::Signaled(_)) {
         // Children that left its process group must not live on in a parked sandbox.

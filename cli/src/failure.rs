@@ -78,10 +78,10 @@ impl From<sandbox::Error> for Failure {
 
 impl From<runner::Error> for Failure {
     fn from(error: runner::Error) -> Self {
-        use runner::ErrorKind::{Cancelled, Conflict, Held, InvalidInput, NotFound};
+        use runner::ErrorKind::{BudgetSpent, Cancelled, Conflict, Held, InvalidInput, NotFound};
         let exit_code = match error.kind() {
             InvalidInput | NotFound => USAGE,
-            Conflict | Held | Cancelled => FAILED,
+            Conflict | Held | Cancelled | BudgetSpent => FAILED,
             _ => SANDBOX,
         };
         let kind = error.sandbox_kind().map_or(error.kind().code(), sandbox::ErrorKind::code);

@@ -3,6 +3,7 @@
 mod approvals;
 mod args;
 mod ask;
+mod budget;
 mod changes;
 mod config;
 mod exec;
@@ -62,6 +63,7 @@ async fn dispatch(Cli { command, global }: Cli) -> Outcome {
         Command::Approvals(args) => approvals::approvals(args, &global).await,
         Command::Grants(args) => grants::grants(args, &global).await,
         Command::Audit(args) => grants::audit(&args, &global).await,
+        Command::Budget { command } => budget::budget(command, &global).await,
         Command::Config(args) => config::check(args, global),
     }
 }

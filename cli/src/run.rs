@@ -3,10 +3,14 @@
 use std::{
     io::{self, IsTerminal, Read},
     path::Path,
+    time::Duration,
 };
 
 use sandlease::{
-    runner::{ApplyOptions, Report, RunEvent, SkipReason, Trust},
+    runner::{
+        ApplyOptions, Report, Review, ReviewState, Reviewed, RunEvent, Runner, SkipReason, Task,
+        Trust,
+    },
     sandbox::{Fate, Origin},
     stream_json::Outcome as AgentOutcome,
 };
@@ -31,6 +35,7 @@ struct Known {
     sandbox: Option<String>,
     reused: bool,
     outcome: Option<AgentOutcome>,
+    review: Option<Result<Reviewed, Failure>>,
 }
 
 pub(crate) async fn run(args: Run, global: &Global) -> Outcome {
@@ -42,14 +47,15 @@ pub(crate) async fn run(args: Run, global: &Global) -> Outcome {
     if let Some(outcome) = &known.outcome {
         note(format_args!("\n{}", render::outcome(outcome)));
     }
-    let exit_code = match report.and_then(|report| conclude(&args, global, &report, &mut json)) {
-        Ok(exit_code) => exit_code,
-        Err(failure) => {
-            (json["status"], json["error_kind"]) = (json!("error"), json!(failure.kind));
-            json["error_message"] = json!(failure.message);
-            failure.report(false)
-        }
-    };
+    let exit_code =
+        match report.and_then(|report| conclude(&args, global, &report, known.review, &mut json)) {
+            Ok(exit_code) => exit_code,
+            Err(failure) => {
+                (json["status"], json["error_kind"]) = (json!("error"), json!(failure.kind));
+                json["error_message"] = json!(failure.message);
+                failure.report(false)
+            }
+        };
     if global.json {
         print_json(&json)?;
     }
@@ -73,16 +79,17 @@ async fn follow(args: &Run, global: &Global, known: &mut Known) -> Result<Report
         task = task.with_max_budget_usd(usd);
     }
 
-    let mut signals = signals::count(2)?;
-    let mut run = config.runner()?.start(task)?;
-    let canceller = run.canceller();
-    tokio::spawn(async move {
-        let _ = signals.changed().await;
-        canceller.cancel();
-        std::thread::spawn(|| {
-            note("stopping the agent and saving its changes; again to quit at once")
-        });
-    });
+    task = args.budget.iter().fold(task, Task::with_budget);
+    if args.no_loop_breaker {
+        task = task.without_loop_breaker();
+    }
+    args.review
+        .iter()
+        .try_for_each(|model| Review::check_models(config.model.as_deref(), model))?;
+
+    let runner = config.runner()?;
+    drain_on_signal(runner.clone(), args.drain)?;
+    let mut run = runner.start(task.clone())?;
     known.run_id = Some(run.id().to_owned());
     while let Some(event) = run.event().await {
         match event {
@@ -105,7 +112,60 @@ async fn follow(args: &Run, global: &Global, known: &mut Known) -> Result<Report
     let report = run.finish().await;
     known.outcome =
         report.as_ref().map_or_else(|error| error.outcome(), |it| Some(&it.outcome)).cloned();
-    Ok(report?)
+    let report = report?;
+    if let Some(model) = args.review.as_ref().filter(|_| report.outcome.is_success()) {
+        let show = |state: &ReviewState| {
+            if matches!(state, ReviewState::Running { .. }) {
+                note(format_args!("{model} reviews the changes"));
+            }
+        };
+        known.review = Some(match Review::new(&task, &report, model) {
+            Ok(review) => Ok(runner.review(review, show).await),
+            Err(error) => Err(error.into()),
+        });
+    }
+    Ok(report)
+}
+
+fn drain_on_signal(runner: Runner, grace: Duration) -> Result<(), Failure> {
+    let mut signals = signals::count(2)?;
+    tokio::spawn(async move {
+        let _ = signals.changed().await;
+        let grace = if signals.borrow().is_terminate { grace } else { Duration::ZERO };
+        let grace_shown = humantime::format_duration(grace);
+        // Apart, since stderr may be full.
+        std::thread::spawn(move || {
+            note(format_args!(
+                "stopping the agent in {grace_shown} and saving its changes; again to quit at once"
+            ))
+        });
+        runner.drain(grace).await
+    });
+    Ok(())
+}
+
+/// Passes only an approval.
+fn check_review(reviewed: Reviewed, json: &mut Value) -> Result<(), Failure> {
+    json["review"] = json!(reviewed);
+    let cost = reviewed.cost_usd.map_or_else(|| "unknown".to_owned(), |usd| format!("${usd:.4}"));
+    note(format_args!("cost of the review: {cost}"));
+    let (kind, message) = match reviewed.state {
+        ReviewState::Approved { reasons } => {
+            note(format_args!("the reviewer approves: {}", reasons.join("; ")));
+            return Ok(());
+        }
+        ReviewState::ChangesRequested { reasons } => {
+            ("changes_requested", format!("the reviewer asks for changes: {}", reasons.join("; ")))
+        }
+        ReviewState::Blocked { evidence, next_action } => (
+            "review_blocked",
+            format!("the review is blocked ({}); {next_action}", evidence.join("; ")),
+        ),
+        ReviewState::Due { .. } | ReviewState::Running { .. } => {
+            ("review_blocked", "the review did not end".to_owned())
+        }
+    };
+    Err(Failure { exit_code: FAILED, kind, message })
 }
 
 fn prompt(args: &Run) -> Result<String, Failure> {
@@ -127,7 +187,13 @@ fn describe(origin: Origin) -> String {
     }
 }
 
-fn conclude(args: &Run, global: &Global, report: &Report, json: &mut Value) -> Outcome {
+fn conclude(
+    args: &Run,
+    global: &Global,
+    report: &Report,
+    review: Option<Result<Reviewed, Failure>>,
+    json: &mut Value,
+) -> Outcome {
     let Report { outcome, changes, .. } = report;
     (json["changes"], json["skipped"]) = (json!(changes.changes()), json!(changes.skipped()));
     (json["commits"], json["applied"]) = (json!(changes.commits()), json!(false));
@@ -138,6 +204,9 @@ fn conclude(args: &Run, global: &Global, report: &Report, json: &mut Value) -> O
         Ok(Fate::Destroyed) => {}
         Ok(fate) => note(format_args!("sandbox {} is {fate}", report.sandbox)),
         Err(error) => note(format_args!("warning: {error}; run `sandlease gc` to try again")),
+    }
+    if let Some(review) = review {
+        review.and_then(|it| check_review(it, json)).inspect_err(|_| changes::suggest(changes))?;
     }
     if args.apply && outcome.is_success() {
         if changes.skipped().iter().any(|skipped| skipped.reason() == SkipReason::Commits) {

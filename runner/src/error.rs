@@ -48,8 +48,10 @@ pub enum ErrorKind {
     Storage,
     /// Git on the host is missing or failed.
     Git,
-    /// The run was cancelled before it had a sandbox.
+    /// The run was cancelled, or the runner was draining, before it had a sandbox.
     Cancelled,
+    /// The budget has nothing left. No sandbox was made.
+    BudgetSpent,
 }
 
 impl ErrorKind {
@@ -65,6 +67,7 @@ impl ErrorKind {
             Self::Storage => "storage",
             Self::Git => "git",
             Self::Cancelled => "cancelled",
+            Self::BudgetSpent => "budget_spent",
         }
     }
 }

@@ -7,6 +7,8 @@
 
 mod changes;
 mod error;
+mod guards;
+mod review;
 mod run;
 mod workspace;
 
@@ -15,6 +17,8 @@ pub use changes::{
     SavedRun, SkipReason, Skipped,
 };
 pub use error::{Error, ErrorKind, Result};
+pub use guards::{Budget, Budgets, Drained, LoopBreaker, LoopEvidence, Reservation};
+pub use review::{Review, ReviewDecision, ReviewEvent, ReviewState, Reviewed};
 pub use run::{
     Canceller, Credential, Finished, Job, ModelApi, Permissions, Report, Run, RunEvent, Runner,
     Task, Trust,

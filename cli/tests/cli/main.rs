@@ -14,3 +14,4 @@ mod secrets;
 mod settings;
 mod shoreguard;
 mod traps;
+mod unattended;

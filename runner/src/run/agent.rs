@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{Conversation, RunEvent, Task, events, launch};
 use crate::error::Result;
+use crate::{LoopBreaker, LoopEvidence};
 
 /// How long an interrupted agent gets to report its cost, and a finished one to exit.
 const GRACE: Duration = Duration::from_secs(10);
@@ -40,7 +41,9 @@ pub(super) async fn run(
     cancelled: &mut watch::Receiver<bool>,
 ) -> Result<(Outcome, Stop)> {
     if *cancelled.borrow() {
-        return Ok((Reason::Cancelled.fail(Outcome::empty(), task), Stop::Exited));
+        let mut unstarted = Reason::Cancelled.fail(Outcome::empty(), task);
+        (unstarted.cost_usd, unstarted.tokens_at_least) = (Some(0.0), None);
+        return Ok((unstarted, Stop::Exited));
     }
     let (command, opening) = launch::command(task, lease.capabilities(), conversation.resumed());
     let time_left = deadline.saturating_duration_since(Instant::now());
@@ -94,6 +97,7 @@ enum Reason {
     Cancelled,
     Timeout,
     Unauthorized,
+    Loop(LoopEvidence),
 }
 
 impl Reason {
@@ -104,6 +108,7 @@ impl Reason {
                 let timeout = humantime::format_duration(task.timeout);
                 (FailureKind::Timeout, format!("the agent did not finish in {timeout}"))
             }
+            Self::Loop(evidence) => (FailureKind::Loop, evidence.to_string()),
             Self::Unauthorized => {
                 (FailureKind::Auth, "the model API refused the credential (401)".to_owned())
             }
@@ -116,6 +121,7 @@ struct Agent<'a> {
     task: &'a Task,
     process: Process,
     fold: Fold,
+    breaker: Option<LoopBreaker>,
     /// Claude Code exits when this closes, and denies every request from then on.
     answers: Option<mpsc::Sender<String>>,
     has_background_tasks: bool,
@@ -131,6 +137,7 @@ impl<'a> Agent<'a> {
             task,
             process,
             fold: Fold::new(),
+            breaker: task.breaks_loops.then(LoopBreaker::new),
             answers: Some(answers),
             has_background_tasks: false,
             reason: None,
@@ -141,6 +148,9 @@ impl<'a> Agent<'a> {
 
     fn observe(&mut self, line: &Line) {
         self.fold.push(line);
+        if let Some(evidence) = self.breaker.as_mut().and_then(|breaker| breaker.push(line)) {
+            self.interrupt(Reason::Loop(evidence));
+        }
         match line.event() {
             Event::ControlRequest(request) => self.answer(request),
             Event::BackgroundTasks(live) => self.has_background_tasks = live.tasks().count() > 0,

@@ -66,6 +66,11 @@ impl Runner {
     ///
     /// As [`begin`](Self::begin), and if those changes cannot be saved.
     pub async fn acquire(&self, request: LeaseRequest) -> Result<Lease> {
+        self.roster.check_open()?;
+        self.admit(request).await
+    }
+
+    pub(super) async fn admit(&self, request: LeaseRequest) -> Result<Lease> {
         let run = request.identity.run.clone().unwrap_or_default();
         let used = |how| {
             let message = format!("run {run:?} {how}; give this run another id");

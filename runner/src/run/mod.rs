@@ -10,6 +10,7 @@ mod task;
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use futures::Stream;
 use sandlease_sandbox_core::{Fate, Lease, Leases, Origin, SandboxName};
@@ -24,19 +25,21 @@ pub use self::job::{Finished, Job};
 pub use self::model_api::{Credential, ModelApi};
 pub use self::task::{Permissions, Task, Trust};
 use crate::error::{Error, ErrorKind, Result};
-use crate::{ChangeSet, ChangeStore};
+use crate::guards::drain::Roster;
+use crate::{Budgets, ChangeSet, ChangeStore, Drained, Reservation};
 
 /// Runs Claude Code in the sandboxes of any provider. Clones are cheap.
 #[derive(Clone, Debug)]
 pub struct Runner {
     leases: Leases,
     changes: ChangeStore,
+    roster: Roster,
 }
 
 impl Runner {
     /// A runner that takes its sandboxes from `leases` and saves change sets in `changes`.
     pub fn new(leases: Leases, changes: ChangeStore) -> Self {
-        Self { leases, changes }
+        Self { leases, changes, roster: Roster::default() }
     }
 
     /// Where its sandboxes come from.
@@ -49,11 +52,26 @@ impl Runner {
         &self.changes
     }
 
+    /// The budgets that are stored with its leases.
+    pub fn budgets(&self) -> Budgets {
+        Budgets::new(self.leases.store().clone())
+    }
+
+    /// Stops new runs, here and in every clone, gives active ones `grace` to finish, and then
+    /// interrupts the rest. It returns once each has saved its changes and released its lease. A
+    /// [`Job`] or lease of your own stays yours to finish.
+    ///
+    /// If the future is dropped, no run starts, and those not yet interrupted go on.
+    pub async fn drain(&self, grace: Duration) -> Drained {
+        self.roster.drain(grace).await
+    }
+
     /// Starts a run on the current Tokio runtime. It goes on whether or not its events are read.
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if the task is not valid. Nothing was made.
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the task is not valid, and
+    /// [`Cancelled`](ErrorKind::Cancelled) after a [`drain`](Self::drain). Nothing was made.
     pub fn start(&self, mut task: Task) -> Result<Run> {
         task.check()?;
         let id = job::run_id(&mut task.lease)?;
@@ -63,18 +81,46 @@ impl Runner {
         }
         let (events, receiver) = events::channel();
         let (cancel, cancelled) = watch::channel(false);
-        let work = tokio::spawn(self.clone().run(task, events, cancelled));
+        let (runner, place) = (self.clone(), self.roster.admit(Canceller(cancel.clone()))?);
+        let work = tokio::spawn(async move {
+            let _place = place;
+            runner.run_on_budget(task, events, cancelled).await
+        });
         Ok(Run { id, events: receiver, canceller: Canceller(cancel), work: Some(work) })
+    }
+
+    async fn run_on_budget(
+        self,
+        mut task: Task,
+        events: events::Sender,
+        cancelled: watch::Receiver<bool>,
+    ) -> Result<Report> {
+        let Some(budget) = &task.budget else {
+            return self.run(task, None, events, cancelled).await;
+        };
+        let reservation = self.budgets().reserve(budget, task.max_budget_usd).await?;
+        task.max_budget_usd = Some(reservation.usd());
+        let report = self.run(task, Some(&reservation), events, cancelled).await;
+        let outcome = report.as_ref().map_or_else(Error::outcome, |report| Some(&report.outcome));
+        // A last turn with no result may have spent all that it could.
+        let least =
+            |it: &Outcome| if it.tokens_at_least.is_some() { reservation.usd() } else { 0.0 };
+        let cost = outcome.and_then(|outcome| Some(outcome.cost_usd?.max(least(outcome))));
+        if let Err(error) = reservation.book(cost).await {
+            tracing::warn!(%error, "the whole reservation will be booked");
+        }
+        report
     }
 
     async fn run(
         self,
         task: Task,
+        reservation: Option<&Reservation>,
         mut events: events::Sender,
         mut cancelled: watch::Receiver<bool>,
     ) -> Result<Report> {
         // Only a wait for a key is cut short: a start in progress is finished and then undone.
-        let acquire = self.acquire(task.lease.clone());
+        let acquire = self.admit(task.lease.clone());
         let lease = tokio::select! {
             lease = acquire => lease?,
             _ = cancelled.wait_for(|cancelled| *cancelled), if !task.lease.wait.is_zero() => {
@@ -86,7 +132,7 @@ impl Runner {
         events.send(RunEvent::Acquired { sandbox: sandbox.clone(), origin });
         let job = self.fill(lease, &task.workspace).await?;
 
-        let conversed = bridged(job.lease(), task, &mut events, &mut cancelled).await;
+        let conversed = prepared(job.lease(), task, reservation, &mut events, &mut cancelled).await;
         let ended_cleanly = conversed.as_ref().is_ok_and(|(_, stop)| *stop == Stop::Exited);
         let run_id = job.run_id().to_owned();
         let denied_hosts = job.denied_hosts().await;
@@ -103,18 +149,26 @@ impl Runner {
     }
 }
 
-/// Runs the agent with its bridge open, if it has one.
-async fn bridged(
+/// Runs the agent with its bridge open and its reservation started, if it has those.
+async fn prepared(
     lease: &Lease,
     mut task: Task,
+    reservation: Option<&Reservation>,
     events: &mut events::Sender,
     cancelled: &mut watch::Receiver<bool>,
 ) -> Result<(Outcome, Stop)> {
-    let Some(bridge) = &task.bridge else { return converse(lease, &task, events, cancelled).await };
-    let open = bridge.open(lease, task.timeout + agent::BACKSTOP * 2).await?;
-    task.env.extend(open.env().clone());
+    let open = match &task.bridge {
+        Some(bridge) => Some(bridge.open(lease, task.timeout + agent::BACKSTOP * 2).await?),
+        None => None,
+    };
+    task.env.extend(open.iter().flat_map(|open| open.env().clone()));
+    if let Some(reservation) = reservation {
+        reservation.start().await?;
+    }
     let conversed = converse(lease, &task, events, cancelled).await;
-    open.close().await;
+    if let Some(open) = open {
+        open.close().await;
+    }
     conversed
 }
 

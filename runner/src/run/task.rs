@@ -48,14 +48,16 @@ pub enum Permissions {
 /// A prompt, and how to run it. `Debug` shows neither the prompt nor any secret.
 #[derive(Clone)]
 pub struct Task {
-    pub(super) prompt: String,
+    pub(crate) prompt: String,
     pub(super) api: ModelApi,
     pub(super) workspace: Workspace,
     pub(super) lease: LeaseRequest,
     pub(super) timeout: Duration,
-    pub(super) model: Option<String>,
+    pub(crate) model: Option<String>,
     pub(super) max_turns: Option<u32>,
     pub(super) max_budget_usd: Option<f64>,
+    pub(super) budget: Option<String>,
+    pub(super) breaks_loops: bool,
     pub(super) env: BTreeMap<String, String>,
     pub(super) system_prompt: String,
     pub(super) mcp_servers: BTreeMap<String, Value>,
@@ -79,6 +81,8 @@ impl Task {
             model: None,
             max_turns: None,
             max_budget_usd: None,
+            budget: None,
+            breaks_loops: true,
             env: BTreeMap::new(),
             system_prompt: String::new(),
             mcp_servers: BTreeMap::new(),
@@ -124,6 +128,19 @@ impl Task {
     #[must_use]
     pub fn with_max_budget_usd(self, usd: f64) -> Self {
         Self { max_budget_usd: Some(usd), ..self }
+    }
+
+    /// Reserves from this [budget](crate::Budgets) before any sandbox is made, takes the reserved
+    /// amount as its cap, and books what it spent.
+    #[must_use]
+    pub fn with_budget(self, name: impl Into<String>) -> Self {
+        Self { budget: Some(name.into()), ..self }
+    }
+
+    /// Lets the agent repeat itself, which the [`LoopBreaker`](crate::LoopBreaker) would stop.
+    #[must_use]
+    pub fn without_loop_breaker(self) -> Self {
+        Self { breaks_loops: false, ..self }
     }
 
     /// Sets a variable for Claude Code and its shell. The agent can read it.
@@ -183,6 +200,16 @@ impl Task {
     /// The sandbox that it asks for.
     pub fn lease(&self) -> &LeaseRequest {
         &self.lease
+    }
+
+    /// A task with the same means and limits that shares nothing of this one's work or access.
+    pub(crate) fn for_a_stranger(&self, prompt: String) -> Self {
+        let mut lease = LeaseRequest::default().with_spec(self.lease.spec.clone());
+        (lease.identity.company, lease.labels) =
+            (self.lease.identity.company.clone(), self.lease.labels.clone());
+        let Self { timeout, max_budget_usd, .. } = *self;
+        let (budget, env) = (self.budget.clone(), self.env.clone());
+        Self { lease, timeout, max_budget_usd, budget, env, ..Self::new(prompt, self.api.clone()) }
     }
 
     pub(super) fn tool_names(&self) -> Vec<&str> {

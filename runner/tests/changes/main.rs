@@ -6,5 +6,6 @@ mod bring_out;
 mod copy_in;
 mod diff;
 mod fixture;
+mod guards;
 mod reuse;
 mod store;

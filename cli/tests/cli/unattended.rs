@@ -1,0 +1,210 @@
+//! Budgets, the loop breaker, draining and review, with the real Claude Code.
+
+use std::time::Duration;
+
+use rustix::process::Signal;
+use sandlease::{
+    Config,
+    runner::Credential,
+    testing::{ModelRequest, Reply, ScriptedModel},
+};
+use serde_json::{Value, json};
+
+use crate::fixture::*;
+
+fn budget(machine: &Machine, field: &str) -> f64 {
+    machine.call(&["budget", "--json"]).json()[0][field].as_f64().unwrap()
+}
+
+fn counting(request: &ModelRequest) -> Reply {
+    Reply::bash(format!("echo {}", request.tool_results().len()))
+}
+
+#[test]
+fn sixteen_runs_overspend_by_one_call_each_at_most_and_then_none_starts() {
+    let (machine, model) = (Machine::new(), ScriptedModel::start_with(counting).unwrap());
+    machine.call(&["budget", "set", "b", "0.16", "--per-run=0.01"]).success();
+    let start = |_| machine.agent(&model, &["--budget=b", "Count"]).spawn().unwrap();
+    let reports: Vec<Value> = (0..16)
+        .map(start)
+        .collect::<Vec<_>>()
+        .into_iter()
+        .map(|it| serde_json::from_str(&wait(it).stdout).unwrap())
+        .collect();
+    let spent: f64 = reports.iter().filter_map(|it| it["cost_usd"].as_f64()).sum();
+    let one_call = spent / model.requests().len() as f64;
+    assert!(
+        reports
+            .iter()
+            .all(|it| it["error_kind"] == "max_budget" || it["error_kind"] == "budget_spent")
+    );
+    assert!((0.16..=0.16 + 16.0 * one_call).contains(&spent), "{spent}");
+    assert!((budget(&machine, "spent_usd") - spent).abs() < 1e-4);
+
+    let refused = machine.run(&model, &["--budget=b", "Count"]).failure(1, "budget_spent");
+    assert_eq!(refused["sandbox"], json!(null));
+    machine.assert_nothing_is_left();
+}
+
+#[test]
+fn a_resumed_run_books_only_itself_and_a_killed_one_its_reservation() {
+    let (machine, model) = (Machine::new(), ScriptedModel::start([Reply::text("Ok.")]).unwrap());
+    machine.call(&["budget", "set", "b", "4"]).success();
+    let first = machine.run(&model, &["--budget=b", "--reuse=k", "One"]).json();
+    machine.run(&model, &["--budget=b", "--reuse=k", "Two"]).success();
+    let both = 2.0 * first["cost_usd"].as_f64().unwrap();
+    assert!((budget(&machine, "spent_usd") - both).abs() < 1e-6);
+
+    let stalled = ScriptedModel::start([Reply::stall()]).unwrap();
+    let child = machine.agent(&stalled, &["--budget=b", "Three"]).spawn().unwrap();
+    wait_until("its call", || !stalled.requests().is_empty());
+    assert_eq!(budget(&machine, "reserved_usd"), 1.0);
+    signal(&child, Signal::KILL);
+    wait(child);
+    assert_eq!(budget(&machine, "reserved_usd"), 0.0);
+    assert!((budget(&machine, "spent_usd") - both - 1.0).abs() < 1e-6);
+}
+
+#[test]
+fn a_loop_and_a_cycle_are_stopped_with_their_cost_and_changes() {
+    let machine = Machine::new();
+    for period in [1, 2] {
+        let again = move |it: &ModelRequest| {
+            Reply::bash(["touch new; false", "ls"][it.tool_results().len() % period])
+        };
+        let report =
+            machine.run(&ScriptedModel::start_with(again).unwrap(), &["Go"]).failure(1, "loop");
+        assert!(report["error_message"].as_str().unwrap().contains("touch new"), "{report}");
+        assert!(
+            report["tool_calls"].as_u64() <= Some(12) && report["cost_usd"].as_f64() > Some(0.0),
+            "{report}"
+        );
+        assert_eq!(changed_paths(&report), ["new"]);
+    }
+}
+
+#[test]
+fn fifty_calls_of_editing_and_testing_are_no_loop() {
+    let model = ScriptedModel::start_with(|request| match request.tool_results().len() {
+        50.. => Reply::text("Done."),
+        call if call % 2 == 0 => Reply::bash(format!("echo {call} > code")),
+        _ => Reply::bash("echo FAIL; false"),
+    });
+    assert_eq!(Machine::new().run(&model.unwrap(), &["Go"]).json()["tool_calls"], 50);
+}
+
+#[test]
+fn a_drain_of_eight_runs_leaves_no_lease_and_loses_no_changes() {
+    let machine = Machine::new();
+    let result = r#"{"type":"result","subtype":"success","is_error":false}"#;
+    let claude = machine.script("bin/claude", &format!("touch new; sleep $NAP; echo '{result}'"));
+    let mut config = Config::default();
+    (config.state_dir, config.claude) = (Some(machine.path("state")), Some(claude));
+    (config.credential, config.base_url) =
+        (Some(Credential::ApiKey(KEY.into())), Some(ScriptedModel::start([]).unwrap().url()));
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let (_inside, runner) = (runtime.enter(), config.runner().unwrap());
+    let start = |nap| runner.start(config.task("Go").unwrap().with_env("NAP", nap));
+    let mut runs = Vec::from(["600"; 5].map(|nap| start(nap).unwrap()));
+    wait_until("five agents", || {
+        machine.processes().iter().filter(|it| it.trim() == "sleep 600").count() == 5
+    });
+    runs.extend(["1"; 3].map(|nap| start(nap).unwrap()));
+
+    let drained = runtime.block_on(runner.drain(Duration::from_secs(10)));
+    assert_eq!((drained.finished, drained.interrupted), (3, 5));
+    assert!(start("0").is_err());
+    machine.assert_nothing_is_left();
+    for run in runs {
+        assert_eq!(changed_paths(&machine.call(&["diff", run.id(), "--json"]).json()), ["new"]);
+    }
+}
+
+#[test]
+fn sigterm_lets_a_run_finish_until_the_deadline() {
+    let machine = Machine::new();
+    for (nap, drain, code) in [("sleep 2", "--drain=5m", 0), ("sleep 600", "--drain=1s", 1)] {
+        let model =
+            ScriptedModel::start([Reply::bash(format!("touch new; {nap}")), Reply::text("Ok.")])
+                .unwrap();
+        let child = machine.agent(&model, &[drain, "Go"]).spawn().unwrap();
+        machine.wait_for_process(nap);
+        signal(&child, Signal::TERM);
+        let finished = wait(child);
+        assert!(
+            finished.code == Some(code) && finished.stdout.contains(r#""path":"new""#),
+            "{finished:?}"
+        );
+    }
+    machine.assert_nothing_is_left();
+}
+
+fn is_reviewer(request: &ModelRequest) -> bool {
+    request.body()["model"].as_str().is_some_and(|model| model.contains("opus"))
+}
+
+/// A builder that edits the README, and a reviewer that answers with `decision`, if any.
+fn team(decision: Option<&'static str>) -> ScriptedModel {
+    let script = move |request: &ModelRequest| match (
+        is_reviewer(request),
+        request.tool_results().len(),
+        decision,
+    ) {
+        (false, 0, _) => {
+            Reply::text("private-thought").and(Reply::bash("echo bye > README # private-command"))
+        }
+        (true, 0, Some(it)) => {
+            Reply::tool("StructuredOutput", json!({"decision": it, "reasons": ["because"]}))
+        }
+        (false, ..) => Reply::text("private-summary"),
+        _ => Reply::text("Hmm."),
+    };
+    ScriptedModel::start_with(script).unwrap()
+}
+
+const REVIEWED: [&str; 4] = ["--model=sonnet", "--review=opus", "--apply", "Say bye"];
+
+#[test]
+fn only_an_approved_change_is_applied() {
+    let machine = Machine::new();
+    let refused =
+        machine.run(&team(Some("request_changes")), &REVIEWED).failure(1, "changes_requested");
+    assert_eq!(
+        (&refused["review"]["reasons"], &*machine.read("repo/README")),
+        (&json!(["because"]), "hello\n")
+    );
+    let approved = machine.run(&team(Some("approve")), &REVIEWED).json();
+    assert_eq!(
+        (&approved["review"]["state"], &*machine.read("repo/README")),
+        (&json!("approved"), "bye\n")
+    );
+
+    let model = team(None);
+    machine
+        .run(&model, &["--model=claude-opus-4-1", "--review=opus", "Go"])
+        .failure(2, "invalid_input");
+    assert!(model.requests().is_empty());
+    machine.assert_nothing_is_left();
+}
+
+#[test]
+fn a_silent_reviewer_runs_twice_sees_only_task_and_diff_and_blocks() {
+    let (machine, model) = (Machine::new(), team(None));
+    let review = machine.run(&model, &REVIEWED).failure(1, "review_blocked")["review"].clone();
+    assert_eq!((&review["state"], &review["runs"]), (&json!("blocked"), &json!(2)));
+    assert!(review["evidence"][1].is_string() && review["next_action"].is_string());
+    assert_eq!(machine.read("repo/README"), "hello\n");
+
+    let mut conversations = std::collections::BTreeSet::new();
+    for request in model.requests().iter().filter(|it| is_reviewer(it)) {
+        let sent = request.body().to_string();
+        assert!(
+            sent.contains("Say bye")
+                && sent.contains(r"-hello\n+bye")
+                && !sent.contains("private-")
+        );
+        conversations.insert(request.body()["metadata"].to_string());
+    }
+    assert_eq!(conversations.len(), 2);
+    machine.assert_nothing_is_left();
+}
