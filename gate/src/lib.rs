@@ -27,6 +27,7 @@
 //! A [`Gatekeeper`] adds grants and an audit log to any provider, and a [`Bridge`] lets an agent's
 //! shell call its orchestrator.
 
+mod board;
 mod bridge;
 mod grants;
 mod proxy;
@@ -37,6 +38,7 @@ mod upstream;
 
 use std::{collections::BTreeMap, fmt, io, net::TcpListener, sync::Arc};
 
+pub use board::Board;
 pub use bridge::{Bridge, OpenBridge};
 pub use grants::{AuditAction, AuditEntry, Gatekeeper, Grant, Reach, Scope};
 pub use proxy::{Network, SystemNetwork};

@@ -184,14 +184,14 @@ impl Answer for Forwarder {
     }
 }
 
-fn limited(
+pub(crate) fn limited(
     body: impl hyper::body::Body<Data = Bytes, Error: Into<Failure>> + Send + Sync + 'static,
     limit: usize,
 ) -> Body {
     Limited::new(body, limit).boxed()
 }
 
-async fn held(body: Body) -> Result<Bytes, Failure> {
+pub(crate) async fn held(body: Body) -> Result<Bytes, Failure> {
     Ok(body.collect().await?.to_bytes())
 }
 

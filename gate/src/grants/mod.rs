@@ -137,6 +137,10 @@ impl Gatekeeper {
         Ok(entries.into_iter().map(|(id, entry)| AuditEntry { id, ..entry }).collect())
     }
 
+    pub(crate) fn store(&self) -> &Arc<dyn LeaseStore> {
+        &self.store
+    }
+
     async fn asked(&self, sandbox: &Sandbox, request: &str) -> Result<Asked> {
         // A service's requests enter the ledger when they are first seen.
         self.requests(sandbox).await?;

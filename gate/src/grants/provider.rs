@@ -18,6 +18,7 @@ use super::{
     desk::Desk,
     ledger::{self, Asked, HOLDING, Holding, REQUEST},
 };
+use crate::board::{FILING, Filing};
 
 /// How soon a remote sandbox's holder notices that a grant has ended.
 const WATCH_EVERY: Duration = Duration::from_secs(1);
@@ -129,6 +130,9 @@ impl SandboxProvider for Gatekeeper {
         let forget = move |documents: &mut dyn Documents| {
             for asked in Asked::all(documents, &id)? {
                 documents.set(REQUEST, &format!("{id}/{}", asked.id), None)?;
+            }
+            for filing in documents.load_all::<Filing>(FILING, &format!("{id}/"))? {
+                documents.set(FILING, &format!("{id}/{}", filing.request), None)?;
             }
             documents.set(HOLDING, &id, None)
         };

@@ -210,3 +210,45 @@ async fn a_store_that_cannot_be_read_grants_nothing() {
     assert!(is_closed(&mut client).await);
     assert!(rig.status("x.a.test").await.starts_with("403"));
 }
+
+/// Plays a board that takes the first filing and loses the reply.
+async fn serve_board(listener: TcpListener, filed: Arc<Mutex<Vec<serde_json::Value>>>) {
+    loop {
+        let mut stream = listener.accept().await.unwrap().0;
+        let head = read_until(&mut stream, "\r\n\r\n").await;
+        let reply = if head.starts_with("POST /api/companies/c/approvals ") {
+            let length = head.lines().find_map(|it| it.strip_prefix("content-length: ")).unwrap();
+            let mut body = vec![0; length.parse().unwrap()];
+            stream.read_exact(&mut body).await.unwrap();
+            let mut approval: serde_json::Value = serde_json::from_slice(&body).unwrap();
+            (approval["id"], approval["status"]) = ("a1".into(), "pending".into());
+            filed.lock().unwrap().push(approval);
+            continue;
+        } else if head.starts_with("GET /api/approvals/a1 ") {
+            filed.lock().unwrap()[0].to_string()
+        } else {
+            serde_json::to_string(&*filed.lock().unwrap()).unwrap()
+        };
+        let reply = format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{reply}", reply.len());
+        stream.write_all(reply.as_bytes()).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn the_board_is_asked_once_despite_a_lost_reply_and_its_answer_applies_once() {
+    let (office, filed, (listener, address)) = (Office::new(), Arc::default(), upstream().await);
+    tokio::spawn(serve_board(listener, Arc::clone(&filed)));
+    let board = sandlease_gate::Board::new(&format!("http://{address}"), None, "c").unwrap();
+    let (lease, rig) = office.hold("r", "k", Access::default()).await;
+    let look = || board.look(&office.keeper, lease.sandbox(), Some("i"));
+    assert_eq!(rig.status("a.test").await, PENDING);
+    assert!(look().await.is_err() && look().await.is_ok() && look().await.is_ok());
+    assert_eq!((filed.lock().unwrap().len(), &*rig.status("a.test").await), (1, PENDING));
+
+    filed.lock().unwrap()[0]["status"] = "approved".into();
+    look().await.unwrap();
+    assert_eq!(rig.status("a.test").await, "200 OK");
+    office.keeper.revoke(&office.keeper.grants().await.unwrap()[0].id).await.unwrap();
+    look().await.unwrap();
+    assert_eq!(office.keeper.grants().await.unwrap(), []);
+}
