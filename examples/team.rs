@@ -8,7 +8,7 @@ use std::{error::Error, io};
 
 use sandlease::{
     Config,
-    runner::{ApplyOptions, Report, Review, Runner, Task, Workspace},
+    runner::{ApplyOptions, ErrorKind, Report, Review, Runner, Task, Workspace},
 };
 
 async fn succeed(runner: &Runner, task: Task) -> Result<Report, Box<dyn Error>> {
@@ -24,7 +24,9 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let goal = std::env::args().nth(1).ok_or("say what the team should do")?;
     let (config, workspace) = (Config::from_env(), Workspace::discover(".")?);
     let runner = config.runner()?;
-    runner.budgets().set("team", 5.0, Some(2.0)).await?;
+    if runner.budgets().get("team").await.is_err_and(|it| it.kind() == ErrorKind::NotFound) {
+        runner.budgets().set("team", 5.0, Some(2.0)).await?;
+    }
     let task = |prompt: String, model: &str| -> sandlease::Result<Task> {
         Ok(config
             .task(prompt)?
@@ -49,7 +51,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
     built.changes.changes().iter().for_each(|change| println!("{change}"));
     println!("Apply these? [y/N]");
     if io::stdin().lines().next().transpose()?.is_some_and(|answer| answer.trim() == "y") {
-        built.changes.apply(ApplyOptions::new())?;
+        built.changes.apply(ApplyOptions::new().without_commits())?;
     }
     Ok(())
 }

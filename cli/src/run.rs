@@ -215,7 +215,9 @@ fn conclude(
                 "nothing was applied, because some of the agent's commits did not come back";
             return Err(Failure { exit_code: FAILED, kind: "held", message: message.to_owned() });
         }
-        let applied = changes.apply(ApplyOptions::new().include_held(args.include_held));
+        let options = ApplyOptions::new().include_held(args.include_held);
+        let applied =
+            changes.apply(if args.review.is_some() { options.without_commits() } else { options });
         note(changes::describe_applied(&applied.inspect_err(|_| changes::suggest(changes))?));
         json["applied"] = json!(true);
     } else {

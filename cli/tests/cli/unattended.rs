@@ -208,3 +208,60 @@ fn a_silent_reviewer_runs_twice_sees_only_task_and_diff_and_blocks() {
     assert_eq!(conversations.len(), 2);
     machine.assert_nothing_is_left();
 }
+
+#[test]
+fn what_the_reviewer_cannot_see_is_not_applied() {
+    let machine = Machine::new();
+    let with = |work: &'static str| {
+        let approve =
+            Reply::tool("StructuredOutput", json!({"decision": "approve", "reasons": []}));
+        let script = move |it: &ModelRequest| match (is_reviewer(it), it.tool_results().len()) {
+            (false, 0) => Reply::bash(work),
+            (true, 0) => approve.clone(),
+            _ => Reply::text("Ok."),
+        };
+        machine.run(&ScriptedModel::start_with(script).unwrap(), &REVIEWED)
+    };
+    let blocked = with(r"printf 'unseen\n#\0' > run.sh").failure(1, "review_blocked");
+    assert!(blocked["error_message"].as_str().unwrap().contains("run.sh"));
+    with("touch hidden; git add .; git commit -qm x; rm hidden; touch seen").success();
+    assert_eq!(
+        (machine.git("status -s"), machine.git("branch")),
+        ("?? seen\n".into(), "* main\n".into())
+    );
+}
+
+#[test]
+fn a_stored_review_counts_the_run_that_died_and_a_spent_budget_blocks_it() {
+    use sandlease::runner::{Review, ReviewState};
+    let (machine, model) = (Machine::new(), team(None));
+    machine.call(&["exec", "--run-id=r", "touch", "new"]).success();
+    machine.call(&["budget", "set", "spent", "0"]).success();
+    let mut config = Config::default();
+    (config.state_dir, config.claude) = (Some(machine.path("state")), Some(claude()));
+    (config.credential, config.base_url) =
+        (Some(Credential::ApiKey(KEY.into())), Some(model.url()));
+    let (runner, task) = (config.runner().unwrap(), config.task("Go").unwrap());
+    let running = |earlier| ReviewState::Running { evidence: vec!["silent".to_owned(); earlier] };
+    for (task, state, runs, saying) in [
+        (task.clone(), running(0), 1, "process died"),
+        (task.clone(), running(1), 0, "process died"),
+        (task.with_budget("spent"), ReviewState::default(), 0, "raise it"),
+    ] {
+        let review = Review::resume(
+            &task,
+            "sonnet",
+            runner.change_store().load("r").unwrap(),
+            "opus",
+            state,
+        );
+        let reviewed = tokio::runtime::Runtime::new()
+            .unwrap()
+            .block_on(runner.review(review.unwrap(), |_| {}));
+        let json = json!(reviewed);
+        assert!(
+            json["state"] == "blocked" && json["runs"] == runs && json.to_string().contains(saying),
+            "{json}"
+        );
+    }
+}

@@ -22,6 +22,7 @@ use crate::error::{Context, Error, ErrorKind, Result};
 #[derive(Clone, Debug, Default)]
 pub struct ApplyOptions {
     include_held: bool,
+    skips_commits: bool,
     target: Option<PathBuf>,
 }
 
@@ -35,6 +36,13 @@ impl ApplyOptions {
     #[must_use]
     pub fn include_held(mut self, include: bool) -> Self {
         self.include_held = include;
+        self
+    }
+
+    /// Leaves the agent's commits out, as after a review, which sees only the files.
+    #[must_use]
+    pub fn without_commits(mut self) -> Self {
+        self.skips_commits = true;
         self
     }
 
@@ -111,7 +119,7 @@ fn apply_in(set: &ChangeSet, options: &ApplyOptions, target: &Path) -> Result<Ap
     refuse_forbidden(set, &root)?;
     let changes = with_undoing(set, &tree)?;
     let pending = plan(&tree, &changes)?;
-    let history = set.record.history.as_ref();
+    let history = set.record.history.as_ref().filter(|_| !options.skips_commits);
     let history = history.filter(|_| options.target.is_none() || root.join(".git").exists());
     let import = history.map(|history| Import::plan(&root, set.run_id(), history)).transpose()?;
     let branch = import.as_ref().map(|import| import.branch().to_owned());

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
+use std::time::{Duration, Instant};
 
 use sandlease_stream_json::event::{ToolResult, ToolUse};
 use sandlease_stream_json::{Block, Event, Json, Line};
@@ -17,7 +18,9 @@ const SHOWN_CHARS: usize = 200;
 
 /// Tools, and words in a shell command, whose point is to let time pass.
 const WAITING_TOOLS: [&str; 4] = ["BashOutput", "Monitor", "Sleep", "TaskOutput"];
-const WAITING_WORDS: [&str; 3] = ["sleep", "wait", "watch"];
+const WAITING_WORDS: [&str; 5] = ["sleep", "wait", "watch", "--wait", "--watch"];
+/// A call that takes this long has waited, whatever it is called.
+const SLOW: Duration = Duration::from_secs(20);
 
 /// Watches a stream for the same calls with the same results, alone or in a cycle of up to six.
 ///
@@ -42,6 +45,7 @@ struct Step {
     call: u64,
     result: Option<u64>,
     waits: bool,
+    began: Instant,
     shown: String,
 }
 
@@ -112,12 +116,13 @@ impl Thread {
         input.sort_unstable();
         let command = call.input().and_then(|input| input.get("command")?.as_text());
         let command = command.unwrap_or_default().decode();
-        let mut words = command.split(|it: char| !it.is_ascii_alphanumeric());
+        let mut words = command.split(|it: char| it.is_whitespace() || ";&|()'\"".contains(it));
         let shown = format!("{name} {}", call.input().map_or("", Json::raw));
         self.open.push_back(Step {
             id,
             call: hasher.hash_one((&name, input)),
             result: None,
+            began: Instant::now(),
             waits: WAITING_TOOLS.contains(&&*name) || words.any(|it| WAITING_WORDS.contains(&it)),
             shown: shown.chars().take(SHOWN_CHARS).collect(),
         });
@@ -131,7 +136,7 @@ impl Thread {
         let mut evidence = None;
         while self.open.front().is_some_and(|step| step.result.is_some()) {
             let step = self.open.pop_front()?;
-            if step.waits {
+            if step.waits || step.began.elapsed() >= SLOW {
                 self.done.clear();
                 continue;
             }

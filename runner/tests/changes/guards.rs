@@ -62,6 +62,7 @@ fn repeats_trip_the_breaker_and_progress_or_waiting_does_not() {
     );
     assert_eq!(trips_at(|n| ("poll".into(), format!("{}%", n / 5))), None);
     assert_eq!(trips_at(|n| same(["sleep 30", "cat status"][n % 2].into())), None);
+    assert_eq!(trips_at(|_| same("jest --watch=false src/wait.js".into())), Some(8));
     assert_eq!(trips_at(|_| same("gh run watch 7".into())), None);
 }
 
