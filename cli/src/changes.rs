@@ -65,7 +65,7 @@ pub(crate) async fn apply(args: Apply, global: &Global) -> Outcome {
             "that run's workspace was empty; name a folder with --workspace",
         ));
     }
-    let options = ApplyOptions::new().include_held(args.include_held);
+    let options = options(args.include_held);
     let applied = set.apply(args.workspace.into_iter().fold(options, ApplyOptions::with_target))?;
     if global.json {
         print_json(&json!({
@@ -83,6 +83,10 @@ pub(crate) async fn apply(args: Apply, global: &Global) -> Outcome {
         set.skipped().iter().for_each(|skipped| note(format_args!("skipped {skipped}")));
     }
     Ok(SUCCESS)
+}
+
+pub(crate) fn options(include_held: bool) -> ApplyOptions {
+    if include_held { ApplyOptions::new().with_held() } else { ApplyOptions::new() }
 }
 
 async fn fetch(run: &str, global: &Global, limits: ChangeLimits) -> Result<ChangeSet, Failure> {

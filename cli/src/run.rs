@@ -7,10 +7,7 @@ use std::{
 };
 
 use sandlease::{
-    runner::{
-        ApplyOptions, Report, Review, ReviewState, Reviewed, RunEvent, Runner, SkipReason, Task,
-        Trust,
-    },
+    runner::{Report, Review, ReviewState, Reviewed, RunEvent, Runner, SkipReason, Task, Trust},
     sandbox::{Fate, Origin},
     stream_json::Outcome as AgentOutcome,
 };
@@ -215,7 +212,7 @@ fn conclude(
                 "nothing was applied, because some of the agent's commits did not come back";
             return Err(Failure { exit_code: FAILED, kind: "held", message: message.to_owned() });
         }
-        let options = ApplyOptions::new().include_held(args.include_held);
+        let options = changes::options(args.include_held);
         let applied =
             changes.apply(if args.review.is_some() { options.without_commits() } else { options });
         note(changes::describe_applied(&applied.inspect_err(|_| changes::suggest(changes))?));

@@ -2,6 +2,22 @@
 //!
 //! A [`Runner`] takes a [`Task`] and gives a [`Run`]: a stream of events, and then a [`Report`].
 //!
+//! ```no_run
+//! use sandlease_runner::{ChangeStore, Credential, ModelApi, Runner, Task, Workspace};
+//!
+//! # async fn example(leases: sandlease_sandbox_core::Leases) -> sandlease_runner::Result<()> {
+//! let runner = Runner::new(leases, ChangeStore::new("changes"));
+//! let api = ModelApi::new(Credential::ApiKey("the key".into()))?;
+//! let task = Task::new("Mend the failing test", api).with_workspace(Workspace::folder(".")?);
+//!
+//! let report = runner.start(task)?.finish().await?;
+//! if report.outcome.is_success() {
+//!     report.changes.write_diff(std::io::stdout())?;
+//! }
+//! # Ok(())
+//! # }
+//! ```
+//!
 //! The agent works on a copy of a [`Workspace`]. A [`ChangeStore`] copies it in and saves what
 //! changed as a [`ChangeSet`], which reaches the host's files only on [`ChangeSet::apply`].
 
@@ -20,7 +36,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use guards::{Budget, Budgets, Drained, LoopBreaker, LoopEvidence, Reservation};
 pub use review::{Review, ReviewDecision, ReviewEvent, ReviewState, Reviewed};
 pub use run::{
-    Canceller, Credential, Finished, Job, ModelApi, Permissions, Report, Run, RunEvent, Runner,
+    Canceller, Credential, FinishedJob, Job, ModelApi, Permissions, Report, Run, RunEvent, Runner,
     Task, Trust,
 };
 pub use workspace::Workspace;

@@ -28,7 +28,8 @@
 //! ```
 //!
 //! To write a provider, implement [`SandboxProvider`] and run the [`conformance`] suite.
-//! Everything here runs on Tokio.
+//! Everything here runs on Tokio. The `sqlite` feature adds `SqliteStore`, whose leases outlive
+//! the process and are shared between processes.
 
 mod access;
 pub mod approvals;
@@ -73,7 +74,7 @@ pub use secrecy::SecretString;
 pub use spec::{Capabilities, Place, Spec, Survived};
 #[cfg(feature = "sqlite")]
 pub use store::SqliteStore;
-pub use store::{Change, Documents, LeaseStore, MemoryStore, Query, StoreLock, Transaction};
+pub use store::{Documents, LeaseStore, MemoryStore, Query, RecordEdit, StoreLock, Transaction};
 
 /// Our critical sections leave their data whole even if one is cut short.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

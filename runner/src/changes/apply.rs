@@ -32,10 +32,10 @@ impl ApplyOptions {
         Self::default()
     }
 
-    /// Whether a person has reviewed the [held](Change::is_held) files and wants them too.
+    /// Also applies the [held](Change::is_held) files, which a person has reviewed.
     #[must_use]
-    pub fn include_held(mut self, include: bool) -> Self {
-        self.include_held = include;
+    pub fn with_held(mut self) -> Self {
+        self.include_held = true;
         self
     }
 

@@ -29,7 +29,7 @@ pub struct Job {
 /// A [`Job`] whose changes are saved.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Finished {
+pub struct FinishedJob {
     /// What changed in the workspace.
     pub changes: ChangeSet,
     /// What became of the sandbox. After an error it is on record for the next sweep.
@@ -182,7 +182,7 @@ impl Job {
     ///
     /// If the changes could not be brought out. The sandbox is kept, and the message says how to
     /// fetch them.
-    pub async fn finish(self) -> Result<Finished> {
+    pub async fn finish(self) -> Result<FinishedJob> {
         match self.lease.capabilities().parking {
             Survived::Processes => self.bring_out().await,
             _ => self.abort().await,
@@ -194,18 +194,18 @@ impl Job {
     /// # Errors
     ///
     /// As [`finish`](Self::finish).
-    pub async fn abort(self) -> Result<Finished> {
+    pub async fn abort(self) -> Result<FinishedJob> {
         match self.lease.restart().await {
             Ok(()) => self.bring_out().await,
             Err(error) => Err(self.give_up(error.into()).await),
         }
     }
 
-    async fn bring_out(self) -> Result<Finished> {
+    async fn bring_out(self) -> Result<FinishedJob> {
         match self.runner.changes.bring_out(&self.lease, &self.run_id).await {
             Ok(changes) => {
                 let was_stopped = self.lease.record().stopped;
-                Ok(Finished { changes, was_stopped, released: self.release().await })
+                Ok(FinishedJob { changes, was_stopped, released: self.release().await })
             }
             Err(error) => Err(self.give_up(error).await),
         }

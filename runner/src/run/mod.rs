@@ -21,7 +21,7 @@ use tokio::task::JoinHandle;
 use self::agent::Stop;
 use self::conversation::Conversation;
 pub use self::events::RunEvent;
-pub use self::job::{Finished, Job};
+pub use self::job::{FinishedJob, Job};
 pub use self::model_api::{Credential, ModelApi};
 pub use self::task::{Permissions, Task, Trust};
 use crate::error::{Error, ErrorKind, Result};
@@ -138,7 +138,7 @@ impl Runner {
         let denied_hosts = job.denied_hosts().await;
         let finished = if ended_cleanly { job.finish().await } else { job.abort().await };
         let (mut outcome, stop) = conversed?;
-        let Finished { changes, released, was_stopped } = match finished {
+        let FinishedJob { changes, released, was_stopped } = match finished {
             Ok(finished) => finished,
             Err(error) => return Err(error.with_outcome(outcome)),
         };

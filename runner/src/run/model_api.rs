@@ -75,6 +75,11 @@ impl ModelApi {
         Ok(Self { credential, route })
     }
 
+    /// The route that adds the credential on the host, for a command that you start yourself.
+    pub fn route(&self) -> &Route {
+        &self.route
+    }
+
     /// Lets a sandbox of this provider reach the model.
     pub(super) fn grant(&self, access: &mut Access, provider: &Capabilities) {
         if provider.routes {

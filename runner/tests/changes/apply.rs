@@ -74,7 +74,7 @@ async fn held_files_need_a_persons_word() {
     let work = format!("for f in ok {}; do mkdir -p $(dirname $f); : >$f; done", held.join(" "));
     let set = f.run("run", &work).await;
     refused(&f, &set, ErrorKind::Held, &held);
-    assert_eq!(set.apply(ApplyOptions::new().include_held(true)).unwrap().changes().len(), 9);
+    assert_eq!(set.apply(ApplyOptions::new().with_held()).unwrap().changes().len(), 9);
     assert_eq!(apply(&set).unwrap().already_applied(), 9);
 }
 

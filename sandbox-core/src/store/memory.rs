@@ -6,7 +6,7 @@ use std::{
 
 use async_trait::async_trait;
 
-use super::{Change, Documents, LeaseStore, Query, StoreLock, Transaction, is_sweep_due};
+use super::{Documents, LeaseStore, Query, RecordEdit, StoreLock, Transaction, is_sweep_due};
 use crate::{LeaseRecord, Place, Result, lock, random_id};
 
 /// A store for tests. Its records die with the process, so it cannot tidy up after a crash.
@@ -90,7 +90,7 @@ impl LeaseStore for MemoryStore {
         Ok(())
     }
 
-    async fn update(&self, id: &str, change: Change) -> Result<Option<LeaseRecord>> {
+    async fn update(&self, id: &str, change: RecordEdit) -> Result<Option<LeaseRecord>> {
         Ok(lock(&self.records).get_mut(id).map(|record| {
             change(record);
             record.clone()

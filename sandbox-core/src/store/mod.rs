@@ -36,7 +36,7 @@ pub trait LeaseStore: fmt::Debug + Send + Sync + 'static {
     async fn insert(&self, record: &LeaseRecord) -> Result<()>;
 
     /// Reads, changes and writes a record in one step. Returns it, or `None` if there is none.
-    async fn update(&self, id: &str, change: Change) -> Result<Option<LeaseRecord>>;
+    async fn update(&self, id: &str, change: RecordEdit) -> Result<Option<LeaseRecord>>;
 
     /// Removes a record, if it is there.
     async fn remove(&self, id: &str) -> Result<()>;
@@ -60,7 +60,7 @@ pub trait LeaseStore: fmt::Debug + Send + Sync + 'static {
 }
 
 /// An edit to one record.
-pub type Change = Box<dyn FnOnce(&mut LeaseRecord) + Send>;
+pub type RecordEdit = Box<dyn FnOnce(&mut LeaseRecord) + Send>;
 
 /// Which records to read.
 #[derive(Clone, Debug, Eq, PartialEq)]

@@ -13,7 +13,7 @@ use rusqlite::{
 };
 
 use super::{
-    Change, LeaseStore, Query, StoreLock, Transaction,
+    LeaseStore, Query, RecordEdit, StoreLock, Transaction,
     file_lock::FileLock,
     is_sweep_due,
     sqlite_documents::{self, Tables},
@@ -233,7 +233,7 @@ impl LeaseStore for SqliteStore {
         self.write(move |connection| write(connection, &record)).await
     }
 
-    async fn update(&self, id: &str, change: Change) -> Result<Option<LeaseRecord>> {
+    async fn update(&self, id: &str, change: RecordEdit) -> Result<Option<LeaseRecord>> {
         let query = Query::Id(id.to_owned());
         self.write(|connection| {
             let Some(mut record) = read(connection, query)?.pop() else { return Ok(None) };

@@ -83,7 +83,7 @@ impl LeaseStore for Life {
         self.around(self.shared.store.insert(record)).await
     }
 
-    async fn update(&self, id: &str, change: Change) -> Result<Option<LeaseRecord>> {
+    async fn update(&self, id: &str, change: RecordEdit) -> Result<Option<LeaseRecord>> {
         self.around(self.shared.store.update(id, change)).await
     }
 
