@@ -69,8 +69,15 @@ pub(crate) enum Command {
         #[command(subcommand)]
         command: Option<Budget>,
     },
+    /// Write shell completions to stdout
+    Completions {
+        /// The shell to write them for
+        shell: clap_complete::Shell,
+    },
     /// Check the settings, or write a template of them
     Config(Config),
+    /// Serve Paperclip as its sandbox provider, on stdio; the plugin starts this
+    PaperclipWorker,
 }
 
 #[derive(Args)]

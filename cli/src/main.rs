@@ -10,6 +10,7 @@ mod exec;
 mod failure;
 mod grants;
 mod leases;
+mod paperclip;
 mod parse;
 mod probe;
 mod render;
@@ -21,7 +22,7 @@ mod terminal;
 use std::process::ExitCode;
 
 use args::{Cli, Command};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use failure::{Failure, Outcome};
 use tracing_subscriber::filter::LevelFilter;
 
@@ -64,6 +65,16 @@ async fn dispatch(Cli { command, global }: Cli) -> Outcome {
         Command::Grants(args) => grants::grants(args, &global).await,
         Command::Audit(args) => grants::audit(&args, &global).await,
         Command::Budget { command } => budget::budget(command, &global).await,
+        Command::Completions { shell } => completions(shell),
         Command::Config(args) => config::check(args, global),
+        Command::PaperclipWorker => paperclip::serve().await,
     }
+}
+
+fn completions(shell: clap_complete::Shell) -> Outcome {
+    // Into memory first, as the generator panics if stdout is closed.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "sandlease", &mut script);
+    std::io::Write::write_all(&mut std::io::stdout(), &script)?;
+    Ok(failure::SUCCESS)
 }

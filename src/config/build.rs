@@ -213,6 +213,9 @@ impl Config {
         builder = self.host.home.iter().fold(builder, LocalBuilder::with_hidden);
         let on_path = self.host.path.iter().map(|folder| folder.join("bwrap"));
         builder = on_path.filter(|it| it.is_file()).take(1).fold(builder, LocalBuilder::with_bwrap);
+        for (name, path) in &self.programs {
+            builder = builder.with_program(name, path);
+        }
         // Only a task needs Claude Code, and `task` says what is wrong if there is none.
         if let Ok(claude) = self.find_claude() {
             builder = builder.with_program("claude", claude);

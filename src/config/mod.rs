@@ -87,6 +87,8 @@ pub struct Config {
     pub base_url: Option<String>,
     /// Claude Code's executable for the local provider, in place of the one that is found.
     pub claude: Option<PathBuf>,
+    /// Other executables of this machine for the local provider, by their names in a sandbox.
+    pub programs: BTreeMap<String, PathBuf>,
     /// The settings of the ShoreGuard provider.
     pub shoreguard: ShoreGuardConfig,
     /// The settings of the boxd provider.
@@ -130,6 +132,7 @@ impl Default for Config {
             credential: None,
             base_url: None,
             claude: None,
+            programs: BTreeMap::new(),
             shoreguard: ShoreGuardConfig::default(),
             boxd: BoxdConfig::default(),
             token_expires_at: None,
@@ -144,6 +147,15 @@ impl Config {
     /// for Claude Code taken from this process's environment. An empty variable counts as unset.
     pub fn from_env() -> Self {
         Self::from_variables(|name| env::var_os(name))
+    }
+
+    /// Takes this for the home folder, in a process that has no `HOME`: Claude Code is looked for
+    /// there, and it holds the state folder unless one is set.
+    #[must_use]
+    pub fn with_home(mut self, home: impl Into<PathBuf>) -> Self {
+        let home = self.host.home.insert(home.into());
+        self.state_dir.get_or_insert_with(|| home.join(".local/state/sandlease"));
+        self
     }
 
     fn from_variables(get: impl Fn(&str) -> Option<OsString>) -> Self {

@@ -15,3 +15,4 @@ mod settings;
 mod shoreguard;
 mod traps;
 mod unattended;
+mod worker;

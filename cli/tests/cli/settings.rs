@@ -86,3 +86,14 @@ fn parse_gives_the_outcome_of_a_stream_however_it_was_saved() {
     parse(&args, Vec::new()).failure(1, "session_not_found");
     machine.call(&["parse", "missing.jsonl"]).refused(2, "missing.jsonl");
 }
+
+#[test]
+fn bash_completes_a_command() {
+    let machine = Machine::new();
+    let script = machine.write("completions", machine.call(&["completions", "bash"]).success());
+    let complete = r#". "$0"; COMP_WORDS=(sandlease pro); COMP_CWORD=1; _sandlease sandlease pro sandlease; echo "${COMPREPLY[@]}""#;
+    assert_eq!(
+        finish(std::process::Command::new("bash").args(["-c", complete]).arg(script)).success(),
+        "probe\n"
+    );
+}

@@ -17,9 +17,11 @@ pub(crate) fn send(url: &str, key: &str, request: &str, body: &Value) -> io::Res
     let body = if body.is_null() { String::new() } else { body.to_string() };
     let mut stream = TcpStream::connect(host)?;
     stream.set_read_timeout(Some(Duration::from_secs(120)))?;
+    let authorization =
+        if key.is_empty() { String::new() } else { format!("Authorization: Bearer {key}\r\n") };
     // HTTP/1.0, so that the reply is not chunked.
     let message = format!(
-        "{request} HTTP/1.0\r\nHost: {host}\r\nAuthorization: Bearer {key}\r\n\
+        "{request} HTTP/1.0\r\nHost: {host}\r\n{authorization}\
          Content-Type: application/json\r\nContent-Length: {}\r\n\r\n{body}",
         body.len()
     );

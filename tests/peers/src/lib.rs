@@ -5,9 +5,11 @@ mod boxd;
 mod cutting_proxy;
 mod double;
 mod http;
+mod paperclip;
 mod python;
 mod shoreguard;
 
 pub use boxd::{Boxd, Mode, When};
 pub use cutting_proxy::CuttingProxy;
+pub use paperclip::Paperclip;
 pub use shoreguard::ShoreGuard;

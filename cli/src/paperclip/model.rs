@@ -1,0 +1,60 @@
+//! Gets a command to the model API and, where the provider has routes, keeps its key on the host.
+
+use sandlease::{
+    Config,
+    runner::{Credential, ModelApi},
+    sandbox::{Access, Attachment, HostRule, Route},
+};
+
+use super::{
+    environment::Variables,
+    leases::Held,
+    wire::{Answer, Fault},
+};
+
+const BASE_URL: &str = "ANTHROPIC_BASE_URL";
+const API_KEY: &str = "ANTHROPIC_API_KEY";
+/// In Claude Code's order of preference. All but the API key are bearer tokens.
+const CREDENTIALS: [&str; 3] = ["ANTHROPIC_AUTH_TOKEN", API_KEY, "CLAUDE_CODE_OAUTH_TOKEN"];
+const PLACEHOLDER: &str = "sandlease-placeholder";
+
+/// The model API's host, for a provider whose sandboxes call it themselves.
+pub(super) fn host(config: &Config) -> Answer<HostRule> {
+    let route = route(config.base_url.as_deref(), Credential::FromSandbox)?;
+    Ok(HostRule::for_upstream(&route.upstream))
+}
+
+/// Swaps a credential in `env` for a placeholder and a route, which lasts as long as the result.
+pub(super) async fn connect(held: &Held, env: &mut Variables) -> Answer<Option<Attachment>> {
+    let (backend, sandbox) = (&held.backend, held.lease.sandbox());
+    let is_set = |value: &String| !value.trim().is_empty();
+    let url = env.remove(BASE_URL).filter(is_set).or(backend.settings.config.base_url.clone());
+    let provider = backend.leases.provider();
+    let mut found = None;
+    if provider.capabilities().routes {
+        for name in CREDENTIALS {
+            let secret = env.remove(name).filter(is_set);
+            found = found.or(secret.map(|secret| (name, secret.into())));
+        }
+    }
+    let Some((name, secret)) = found else {
+        env.extend(url.map(|url| (BASE_URL.to_owned(), url)));
+        return Ok(None);
+    };
+    let credential =
+        if name == API_KEY { Credential::ApiKey(secret) } else { Credential::OAuthToken(secret) };
+    // Only the route is taken from this attachment; other hosts go through the lease's own proxy.
+    let access = Access::default().with_route(route(url.as_deref(), credential)?);
+    let attachment = provider.attach(sandbox, &access).await?;
+    env.insert(name.to_owned(), PLACEHOLDER.to_owned());
+    env.extend(attachment.env().get(BASE_URL).map(|url| (BASE_URL.to_owned(), url.clone())));
+    Ok(Some(attachment))
+}
+
+fn route(url: Option<&str>, credential: Credential) -> Answer<Route> {
+    let api = match url {
+        Some(url) => ModelApi::at(url, credential),
+        None => ModelApi::new(credential),
+    };
+    Ok(api.map_err(|error| Fault::new(error.to_string()))?.route().clone())
+}

@@ -1,0 +1,190 @@
+//! JSON-RPC 2.0 on stdio, one message to a line. No message is ever logged or quoted.
+
+use std::{
+    io::{self, BufRead, Read, Write},
+    thread,
+};
+
+use sandlease::sandbox;
+use serde_json::{Value, json};
+use tokio::sync::{mpsc, oneshot};
+
+/// Paperclip's own limit, in both directions.
+const MAX_LINE_BYTES: usize = 128 << 20;
+const LINES_IN_FLIGHT: usize = 16;
+
+pub(super) type Answer<T = Value> = Result<T, Fault>;
+
+#[derive(Debug)]
+pub(super) struct Fault {
+    code: i32,
+    pub(super) message: String,
+}
+
+impl Fault {
+    pub(super) fn new(message: impl Into<String>) -> Self {
+        Self { code: -32002, message: message.into() }
+    }
+
+    pub(super) fn params(message: impl Into<String>) -> Self {
+        Self { code: -32602, message: message.into() }
+    }
+
+    pub(super) fn not_implemented(method: &str) -> Self {
+        Self { code: -32004, message: format!("sandlease does not implement {method:.64}") }
+    }
+
+    fn unreadable(message: &str) -> Self {
+        Self { code: -32700, message: message.to_owned() }
+    }
+}
+
+impl From<sandbox::Error> for Fault {
+    fn from(error: sandbox::Error) -> Self {
+        Self::new(error.to_string())
+    }
+}
+
+impl From<sandlease::Error> for Fault {
+    fn from(error: sandlease::Error) -> Self {
+        Self::new(error.to_string())
+    }
+}
+
+pub(super) struct Request {
+    pub(super) id: Value,
+    pub(super) method: String,
+    pub(super) params: Value,
+    /// What notifications about this request must quote.
+    pub(super) invocation: Option<String>,
+}
+
+enum Outgoing {
+    Line(String),
+    Flush(oneshot::Sender<()>),
+}
+
+/// The way to Paperclip.
+pub(super) struct Host(mpsc::Sender<Outgoing>);
+
+/// Stdio blocks, so each direction has a thread.
+pub(super) fn connect() -> (Host, mpsc::Receiver<Request>) {
+    let (lines, outgoing) = mpsc::channel(LINES_IN_FLIGHT);
+    let (incoming, requests) = mpsc::channel(LINES_IN_FLIGHT);
+    let refusals = lines.clone();
+    thread::spawn(move || write_lines(outgoing));
+    thread::spawn(move || {
+        let mut stdin = io::stdin().lock();
+        while let Some(line) = read_line(&mut stdin, MAX_LINE_BYTES) {
+            let is_sent = match line.and_then(|line| parse(&line)) {
+                Ok(Some(request)) => incoming.blocking_send(request).is_ok(),
+                Ok(None) => true,
+                Err(fault) => {
+                    let line = response(&Value::Null, Err(fault));
+                    refusals.blocking_send(Outgoing::Line(line)).is_ok()
+                }
+            };
+            if !is_sent {
+                break;
+            }
+        }
+    });
+    (Host(lines), requests)
+}
+
+impl Host {
+    pub(super) async fn reply(&self, id: &Value, answer: Answer) {
+        let mut line = response(id, answer);
+        if line.len() >= MAX_LINE_BYTES {
+            let message = "the output is over 128 MiB as JSON; write it to a file instead";
+            line = response(id, Err(Fault::new(message)));
+        }
+        let _ = self.0.send(Outgoing::Line(line)).await;
+    }
+
+    pub(super) async fn log(&self, invocation: &str, stream: &str, chunk: &str) {
+        let message = json!({
+            "jsonrpc": "2.0",
+            "method": "execute.log",
+            "paperclipInvocationId": invocation,
+            "params": {"stream": stream, "chunk": chunk},
+        });
+        let _ = self.0.send(Outgoing::Line(message.to_string())).await;
+    }
+
+    /// Waits until all that was sent is written.
+    pub(super) async fn flush(&self) {
+        let (done, written) = oneshot::channel();
+        let _ = self.0.send(Outgoing::Flush(done)).await;
+        let _ = written.await;
+    }
+
+    /// Waits until a write fails, as it does once Paperclip has ended.
+    pub(super) async fn gone(&self) {
+        self.0.closed().await;
+    }
+}
+
+fn write_lines(mut outgoing: mpsc::Receiver<Outgoing>) -> io::Result<()> {
+    while let Some(next) = outgoing.blocking_recv() {
+        match next {
+            Outgoing::Line(mut line) => {
+                line.push('\n');
+                io::stdout().write_all(line.as_bytes())?;
+            }
+            Outgoing::Flush(done) => drop(done),
+        }
+    }
+    Ok(())
+}
+
+fn read_line(input: &mut impl BufRead, limit: usize) -> Option<Answer<Vec<u8>>> {
+    let mut line = Vec::new();
+    input.take(limit as u64 + 1).read_until(b'\n', &mut line).ok().filter(|read| *read > 0)?;
+    if line.len() > limit && !line.ends_with(b"\n") {
+        input.skip_until(b'\n').ok()?;
+        return Some(Err(Fault::unreadable("a message is 128 MiB at most; send less at once")));
+    }
+    Some(Ok(line))
+}
+
+/// `None` for what needs no answer: a blank line, a notification or a response.
+fn parse(line: &[u8]) -> Answer<Option<Request>> {
+    if line.trim_ascii().is_empty() {
+        return Ok(None);
+    }
+    let Ok(Value::Object(mut message)) = serde_json::from_slice(line) else {
+        return Err(Fault::unreadable("expected one JSON-RPC object on each line"));
+    };
+    let (Some(id), Some(Value::String(method))) = (message.remove("id"), message.remove("method"))
+    else {
+        return Ok(None);
+    };
+    let invocation = message.get("paperclipInvocation").and_then(|it| it["id"].as_str());
+    let invocation = invocation.map(str::to_owned);
+    let params = message.remove("params").unwrap_or_default();
+    Ok(Some(Request { id, method, params, invocation }))
+}
+
+fn response(id: &Value, answer: Answer) -> String {
+    match answer {
+        Ok(result) => format!(r#"{{"jsonrpc":"2.0","id":{id},"result":{result}}}"#),
+        Err(Fault { code, message }) => {
+            json!({"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": message}})
+                .to_string()
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_that_is_too_long_costs_only_itself() {
+        let mut input = &b"1234\n123456789\nend"[..];
+        let lines: Vec<_> =
+            std::iter::from_fn(|| read_line(&mut input, 4)).map(Result::ok).collect();
+        assert_eq!(lines, [Some(b"1234\n".to_vec()), None, Some(b"end".to_vec())]);
+    }
+}

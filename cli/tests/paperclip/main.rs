@@ -1,0 +1,11 @@
+//! The plugin in a real Paperclip, with the real Claude Code on a scripted model.
+#![cfg(target_os = "linux")]
+#![allow(clippy::unwrap_used, clippy::panic, clippy::print_stdout)]
+
+mod board;
+mod company;
+#[allow(dead_code, reason = "the rest is for the `cli` tests")]
+#[path = "../cli/fixture.rs"]
+mod fixture;
+mod leases;
+mod runs;

@@ -1,0 +1,84 @@
+//! An issue is worked from start to end, on each provider.
+
+use sandlease_peers::{Boxd, Mode, ShoreGuard};
+use serde_json::{Value, json};
+
+use crate::{company::*, fixture::*};
+
+/// Gives what the agent saw of its environment.
+fn work_an_issue(config: Value) -> (Company, String) {
+    work_an_issue_with(config, json!({"engine": "cli"}))
+}
+
+fn work_an_issue_with(config: Value, adapter: Value) -> (Company, String) {
+    let look = "env; cat /proc/[0-9]*/environ 2> /dev/null | tr '\\0' '\\n' | grep ^ANTHROPIC";
+    let model = model_running(format!("echo bye > README; {CLOSE}; {{ {look}; }} | cut -c -100"));
+    let company = Company::with_adapter(config, adapter, &model);
+    let issue = company.assign("shared_workspace");
+    company.assert_run_succeeds(0);
+
+    assert_eq!(company.machine.read("repo/README"), "bye\n");
+    assert_eq!(company.get(&format!("issues/{issue}"))["status"], "done");
+    let comments = company.get(&format!("issues/{issue}/comments")).to_string();
+    assert!(comments.contains("Said from the sandbox."), "{comments}");
+    assert_eq!(model.requests()[0].header("x-api-key"), Some(KEY));
+
+    let booked = || company.list("costs/by-agent");
+    company.wait_for("the cost", || !booked().is_empty());
+    // Two turns, of 100 each.
+    assert_eq!(booked()[0]["outputTokens"], 200);
+    assert!(booked()[0]["costCents"].as_u64() > Some(0), "{:?}", booked());
+
+    company.wait_for("the release", || company.leases()[0]["status"] != "active");
+    assert_eq!(company.leases()[0]["cleanupStatus"], "success");
+    company.assert_nothing_is_left();
+    (company, tool_results(&model).remove(0))
+}
+
+#[test]
+#[ignore = "needs a real Paperclip: run scripts/test --paperclip"]
+fn an_issue_is_worked_in_a_local_sandbox_that_never_has_the_key() {
+    let (company, seen) = work_an_issue(json!({"backend": "local"}));
+    assert!(seen.contains("HOME=/home/agent") && seen.contains("ANTHROPIC_API_KEY="), "{seen}");
+    assert!(!seen.contains(KEY), "{seen}");
+    assert!(!company.server.server_log().contains(KEY));
+}
+
+#[test]
+#[ignore = "needs a real Paperclip: run scripts/test --paperclip"]
+fn the_default_engine_works_too_and_never_has_the_key() {
+    let adapter = json!({
+        "agentCommand": "/usr/local/src/node_modules/.bin/claude-agent-acp",
+        "env": {"CLAUDE_CODE_EXECUTABLE": "/opt/sandlease/bin/claude"},
+    });
+    let (_, seen) = work_an_issue_with(json!({"backend": "local"}), adapter);
+    assert!(seen.contains("ANTHROPIC_API_KEY=") && !seen.contains(KEY), "{seen}");
+}
+
+#[test]
+#[ignore = "needs a real Paperclip: run scripts/test --paperclip"]
+fn an_issue_is_worked_on_boxd() {
+    let boxd = Boxd::start(Mode::Current);
+    let config = json!({"backend": "boxd", "boxdUrl": boxd.url(), "apiKey": boxd.key()});
+    let (company, seen) = work_an_issue(config);
+    assert!(seen.contains("HOME=/home/boxd"), "{seen}");
+    company.wait_for("the machine's end", || boxd.machine_names().is_empty());
+}
+
+#[test]
+#[ignore = "needs a real Paperclip: run scripts/test --paperclip"]
+fn an_issue_is_worked_through_shoreguard_at_its_default_rate_limits() {
+    let shoreguard = ShoreGuard::start_with(&[]);
+    let (company, _) = work_an_issue(on_shoreguard(&shoreguard));
+    assert!(shoreguard.journal().iter().any(|entry| entry["host"] == "model.test"));
+    company.wait_for("the sandbox's end", || shoreguard.sandbox_names().is_empty());
+}
+
+pub(crate) fn on_shoreguard(server: &ShoreGuard) -> Value {
+    json!({
+        "backend": "shoreguard",
+        "shoreguardUrl": server.url(),
+        "shoreguardApiKey": server.operator_key(),
+        "gateway": "dev",
+    })
+}

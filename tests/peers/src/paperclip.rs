@@ -1,0 +1,81 @@
+//! The real Paperclip server.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{http, python};
+
+const START_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// A server in `local_trusted` mode, where every caller is the board.
+///
+/// It starts only under this folder's `isolated` script, which also ends it and its Postgres.
+#[derive(Debug)]
+pub struct Paperclip {
+    folder: TempDir,
+}
+
+impl Paperclip {
+    /// The default, which is free in a network namespace of its own.
+    pub const URL: &str = "http://127.0.0.1:3100";
+
+    /// Starts a server that has `programs` first on its `PATH`. A process can have only one.
+    pub fn start(programs: &Path) -> Self {
+        let devices = fs::read_to_string("/proc/net/dev").unwrap();
+        let first = fs::read_to_string("/proc/1/comm").unwrap();
+        let is_isolated = first.trim() == "bwrap" && devices.contains("lo:");
+        assert!(is_isolated, "Paperclip must be isolated: run scripts/test --paperclip");
+
+        let tools = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../.tools/paperclip");
+        let tools = tools.canonicalize().expect("this user cannot read .tools/paperclip");
+        let folder = tempfile::Builder::new().prefix("paperclip-").tempdir().unwrap();
+        let (home, log) = (folder.path(), folder.path().join("server.log"));
+        let node = tools.join("node/bin");
+        let path = [programs.as_os_str(), node.as_os_str(), OsStr::new("/usr/bin:/bin")];
+        #[expect(clippy::zombie_processes, reason = "it ends with the namespace")]
+        let mut server = Command::new(tools.join("node_modules/.bin/paperclipai"))
+            .args(["onboard", "--yes", "--no-install-service", "-d", "data"])
+            .env_clear()
+            .env("PATH", path.join(OsStr::new(":")))
+            .env("HOME", home)
+            .env("PAPERCLIP_TELEMETRY_DISABLED", "1")
+            .env("PAPERCLIP_UPDATE_CHECK", "0")
+            .env("PAPERCLIP_ANNOUNCEMENTS_ENABLED", "false")
+            .env("PAPERCLIP_NO_BROWSER", "1")
+            .current_dir(home)
+            .stdin(Stdio::null())
+            .stdout(python::append(&log))
+            .stderr(python::append(&log))
+            .spawn()
+            .unwrap();
+        let deadline = Instant::now() + START_TIMEOUT;
+        while !matches!(http::send(Self::URL, "", "GET /api/companies", &Value::Null), Ok((200, _)))
+        {
+            let starting = server.try_wait().unwrap().is_none() && Instant::now() < deadline;
+            assert!(starting, "Paperclip did not start:\n{}", python::read_log(&log));
+            thread::sleep(Duration::from_millis(200));
+        }
+        Self { folder }
+    }
+
+    /// Sends a request that must succeed, to a path under `/api`, and returns the reply.
+    #[track_caller]
+    pub fn call(&self, method: &str, path: &str, body: &Value) -> Value {
+        let request = format!("{method} /api/{path}");
+        let (status, reply) = http::send(Self::URL, "", &request, body).unwrap();
+        assert!(status < 300, "{request}: {status} {reply}");
+        serde_json::from_str(&reply).unwrap()
+    }
+
+    /// All that the server and its plugins have printed.
+    pub fn server_log(&self) -> String {
+        python::read_log(&self.folder.path().join("server.log"))
+    }
+}
