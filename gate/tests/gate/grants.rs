@@ -243,7 +243,8 @@ async fn the_board_is_asked_once_despite_a_lost_reply_and_its_answer_applies_onc
     let look = || board.look(&office.keeper, lease.sandbox(), Some("i"));
     assert_eq!(rig.status("a.test").await, PENDING);
     assert!(look().await.is_err() && look().await.is_ok() && look().await.is_ok());
-    assert_eq!((filed.lock().unwrap().len(), &*rig.status("a.test").await), (1, PENDING));
+    assert_eq!(rig.status("a.test").await, PENDING);
+    assert_eq!(filed.lock().unwrap().len(), 1);
 
     filed.lock().unwrap()[0]["status"] = "approved".into();
     look().await.unwrap();
