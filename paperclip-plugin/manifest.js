@@ -21,7 +21,8 @@ const properties = {
   boardUrl: text("Board URL", "This Paperclip's URL. Requests for other hosts are filed on its board."),
   boardToken: secret("Board token", "A board API key, unless Paperclip runs in local_trusted mode."),
   env: {
-    ...field("object")("Variables", "For every command, and shown in clear. ANTHROPIC_BASE_URL names the model API."),
+    ...field("object")("Variables", "For every command, and shown in clear."),
+    properties: { ANTHROPIC_BASE_URL: text("Model API", "Its URL, in place of Anthropic's.") },
     additionalProperties: { type: "string" },
   },
   stateDir: text("State folder", "Where leases are kept. Default: ~/.local/state/sandlease."),

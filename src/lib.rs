@@ -1,18 +1,26 @@
 //! Run Claude Code unattended in a leased sandbox, and trust the outcome.
 //!
-//! ```no_run
+//! ```
 //! use sandlease::{Config, runner::Workspace};
 //!
-//! #[tokio::main]
-//! async fn main() -> Result<(), Box<dyn std::error::Error>> {
-//!     let config = Config::from_env();
-//!     let task = config.task("Mend the failing test")?.with_workspace(Workspace::folder(".")?);
+//! // `Config::from_env()` gives one with your key, and finds Claude Code.
+//! async fn mend(config: Config) -> Result<(), Box<dyn std::error::Error>> {
+//!     let workspace = Workspace::folder("examples/sample")?;
+//!     let task = config.task("Mend the failing test")?.with_workspace(workspace);
 //!     let report = config.runner()?.start(task)?.finish().await?;
 //!
-//!     println!("{:?}, for ${:?}", report.outcome.status, report.outcome.cost_usd);
+//!     assert!(report.outcome.is_success());
 //!     report.changes.write_diff(std::io::stdout())?;
 //!     Ok(())
 //! }
+//! # use sandlease::{runner::Credential, testing::{Reply, ScriptedModel}};
+//! # let (model, state) = (ScriptedModel::start([Reply::text("Ok.")])?, tempfile::tempdir()?);
+//! # let mut config = Config::default().with_home(state.path());
+//! # config.claude = Some(std::fs::canonicalize(".tools/claude/node_modules/.bin/claude")?);
+//! # config.credential = Some(Credential::ApiKey("dummy".into()));
+//! # config.base_url = Some(model.url());
+//! # tokio::runtime::Runtime::new()?.block_on(mend(config))?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
 //! Each module is a crate of its own, which you can depend on alone.

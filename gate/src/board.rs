@@ -6,7 +6,7 @@ use std::{convert::Infallible, time::Duration};
 use http::{HeaderValue, Method, Request, Uri, header};
 use sandlease_sandbox_core::{
     Documents, Error, ErrorKind, Result, Route, Sandbox, SecretString,
-    approvals::{AccessRequest, Approvals, Decision, RequestStatus},
+    approvals::{AccessRequest, Approvals, Decision},
     random_id,
 };
 use secrecy::ExposeSecret;
@@ -27,7 +27,7 @@ pub(crate) const FILING: &str = "filing";
 const LOOK_EVERY: Duration = Duration::from_secs(3);
 const ANSWER_TIME: Duration = Duration::from_secs(30);
 const MAX_REPLY_BYTES: usize = 32 << 20;
-/// So that an agent cannot bury the board. Further requests wait for `sandlease approvals`.
+/// For each run, so that an agent cannot bury the board. More wait for `sandlease approvals`.
 const MAX_FILINGS: usize = 20;
 
 /// One company's board on a Paperclip server.
@@ -42,6 +42,7 @@ pub struct Board {
 #[derive(Clone, Deserialize, Serialize)]
 pub(crate) struct Filing {
     pub(crate) request: String,
+    run: String,
     /// Random, so that an agent cannot file a harmless-looking approval that passes for ours.
     mark: String,
     approval: Option<String>,
@@ -99,16 +100,20 @@ impl Board {
         sandbox: &Sandbox,
         issue: Option<&str>,
     ) -> Result<()> {
-        let mut requests = gatekeeper.requests(sandbox).await?;
-        requests.retain(|request| request.status == RequestStatus::Pending);
+        let requests = gatekeeper.pending(sandbox).await?;
         let prefix = format!("{}/", sandbox.id);
         let mut filings: Vec<Filing> =
             gatekeeper.store().with_documents(move |it| it.load_all(FILING, &prefix)).await?;
         let mut looked = Ok(());
-        for request in requests {
-            if filings.len() < MAX_FILINGS && !filings.iter().any(|it| it.request == request.id) {
+        for (request, run) in requests {
+            // A service keeps a request from run to run, and an answer was for one of them.
+            filings.retain(|it| !(it.request == request.id && it.is_applied && it.run != run));
+            if filings.iter().filter(|it| it.run == run).count() < MAX_FILINGS
+                && !filings.iter().any(|it| it.request == request.id)
+            {
                 filings.push(Filing {
                     request: request.id.clone(),
+                    run,
                     mark: random_id()?,
                     approval: None,
                     is_applied: false,
@@ -146,14 +151,18 @@ impl Board {
         };
         let answer = self.call(Method::GET, &format!("approvals/{approval}"), None).await?;
         let decision = match answer["status"].as_str() {
-            // If what was approved is no longer what we filed, it is not a word on our request.
             Some("approved")
-                if answer["payload"]["hosts"] == json!(request.hosts)
+                if answer["payload"]["hosts"] == json!(shown_hosts(request))
                     && answer["payload"]["title"] == title(request) =>
             {
                 Decision::Approve
             }
-            Some("approved" | "rejected" | "cancelled") => {
+            // What the person saw was edited or hidden, so it is not a word on our request.
+            Some("approved") => Decision::Reject {
+                reason: "the board did not show it as it was filed; use `sandlease approvals`"
+                    .into(),
+            },
+            Some("rejected" | "cancelled") => {
                 let note = answer["decisionNote"].as_str().unwrap_or("on the board");
                 Decision::Reject { reason: note.chars().take(500).collect() }
             }
@@ -186,7 +195,7 @@ impl Board {
                      and the agent can then send data there.",
                     sandbox.name
                 );
-                let payload = json!({"title": title(request), "summary": summary, "hosts": request.hosts, "risks": Vec::from_iter(&request.warning), "sandleaseMark": mark});
+                let payload = json!({"title": title(request), "summary": summary, "hosts": shown_hosts(request), "risks": Vec::from_iter(&request.warning), "sandleaseMark": mark});
                 let body = json!({"type": "request_board_approval", "payload": payload, "issueIds": Vec::from_iter(issue)});
                 self.call(Method::POST, &path, Some(body)).await?
             }
@@ -222,7 +231,17 @@ impl Board {
 }
 
 fn title(request: &AccessRequest) -> String {
-    format!("Network access to {}", request.hosts.join(", "))
+    format!("Network access to {}", shown_hosts(request).join(", "))
+}
+
+/// Paperclip hides three long labels in a row, as many of AWS's hosts have, for being like a JWT.
+fn shown_hosts(request: &AccessRequest) -> Vec<String> {
+    let show = |host: &String| {
+        let is_long: Vec<_> = host.split(['.', ':']).map(|label| label.len() >= 8).collect();
+        let would_be_hidden = is_long.windows(3).any(|three| three == [true; 3]);
+        if would_be_hidden { host.replace('.', "[.]") } else { host.clone() }
+    };
+    request.hosts.iter().map(show).collect()
 }
 
 fn is_id(text: &str) -> bool {

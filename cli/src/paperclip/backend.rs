@@ -88,8 +88,10 @@ impl Backend {
 async fn sweep_forever(leases: Leases) {
     loop {
         tokio::time::sleep(SWEEP_EVERY).await;
-        if let Err(error) = leases.sweep().await {
-            note(format_args!("a sweep failed: {error}"));
+        match leases.sweep().await {
+            Ok(sweep) if sweep.is_clean() => {}
+            Ok(_) => note("a sweep left something behind; `sandlease gc` says what"),
+            Err(error) => note(format_args!("a sweep failed: {error}")),
         }
     }
 }

@@ -28,6 +28,16 @@ struct Launch {
     rest: Map<String, Value>,
 }
 
+/// Without incremental output, Paperclip puts the launch, key and all, in a script's text.
+pub(super) fn check_arguments(args: &[String]) -> Answer<()> {
+    if args.iter().any(|arg| arg.contains(&format!("{LAUNCH}='"))) {
+        return Err(Fault::new(
+            "this would put the agent's secrets in a command line; set its engine to `cli`",
+        ));
+    }
+    Ok(())
+}
+
 /// Makes `env` fit to enter the sandbox. The command needs the result for as long as it runs.
 pub(super) async fn prepare(held: &Held, env: &mut Variables) -> Answer<Vec<Attachment>> {
     if env.contains_key(SERVERS_MARK) {

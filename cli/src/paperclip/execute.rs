@@ -26,6 +26,7 @@ const DEFAULT_ENV: [(&str, &str); 2] = [
 
 impl Worker {
     pub(super) async fn execute(&self, mut params: Params, invocation: Option<String>) -> Answer {
+        environment::check_arguments(params.args.as_deref().unwrap_or_default())?;
         let held = self.held(&params).await?;
         let mut env = params.env.take().unwrap_or_default();
         let _routes = environment::prepare(&held, &mut env).await?;

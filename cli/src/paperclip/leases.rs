@@ -4,7 +4,7 @@ use std::{
     collections::HashMap,
     convert::Infallible,
     sync::{Arc, Mutex, PoisonError},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use sandlease::{
@@ -25,6 +25,9 @@ use super::{
     wire::{Answer, Fault},
 };
 use crate::terminal::note;
+
+/// Paperclip waits a minute for a resume, whatever `timeoutMs` is.
+const RESUME_PATIENCE: Duration = Duration::from_secs(55);
 
 /// Commands share it while they start. Whatever begins or ends the holding has it alone.
 type Slot = Arc<RwLock<Option<Held>>>;
@@ -169,6 +172,10 @@ fn lease_request(backend: &Backend, params: &Params) -> Answer<LeaseRequest> {
 /// Paperclip never releases a lease that it stopped waiting for, so a late one is ended here.
 async fn keep_if_in_time(slot: &mut Option<Held>, held: Held, start: Instant, end: End) -> Answer {
     let patience = held.backend.settings.patience;
+    let (patience, remedy) = match end {
+        End::Release if patience > RESUME_PATIENCE => (RESUME_PATIENCE, "start the run again"),
+        _ => (patience, "raise timeoutMs"),
+    };
     if start.elapsed() <= patience {
         return Ok(slot.insert(held).describe());
     }
@@ -177,7 +184,7 @@ async fn keep_if_in_time(slot: &mut Option<Held>, held: Held, start: Instant, en
         Err(fault) => format!("left for the next sweep ({})", fault.message),
     };
     Err(Fault::new(format!(
-        "the sandbox took over {} to get ready, and is {fate}; raise timeoutMs",
+        "the sandbox took over {} to get ready, and is {fate}; {remedy}",
         humantime::format_duration(patience)
     )))
 }
@@ -203,7 +210,9 @@ impl Worker {
             // Its release never came, and what the last run left running must not meet the next.
             held.end(End::Release).await?;
         }
-        match self.hold(id, params).await? {
+        // Paperclip does not say which run it is for, but the last run's grants must not last.
+        let run = params.run_id.clone().map_or_else(random_id, Ok)?;
+        match self.hold(id, Some(&run), params).await? {
             Some(held) => keep_if_in_time(&mut slot, held, start, End::Release).await,
             None => Ok(json!({"providerLeaseId": null, "metadata": {"expired": true}})),
         }
@@ -241,7 +250,7 @@ impl Worker {
             // A straggling command must not wake what was released: nobody would release it again.
             let record = self.backends.of(params)?.record(id).await?;
             if record.is_some_and(|record| record.state == LeaseState::Held) {
-                *slot = self.hold(id, params).await?;
+                *slot = self.hold(id, None, params).await?;
             }
         }
         OwnedRwLockReadGuard::try_map(slot.downgrade(), Option::as_ref).map_err(|_| {
@@ -249,10 +258,13 @@ impl Worker {
         })
     }
 
-    async fn hold(&self, id: &str, params: &Params) -> Answer<Option<Held>> {
+    async fn hold(&self, id: &str, run: Option<&str>, params: &Params) -> Answer<Option<Held>> {
         let backend = self.backends.of(params)?;
         let board = board(&backend, params)?;
-        let lease = found(backend.leases.resume(id, backend.access.clone()).await)?;
+        let lease = found(match run {
+            Some(run) => backend.leases.resume_for(id, run, backend.access.clone()).await,
+            None => backend.leases.resume(id, backend.access.clone()).await,
+        })?;
         Ok(lease.map(|lease| Held::new(lease, backend, board, params)))
     }
 }

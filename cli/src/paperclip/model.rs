@@ -12,7 +12,7 @@ use super::{
     wire::{Answer, Fault},
 };
 
-const BASE_URL: &str = "ANTHROPIC_BASE_URL";
+pub(super) const BASE_URL: &str = "ANTHROPIC_BASE_URL";
 const API_KEY: &str = "ANTHROPIC_API_KEY";
 /// In Claude Code's order of preference. All but the API key are bearer tokens.
 const CREDENTIALS: [&str; 3] = ["ANTHROPIC_AUTH_TOKEN", API_KEY, "CLAUDE_CODE_OAUTH_TOKEN"];

@@ -9,7 +9,10 @@ use std::{
 use sandlease::{Config, Provider, gate::Board, sandbox::SecretString};
 use serde_json::{Map, Value, json};
 
-use super::wire::{Answer, Fault};
+use super::{
+    model::BASE_URL,
+    wire::{Answer, Fault},
+};
 
 /// Those that mean what they do in a configuration file.
 const FILE_KEYS: [&str; 18] = [
@@ -49,11 +52,19 @@ pub(super) struct Settings {
 
 /// Our keys, without blanks and without those that Paperclip adds from call to call.
 pub(super) fn ours(config: &Map<String, Value>) -> Map<String, Value> {
-    let is_set = |value: &&Value| {
+    let is_set = |value: &Value| {
         !value.is_null() && value.as_str().is_none_or(|text| !text.trim().is_empty())
     };
-    let keys = FILE_KEYS.into_iter().chain(OWN_KEYS);
-    keys.filter_map(|key| Some((key.to_owned(), config.get(key).filter(is_set)?.clone()))).collect()
+    let filled_in = |key: &str| {
+        let mut value = config.get(key).filter(|value| is_set(value))?.clone();
+        match &mut value {
+            Value::Array(rows) => rows.retain(is_set),
+            Value::Object(env) => env.retain(|name, value| name != BASE_URL || is_set(value)),
+            _ => {}
+        }
+        Some((key.to_owned(), value))
+    };
+    FILE_KEYS.into_iter().chain(OWN_KEYS).filter_map(filled_in).collect()
 }
 
 impl Settings {
@@ -85,7 +96,9 @@ impl Settings {
             return Err(Fault::new("this user has no home folder; set stateDir"));
         }
         config.claude = path("claudePath")?;
-        config.programs.extend(path("nodePath")?.or_else(own_node).map(|it| ("node".into(), it)));
+        // One that an upgrade took away must not keep a lease from being ended.
+        let node = path("nodePath")?.filter(|it| it.is_file()).or_else(own_node);
+        config.programs.extend(node.map(|it| ("node".into(), it)));
         config.boxd.url = text("boxdUrl")?.or(config.boxd.url);
         let is_stated = ours.get("timeoutMs").and_then(Value::as_f64).is_some_and(|it| it > 0.0);
         Ok(Self {
@@ -103,7 +116,7 @@ impl Settings {
     }
 
     /// What is wrong, or else what is doubtful.
-    fn check(&self) -> Answer<Vec<String>> {
+    fn check(&self, ours: &Map<String, Value>) -> Answer<Vec<String>> {
         if self.config.credential.is_some() {
             return Err(Fault::new(
                 "env: Paperclip shows these in clear; set the model's key on the agent instead",
@@ -112,7 +125,23 @@ impl Settings {
         self.config.check()?;
         self.board("company")?;
         super::model::host(&self.config)?;
+        let path = |key: &str| Some(Path::new(ours.get(key)?.as_str()?.trim()));
+        if path("nodePath").is_some_and(|it| !it.is_file()) {
+            return Err(Fault::new("nodePath: there is no such file"));
+        }
+        if path("stateDir").is_some_and(Path::is_file) {
+            return Err(Fault::new("stateDir: that is a file; name a folder"));
+        }
         let mut warnings = Vec::new();
+        for (key, backend) in [("apiKey", Provider::Boxd), ("shoreguardUrl", Provider::ShoreGuard)]
+        {
+            if ours.contains_key(key) && self.config.provider != backend {
+                warnings.push(format!("{key} does nothing unless backend is {backend}"));
+            }
+        }
+        if self.board_url.is_some() && self.config.provider == Provider::Boxd {
+            warnings.push("boardUrl does nothing, as boxd reports no denied hosts".to_owned());
+        }
         if self.config.provider == Provider::Local && self.config.find_claude().is_err() {
             warnings.push("no usable Claude Code was found; set claudePath".to_owned());
         }
@@ -135,7 +164,7 @@ fn own_node() -> Option<PathBuf> {
 
 pub(super) fn validate(mut config: Map<String, Value>) -> Value {
     let ours = ours(&config);
-    match Settings::read(&ours).and_then(|settings| Ok((settings.check()?, settings))) {
+    match Settings::read(&ours).and_then(|settings| Ok((settings.check(&ours)?, settings))) {
         Ok((warnings, Settings { config: read, .. })) => {
             // Paperclip reads these two itself, and only as a number and a boolean.
             let is_default = read.command_timeout == Config::default().command_timeout

@@ -123,6 +123,12 @@ fn by_id(lease: &Value) -> Value {
     json!({"providerLeaseId": lease["providerLeaseId"], "leaseMetadata": lease["metadata"]})
 }
 
+#[track_caller]
+fn assert_failed(answer: &Value) {
+    let code = answer["result"]["exitCode"].as_u64();
+    assert!(answer["error"].is_object() || code > Some(0), "{answer}");
+}
+
 fn on_boxd() -> Value {
     json!({"backend": "boxd", "boxdUrl": Boxd::shared().url(), "apiKey": Boxd::shared().key()})
 }
@@ -184,6 +190,20 @@ fn a_shoreguard_lease_serves_two_runs_across_a_restart() {
 }
 
 #[test]
+fn a_runs_decisions_do_not_reach_the_next_run_in_its_sandbox() {
+    let machine = Machine::new();
+    let mut worker = Worker::start(&machine, &json!({"reuseLease": true}));
+    let lease = worker.acquire("r1");
+    let ask = "curl -s http://yes.test http://no.test | grep -c approval_pending";
+    assert_eq!(worker.stdout(&lease, ask), "2\n");
+    machine.call(&["approvals", "approve", &machine.wait_for_request("yes.test")]).success();
+    machine.call(&["approvals", "reject", &machine.wait_for_request("no.test")]).success();
+    worker.end("Release", &lease);
+    worker.call("environmentResumeLease", &by_id(&lease));
+    assert_eq!(worker.stdout(&lease, ask), "2\n");
+}
+
+#[test]
 fn commands_overlap_and_their_output_comes_before_they_end() {
     let machine = Machine::new();
     let mut worker = Worker::start(&machine, &json!({}));
@@ -213,7 +233,7 @@ fn no_timeout_signal_or_release_passes_for_a_success() {
     machine.wait_for_process("sleep 619");
     assert_eq!(worker.end("Release", &lease), "destroyed");
     machine.assert_nothing_is_left();
-    assert_ne!(worker.answer(running)["result"]["exitCode"], 0);
+    assert_failed(&worker.answer(running));
 }
 
 #[test]
@@ -233,9 +253,11 @@ fn secrets_stay_on_the_host_and_nothing_given_is_logged() {
     let name = "PAPERCLIP_PROCESS_SESSION_COMMAND_B64";
     let launch = BASE64_STANDARD.encode(json!({"command": "acp", "env": env}).to_string());
     let show = shell(&lease, &format!("echo ${name} | base64 -d"));
-    let seen = worker.call("environmentExecute", &merged(show, &json!({"env": {name: launch}})));
+    let seen = worker.call("environmentExecute", &merged(show, &json!({"env": {name: &launch}})));
     let seen = seen["stdout"].as_str().unwrap();
     assert!(seen.contains("env-marker") && seen.contains("acp") && !seen.contains(KEY), "{seen}");
+    let in_text = shell(&lease, &format!("{name}='{launch}' true"));
+    worker.refuses("environmentExecute", &in_text, "command line");
 
     let servers = json!({"PAPERCLIP_LISTEN_PORT": "3100", "DATABASE_URL": KEY, "PATH": "/bin"});
     let look = merged(shell(&lease, "echo $PATH $DATABASE_URL"), &json!({"env": servers}));
@@ -259,7 +281,7 @@ fn the_next_worker_ends_the_lease_of_one_that_was_killed() {
     drop(worker);
 
     // Whether to keep it was settled when it was acquired.
-    let mut worker = Worker::start(&machine, &json!({"reuseLease": true}));
+    let mut worker = Worker::start(&machine, &json!({"reuseLease": true, "nodePath": "/gone"}));
     assert_eq!(worker.end("Release", &lease), "destroyed");
     machine.assert_nothing_is_left();
 }
@@ -301,7 +323,7 @@ fn a_sandbox_ends_at_the_expiry_that_was_asked_for() {
     let lease = worker.call("environmentAcquireLease", &asked);
     assert!(lease["expiresAt"].as_str().unwrap() <= end.to_string().as_str(), "{lease}");
     let running = worker.send("environmentExecute", &shell(&lease, "sleep 100"));
-    assert_ne!(worker.answer(running)["result"]["exitCode"], 0);
+    assert_failed(&worker.answer(running));
     wait_until("the lease's end", || machine.leases().is_empty());
     machine.assert_nothing_is_left();
     assert_eq!(worker.end("Release", &lease), "destroyed");
@@ -310,7 +332,8 @@ fn a_sandbox_ends_at_the_expiry_that_was_asked_for() {
 #[test]
 fn settings_are_checked_and_a_probe_leaves_nothing() {
     let machine = Machine::new();
-    let mut worker = Worker::start(&machine, &json!({"gateway": ""}));
+    let blanks = json!({"gateway": "", "allowHosts": [null], "env": {"ANTHROPIC_BASE_URL": ""}});
+    let mut worker = Worker::start(&machine, &blanks);
     assert_eq!(
         worker.call("initialize", &json!({}))["supportedMethods"][7],
         "environmentDestroyLease"
@@ -322,6 +345,8 @@ fn settings_are_checked_and_a_probe_leaves_nothing() {
         (json!({"backend": "docker"}), "backend"),
         (json!({"backend": "boxd"}), "apiKey"),
         (json!({"stateDir": "here"}), "absolute"),
+        (json!({"stateDir": machine.path("log")}), "a file"),
+        (json!({"nodePath": "/gone"}), "nodePath"),
         (json!({"allowHosts": ["10.0.0.1"]}), "10.0.0.1"),
         (json!({"env": {"ANTHROPIC_API_KEY": KEY}}), "on the agent"),
     ] {

@@ -6,13 +6,16 @@ use serde_json::{Value, json};
 
 use crate::{company::*, fixture::*, runs::on_shoreguard};
 
-/// Rejects `no.test` and approves `yes.test`, in that order. Gives what `command` printed.
+/// Paperclip would hide this name if it were filed as it is.
+const YES: &str = "yes-please.eu-west-1.amazonaws.test";
+
+/// Rejects `no.test` and approves [`YES`], in that order. Gives what `command` printed.
 fn decide_during(mut config: Value, command: &str) -> String {
-    let model = model_running(format!("{command}; {CLOSE}"));
+    let model = model_running(format!("yes={YES} no=no.test; {command}; {CLOSE}"));
     config["boardUrl"] = json!(Paperclip::URL);
     let company = Company::new(config, &model);
     let issue = company.assign("shared_workspace");
-    for (host, decision) in [("no.test", "reject"), ("yes.test", "approve")] {
+    for (host, decision) in [("no.test", "reject"), ("yes-please[.]eu-west-1[.]", "approve")] {
         let filed = || {
             let approvals = company.get(&format!("issues/{issue}/approvals"));
             let mut approvals = approvals.as_array().unwrap().iter();
@@ -27,7 +30,7 @@ fn decide_during(mut config: Value, command: &str) -> String {
     }
     company.assert_run_succeeds(0);
     let all = company.list("approvals");
-    let ours = all.iter().filter(|it| it["payload"]["hosts"].to_string().contains(".test"));
+    let ours = all.iter().filter(|it| it["payload"]["hosts"].to_string().contains("test:"));
     assert_eq!(ours.count(), 2, "{all:#?}");
     tool_results(&model).remove(0)
 }
@@ -36,9 +39,9 @@ fn decide_during(mut config: Value, command: &str) -> String {
 #[test]
 #[ignore = "needs a real Paperclip: run scripts/test --paperclip"]
 fn the_local_proxy_lets_an_approved_host_through_and_not_a_rejected_one() {
-    let command = "for host in no yes; do \
-        while curl -s http://$host.test | grep -q approval_pending; do sleep 0.5; done; done; \
-        curl -s http://no.test; echo =====; curl -s http://yes.test";
+    let command = "for host in $no $yes; do \
+        while curl -s http://$host | grep -q approval_pending; do sleep 0.5; done; done; \
+        curl -s http://$no; echo =====; curl -s http://$yes";
     let seen = decide_during(json!({"backend": "local"}), command);
     let (rejected, approved) = seen.split_once("=====").unwrap();
     assert!(rejected.contains("host_not_allowed"), "{seen}");
@@ -49,10 +52,10 @@ fn the_local_proxy_lets_an_approved_host_through_and_not_a_rejected_one() {
 #[ignore = "needs a real Paperclip: run scripts/test --paperclip"]
 fn on_shoreguard_an_approved_host_is_fetched_and_a_rejected_one_is_not() {
     let (shoreguard, site) = (ShoreGuard::start(), ScriptedModel::start([]).unwrap());
-    let url = site.url().replace("127.0.0.1", "$1.test");
+    let url = site.url().replace("127.0.0.1", "$1");
     let command = format!(
-        "status() {{ curl -s -o /dev/null -w '%{{http_code}} ' {url}; }}; status no; status yes; \
-         while status yes | grep -q 403; do sleep 0.5; done; status no; status yes"
+        "status() {{ curl -s -o /dev/null -w '%{{http_code}} ' {url}; }}; status $no; status $yes; \
+         while status $yes | grep -q 403; do sleep 0.5; done; status $no; status $yes"
     );
     assert_eq!(decide_during(on_shoreguard(&shoreguard), &command).trim(), "403 403 403 404");
     assert_eq!(site.requests().len(), 2);

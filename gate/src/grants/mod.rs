@@ -11,7 +11,7 @@ pub use ledger::{AuditAction, AuditEntry, Grant, Scope};
 use sandlease_sandbox_core::{
     Access, Documents, Error, ErrorKind, HostRule, LeaseStore, Result, Sandbox, SandboxProvider,
     Target,
-    approvals::{Approvals, Decision, RequestStatus},
+    approvals::{AccessRequest, Approvals, Decision, RequestStatus},
 };
 
 const MAX_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -139,6 +139,18 @@ impl Gatekeeper {
 
     pub(crate) fn store(&self) -> &Arc<dyn LeaseStore> {
         &self.store
+    }
+
+    /// The requests that wait for an answer, each with the run that it would be for.
+    pub(crate) async fn pending(&self, sandbox: &Sandbox) -> Result<Vec<(AccessRequest, String)>> {
+        let (requests, id) = (self.requests(sandbox).await?, sandbox.id.clone());
+        let all = self.store.with_documents(move |documents| Asked::all(documents, &id)).await?;
+        let pending = requests.into_iter().filter(|it| it.status == RequestStatus::Pending);
+        let with_run = |request: AccessRequest| {
+            let asked = all.iter().find(|asked| asked.id == request.id)?;
+            Some((request, asked.holder.run.clone()))
+        };
+        Ok(pending.filter_map(with_run).collect())
     }
 
     async fn asked(&self, sandbox: &Sandbox, request: &str) -> Result<Asked> {

@@ -253,3 +253,25 @@ async fn the_board_is_asked_once_despite_a_lost_reply_and_its_answer_applies_onc
     look().await.unwrap();
     assert_eq!(office.keeper.grants().await.unwrap(), []);
 }
+
+#[tokio::test]
+async fn an_approval_of_something_else_opens_nothing_and_each_run_files_twenty_at_most() {
+    let (office, filed, (listener, address)) = (Office::new(), Arc::default(), upstream().await);
+    tokio::spawn(serve_board(listener, Arc::clone(&filed)));
+    let board = sandlease_gate::Board::new(&format!("http://{address}"), None, "c").unwrap();
+    for (run, total) in [("r1", 20), ("r2", 40)] {
+        let (lease, rig) = office.hold(run, "k", Access::default()).await;
+        for n in 0..21 {
+            assert_eq!(rig.status(&format!("h{n}.test")).await, PENDING);
+        }
+        let look = || board.look(&office.keeper, lease.sandbox(), None);
+        assert!(look().await.is_err() && look().await.is_ok());
+        assert_eq!(filed.lock().unwrap().len(), total);
+        // This board answers for every approval with its first.
+        filed.lock().unwrap()[0]["status"] = "approved".into();
+        filed.lock().unwrap()[0]["payload"]["title"] = "Something harmless".into();
+        look().await.unwrap();
+        assert_eq!(office.keeper.grants().await.unwrap(), []);
+        lease.release().await.unwrap();
+    }
+}

@@ -14,7 +14,8 @@ use super::{
     to_the_end,
 };
 use crate::{
-    Access, Error, ErrorKind, NewSandbox, Query, Result, Status, StoreLock, lock, random_id,
+    Access, Error, ErrorKind, Identity, NewSandbox, Query, Result, Status, StoreLock, lock,
+    random_id,
 };
 
 const POLL: Duration = Duration::from_millis(20);
@@ -82,17 +83,36 @@ impl Leases {
     /// # Errors
     /// `NotFound` if the lease or its sandbox is gone or has expired. `Busy` if it is held.
     pub async fn resume(&self, id: &str, access: Access) -> Result<Lease> {
+        self.hold_again(id, None, access).await
+    }
+
+    /// As [`resume`](Self::resume), for another run: the earlier run's grants do not apply to it.
+    ///
+    /// # Errors
+    /// As [`resume`](Self::resume), and `InvalidInput` for a run id that cannot be a label.
+    pub async fn resume_for(&self, id: &str, run: &str, access: Access) -> Result<Lease> {
+        Identity::default().with_run(run).check()?;
+        self.hold_again(id, Some(run.to_owned()), access).await
+    }
+
+    async fn hold_again(&self, id: &str, run: Option<String>, access: Access) -> Result<Lease> {
         let engine = self.0.clone();
         engine.provider.capabilities().check_access(&access)?;
         let seen = engine.get_here(id).await?;
         let mut locks = Vec::new();
+        if let Some(run) = &run {
+            locks.push(engine.claim(Claim::Run(run), Duration::ZERO).await?);
+        }
         if let Some(key) = &seen.key {
             locks.push(engine.claim(Claim::Key(key), Duration::ZERO).await?);
         }
         locks.push(engine.lock_unheld(&seen).await?);
         to_the_end(async move {
             let record = engine.get_here(&seen.id).await?;
-            match engine.revive(record, &access, |_| {}).await? {
+            let take_over = |record: &mut LeaseRecord| {
+                record.identity.run = run.or(record.identity.run.take());
+            };
+            match engine.revive(record, &access, take_over).await? {
                 Revival::Ready(ready) => {
                     let ready = Ready { locks, ..*ready };
                     Ok(Lease::start(engine, ready, access, None, Arc::default()))
