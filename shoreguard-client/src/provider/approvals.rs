@@ -60,7 +60,7 @@ fn request(chunk: Chunk) -> AccessRequest {
 }
 
 /// A list of `ports` takes the place of `port`.
-fn hosts(Endpoint { host, port, other }: &Endpoint) -> Vec<String> {
+pub(super) fn hosts(Endpoint { host, port, other }: &Endpoint) -> Vec<String> {
     match other.get("ports").and_then(|ports| ports.as_array()).filter(|ports| !ports.is_empty()) {
         Some(ports) => ports.iter().map(|port| format!("{host}:{port}")).collect(),
         None => vec![format!("{host}:{port}")],

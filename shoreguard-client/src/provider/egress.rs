@@ -5,9 +5,10 @@ use std::{
     time::Duration,
 };
 
-use sandlease_sandbox_core::HostRule;
+use sandlease_sandbox_core::{HostRule, Target};
 use tokio::time::{Instant, sleep};
 
+use super::approvals;
 use crate::{ChunkStatus, Error, ErrorKind, NetworkRule, Policy, PolicyState, Result, Sandbox};
 
 const RULE: &str = "sandlease";
@@ -25,7 +26,7 @@ pub(super) async fn allow_only(remote: &Sandbox, hosts: &[HostRule]) -> Result<(
         if policy.network != wanted {
             // The first version is the image's, so nothing has been approved.
             if state.revision.version > 1 {
-                take_back_approvals(remote).await?;
+                take_back_approvals(remote, hosts).await?;
             }
             policy.network.clone_from(&wanted);
             state = remote.set_policy(&policy).await?;
@@ -71,11 +72,15 @@ async fn current(remote: &Sandbox) -> Result<(PolicyState, Policy)> {
     Err(Error::new(ErrorKind::Failed, message))
 }
 
-/// Replacing the rules closes the hosts, but their chunks would still read as approved, and so
-/// could never be approved again.
-async fn take_back_approvals(remote: &Sandbox) -> Result<()> {
+/// Replacing the rules closes the other hosts, but their chunks would still read as approved, and
+/// so could never be approved again.
+async fn take_back_approvals(remote: &Sandbox, open: &[HostRule]) -> Result<()> {
+    let stays_open = |host: String| {
+        Target::parse(&host, 443).is_ok_and(|it| open.iter().any(|rule| rule.allows(&it)))
+    };
     for chunk in remote.chunks().await? {
         if chunk.status == ChunkStatus::Approved
+            && !chunk.proposed_rule.endpoints.iter().flat_map(approvals::hosts).all(stays_open)
             && let Err(error) = remote.undo(&chunk.id).await
         {
             tracing::warn!(sandbox = remote.name(), %error, "cannot undo an approval");
