@@ -21,11 +21,12 @@ openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key
 git init -q source && echo hello > source/README && git -C source add .
 git -C source -c user.name=a -c user.email=a@example.invalid commit -qm first
 git clone -q --bare source repo.git && git -C repo.git update-server-info
-mkdir -p simple/tiny tiny-1.0.dist-info npm
+mkdir -p simple/tiny tiny-1.0.dist-info npm api/v1
 printf 'Metadata-Version: 2.1\nName: tiny\nVersion: 1.0\n' > tiny-1.0.dist-info/METADATA
 printf 'Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n' > tiny-1.0.dist-info/WHEEL
 python3 -m zipfile -c simple/tiny/tiny-1.0-py3-none-any.whl tiny-1.0.dist-info
 echo '{"name":"tiny","dist-tags":{"latest":"1.0.0"},"versions":{"1.0.0":{"name":"tiny","version":"1.0.0"}}}' > npm/tiny
+echo '{"crates":[{"name":"tiny","max_version":"2.0.0"}],"meta":{"total":1}}' > api/v1/crates
 exec python3 -c '
 import http.server, ssl, sys, threading
 server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), http.server.SimpleHTTPRequestHandler)
@@ -52,7 +53,7 @@ async fn sh(lease: &Lease, script: &str) -> String {
 }
 
 #[tokio::test]
-async fn git_pip_npm_and_curl_need_no_set_up_but_the_tests_certificate() {
+async fn git_pip_npm_cargo_and_curl_need_no_set_up_but_the_tests_certificate() {
     let site = tempfile::tempdir().unwrap();
     let mut server = process::Command::new("/bin/sh");
     server
@@ -65,6 +66,9 @@ async fn git_pip_npm_and_curl_need_no_set_up_but_the_tests_certificate() {
 
     let (_state, mut config) = config();
     config.allow_hosts = vec![format!("site.test:{port}").parse().unwrap()];
+    config.programs.insert("cargo".to_owned(), env!("CARGO").into());
+    let registry = format!(r#"{{"dl": "", "api": "https://site.test:{port}"}}"#);
+    std::fs::write(site.path().join("config.json"), registry).unwrap();
     let lease = acquire(&config).await;
     lease.upload("cert", std::fs::read(site.path().join("cert")).unwrap()).await.unwrap();
     let script = format!(
@@ -72,10 +76,14 @@ async fn git_pip_npm_and_curl_need_no_set_up_but_the_tests_certificate() {
         git -c http.sslCAInfo=/workspace/cert clone -q $url/repo.git; cat repo/README
         pip3 download -q --disable-pip-version-check --cert cert --index-url $url/simple tiny; ls *.whl
         npm view --no-update-notifier --cafile cert --registry $url/npm tiny version
+        CARGO_HTTP_CAINFO=/workspace/cert cargo search --index sparse+$url/ tiny | cut -d'\"' -f2
         curl -sf --cacert cert $url/source/README
         git clone https://other.test/repo.git other 2>&1 | grep -o 403"
     );
-    assert_eq!(sh(&lease, &script).await, "hello\ntiny-1.0-py3-none-any.whl\n1.0.0\nhello\n403\n");
+    assert_eq!(
+        sh(&lease, &script).await,
+        "hello\ntiny-1.0-py3-none-any.whl\n1.0.0\n2.0.0\nhello\n403\n"
+    );
     assert_eq!(lease.access_requests().await.unwrap()[0].hosts, ["other.test:443"]);
     server.wait().unwrap();
 }
