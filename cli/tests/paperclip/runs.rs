@@ -1,5 +1,6 @@
 //! An issue is worked from start to end, on each provider.
 
+use sandlease::testing::ModelRequest;
 use sandlease_peers::{Boxd, Mode, ShoreGuard};
 use serde_json::{Value, json};
 
@@ -32,7 +33,7 @@ fn work_an_issue_with(config: Value, adapter: Value) -> (Company, String) {
     company.wait_for("the release", || company.leases()[0]["status"] != "active");
     assert_eq!(company.leases()[0]["cleanupStatus"], "success");
     company.assert_nothing_is_left();
-    (company, tool_results(&model).remove(0))
+    (company, model.requests().iter().flat_map(ModelRequest::tool_results).next().unwrap())
 }
 
 #[test]
