@@ -1,9 +1,9 @@
 //! The whole product on the boxd test server.
 
-use std::process::Command;
+use std::{process::Command, time::Duration};
 
 use sandlease::testing::{Reply, ScriptedModel};
-use sandlease_peers::Boxd;
+use sandlease_peers::{Boxd, Mode};
 use serde_json::{Value, json};
 
 use crate::fixture::*;
@@ -49,6 +49,19 @@ fn a_second_run_on_an_issue_finds_the_files_and_the_background_process() {
 
     machine.call(&["rm", name]).success();
     assert!(!server.machine_names().iter().any(|left| left == name));
+}
+
+#[test]
+fn a_caller_killed_straight_after_create_leaves_a_machine_that_deletes_itself() {
+    let server = Boxd::start(Mode::Current);
+    let machine = machine_on(&server, json!({}));
+    let mut caller = machine.sandlease(&["exec", "sleep", "600"]).spawn().unwrap();
+    wait_until("the machine", || !server.machine_names().is_empty());
+    caller.kill().unwrap();
+    caller.wait().unwrap();
+    assert_eq!(server.machine_names().len(), 1);
+    server.skip_ahead(Duration::from_secs(2 * 3600));
+    wait_until("the machine's end", || server.machine_names().is_empty());
 }
 
 #[test]
