@@ -68,6 +68,11 @@ impl HostRule {
         self.port == target.port && self.names(target)
     }
 
+    /// Whether the rule opens a `host[:port]` as a request gives it. A malformed one is shut.
+    pub fn allows_text(&self, host: &str) -> bool {
+        Target::parse(host, DEFAULT_PORT).is_ok_and(|target| self.allows(&target))
+    }
+
     /// Whether the rule names this target's host, on whichever port.
     pub fn names(&self, target: &Target) -> bool {
         let parent = target.host.split_once('.').map(|(_, parent)| parent);

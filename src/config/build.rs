@@ -184,7 +184,8 @@ impl Config {
             .fold(task, |task, (name, value)| task.with_env(name, value.expose_secret())))
     }
 
-    fn access(&self) -> Access {
+    /// The hosts that sandboxes may and may not reach.
+    pub fn access(&self) -> Access {
         let access = self.allow_hosts.iter().cloned().fold(Access::default(), Access::with_host);
         self.deny_hosts.iter().cloned().fold(access, Access::without_host)
     }

@@ -162,18 +162,15 @@ impl Config {
         let get = |name| get(name).filter(|value| !value.is_empty());
         let text = |name| get(name).map(|value| value.to_string_lossy().into_owned());
         let absolute = |name| get(name).map(PathBuf::from).filter(|path| path.is_absolute());
-        let home = absolute("HOME");
-        let state_home =
-            absolute("XDG_STATE_HOME").or_else(|| Some(home.as_ref()?.join(".local/state")));
         let key = text("ANTHROPIC_API_KEY").map(|key| Credential::ApiKey(key.into()));
         let token = text("CLAUDE_CODE_OAUTH_TOKEN").map(|it| Credential::OAuthToken(it.into()));
         // A relative entry would find programs in whichever repository we stand in.
         let path = get("PATH").unwrap_or_default();
         let path = env::split_paths(&path).filter(|folder| folder.is_absolute()).collect();
-        Self {
+        let config = Self {
             state_dir: get("SANDLEASE_STATE_DIR")
                 .map(PathBuf::from)
-                .or_else(|| Some(state_home?.join("sandlease"))),
+                .or_else(|| Some(absolute("XDG_STATE_HOME")?.join("sandlease"))),
             credential: key.or(token),
             base_url: text("ANTHROPIC_BASE_URL"),
             shoreguard: ShoreGuardConfig {
@@ -192,9 +189,10 @@ impl Config {
                 token: text("PAPERCLIP_API_KEY").map(Into::into),
                 ..BridgeConfig::default()
             },
-            host: Host { home, path, npm_prefix: absolute("NPM_CONFIG_PREFIX") },
+            host: Host { home: None, path, npm_prefix: absolute("NPM_CONFIG_PREFIX") },
             ..Self::default()
-        }
+        };
+        absolute("HOME").into_iter().fold(config, Self::with_home)
     }
 }
 

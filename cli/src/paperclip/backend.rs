@@ -69,9 +69,7 @@ impl Backend {
     fn open(settings: Settings) -> Answer<Self> {
         let config = &settings.config;
         let leases = config.runner()?.leases().clone();
-        let mut access = Access::default();
-        access.allowed_hosts.clone_from(&config.allow_hosts);
-        access.denied_hosts.clone_from(&config.deny_hosts);
+        let mut access = config.access();
         let capabilities = leases.provider().capabilities();
         if !capabilities.routes && capabilities.egress_rules {
             access.allowed_hosts.push(model::host(config)?);

@@ -100,9 +100,8 @@ impl Settings {
         let node = path("nodePath")?.filter(|it| it.is_file()).or_else(own_node);
         config.programs.extend(node.map(|it| ("node".into(), it)));
         config.boxd.url = text("boxdUrl")?.or(config.boxd.url);
-        let is_stated = ours.get("timeoutMs").and_then(Value::as_f64).is_some_and(|it| it > 0.0);
         Ok(Self {
-            patience: if is_stated { config.command_timeout } else { UNSTATED_PATIENCE },
+            patience: if states_timeout(ours) { config.command_timeout } else { UNSTATED_PATIENCE },
             config,
             board_url: text("boardUrl")?,
             board_token: text("boardToken")?.map(Into::into),
@@ -152,6 +151,10 @@ impl Settings {
     }
 }
 
+fn states_timeout(ours: &Map<String, Value>) -> bool {
+    ours.get("timeoutMs").and_then(Value::as_f64).is_some_and(|millis| millis > 0.0)
+}
+
 /// Paperclip's bridge needs Node inside, and a version manager's is not among the system's files.
 fn own_node() -> Option<PathBuf> {
     if ["/usr/bin/node", "/usr/local/bin/node"].iter().any(|it| Path::new(it).is_file()) {
@@ -167,8 +170,8 @@ pub(super) fn validate(mut config: Map<String, Value>) -> Value {
     match Settings::read(&ours).and_then(|settings| Ok((settings.check(&ours)?, settings))) {
         Ok((warnings, Settings { config: read, .. })) => {
             // Paperclip reads these two itself, and only as a number and a boolean.
-            let is_default = read.command_timeout == Config::default().command_timeout
-                && ours.get("timeoutMs").and_then(Value::as_f64).is_none_or(|it| it <= 0.0);
+            let is_default =
+                read.command_timeout == Config::default().command_timeout && !states_timeout(&ours);
             let millis = u64::try_from(read.command_timeout.as_millis()).ok();
             let millis = millis.filter(|_| !is_default).unwrap_or(DEFAULT_TIMEOUT_MS);
             config.insert("timeoutMs".to_owned(), millis.into());

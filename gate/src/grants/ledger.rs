@@ -8,7 +8,7 @@ use std::{
 };
 
 use sandlease_sandbox_core::{
-    Documents, Holder, HostRule, Place, Result, SandboxName, Target, random_id, rfc3339,
+    Documents, Holder, HostRule, Place, Result, SandboxName, random_id, rfc3339,
 };
 use serde::{Deserialize, Serialize};
 
@@ -139,9 +139,7 @@ impl Asked {
     }
 
     pub(super) fn is_opened_by(&self, grant: &Grant) -> bool {
-        self.hosts
-            .iter()
-            .any(|host| Target::parse(host, 443).is_ok_and(|it| grant.host.allows(&it)))
+        self.hosts.iter().any(|host| grant.host.allows_text(host))
     }
 }
 

@@ -10,7 +10,6 @@ use ledger::{AUDIT, Asked, HOLDING, Holding};
 pub use ledger::{AuditAction, AuditEntry, Grant, Scope};
 use sandlease_sandbox_core::{
     Access, Documents, Error, ErrorKind, HostRule, LeaseStore, Result, Sandbox, SandboxProvider,
-    Target,
     approvals::{AccessRequest, Approvals, Decision, RequestStatus},
 };
 
@@ -143,8 +142,7 @@ impl Gatekeeper {
 
     /// The requests that wait for an answer, each with the run that it would be for.
     pub(crate) async fn pending(&self, sandbox: &Sandbox) -> Result<Vec<(AccessRequest, String)>> {
-        let (requests, id) = (self.requests(sandbox).await?, sandbox.id.clone());
-        let all = self.store.with_documents(move |documents| Asked::all(documents, &id)).await?;
+        let (requests, all) = self.requests_and_ledger(sandbox).await?;
         let pending = requests.into_iter().filter(|it| it.status == RequestStatus::Pending);
         let with_run = |request: AccessRequest| {
             let asked = all.iter().find(|asked| asked.id == request.id)?;
@@ -153,11 +151,19 @@ impl Gatekeeper {
         Ok(pending.filter_map(with_run).collect())
     }
 
-    async fn asked(&self, sandbox: &Sandbox, request: &str) -> Result<Asked> {
+    async fn requests_and_ledger(
+        &self,
+        sandbox: &Sandbox,
+    ) -> Result<(Vec<AccessRequest>, Vec<Asked>)> {
         // A service's requests enter the ledger when they are first seen.
-        self.requests(sandbox).await?;
+        let requests = self.requests(sandbox).await?;
         let id = sandbox.id.clone();
         let all = self.store.with_documents(move |documents| Asked::all(documents, &id)).await?;
+        Ok((requests, all))
+    }
+
+    async fn asked(&self, sandbox: &Sandbox, request: &str) -> Result<Asked> {
+        let (_, all) = self.requests_and_ledger(sandbox).await?;
         all.into_iter().find(|asked| asked.id == request).ok_or_else(|| {
             Error::new(
                 ErrorKind::NotFound,
@@ -243,9 +249,7 @@ impl Gatekeeper {
     /// Makes the service's own record agree. The list of hosts is what counts, so this may fail.
     async fn undo_approvals(&self, sandbox: &Sandbox, open: &[HostRule]) {
         let Some(service) = self.inner.approvals() else { return };
-        let is_open = |host: &String| {
-            Target::parse(host, 443).is_ok_and(|it| open.iter().any(|rule| rule.allows(&it)))
-        };
+        let is_open = |host: &String| open.iter().any(|rule| rule.allows_text(host));
         for request in service.requests(sandbox).await.unwrap_or_default() {
             if request.status == RequestStatus::Approved
                 && !request.hosts.iter().all(is_open)

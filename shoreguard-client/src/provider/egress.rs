@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use sandlease_sandbox_core::{HostRule, Target};
+use sandlease_sandbox_core::HostRule;
 use tokio::time::{Instant, sleep};
 
 use super::approvals;
@@ -75,9 +75,7 @@ async fn current(remote: &Sandbox) -> Result<(PolicyState, Policy)> {
 /// Replacing the rules closes the other hosts, but their chunks would still read as approved, and
 /// so could never be approved again.
 async fn take_back_approvals(remote: &Sandbox, open: &[HostRule]) -> Result<()> {
-    let stays_open = |host: String| {
-        Target::parse(&host, 443).is_ok_and(|it| open.iter().any(|rule| rule.allows(&it)))
-    };
+    let stays_open = |host: String| open.iter().any(|rule| rule.allows_text(&host));
     for chunk in remote.chunks().await? {
         if chunk.status == ChunkStatus::Approved
             && !chunk.proposed_rule.endpoints.iter().flat_map(approvals::hosts).all(stays_open)
