@@ -87,7 +87,8 @@ impl Gate {
     /// # Errors
     /// If the listener cannot be registered with the runtime.
     pub fn serve_proxy(&mut self, listener: TcpListener, access: &Access) -> io::Result<()> {
-        let url = format!("http://{}", listener.local_addr()?);
+        let address = listener.local_addr()?;
+        let url = format!("http://{address}");
         let direct = "localhost,127.0.0.1,::1";
         for (name, value) in [("HTTP_PROXY", &*url), ("HTTPS_PROXY", &url), ("NO_PROXY", direct)] {
             // Tools disagree on the case that they read.
@@ -95,6 +96,14 @@ impl Gate {
                 .extend([name.to_owned(), name.to_lowercase()].map(|it| (it, value.to_owned())));
         }
         self.env.insert("NODE_USE_ENV_PROXY".to_owned(), "1".to_owned());
+        // These read none of the variables above.
+        self.env.extend(["YARN_HTTP_PROXY", "YARN_HTTPS_PROXY"].map(|it| (it.into(), url.clone())));
+        let (host, port) = (address.ip(), address.port());
+        let jvm = format!(
+            "-Dhttp.proxyHost={host} -Dhttp.proxyPort={port} -Dhttps.proxyHost={host} \
+             -Dhttps.proxyPort={port} -Daether.connector.http.useSystemProperties=true"
+        );
+        self.env.extend(["MAVEN_OPTS", "GRADLE_OPTS"].map(|it| (it.into(), jvm.clone())));
         let proxy = proxy::Proxy::new(access.clone(), self.network.clone(), self.open.subscribe());
         self.tasks.spawn(server::serve(listener, Arc::new(proxy))?);
         Ok(())

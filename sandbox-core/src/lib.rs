@@ -42,6 +42,7 @@ pub mod faults;
 mod host;
 mod id;
 mod lease;
+mod limits;
 #[cfg(unix)]
 mod memory;
 mod provider;
@@ -65,6 +66,7 @@ pub use lease::{
     Fate, Lease, LeaseRecord, LeaseRequest, LeaseState, Leases, LeasesBuilder, Origin, Replacement,
     Reuse, Sweep, Swept,
 };
+pub use limits::{Exceeded, Limits};
 #[cfg(unix)]
 pub use memory::MemoryProvider;
 pub use provider::{NewSandbox, Sandbox, SandboxProvider, Status};

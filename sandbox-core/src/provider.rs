@@ -1,11 +1,11 @@
-use std::{fmt, time::SystemTime};
+use std::{fmt, path::PathBuf, time::SystemTime};
 
 use async_trait::async_trait;
 use sandlease_naming::{Labels, SandboxName};
 
 use crate::{
-    Access, Attachment, Capabilities, Command, Execution, HostRule, Result, Spec, Survived,
-    approvals::Approvals,
+    Access, Attachment, Capabilities, Command, Exceeded, Execution, HostRule, Result, Spec,
+    Survived, approvals::Approvals,
 };
 
 /// A back end that makes sandboxes and runs commands in them.
@@ -105,12 +105,21 @@ pub struct NewSandbox {
     pub labels: Labels,
     /// The hosts it may reach from birth. Empty denies all.
     pub allowed_hosts: Vec<HostRule>,
+    /// As [`LeaseRequest::source`](crate::LeaseRequest::source).
+    pub source: Option<PathBuf>,
 }
 
 impl NewSandbox {
     /// A sandbox with no labels and no network.
     pub fn new(name: SandboxName, spec: Spec, deadline: SystemTime) -> Self {
-        Self { name, spec, deadline, labels: Labels::new(), allowed_hosts: Vec::new() }
+        Self {
+            name,
+            spec,
+            deadline,
+            labels: Labels::new(),
+            allowed_hosts: Vec::new(),
+            source: None,
+        }
     }
 }
 
@@ -130,6 +139,8 @@ pub struct Sandbox {
     pub workspace: String,
     /// The absolute path, inside, of the folder that `HOME` names.
     pub home: String,
+    /// The limit that ended its processes, until it is next stopped or woken.
+    pub exceeded: Option<Exceeded>,
 }
 
 impl Sandbox {
@@ -147,6 +158,7 @@ impl Sandbox {
             labels: Labels::new(),
             workspace: workspace.into(),
             home: home.into(),
+            exceeded: None,
         }
     }
 

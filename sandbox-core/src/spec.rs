@@ -129,6 +129,9 @@ pub struct Capabilities {
     pub asks: bool,
     /// Whether it serves [routes](crate::Route), so that credentials stay on the host.
     pub routes: bool,
+    /// If it ends sandboxes that pass a [limit](crate::Limits): which limits and by what means, in
+    /// words.
+    pub limits: Option<String>,
 }
 
 impl Capabilities {
@@ -147,6 +150,7 @@ impl Capabilities {
             egress_rules: false,
             asks: false,
             routes: false,
+            limits: None,
         }
     }
 

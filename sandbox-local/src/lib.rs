@@ -30,6 +30,8 @@
 
 #[cfg(target_os = "linux")]
 mod linux;
+#[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+mod toolchains;
 #[cfg(not(target_os = "linux"))]
 mod unsupported;
 
@@ -38,9 +40,27 @@ use std::{path::PathBuf, sync::Arc};
 #[cfg(target_os = "linux")]
 pub use linux::LocalProvider;
 use sandlease_gate::{Network, SystemNetwork};
-use sandlease_sandbox_core::Result;
+use sandlease_sandbox_core::{Limits, Result};
+pub use toolchains::Toolchains;
 #[cfg(not(target_os = "linux"))]
 pub use unsupported::LocalProvider;
+
+/// A file or folder of the host's that sandboxes see, read-only.
+#[derive(Clone, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct Mount {
+    /// Its path on the host.
+    pub host: PathBuf,
+    /// Its absolute path in a sandbox.
+    pub inside: PathBuf,
+}
+
+impl Mount {
+    /// Shows `host` at `inside`.
+    pub fn new(host: impl Into<PathBuf>, inside: impl Into<PathBuf>) -> Self {
+        Self { host: host.into(), inside: inside.into() }
+    }
+}
 
 /// Sets up a [`LocalProvider`].
 #[derive(Clone, Debug)]
@@ -51,6 +71,9 @@ pub struct LocalBuilder {
     bwrap: Option<PathBuf>,
     programs: Vec<(String, PathBuf)>,
     hidden: Vec<PathBuf>,
+    mounts: Vec<Mount>,
+    toolchains: Toolchains,
+    limits: Limits,
     network: Arc<dyn Network>,
 }
 
@@ -63,6 +86,9 @@ impl LocalProvider {
             bwrap: None,
             programs: Vec::new(),
             hidden: Vec::new(),
+            mounts: Vec::new(),
+            toolchains: Toolchains::default(),
+            limits: Limits::default(),
             network: Arc::new(SystemNetwork),
         }
     }
@@ -89,6 +115,24 @@ impl LocalBuilder {
         self
     }
 
+    /// Shows a path of the host's in each sandbox. Sockets in it cannot be reached.
+    pub fn with_mount(mut self, mount: Mount) -> Self {
+        self.mounts.push(mount);
+        self
+    }
+
+    /// Shows these toolchains in each sandbox, beside the system's programs.
+    pub fn with_toolchains(mut self, toolchains: Toolchains) -> Self {
+        self.toolchains = toolchains;
+        self
+    }
+
+    /// Sets what each sandbox may use. A limit that is not set follows from the host's size.
+    pub fn with_limits(mut self, limits: Limits) -> Self {
+        self.limits = limits;
+        self
+    }
+
     /// Hides a private folder that lies inside a system folder, such as a home under `/usr`.
     /// Folders elsewhere are never visible.
     pub fn with_hidden(mut self, folder: impl Into<PathBuf>) -> Self {
@@ -106,7 +150,9 @@ impl LocalBuilder {
     ///
     /// # Errors
     /// `Unsupported` off Linux. `Storage` if the folder cannot be made. `InvalidInput` for a
-    /// program that is not an executable file, or whose name is not a plain file name.
+    /// program that is not an executable file, or whose name is not a plain file name; for a limit
+    /// that is too low; and for a mount that is missing, holds the provider's folder, or would
+    /// cover the workspace or the system.
     pub fn build(self) -> Result<LocalProvider> {
         LocalProvider::open(self)
     }

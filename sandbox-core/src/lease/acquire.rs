@@ -371,6 +371,7 @@ impl Engine {
             NewSandbox::new(record.sandbox.clone(), record.spec.clone(), record.expires_at);
         new.labels = record.sandbox_labels(record.expires_at);
         new.allowed_hosts = request.access.allowed_hosts.clone();
+        new.source.clone_from(&request.source);
         let created = self.provider.create(&new).await;
         let refused = created.as_ref().is_err_and(|error| {
             use ErrorKind::{Denied, InvalidInput, Unsupported};

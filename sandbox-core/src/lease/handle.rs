@@ -14,8 +14,8 @@ use super::{
     Engine, Fate, LeaseRecord, LeaseState, acquire::RunSlot, settle::Processes, to_the_end,
 };
 use crate::{
-    Access, Attachment, Capabilities, Captured, Command, Error, ErrorKind, Execution, Result,
-    Sandbox, SandboxProviderExt, StoreLock, Survived, approvals::AccessRequest, lock,
+    Access, Attachment, Capabilities, Captured, Command, Error, ErrorKind, Exceeded, Execution,
+    Result, Sandbox, SandboxProviderExt, StoreLock, Survived, approvals::AccessRequest, lock,
 };
 
 /// A timer stands still while the machine sleeps, so deadlines are checked against the clock.
@@ -239,6 +239,14 @@ impl Lease {
             Some(approvals) => approvals.requests(&held.sandbox).await,
             None => Ok(Vec::new()),
         }
+    }
+
+    /// The limit that has ended the sandbox's processes, if any has. Ask before a
+    /// [`restart`](Self::restart), which forgets it.
+    pub async fn exceeded(&self) -> Option<Exceeded> {
+        let Held { engine, sandbox, .. } = &*self.handle.held;
+        engine.provider.capabilities().limits.as_ref()?;
+        engine.provider.inspect(&sandbox.name).await.ok()??.exceeded
     }
 
     /// Ends every process in the sandbox and makes it ready again, with its files and routes.

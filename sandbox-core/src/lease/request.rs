@@ -1,4 +1,7 @@
-use std::time::{Duration, SystemTime};
+use std::{
+    path::PathBuf,
+    time::{Duration, SystemTime},
+};
 
 use sandlease_naming::{Identity, Labels, check_label};
 
@@ -42,6 +45,9 @@ pub struct LeaseRequest {
     pub wait: Duration,
     /// When the sandbox must be gone, held or not.
     pub expires_at: Option<SystemTime>,
+    /// The folder on this machine that the workspace will be a copy of. A provider that shows the
+    /// host's toolchains picks the versions that this folder gets.
+    pub source: Option<PathBuf>,
 }
 
 impl LeaseRequest {

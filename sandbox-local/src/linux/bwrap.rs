@@ -1,149 +1,103 @@
-//! What a sandbox's file system holds, as arguments to bubblewrap.
+//! Bubblewrap's command line, and its failures.
 
 use std::{
     ffi::{OsStr, OsString},
-    fs,
-    os::unix::fs::PermissionsExt,
+    fs::File,
+    io::{self, Seek, Write},
+    os::fd::{AsRawFd, OwnedFd},
     path::{Path, PathBuf},
 };
 
-use sandlease_sandbox_core::{Error, ErrorKind, Result};
-
-use super::{folder::ETC_FILES, sys};
-use crate::LocalBuilder;
-
-pub(super) const WORKSPACE: &str = "/workspace";
-pub(super) const HOME: &str = "/home/agent";
-pub(super) const PATH: &str =
-    "/opt/sandlease/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-const PROGRAMS: &str = "/opt/sandlease/bin";
-const LIBRARIES: &str = "/opt/sandlease/lib";
-
-/// Never all of `/etc`: it holds keys, and as root on the host the agent could read them.
-const SYSTEM: [&str; 19] = [
-    "/usr",
-    "/bin",
-    "/sbin",
-    "/lib",
-    "/lib32",
-    "/lib64",
-    "/etc/alternatives",
-    "/etc/ca-certificates",
-    "/etc/crypto-policies",
-    "/etc/ld.so.cache",
-    "/etc/os-release",
-    "/etc/pki/ca-trust",
-    "/etc/pki/tls/cert.pem",
-    "/etc/pki/tls/certs",
-    "/etc/protocols",
-    "/etc/services",
-    "/etc/ssl/cert.pem",
-    "/etc/ssl/certs",
-    "/etc/ssl/openssl.cnf",
-];
+use rustix::fs::{MemfdFlags, memfd_create};
+use sandlease_sandbox_core::{Error, ErrorKind};
 
 const CONFINEMENT: &str = "--unshare-user --unshare-pid --unshare-net --unshare-ipc --unshare-uts \
-    --unshare-cgroup --disable-userns --cap-drop ALL --uid 1000 --gid 1000 --hostname sandbox \
-    --new-session --die-with-parent --as-pid-1";
+    --unshare-cgroup --cap-drop ALL --hostname sandbox --new-session --die-with-parent --as-pid-1 \
+    --chdir /";
 
+/// What stands at one path of a sandbox's file system.
 #[derive(Debug)]
-enum Mount {
-    ReadOnly { host: PathBuf, inside: PathBuf },
-    Link { target: PathBuf, inside: PathBuf },
-    Hide(PathBuf),
+pub(super) enum Node {
+    /// This path of the host's.
+    ReadOnly(PathBuf),
+    Writable(PathBuf),
+    /// As `ReadOnly`, but through an overlay, in which sockets and FIFOs lead nowhere.
+    Overlay {
+        host: PathBuf,
+        /// An overlay needs two layers.
+        empty: PathBuf,
+    },
+    Link(PathBuf),
+    File(Vec<u8>),
+    /// An empty, read-only folder.
+    Hidden,
 }
 
-/// The part of the file system that all of a provider's sandboxes share.
-#[derive(Debug)]
-pub(super) struct Layout {
-    bwrap: Option<PathBuf>,
-    mounts: Vec<Mount>,
+/// Arguments, and the descriptors that they name.
+pub(super) struct Arguments {
+    pub(super) words: Vec<OsString>,
+    pub(super) fds: Vec<OwnedFd>,
 }
 
-impl Layout {
-    pub(super) fn of_this_host(builder: LocalBuilder) -> Result<Self> {
-        let mut mounts: Vec<_> = SYSTEM.into_iter().filter_map(system_mount).collect();
-        let is_system = |path: &Path| SYSTEM.iter().any(|system| path.starts_with(system));
-        let hidden = builder.hidden.iter().filter_map(|folder| folder.canonicalize().ok());
-        // Service accounts have homes such as `/usr/sbin`, which are not private.
-        let is_on_path =
-            |folder: &Path| PATH.split(':').any(|bin| Path::new(bin).starts_with(folder));
-        mounts.extend(hidden.filter(|it| is_system(it) && !is_on_path(it)).map(Mount::Hide));
-
-        for (name, path) in &builder.programs {
-            mounts.push(program_mount(name, path)?);
-        }
-        // Our own executable is the first process, and cannot start without its libraries.
-        for library in sys::loaded_libraries().into_iter().filter(|path| !is_system(path)) {
-            let inside = Path::new(LIBRARIES).join(library.file_name().unwrap_or_default());
-            mounts.push(Mount::ReadOnly { host: library, inside });
-        }
-        Ok(Self { bwrap: builder.bwrap, mounts })
-    }
-
-    pub(super) fn bwrap(&self) -> &Path {
-        let installed = ["/usr/bin/bwrap", "/usr/local/bin/bwrap"].map(Path::new);
-        let found = installed.into_iter().find(|path| path.exists());
-        self.bwrap.as_deref().or(found).unwrap_or(installed[0])
-    }
-
-    /// The root starts empty and ends read-only. No mount lies under the workspace or the home,
-    /// where a link left by an earlier holder could redirect it.
-    pub(super) fn arguments(&self, folder: &Path) -> Vec<OsString> {
-        let mut arguments: Vec<OsString> = CONFINEMENT.split_whitespace().map(Into::into).collect();
-        let mut add = |flag: &str, values: &[&dyn AsRef<OsStr>]| {
-            arguments.push(flag.into());
-            arguments.extend(values.iter().map(|value| value.as_ref().to_owned()));
-        };
-        for mount in &self.mounts {
-            match mount {
-                Mount::ReadOnly { host, inside } => add("--ro-bind", &[host, inside]),
-                Mount::Link { target, inside } => add("--symlink", &[target, inside]),
-                Mount::Hide(inside) => add("--tmpfs", &[inside]),
+impl Arguments {
+    /// The root starts empty and ends read-only. `nodes` are made in their order.
+    pub(super) fn new(nodes: &[(PathBuf, Node)], shared_memory: u64) -> io::Result<Self> {
+        let mut arguments = Self { words: Vec::new(), fds: Vec::new() };
+        arguments.flags(CONFINEMENT);
+        arguments.flags("--proc /proc --dev /dev --perms 1777");
+        arguments.flags(&format!("--size {shared_memory} --tmpfs /dev/shm --remount-ro /dev"));
+        let mut mounted: Vec<&Path> = Vec::new();
+        for (inside, node) in nodes {
+            match node {
+                Node::ReadOnly(host) => arguments.add("--ro-bind", &[host, inside]),
+                Node::Writable(host) => arguments.add("--bind", &[host, inside]),
+                Node::Overlay { host, empty } => {
+                    arguments.add("--overlay-src", &[empty]);
+                    arguments.add("--overlay-src", &[host]);
+                    arguments.add("--ro-overlay", &[inside]);
+                }
+                Node::Link(target) => arguments.add("--symlink", &[target, inside]),
+                Node::Hidden => arguments.add("--tmpfs", &[inside]),
+                Node::File(content) => {
+                    // A mount costs ten times as much as a file in the root.
+                    let covers = mounted.iter().any(|mount| inside.starts_with(mount));
+                    let fd = arguments.pass(in_memory(content)?.into());
+                    arguments.flags("--perms 0555");
+                    arguments.add(if covers { "--ro-bind-data" } else { "--file" }, &[&fd, inside]);
+                }
+            }
+            if !matches!(node, Node::File(_) | Node::Link(_)) {
+                mounted.push(inside);
             }
         }
-        for (name, _) in ETC_FILES {
-            add("--ro-bind", &[&folder.join(name), &Path::new("/etc").join(name)]);
+        for (inside, _) in nodes.iter().filter(|(_, node)| matches!(node, Node::Hidden)) {
+            arguments.add("--remount-ro", &[inside]);
         }
-        add("--proc", &[&"/proc"]);
-        add("--dev", &[&"/dev"]);
-        add("--tmpfs", &[&"/tmp"]);
-        add("--symlink", &[&"/tmp", &"/var/tmp"]);
-        add("--bind", &[&folder.join("workspace"), &WORKSPACE]);
-        add("--bind", &[&folder.join("home"), &HOME]);
-        add("--remount-ro", &[&"/"]);
-        add("--chdir", &[&"/"]);
-        add("--setenv", &[&"LD_LIBRARY_PATH", &LIBRARIES]);
-        add("--setenv", &[&sys::INIT_MARKER, &"1"]);
-        // Our executable is passed as stdout, so that it needs no path inside.
-        add("--", &[&"/proc/self/fd/1"]);
-        arguments
+        arguments.flags("--remount-ro /");
+        Ok(arguments)
+    }
+
+    pub(super) fn flags(&mut self, flags: &str) {
+        self.words.extend(flags.split_whitespace().map(Into::into));
+    }
+
+    pub(super) fn add(&mut self, flag: &str, values: &[&dyn AsRef<OsStr>]) {
+        self.words.push(flag.into());
+        self.words.extend(values.iter().map(|value| value.as_ref().to_owned()));
+    }
+
+    /// The number by which bubblewrap will know `fd`.
+    pub(super) fn pass(&mut self, fd: OwnedFd) -> String {
+        let number = fd.as_raw_fd().to_string();
+        self.fds.push(fd);
+        number
     }
 }
 
-fn system_mount(path: &str) -> Option<Mount> {
-    let inside = PathBuf::from(path);
-    let host = inside.canonicalize().ok()?;
-    // A link costs less than a mount, and `/usr` is there to lead to.
-    Some(if host != inside && host.starts_with("/usr") && path != "/usr" {
-        Mount::Link { target: host, inside }
-    } else {
-        Mount::ReadOnly { host, inside }
-    })
-}
-
-fn program_mount(name: &str, path: &Path) -> Result<Mount> {
-    let invalid = |message| Error::new(ErrorKind::InvalidInput, message);
-    if Path::new(name).file_name() != Some(name.as_ref()) {
-        return Err(invalid(format!("a program's name must be a plain file name, not {name:?}")));
-    }
-    let is_executable = |path: &PathBuf| {
-        fs::metadata(path).is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)
-    };
-    let host = path.canonicalize().ok().filter(is_executable).ok_or_else(|| {
-        invalid(format!("{} is not an executable file; give the path of {name}", path.display()))
-    })?;
-    Ok(Mount::ReadOnly { host, inside: Path::new(PROGRAMS).join(name) })
+pub(super) fn in_memory(content: &[u8]) -> io::Result<File> {
+    let mut file = File::from(memfd_create("sandlease", MemfdFlags::CLOEXEC)?);
+    file.write_all(content)?;
+    file.rewind().map(|()| file)
 }
 
 /// Turns what bubblewrap printed into what to do about it. We never run unconfined instead.
@@ -173,47 +127,6 @@ pub(super) fn explain(stderr: &str, kernel_release: &str) -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::LocalProvider;
-
-    fn arguments(builder: LocalBuilder) -> Vec<String> {
-        let arguments = Layout::of_this_host(builder).unwrap().arguments(Path::new("/state/box"));
-        arguments.into_iter().map(|argument| argument.into_string().unwrap()).collect()
-    }
-
-    #[test]
-    fn only_the_sandboxs_own_folders_are_writable_and_nothing_is_mounted_in_them() {
-        let arguments = arguments(LocalProvider::builder("/state").with_program("sh", "/bin/sh"));
-        let mounts = |flag: &str| -> Vec<_> {
-            let found = arguments.windows(3).filter(|window| window[0] == flag);
-            found.map(|window| (window[1].as_str(), window[2].as_str())).collect()
-        };
-        assert_eq!(
-            mounts("--bind"),
-            [("/state/box/workspace", WORKSPACE), ("/state/box/home", HOME)]
-        );
-        for (host, inside) in mounts("--ro-bind") {
-            assert!(!["/", "/etc", "/home", "/run", "/mnt", "/var"].contains(&host), "{host}");
-            assert!(!inside.starts_with(WORKSPACE) && !inside.starts_with(HOME), "{inside}");
-        }
-        assert!(!arguments.iter().any(|argument| argument.ends_with("-try")));
-    }
-
-    #[test]
-    fn a_private_folder_under_usr_is_hidden_but_a_service_accounts_home_is_not() {
-        let builder =
-            LocalProvider::builder("/state").with_hidden("/usr/share").with_hidden("/usr/bin");
-        let arguments = arguments(builder).join(" ");
-        assert!(
-            arguments.contains("--tmpfs /usr/share") && !arguments.contains("--tmpfs /usr/bin")
-        );
-    }
-
-    #[test]
-    fn a_program_name_cannot_be_a_path() {
-        for name in ["../../workspace/x", "a/b", "..", ""] {
-            assert!(program_mount(name, Path::new("/bin/sh")).is_err(), "{name}");
-        }
-    }
 
     #[test]
     fn each_known_failure_gets_its_own_remedy() {

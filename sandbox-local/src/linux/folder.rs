@@ -1,4 +1,4 @@
-//! A sandbox's folder on the host. Only `workspace` and `home` can be written from inside.
+//! A sandbox's folder on the host. Only `workspace`, `home` and `tmp` can be written from inside.
 //!
 //! `sandbox.json` is the first thing made and the last removed, so a folder that holds anything of
 //! worth always says whose it is.
@@ -21,13 +21,16 @@ use rustix::{
     fs::{CWD, Mode, OFlags},
     io::Errno,
 };
-use sandlease_sandbox_core::{Error, ErrorKind, Labels, Result, Sandbox, SandboxName, Status};
+use sandlease_sandbox_core::{
+    Error, ErrorKind, Labels, NewSandbox, Result, Sandbox, SandboxName, Status,
+};
 use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 
 use super::{
-    bwrap::{HOME, WORKSPACE},
+    layout::{HOME, WORKSPACE},
     storage_error,
+    user::User,
 };
 
 const FORMAT_VERSION: u32 = 1;
@@ -36,18 +39,13 @@ const NEW_RECORD: &str = "sandbox.json.new";
 const STOP: &str = "stop";
 const STOP_PATIENCE: Duration = Duration::from_secs(30);
 
-/// What `/etc` holds in place of the host's own users and hosts.
-pub(super) const ETC_FILES: [(&str, &str); 3] = [
-    ("passwd", "agent:x:1000:1000::/home/agent:/bin/bash\nnobody:x:65534:65534::/:/bin/false\n"),
-    ("group", "agent:x:1000:\nnogroup:x:65534:\n"),
-    ("hosts", "127.0.0.1 localhost sandbox\n::1 localhost\n"),
-];
-
 #[derive(Deserialize, Serialize)]
 struct Record {
     version: u32,
     id: String,
     labels: Labels,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    source: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug)]
@@ -61,7 +59,7 @@ impl Folder {
         Self { name: name.clone(), path: root.join(name.as_str()) }
     }
 
-    pub(super) fn create(&self, id: String, labels: Labels) -> Result<Sandbox> {
+    pub(super) fn create(&self, id: String, new: &NewSandbox, user: User) -> Result<Sandbox> {
         match fs::DirBuilder::new().mode(0o700).create(&self.path) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
                 let message = format!("a sandbox named {} exists; choose another name", self.name);
@@ -69,29 +67,36 @@ impl Folder {
             }
             made => made.map_err(|error| self.error(error))?,
         }
-        self.write(id.clone(), labels.clone()).inspect_err(|_| self.remove_husk())?;
-        let fill = || {
-            for (name, content) in ETC_FILES {
-                fs::write(self.path.join(name), content)?;
-            }
-            fs::create_dir(self.path.join("home"))?;
-            fs::create_dir(self.path.join("workspace"))
-        };
-        fill().map_err(|error| self.error(error))?;
-        Ok(self.sandbox(id, labels, Status::Running))
+        // JSON cannot hold every path, and the source is only a hint.
+        let source = new.source.clone().filter(|path| path.to_str().is_some());
+        let record = Record { version: FORMAT_VERSION, id, labels: new.labels.clone(), source };
+        self.write(&record).inspect_err(|_| self.remove_husk())?;
+        for part in ["home", "workspace"] {
+            user.create_folder(&self.path.join(part)).map_err(|error| self.error(error))?;
+        }
+        Ok(self.sandbox(record.id, record.labels, Status::Running))
     }
 
-    pub(super) fn write(&self, id: String, labels: Labels) -> Result<()> {
+    pub(super) fn relabel(&self, id: String, labels: Labels) -> Result<()> {
+        self.write(&Record { version: FORMAT_VERSION, id, labels, source: self.source()? })
+    }
+
+    fn write(&self, record: &Record) -> Result<()> {
         let write = || {
             let mut file = File::create(self.path.join(NEW_RECORD))?;
-            file.write_all(&serde_json::to_vec(&Record { version: FORMAT_VERSION, id, labels })?)?;
+            file.write_all(&serde_json::to_vec(record)?)?;
             file.sync_data()?;
             fs::rename(self.path.join(NEW_RECORD), self.path.join(RECORD))
         };
         write().map_err(|error| self.error(error))
     }
 
-    pub(super) fn read(&self) -> Result<Option<Sandbox>> {
+    /// The host's folder that the workspace is a copy of.
+    pub(super) fn source(&self) -> Result<Option<PathBuf>> {
+        Ok(self.record()?.and_then(|record| record.source))
+    }
+
+    fn record(&self) -> Result<Option<Record>> {
         use io::ErrorKind::{NotADirectory, NotFound};
         let path = self.path.join(RECORD);
         let json = match fs::read(&path) {
@@ -99,14 +104,18 @@ impl Folder {
             json => json.map_err(|error| self.error(error))?,
         };
         let record = serde_json::from_slice::<Record>(&json).ok();
-        let record = record.filter(|record| record.version <= FORMAT_VERSION).ok_or_else(|| {
+        record.filter(|record| record.version <= FORMAT_VERSION).map(Some).ok_or_else(|| {
             let message = format!(
                 "{} is damaged or from a newer version; upgrade sandlease, or save what you need \
                  from that folder and delete it",
                 path.display()
             );
             Error::new(ErrorKind::Storage, message)
-        })?;
+        })
+    }
+
+    pub(super) fn read(&self) -> Result<Option<Sandbox>> {
+        let Some(record) = self.record()? else { return Ok(None) };
         let status = if !["workspace", "home"].iter().all(|part| self.path.join(part).is_dir()) {
             Status::Failed
         } else if self.is_running() {
@@ -137,7 +146,7 @@ impl Folder {
     }
 
     /// Marks the sandbox as running for as long as the descriptor is open anywhere.
-    pub(super) fn claim(&self) -> Result<OwnedFd> {
+    pub(super) fn claim(&self, user: User) -> Result<OwnedFd> {
         let claim = || -> io::Result<_> {
             let turn = File::open(&self.path)?;
             turn.lock()?;
@@ -146,7 +155,10 @@ impl Folder {
                 // An agent that locked itself out must not lock out the fetching of its work.
                 for part in ["workspace", "home"] {
                     fs::set_permissions(self.path.join(part), Permissions::from_mode(0o755))?;
+                    user.take_over(&self.path.join(part))?;
                 }
+                self.remove_tmp()?;
+                user.create_folder(&self.path.join("tmp"))?;
                 // A new FIFO each time, so that a stop aimed at the last run cannot hit this one.
                 let path = self.path.join(STOP);
                 let _ = fs::remove_file(&path);
@@ -162,12 +174,18 @@ impl Folder {
         })
     }
 
+    /// Asks the sandbox to end, and gives the FIFO unless it has ended already.
+    pub(super) fn ask_to_stop(&self) -> io::Result<Option<OwnedFd>> {
+        let writer = self.stop_writer()?;
+        writer.iter().for_each(|writer| drop(rustix::io::write(writer, b"\n")));
+        Ok(writer)
+    }
+
     /// Ends every process in the sandbox, whichever process started it.
     pub(super) async fn stop(&self) -> Result<()> {
         let stop = async {
-            let Some(writer) = self.stop_writer()? else { return Ok(()) };
+            let Some(writer) = self.ask_to_stop()? else { return Ok(()) };
             let writer = super::sys::register(writer, Interest::ERROR)?;
-            let _ = rustix::io::write(&writer, b"\n");
             // A FIFO's writer is told of an error once the last reader has gone.
             writer.ready(Interest::ERROR).await.map(drop)
         };
@@ -196,14 +214,36 @@ impl Folder {
                     fs::remove_file(entry.path())?;
                 }
             }
-            while let Some(folder) = folders.pop() {
-                self.empty(&folder, &mut folders)?;
-                fs::remove_dir(folder)?;
-            }
+            self.remove_trees(folders)?;
             fs::remove_file(self.path.join(RECORD))?;
             fs::remove_dir(&self.path)
         };
         remove().or_else(|error| if self.path.exists() { Err(self.error(error)) } else { Ok(()) })
+    }
+
+    /// Frees the space of `/tmp`, unless the sandbox runs.
+    pub(super) fn clear_tmp(&self) -> Result<()> {
+        let clear = || {
+            let turn = File::open(&self.path)?;
+            turn.lock()?;
+            let cleared = if self.is_running() { Ok(()) } else { self.remove_tmp() };
+            turn.unlock().and(cleared)
+        };
+        clear().map_err(|error| self.error(error))
+    }
+
+    fn remove_tmp(&self) -> io::Result<()> {
+        self.remove_trees(
+            Some(self.path.join("tmp")).into_iter().filter(|it| it.is_dir()).collect(),
+        )
+    }
+
+    fn remove_trees(&self, mut folders: Vec<PathBuf>) -> io::Result<()> {
+        while let Some(folder) = folders.pop() {
+            self.empty(&folder, &mut folders)?;
+            fs::remove_dir(folder)?;
+        }
+        Ok(())
     }
 
     /// Moves subfolders up in place of descending, so that no path or stack grows with depth.
@@ -230,7 +270,7 @@ impl Folder {
         let _ = fs::remove_dir(&self.path);
     }
 
-    fn error(&self, error: io::Error) -> Error {
+    pub(super) fn error(&self, error: io::Error) -> Error {
         storage_error(&self.path, error)
     }
 }

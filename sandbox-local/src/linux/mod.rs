@@ -1,10 +1,15 @@
 mod bwrap;
+mod etc;
 mod folder;
 mod init;
+mod layout;
+mod limits;
+mod mounts;
 mod protocol;
 mod running;
 #[expect(unsafe_code, reason = "the one module that has any")]
 mod sys;
+mod user;
 
 use std::{
     collections::HashMap,
@@ -15,8 +20,9 @@ use std::{
     time::SystemTime,
 };
 
-use bwrap::Layout;
 use folder::Folder;
+use layout::Layout;
+use limits::Enforcer;
 use running::Running;
 use sandlease_gate::{Gate, Network};
 use sandlease_sandbox_core::{
@@ -35,7 +41,8 @@ use crate::LocalBuilder;
 pub struct LocalProvider {
     capabilities: Capabilities,
     root: PathBuf,
-    layout: Layout,
+    layout: Arc<Layout>,
+    enforcer: Arc<Enforcer>,
     network: Arc<dyn Network>,
     /// By sandbox id.
     running: Mutex<HashMap<String, Arc<Running>>>,
@@ -43,6 +50,7 @@ pub struct LocalProvider {
 
 impl LocalProvider {
     pub(crate) fn open(builder: LocalBuilder) -> Result<Self> {
+        builder.limits.check()?;
         let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(&builder.folder);
         let root = made.and_then(|()| builder.folder.canonicalize());
         let root = root.map_err(|error| storage_error(&builder.folder, error))?;
@@ -52,8 +60,10 @@ impl LocalProvider {
         capabilities.confines = true;
         (capabilities.egress_rules, capabilities.asks, capabilities.routes) = (true, true, true);
         let network = builder.network.clone();
-        let layout = Layout::of_this_host(builder.with_hidden(&root))?;
-        Ok(Self { capabilities, root, layout, network, running: Mutex::default() })
+        let enforcer = Arc::new(Enforcer::of_this_host(builder.limits));
+        capabilities.limits = Some(enforcer.to_string());
+        let layout = Arc::new(Layout::new(builder, &root)?);
+        Ok(Self { capabilities, root, layout, enforcer, network, running: Mutex::default() })
     }
 
     fn folder(&self, name: &SandboxName) -> Folder {
@@ -82,7 +92,7 @@ impl LocalProvider {
     }
 
     async fn start(&self, folder: &Folder, id: &str) -> Result<()> {
-        let running = Running::start(&self.layout, folder).await?;
+        let running = Running::start(&self.layout, &self.enforcer, folder).await?;
         self.table().insert(id.to_owned(), Arc::new(running));
         Ok(())
     }
@@ -94,6 +104,8 @@ impl LocalProvider {
         if let Some(running) = running {
             running.gone().await;
         }
+        // A process that was killed could not remove its own.
+        limits::remove_cgroups(&folder);
         Ok(folder)
     }
 }
@@ -107,8 +119,8 @@ impl SandboxProvider for LocalProvider {
     async fn create(&self, new: &NewSandbox) -> Result<Sandbox> {
         self.capabilities.check_spec(&new.spec)?;
         let folder = self.folder(&new.name);
-        let (made, id, labels) = (folder.clone(), random_id()?, new.labels.clone());
-        let sandbox = blocking(move || made.create(id, labels)).await?;
+        let (made, id, new, user) = (folder.clone(), random_id()?, new.clone(), self.layout.user);
+        let sandbox = blocking(move || made.create(id, &new, user)).await?;
         if let Err(error) = self.start(&folder, &sandbox.id).await {
             let _ = self.destroy(&sandbox).await;
             return Err(error);
@@ -118,11 +130,16 @@ impl SandboxProvider for LocalProvider {
 
     async fn inspect(&self, name: &SandboxName) -> Result<Option<Sandbox>> {
         let folder = self.folder(name);
-        let found = folder.read()?;
-        if found.is_none() {
+        let Some(mut found) = folder.read()? else {
             folder.remove_husk();
+            return Ok(None);
+        };
+        let running = self.table().get(&found.id).cloned();
+        if let Some(running) = running {
+            // Afresh, since a command can pass a limit and end between two checks.
+            found.exceeded = blocking(move || Ok(running.watchdog.check())).await?;
         }
-        Ok(found)
+        Ok(Some(found))
     }
 
     async fn list(&self, labels: &Labels) -> Result<Vec<Sandbox>> {
@@ -161,7 +178,8 @@ impl SandboxProvider for LocalProvider {
     }
 
     async fn stop(&self, sandbox: &Sandbox) -> Result<()> {
-        self.end_processes(sandbox).await.map(drop)
+        let folder = self.end_processes(sandbox).await?;
+        blocking(move || folder.clear_tmp()).await
     }
 
     async fn park(&self, sandbox: &Sandbox) -> Result<()> {
@@ -179,7 +197,7 @@ impl SandboxProvider for LocalProvider {
 
     async fn renew(&self, sandbox: &Sandbox, labels: &Labels, _: SystemTime) -> Result<()> {
         let (folder, id, labels) = (self.own_folder(sandbox)?, sandbox.id.clone(), labels.clone());
-        blocking(move || folder.write(id, labels)).await
+        blocking(move || folder.relabel(id, labels)).await
     }
 
     async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {

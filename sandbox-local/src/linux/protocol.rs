@@ -4,7 +4,7 @@
 //! request brings a socket of its own for its replies, so that requests never wait on each other.
 
 use std::{
-    ffi::OsStr,
+    ffi::{OsStr, OsString},
     io::{self, IoSlice, IoSliceMut},
     mem::MaybeUninit,
     os::{
@@ -19,10 +19,26 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 use sandlease_sandbox_core::Command;
+use serde::{Deserialize, Serialize};
 
-use super::bwrap::{HOME, PATH, WORKSPACE};
+use super::layout::WORKSPACE;
 
-/// The first message in, with the `stop` FIFO; and the reply to it.
+/// What the first process does to itself before it starts anything. It comes in a variable.
+#[derive(Deserialize, Serialize)]
+pub(super) struct Confinement {
+    /// Whether it starts as root, and must become the agent.
+    pub(super) drops_root: bool,
+    /// The limits that no cgroup enforces.
+    pub(super) processes: Option<u64>,
+    pub(super) cpus: Vec<usize>,
+    /// The most disk space that one call may reserve.
+    pub(super) allocation: u64,
+}
+
+/// Where the first listener is, which is the proxy's: a JVM's settings must name it beforehand.
+pub(super) const PROXY_PORT: u16 = 61080;
+
+/// The first message in, with the `stop` FIFO; and the reply, with the sandbox's root folder.
 pub(super) const HELLO: u8 = b'H';
 /// With the reply socket, a file holding the command, and its stdin, stdout and stderr. The reply
 /// socket then takes signal numbers, and gives the wait status.
@@ -60,9 +76,10 @@ pub(super) fn receive(socket: impl AsFd) -> io::Result<(u8, Vec<OwnedFd>)> {
 }
 
 /// NUL-ended fields: the folder, each variable's name and value, an empty field, then argv.
-pub(super) fn encode(command: &Command) -> Vec<u8> {
+pub(super) fn encode(command: &Command, defaults: &[(String, OsString)]) -> Vec<u8> {
     let cwd = command.get_cwd(WORKSPACE);
-    let env = command.get_env().iter().flat_map(|(name, value)| [name.as_ref(), value.as_os_str()]);
+    let env = defaults.iter().map(|(name, value)| (name, value)).chain(command.get_env());
+    let env = env.flat_map(|(name, value)| [name.as_ref(), value.as_os_str()]);
     let fields = [cwd.as_os_str()].into_iter().chain(env);
     let fields = fields.chain([OsStr::new(""), command.get_program()]);
     let mut encoded = Vec::new();
@@ -81,8 +98,6 @@ pub(super) fn decode(encoded: &[u8]) -> Option<process::Command> {
         env.push((name, fields.next()?));
     }
     let mut command = process::Command::new(fields.next()?);
-    command.args(fields).current_dir(cwd).process_group(0).env_clear();
-    command.envs([("PATH", PATH), ("HOME", HOME), ("USER", "agent"), ("LOGNAME", "agent")]);
-    command.envs([("SHELL", "/bin/bash"), ("LANG", "C.UTF-8")]).envs(env);
+    command.args(fields).current_dir(cwd).process_group(0).env_clear().envs(env);
     Some(command)
 }

@@ -1,13 +1,15 @@
 //! The host's handle to a sandbox that this process started.
 
 use std::{
+    ffi::OsString,
     fs::File,
-    io::{self, Read, Write},
+    io::{self, Read},
     net::TcpListener,
     os::{
         fd::{AsFd, BorrowedFd, OwnedFd},
         unix::process::{CommandExt, ExitStatusExt},
     },
+    path::Path,
     process::{self, ExitStatus, Stdio},
     sync::Arc,
     thread,
@@ -15,7 +17,7 @@ use std::{
 };
 
 use rustix::{
-    fs::{MemfdFlags, memfd_create},
+    event::{PollFd, PollFlags, Timespec, poll},
     net::{AddressFamily, SendFlags, SocketFlags, SocketType, socketpair, sockopt},
 };
 use sandlease_sandbox_core::{Command, Ending, Error, ErrorKind, Execution, Result, Signal};
@@ -25,9 +27,13 @@ use tokio::{
 };
 
 use super::{
-    bwrap::{self, Layout},
+    blocking,
+    bwrap::{self, Arguments},
     folder::Folder,
+    layout::{LIBRARIES, Layout},
+    limits::{Enforcer, Watchdog},
     protocol, sys,
+    user::{Mapping, User},
 };
 
 const START_PATIENCE: Duration = Duration::from_secs(60);
@@ -40,10 +46,18 @@ pub(super) struct Running {
     control: Socket,
     /// What bubblewrap printed, set once it has ended and been reaped.
     ended: watch::Receiver<Option<Result<String, Arc<io::Error>>>>,
+    /// The variables that every command starts from.
+    env: Vec<(String, OsString)>,
+    user: User,
+    pub(super) watchdog: Arc<Watchdog>,
 }
 
 impl Running {
-    pub(super) async fn start(layout: &Layout, folder: &Folder) -> Result<Self> {
+    pub(super) async fn start(
+        layout: &Arc<Layout>,
+        enforcer: &Arc<Enforcer>,
+        folder: &Folder,
+    ) -> Result<Self> {
         if !sys::init_is_in_the_executable() {
             return Err(Error::new(
                 ErrorKind::Unsupported,
@@ -51,29 +65,14 @@ impl Running {
                  it loads; call the `sandlease` command in its place",
             ));
         }
-        let stop = folder.claim()?;
-        let launch = || -> io::Result<_> {
-            let (control, theirs) = Socket::pair()?;
-            // The kernel caps the descriptors in flight, so few messages may queue.
-            sockopt::set_socket_send_buffer_size(&control.0, 0)?;
-            protocol::send(&control.0, protocol::HELLO, &[stop.as_fd()])?;
-            let mut bwrap = process::Command::new(layout.bwrap());
-            bwrap.args(layout.arguments(&folder.path)).env_clear().current_dir("/");
-            bwrap.stdin(theirs).stdout(File::open("/proc/self/exe")?).stderr(Stdio::piped());
-            // Out of the terminal's process group, so that Ctrl-C is the caller's to handle.
-            bwrap.process_group(0);
-            let (report, ended) = watch::channel(None);
-            // `--die-with-parent` follows the spawning thread, so it gets one that lasts.
-            thread::Builder::new()
-                .name("sandbox".to_owned())
-                .spawn(move || report.send(Some(run(bwrap).map_err(Arc::new))))?;
-            Ok(Self { control, ended })
-        };
-        let running = launch().map_err(|error| super::control_error(&folder.name, error))?;
-        drop(stop);
+        let own = (layout.clone(), enforcer.clone(), folder.clone());
+        let running = blocking(move || Self::launch(&own.0, &own.1, &own.2)).await?;
         match tokio::time::timeout(START_PATIENCE, running.control.receive()).await {
-            Ok(Ok(_)) => Ok(running),
-            Ok(Err(_)) => Err(running.why_it_failed(layout).await),
+            Ok(Ok(mut root)) => {
+                running.watchdog.watch(root.pop());
+                Ok(running)
+            }
+            Ok(Err(_)) => Err(running.why_it_failed(layout.bwrap()).await),
             Err(_) => Err(Error::new(
                 ErrorKind::Unavailable,
                 "the sandbox did not start in a minute; check the machine's load",
@@ -81,7 +80,45 @@ impl Running {
         }
     }
 
-    async fn why_it_failed(&self, layout: &Layout) -> Error {
+    fn launch(layout: &Layout, enforcer: &Enforcer, folder: &Folder) -> Result<Self> {
+        let user = layout.user;
+        let stop = folder.claim(user)?;
+        let (nodes, env) = layout.plan(folder)?;
+        let (watchdog, cgroups, confinement) =
+            enforcer.prepare(folder, user).map_err(|error| folder.error(error))?;
+        let watchdog = Arc::new(watchdog);
+        let launch = || -> io::Result<_> {
+            let mut arguments = Arguments::new(&nodes, enforcer.memory)?;
+            let mapping = user.add_to(&mut arguments)?;
+            arguments.add("--setenv", &[&"LD_LIBRARY_PATH", &LIBRARIES]);
+            arguments.add("--setenv", &[&sys::INIT_MARKER, &serde_json::to_string(&confinement)?]);
+            // Our executable is passed as stdout, so that it needs no path inside.
+            arguments.flags("-- /proc/self/fd/1");
+
+            let (control, theirs) = Socket::pair()?;
+            // The kernel caps the descriptors in flight, so few messages may queue.
+            sockopt::set_socket_send_buffer_size(&control.0, 0)?;
+            protocol::send(&control.0, protocol::HELLO, &[stop.as_fd()])?;
+            let mut bwrap = process::Command::new(layout.bwrap());
+            bwrap.args(arguments.words).env_clear().current_dir("/");
+            bwrap.stdin(theirs).stdout(File::open("/proc/self/exe")?).stderr(Stdio::piped());
+            // Out of the terminal's process group, so that Ctrl-C is the caller's to handle.
+            bwrap.process_group(0);
+            sys::prepare(&mut bwrap, cgroups, arguments.fds);
+            let (report, ended) = watch::channel(None);
+            let own = watchdog.clone();
+            // `--die-with-parent` follows the spawning thread, so it gets one that lasts.
+            thread::Builder::new().name("sandbox".to_owned()).spawn(move || {
+                let ended = run(bwrap, mapping, &own);
+                own.finish();
+                report.send(Some(ended.map_err(Arc::new)))
+            })?;
+            Ok(Self { control, ended, env, user, watchdog })
+        };
+        launch().map_err(|error| super::control_error(&folder.name, error))
+    }
+
+    async fn why_it_failed(&self, bwrap: &Path) -> Error {
         self.gone().await;
         let ended = self.ended.borrow().clone();
         match ended.unwrap_or_else(|| Ok(String::new())) {
@@ -92,7 +129,7 @@ impl Running {
                 let message = format!(
                     "cannot run {}: {error}; install bubblewrap, with `apt install bubblewrap` or \
                      `dnf install bubblewrap`",
-                    layout.bwrap().display()
+                    bwrap.display()
                 );
                 Error::new(ErrorKind::Setup, message).with_source(error)
             }
@@ -121,11 +158,12 @@ impl Running {
     pub(super) async fn exec(&self, command: &Command) -> io::Result<Execution> {
         let (replies, theirs) = Socket::pair()?;
         // In memory, since variables may be secret; in a file, since a message is too small.
-        let mut request = File::from(memfd_create("command", MemfdFlags::CLOEXEC)?);
-        request.write_all(&protocol::encode(command))?;
+        let request = bwrap::in_memory(&protocol::encode(command, &self.env))?;
         let ((input, stdin), (stdout, output), (stderr, errors)) =
             (io::pipe()?, io::pipe()?, io::pipe()?);
         let fds = [theirs.as_fd(), request.as_fd(), input.as_fd(), output.as_fd(), errors.as_fd()];
+        // Opening `/dev/stdout` needs the pipe's owner.
+        fds[2..].iter().try_for_each(|pipe| self.user.give(*pipe))?;
         self.control.send(protocol::EXEC, &fds).await?;
 
         let replies = Arc::new(replies);
@@ -139,12 +177,26 @@ impl Running {
     }
 }
 
-/// Runs bubblewrap to its end, and returns what it printed.
-fn run(mut bwrap: process::Command) -> io::Result<String> {
+/// Runs bubblewrap to its end under the watchdog, and returns what it printed.
+fn run(
+    mut bwrap: process::Command,
+    mapping: Option<Mapping>,
+    watchdog: &Watchdog,
+) -> io::Result<String> {
     let mut child = bwrap.spawn()?;
     drop(bwrap);
     let mut printed = Vec::new();
+    if let Some(Err(error)) = mapping.map(Mapping::write) {
+        printed = format!("cannot map users: {error}\n").into_bytes();
+    }
     if let Some(stderr) = child.stderr.take() {
+        // It is silent until it ends.
+        let mut is_silent = [PollFd::new(&stderr, PollFlags::IN)];
+        while let Ok(pause) = Timespec::try_from(watchdog.pause())
+            && matches!(poll(&mut is_silent, Some(&pause)), Ok(0) | Err(rustix::io::Errno::INTR))
+        {
+            watchdog.check();
+        }
         let _ = stderr.take(MAX_STDERR_BYTES).read_to_end(&mut printed);
     }
     let status = child.wait().map_or_else(|error| error.to_string(), |status| status.to_string());

@@ -6,14 +6,18 @@ use std::{
     io,
     os::{
         fd::{AsRawFd, OwnedFd},
-        unix::ffi::OsStrExt,
+        unix::{ffi::OsStrExt, process::CommandExt},
     },
     path::PathBuf,
+    process::Command,
     ptr, slice,
     sync::atomic::{AtomicI32, Ordering},
 };
 
-use rustix::event::{EventfdFlags, eventfd};
+use rustix::{
+    event::{EventfdFlags, eventfd},
+    io::FdFlags,
+};
 use tokio::io::{Interest, unix::AsyncFd};
 
 pub(super) const INIT_MARKER: &str = "SANDLEASE_SANDBOX_INIT";
@@ -24,11 +28,23 @@ static ENTRY: extern "C" fn() = entry;
 
 /// Runs before `main` in every program that links this crate, and does nothing there.
 extern "C" fn entry() {
-    if std::process::id() == 1 && std::env::var_os(INIT_MARKER).is_some() {
-        let code = super::init::run();
+    if std::process::id() == 1
+        && let Some(confinement) = std::env::var_os(INIT_MARKER)
+    {
+        let code = super::init::run(confinement.as_bytes());
         // SAFETY: `_exit` has no preconditions. It skips the caller's own exit handlers.
         unsafe { libc::_exit(code) }
     }
+}
+
+/// Has the command join the cgroups whose member lists are open, and inherit `passed`.
+pub(super) fn prepare(command: &mut Command, cgroups: Vec<OwnedFd>, passed: Vec<OwnedFd>) {
+    let prepare = move || {
+        cgroups.iter().try_for_each(|members| rustix::io::write(members, b"0").map(drop))?;
+        Ok(passed.iter().try_for_each(|fd| rustix::io::fcntl_setfd(fd, FdFlags::empty()))?)
+    };
+    // SAFETY: the closure only makes system calls. It neither allocates nor locks.
+    unsafe { command.pre_exec(prepare) };
 }
 
 /// Closes whatever the host process leaked into the sandbox. Call it before opening anything.

@@ -1,9 +1,10 @@
 //! A sandbox's first process: it starts commands for the host, reaps orphans, and takes every
 //! process with it when it ends.
 //!
-//! The agent has its uid. Signals from inside do nothing to process 1; being undumpable and the
-//! seccomp filter close the other ways in.
+//! The agent has its uid. Signals from inside do nothing to process 1; being undumpable keeps
+//! debuggers out, and the seccomp filter closes the other ways in.
 
+mod confine;
 mod seccomp;
 
 use std::{
@@ -18,7 +19,7 @@ use rustix::{
     event::{PollFd, PollFlags, poll},
     io::Errno,
     net::SendFlags,
-    process::{self, DumpableBehavior, Pid, Signal, WaitOptions},
+    process::{self, Pid, Signal, WaitOptions},
 };
 
 use super::{protocol, sys};
@@ -27,8 +28,8 @@ use super::{protocol, sys};
 const CANNOT_RUN: i32 = 126;
 const NOT_FOUND: i32 = 127;
 
-pub(super) fn run() -> i32 {
-    match serve() {
+pub(super) fn run(confinement: &[u8]) -> i32 {
+    match serve(confinement) {
         Ok(()) => 0,
         Err(error) => {
             // Bubblewrap's stderr is a pipe to the host, which puts this in its error.
@@ -38,14 +39,13 @@ pub(super) fn run() -> i32 {
     }
 }
 
-fn serve() -> io::Result<()> {
-    process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+fn serve(confinement: &[u8]) -> io::Result<()> {
     sys::close_inherited_descriptors()?;
     let child_events = sys::reset_signals()?;
-    seccomp::apply().map_err(io::Error::other)?;
+    confine::apply(&serde_json::from_slice(confinement)?)?;
     let control = io::stdin();
     let stop = protocol::receive(&control)?.1.pop().ok_or(io::ErrorKind::InvalidData)?;
-    protocol::send(&control, protocol::HELLO, &[])?;
+    protocol::send(&control, protocol::HELLO, &[File::open("/")?.as_fd()])?;
 
     // The socket on which the host follows each running command.
     let mut commands: HashMap<Pid, OwnedFd> = HashMap::new();
@@ -135,6 +135,7 @@ fn start(fds: Vec<OwnedFd>) -> Option<(Pid, OwnedFd)> {
 
 fn listen(fds: &[OwnedFd]) -> io::Result<()> {
     let socket = fds.first().ok_or(io::ErrorKind::InvalidData)?;
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    let addresses = [protocol::PROXY_PORT, 0].map(|port| (Ipv4Addr::LOCALHOST, port).into());
+    let listener = TcpListener::bind(&addresses[..])?;
     protocol::send(socket, protocol::LISTEN, &[listener.as_fd()])
 }

@@ -1,0 +1,86 @@
+use std::fmt;
+
+use crate::{Error, Result};
+
+const MIN_MEMORY: u64 = 16 << 20;
+const MIN_DISK: u64 = 1 << 20;
+const MIN_PROCESSES: u32 = 8;
+/// Linux has no more process ids than this.
+const MAX_PROCESSES: u32 = 1 << 22;
+
+/// What one sandbox may use. `None` leaves the choice to the provider.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Bytes of memory.
+    pub memory: Option<u64>,
+    /// CPUs. A sandbox is slowed by this limit, never ended.
+    pub cpus: Option<u32>,
+    /// Processes and threads.
+    pub processes: Option<u32>,
+    /// Bytes on disk: the workspace, the home folder and `/tmp` together.
+    pub disk: Option<u64>,
+}
+
+impl Limits {
+    /// Refuses limits under which no sandbox could work.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), naming the limit.
+    pub fn check(&self) -> Result<()> {
+        Err(Error::invalid(if self.memory.is_some_and(|bytes| bytes < MIN_MEMORY) {
+            "the memory limit must be 16 MiB or more; write it with a unit, as in 512M"
+        } else if self.disk.is_some_and(|bytes| bytes < MIN_DISK) {
+            "the disk limit must be 1 MiB or more; write it with a unit, as in 10G"
+        } else if self.processes.is_some_and(|it| !(MIN_PROCESSES..=MAX_PROCESSES).contains(&it)) {
+            "the process limit must be from 8 to 4,194,304"
+        } else if self.cpus == Some(0) {
+            "the CPU limit must be 1 or more"
+        } else {
+            return Ok(());
+        }))
+    }
+}
+
+/// The limit that ended a sandbox, with its value. The sandbox's files are kept.
+///
+/// ```
+/// use sandlease_sandbox_core::Exceeded;
+///
+/// let message = Exceeded::Memory(512 << 20).to_string();
+/// assert_eq!(message, "the sandbox passed its memory limit of 512 MiB");
+/// ```
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub enum Exceeded {
+    /// [`Limits::memory`].
+    Memory(u64),
+    /// [`Limits::processes`].
+    Processes(u32),
+    /// [`Limits::disk`], or the space that the host's disk had left.
+    Disk(u64),
+}
+
+impl Exceeded {
+    /// The limit's name: `memory`, `processes` or `disk`.
+    pub fn code(self) -> &'static str {
+        match self {
+            Self::Memory(_) => "memory",
+            Self::Processes(_) => "processes",
+            Self::Disk(_) => "disk",
+        }
+    }
+}
+
+impl fmt::Display for Exceeded {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Memory(bytes) | Self::Disk(bytes) => {
+                write!(f, "the sandbox passed its {} limit of {} MiB", self.code(), bytes >> 20)
+            }
+            Self::Processes(count) => {
+                write!(f, "the sandbox passed its limit of {count} processes and threads")
+            }
+        }
+    }
+}

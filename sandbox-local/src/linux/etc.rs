@@ -1,0 +1,97 @@
+//! The settings that programs under `/usr` need, and those that must stay out of sight.
+
+use std::{
+    fs,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use super::{bwrap::Node, protocol::PROXY_PORT};
+
+/// What shows of `/etc`. Never all of it: files that anyone may read hold passwords too.
+const PUBLIC: &str = "
+    alternatives ld.so.cache ld.so.conf ld.so.conf.d/* os-release lsb-release debian_version
+    redhat-release protocols services localtime timezone locale.alias mime.types papersize
+    ca-certificates/extracted crypto-policies pki/ca-trust pki/java pki/tls/cert.pem pki/tls/certs
+    pki/tls/openssl.cnf ssl/cert.pem ssl/certs ssl/openssl.cnf
+    fonts X11/rgb.txt groff/*.local texmf ghostscript ImageMagick* libreoffice xml/* sgml/catalog
+    chromium.d/* chromium/master_preferences firefox*/*.js
+    gdb/gdbinit gdbinit clang ocamlfind.conf dotnet mono
+    java java[-0-9]* ant.conf groovy m2.conf maven/m2.conf maven/toolchains.xml maven/logging/*
+    python[23]*/sitecustomize.py python3/debian_config perl/XML
+    php/*/cli php/*/mods-available php.ini php.d R/Renviron R/Makeconf R/ldpaths R/repositories";
+
+/// Settings under `/usr` that may hold credentials, and what shows in their place.
+const PRIVATE: [(&str, &str); 2] = [
+    (
+        "etc/npmrc local/etc/npmrc local/etc/yarnrc local/etc/gitconfig pip.conf local/pip.conf
+         local/etc/pip.conf local/share/.yarnrc local/cargo/credentials local/cargo/credentials.toml
+         local/cargo/config local/cargo/config.toml local/bundle/config",
+        "",
+    ),
+    ("share/maven/conf/settings.xml local/*maven*/conf/settings.xml", "<settings/>\n"),
+];
+
+/// In place of the host's own users and hosts.
+const OWN: [(&str, &str); 3] = [
+    ("passwd", "agent:x:1000:1000::/home/agent:/bin/bash\nnobody:x:65534:65534::/:/bin/false\n"),
+    ("group", "agent:x:1000:\nnogroup:x:65534:\n"),
+    ("hosts", "127.0.0.1 localhost sandbox\n::1 localhost\n"),
+];
+
+/// Larger files are mounted, not copied.
+const MAX_COPIED_BYTES: u64 = 256 << 10;
+
+/// `jdks` are the homes of those that show beside the system's.
+pub(super) fn nodes(jdks: &[PathBuf]) -> Vec<(PathBuf, Node)> {
+    let file = |text: &str| Node::File(text.into());
+    let mut nodes: Vec<_> = matches("/etc", PUBLIC).filter_map(public).collect();
+    nodes.extend(OWN.map(|(name, text)| (Path::new("/etc").join(name), file(text))));
+    if Path::new("/etc/chromium.d").is_dir() {
+        // Chromium's own sandbox needs a user namespace, which cannot be had inside ours.
+        let flags = "export CHROMIUM_FLAGS=\"$CHROMIUM_FLAGS --no-sandbox\"\n";
+        nodes.push(("/etc/chromium.d/sandlease".into(), file(flags)));
+    }
+    for (patterns, text) in PRIVATE {
+        let real = matches("/usr", patterns).filter_map(|path| path.canonicalize().ok());
+        nodes.extend(real.filter(|path| path.starts_with("/usr")).map(|path| (path, file(text))));
+    }
+    nodes.extend(jvm_proxies(jdks));
+    nodes
+}
+
+fn matches(base: &str, patterns: &str) -> impl Iterator<Item = PathBuf> {
+    let found = patterns.split_whitespace().flat_map(move |it| glob::glob(&format!("{base}/{it}")));
+    found.flatten().flatten()
+}
+
+fn public(inside: PathBuf) -> Option<(PathBuf, Node)> {
+    let host = inside.canonicalize().ok()?;
+    let found = host.metadata().ok().filter(|found| found.mode() & 0o004 != 0)?;
+    // A link costs least, and a time zone is known by the name that its link leads to.
+    let node = if host.starts_with("/usr") {
+        Node::Link(host)
+    } else if found.is_file() && found.len() <= MAX_COPIED_BYTES {
+        Node::File(fs::read(host).ok()?)
+    } else {
+        Node::ReadOnly(host)
+    };
+    Some((inside, node))
+}
+
+/// A JVM ignores `HTTPS_PROXY`, and announces `JAVA_TOOL_OPTIONS` at every start. So each gets
+/// network settings of ours, which also hide any proxy password in the host's.
+fn jvm_proxies(jdks: &[PathBuf]) -> impl Iterator<Item = (PathBuf, Node)> {
+    let homes = matches("/usr", "lib/jvm/* lib64/jvm/* java/* local/*jdk*").chain(jdks.to_vec());
+    let settings = homes.flat_map(|home| {
+        ["conf", "jre/lib", "lib"].map(|folder| home.join(folder).join("net.properties"))
+    });
+    let settings = settings.filter(|path| path.exists()).filter_map(|it| it.canonicalize().ok());
+    let text = format!(
+        "http.proxyHost=127.0.0.1\nhttp.proxyPort={PROXY_PORT}\n\
+         https.proxyHost=127.0.0.1\nhttps.proxyPort={PROXY_PORT}\n\
+         http.nonProxyHosts=localhost|sandbox|127.*|[::1]\n"
+    );
+    let settings: std::collections::BTreeSet<_> = settings.collect();
+    settings.into_iter().map(move |path| (path, Node::File(text.clone().into())))
+}

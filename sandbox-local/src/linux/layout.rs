@@ -1,0 +1,203 @@
+//! What a sandbox's file system and environment hold.
+
+use std::{
+    ffi::OsString,
+    fs::{self, Permissions},
+    io,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+use sandlease_sandbox_core::{Error, ErrorKind, Result};
+
+use super::{bwrap::Node, etc, folder::Folder, mounts, sys, user::User};
+use crate::{LocalBuilder, Mount, Toolchains};
+
+pub(super) const WORKSPACE: &str = "/workspace";
+pub(super) const HOME: &str = "/home/agent";
+pub(super) const PROGRAMS: &str = "/opt/sandlease/bin";
+pub(super) const LIBRARIES: &str = "/opt/sandlease/lib";
+const SYSTEM: [&str; 6] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64"];
+const PATH: [&str; 6] =
+    ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
+/// The folders that the agent can write, by their names in a sandbox's folder.
+pub(super) const WRITABLE: [(&str, &str); 3] =
+    [("workspace", WORKSPACE), ("home", HOME), ("tmp", "/tmp")];
+const ENV: [(&str, &str); 5] = [
+    ("HOME", HOME),
+    ("USER", "agent"),
+    ("LOGNAME", "agent"),
+    ("SHELL", "/bin/bash"),
+    ("LANG", "C.UTF-8"),
+];
+
+type Nodes = Vec<(PathBuf, Node)>;
+
+/// What all of a provider's sandboxes share.
+#[derive(Debug)]
+pub(super) struct Layout {
+    pub(super) user: User,
+    bwrap: Option<PathBuf>,
+    hidden: Vec<PathBuf>,
+    programs: Vec<Mount>,
+    mounts: Vec<Mount>,
+    toolchains: Toolchains,
+}
+
+impl Layout {
+    /// `root` is the provider's folder.
+    pub(super) fn new(builder: LocalBuilder, root: &Path) -> Result<Self> {
+        let LocalBuilder { bwrap, programs, mut hidden, mounts, toolchains, .. } = builder;
+        hidden.push(root.to_owned());
+        let programs = programs.iter().map(|(name, path)| program(name, path));
+        let (programs, mounts) = (programs.collect::<Result<_>>()?, mounts::check(&mounts, root)?);
+        Ok(Self { user: User::of_this_process()?, bwrap, hidden, programs, mounts, toolchains })
+    }
+
+    pub(super) fn bwrap(&self) -> &Path {
+        let installed = ["/usr/bin/bwrap", "/usr/local/bin/bwrap"].map(Path::new);
+        let found = installed.into_iter().find(|path| path.exists());
+        self.bwrap.as_deref().or(found).unwrap_or(installed[0])
+    }
+
+    /// The file system, parents first, and the variables for a start of this stopped sandbox.
+    pub(super) fn plan(&self, folder: &Folder) -> Result<(Nodes, Vec<(String, OsString)>)> {
+        let source = folder.source()?;
+        let tools = self.toolchains.plan(source.as_deref());
+        let mut nodes = self.system();
+        nodes
+            .extend(WRITABLE.map(|(name, at)| (at.into(), Node::Writable(folder.path.join(name)))));
+        nodes.push(("/var/tmp".into(), Node::Link("/tmp".into())));
+        nodes.extend(tools.mounts.into_iter().map(|(host, at)| (at, Node::ReadOnly(host))));
+        nodes.extend(tools.links.into_iter().map(|(target, at)| (at, Node::Link(target))));
+        nodes.extend(tools.files.into_iter().map(|(at, content)| (at, Node::File(content))));
+        nodes.extend(etc::nodes(&tools.jdks));
+        nodes.extend(
+            self.programs.iter().map(|it| (it.inside.clone(), Node::ReadOnly(it.host.clone()))),
+        );
+        // What the caller mounts replaces all that we would have put there.
+        nodes.retain(|(at, _)| !self.mounts.iter().any(|mount| at.starts_with(&mount.inside)));
+        let mounts = mounts::nodes(&self.mounts, self.bwrap(), &folder.path);
+        nodes.extend(mounts.map_err(|error| folder.error(error))?);
+        // An editable install, for one, names the host's path.
+        if let Some(source) = source.filter(|source| is_free(source, &nodes)) {
+            nodes.push((source, Node::Link(WORKSPACE.into())));
+        }
+        // Of two at one path, the later stays.
+        nodes.reverse();
+        nodes.sort_by(|a, b| a.0.cmp(&b.0));
+        nodes.dedup_by(|a, b| a.0 == b.0);
+        nodes.retain(|(at, _)| at == Path::new(WORKSPACE) || !at.starts_with(WORKSPACE));
+        for (inside, node) in &nodes {
+            self.clear_way(folder, inside, node).map_err(|error| folder.error(error))?;
+        }
+
+        let mut path = vec![PathBuf::from(PROGRAMS)];
+        for folder in tools.path.into_iter().chain(PATH.map(Into::into)) {
+            path.extend(Some(folder).filter(|folder| !path.contains(folder)));
+        }
+        let path: Vec<_> = path.into_iter().map(PathBuf::into_os_string).collect();
+        let mut env = Vec::from(ENV.map(|(name, value)| (name.to_owned(), value.into())));
+        env.push(("PATH".to_owned(), path.join(":".as_ref())));
+        env.extend(tools.env);
+        Ok((nodes, env))
+    }
+
+    fn system(&self) -> Nodes {
+        let mut nodes = Nodes::new();
+        for inside in SYSTEM.map(PathBuf::from) {
+            let Ok(host) = inside.canonicalize() else { continue };
+            let is_link = host != inside && host.starts_with("/usr") && inside != Path::new("/usr");
+            nodes.push((inside, if is_link { Node::Link(host) } else { Node::ReadOnly(host) }));
+        }
+        let is_system = |path: &Path| SYSTEM.iter().any(|system| path.starts_with(system));
+        // Service accounts have homes such as `/usr/sbin`, which are not private.
+        let is_on_path = |folder: &Path| PATH.iter().any(|bin| Path::new(bin).starts_with(folder));
+        let hidden = self.hidden.iter().filter_map(|folder| folder.canonicalize().ok());
+        nodes.extend(
+            hidden.filter(|it| is_system(it) && !is_on_path(it)).map(|it| (it, Node::Hidden)),
+        );
+        // Our own executable is the first process, and cannot start without its libraries.
+        for library in sys::loaded_libraries().into_iter().filter(|path| !is_system(path)) {
+            let inside = Path::new(LIBRARIES).join(library.file_name().unwrap_or_default());
+            nodes.push((inside, Node::ReadOnly(library)));
+        }
+        nodes
+    }
+
+    /// Makes the way to a path in the home or `/tmp` of real folders that the agent owns.
+    /// Bubblewrap would follow a link that an earlier holder left there, onto the host.
+    fn clear_way(&self, folder: &Folder, inside: &Path, node: &Node) -> io::Result<()> {
+        let below = |(name, at): &(&str, &str)| {
+            Some((folder.path.join(name), inside.strip_prefix(at).ok()?))
+        };
+        let Some((mut path, rest)) = WRITABLE.iter().find_map(below) else { return Ok(()) };
+        let is_folder = match node {
+            Node::ReadOnly(host) | Node::Overlay { host, .. } => host.is_dir(),
+            _ => false,
+        };
+        let mut names = rest.iter().peekable();
+        while let Some(name) = names.next() {
+            path.push(name);
+            let wants_folder = is_folder || names.peek().is_some();
+            match fs::symlink_metadata(&path) {
+                Ok(found) if found.is_dir() && wants_folder => {
+                    let mode = found.permissions().mode() | 0o700;
+                    fs::set_permissions(&path, Permissions::from_mode(mode))?;
+                    continue;
+                }
+                Ok(found) if found.is_dir() => fs::remove_dir_all(&path)?,
+                Ok(_) => fs::remove_file(&path)?,
+                Err(_) => {}
+            }
+            if wants_folder {
+                self.user.create_folder(&path)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether a link can stand at `path` without hiding anything or lying in a mount.
+fn is_free(path: &Path, nodes: &Nodes) -> bool {
+    let taken = nodes.iter().map(|(at, _)| at.as_path()).chain(["/proc", "/dev"].map(Path::new));
+    !taken
+        .into_iter()
+        .any(|at| at.starts_with(path) || (path.starts_with(at) && at != Path::new("/tmp")))
+}
+
+fn program(name: &str, path: &Path) -> Result<Mount> {
+    let invalid = |message| Error::new(ErrorKind::InvalidInput, message);
+    if Path::new(name).file_name() != Some(name.as_ref()) {
+        return Err(invalid(format!("a program's name must be a plain file name, not {name:?}")));
+    }
+    let is_executable = |path: &PathBuf| {
+        fs::metadata(path).is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)
+    };
+    let host = path.canonicalize().ok().filter(is_executable).ok_or_else(|| {
+        invalid(format!("{} is not an executable file; give the path of {name}", path.display()))
+    })?;
+    Ok(Mount::new(host, Path::new(PROGRAMS).join(name)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::LocalProvider;
+
+    #[test]
+    fn a_private_folder_under_usr_is_hidden_but_a_service_accounts_home_is_not() {
+        let builder =
+            LocalProvider::builder("/state").with_hidden("/usr/share").with_hidden("/usr/bin");
+        let mut nodes = Layout::new(builder, Path::new("/state")).unwrap().system();
+        nodes.retain(|(_, node)| matches!(node, Node::Hidden));
+        assert_eq!(nodes.iter().map(|(at, _)| at).collect::<Vec<_>>(), [Path::new("/usr/share")]);
+    }
+
+    #[test]
+    fn a_program_name_cannot_be_a_path() {
+        for name in ["../../workspace/x", "a/b", "..", ""] {
+            assert!(program(name, Path::new("/bin/sh")).is_err(), "{name}");
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! Control groups, of version 1 or 2, where this user may make them.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::{fd::OwnedFd, unix::ffi::OsStrExt},
+    path::{Path, PathBuf},
+};
+
+use rustix::fs::{Access, access};
+
+const MOUNT: &str = "/sys/fs/cgroup";
+/// In a sandbox's folder: the groups that were made for it, one a line.
+const LIST: &str = "cgroups";
+
+/// A group of one controller.
+#[derive(Clone, Debug)]
+pub(super) struct Group {
+    path: PathBuf,
+    is_v2: bool,
+}
+
+impl Group {
+    /// This process's group for `controller`, given the text of `/proc/self/cgroup`.
+    pub(super) fn own(memberships: &str, controller: &str) -> Option<Self> {
+        let groups = || memberships.lines().filter_map(|it| it.split_once(':')?.1.split_once(":/"));
+        let v1 = groups().find(|(names, _)| names.split(',').any(|name| name == controller));
+        let (names, path) = v1.or_else(|| groups().find(|(names, _)| names.is_empty()))?;
+        Some(Self { path: Path::new(MOUNT).join(names).join(path), is_v2: v1.is_none() })
+    }
+
+    /// The tightest memory limit on it and the groups above it.
+    pub(super) fn memory_limit(&self) -> Option<u64> {
+        let name = if self.is_v2 { "memory.max" } else { "memory.limit_in_bytes" };
+        let above = self.path.ancestors().take_while(|path| path.starts_with(MOUNT));
+        above.filter_map(|it| fs::read_to_string(it.join(name)).ok()?.trim().parse().ok()).min()
+    }
+
+    /// The group below which sandboxes can get this controller, if there is one.
+    pub(super) fn parent_for(mut self, controller: &str) -> Option<Self> {
+        let hands_down = |group: &Self| {
+            group.read("cgroup.subtree_control").split_whitespace().any(|name| name == controller)
+        };
+        // In version 2 a group with processes hands nothing down, so a sandbox goes beside ours.
+        // That must not take it out of limits that the operator set on ours.
+        if self.is_v2 && !hands_down(&self) {
+            let is_set = |file| self.read(file).starts_with(|first: char| first.is_ascii_digit());
+            if is_set("memory.max") || is_set("cpu.max") {
+                return None;
+            }
+            self.path.pop();
+        }
+        let may_write = |name| access(self.path.join(name), Access::WRITE_OK).is_ok();
+        ((!self.is_v2 || hands_down(&self)) && may_write(".") && may_write("cgroup.procs"))
+            .then_some(self)
+    }
+
+    pub(super) fn child(&self, name: &str) -> Self {
+        Self { path: self.path.join(name), is_v2: self.is_v2 }
+    }
+
+    /// Makes the group, with one limit.
+    pub(super) fn limit(&self, controller: &str, value: u64) -> io::Result<()> {
+        fs::create_dir_all(&self.path)?;
+        let set = |file: &str, value: u64| fs::write(self.path.join(file), value.to_string());
+        // The files for swap are missing where there is none.
+        match (controller, self.is_v2) {
+            ("memory", true) => set("memory.max", value).map(|()| drop(set("memory.swap.max", 0))),
+            ("memory", false) => set("memory.limit_in_bytes", value)
+                .map(|()| drop(set("memory.memsw.limit_in_bytes", value))),
+            // In microseconds of each period, which is a tenth of a second.
+            ("cpu", true) => set("cpu.max", value * 100_000),
+            ("cpu", false) => set("cpu.cfs_quota_us", value * 100_000),
+            _ => set("pids.max", value),
+        }
+    }
+
+    /// The file that a process with one thread writes `0` to, in order to join.
+    pub(super) fn members(&self) -> io::Result<OwnedFd> {
+        // `tasks` spares a machine-wide lock that takes milliseconds.
+        let name = if self.is_v2 { "cgroup.procs" } else { "tasks" };
+        File::options().write(true).open(self.path.join(name)).map(Into::into)
+    }
+
+    pub(super) fn ran_out_of_memory(&self) -> bool {
+        self.has_counted(
+            if self.is_v2 { "memory.events" } else { "memory.oom_control" },
+            "oom_kill",
+        )
+    }
+
+    pub(super) fn ran_out_of_processes(&self) -> bool {
+        self.has_counted("pids.events", "max")
+    }
+
+    fn has_counted(&self, file: &str, event: &str) -> bool {
+        let counts = self.read(file);
+        counts.lines().filter_map(|it| it.split_once(' ')).any(|it| it.0 == event && it.1 != "0")
+    }
+
+    fn read(&self, file: &str) -> String {
+        fs::read_to_string(self.path.join(file)).unwrap_or_default()
+    }
+}
+
+/// Notes groups before they are made, so that any process can remove them.
+pub(super) fn record<'a>(folder: &Path, groups: impl Iterator<Item = &'a Group>) -> io::Result<()> {
+    let paths: Vec<_> = groups.map(|group| group.path.as_os_str().as_bytes()).collect();
+    if paths.is_empty() { Ok(()) } else { fs::write(folder.join(LIST), paths.join(&b'\n')) }
+}
+
+/// Removes a sandbox's groups. The kernel refuses while any process is in one.
+pub(super) fn remove(folder: &Path) {
+    for path in fs::read_to_string(folder.join(LIST)).unwrap_or_default().lines() {
+        let _ = fs::remove_dir(path);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_controller_is_found_in_either_version() {
+        let own = |text, name| Group::own(text, name).map(|it| (it.path, it.is_v2));
+        let hybrid = "4:memory:/a:b\n3:cpu,cpuacct:/\n0::/user.slice/x.scope\n";
+        assert_eq!(own(hybrid, "memory"), Some(("/sys/fs/cgroup/memory/a:b".into(), false)));
+        assert_eq!(own(hybrid, "cpu"), Some(("/sys/fs/cgroup/cpu,cpuacct".into(), false)));
+        assert_eq!(own(hybrid, "pids"), Some(("/sys/fs/cgroup/user.slice/x.scope".into(), true)));
+        assert_eq!(own("", "pids"), None);
+    }
+}

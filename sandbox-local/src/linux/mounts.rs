@@ -1,0 +1,95 @@
+//! The paths that the caller asked to show.
+
+use std::{
+    fs, io,
+    os::unix::fs::FileTypeExt,
+    path::{Component, Path, PathBuf},
+    process::Command,
+};
+
+use sandlease_sandbox_core::{Error, ErrorKind, Result};
+
+use super::{
+    bwrap::Node,
+    layout::{HOME, PROGRAMS, WORKSPACE},
+};
+use crate::Mount;
+
+const MAX_MOUNTS: usize = 100;
+
+/// The mounts with their real paths. `root` is the provider's folder.
+pub(super) fn check(mounts: &[Mount], root: &Path) -> Result<Vec<Mount>> {
+    if mounts.len() > MAX_MOUNTS {
+        let message = format!("a sandbox takes {MAX_MOUNTS} mounts at most; mount a parent folder");
+        return Err(Error::new(ErrorKind::InvalidInput, message));
+    }
+    let check = |Mount { host, inside }: &Mount| {
+        let refuse = |why: &str| {
+            let message = format!("cannot mount {} at {}: {why}", host.display(), inside.display());
+            Error::new(ErrorKind::InvalidInput, message)
+        };
+        let real = host.canonicalize().map_err(|it| refuse(&format!("{it}; check the path")))?;
+        let covers = |path: &&str| Path::new(path).starts_with(inside);
+        let is_in = |path: &&str| inside.starts_with(path);
+        Err(refuse(if root.starts_with(&real) || real.starts_with(root) {
+            "it holds sandlease's state; mount a folder further down"
+        } else if !real.is_dir() && !real.is_file() {
+            "it is neither a file nor a folder"
+        } else if !inside.is_absolute() || inside.components().any(|it| it == Component::ParentDir)
+        {
+            "the path inside must start with / and have no `..`"
+        } else if covers(&WORKSPACE) || is_in(&WORKSPACE) {
+            "it would cover the workspace; mount it elsewhere, or have it copied in"
+        } else if [HOME, PROGRAMS, "/tmp", "/usr", "/etc", "/var/tmp"].iter().any(covers)
+            || ["/proc", "/dev", "/var/tmp"].iter().any(is_in)
+        {
+            "it would cover the sandbox's own folders; give it another path inside"
+        } else if ["/usr", "/bin", "/sbin", "/lib", "/lib64"].iter().any(is_in) && !inside.exists()
+        {
+            "the system's folders are read-only; give it another path inside, as under /opt"
+        } else {
+            return Ok(Mount::new(real, inside.components().collect::<PathBuf>()));
+        }))
+    };
+    mounts.iter().map(check).collect()
+}
+
+/// A socket takes connections through a read-only mount, and a FIFO takes writes. An overlay
+/// stops both; where none can be had, those that are there now are covered.
+pub(super) fn nodes(
+    mounts: &[Mount],
+    bwrap: &Path,
+    folder: &Path,
+) -> io::Result<Vec<(PathBuf, Node)>> {
+    let mut nodes = Vec::new();
+    for Mount { host, inside } in mounts {
+        let empty = folder.join("empty");
+        fs::create_dir_all(&empty)?;
+        if host.is_dir() && can_overlay(bwrap, host, &empty) {
+            nodes.push((inside.clone(), Node::Overlay { host: host.clone(), empty }));
+            continue;
+        }
+        nodes.push((inside.clone(), Node::ReadOnly(host.clone())));
+        let mut folders = vec![PathBuf::new()];
+        while let Some(below) = folders.pop() {
+            for entry in fs::read_dir(host.join(&below)).into_iter().flatten() {
+                let entry = entry?;
+                let (kind, path) = (entry.file_type()?, below.join(entry.file_name()));
+                if kind.is_dir() {
+                    folders.push(path);
+                } else if kind.is_socket() || kind.is_fifo() {
+                    nodes.push((inside.join(path), Node::ReadOnly("/dev/null".into())));
+                }
+            }
+        }
+    }
+    Ok(nodes)
+}
+
+/// It takes bubblewrap 0.11, a file system that supports it, and no further mount below `host`.
+fn can_overlay(bwrap: &Path, host: &Path, empty: &Path) -> bool {
+    let mut trial = Command::new(bwrap);
+    trial.env_clear().args(["--unshare-user", "--ro-bind", "/", "/", "--overlay-src"]).arg(empty);
+    trial.arg("--overlay-src").arg(host).arg("--ro-overlay").arg(empty).arg("/bin/true");
+    trial.output().is_ok_and(|tried| tried.status.success())
+}
