@@ -1,6 +1,7 @@
 //! Bubblewrap's command line, and its failures.
 
 use std::{
+    collections::HashSet,
     ffi::{OsStr, OsString},
     fs::File,
     io::{self, Seek, Write},
@@ -47,7 +48,13 @@ impl Arguments {
         arguments.flags("--proc /proc --dev /dev --perms 1777");
         arguments.flags(&format!("--size {shared_memory} --tmpfs /dev/shm --remount-ro /dev"));
         let mut mounted: Vec<&Path> = Vec::new();
+        let mut made = HashSet::new();
         for (inside, node) in nodes {
+            let is_in_mount = mounted.iter().any(|mount| inside.starts_with(mount));
+            // Left to itself, bubblewrap would make parents that only its own user can enter.
+            if let Some(parent) = inside.parent().filter(|it| made.insert(*it)) {
+                arguments.add("--dir", &[&parent]);
+            }
             match node {
                 Node::ReadOnly(host) => arguments.add("--ro-bind", &[host, inside]),
                 Node::Writable(host) => arguments.add("--bind", &[host, inside]),
@@ -60,10 +67,10 @@ impl Arguments {
                 Node::Hidden => arguments.add("--tmpfs", &[inside]),
                 Node::File(content) => {
                     // A mount costs ten times as much as a file in the root.
-                    let covers = mounted.iter().any(|mount| inside.starts_with(mount));
+                    let flag = if is_in_mount { "--ro-bind-data" } else { "--file" };
                     let fd = arguments.pass(in_memory(content)?.into());
                     arguments.flags("--perms 0555");
-                    arguments.add(if covers { "--ro-bind-data" } else { "--file" }, &[&fd, inside]);
+                    arguments.add(flag, &[&fd, inside]);
                 }
             }
             if !matches!(node, Node::File(_) | Node::Link(_)) {

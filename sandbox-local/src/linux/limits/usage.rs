@@ -54,8 +54,8 @@ fn sum(text: &[u8], names: &[&str]) -> u64 {
     wanted.filter_map(|(_, value)| value.split_whitespace().next()?.parse::<u64>().ok()).sum()
 }
 
-/// Its threads, and the bytes of its memory that are no cache of a file. Pages that processes
-/// share are counted once only if the sum is over `limit`, since that is slow to find out.
+/// Its threads, and the bytes of its memory that are no cache of a file, or `u64::MAX` past
+/// `limit`. Shared pages are told apart only then, since that is slow.
 pub(super) fn threads_and_memory(root: &Path, limit: u64) -> (u64, u64) {
     const OWN: [&str; 3] = ["RssAnon", "VmSwap", "RssShmem"];
     const SHARE: [&str; 3] = ["Pss_Anon", "SwapPss", "Pss_Shmem"];
@@ -66,15 +66,21 @@ pub(super) fn threads_and_memory(root: &Path, limit: u64) -> (u64, u64) {
     let memory = |is_exact: bool| {
         let (mut private, mut shared) = (0, 0);
         for (status, process) in &all {
-            let exact = is_exact.then(|| fs::read(process.join("smaps_rollup")).ok()).flatten();
-            let (text, names) = exact.as_ref().map_or((status, OWN), |text| (text, SHARE));
+            let exact = is_exact.then(|| fs::read(process.join("smaps_rollup")));
+            let (text, names) = match &exact {
+                Some(Ok(text)) => (text, SHARE),
+                Some(Err(error)) if error.kind() != io::ErrorKind::PermissionDenied => continue,
+                _ => (status, OWN),
+            };
             private += sum(text, &names[..2]) << 10;
             shared += sum(text, &names[2..]) << 10;
         }
         private + in_files.max(shared)
     };
     let threads = all.iter().map(|(status, _)| sum(status, &["Threads"])).sum();
-    (threads, Some(memory(false)).filter(|rough| *rough <= limit).unwrap_or_else(|| memory(true)))
+    // Shares shift while processes start and end, so one exact reading is no proof.
+    let mut readings = [false, true, true].into_iter().map(memory);
+    (threads, readings.find(|bytes| *bytes <= limit).unwrap_or(u64::MAX))
 }
 
 /// The bytes that its folder takes, with the files that are deleted but still open.

@@ -2,6 +2,10 @@
 #![cfg(target_os = "linux")]
 #![allow(clippy::unwrap_used)]
 
+mod limits;
+mod mounts;
+mod system;
+
 use std::{
     fs,
     io::{Read, Write},
@@ -92,8 +96,11 @@ async fn commands_get_no_privilege_environment_or_descriptor() {
     let (_folder, lease) = lease().await;
     drop(leaked.unwrap());
     assert_eq!(sh(&lease, "id -u; ls /proc/$$/fd").await, "1000\n0\n1\n2\n");
-    let names =
-        sh(&lease, "env | cut -d= -f1 | sort | grep -vix -e _ -e SHLVL -e .*proxy | xargs").await;
+    let names = sh(
+        &lease,
+        "env | cut -d= -f1 | sort | grep -vix -e _ -e SHLVL -e .*proxy -e .*_OPTS | xargs",
+    )
+    .await;
     assert_eq!(names, "HOME LANG LOGNAME PATH PWD SHELL USER\n");
     let status = sh(&lease, "grep -E '^(SigBlk|CapEff|CapBnd|NoNewPrivs)' /proc/self/status").await;
     let values: Vec<_> = status.lines().map(|line| line.split('\t').nth(1).unwrap()).collect();
@@ -107,8 +114,10 @@ async fn commands_get_no_privilege_environment_or_descriptor() {
 async fn the_first_process_is_out_of_the_agents_reach() {
     let (_folder, lease) = lease().await;
     let script = "kill -KILL 1; kill -STOP 1; prlimit --pid 1 --nofile=0:0 && echo limited
-        for f in environ mem exe fd/0 fd/1; do head -c1 /proc/1/$f && echo $f; done; true";
-    assert_eq!(sh(&lease, script).await, "");
+        for f in environ mem exe fd/0 fd/1; do head -c1 /proc/1/$f && echo $f; done
+        gdb -q -batch -p 1 2>&1 | grep -c 'ptrace: Operation not permitted'
+        grep CapPrm /proc/1/status";
+    assert_eq!(sh(&lease, script).await, "1\nCapPrm:\t0000000000000000\n");
     assert_eq!(sh(&lease, "echo alive").await, "alive\n");
 }
 
@@ -116,11 +125,11 @@ async fn the_first_process_is_out_of_the_agents_reach() {
 #[tokio::test]
 async fn the_filter_denies_its_calls() {
     let (_folder, lease) = lease().await;
-    // vsock, io_uring_setup, ptrace, keyctl, and getpid by its x32 number.
-    let calls = "[41,40,1,0], [425,0,0], [101,0,0,0,0], [250,0,-3,0], [0x40000027]";
+    // vsock, io_uring_setup, keyctl, and getpid by its x32 number.
+    let calls = "[41,40,1,0], [425,0,0], [250,0,-3,0], [0x40000027]";
     let perl =
         format!("for ({calls}) {{ my ($n, @a) = @$_; $! = 0; syscall($n, @a); print $! + 0 }}");
-    assert_eq!(sh(&lease, &format!("perl -e '{perl}'")).await, "11111");
+    assert_eq!(sh(&lease, &format!("perl -e '{perl}'")).await, "1111");
 }
 
 #[tokio::test]
