@@ -39,4 +39,4 @@ pub use run::{
     Canceller, Credential, FinishedJob, Job, ModelApi, Permissions, Report, Run, RunEvent, Runner,
     Task, Trust,
 };
-pub use workspace::Workspace;
+pub use workspace::{Checkpoint, Workspace};

@@ -10,7 +10,7 @@ use std::path::Path;
 use super::blobs::{Blobs, Content, Digest};
 use super::format::{CommitRecord, HistoryRecord, ObjectId};
 use super::guard;
-use super::path::{Raw, one_line};
+use super::path::{Raw, one_line, shown};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::workspace::git::{Git, id_lines, records};
 
@@ -32,12 +32,14 @@ pub(super) fn branch_name(run_id: &str) -> String {
 
 /// Checks a bundle and reads its commits, in a repository of our own at `scratch` that borrows the
 /// objects of the one at `root`. The sandbox's word on what its commits touch is worth nothing.
+/// They may not add a path for which `is_extra` holds.
 pub(crate) fn inspect(
     root: &Path,
     known: &BTreeSet<ObjectId>,
     blobs: &Blobs,
     bundle: Content,
     scratch: &Path,
+    is_extra: impl Fn(&[u8]) -> bool,
 ) -> Result<HistoryRecord> {
     let host = Git::at(root);
     let format = format!("--object-format={}", host.object_format()?);
@@ -69,7 +71,7 @@ pub(crate) fn inspect(
     }
     commits.reverse();
 
-    let mut held = held_by_commit(&git, &commits)?;
+    let mut held = held_by_commit(&git, &commits, is_extra)?;
     for commit in &mut commits {
         commit.held = held.remove(&commit.id).unwrap_or_default().into_iter().collect();
     }
@@ -79,6 +81,7 @@ pub(crate) fn inspect(
 fn held_by_commit(
     git: &Git<'_>,
     commits: &[CommitRecord],
+    is_extra: impl Fn(&[u8]) -> bool,
 ) -> Result<BTreeMap<ObjectId, BTreeSet<Raw>>> {
     let ids = id_lines("", commits.iter().map(|commit| &commit.id));
     let args = ["diff-tree", "--stdin", "-r", "-m", "--root", "--no-renames", "--raw", "-z"];
@@ -89,10 +92,14 @@ fn held_by_commit(
     while let Some(field) = fields.next() {
         if !field.starts_with(b":") {
             commit = ObjectId::parse(field);
-        } else if let Some((path, commit)) = fields.next().zip(commit.as_ref())
-            && guard::is_held(path)
-        {
-            held.entry(commit.clone()).or_default().insert(Raw(path.to_vec()));
+        } else if let Some((path, commit)) = fields.next().zip(commit.as_ref()) {
+            if field.ends_with(b"A") && is_extra(path) {
+                let message = format!("they add {}, which is ignored on the host", shown(path));
+                return Err(Error::new(ErrorKind::InvalidInput, message));
+            }
+            if guard::is_held(path) {
+                held.entry(commit.clone()).or_default().insert(Raw(path.to_vec()));
+            }
         }
     }
     Ok(held)

@@ -44,7 +44,7 @@ pub(crate) fn is_executable(mode: u32) -> bool {
 }
 
 /// The id of a git object: hex, so never an option or a revision expression.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct ObjectId(String);
 

@@ -9,13 +9,19 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 /// Any bytes, stored as text in which `%XX` stands for `%` and for what is not UTF-8.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub(crate) struct Raw(pub(crate) Vec<u8>);
 
 impl Raw {
     pub(crate) fn as_path(&self) -> &Path {
         Path::new(OsStr::from_bytes(&self.0))
+    }
+}
+
+impl Borrow<[u8]> for Raw {
+    fn borrow(&self) -> &[u8] {
+        &self.0
     }
 }
 

@@ -7,9 +7,11 @@ use sandlease_sandbox_core::Lease;
 use serde::{Deserialize, Serialize};
 
 use super::blocking;
+use super::checkpoint::{Disowned, Paused};
 use super::history::Given;
 use super::ignores::OuterRules;
 use crate::changes::ChangeStore;
+use crate::changes::blobs::Digest;
 use crate::changes::format::{self, Entry, Flush};
 use crate::changes::path::{Raw, TreePath};
 use crate::error::{Error, ErrorKind, Result};
@@ -32,6 +34,13 @@ pub(super) struct Baseline {
     pub(super) excluded: Vec<Raw>,
     pub(super) outer_rules: Vec<OuterRules>,
     pub(super) git: Option<Given>,
+    /// The ignored paths that went in, each with the host's stamp unless its copy is unfinished.
+    #[serde(default)]
+    pub(super) extras: BTreeMap<TreePath, Option<Digest>>,
+    #[serde(default)]
+    pub(super) paused: Option<Paused>,
+    #[serde(default)]
+    pub(super) disowned: Disowned,
 }
 
 impl Baseline {

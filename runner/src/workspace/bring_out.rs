@@ -8,6 +8,8 @@ use sandlease_sandbox_core::Lease;
 
 use super::baseline::Baseline;
 use super::blocking;
+use super::checkpoint::{agents_scan, settled};
+use super::extras::is_covered;
 use super::fetch::fetch;
 use super::scan::{Ask, Repository, Scan, Seen, too_large};
 use crate::changes::blobs::{Blobs, Content};
@@ -24,7 +26,7 @@ pub(crate) async fn bring_out(
     lease: &Lease,
     run_id: &str,
 ) -> Result<ChangeSet> {
-    let mut baseline = Baseline::load(store, lease).await?.unwrap_or_default();
+    let mut baseline = settled(store, lease).await?.unwrap_or_default();
     let (own_store, id) = (store.clone(), lease.id().to_owned());
     let (scratch, draft) = blocking(move || {
         let scratch = own_store.scratch(&id)?;
@@ -35,10 +37,20 @@ pub(crate) async fn bring_out(
     let (blobs, limits) = (Blobs::of(&draft), store.limits());
 
     let ask = if baseline.git.is_some() { Ask::Commits(blobs.clone()) } else { Ask::Nothing };
-    let known = baseline.files.keys().cloned().collect();
-    let scan = Scan::run(lease, &baseline, known, ask, limits).await?;
+    let scan = agents_scan(lease, &mut baseline, BTreeSet::new(), ask, limits).await?;
     let mut found = Differences::between(&baseline, &scan, limits)?;
-    let wanted = std::mem::take(&mut found.to_fetch);
+    let mut wanted = std::mem::take(&mut found.to_fetch);
+    // Where another command has replaced the agent's version, the host has it.
+    let mut set_aside = Vec::new();
+    for path in baseline.disowned.paths.keys() {
+        if let Some(seen @ &Seen::File { executable, .. }) = scan.entries.get(&path.0)
+            && let Some(content) = seen.content()
+            && let Some(path) = wanted.take(&path.0[..])
+        {
+            set_aside.push(content.clone());
+            found.changed.insert(path, Some(Entry::File { content, executable }));
+        }
+    }
     for (path, fetched) in fetch(lease, wanted, blobs.clone(), limits.bytes).await? {
         match fetched {
             Ok(entry) => drop(found.changed.insert(path, Some(entry))),
@@ -53,6 +65,9 @@ pub(crate) async fn bring_out(
         let undone = found.undone(&baseline, &changes);
         let all = || changes.iter().chain(&undone);
         let given = Blobs::of(&lease_folder);
+        for content in &set_aside {
+            blobs.adopt(&given, content).on("write in", blobs.folder())?;
+        }
         for content in all().filter_map(|change| change.old.as_ref()?.content()) {
             // The old side serves only the diff, so its loss must not cost the agent's work.
             if given.contains(content) {
@@ -90,14 +105,14 @@ struct Places<'a> {
 }
 
 #[derive(Default)]
-struct Differences {
+pub(super) struct Differences {
     changed: BTreeMap<TreePath, Option<Entry>>,
-    to_fetch: BTreeSet<TreePath>,
+    pub(super) to_fetch: BTreeSet<TreePath>,
     skipped: Vec<SkipRecord>,
 }
 
 impl Differences {
-    fn between(baseline: &Baseline, scan: &Scan, limits: ChangeLimits) -> Result<Self> {
+    pub(super) fn between(baseline: &Baseline, scan: &Scan, limits: ChangeLimits) -> Result<Self> {
         let mut found = Self::default();
         let mut sizes = Vec::new();
         for (name, seen) in &scan.entries {
@@ -212,8 +227,9 @@ impl Differences {
             }
             return None;
         };
+        let head_is_new = inside.head_is_new && !baseline.disowned.is_head(inside.head.id.as_ref());
         let Some(bundle) = &inside.bundle else {
-            if inside.head_is_new || !inside.elsewhere.is_empty() {
+            if head_is_new || !inside.elsewhere.is_empty() {
                 skip("they are over the limit for a change set".to_owned());
             }
             return None;
@@ -224,11 +240,19 @@ impl Differences {
         if !others.is_empty() {
             skip(format!("HEAD does not lead to {}; {kept}", others.join(", ")));
         }
-        if !inside.head_is_new {
+        if !head_is_new {
             return None;
         }
         let quarantine = places.scratch.join("quarantine");
-        match commits::inspect(root, &given.tips, places.draft, bundle.clone(), &quarantine) {
+        let is_extra = |path: &[u8]| is_covered(&baseline.extras, path);
+        match commits::inspect(
+            root,
+            &given.tips,
+            places.draft,
+            bundle.clone(),
+            &quarantine,
+            is_extra,
+        ) {
             Ok(history) => Some(history).filter(|history| !history.commits.is_empty()),
             Err(error) => {
                 skip(format!("{error}; {kept}"));

@@ -1,4 +1,5 @@
 //! Copies a workspace into a sandbox: one command, after a scan if it may hold files already.
+//! Its extras follow.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -10,6 +11,8 @@ use sandlease_sandbox_core::{Command, Lease};
 use tar::{EntryType, Header};
 
 use super::baseline::Baseline;
+use super::checkpoint::{agents_scan, settled};
+use super::copy_extras::Extras;
 use super::exchange::exchange;
 use super::history::Update;
 use super::merge::{Merge, merge};
@@ -27,7 +30,7 @@ pub(crate) async fn copy_in(
     lease: &Lease,
     workspace: &Workspace,
 ) -> Result<()> {
-    let before = Baseline::load(store, lease).await?;
+    let before = settled(store, lease).await?;
     let held = before.as_ref().and_then(Baseline::root);
     if let Some(held) = held.filter(|&held| Some(held) != workspace.root()) {
         return Err(another_workspace(lease.id(), &held.display().to_string()));
@@ -39,36 +42,39 @@ pub(crate) async fn copy_in(
     let mut copy = Transfer { root: root.to_owned(), blobs, baseline: before.unwrap_or_default() };
 
     let (own_store, id) = (store.clone(), lease.id().to_owned());
-    let (mut copy, host, is_git) = blocking(move || {
+    let workspace = workspace.clone();
+    let (mut copy, host, mut extras, is_git) = blocking(move || {
         let is_git = is_repository(&copy.root);
-        copy.read_host(&own_store, &id, is_git).map(|host| (copy, host, is_git))
+        let host = copy.read_host(&own_store, &id, is_git)?;
+        let extras = Extras::read(&workspace, &host, &copy.baseline.excluded)?;
+        Ok((copy, host, extras, is_git))
     })
     .await?;
 
     let mut inside = Scan::default();
     if may_hold_files {
-        let Baseline { files, unsettled, .. } = &copy.baseline;
-        let known = files.keys().chain(unsettled).chain(host.files.keys()).chain(&host.folders);
+        let known = copy.baseline.unsettled.iter().chain(host.files.keys()).chain(&host.folders);
         let ask = if is_git { Ask::Refs } else { Ask::Nothing };
         let known = known.cloned().collect();
         // A sandbox with too many files for a change set must still be usable, to delete them.
         let limits = store.limits().with_entries(store.limits().entries.saturating_mul(20));
-        inside = Scan::run(lease, &copy.baseline, known, ask, limits).await?;
+        inside = agents_scan(lease, &mut copy.baseline, known, ask, limits).await?;
         if was_empty && !inside.entries.is_empty() {
             return Err(another_workspace(lease.id(), "an empty workspace, with files added"));
         }
     }
 
     let (own_store, id) = (store.clone(), lease.id().to_owned());
-    let (copy, payload) = blocking(move || {
+    let (copy, payload, extras) = blocking(move || {
         let given = copy.baseline.git.take().unwrap_or_default();
         let scratch = own_store.scratch(&id)?;
         let plan = || Update::plan(&copy.root, &given, inside.repository.as_ref(), scratch.path());
         let git = is_git.then(plan).transpose()?;
         copy.baseline.git = git.as_ref().map(|git| git.during.clone());
-        let files = merge(&mut copy.baseline, &host, &inside);
+        let mut files = merge(&mut copy.baseline, &host, &inside);
+        extras.plan(&mut copy.baseline, &inside, &mut files);
         let (blobs, sparse) = (copy.blobs.clone(), host.sparse);
-        Ok((copy, Payload { files, git, sparse, blobs, clears_way: may_hold_files }))
+        Ok((copy, Payload { files, git, sparse, blobs, clears_way: may_hold_files }, extras))
     })
     .await?;
 
@@ -79,9 +85,11 @@ pub(crate) async fn copy_in(
     let command = payload.command();
     let feed = move |stdin: &mut dyn Write| payload.write(stdin).on("send", &copy.root);
     exchange(lease, "copy the workspace in", command, feed, |_| Ok(())).await?;
+    baseline.extras = extras.send(lease).await?;
     let baseline = baseline.save(store, lease).await?;
     blocking(move || {
-        copy.blobs.retain(baseline.files.values().filter_map(Entry::content));
+        let set_aside = baseline.disowned.contents();
+        copy.blobs.retain(baseline.files.values().filter_map(Entry::content).chain(&set_aside));
         Ok(())
     })
     .await
@@ -187,7 +195,7 @@ fn part(out: &mut dyn Write, bytes: &[u8]) -> io::Result<()> {
     out.write_all(bytes)
 }
 
-fn header(kind: EntryType, mode: u32, size: u64) -> Header {
+pub(super) fn header(kind: EntryType, mode: u32, size: u64) -> Header {
     let mut header = Header::new_gnu();
     header.set_entry_type(kind);
     header.set_mode(mode);
@@ -199,7 +207,7 @@ fn header(kind: EntryType, mode: u32, size: u64) -> Header {
 }
 
 /// The `tar` crate would tidy a target such as `a//b`, which would then come back as a change.
-fn append_link(
+pub(super) fn append_link(
     archive: &mut tar::Builder<impl Write>,
     path: &Path,
     target: &[u8],

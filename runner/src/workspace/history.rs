@@ -17,7 +17,7 @@ const BRANCHES: &[u8] = b"refs/heads/";
 /// Where a host's branch goes when the agent's own is in its place.
 const BESIDE: &[u8] = b"refs/host/";
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Head {
     /// `None` when detached.
     pub(super) branch: Option<Raw>,
@@ -155,7 +155,7 @@ fn plan_refs(
         }
     }
     let folders: BTreeSet<_> = kept.iter().flat_map(|name| parents(name)).collect();
-    for (name, id) in host.iter().filter(|(name, id)| inside.get(name) != Some(id)) {
+    for (name, id) in host.iter().filter(|(name, id)| inside.get(*name) != Some(id)) {
         let clashes = folders.contains(&name.0[..]) || parents(&name.0).any(|it| kept.contains(it));
         let name = match name.0.strip_prefix(BRANCHES) {
             _ if !clashes && !stays(name) => name.0.clone(),

@@ -59,7 +59,13 @@ pub(super) fn merge(baseline: &mut Baseline, host: &Snapshot, inside: &Scan) -> 
     });
     let is_free = |path: &[u8]| !parents(path).chain([path]).any(remains);
     let folders = host.folders.iter().filter(|path| is_free(path.as_bytes())).cloned().collect();
+    // The scan hid what other commands left, which gives way to the host's files.
+    let disowned = &mut baseline.disowned.paths;
+    let is_left =
+        |path: &TreePath| disowned.get(path.as_bytes()).is_some_and(|it| it.left.is_some());
+    deletions.extend(writes.iter().flat_map(|(path, _)| path.parents()).filter(is_left));
     baseline.unsettled = writes.iter().map(|(path, _)| path).chain(&deletions).cloned().collect();
+    disowned.retain(|path, _| !baseline.unsettled.contains(&path.0[..]));
     Merge { deletions, writes, folders }
 }
 

@@ -2,28 +2,41 @@
 
 mod baseline;
 mod bring_out;
+mod checkpoint;
+mod copy_extras;
 mod copy_in;
 mod exchange;
+mod extras;
 mod fetch;
+mod fingerprint;
 pub(crate) mod git;
 mod history;
 mod ignores;
 mod merge;
+mod relocate;
 mod scan;
 mod snapshot;
 
+use std::collections::BTreeSet;
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 pub(crate) use self::bring_out::bring_out;
+pub use self::checkpoint::Checkpoint;
 pub(crate) use self::copy_in::copy_in;
-use crate::changes::path::is_git_name;
+use self::extras::Kind;
+use self::snapshot::Snapshot;
+use crate::changes::blobs::Content;
+use crate::changes::path::{TreePath, is_git_name, shown};
 use crate::error::{Error, ErrorKind, Result};
 
 /// The files that an agent gets a copy of.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Workspace {
     root: Option<PathBuf>,
+    included: BTreeSet<TreePath>,
+    omits_dependencies: bool,
 }
 
 impl Workspace {
@@ -32,7 +45,9 @@ impl Workspace {
         Self::default()
     }
 
-    /// A folder on the host, less what is ignored there.
+    /// A folder on the host, less what is ignored there. Of that, its
+    /// [`dependencies`](Self::dependencies), its version and lock files and its instructions for
+    /// the agent do go in, and never come back.
     ///
     /// The top of a git working tree goes in with its history. A folder further down goes in
     /// without, since the history would show the rest of the repository.
@@ -48,7 +63,7 @@ impl Workspace {
                 format!("{} cannot be a workspace; name a project's folder", root.display());
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        Ok(Self { root: Some(root) })
+        Ok(Self { root: Some(root), ..Self::default() })
     }
 
     /// The git working tree that `start` lies in, or else an empty workspace.
@@ -59,6 +74,57 @@ impl Workspace {
     pub fn discover(start: impl AsRef<Path>) -> Result<Self> {
         let start = readable_folder(start.as_ref())?;
         enclosing_repository(&start).map_or_else(|| Ok(Self::empty()), Self::folder)
+    }
+
+    /// Also copies in an ignored file or folder, named relative to the workspace. It never comes
+    /// back. Files in it that are not ignored stay ordinary files.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if `path` is missing, leads out of the workspace,
+    /// or lies in a `.git`.
+    pub fn with_included(mut self, path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let refuse = |why: &str| {
+            let message = format!("cannot include {}: {why}", shown(path.as_os_str().as_bytes()));
+            Error::new(ErrorKind::InvalidInput, message)
+        };
+        let root = self.root.as_ref().ok_or_else(|| refuse("the workspace is empty; name one"))?;
+        let advice = format!("name a path below {}, outside .git", root.display());
+        let full = root.join(path);
+        let target = full.canonicalize().map_err(|error| refuse(&format!("{error}; {advice}")))?;
+        // A link is of use only with what it points to.
+        let link =
+            full.parent().and_then(|up| Some(up.canonicalize().ok()?.join(full.file_name()?)));
+        for found in link.into_iter().chain([target]) {
+            let below = found.strip_prefix(root).ok();
+            let below = below.and_then(|below| TreePath::new(below.as_os_str().as_bytes()));
+            let outside = || refuse(&format!("it is not one of the workspace's files; {advice}"));
+            self.included.insert(below.ok_or_else(outside)?);
+        }
+        Ok(self)
+    }
+
+    /// Leaves the [`dependencies`](Self::dependencies) out.
+    #[must_use]
+    pub fn without_dependencies(self) -> Self {
+        Self { omits_dependencies: true, ..self }
+    }
+
+    /// The ignored `node_modules` folders and virtualenvs that a sandbox gets, relative to the
+    /// workspace. This blocks.
+    ///
+    /// # Errors
+    ///
+    /// [`Git`](ErrorKind::Git) or [`Storage`](ErrorKind::Storage) if the workspace cannot be
+    /// listed, and [`InvalidInput`](ErrorKind::InvalidInput) if an included path is gone.
+    pub fn dependencies(&self) -> Result<Vec<PathBuf>> {
+        let Some(root) = self.root() else { return Ok(Vec::new()) };
+        let names = Snapshot::read(root, &[], |_| Content::copy(io::empty(), io::sink()))?;
+        let mut found = extras::find(self, &names, &[])?;
+        found
+            .retain(|path, kind| *kind == Kind::Dependencies && root.join(path.as_path()).is_dir());
+        Ok(found.keys().map(|path| path.as_path().to_owned()).collect())
     }
 
     /// The folder's canonical path, unless the workspace is empty.

@@ -2,13 +2,18 @@
 //! is untrusted, so every field and list has a bound.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{BufRead, Read};
 use std::ops::Bound;
+use std::os::unix::ffi::OsStringExt;
 
 use sandlease_sandbox_core::{Command, Lease};
+use serde::{Deserialize, Serialize};
 
 use super::baseline::Baseline;
 use super::exchange::{exchange, garbled};
+use super::extras::is_covered;
 use super::git::{id_lines, records};
 use super::history::{Head, parse_refs};
 use super::ignores::Ignores;
@@ -21,9 +26,23 @@ use crate::error::{Context, Error, ErrorKind, Result};
 const MAX_NAME: u64 = 64 << 10;
 /// For all `.gitignore` files together, for the tracked files that they match, and for the refs.
 const MAX_LIST: u64 = 64 << 20;
+/// For the arguments that name folders to leave out. Others are listed, and dropped on the host.
+const MAX_PRUNED: usize = 32 << 10;
+
+/// For scans that make no change set.
+pub(super) const WIDE: ChangeLimits = ChangeLimits { entries: 2_000_000, bytes: 0 };
+
+/// The paths to hash, which do not count against the limit.
+#[derive(Default)]
+pub(super) struct Paths {
+    /// These are kept in the scan even if a rule ignores them.
+    pub(super) known: BTreeSet<TreePath>,
+    pub(super) hashed: BTreeSet<TreePath>,
+}
 
 /// What stands at a path in the sandbox.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(super) enum Seen {
     /// Only files that the host may know are hashed.
     File {
@@ -54,8 +73,10 @@ impl Seen {
 
 #[derive(Default)]
 pub(super) struct Scan {
-    /// All that is known, tracked or unignored, except for folders that can be entered.
+    /// All that is known, tracked or unignored, except for extras and folders that can be entered.
     pub(super) entries: BTreeMap<Vec<u8>, Seen>,
+    /// For each file, a number that differs once it has been written.
+    pub(super) change_times: BTreeMap<TreePath, u64>,
     /// `None` if it was not asked for, or is broken or gone.
     pub(super) repository: Option<Repository>,
 }
@@ -79,15 +100,14 @@ pub(super) enum Ask {
 }
 
 impl Scan {
-    /// `known` paths are hashed, and are kept in the scan even if a rule ignores them.
     pub(super) async fn run(
         lease: &Lease,
         baseline: &Baseline,
-        known: BTreeSet<TreePath>,
+        paths: Paths,
         ask: Ask,
         limits: ChangeLimits,
     ) -> Result<Self> {
-        let mut input = name_list(&known);
+        let mut input = name_list(paths.known.union(&paths.hashed));
         let mode = match ask {
             Ask::Nothing => "plain",
             Ask::Refs => "refs",
@@ -95,16 +115,19 @@ impl Scan {
         };
         let command =
             Command::shell(include_str!("scan.sh")).arg(mode).arg(input.len().to_string());
+        let command = command.args(prune_test(baseline));
         if let (Ask::Commits(_), Some(git)) = (&ask, &baseline.git) {
             input.extend(id_lines("^", &git.tips).bytes());
         }
-        let outer_rules = baseline.outer_rules.clone();
+        let (outer_rules, extras) = (baseline.outer_rules.clone(), baseline.extras.clone());
         exchange(
             lease,
             "list the workspace",
             command,
             move |stdin| stdin.write_all(&input).on("write to", "the sandbox"),
-            move |stdout| Self::parse(stdout, Ignores::new(&outer_rules), &known, &ask, limits),
+            move |stdout| {
+                Self::parse(stdout, Ignores::new(&outer_rules), &extras, &paths, &ask, limits)
+            },
         )
         .await
     }
@@ -112,7 +135,8 @@ impl Scan {
     fn parse(
         input: &mut impl BufRead,
         mut ignores: Ignores,
-        known: &BTreeSet<TreePath>,
+        extras: &BTreeMap<TreePath, Option<Digest>>,
+        Paths { known, hashed }: &Paths,
         ask: &Ask,
         limits: ChangeLimits,
     ) -> Result<Self> {
@@ -130,18 +154,29 @@ impl Scan {
         let mut scan = Self::default();
         let (mut added, mut name_bytes) = (0, 0);
         while let Some(line) = item(input)? {
-            let (path, seen, is_folder) = parse_entry(&line, field(input, MAX_NAME)?)?;
+            let detail = field(input, MAX_NAME)?;
+            let (path, seen, is_folder) = parse_entry(&line, &detail)?;
             let is_new = !known.contains(path) && !folders.contains(path) && path != b".git";
-            if is_new && !tracked.contains(path) && ignores.ignores(path, is_folder) {
+            if is_covered(extras, path)
+                || (is_new && !tracked.contains(path) && ignores.ignores(path, is_folder))
+            {
                 continue;
             }
-            added += usize::from(is_new);
+            added += usize::from(is_new && !hashed.contains(path));
+            if let (Seen::File { .. }, Some(path)) = (&seen, TreePath::new(path)) {
+                let mut time = DefaultHasher::new();
+                (&line, &detail).hash(&mut time);
+                scan.change_times.insert(path, time.finish());
+            }
             name_bytes += path.len() + if let Seen::Symlink(to) = &seen { to.0.len() } else { 0 };
             scan.entries.insert(path.to_vec(), seen);
             // Names may be long, so their number alone does not bound memory.
-            let most_bytes = limits.entries.saturating_add(known.len()).saturating_mul(1024);
+            let most_bytes =
+                limits.entries.saturating_add(known.len() + hashed.len()).saturating_mul(1024);
             if added > limits.entries || name_bytes > most_bytes.max(1 << 20) {
-                let new = scan.entries.keys().filter(|path| !known.contains(path.as_slice()));
+                let new = scan.entries.keys().filter(|path| {
+                    !known.contains(path.as_slice()) && !hashed.contains(path.as_slice())
+                });
                 let what = format!("more than {} new files", limits.entries);
                 return Err(too_large(&what, new.map(|path| (path.as_slice(), 1))));
             }
@@ -192,7 +227,24 @@ impl Repository {
     }
 }
 
-fn parse_entry(line: &[u8], target: Vec<u8>) -> Result<(&[u8], Seen, bool)> {
+/// A test for `find` that the extras pass.
+fn prune_test(baseline: &Baseline) -> Vec<OsString> {
+    let (mut test, mut size) = (vec![OsString::from("-false")], 0);
+    for path in baseline.extras.keys().map(TreePath::as_bytes) {
+        // It would be read as a pattern, or refused by a provider whose arguments are text.
+        if path.iter().any(|byte| b"*?[\\".contains(byte)) || str::from_utf8(path).is_err() {
+            continue;
+        }
+        size += path.len() + 32;
+        if size > MAX_PRUNED {
+            break;
+        }
+        test.extend(["-o".into(), "-path".into(), OsString::from_vec([b"./", path].concat())]);
+    }
+    test
+}
+
+fn parse_entry<'a>(line: &'a [u8], target: &[u8]) -> Result<(&'a [u8], Seen, bool)> {
     let mut parts = line.splitn(4, |&byte| byte == b' ');
     let kind = parts.next().unwrap_or_default();
     let mut number = |radix| u64::from_str_radix(str::from_utf8(parts.next()?).ok()?, radix).ok();
@@ -202,7 +254,7 @@ fn parse_entry(line: &[u8], target: Vec<u8>) -> Result<(&[u8], Seen, bool)> {
     let seen = match kind {
         _ if components(path).any(is_git_name) => Seen::Unfit(SkipReason::GitFolder),
         b"f" => Seen::File { size, executable: is_executable(mode as u32), sha256: None },
-        b"l" => Seen::Symlink(Raw(target)),
+        b"l" => Seen::Symlink(Raw(target.to_vec())),
         b"u" | b"U" => Seen::Unfit(SkipReason::Unreadable),
         _ => Seen::Unfit(SkipReason::SpecialFile),
     };

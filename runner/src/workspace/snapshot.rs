@@ -36,10 +36,7 @@ impl Snapshot {
         blobs: &Blobs,
         has_most: bool,
     ) -> Result<Self> {
-        let mut snapshot = Self::default();
-        let mut paths = snapshot.list_root(root, excluded)?;
-        let tree = Tree::open(root).on("open", root)?;
-        let store = |mut file: File| {
+        Self::read(root, excluded, |mut file| {
             if has_most {
                 let content = Content::copy(&file, io::sink())?;
                 if blobs.contains(&content) {
@@ -48,14 +45,25 @@ impl Snapshot {
                 file.rewind()?;
             }
             blobs.put(file)
-        };
+        })
+    }
+
+    /// `store` names the content of each file.
+    pub(super) fn read(
+        root: &Path,
+        excluded: &[Raw],
+        store: impl Fn(File) -> io::Result<Content>,
+    ) -> Result<Self> {
+        let mut snapshot = Self::default();
+        let mut paths = snapshot.list_root(root, excluded)?;
+        let tree = Tree::open(root).on("open", root)?;
         while let Some(full) = paths.pop() {
             let relative = full.strip_prefix(root).ok().map(|path| path.as_os_str().as_bytes());
             let Some(path) = relative.and_then(TreePath::new) else { continue };
             if excluded.iter().any(|folder| is_within(path.as_bytes(), &folder.0)) {
                 continue;
             }
-            match tree.look_with(&path, store).on("copy", &full)? {
+            match tree.look_with(&path, &store).on("copy", &full)? {
                 Found::Entry(entry) => drop(snapshot.files.insert(path, entry)),
                 Found::Folder if snapshot.folders.insert(path) && is_repository(&full) => {
                     paths.extend(list_repository(&full, None)?.into_iter().map(|it| it.path));

@@ -155,6 +155,23 @@ async fn limits_hold_at_their_edges_and_lose_nothing() {
 }
 
 #[tokio::test]
+async fn edits_are_saved_beside_what_a_disk_hog_wrote() {
+    let many = "seq 200 | while read -r name; do seq 100 >$name; done";
+    for hog in [
+        "truncate -s 3G hog",
+        &format!("mkdir hog.log; cd hog.log; {many}"),
+        &format!("cd; {many}"),
+    ] {
+        let mut f = Fixture::new(REPO);
+        f.store = f.store.with_limits(ChangeLimits::default().with_entries(5).with_bytes(1000));
+        assert_eq!(
+            listed(&f.run("run", &format!("echo x >a.txt; {hog}")).await),
+            ["modified a.txt"]
+        );
+    }
+}
+
+#[tokio::test]
 async fn a_later_holder_fetches_the_changes_of_a_run_that_died() {
     let f = Fixture::new(REPO);
     let lease = f.start().await;

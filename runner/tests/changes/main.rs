@@ -3,8 +3,10 @@
 
 mod apply;
 mod bring_out;
+mod checkpoint;
 mod copy_in;
 mod diff;
+mod extras;
 mod fixture;
 mod guards;
 mod reuse;

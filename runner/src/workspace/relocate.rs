@@ -1,0 +1,59 @@
+//! Installers write the workspace's absolute path into scripts and editable installs. In a sandbox
+//! these must name its copy.
+
+use memchr::memmem;
+
+use super::extras::ends_like;
+
+/// Scripts are far smaller, and a program is not worth reading to learn that it is none.
+const MAX_SIZE: u64 = 4 << 20;
+
+const FILES: &[&str] = &[
+    // Entry points and `activate` in a virtualenv; the shims of pnpm and Yarn.
+    "bin/*",
+    ".bin/*",
+    "pyvenv.cfg",
+    // Editable installs by setuptools, uv, Hatch, PDM, scikit-build and Meson.
+    "*.pth",
+    "*.egg-link",
+    "direct_url.json",
+    "site-packages/_*.py",
+    // pnpm reinstalls if these name another folder.
+    ".modules.yaml",
+    ".pnpm-workspace-state*",
+];
+
+pub(super) fn may_name_workspace(path: &[u8], size: u64) -> bool {
+    size <= MAX_SIZE && FILES.iter().any(|pattern| ends_like(path, pattern))
+}
+
+/// `text` with the folder `from` replaced by `to`, or `None` if it is binary or does not name it.
+pub(super) fn relocate(text: &[u8], from: &[u8], to: &[u8]) -> Option<Vec<u8>> {
+    let is_in_name = |byte: &u8| {
+        byte.is_ascii_alphanumeric()
+            || matches!(byte, 0x80..|b'.'| b'_' | b'-' | b'+' | b'@' | b'~')
+    };
+    let (mut moved, mut done) = (Vec::new(), 0);
+    for at in memmem::find_iter(text, from) {
+        let end = at + from.len();
+        if !text[..at].last().is_some_and(is_in_name) && !text.get(end).is_some_and(is_in_name) {
+            moved.extend([&text[done..at], to].concat());
+            done = end;
+        }
+    }
+    (done > 0 && !text.contains(&0)).then(|| [&moved, &text[done..]].concat())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_whole_folder_is_replaced_and_only_in_text() {
+        let moved = |text: &str| relocate(text.as_bytes(), b"/app", b"/w").map(String::from_utf8);
+        let text = "#!/app/bin 'file:///app' /apple /app-2 /usr/app/x ../app:/app";
+        let expected = "#!/w/bin 'file:///w' /apple /app-2 /usr/app/x ../app:/w";
+        assert_eq!(moved(text), Some(Ok(expected.to_owned())));
+        assert_eq!(moved("/app\0"), None);
+    }
+}
