@@ -1,36 +1,70 @@
-//! The toolchains on the caller's `PATH`.
+//! The toolchains on the caller's `PATH`, and how a sandbox gets to see them.
+
+#[cfg(target_os = "linux")]
+mod plan;
+mod table;
+#[cfg(all(test, target_os = "linux"))]
+mod tests;
+#[cfg(target_os = "linux")]
+mod versions;
 
 use std::{
+    collections::BTreeMap,
     ffi::OsString,
+    fs,
     path::{Path, PathBuf},
 };
 
-/// The host's toolchains that a sandbox may use. The default is none.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Toolchains {}
+use table::{HOMES, LOCATIONS, MANAGERS, VERSION_PREFIXES};
 
-/// What a sandbox needs in order to have them.
-#[derive(Debug, Default)]
-pub(crate) struct Plan {
-    /// The host's path, and where it shows.
-    pub(crate) mounts: Vec<(PathBuf, PathBuf)>,
-    /// The target, and where the link is.
-    pub(crate) links: Vec<(PathBuf, PathBuf)>,
-    /// Read-only and executable. One may cover a file in a mount.
-    pub(crate) files: Vec<(PathBuf, Vec<u8>)>,
-    pub(crate) path: Vec<PathBuf>,
-    pub(crate) env: Vec<(String, OsString)>,
-    pub(crate) jdks: Vec<PathBuf>,
+/// What rustup, nvm, fnm, Volta, mise, asdf, pyenv, uv, SDKMAN, Bun and Go have put on a `PATH`.
+///
+/// Sandboxes see those programs read-only, and no credential file beside them. The default is
+/// none.
+#[derive(Clone, Debug, Default)]
+pub struct Toolchains {
+    path: Vec<PathBuf>,
+    /// Only those that the table names.
+    variables: BTreeMap<String, OsString>,
 }
 
 impl Toolchains {
-    /// Those that these environment variables lead to.
-    pub fn find(_get: impl Fn(&str) -> Option<OsString>) -> Self {
-        Self {}
+    /// The toolchains of the environment that `get` reads, as in
+    /// `Toolchains::find(|name| std::env::var_os(name))`. Their folders are looked at each time a
+    /// sandbox starts.
+    pub fn find(get: impl Fn(&str) -> Option<OsString>) -> Self {
+        let read = |name: &str| Some((name.to_owned(), get(name).filter(|it| !it.is_empty())?));
+        let homes = HOMES.iter().map(|(name, _)| name);
+        let passed = MANAGERS.iter().flat_map(|manager| manager.passes);
+        let path = get("PATH").unwrap_or_default();
+        let mut found = Self {
+            path: std::env::split_paths(&path).filter(|it| it.is_absolute()).collect(),
+            variables: homes.chain(passed).chain(LOCATIONS).filter_map(|it| read(it)).collect(),
+        };
+        for (prefix, installs) in VERSION_PREFIXES {
+            for tool in found.expand(installs).iter().flat_map(|it| children(it)) {
+                let tool = tool.file_name().unwrap_or_default().to_string_lossy().replace('-', "_");
+                found.variables.extend(read(&format!("{prefix}{}_VERSION", tool.to_uppercase())));
+            }
+        }
+        found
     }
 
-    pub(crate) fn plan(&self, _source: Option<&Path>) -> Plan {
-        Plan::default()
+    /// The path that `$VARIABLE/rest` stands for.
+    fn expand(&self, template: &str) -> Option<PathBuf> {
+        let (name, rest) = template.split_once('/').unwrap_or((template, ""));
+        let name = name.strip_prefix('$')?;
+        // GOPATH is a list, and Go installs into its first folder.
+        let set = self.variables.get(name).and_then(|it| std::env::split_paths(it).next());
+        let home = set.filter(|it| it.is_absolute()).or_else(|| {
+            let (_, defaults) = HOMES.iter().find(|(home, _)| *home == name)?;
+            let mut paths = defaults.iter().filter_map(|it| self.expand(it));
+            paths.find(|it| defaults.len() == 1 || it.exists())
+        })?;
+        Some(home.join(rest).components().collect())
     }
+}
+
+fn children(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }

@@ -1,0 +1,201 @@
+use std::{
+    fs,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+};
+
+use super::{Toolchains, plan::Plan};
+
+const ELF: &str = "\x7fELF";
+
+/// A home, with a repository at `code/repo`.
+struct Home {
+    _folder: tempfile::TempDir,
+    root: PathBuf,
+}
+
+impl Home {
+    fn with(files: &[(&str, &str)]) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let home = Self { root: folder.path().canonicalize().unwrap(), _folder: folder };
+        for (path, content) in [("code/repo/README", "")].iter().chain(files) {
+            let path = home.root.join(path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            match content.strip_prefix("-> ") {
+                Some(target) => symlink(home.full(target), path).unwrap(),
+                None => fs::write(path, home.full(content)).unwrap(),
+            }
+        }
+        home
+    }
+
+    fn full(&self, text: &str) -> String {
+        text.replace('~', self.root.to_str().unwrap())
+    }
+
+    fn short(&self, path: impl AsRef<Path>) -> String {
+        path.as_ref().to_str().unwrap().replace(self.root.to_str().unwrap(), "~")
+    }
+
+    /// `variables` is as in `A=1 B=2`.
+    fn plan(&self, variables: &str) -> Plan {
+        let variables = self.full(&format!("HOME=~ {variables}"));
+        let get = |name: &str| {
+            variables
+                .split(' ')
+                .find_map(|it| Some(it.strip_prefix(name)?.strip_prefix('=')?.into()))
+        };
+        Toolchains::find(get).plan(Some(&self.root.join("code/repo")))
+    }
+
+    fn mounts(&self, plan: &Plan) -> Vec<String> {
+        plan.mounts.iter().map(|(host, _)| self.short(host)).collect()
+    }
+
+    fn path(&self, plan: &Plan) -> String {
+        self.short(std::env::join_paths(&plan.path).unwrap())
+    }
+
+    fn file(&self, plan: &Plan, path: &str) -> Option<String> {
+        let (_, content) = plan.files.iter().find(|it| self.short(&it.0) == path)?;
+        String::from_utf8(content.clone()).ok()
+    }
+
+    fn env(&self, plan: &Plan, name: &str) -> Option<String> {
+        plan.env.iter().find(|it| it.0 == name).map(|it| self.short(&it.1))
+    }
+}
+
+#[test]
+fn each_manager_shows_its_programs_and_nothing_beside_them() {
+    for (bin, variables, shown) in [
+        (".cargo/bin", "", ".cargo/bin"),
+        ("rust/bin", "CARGO_HOME=~/rust", "rust/bin"),
+        (".nvm/versions/node/v22.1.0/bin", "", ".nvm/versions"),
+        (".fnm/node-versions/v22.1.0/installation/bin", "", ".fnm/node-versions"),
+        (".volta/bin", "", ".volta/bin"),
+        (".local/share/mise/shims", "", ".local/share/mise/shims"),
+        ("data/mise/installs/node/22/bin", "XDG_DATA_HOME=~/data", "data/mise/installs"),
+        (".asdf/shims", "", ".asdf/shims"),
+        (".pyenv/shims", "", ".pyenv/shims"),
+        (".sdkman/candidates/java/21/bin", "", ".sdkman/candidates"),
+        (".bun/bin", "", ".bun/bin"),
+        ("first/bin", "GOPATH=~/first:~/second", "first/bin"),
+    ] {
+        let home = Home::with(&[(&format!("{bin}/tool"), ""), ("unknown/tool", "")]);
+        let plan = home.plan(&format!("PATH=~/unknown:/usr/games:~/{bin}:. {variables}"));
+        assert_eq!(home.mounts(&plan), [format!("~/{shown}")]);
+        assert_eq!(home.path(&plan), format!("/usr/games:~/{bin}"));
+        assert_eq!(home.mounts(&home.plan(&format!("PATH=/usr/games {variables}"))), [""; 0]);
+    }
+}
+
+#[test]
+fn a_shells_link_to_fnm_is_followed_and_its_npmrc_is_covered() {
+    let node = "~/.local/share/fnm/node-versions/v22/installation";
+    let home = Home::with(&[
+        (&format!("{}/bin/node", &node[2..]), ""),
+        (&format!("{}/etc/npmrc", &node[2..]), "_authToken=secret"),
+        ("run/fnm_multishells/1_2", &format!("-> {node}")),
+    ]);
+    let plan = home.plan("PATH=~/run/fnm_multishells/1_2/bin");
+    assert_eq!(home.path(&plan), format!("{node}/bin"));
+    assert_eq!(home.file(&plan, &format!("{node}/etc/npmrc")).unwrap(), "");
+}
+
+#[test]
+fn of_the_users_own_bin_only_uv_and_its_links_show() {
+    let home = Home::with(&[
+        (".local/bin/uv", ELF),
+        (".local/bin/bun", "#!/bin/sh\nTOKEN=secret"),
+        (".local/bin/deploy", "-> ~/code/deploy"),
+        (".local/bin/ruff", "-> ~/.local/share/uv/tools/ruff/bin/ruff"),
+        (".local/share/uv/tools/ruff/bin/ruff", ""),
+        ("code/deploy", ""),
+    ]);
+    let plan = home.plan("PATH=~/.local/bin GOBIN=~/.local/bin");
+    assert_eq!(home.mounts(&plan), ["~/.local/share/uv/tools", "~/.local/bin/uv"]);
+    let links: Vec<_> = plan.links.iter().map(|it| home.short(&it.1)).collect();
+    assert_eq!(links, ["~/.local/bin/ruff"]);
+    assert_eq!(home.path(&plan), "~/.local/bin");
+}
+
+#[test]
+fn sdkman_gives_its_jdk_and_a_maven_without_settings() {
+    let home = Home::with(&[
+        (".sdkman/candidates/java/21/bin/java", ""),
+        (".sdkman/candidates/java/21/release", ""),
+        (".sdkman/candidates/java/current", "-> 21"),
+        (".sdkman/candidates/maven/3/conf/settings.xml", "secret"),
+    ]);
+    let java = "~/.sdkman/candidates/java/current";
+    let plan = home.plan(&format!("PATH={java}/bin JAVA_HOME={java} GRADLE_HOME=~/code"));
+    assert_eq!(plan.jdks, [home.root.join(".sdkman/candidates/java/21")]);
+    assert_eq!(home.env(&plan, "JAVA_HOME").unwrap(), java);
+    assert_eq!(home.env(&plan, "GRADLE_HOME"), None);
+    let settings = home.file(&plan, "~/.sdkman/candidates/maven/3/conf/settings.xml");
+    assert_eq!(settings.unwrap(), "<settings/>\n");
+}
+
+#[test]
+fn a_repository_chooses_no_mount_and_no_file() {
+    let home = Home::with(&[
+        (".pyenv/shims/python", ""),
+        ("private/bin/uv", ELF),
+        ("private/key", "secret"),
+        ("alias", "-> ~/code/repo"),
+        ("code/repo/.cargo", "-> ~/private"),
+        ("code/.python-version", "-> ~/private/key"),
+    ]);
+    let plan = home.plan("PATH=~/alias/.cargo/bin:~/.pyenv/shims CARGO_HOME=~/alias/.cargo");
+    assert_eq!(home.mounts(&plan), ["~/.pyenv/shims"]);
+    assert_eq!(home.path(&plan), "/workspace/.cargo/bin:~/.pyenv/shims");
+    assert_eq!(plan.files, []);
+}
+
+#[test]
+fn rustups_overrides_follow_the_workspace_and_the_nearest_choice_wins() {
+    let settings = "[overrides]\n'~' = 'far'\n'~/code/repo/fuzz' = 'nightly'\n'~/other' = 'old'";
+    let home = Home::with(&[(".cargo/bin/cargo", ""), (".rustup/settings.toml", settings)]);
+    let overrides = || {
+        let plan = home.plan("PATH=~/.cargo/bin");
+        (home.file(&plan, "~/.rustup/settings.toml").unwrap(), home.file(&plan, "/rust-toolchain"))
+    };
+    let fuzz = "\"/workspace/fuzz\" = \"nightly\"\n";
+    assert_eq!(overrides(), (format!("[overrides]\n\"/\" = \"far\"\n{fuzz}"), None));
+    fs::write(home.root.join("code/rust-toolchain"), "\u{feff}beta\r\n").unwrap();
+    assert_eq!(overrides(), (format!("[overrides]\n{fuzz}"), Some("beta\n".into())));
+}
+
+#[test]
+fn mise_and_asdf_get_versions_and_no_other_setting() {
+    let config = "[env]\nA = 'secret'\n[tools]\ngo = { version = '1.24', install_env = 'secret' }";
+    let home = Home::with(&[
+        (".local/share/mise/installs/ls-lint/2/ls-lint", ""),
+        (".asdf/shims/node", ""),
+        (".config/mise/config.toml", config),
+        (".tool-versions", "node 20\npython 3.12 3.11 # secret"),
+        ("code/.tool-versions", "node 22"),
+    ]);
+    let plan = home
+        .plan("PATH=~/.asdf/shims:~/.local/share/mise/installs/ls-lint/2 MISE_LS_LINT_VERSION=2");
+    assert_eq!(home.file(&plan, "/.tool-versions").unwrap(), "node 22\npython 3.12 3.11\n");
+    let mise = home.file(&plan, "/mise.toml").unwrap();
+    assert!(mise.contains("node = [\"22\"]") && mise.contains("1.24"), "{mise}");
+    assert!(plan.files.iter().all(|it| !String::from_utf8_lossy(&it.1).contains("secret")));
+    assert_eq!(home.env(&plan, "MISE_LS_LINT_VERSION").unwrap(), "2");
+}
+
+#[test]
+fn go_shows_from_wherever_it_was_unpacked_with_the_versions_it_has_fetched() {
+    let newer = "go/pkg/mod/golang.org/toolchain@v0.0.1-go1.25.1.linux-amd64";
+    let home = Home::with(&[
+        ("opt/go/bin/go", ELF),
+        ("opt/go/pkg/tool/compile", ""),
+        (&format!("{newer}/bin/go"), ELF),
+        ("go/pkg/mod/golang.org/x/private", ""),
+    ]);
+    let plan = home.plan("PATH=~/opt/go/bin");
+    assert_eq!(home.mounts(&plan), ["~/opt/go".into(), format!("~/{newer}")]);
+    assert_eq!(plan.links[0].1, Path::new("/opt/sandlease/bin/go1.25.1"));
+}
