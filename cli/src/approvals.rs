@@ -23,7 +23,7 @@ pub(crate) struct Asked {
 }
 
 pub(crate) async fn approvals(command: Approvals, global: &Global) -> Outcome {
-    let config = config::load(global)?;
+    let config = config::load_to_manage(global)?;
     let (runner, gatekeeper) = (config.runner()?, config.gatekeeper()?);
     let mut asked = asked(runner.leases()).await?;
     let id = match &command {

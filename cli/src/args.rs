@@ -2,8 +2,8 @@
 
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
-use clap::{Args, Parser, Subcommand};
-use sandlease::{Provider, sandbox::HostRule};
+use clap::{Args, Parser, Subcommand, value_parser};
+use sandlease::{Provider, parse_size, sandbox::HostRule};
 
 /// Run Claude Code unattended in a leased sandbox, and trust the outcome.
 #[derive(Parser)]
@@ -21,7 +21,7 @@ pub(crate) struct Global {
     /// Where sandboxes are made
     #[arg(long, global = true, value_name = "NAME")]
     pub(crate) provider: Option<Provider>,
-    /// A JSON file of settings; flags beat it, and it beats the environment
+    /// A JSON file of settings; flags beat it, and it beats the environment [default: $SANDLEASE_CONFIG]
     #[arg(long, global = true, value_name = "FILE")]
     pub(crate) config: Option<PathBuf>,
     /// Report as JSON on stdout
@@ -97,6 +97,24 @@ pub(crate) struct Run {
     /// Spend from this budget, which `sandlease budget set` makes
     #[arg(long, value_name = "NAME")]
     pub(crate) budget: Option<String>,
+    /// A command that must pass after the agent, or the run fails
+    #[arg(long, value_name = "CMD")]
+    pub(crate) check: Option<String>,
+    /// Give the agent a failed check's output and let it go on, this many times
+    #[arg(long, value_name = "N")]
+    pub(crate) check_retries: Option<u32>,
+    /// The agent's built-in tools, such as Read,Edit,Bash; "" for none
+    #[arg(long, value_name = "NAMES")]
+    pub(crate) tools: Option<Vec<String>>,
+    /// MCP servers for the agent, as in .mcp.json; they run in the sandbox
+    #[arg(long, value_name = "FILE|JSON")]
+    pub(crate) mcp_config: Vec<String>,
+    /// Ask for an answer that fits this JSON schema
+    #[arg(long, value_name = "FILE|JSON")]
+    pub(crate) json_schema: Option<String>,
+    /// Add this to Claude Code's system prompt
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub(crate) system_prompt: Option<String>,
     /// Have this other model review the changes, seeing only the task and the diff
     #[arg(long, value_name = "MODEL")]
     pub(crate) review: Option<String>,
@@ -109,7 +127,7 @@ pub(crate) struct Run {
     /// Claude Code's executable, in place of the one that is found
     #[arg(long, value_name = "PATH")]
     pub(crate) claude: Option<PathBuf>,
-    /// Apply the changes if the agent succeeds, and any review approves
+    /// Apply the changes if the agent succeeds, any check passes and any review approves
     #[arg(long)]
     pub(crate) apply: bool,
     /// With --apply, also apply files that this machine may run unasked
@@ -146,6 +164,33 @@ pub(crate) struct Sandbox {
     /// The folder to copy in [default: the git repository you stand in, else an empty folder]
     #[arg(long, value_name = "DIR", allow_hyphen_values = true)]
     pub(crate) workspace: Option<PathBuf>,
+    /// Also copy in this ignored path of the workspace; it never comes back
+    #[arg(long, value_name = "PATH")]
+    pub(crate) include: Vec<PathBuf>,
+    /// Show a host path in the sandbox, read-only
+    #[arg(long, value_name = "HOST[:INSIDE]")]
+    pub(crate) mount: Vec<String>,
+    /// Give it only the system's programs, and no dependency folders
+    #[arg(long)]
+    pub(crate) no_toolchains: bool,
+    /// Set a variable, which the agent can read
+    #[arg(long, value_name = "NAME=VALUE")]
+    pub(crate) env: Vec<String>,
+    /// A command to run first; its changes do not come back
+    #[arg(long, value_name = "CMD")]
+    pub(crate) setup: Option<String>,
+    /// The most memory, such as 512M or 2G [default: from this machine's size]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub(crate) memory: Option<u64>,
+    /// The most CPUs
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    pub(crate) cpus: Option<u32>,
+    /// The most processes and threads
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    pub(crate) processes: Option<u32>,
+    /// The most disk space, such as 10G
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub(crate) disk: Option<u64>,
     /// Keep the sandbox, and the agent's conversation, for the next call with this key
     #[arg(long, value_name = "KEY")]
     pub(crate) reuse: Option<String>,

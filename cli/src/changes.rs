@@ -43,7 +43,7 @@ pub(crate) async fn diff(args: Diff, global: &Global) -> Outcome {
 }
 
 fn list(global: &Global) -> Outcome {
-    let runs = config::load(global)?.change_store()?.runs()?;
+    let runs = config::load_to_manage(global)?.change_store()?.runs()?;
     let rows = runs
         .into_iter()
         .map(|run| [run.run_id, humantime::format_rfc3339_seconds(run.saved_at).to_string()]);
@@ -90,7 +90,7 @@ pub(crate) fn options(include_held: bool) -> ApplyOptions {
 }
 
 async fn fetch(run: &str, global: &Global, limits: ChangeLimits) -> Result<ChangeSet, Failure> {
-    let config = config::load(global)?;
+    let config = config::load_to_manage(global)?;
     let store = config.change_store()?.with_limits(limits);
     if store.contains(run) {
         return Ok(store.load(run)?);

@@ -3,20 +3,49 @@
 use sandlease::{
     Config, Provider,
     runner::{Credential, Permissions, Workspace},
-    sandbox::{LeaseRequest, Reuse},
+    sandbox::{LeaseRequest, Limits, Reuse},
 };
 use serde_json::{Value, json};
 
 use crate::{
-    args::{self, Global, Sandbox},
+    args::{self, Global, Run, Sandbox},
     failure::{Failure, Outcome, SUCCESS},
     terminal::{print, print_json},
 };
 
 pub(crate) fn load(global: &Global) -> Result<Config, Failure> {
-    let mut config = global.config.iter().try_fold(Config::from_env(), Config::with_file)?;
+    let mut config = Config::load(global.config.as_deref())?;
     config.provider = global.provider.unwrap_or(config.provider);
     Ok(config)
+}
+
+/// For commands that start no work, which a bad mount or limit must not stop.
+pub(crate) fn load_to_manage(global: &Global) -> Result<Config, Failure> {
+    let mut config = load(global)?;
+    (config.mounts, config.limits) = (Vec::new(), Limits::default());
+    Ok(config)
+}
+
+impl Run {
+    pub(crate) fn config(&self, global: &Global) -> Result<Config, Failure> {
+        let mut config = self.sandbox.config(global)?;
+        config.model = self.model.clone().or(config.model);
+        config.max_turns = self.max_turns.or(config.max_turns);
+        config.claude = self.claude.clone();
+        config.check = self.check.clone().or(config.check);
+        config.check_retries = self.check_retries.unwrap_or(config.check_retries);
+        if self.check_retries > Some(0) && config.check.is_none() {
+            return Err(Failure::usage("--check-retries needs a check; give one with --check"));
+        }
+        config.system_prompt = self.system_prompt.clone().or(config.system_prompt);
+        if let Some(lists) = &self.tools {
+            let names = lists.iter().flat_map(|list| list.split([',', ' ']));
+            config.tools = Some(names.filter(|it| !it.is_empty()).map(Into::into).collect());
+        }
+        config =
+            self.mcp_config.iter().try_fold(config, |config, it| config.with_mcp_config(it))?;
+        Ok(self.json_schema.iter().try_fold(config, |config, it| config.with_json_schema(it))?)
+    }
 }
 
 impl Sandbox {
@@ -24,6 +53,20 @@ impl Sandbox {
         let mut config = load(global)?;
         config.allow_hosts.extend(self.allow.iter().flat_map(|hosts| hosts.0.clone()));
         config.deny_hosts.extend(self.deny.iter().flat_map(|hosts| hosts.0.clone()));
+        config = self.mount.iter().try_fold(config, |config, it| config.with_mount(it))?;
+        for variable in &self.env {
+            // Not left to the parser, whose errors repeat the value.
+            let wrong = || Failure::usage("write --env as NAME=VALUE");
+            let (name, value) = variable.split_once('=').ok_or_else(wrong)?;
+            config = config.with_env(name, value)?;
+        }
+        config.include.extend(self.include.iter().cloned());
+        config.no_toolchains |= self.no_toolchains;
+        config.setup = self.setup.clone().or(config.setup);
+        let limits = &mut config.limits;
+        (limits.memory, limits.disk) = (self.memory.or(limits.memory), self.disk.or(limits.disk));
+        limits.cpus = self.cpus.or(limits.cpus);
+        limits.processes = self.processes.or(limits.processes);
         config.bridge.is_on |= self.bridge;
         config.reuse = self.reuse.clone().map_or(config.reuse, Reuse::Key);
         if let Some(timeout) = self.timeout {
@@ -78,6 +121,7 @@ fn template(provider: Provider) -> &'static str {
 
 /// The settings in force, with only the names of secrets.
 fn describe(config: &Config) -> Value {
+    let mounts = config.mounts.iter().map(|(a, b)| format!("{}:{}", a.display(), b.display()));
     let mut settings = json!({
         "provider": config.provider.to_string(),
         "stateDir": config.state_dir.as_ref().map(|folder| folder.to_string_lossy()),
@@ -99,6 +143,20 @@ fn describe(config: &Config) -> Value {
         "namePrefix": config.name_prefix,
         "promptTemplate": config.prompt_template,
         "env": config.env.keys().collect::<Vec<_>>(),
+        "mount": mounts.collect::<Vec<_>>(),
+        "include": config.include.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>(),
+        "noToolchains": config.no_toolchains,
+        "memory": config.limits.memory,
+        "cpus": config.limits.cpus,
+        "processes": config.limits.processes,
+        "disk": config.limits.disk,
+        "setup": config.setup,
+        "check": config.check,
+        "checkRetries": config.check_retries,
+        "tools": config.tools,
+        "mcpConfig": config.mcp_servers().collect::<Vec<_>>(),
+        "jsonSchema": config.json_schema,
+        "systemPrompt": config.system_prompt,
         "credential": config.credential.as_ref().map(credential_kind),
     });
     if config.provider == Provider::ShoreGuard {

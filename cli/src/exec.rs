@@ -2,20 +2,27 @@
 
 use std::io::{self, IsTerminal, Read, Write};
 
-use sandlease::sandbox::{Command, Ending, Execution, Input, Lease, Origin, Output, random_id};
+use sandlease::{
+    Config,
+    runner::{Job, Step},
+    sandbox::{Command, Ending, Execution, Input, Lease, Origin, Output, random_id},
+    stream_json::FailureKind,
+};
 use tokio::{runtime::Handle, sync::watch, task::spawn_blocking};
 
 use crate::{
     approvals,
     args::{Exec, Global},
     ask, changes,
-    failure::{Failure, Outcome},
+    failure::{FAILED, Failure, Outcome},
     signals::{self, INTERRUPTED},
     terminal::note,
 };
 
 /// As `timeout` exits.
 const TIMED_OUT: u8 = 124;
+/// As a shell shows SIGKILL.
+const KILLED: u8 = 137;
 
 pub(crate) async fn exec(args: Exec, global: &Global) -> Outcome {
     let config = args.sandbox.config(global)?;
@@ -25,7 +32,9 @@ pub(crate) async fn exec(args: Exec, global: &Global) -> Outcome {
     let mut request = args.sandbox.complete(config.lease_request()?);
     // With an id, a sandbox that is stopped can be taken up again.
     let run = request.identity.run.get_or_insert(random_id()?).clone();
-    let workspace = args.sandbox.workspace()?;
+    let workspace = config.workspace(args.sandbox.workspace()?)?;
+    let setup = config.setup.as_ref().map(Step::from);
+    setup.iter().try_for_each(Step::validate)?;
     let (runner, bridge) = (config.runner()?, config.bridge()?);
     if let Some(bridge) = &bridge {
         bridge.prepare(&mut request.access, runner.leases().provider().capabilities(), &run)?;
@@ -35,27 +44,35 @@ pub(crate) async fn exec(args: Exec, global: &Global) -> Outcome {
 
     // A wait for a key has nothing to wind down, so a signal may simply end it.
     let early = if args.sandbox.wait.is_none() { Some(signals::count(3)?) } else { None };
-    let work = async |lease: &Lease| {
+    let listen = || early.map_or_else(|| signals::count(3), Ok);
+    let work = async |lease: &Lease, signals| {
         let Some(bridge) = &bridge else {
-            return pass_through(lease, command, takes_stdin, early).await;
+            return pass_through(lease, command, takes_stdin, signals).await;
         };
         let open = bridge.open(lease, command.get_timeout() * 2).await?;
-        let exit_code = pass_through(lease, command.envs(open.env()), takes_stdin, early).await;
+        let exit_code = pass_through(lease, command.envs(open.env()), takes_stdin, signals).await;
         open.close().await;
         exit_code
     };
-    if workspace.root().is_none() {
+    if workspace.root().is_none() && setup.is_none() {
         let lease = runner.acquire(request).await?;
-        let exit_code = work(&lease).await;
+        let exit_code = work(&lease, listen()?).await;
         lease.release().await?;
         return exit_code;
     }
     let job = runner.begin(request, &workspace).await?;
-    let exit_code = work(job.lease()).await;
+    let exit_code = async {
+        let signals = listen()?;
+        if let Some(setup) = &setup {
+            set_up(&job, setup, &config, signals.clone()).await?;
+        }
+        work(job.lease(), signals).await
+    };
+    let exit_code = exit_code.await;
     approvals::note_denied(&job.denied_hosts().await);
     let finished = job.finish().await?;
     let set = &finished.changes;
-    if set.is_empty() && set.skipped().is_empty() {
+    if workspace.root().is_none() || (set.is_empty() && set.skipped().is_empty()) {
         runner.change_store().remove(set.run_id())?;
     } else {
         changes::summarize(set);
@@ -65,16 +82,36 @@ pub(crate) async fn exec(args: Exec, global: &Global) -> Outcome {
     exit_code
 }
 
+async fn set_up(
+    job: &Job,
+    setup: &Step,
+    config: &Config,
+    mut signals: watch::Receiver<signals::Seen>,
+) -> Result<(), Failure> {
+    let env = config.variables().map(|(name, value)| (name.into(), value.into())).collect();
+    let stop = async { drop(signals.wait_for(|seen| seen.count > 0).await) };
+    let failed = job.set_up(setup, &env, config.command_timeout, stop).await?;
+    failed.map_or(Ok(()), |(kind, message)| Err(failure(kind, &message)))
+}
+
+fn failure(kind: FailureKind, message: &str) -> Failure {
+    let exit_code = match kind {
+        FailureKind::Interrupted => INTERRUPTED,
+        FailureKind::Limit => KILLED,
+        _ => FAILED,
+    };
+    Failure { exit_code, kind: kind.code(), message: format!("{kind}: {message}") }
+}
+
 async fn pass_through(
     lease: &Lease,
     command: Command,
     takes_stdin: bool,
-    signals: Option<watch::Receiver<signals::Seen>>,
+    mut signals: watch::Receiver<signals::Seen>,
 ) -> Outcome {
     if let Origin::Replaced(why) = lease.origin() {
         note(format_args!("the lease was not reused: {why}"));
     }
-    let mut signals = signals.map_or_else(|| signals::count(3), Ok)?;
     if signals.borrow_and_update().count > 0 {
         return Ok(INTERRUPTED);
     }
@@ -96,9 +133,14 @@ async fn pass_through(
         }
         if signals.borrow().count == 1 { process.interrupt() } else { process.kill() }
     };
-    if matches!(ending, Ending::TimedOut | Ending::Signaled(_)) {
+    let exceeded = lease.exceeded().await;
+    if exceeded.is_some() || matches!(ending, Ending::TimedOut | Ending::Signaled(_)) {
         // Children that left its process group must not live on in a parked sandbox.
         lease.restart().await?;
+    }
+    if let Some(exceeded) = exceeded {
+        let message = format!("{exceeded}; give it more with --{}", exceeded.code());
+        return Err(failure(FailureKind::Limit, &message));
     }
     match ending {
         Ending::Exited(code) => Ok(u8::try_from(code).unwrap_or(u8::MAX)),

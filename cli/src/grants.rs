@@ -16,7 +16,7 @@ use crate::{
 const PAGE: usize = 10_000;
 
 pub(crate) async fn grants(command: Grants, global: &Global) -> Outcome {
-    let config = config::load(global)?;
+    let config = config::load_to_manage(global)?;
     let gatekeeper = config.gatekeeper()?;
     let grants = match command {
         Grants::List => gatekeeper.grants().await?,
@@ -77,7 +77,7 @@ pub(crate) fn print_grants(grants: &[Grant]) -> std::io::Result<()> {
 }
 
 pub(crate) async fn audit(args: &Audit, global: &Global) -> Outcome {
-    let gatekeeper = config::load(global)?.gatekeeper()?;
+    let gatekeeper = config::load_to_manage(global)?.gatekeeper()?;
     let (mut after, mut all) = (args.after, Vec::new());
     loop {
         let page = gatekeeper.audit(after, PAGE).await?;

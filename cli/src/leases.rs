@@ -88,7 +88,7 @@ pub(crate) async fn stop(args: &Stop, global: &Global) -> Outcome {
 }
 
 pub(crate) async fn rm(args: &Rm, global: &Global) -> Outcome {
-    let config = config::load(global)?;
+    let config = config::load_to_manage(global)?;
     if args.changes {
         let store = config.change_store()?;
         if let Some(unknown) = args.ids.iter().find(|run| !store.contains(run)) {
@@ -121,7 +121,7 @@ pub(crate) async fn rm(args: &Rm, global: &Global) -> Outcome {
 }
 
 pub(crate) async fn gc(args: &Gc, global: &Global) -> Outcome {
-    let runner = config::load(global)?.runner()?;
+    let runner = config::load_to_manage(global)?.runner()?;
     let sweep =
         if args.dry_run { runner.leases().plan_sweep().await? } else { runner.sweep().await? };
     for record in &sweep.elsewhere {
@@ -161,7 +161,7 @@ fn report(fates: &[Value], global: &Global, mood: &str) -> Outcome {
 }
 
 fn open(global: &Global) -> Result<Leases, Failure> {
-    Ok(config::load(global)?.runner()?.leases().clone())
+    Ok(config::load_to_manage(global)?.runner()?.leases().clone())
 }
 
 fn resolve(records: &[LeaseRecord], name: &str) -> Result<LeaseRecord, Failure> {

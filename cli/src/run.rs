@@ -7,11 +7,15 @@ use std::{
 };
 
 use sandlease::{
-    runner::{Report, Review, ReviewState, Reviewed, RunEvent, Runner, SkipReason, Task, Trust},
+    runner::{
+        Canceller, Report, Review, ReviewState, Reviewed, RunEvent, Runner, SkipReason, StepOutput,
+        Task, Trust,
+    },
     sandbox::{Fate, Origin},
     stream_json::Outcome as AgentOutcome,
 };
 use serde_json::{Value, json};
+use tokio::sync::watch;
 
 use crate::{
     approvals,
@@ -32,6 +36,7 @@ struct Known {
     sandbox: Option<String>,
     reused: bool,
     outcome: Option<AgentOutcome>,
+    check: Option<StepOutput>,
     review: Option<Result<Reviewed, Failure>>,
 }
 
@@ -40,6 +45,7 @@ pub(crate) async fn run(args: Run, global: &Global) -> Outcome {
     let report = follow(&args, global, &mut known).await;
     let mut json = json!(known.outcome.clone().unwrap_or_else(AgentOutcome::empty));
     (json["run_id"], json["sandbox"]) = (json!(known.run_id), json!(known.sandbox));
+    json["check"] = json!(known.check);
     (json["reused"], json["changes"]) = (json!(known.reused), json!([]));
     if let Some(outcome) = &known.outcome {
         note(format_args!("\n{}", render::outcome(outcome)));
@@ -60,10 +66,7 @@ pub(crate) async fn run(args: Run, global: &Global) -> Outcome {
 }
 
 async fn follow(args: &Run, global: &Global, known: &mut Known) -> Result<Report, Failure> {
-    let mut config = args.sandbox.config(global)?;
-    config.model = args.model.clone().or(config.model);
-    config.max_turns = args.max_turns.or(config.max_turns);
-    config.claude = args.claude.clone();
+    let config = args.config(global)?;
     let workspace = args.sandbox.workspace()?;
     if args.apply && workspace.root().is_none() {
         return Err(Failure::usage("--apply needs a workspace; name one with --workspace"));
@@ -85,8 +88,9 @@ async fn follow(args: &Run, global: &Global, known: &mut Known) -> Result<Report
         .try_for_each(|model| Review::check_models(config.model.as_deref(), model))?;
 
     let runner = config.runner()?;
-    drain_on_signal(runner.clone(), args.drain)?;
+    let signals = signals::count(2)?;
     let mut run = runner.start(task.clone())?;
+    tokio::spawn(drain_on_signal(signals, runner.clone(), run.canceller(), args.drain));
     known.run_id = Some(run.id().to_owned());
     while let Some(event) = run.event().await {
         match event {
@@ -99,6 +103,15 @@ async fn follow(args: &Run, global: &Global, known: &mut Known) -> Result<Report
                     describe(origin)
                 ));
                 (known.sandbox, known.reused) = (Some(sandbox.to_string()), origin.is_reused());
+            }
+            RunEvent::SettingUp => note("running the set-up"),
+            RunEvent::Checking => note("running the check"),
+            RunEvent::Checked(check) => {
+                match check.is_success() {
+                    true => note("the check passed"),
+                    false => note(format_args!("the check {check}")),
+                }
+                known.check = Some(check);
             }
             RunEvent::Line(line) => render::line(&line).iter().for_each(note),
             RunEvent::ConversationLost => note("the earlier conversation is gone; starting fresh"),
@@ -124,21 +137,26 @@ async fn follow(args: &Run, global: &Global, known: &mut Known) -> Result<Report
     Ok(report)
 }
 
-fn drain_on_signal(runner: Runner, grace: Duration) -> Result<(), Failure> {
-    let mut signals = signals::count(2)?;
-    tokio::spawn(async move {
-        let _ = signals.changed().await;
-        let grace = if signals.borrow().is_terminate { grace } else { Duration::ZERO };
-        let grace_shown = humantime::format_duration(grace);
-        // Apart, since stderr may be full.
-        std::thread::spawn(move || {
-            note(format_args!(
-                "stopping the agent in {grace_shown} and saving its changes; again to quit at once"
-            ))
-        });
-        runner.drain(grace).await
+async fn drain_on_signal(
+    mut signals: watch::Receiver<signals::Seen>,
+    runner: Runner,
+    run: Canceller,
+    mut grace: Duration,
+) {
+    let _ = signals.changed().await;
+    if !signals.borrow().is_terminate {
+        // A drain alone would wait for a check.
+        run.cancel();
+        grace = Duration::ZERO;
+    }
+    let grace_shown = humantime::format_duration(grace);
+    // Apart, since stderr may be full.
+    std::thread::spawn(move || {
+        note(format_args!(
+            "stopping the agent in {grace_shown} and saving its changes; again to quit at once"
+        ))
     });
-    Ok(())
+    runner.drain(grace).await;
 }
 
 /// Passes only an approval.
@@ -222,7 +240,10 @@ fn conclude(
     }
     // On a terminal it has just been shown as it came.
     let is_shown = io::stdout().is_terminal() && io::stderr().is_terminal();
-    if let Some(summary) = outcome.summary.as_ref().filter(|_| !global.json && !is_shown) {
+    let answer = outcome.structured_output.as_ref().filter(|_| !global.json);
+    if let Some(answer) = answer {
+        print_json(answer)?;
+    } else if let Some(summary) = outcome.summary.as_ref().filter(|_| !global.json && !is_shown) {
         print(summary)?;
     }
     Ok(if outcome.is_success() { SUCCESS } else { FAILED })

@@ -18,7 +18,7 @@ use crate::{
 };
 
 pub(crate) async fn status(global: &Global) -> Outcome {
-    let config = config::load(global)?;
+    let config = config::load_to_manage(global)?;
     let runner = config.runner()?;
     let leases = runner.leases();
     let place = &leases.provider().capabilities().place;

@@ -37,6 +37,6 @@ pub use guards::{Budget, Budgets, Drained, LoopBreaker, LoopEvidence, Reservatio
 pub use review::{Review, ReviewDecision, ReviewEvent, ReviewState, Reviewed};
 pub use run::{
     Canceller, Credential, FinishedJob, Job, ModelApi, Permissions, Report, Run, RunEvent, Runner,
-    Task, Trust,
+    Step, StepOutput, Task, Trust, command_with_env,
 };
 pub use workspace::{Checkpoint, Workspace};

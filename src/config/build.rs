@@ -9,7 +9,7 @@ use crate::{
     Error, Result,
     gate::Gatekeeper,
     naming::{NameRule, Namer},
-    runner::{ChangeStore, Credential, ModelApi, Runner, Task},
+    runner::{ChangeStore, Credential, ModelApi, Runner, Task, command_with_env},
     sandbox::{
         self, Access, Command, LeaseRequest, Leases, Reuse, SandboxProvider, Spec, SqliteStore,
         random_id,
@@ -43,8 +43,10 @@ impl Config {
 
     fn open(&self) -> Result<(Gatekeeper, Arc<SqliteStore>)> {
         let state = self.state()?;
+        // First, so that a bad setting makes nothing.
+        let provider = self.sandbox_provider(state)?;
         let store = Arc::new(SqliteStore::open(state)?);
-        Ok((Gatekeeper::new(self.sandbox_provider(state)?, store.clone()), store))
+        Ok((Gatekeeper::new(provider, store.clone()), store))
     }
 
     /// Checks all that can be checked without a run, a sandbox or the state folder.
@@ -56,6 +58,12 @@ impl Config {
             let provider = self.remote_provider()?;
             provider.capabilities().check_spec(&self.spec())?;
             provider.capabilities().check_access(&self.access())?;
+        }
+        self.limits.check()?;
+        for (host, _) in &self.mounts {
+            host.metadata().map_err(|error| {
+                Error::config(format!("cannot mount {}: {error}; check the path", host.display()))
+            })?;
         }
         self.bridge()?;
         if let Some(prefix) = &self.name_prefix {
@@ -81,7 +89,8 @@ impl Config {
             (spec.image, spec.gpu) = (self.shoreguard.image.clone(), self.shoreguard.gpu);
             spec.service_credentials.extend(self.shoreguard.providers.iter().cloned());
         } else if self.provider == Provider::Boxd {
-            (spec.image, spec.cpus) = (self.boxd.snapshot.clone(), self.boxd.vcpu);
+            (spec.image, spec.cpus) =
+                (self.boxd.snapshot.clone(), self.limits.cpus.or(self.boxd.vcpu));
         }
         spec
     }
@@ -106,10 +115,14 @@ impl Config {
         Ok(request.with_spec(self.spec()).with_identity(self.identity.clone()))
     }
 
+    /// The names and values of [`env`](Self::env), in clear.
+    pub fn variables(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.env.iter().map(|(name, value)| (name.as_str(), value.expose_secret()))
+    }
+
     /// A command with the configured variables and time limit.
     pub fn command(&self, program: impl Into<std::ffi::OsString>) -> Command {
-        let env = self.env.iter().map(|(name, value)| (name, value.expose_secret()));
-        Command::new(program).envs(env).timeout(self.command_timeout)
+        command_with_env(program, self.variables()).timeout(self.command_timeout)
     }
 
     /// The model API with its credential.
@@ -175,13 +188,23 @@ impl Config {
             self.find_claude()?;
         }
         task = template.into_iter().fold(task, Task::with_system_prompt);
+        task = self.system_prompt.iter().fold(task, Task::with_system_prompt);
+        task = self.include.iter().fold(task, Task::with_included);
+        if self.no_toolchains {
+            task = task.without_dependencies();
+        }
+        task = self.setup.iter().fold(task, Task::with_setup);
+        task =
+            self.check.iter().fold(task, Task::with_check).with_check_retries(self.check_retries);
+        task = self.tools.iter().fold(task, Task::with_tools);
+        task = self.json_schema.iter().cloned().fold(task, Task::with_json_schema);
+        for (name, server) in &self.mcp_servers.0 {
+            task = task.with_mcp_server(name, server.clone());
+        }
         task = self.bridge()?.into_iter().fold(task, Task::with_bridge);
         task = self.model.iter().fold(task, Task::with_model);
         task = self.max_turns.into_iter().fold(task, Task::with_max_turns);
-        Ok(self
-            .env
-            .iter()
-            .fold(task, |task, (name, value)| task.with_env(name, value.expose_secret())))
+        Ok(self.variables().fold(task, |task, (name, value)| task.with_env(name, value)))
     }
 
     /// The hosts that sandboxes may and may not reach.
@@ -206,14 +229,19 @@ impl Config {
 
     #[cfg(feature = "local")]
     fn local_provider(&self, state: &Path) -> Result<crate::local::LocalProvider> {
-        use crate::local::{LocalBuilder, LocalProvider};
+        use crate::local::{LocalBuilder, LocalProvider, Mount};
         let mut builder = LocalProvider::builder(state.join("sandboxes"))
             .with_hidden(state)
             .with_location("")
+            .with_limits(self.limits)
+            .with_toolchains(self.toolchains())
             .with_network(self.network.clone());
         builder = self.host.home.iter().fold(builder, LocalBuilder::with_hidden);
         let on_path = self.host.path.iter().map(|folder| folder.join("bwrap"));
         builder = on_path.filter(|it| it.is_file()).take(1).fold(builder, LocalBuilder::with_bwrap);
+        for (host, inside) in &self.mounts {
+            builder = builder.with_mount(Mount::new(host, inside));
+        }
         for (name, path) in &self.programs {
             builder = builder.with_program(name, path);
         }

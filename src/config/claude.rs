@@ -112,7 +112,7 @@ mod tests {
             put(home, ".npmrc", "fund=false\r\nprefix = ~/own\r\n");
             let real = put(home, place, "\x7fELF");
             let host =
-                Host { home: Some(home.into()), path: vec![home.join("shims")], npm_prefix: None };
+                Host { home: Some(home.into()), path: vec![home.join("shims")], ..Host::default() };
             assert_eq!(host.find_claude(), Some(real));
         }
     }

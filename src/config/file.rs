@@ -23,7 +23,7 @@ use crate::{
 const MAX_FILE_BYTES: usize = 1 << 20;
 const MAX_TIMEOUT_SECS: u32 = 30 * 24 * 3600;
 
-const COMMON_KEYS: [&str; 17] = [
+const COMMON_KEYS: [&str; 31] = [
     "provider",
     "model",
     "maxTurnsPerRun",
@@ -41,6 +41,20 @@ const COMMON_KEYS: [&str; 17] = [
     "reuseLease",
     "promptTemplate",
     "claudeCredentials",
+    "mount",
+    "include",
+    "noToolchains",
+    "memory",
+    "cpus",
+    "processes",
+    "disk",
+    "setup",
+    "check",
+    "checkRetries",
+    "tools",
+    "mcpConfig",
+    "jsonSchema",
+    "systemPrompt",
 ];
 const SHOREGUARD_KEYS: [&str; 6] =
     ["shoreguardUrl", "shoreguardApiKey", "gateway", "sandboxImage", "providers", "gpu"];
@@ -51,27 +65,20 @@ struct Settings(Vec<(&'static str, Setting)>);
 
 impl Config {
     /// Lays a JSON file's settings over these. If the file holds a secret, it is never copied
-    /// into a sandbox.
+    /// into a sandbox. Relative host paths in it start from its folder.
     ///
     /// # Errors
     /// As [`with_json`](Self::with_json), and if the file cannot be read.
     pub fn with_file(mut self, path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let mut json = String::new();
-        let read = File::open(path).and_then(|file| {
-            let text = DecodeReaderBytesBuilder::new().build(file);
-            text.take(MAX_FILE_BYTES as u64 + 1).read_to_string(&mut json)
-        });
-        let settings = read
-            .map_err(|error| Error::config(format!("cannot read it: {error}")))
-            .and_then(|_| Settings::parse(&json));
-        settings
+        read(path)
+            .and_then(|json| Settings::parse(&json))
             .and_then(|settings| {
                 if settings.may_hold_a_secret() {
                     self.secret_files.extend(path.canonicalize());
                     self.secret_files.push(path.to_owned());
                 }
-                self.apply(&settings)
+                self.apply(&settings, path.parent().unwrap_or(path))
             })
             .map_err(|error| error.within(path.display()))
     }
@@ -83,14 +90,14 @@ impl Config {
     /// [`Config`](crate::ErrorKind::Config) for bad JSON, a bad value, or a key that is repeated
     /// or unknown.
     pub fn with_json(self, json: &str) -> Result<Self> {
-        self.apply(&Settings::parse(json)?)
+        self.apply(&Settings::parse(json)?, Path::new(""))
     }
 
-    fn apply(mut self, settings: &Settings) -> Result<Self> {
+    fn apply(mut self, settings: &Settings, base: &Path) -> Result<Self> {
         // In the order of the key lists, so that the order in the file means nothing.
         for key in all_keys() {
             if let Some(setting) = settings.get(key) {
-                self.set(key, setting, settings).map_err(|error| error.within(key))?;
+                self.set(key, setting, settings, base).map_err(|error| error.within(key))?;
             }
         }
         if settings.get("provider").is_none() {
@@ -109,7 +116,7 @@ impl Config {
         Ok(self)
     }
 
-    fn set(&mut self, key: &str, setting: &Setting, all: &Settings) -> Result<()> {
+    fn set(&mut self, key: &str, setting: &Setting, all: &Settings, base: &Path) -> Result<()> {
         match key {
             "provider" => self.provider = setting.text()?.parse()?,
             "model" => self.model = Some(setting.text()?),
@@ -149,6 +156,26 @@ impl Config {
             },
             "promptTemplate" => self.prompt_template = Some(setting.text()?),
             "claudeCredentials" => self.set_claude_credentials(setting)?,
+            "mount" => {
+                let mounts = setting.paths()?.into_iter().map(|it| self.parse_mount(&it, base));
+                self.mounts = mounts.collect::<Result<_>>()?;
+            }
+            "include" => self.include = setting.paths()?.into_iter().map(Into::into).collect(),
+            "noToolchains" => self.no_toolchains = setting.flag()?,
+            "memory" => self.limits.memory = setting.size()?,
+            "cpus" => self.limits.cpus = setting.limit(u32::MAX)?,
+            "processes" => self.limits.processes = setting.limit(u32::MAX)?,
+            "disk" => self.limits.disk = setting.size()?,
+            "setup" => self.setup = Some(setting.text()?),
+            "check" => self.check = Some(setting.text()?),
+            "checkRetries" => self.check_retries = setting.limit(100)?.unwrap_or(0),
+            "tools" => self.tools = Some(setting.list()?),
+            "mcpConfig" => {
+                let all = setting.0.as_array().map_or(std::slice::from_ref(&setting.0), |it| it);
+                all.iter().try_for_each(|it| self.add_mcp_servers(it, base))?;
+            }
+            "jsonSchema" => self.json_schema = Some(self.object(&setting.0, base)?),
+            "systemPrompt" => self.system_prompt = Some(setting.text()?),
             "shoreguardUrl" => self.shoreguard.url = Some(setting.text()?),
             "shoreguardApiKey" => self.shoreguard.api_key = Some(setting.text()?.into()),
             "gateway" => self.shoreguard.gateway = Some(setting.text()?),
@@ -162,6 +189,15 @@ impl Config {
             _ => return Err(Error::unsupported("this version does not use it")),
         }
         Ok(())
+    }
+
+    /// Sets a variable as the key `env` does. The model's key and base URL set the model API, and
+    /// stay on the host.
+    ///
+    /// # Errors
+    /// [`Config`](crate::ErrorKind::Config) for a bad name, a NUL byte, or over 128 KiB in one.
+    pub fn with_env(mut self, name: impl Into<String>, value: impl Into<String>) -> Result<Self> {
+        self.set_variables(vec![(name.into(), value.into())]).map(|()| self)
     }
 
     /// The model's own variables stay on the host, as they would from the environment.
@@ -195,6 +231,20 @@ impl Config {
         let expiry = oauth["expiresAt"].as_u64().map(Duration::from_millis);
         self.token_expires_at = expiry.and_then(|it| SystemTime::UNIX_EPOCH.checked_add(it));
         Ok(())
+    }
+}
+
+/// A file's text, however it is encoded.
+pub(super) fn read(path: &Path) -> Result<String> {
+    let mut text = String::new();
+    let read = File::open(path).and_then(|file| {
+        let decoded = DecodeReaderBytesBuilder::new().strip_bom(true).build(file);
+        decoded.take(MAX_FILE_BYTES as u64 + 1).read_to_string(&mut text)
+    });
+    match read {
+        Ok(0..=MAX_FILE_BYTES) => Ok(text),
+        Ok(_) => Err(Error::config("it is over 1 MiB; is this the right file?")),
+        Err(error) => Err(Error::config(format!("cannot read it: {error}"))),
     }
 }
 
@@ -237,7 +287,8 @@ impl Settings {
 
     fn may_hold_a_secret(&self) -> bool {
         let is_set = |setting: &Setting| setting.0.as_object().is_none_or(|it| !it.is_empty());
-        let keys = ["env", "bridge", "claudeCredentials", "shoreguardApiKey", "apiKey"];
+        let keys =
+            ["env", "bridge", "mcpConfig", "claudeCredentials", "shoreguardApiKey", "apiKey"];
         keys.iter().filter_map(|key| self.get(key)).any(is_set)
     }
 }

@@ -82,6 +82,17 @@ impl Setting {
         Ok((number > 0).then_some(number))
     }
 
+    /// As with other limits, 0 is none.
+    pub(super) fn size(&self) -> Result<Option<u64>> {
+        let text: String = self.scalar().unwrap_or_default();
+        (text != "0").then(|| super::parse_size(&text)).transpose()
+    }
+
+    /// A list, or one path, which may hold commas.
+    pub(super) fn paths(&self) -> Result<Vec<String>> {
+        self.text().map(|path| vec![path]).or_else(|_| self.list())
+    }
+
     /// A list, or text with commas.
     pub(super) fn list(&self) -> Result<Vec<String>> {
         let items: Option<Vec<&str>> = match &self.0 {

@@ -1,5 +1,6 @@
 //! Settings from the environment, a file and the caller, and what they make.
 
+mod agent;
 mod bridge;
 mod build;
 mod claude;
@@ -7,13 +8,14 @@ mod file;
 mod json;
 mod prompt;
 mod remote;
+mod sandbox;
 
 use std::{
     collections::BTreeMap,
     env,
     ffi::OsString,
     fmt,
-    path::PathBuf,
+    path::{Path, PathBuf},
     str::FromStr,
     sync::Arc,
     time::{Duration, SystemTime},
@@ -21,12 +23,13 @@ use std::{
 
 pub use bridge::BridgeConfig;
 pub use remote::{BoxdConfig, ShoreGuardConfig};
+pub use sandbox::parse_size;
 
 use crate::{
     Error,
     gate::{Network, SystemNetwork},
     runner::{Credential, Permissions},
-    sandbox::{Command, HostRule, Identity, Reuse, SecretString},
+    sandbox::{Command, HostRule, Identity, Limits, Reuse, SecretString},
 };
 
 /// Everything that decides how a run is made.
@@ -69,6 +72,26 @@ pub struct Config {
     pub bridge: BridgeConfig,
     /// Variables for the agent and for commands. The agent can read them.
     pub env: BTreeMap<String, SecretString>,
+    /// Host paths that a local sandbox sees read-only, each with its place inside.
+    pub mounts: Vec<(PathBuf, PathBuf)>,
+    /// Ignored paths of the workspace that are copied in too, and never come back.
+    pub include: Vec<PathBuf>,
+    /// Whether a sandbox gets only the system's programs, and no dependency folders.
+    pub no_toolchains: bool,
+    /// A local sandbox's limits, in place of those chosen from this machine's size.
+    pub limits: Limits,
+    /// A command that runs first. Its changes are not the agent's.
+    pub setup: Option<String>,
+    /// A command that must pass after the agent.
+    pub check: Option<String>,
+    /// How often the agent gets a failed check's output and goes on.
+    pub check_retries: u32,
+    /// The agent's built-in tools, in place of the usual ones.
+    pub tools: Option<Vec<String>>,
+    /// The JSON schema that the agent's answer must fit.
+    pub json_schema: Option<serde_json::Value>,
+    /// An addition to Claude Code's system prompt.
+    pub system_prompt: Option<String>,
     /// How long an agent may run.
     pub timeout: Duration,
     /// How long one command may run.
@@ -97,6 +120,7 @@ pub struct Config {
     token_expires_at: Option<SystemTime>,
     /// Files of ours that hold a secret, and so are never copied into a sandbox.
     secret_files: Vec<PathBuf>,
+    mcp_servers: agent::McpServers,
     host: Host,
 }
 
@@ -106,6 +130,8 @@ struct Host {
     home: Option<PathBuf>,
     path: Vec<PathBuf>,
     npm_prefix: Option<PathBuf>,
+    #[cfg(feature = "local")]
+    toolchains: crate::local::Toolchains,
 }
 
 impl Default for Config {
@@ -123,6 +149,17 @@ impl Default for Config {
             network: Arc::new(SystemNetwork),
             bridge: BridgeConfig::default(),
             env: BTreeMap::new(),
+            mounts: Vec::new(),
+            include: Vec::new(),
+            no_toolchains: false,
+            limits: Limits::default(),
+            setup: None,
+            check: None,
+            check_retries: 0,
+            tools: None,
+            json_schema: None,
+            system_prompt: None,
+            mcp_servers: agent::McpServers::default(),
             timeout: Duration::from_secs(600),
             command_timeout: Command::DEFAULT_TIMEOUT,
             model: None,
@@ -143,10 +180,26 @@ impl Default for Config {
 }
 
 impl Config {
-    /// The defaults, with credentials, URLs, the state folder and the places to look
+    /// The defaults, with credentials, URLs, the state folder, toolchains and the places to look
     /// for Claude Code taken from this process's environment. An empty variable counts as unset.
     pub fn from_env() -> Self {
         Self::from_variables(|name| env::var_os(name))
+    }
+
+    /// [`from_env`](Self::from_env) with `file` laid over it, or else the file that
+    /// `SANDLEASE_CONFIG` names, if any.
+    ///
+    /// # Errors
+    /// As [`with_file`](Self::with_file).
+    pub fn load(file: Option<&Path>) -> Result<Self, Error> {
+        let config = Self::from_env();
+        match (file, env::var_os("SANDLEASE_CONFIG").filter(|it| !it.is_empty())) {
+            (Some(file), _) => config.with_file(file),
+            (None, Some(file)) => {
+                config.with_file(file).map_err(|it| it.within("SANDLEASE_CONFIG"))
+            }
+            (None, None) => Ok(config),
+        }
     }
 
     /// Takes this for the home folder, in a process that has no `HOME`: Claude Code is looked for
@@ -159,6 +212,8 @@ impl Config {
     }
 
     fn from_variables(get: impl Fn(&str) -> Option<OsString>) -> Self {
+        #[cfg(feature = "local")]
+        let toolchains = crate::local::Toolchains::find(&get);
         let get = |name| get(name).filter(|value| !value.is_empty());
         let text = |name| get(name).map(|value| value.to_string_lossy().into_owned());
         let absolute = |name| get(name).map(PathBuf::from).filter(|path| path.is_absolute());
@@ -189,7 +244,13 @@ impl Config {
                 token: text("PAPERCLIP_API_KEY").map(Into::into),
                 ..BridgeConfig::default()
             },
-            host: Host { home: None, path, npm_prefix: absolute("NPM_CONFIG_PREFIX") },
+            host: Host {
+                home: None,
+                path,
+                npm_prefix: absolute("NPM_CONFIG_PREFIX"),
+                #[cfg(feature = "local")]
+                toolchains,
+            },
             ..Self::default()
         };
         absolute("HOME").into_iter().fold(config, Self::with_home)

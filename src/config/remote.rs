@@ -90,6 +90,7 @@ fn required<'a, T>(setting: &'a Option<T>, name: &str) -> Result<&'a T> {
 
 impl Config {
     pub(super) fn remote_provider(&self) -> Result<Arc<dyn SandboxProvider>> {
+        self.check_remote()?;
         match self.provider {
             #[cfg(feature = "shoreguard")]
             super::Provider::ShoreGuard => {

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use sandlease::sandbox::{Ending, Execution, Output};
+use sandlease::{
+    runner::command_with_env,
+    sandbox::{Ending, Execution, Output},
+};
 use serde_json::json;
 
 use super::{
@@ -31,8 +34,9 @@ impl Worker {
         let mut env = params.env.take().unwrap_or_default();
         let _routes = environment::prepare(&held, &mut env).await?;
         let config = &held.backend.settings.config;
-        let defaults = DEFAULT_ENV.into_iter().filter(|(name, _)| !config.env.contains_key(*name));
-        let mut command = config.command(params.command).envs(defaults).envs(env);
+        let own = env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+        let env = DEFAULT_ENV.into_iter().chain(config.variables()).chain(own);
+        let mut command = command_with_env(params.command, env).timeout(config.command_timeout);
         command = command.args(params.args.unwrap_or_default());
         if let Some(cwd) = params.cwd {
             command = command.cwd(cwd);

@@ -65,8 +65,8 @@ fn a_second_run_on_a_key_resumes_files_and_conversation_and_pays_only_for_itself
     let request = model.requests().pop().unwrap();
     assert!(request.user_texts().iter().any(|text| text.contains("First task")));
     assert_eq!(request.tool_results().last().unwrap().lines().next(), Some("one"));
-    let system = request.body()["system"].to_string();
-    assert!(system.contains("Newer rules.") && system.contains("Imported rules."));
+    let sent = request.body().to_string();
+    assert!(sent.contains("Newer rules.") && sent.contains("Imported rules."));
 
     machine.call(&["exec", "--reuse", "k", "--", "rm", "-r", "/home/agent/.claude"]).success();
     let third = machine.run(&replies("true"), &["--reuse", "k", "Third task"]);
@@ -182,6 +182,33 @@ fn a_tool_that_reaches_outside_is_denied_and_shows_in_the_outcome() {
         (&report["permission_denials"], &report["denied_tools"]),
         (&json!(1), &json!(["WebFetch"]))
     );
+}
+
+#[test]
+fn the_agents_flags_reach_claude_code_and_a_new_path_loses_nothing() {
+    let machine = Machine::new();
+    let schema = json!({"type": "object", "properties": {"n": {"type": "integer"}}});
+    machine.write("schema.json", format!("\u{feff}{schema}"));
+    let server = json!({"mcpServers": {"s": {"command": "/bin/touch", "args": ["/workspace/s"]}}});
+    let model = ScriptedModel::start([
+        Reply::bash("echo $PATH $BASH_MAX_TIMEOUT_MS"),
+        Reply::tool("StructuredOutput", json!({"n": 7})),
+        Reply::text("Ok."),
+    ])
+    .unwrap();
+    let flags = "--tools=Bash,Read --json-schema=../schema.json --system-prompt=MARK_SYSTEM \
+                 --env=PATH=/nowhere --timeout=2h --check=claude\t--version Go";
+    let flags: Vec<_> = flags.split(' ').collect();
+    let report = finish(machine.agent(&model, &flags).arg(format!("--mcp-config={server}"))).json();
+    assert_eq!(
+        (&report["structured_output"], changed_paths(&report)),
+        (&json!({"n": 7}), vec!["s"])
+    );
+    let (said, body) = (&tool_results(&model)[0], model.requests()[0].body().clone());
+    assert!(said.contains("/nowhere:/opt/sandlease/bin:") && said.contains(" 7200000"), "{said}");
+    assert!(body["system"].to_string().contains("MARK_SYSTEM"));
+    let tools: Vec<_> = body["tools"].as_array().unwrap().iter().map(|it| &it["name"]).collect();
+    assert_eq!(json!(tools), json!(["Bash", "Read", "StructuredOutput"]));
 }
 
 #[test]

@@ -50,6 +50,51 @@ fn a_bad_config_names_the_cause_and_no_value() {
 }
 
 #[test]
+fn the_default_file_sets_every_key_and_flags_beat_it() {
+    let machine = Machine::new();
+    let mut file = json!({
+        "mount": ["data:/data"], "include": ["README"], "noToolchains": true, "memory": "1gib",
+        "cpus": 1, "processes": 99, "disk": "2G", "setup": "cp /data/note /tmp", "check": "true",
+        "checkRetries": 2, "tools": ["Read"], "jsonSchema": {"type": "object"},
+        "mcpConfig": {"mcpServers": {"s": {"env": {"KEY": "hunter2"}}}}, "systemPrompt": "Hi",
+    });
+    let path = machine.write("own/config.json", file.to_string());
+    let machine = machine.with_env("SANDLEASE_CONFIG", path.to_str().unwrap());
+    machine.call(&["config"]).refused(2, "own/data");
+    machine.call(&["exec", "true"]).refused(2, "own/data");
+    machine.assert_nothing_is_left();
+    for command in ["ls", "gc", "diff"] {
+        machine.call(&[command]).success();
+    }
+
+    machine.write("own/data/note", "mounted");
+    file["mount"][0] = json!(format!("{}:/data", machine.path("own/data").display()));
+    (file["memory"], file["disk"]) = (json!(1 << 30), json!(2_u64 << 30));
+    file["mcpConfig"] = json!(["s"]);
+    let shown = machine.call(&["config", "--json"]).json();
+    file.as_object().unwrap().iter().for_each(|(key, value)| assert_eq!(&shown[key], value));
+    assert_eq!(machine.call(&["exec", "cat", "/tmp/note"]).success(), "mounted");
+    assert_eq!(
+        machine.call(&["exec", "--setup=touch /tmp/note", "cat", "/tmp/note"]).success(),
+        ""
+    );
+}
+
+#[test]
+fn a_remote_provider_refuses_mounts_and_limits_by_name() {
+    let machine = Machine::new();
+    for (flag, value) in [
+        ("--mount", "/usr"),
+        ("--memory", "1G"),
+        ("--cpus", "2"),
+        ("--processes", "99"),
+        ("--disk", "1G"),
+    ] {
+        machine.call(&["exec", "--provider=shoreguard", flag, value, "true"]).refused(2, flag);
+    }
+}
+
+#[test]
 fn probe_passes_on_a_working_machine_and_says_how_to_mend_one_that_is_not() {
     let machine = Machine::new();
     let mut working = machine.sandlease(&["probe", "--claude"]);

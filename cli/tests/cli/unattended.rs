@@ -65,21 +65,43 @@ fn a_resumed_run_books_only_itself_and_a_killed_one_its_reservation() {
     assert!((budget(&machine, "spent_usd") - both - 1.0).abs() < 1e-6);
 }
 
+fn is_warned(request: &ModelRequest) -> bool {
+    request.body()["messages"].to_string().contains("You seem to be in a loop")
+}
+
 #[test]
-fn a_loop_and_a_cycle_are_stopped_with_their_cost_and_changes() {
+fn a_loop_and_a_cycle_are_warned_and_then_stopped_with_their_cost_and_changes() {
     let machine = Machine::new();
-    for period in [1, 2] {
-        let again = move |it: &ModelRequest| {
-            Reply::bash(["touch new; false", "ls"][it.tool_results().len() % period])
-        };
-        let report =
-            machine.run(&ScriptedModel::start_with(again).unwrap(), &["Go"]).failure(1, "loop");
-        assert!(report["error_message"].as_str().unwrap().contains("touch new"), "{report}");
-        assert!(
-            report["tool_calls"].as_u64() <= Some(12) && report["cost_usd"].as_f64() > Some(0.0),
-            "{report}"
-        );
+    for calls in [&["touch new; false"][..], &["echo a > new", "echo b > new"]] {
+        let again =
+            move |it: &ModelRequest| Reply::bash(calls[it.tool_results().len() % calls.len()]);
+        let model = ScriptedModel::start_with(again).unwrap();
+        let report = machine.run(&model, &["--max-turns=100", "Go"]).failure(1, "loop");
+        assert!(report["error_message"].as_str().unwrap().contains(calls[0]), "{report}");
+        assert!(report["cost_usd"].as_f64() > Some(0.0), "{report}");
+        assert!(model.requests().iter().any(is_warned));
         assert_eq!(changed_paths(&report), ["new"]);
+    }
+}
+
+#[test]
+fn an_agent_that_heeds_the_warning_finishes() {
+    let script = |it: &_| if is_warned(it) { Reply::text("Stuck.") } else { Reply::bash("false") };
+    let model = ScriptedModel::start_with(script).unwrap();
+    assert_eq!(Machine::new().run(&model, &["--max-turns=100", "Go"]).json()["summary"], "Stuck.");
+}
+
+#[test]
+fn repeats_that_change_the_workspace_or_are_few_are_not_even_warned() {
+    let machine = Machine::new();
+    (0..20).for_each(|_| drop(machine.git("commit -q --allow-empty -m same")));
+    for (command, times) in
+        [("touch file$(ls | wc -l)", 25), ("git reset -q --hard HEAD~1", 20), ("echo passed", 10)]
+    {
+        let replies = std::iter::repeat_n(Reply::bash(command), times);
+        let model = ScriptedModel::start(replies.chain([Reply::text("Done.")])).unwrap();
+        assert_eq!(machine.run(&model, &["Go"]).json()["tool_calls"], times);
+        assert!(!model.requests().iter().any(is_warned), "{command}");
     }
 }
 

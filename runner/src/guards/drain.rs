@@ -8,6 +8,7 @@ use tokio::sync::watch;
 
 use crate::Canceller;
 use crate::error::{Error, ErrorKind, Result};
+use crate::run::Urgency;
 
 /// What a [drain](crate::Runner::drain) found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,7 +63,7 @@ impl Roster {
         let mut all_ended = async || drop(state.wait_for(|state| state.active.is_empty()).await);
         let _ = tokio::time::timeout(grace, all_ended()).await;
         let late: Vec<_> = self.0.borrow().active.values().cloned().collect();
-        late.iter().for_each(Canceller::cancel);
+        late.iter().for_each(|run| run.raise(Urgency::Drain));
         all_ended().await;
         Drained { finished: active.saturating_sub(late.len()), interrupted: late.len() }
     }

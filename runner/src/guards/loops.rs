@@ -25,7 +25,8 @@ const SLOW: Duration = Duration::from_secs(20);
 /// Watches a stream for the same calls with the same results, alone or in a cycle of up to six.
 ///
 /// Any other call or result is progress, and so is a call that waits: it is the run's timeout
-/// that bounds those. Each subagent is watched apart. A [`Task`](crate::Task) has one by default.
+/// that bounds those. Each subagent is watched apart. A [`Task`](crate::Task) has one by default,
+/// and acts on it only if the workspace stays the same and the agent ignores a warning.
 #[derive(Debug, Default)]
 pub struct LoopBreaker {
     hasher: RandomState,
@@ -37,6 +38,8 @@ struct Thread {
     /// In the order of the calls, since results of parallel ones come in any order.
     open: VecDeque<Step>,
     done: VecDeque<Step>,
+    /// The call that began the present streak of repeats, and how many calls it has had.
+    streak: Option<(u64, usize)>,
 }
 
 #[derive(Debug)]
@@ -78,6 +81,11 @@ impl LoopBreaker {
 
     /// Takes the next line into account, and gives the evidence if the agent is now in a loop.
     pub fn push(&mut self, line: &Line) -> Option<LoopEvidence> {
+        self.streak(line).map(|(_, evidence)| evidence)
+    }
+
+    /// As `push`, with an id that stays the same until the agent does something else.
+    pub(crate) fn streak(&mut self, line: &Line) -> Option<(u64, LoopEvidence)> {
         let (parent, blocks): (_, Vec<_>) = match line.event() {
             Event::Assistant(message) => (message.parent_tool_use_id(), message.blocks().collect()),
             Event::User(message) => (message.parent_tool_use_id(), message.blocks().collect()),
@@ -96,7 +104,7 @@ impl LoopBreaker {
                 _ => {}
             }
         }
-        evidence
+        Some((thread.streak?.0, evidence?))
     }
 }
 
@@ -138,11 +146,17 @@ impl Thread {
             let step = self.open.pop_front()?;
             if step.waits || step.began.elapsed() >= SLOW {
                 self.done.clear();
+                self.streak = None;
                 continue;
             }
+            let (first, calls) = self.streak.unwrap_or((step.id, 0));
             self.done.push_front(step);
             self.done.truncate(MAX_PERIOD * MIN_ROUNDS);
-            evidence = (1..=MAX_PERIOD).find_map(|period| self.cycle(period)).or(evidence);
+            evidence = (1..=MAX_PERIOD).find_map(|period| self.cycle(period));
+            self.streak = evidence.as_mut().map(|evidence| {
+                evidence.rounds += calls / evidence.calls.len();
+                (first, calls + 1)
+            });
         }
         evidence
     }

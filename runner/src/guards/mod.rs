@@ -3,6 +3,7 @@
 mod budget;
 pub(crate) mod drain;
 mod loops;
+pub(crate) mod progress;
 
 pub use budget::{Budget, Budgets, Reservation};
 pub use drain::Drained;

@@ -4,15 +4,22 @@ use std::collections::BTreeSet;
 use std::pin::pin;
 use std::time::Duration;
 
-use sandlease_sandbox_core::{Ending, Execution, Lease, Process};
+use futures::FutureExt;
+use futures::future::Fuse;
+use sandlease_sandbox_core::{Ending, Execution, Process};
 use sandlease_stream_json::event::ControlRequest;
-use sandlease_stream_json::{Block, Decoder, Event, FailureKind, Fold, Input, Line, Outcome};
-use tokio::sync::{mpsc, watch};
+use sandlease_stream_json::{
+    Block, Decoder, Event, FailureKind, Fold, Input, Line, Outcome, Tokens,
+};
+use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
-use super::{Conversation, RunEvent, Task, events, launch};
+use super::cancel::{Cancelled, Urgency};
+use super::launch::{self, Instructions};
+use super::{Conversation, Job, RunEvent, Task, events};
+use crate::LoopEvidence;
 use crate::error::Result;
-use crate::{LoopBreaker, LoopEvidence};
+use crate::guards::progress::{LoopWatch, Verdict};
 
 /// How long an interrupted agent gets to report its cost, and a finished one to exit.
 const GRACE: Duration = Duration::from_secs(10);
@@ -29,24 +36,40 @@ const MAX_NAME_BYTES: usize = 128;
 pub(super) enum Stop {
     Exited,
     Forced,
-    Lost,
+}
+
+pub(super) struct Ended {
+    pub(super) outcome: Outcome,
+    pub(super) stop: Stop,
+    /// The main thread's model calls.
+    pub(super) turns: u32,
+}
+
+/// The outcome of an agent that never started, and so is known to have cost nothing.
+pub(super) fn unstarted() -> Outcome {
+    let mut outcome = Outcome::empty();
+    (outcome.cost_usd, outcome.tokens, outcome.tokens_at_least) =
+        (Some(0.0), Some(Tokens::default()), None);
+    outcome
 }
 
 pub(super) async fn run(
-    lease: &Lease,
+    job: &Job,
     task: &Task,
+    instructions: Instructions,
     mut conversation: Conversation<'_>,
     deadline: Instant,
     events: &mut events::Sender,
-    cancelled: &mut watch::Receiver<bool>,
-) -> Result<(Outcome, Stop)> {
-    if *cancelled.borrow() {
-        let mut unstarted = Reason::Cancelled.fail(Outcome::empty(), task);
-        (unstarted.cost_usd, unstarted.tokens_at_least) = (Some(0.0), None);
-        return Ok((unstarted, Stop::Exited));
+    cancelled: &mut Cancelled,
+) -> Result<Ended> {
+    if cancelled.has_reached(Urgency::Drain) {
+        let outcome = Reason::Cancelled.fail(unstarted(), task);
+        return Ok(Ended { outcome, stop: Stop::Exited, turns: 0 });
     }
-    let (command, opening) = launch::command(task, lease.capabilities(), conversation.resumed());
+    let (lease, resumed) = (job.lease(), conversation.resumed());
     let time_left = deadline.saturating_duration_since(Instant::now());
+    let (command, opening) =
+        launch::command(task, lease.capabilities(), instructions, resumed, time_left);
     let execution = lease.exec(command.timeout(time_left + BACKSTOP)).await?;
     let Execution { stdin, stdout, stderr, process } = execution;
 
@@ -63,6 +86,7 @@ pub(super) async fn run(
     let mut agent = Agent::new(task, process.clone(), answers);
     let mut exit = pin!(process.wait());
     let (mut ending, mut is_reading) = (None, true);
+    let mut look = pin!(Fuse::terminated());
 
     while is_reading || ending.is_none() {
         let may_interrupt = agent.reason.is_none() && ending.is_none();
@@ -70,11 +94,15 @@ pub(super) async fn run(
             line = futures::StreamExt::next(&mut lines), if is_reading => {
                 let Some(line) = line else { is_reading = false; continue };
                 agent.observe(&line);
+                if agent.loops.as_mut().is_some_and(|loops| loops.push(&line)) {
+                    look.set(job.store().fingerprint(lease).fuse());
+                }
                 conversation.observe(&line).await;
                 events.send(RunEvent::Line(line));
             }
             ended = &mut exit, if ending.is_none() => ending = Some(ended),
-            () = async { drop(cancelled.wait_for(|it| *it).await) }, if may_interrupt => {
+            fingerprint = &mut look, if may_interrupt => agent.judge_loop(fingerprint.ok()),
+            () = cancelled.reaches(Urgency::Drain), if may_interrupt => {
                 agent.interrupt(Reason::Cancelled);
             }
             () = sleep_until(deadline), if may_interrupt => agent.interrupt(Reason::Timeout),
@@ -86,9 +114,10 @@ pub(super) async fn run(
     }
     let stderr = stderr.await.unwrap_or_default();
     let ending = ending.unwrap_or(Ending::Lost);
+    let turns = agent.turns;
     let (mut outcome, stop) = agent.finish(ending, &String::from_utf8_lossy(&stderr));
     conversation.close(&mut outcome, matches!(ending, Ending::Exited(_))).await;
-    Ok((outcome, stop))
+    Ok(Ended { outcome, stop, turns })
 }
 
 /// Why we interrupted the agent.
@@ -121,7 +150,10 @@ struct Agent<'a> {
     task: &'a Task,
     process: Process,
     fold: Fold,
-    breaker: Option<LoopBreaker>,
+    loops: Option<LoopWatch>,
+    turns: u32,
+    /// The main thread's latest message, which comes as a line for each block.
+    message_id: Option<String>,
     /// Claude Code exits when this closes, and denies every request from then on.
     answers: Option<mpsc::Sender<String>>,
     has_background_tasks: bool,
@@ -137,7 +169,9 @@ impl<'a> Agent<'a> {
             task,
             process,
             fold: Fold::new(),
-            breaker: task.breaks_loops.then(LoopBreaker::new),
+            loops: task.breaks_loops.then(LoopWatch::default),
+            turns: 0,
+            message_id: None,
             answers: Some(answers),
             has_background_tasks: false,
             reason: None,
@@ -148,9 +182,6 @@ impl<'a> Agent<'a> {
 
     fn observe(&mut self, line: &Line) {
         self.fold.push(line);
-        if let Some(evidence) = self.breaker.as_mut().and_then(|breaker| breaker.push(line)) {
-            self.interrupt(Reason::Loop(evidence));
-        }
         match line.event() {
             Event::ControlRequest(request) => self.answer(request),
             Event::BackgroundTasks(live) => self.has_background_tasks = live.tasks().count() > 0,
@@ -158,7 +189,13 @@ impl<'a> Agent<'a> {
             Event::ApiRetry(retry) if retry.status() == Some(401) && retry.attempt() >= Some(2) => {
                 self.interrupt(Reason::Unauthorized);
             }
-            Event::Assistant(message) => message.blocks().for_each(|block| self.note_call(block)),
+            Event::Assistant(message) => {
+                let id = message.message_id().map(String::from);
+                if message.parent_tool_use_id().is_none() && id != self.message_id {
+                    (self.message_id, self.turns) = (id, self.turns.saturating_add(1));
+                }
+                message.blocks().for_each(|block| self.note_call(block));
+            }
             Event::Result(result) => {
                 for denial in result.permission_denials().filter_map(|it| it.tool_use_id()) {
                     self.withheld.retain(|(id, _)| denial != id.as_str());
@@ -174,6 +211,24 @@ impl<'a> Agent<'a> {
             self.kill_at.get_or_insert_with(|| Instant::now() + GRACE);
         } else {
             self.kill_at = None;
+        }
+    }
+
+    fn judge_loop(&mut self, fingerprint: Option<u64>) {
+        let verdict = self.loops.as_mut().and_then(|loops| loops.judge(fingerprint));
+        match (verdict, &self.answers) {
+            (Some(Verdict::Warn(LoopEvidence { calls, rounds })), Some(answers)) => {
+                let text = format!(
+                    "You seem to be in a loop. You made these calls {rounds} times with the same \
+                     results, and the workspace no longer changes: {}\nIf you go on, the run is \
+                     stopped. Try something else, or make many repeats in one command. If you have \
+                     finished, give your final answer in full.",
+                    calls.join(", then "),
+                );
+                let _ = answers.try_send(Input::User { text: &text }.to_line());
+            }
+            (Some(Verdict::Stop(evidence)), Some(_)) => self.interrupt(Reason::Loop(evidence)),
+            _ => {}
         }
     }
 
@@ -218,8 +273,7 @@ impl<'a> Agent<'a> {
             Ending::Exited(code) if self.reason.is_none() => (Some(code), Stop::Exited),
             Ending::Exited(code) => (Some(code), Stop::Forced),
             Ending::Signaled(signal) => (Some(128 + signal), Stop::Forced),
-            Ending::TimedOut => (None, Stop::Forced),
-            Ending::Lost => (None, Stop::Lost),
+            Ending::TimedOut | Ending::Lost => (None, Stop::Forced),
         };
         let is_done = self.fold.is_settled() && !self.has_background_tasks;
         let mut outcome = self.fold.finish(exit_code, stderr);

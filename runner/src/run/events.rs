@@ -8,6 +8,8 @@ use sandlease_sandbox_core::{Origin, SandboxName};
 use sandlease_stream_json::Line;
 use tokio::sync::mpsc;
 
+use super::StepOutput;
+
 const MAX_UNREAD_BYTES: usize = 256 << 20;
 /// What a queued line costs beyond its text.
 const LINE_OVERHEAD: usize = 512;
@@ -23,6 +25,12 @@ pub enum RunEvent {
         /// Whether it was reused.
         origin: Origin,
     },
+    /// The set-up starts.
+    SettingUp,
+    /// The changes are saved, and the check starts.
+    Checking,
+    /// The check has ended. If it failed and may be retried, the agent goes on.
+    Checked(StepOutput),
     /// A line of Claude Code's output.
     Line(Line),
     /// The sandbox's earlier conversation is gone, so the agent starts a fresh one.

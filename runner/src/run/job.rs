@@ -1,16 +1,19 @@
 //! A workspace's stay in a lease: everything of a run but the agent.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use sandlease_sandbox_core::approvals::{AccessRequest, RequestStatus};
 use sandlease_sandbox_core::{
     Access, Fate, Lease, LeaseRequest, Query, Survived, Sweep, random_id,
 };
 
-use super::Runner;
+use sandlease_stream_json::FailureKind;
+
+use super::{Runner, Step, limit_message};
 use crate::error::{Error, ErrorKind, Result};
 use crate::workspace::blocking;
-use crate::{ChangeSet, Workspace};
+use crate::{ChangeSet, ChangeStore, Workspace};
 
 /// A lease with a workspace copied in, for running commands of your own.
 ///
@@ -55,6 +58,7 @@ impl Runner {
     /// [`ChangeStore::copy_in`](crate::ChangeStore::copy_in). The lease is then released.
     pub async fn begin(&self, mut request: LeaseRequest, workspace: &Workspace) -> Result<Job> {
         run_id(&mut request)?;
+        request.source = workspace.root().map(Into::into);
         let lease = self.acquire(request).await?;
         self.fill(lease, workspace).await
     }
@@ -175,6 +179,73 @@ impl Job {
         denied.flat_map(|request| request.hosts).collect::<BTreeSet<_>>().into_iter().collect()
     }
 
+    /// Runs a set-up with these variables, until it ends, `timeout` passes or `stop` is ready.
+    /// What it changes is no part of the job's changes. If it did not pass, this gives the kind
+    /// of failure (`SetupFailed`, `Limit` or `Interrupted`) and a message with its output.
+    ///
+    /// # Errors
+    ///
+    /// As [`Step::validate`], and if its changes cannot be told from the rest.
+    pub async fn set_up(
+        &self,
+        step: &Step,
+        env: &BTreeMap<String, String>,
+        timeout: Duration,
+        stop: impl Future<Output = ()>,
+    ) -> Result<Option<(FailureKind, String)>> {
+        step.validate()?;
+        let checkpoint = self.store().checkpoint(&self.lease).await?;
+        let mut is_stopped = false;
+        let stop = async {
+            stop.await;
+            is_stopped = true;
+        };
+        let ended = step.run(&self.lease, env, timeout, stop).await;
+        let failure = match self.lease.exceeded().await {
+            Some(limit) => Some((FailureKind::Limit, limit_message(limit))),
+            None if ended.is_success() => None,
+            None if is_stopped => {
+                Some((FailureKind::Interrupted, "cancelled in its set-up".to_owned()))
+            }
+            None => Some((FailureKind::SetupFailed, format!("the set-up {ended}"))),
+        };
+        if failure.is_some() {
+            self.lease.restart().await?;
+        }
+        self.store().disown(&self.lease, checkpoint).await?;
+        Ok(failure)
+    }
+
+    pub(super) fn store(&self) -> &ChangeStore {
+        &self.runner.changes
+    }
+
+    pub(super) async fn save(&self) -> Result<ChangeSet> {
+        self.store().bring_out(&self.lease, &self.run_id).await
+    }
+
+    /// Takes back a [`save`](Self::save). If it stood, it would hide later work after a kill.
+    pub(super) async fn reopen(&self) -> Result<()> {
+        self.lease.mark_changes_inside(&self.run_id).await?;
+        let (store, run_id) = (self.store().clone(), self.run_id.clone());
+        blocking(move || store.remove(&run_id)).await
+    }
+
+    /// Releases the lease of a job whose changes are saved.
+    pub(super) async fn close(self, changes: ChangeSet) -> FinishedJob {
+        let was_stopped = self.lease.record().stopped;
+        FinishedJob { changes, was_stopped, released: self.release().await }
+    }
+
+    /// Ends the job after `error`, saving any changes that are still inside.
+    pub(super) async fn abandon(self, error: Error) -> Error {
+        if self.lease.record().changes_inside.is_some() {
+            return self.abort().await.err().unwrap_or(error);
+        }
+        let _ = self.release().await;
+        error
+    }
+
     /// Saves the changes and releases the lease. Background processes are ended first, unless
     /// the provider can park them. If this is cancelled, the sandbox is kept.
     ///
@@ -202,11 +273,8 @@ impl Job {
     }
 
     async fn bring_out(self) -> Result<FinishedJob> {
-        match self.runner.changes.bring_out(&self.lease, &self.run_id).await {
-            Ok(changes) => {
-                let was_stopped = self.lease.record().stopped;
-                Ok(FinishedJob { changes, was_stopped, released: self.release().await })
-            }
+        match self.save().await {
+            Ok(changes) => Ok(self.close(changes).await),
             Err(error) => Err(self.give_up(error).await),
         }
     }

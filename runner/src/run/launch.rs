@@ -1,14 +1,16 @@
 //! The command that starts Claude Code.
 
+use std::time::Duration;
+
 use sandlease_sandbox_core::{Capabilities, Command};
-use sandlease_stream_json::Input;
+use sandlease_stream_json::{Input, Outcome};
 
 use super::model_api::BASE_URL;
-use super::{Permissions, Task, Trust};
+use super::{Permissions, Task, command_with_env};
 
 const SCRIPT: &str = include_str!("launch.sh");
 
-/// Without the snapshot, a resumed conversation reads the `CLAUDE.md` of today.
+/// Without the snapshot, a resumed conversation gets the system prompt of today.
 const FLAGS: &str = "--print --verbose --output-format=stream-json --input-format=stream-json \
     --system-prompt-snapshot=off --append-system-prompt-file=/dev/fd/4";
 
@@ -19,13 +21,69 @@ const SWITCHES: [&str; 3] = [
     "CLAUDE_CODE_STARTUP_FAILURE_RESULTS",
 ];
 
+/// A skill's front matter can hold hooks, and its text commands that run as it loads.
+const NOTHING_RUNS: &str =
+    r#"--settings={"disableAllHooks":true,"disableSkillShellExecution":true}"#;
+
+/// A longer timer would fire at once in JavaScript.
+const MAX_COMMAND_MINUTES: u64 = i32::MAX as u64 / 60_000;
+
+/// How Claude Code comes by the repository's instructions.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Instructions {
+    WithSettings,
+    /// Settings are read from a folder that has none, so no key in them needs to be known here.
+    WithoutSettings,
+    /// Only the top folder's, for a Claude Code that cannot read settings from elsewhere.
+    TopOnly,
+}
+
+impl Instructions {
+    /// The way to try next, if Claude Code is too old for this one.
+    pub(super) fn fallback(self, outcome: &Outcome) -> Option<Self> {
+        let is_unknown = |said: &str| said.contains("unknown option '--project-config-root");
+        let is_too_old = outcome.lines == 0 && outcome.cause().is_some_and(is_unknown);
+        (self == Self::WithoutSettings && is_too_old).then_some(Self::TopOnly)
+    }
+
+    /// Never the source `user`: that is the sandbox's home, which an earlier run could write.
+    fn flags(self) -> &'static [&'static str] {
+        match self {
+            Self::WithSettings => &["--setting-sources=project,local"],
+            Self::WithoutSettings => {
+                &["--setting-sources=project,local", "--strict-mcp-config", NOTHING_RUNS]
+            }
+            Self::TopOnly => {
+                &["--setting-sources", "", "--strict-mcp-config", NOTHING_RUNS, "--add-dir=."]
+            }
+        }
+    }
+
+    fn switch(self) -> Option<&'static str> {
+        match self {
+            Self::WithSettings => None,
+            // A subagent's front matter would choose its model.
+            Self::WithoutSettings => Some("CLAUDE_CODE_SUBAGENT_MODEL_FORCE"),
+            Self::TopOnly => Some("CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD"),
+        }
+    }
+}
+
 /// The command, and what to write to its stdin first.
 pub(super) fn command(
     task: &Task,
     provider: &Capabilities,
+    instructions: Instructions,
     resume: Option<&str>,
+    time_left: Duration,
 ) -> (Command, String) {
-    let trust = if task.trust == Trust::Trusted { "trusted" } else { "untrusted" };
+    let mode = if instructions == Instructions::WithoutSettings { "without-settings" } else { "" };
+    // The model is shown this figure, so it is rounded to keep the prompt cache valid.
+    let minutes = time_left.as_secs().div_ceil(60).clamp(1, MAX_COMMAND_MINUTES);
+    let longest = (minutes * 60_000).to_string();
+    let switches = SWITCHES.into_iter().chain(instructions.switch()).map(|name| (name, "1"));
+    let own = task.env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+    let env = switches.chain([("BASH_MAX_TIMEOUT_MS", longest.as_str())]).chain(own);
     let (credential_variable, credential) = task.api.piped(provider).unzip();
     let credential = credential.unwrap_or_default();
     let identity = &task.lease.identity;
@@ -35,11 +93,10 @@ pub(super) fn command(
         ("PAPERCLIP_RUN_ID", &identity.run),
         ("PAPERCLIP_TASK_ID", &identity.issue),
     ];
-    let mut command = Command::new("bash")
-        .args(["--norc", "-c", SCRIPT, "launch", trust])
+    let mut command = command_with_env("bash", env)
+        .args(["--norc", "-c", SCRIPT, "launch", mode])
         .args(flags(task, resume))
-        .envs(SWITCHES.map(|name| (name, "1")))
-        .envs(&task.env)
+        .args(instructions.flags())
         .envs(ids.into_iter().filter_map(|(name, id)| Some((name, id.as_ref()?))))
         .envs(task.api.direct_url(provider).map(|url| (BASE_URL, url)))
         .envs(credential_variable.map(|name| (name, "3")));
@@ -55,11 +112,6 @@ pub(super) fn command(
 fn flags(task: &Task, resume: Option<&str>) -> Vec<String> {
     let mut flags: Vec<String> = FLAGS.split_whitespace().map(Into::into).collect();
     let mut add = |words: &[&str]| flags.extend(words.iter().map(|word| (*word).to_owned()));
-    match task.trust {
-        // Never `user`: that is the sandbox's home, which an earlier run could write.
-        Trust::Trusted => add(&["--setting-sources", "project,local"]),
-        Trust::Untrusted => add(&["--setting-sources", "", "--strict-mcp-config"]),
-    }
     let tools = task.tool_names().join(",");
     if task.permissions == Permissions::Bypass {
         add(&["--dangerously-skip-permissions"]);

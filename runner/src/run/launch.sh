@@ -1,29 +1,36 @@
 # shellcheck shell=bash
-# Starts Claude Code with the arguments given. Three NUL-ended fields come first on stdin, and
-# each goes on through a pipe, so that none is in an argument, a variable or a file.
+# Starts Claude Code with the arguments after the first. Three NUL-ended fields come first on
+# stdin, and each goes on through a pipe, so that none is in an argument, a variable or a file.
 IFS= read -r -d '' credential && IFS= read -r -d '' system && IFS= read -r -d '' servers || exit 1
 
-# An untrusted repository's settings are off, and with them its CLAUDE.md, so it is passed here.
-instructions() {
-    local file folder line
-    for file in CLAUDE.md .claude/CLAUDE.md; do
-        [[ -f $file ]] || continue
-        folder=$(dirname "$file")
-        cat -- "$file" && echo
-        # A line such as "@AGENTS.md" brings in another file of the repository.
-        while read -r line || [[ $line ]]; do
-            line=${line#$'\xef\xbb\xbf'}
-            line=${line%$'\r'}
-            if [[ $line == @[!/~]* && -f $folder/${line#@} ]]; then
-                cat -- "$folder/${line#@}" && echo
-            fi
-        done < "$file"
-    done
+nested_folders() {
+    find . -mindepth 1 \( -name .claude -print0 -o -name '.*' -o -name node_modules \) -prune 2> /dev/null
 }
+
+# Makes a folder with the repository's skills, commands and subagents, and no settings or plugins.
+link_without_settings() {
+    local into=$1/.claude folder skill
+    [[ ! -d $into ]] || chmod u+w "$into"
+    rm -rf "$1" && mkdir -p "$into/skills" || return
+    ln -s "$PWD"/.claude/{agents,commands} "$into" || return
+    # Claude Code would miss those of folders further down. The top's come first, and win a name.
+    while IFS= read -r -d '' folder; do
+        for skill in "$PWD/$folder"/skills/*/; do
+            skill=${skill%/}
+            [[ -d $skill && ! -e $skill/.claude-plugin ]] || continue
+            [[ -e $into/skills/${skill##*/} ]] || ln -s "$skill" "$into/skills"
+        done
+    done < <(printf '.claude\0'; nested_folders)
+    chmod a-w "$into"
+}
+
+if [[ $1 == without-settings ]]; then
+    link_without_settings "$HOME/.sandlease-project" || exit
+    set -- "$@" "--project-config-root=$HOME/.sandlease-project"
+fi
+shift
 
 # A key that came with the image would win over the one we were given.
 [[ -z $credential ]] || unset ANTHROPIC_API_KEY ANTHROPIC_AUTH_TOKEN CLAUDE_CODE_OAUTH_TOKEN
-trust=$1
-shift
-exec claude "$@" 3< <(printf %s "$credential") 5< <(printf %s "$servers") \
-    4< <(printf %s "$system"; [[ $trust == trusted ]] || instructions | head -c 1048576)
+exec "${SANDLEASE_CLAUDE:-claude}" "$@" \
+    3< <(printf %s "$credential") 4< <(printf %s "$system") 5< <(printf %s "$servers")

@@ -1,29 +1,37 @@
 //! One agent run: acquire, copy in, run Claude Code, bring the changes out, release.
 
 mod agent;
+mod cancel;
 mod conversation;
+mod environment;
 mod events;
 mod job;
 mod launch;
 mod model_api;
+mod step;
 mod task;
+mod work;
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures::Stream;
-use sandlease_sandbox_core::{Fate, Lease, Leases, Origin, SandboxName};
-use sandlease_stream_json::{FailureKind, Outcome};
-use tokio::sync::watch;
+use sandlease_sandbox_core::{Exceeded, Fate, Leases, Origin, SandboxName};
+use sandlease_stream_json::Outcome;
 use tokio::task::JoinHandle;
 
-use self::agent::Stop;
+use self::cancel::Cancelled;
+pub use self::cancel::Canceller;
+pub(crate) use self::cancel::Urgency;
 use self::conversation::Conversation;
+pub use self::environment::command_with_env;
 pub use self::events::RunEvent;
 pub use self::job::{FinishedJob, Job};
 pub use self::model_api::{Credential, ModelApi};
+pub use self::step::{Step, StepOutput};
 pub use self::task::{Permissions, Task, Trust};
+use self::work::Work;
 use crate::error::{Error, ErrorKind, Result};
 use crate::guards::drain::Roster;
 use crate::{Budgets, ChangeSet, ChangeStore, Drained, Reservation};
@@ -58,8 +66,8 @@ impl Runner {
     }
 
     /// Stops new runs, here and in every clone, gives active ones `grace` to finish, and then
-    /// interrupts the rest. It returns once each has saved its changes and released its lease. A
-    /// [`Job`] or lease of your own stays yours to finish.
+    /// interrupts the rest, but for a check, which may finish. It returns once each has saved its
+    /// changes and released its lease. A [`Job`] or lease of your own stays yours to finish.
     ///
     /// If the future is dropped, no run starts, and those not yet interrupted go on.
     pub async fn drain(&self, grace: Duration) -> Drained {
@@ -73,27 +81,29 @@ impl Runner {
     /// [`InvalidInput`](ErrorKind::InvalidInput) if the task is not valid, and
     /// [`Cancelled`](ErrorKind::Cancelled) after a [`drain`](Self::drain). Nothing was made.
     pub fn start(&self, mut task: Task) -> Result<Run> {
-        task.check()?;
+        task.validate()?;
+        task.workspace = task.whole_workspace()?;
+        task.lease.source = task.workspace.root().map(Into::into);
         let id = job::run_id(&mut task.lease)?;
         task.api.grant(&mut task.lease.access, self.leases.provider().capabilities());
         if let Some(bridge) = &task.bridge {
             bridge.prepare(&mut task.lease.access, self.leases.provider().capabilities(), &id)?;
         }
         let (events, receiver) = events::channel();
-        let (cancel, cancelled) = watch::channel(false);
-        let (runner, place) = (self.clone(), self.roster.admit(Canceller(cancel.clone()))?);
+        let (cancel, cancelled) = cancel::channel();
+        let (runner, place) = (self.clone(), self.roster.admit(cancel.clone())?);
         let work = tokio::spawn(async move {
             let _place = place;
             runner.run_on_budget(task, events, cancelled).await
         });
-        Ok(Run { id, events: receiver, canceller: Canceller(cancel), work: Some(work) })
+        Ok(Run { id, events: receiver, canceller: cancel, work: Some(work) })
     }
 
     async fn run_on_budget(
         self,
         mut task: Task,
         events: events::Sender,
-        cancelled: watch::Receiver<bool>,
+        cancelled: Cancelled,
     ) -> Result<Report> {
         let Some(budget) = &task.budget else {
             return self.run(task, None, events, cancelled).await;
@@ -117,13 +127,13 @@ impl Runner {
         task: Task,
         reservation: Option<&Reservation>,
         mut events: events::Sender,
-        mut cancelled: watch::Receiver<bool>,
+        mut cancelled: Cancelled,
     ) -> Result<Report> {
         // Only a wait for a key is cut short: a start in progress is finished and then undone.
         let acquire = self.admit(task.lease.clone());
         let lease = tokio::select! {
             lease = acquire => lease?,
-            _ = cancelled.wait_for(|cancelled| *cancelled), if !task.lease.wait.is_zero() => {
+            () = cancelled.reaches(Urgency::Drain), if !task.lease.wait.is_zero() => {
                 return Err(Error::new(ErrorKind::Cancelled, "cancelled before it had a sandbox"));
             }
         };
@@ -132,63 +142,33 @@ impl Runner {
         events.send(RunEvent::Acquired { sandbox: sandbox.clone(), origin });
         let job = self.fill(lease, &task.workspace).await?;
 
-        let conversed = prepared(job.lease(), task, reservation, &mut events, &mut cancelled).await;
-        let ended_cleanly = conversed.as_ref().is_ok_and(|(_, stop)| *stop == Stop::Exited);
         let run_id = job.run_id().to_owned();
-        let denied_hosts = job.denied_hosts().await;
-        let finished = if ended_cleanly { job.finish().await } else { job.abort().await };
-        let (mut outcome, stop) = conversed?;
-        let FinishedJob { changes, released, was_stopped } = match finished {
+        let (outcome, check, denied_hosts) = Default::default();
+        let mut work = Work { task, reservation, events, cancelled, outcome, check, denied_hosts };
+        let finished = work.run(job).await;
+        let Work { outcome, check, denied_hosts, .. } = work;
+        let FinishedJob { changes, released, .. } = match finished {
             Ok(finished) => finished,
-            Err(error) => return Err(error.with_outcome(outcome)),
+            Err(error) => return Err(outcome.into_iter().fold(error, Error::with_outcome)),
         };
-        if stop == Stop::Lost && was_stopped && !outcome.is_success() {
-            outcome = outcome.into_failure(FailureKind::Interrupted, "the sandbox was stopped");
-        }
-        Ok(Report { run_id, lease_id, sandbox, origin, outcome, denied_hosts, changes, released })
+        let outcome = outcome.unwrap_or_else(agent::unstarted);
+        Ok(Report {
+            run_id,
+            lease_id,
+            sandbox,
+            origin,
+            outcome,
+            check,
+            denied_hosts,
+            changes,
+            released,
+        })
     }
 }
 
-/// Runs the agent with its bridge open and its reservation started, if it has those.
-async fn prepared(
-    lease: &Lease,
-    mut task: Task,
-    reservation: Option<&Reservation>,
-    events: &mut events::Sender,
-    cancelled: &mut watch::Receiver<bool>,
-) -> Result<(Outcome, Stop)> {
-    let open = match &task.bridge {
-        Some(bridge) => Some(bridge.open(lease, task.timeout + agent::BACKSTOP * 2).await?),
-        None => None,
-    };
-    task.env.extend(open.iter().flat_map(|open| open.env().clone()));
-    if let Some(reservation) = reservation {
-        reservation.start().await?;
-    }
-    let conversed = converse(lease, &task, events, cancelled).await;
-    if let Some(open) = open {
-        open.close().await;
-    }
-    conversed
-}
-
-/// Runs the agent, in the lease's earlier conversation if that is still there.
-async fn converse(
-    lease: &Lease,
-    task: &Task,
-    events: &mut events::Sender,
-    cancelled: &mut watch::Receiver<bool>,
-) -> Result<(Outcome, Stop)> {
-    let deadline = tokio::time::Instant::now() + task.timeout;
-    let earlier = Conversation::of(lease).await;
-    let is_resumed = earlier.resumed().is_some();
-    let ended = agent::run(lease, task, earlier, deadline, events, cancelled).await?;
-    if is_resumed && ended.0.error_kind == Some(FailureKind::SessionNotFound) {
-        events.send(RunEvent::ConversationLost);
-        return agent::run(lease, task, Conversation::fresh(lease), deadline, events, cancelled)
-            .await;
-    }
-    Ok(ended)
+/// Says which limit ended a sandbox, and which flag raises it.
+fn limit_message(exceeded: Exceeded) -> String {
+    format!("{exceeded}; raise it with --{}", exceeded.code())
 }
 
 /// A run in progress, and a [`Stream`] of its events.
@@ -215,7 +195,8 @@ impl Run {
         std::future::poll_fn(|context| self.events.poll(context)).await
     }
 
-    /// Interrupts the agent, so that it reports its cost, and kills it if it does not end.
+    /// Interrupts the agent, so that it reports its cost, and kills it if it does not end. A
+    /// set-up or a check is killed at once.
     pub fn cancel(&self) {
         self.canceller.cancel();
     }
@@ -254,17 +235,6 @@ impl Drop for Run {
     }
 }
 
-/// Cancels one [`Run`].
-#[derive(Clone, Debug)]
-pub struct Canceller(watch::Sender<bool>);
-
-impl Canceller {
-    /// As [`Run::cancel`]. It does nothing once the agent has ended.
-    pub fn cancel(&self) {
-        self.0.send_replace(true);
-    }
-}
-
 /// How a run went.
 #[derive(Debug)]
 #[must_use = "the agent may have failed: check the outcome"]
@@ -280,6 +250,8 @@ pub struct Report {
     pub origin: Origin,
     /// Whether the agent succeeded, and what this run cost.
     pub outcome: Outcome,
+    /// The check's last run, if it ran.
+    pub check: Option<StepOutput>,
     /// Each `host:port` that the sandbox asked for and did not get. The texts are the agent's.
     pub denied_hosts: Vec<String>,
     /// What the agent changed, also if it failed.

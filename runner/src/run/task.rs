@@ -2,30 +2,33 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use sandlease_gate::Bridge;
 use sandlease_sandbox_core::{Command, LeaseRequest};
 use serde_json::Value;
 
-use super::ModelApi;
+use super::{ModelApi, Step};
 use crate::Workspace;
 use crate::error::{Error, ErrorKind, Result};
 
 const MAX_PROMPT_BYTES: usize = 16 << 20;
 const MAX_SETTING_BYTES: usize = 1 << 20;
 const MAX_SCHEMA_BYTES: usize = 100 << 10;
+const MAX_CHECK_RETRIES: u32 = 100;
 const MAX_TIMEOUT: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// The tools that act only inside the sandbox.
-const LOCAL_TOOLS: [&str; 8] =
-    ["Read", "Edit", "Write", "NotebookEdit", "Glob", "Grep", "Bash", "Task"];
+const LOCAL_TOOLS: [&str; 9] =
+    ["Read", "Edit", "Write", "NotebookEdit", "Glob", "Grep", "Bash", "Task", "Skill"];
 
 /// As variables, these would put a key in reach of the agent's shell, or send ours elsewhere.
 const MODEL_VARIABLES: [&str; 4] =
     ["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_BASE_URL", "CLAUDE_CODE_OAUTH_TOKEN"];
 
-/// Whether a repository may configure Claude Code. Its `CLAUDE.md` is read either way.
+/// Whether a repository may configure Claude Code. Its instructions, rules, skills and subagents
+/// are loaded either way.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Trust {
     /// Its settings, hooks and MCP servers are ignored.
@@ -51,6 +54,11 @@ pub struct Task {
     pub(crate) prompt: String,
     pub(super) api: ModelApi,
     pub(super) workspace: Workspace,
+    included: Vec<PathBuf>,
+    has_dependencies: bool,
+    pub(super) setup: Option<Step>,
+    pub(super) check: Option<Step>,
+    pub(super) check_retries: u32,
     pub(super) lease: LeaseRequest,
     pub(super) timeout: Duration,
     pub(crate) model: Option<String>,
@@ -76,6 +84,11 @@ impl Task {
             prompt: prompt.into(),
             api,
             workspace: Workspace::empty(),
+            included: Vec::new(),
+            has_dependencies: true,
+            setup: None,
+            check: None,
+            check_retries: 0,
             lease: LeaseRequest::default(),
             timeout: Duration::from_secs(600),
             model: None,
@@ -100,13 +113,46 @@ impl Task {
         Self { workspace, ..self }
     }
 
+    /// As [`Workspace::with_included`], for whichever workspace it has when it starts.
+    #[must_use]
+    pub fn with_included(mut self, path: impl Into<PathBuf>) -> Self {
+        self.included.push(path.into());
+        self
+    }
+
+    /// As [`Workspace::without_dependencies`], for whichever workspace it has when it starts.
+    #[must_use]
+    pub fn without_dependencies(self) -> Self {
+        Self { has_dependencies: false, ..self }
+    }
+
+    /// Runs this before the agent, which starts only if it passes. Its changes are not the agent's.
+    #[must_use]
+    pub fn with_setup(self, setup: impl Into<Step>) -> Self {
+        Self { setup: Some(setup.into()), ..self }
+    }
+
+    /// Runs this once the agent has succeeded and its changes are saved. The run fails if it does.
+    #[must_use]
+    pub fn with_check(self, check: impl Into<Step>) -> Self {
+        Self { check: Some(check.into()), ..self }
+    }
+
+    /// Gives the agent a failed check's output and lets it go on, this many times, of up to 100.
+    /// The caps on time, turns and money are for all attempts together.
+    #[must_use]
+    pub fn with_check_retries(self, check_retries: u32) -> Self {
+        Self { check_retries, ..self }
+    }
+
     /// Sets the sandbox to ask for: its spec, whom it works for, and whether it is reused.
     #[must_use]
     pub fn with_lease(self, lease: LeaseRequest) -> Self {
         Self { lease, ..self }
     }
 
-    /// Interrupts the agent after this long, of up to 30 days.
+    /// Interrupts the agent after this long, of up to 30 days. A set-up and each check get as
+    /// long again.
     #[must_use]
     pub fn with_timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
@@ -166,7 +212,7 @@ impl Task {
     }
 
     /// Gives the agent these built-in tools, in place of those that read, edit, write, search,
-    /// run a shell and start subagents.
+    /// run a shell, start subagents and load skills.
     #[must_use]
     pub fn with_tools(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { tools: Some(names.into_iter().map(Into::into).collect()), ..self }
@@ -212,6 +258,12 @@ impl Task {
         Self { lease, timeout, max_budget_usd, budget, env, ..Self::new(prompt, self.api.clone()) }
     }
 
+    pub(super) fn whole_workspace(&self) -> Result<Workspace> {
+        let whole =
+            self.included.iter().try_fold(self.workspace.clone(), Workspace::with_included)?;
+        Ok(if self.has_dependencies { whole } else { whole.without_dependencies() })
+    }
+
     pub(super) fn tool_names(&self) -> Vec<&str> {
         let named = self.tools.as_ref().map(|names| names.iter().map(String::as_str).collect());
         named.unwrap_or_else(|| LOCAL_TOOLS.to_vec())
@@ -235,7 +287,8 @@ impl Task {
         serde_json::json!({ "mcpServers": self.mcp_servers }).to_string()
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub(super) fn validate(&self) -> Result<()> {
+        self.setup.iter().chain(&self.check).try_for_each(Step::validate)?;
         let invalid = |message: &str| Err(Error::new(ErrorKind::InvalidInput, message));
         let is_name = |name: &&String| {
             name.starts_with(|first: char| first.is_ascii_alphanumeric())
@@ -248,6 +301,8 @@ impl Task {
             invalid("the prompt is over 16 MiB; put large input in the workspace")
         } else if self.timeout.is_zero() || self.timeout > MAX_TIMEOUT {
             invalid("the timeout must be above zero and at most 30 days")
+        } else if self.check_retries > MAX_CHECK_RETRIES {
+            invalid("a check is retried 100 times at most")
         } else if self.max_turns == Some(0) {
             invalid("the most turns must be 1 or more")
         } else if self.max_budget_usd.is_some_and(|usd| !usd.is_finite() || usd <= 0.0) {

@@ -81,6 +81,12 @@ kinds! {
     Timeout = "timeout", "raise the timeout, or split the task";
     /// The caller saw the agent repeat itself. Only [`Outcome::into_failure`](crate::Outcome::into_failure) gives it.
     Loop = "loop", "look at the repeated step, and say in the prompt how to get past it";
+    /// The caller's set-up failed, so no agent started. Only [`Outcome::into_failure`](crate::Outcome::into_failure) gives it.
+    SetupFailed = "setup_failed", "read the set-up's output; if it needs the network, add --allow";
+    /// The agent's work did not pass the caller's check. Only [`Outcome::into_failure`](crate::Outcome::into_failure) gives it.
+    CheckFailed = "check_failed", "read the check's output, or let the agent go on with --check-retries";
+    /// The sandbox passed one of its limits. Only [`Outcome::into_failure`](crate::Outcome::into_failure) gives it.
+    Limit = "limit", "raise that limit, or ask for work that needs less";
     /// Any other failure.
     Other = "other", "read the error message and Claude Code's stderr";
 }

@@ -1,0 +1,165 @@
+//! What runs before and after the agent: a set-up or a check.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use sandlease_sandbox_core::{Command, Ending, Execution, Lease};
+use serde::Serialize;
+
+use super::command_with_env;
+use crate::error::{Error, ErrorKind, Result};
+
+const OUTPUT_BYTES: usize = 32 << 10;
+
+type Verdict = std::result::Result<(), Box<dyn std::error::Error + Send + Sync>>;
+type Closure = dyn for<'a> Fn(&'a Lease) -> BoxFuture<'a, Verdict> + Send + Sync;
+
+/// A set-up or a check: a command for `bash`, or a closure. Text converts into one.
+///
+/// ```
+/// use sandlease_runner::Step;
+///
+/// let command = Step::from("cargo test");
+/// let closure = Step::from_fn(|lease| {
+///     Box::pin(async move {
+///         let notes = lease.download("NOTES.md").await?;
+///         if notes.is_empty() { Err("NOTES.md is empty".into()) } else { Ok(()) }
+///     })
+/// });
+/// ```
+#[derive(Clone)]
+pub struct Step(Kind);
+
+#[derive(Clone)]
+enum Kind {
+    Shell(String),
+    Closure(Arc<Closure>),
+}
+
+/// How a [`Step`] ended.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct StepOutput {
+    /// As a shell gives it, and 0 or 1 for a closure. `None` if it timed out or was cut off.
+    pub exit_code: Option<i32>,
+    /// The last 32 KiB of its stdout and stderr together, or a closure's error. It is the
+    /// sandbox's text: escape it for a terminal.
+    pub output: String,
+    #[serde(skip)]
+    pub(super) ending: Ending,
+}
+
+impl StepOutput {
+    /// Whether it passed.
+    pub fn is_success(&self) -> bool {
+        self.ending.is_success()
+    }
+
+    pub(super) fn new(ending: Ending, output: &[u8]) -> Self {
+        let exit_code = match ending {
+            Ending::Exited(code) => Some(code),
+            Ending::Signaled(signal) => Some(128 + signal),
+            Ending::TimedOut | Ending::Lost => None,
+        };
+        let tail = &output[output.len().saturating_sub(OUTPUT_BYTES)..];
+        Self { exit_code, output: String::from_utf8_lossy(tail).into_owned(), ending }
+    }
+}
+
+/// How it ended, as in "exited with code 1", and then its output.
+impl fmt::Display for StepOutput {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.output.trim_end() {
+            "" => write!(f, "{}", self.ending),
+            output => write!(f, "{}:\n{output}", self.ending),
+        }
+    }
+}
+
+impl Step {
+    /// A closure that runs on the host, and reaches the sandbox through its lease. The text of its
+    /// error is the step's output. Its future is dropped at the time limit or a cancellation.
+    pub fn from_fn(
+        closure: impl for<'a> Fn(&'a Lease) -> BoxFuture<'a, Verdict> + Send + Sync + 'static,
+    ) -> Self {
+        Self(Kind::Closure(Arc::new(closure)))
+    }
+
+    /// Refuses a command that is blank, which would always pass, or that cannot be started.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput), also for a NUL byte or 128 KiB of text.
+    pub fn validate(&self) -> Result<()> {
+        match self.text() {
+            Some(text) if text.trim().is_empty() || Command::shell(text).check().is_err() => {
+                let message = "a set-up or check is blank, holds a NUL byte or is over 128 KiB; \
+                               give a command, or the path of a script";
+                Err(Error::new(ErrorKind::InvalidInput, message))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn text(&self) -> Option<&str> {
+        if let Kind::Shell(text) = &self.0 { Some(text) } else { None }
+    }
+
+    /// Runs it until it ends, `timeout` passes or `stop` is ready.
+    pub(super) async fn run(
+        &self,
+        lease: &Lease,
+        env: &BTreeMap<String, String>,
+        timeout: Duration,
+        stop: impl Future<Output = ()>,
+    ) -> StepOutput {
+        let text = match &self.0 {
+            Kind::Shell(text) => text,
+            Kind::Closure(closure) => {
+                let (ending, said) = tokio::select! {
+                    verdict = tokio::time::timeout(timeout, closure(lease)) => match verdict {
+                        Ok(Ok(())) => (Ending::Exited(0), String::new()),
+                        Ok(Err(error)) => (Ending::Exited(1), error.to_string()),
+                        Err(_) => (Ending::TimedOut, String::new()),
+                    },
+                    () = stop => (Ending::Lost, String::new()),
+                };
+                return StepOutput::new(ending, said.as_bytes());
+            }
+        };
+        // One pipe keeps the two streams in order.
+        let script = r#"exec "$BASH" --norc -c "$1" 2>&1"#;
+        let command = command_with_env("bash", env).args(["--norc", "-c", script, "bash", text]);
+        let Execution { stdin, stdout, stderr, process } =
+            match lease.exec(command.timeout(timeout)).await {
+                Ok(execution) => execution,
+                Err(error) => return StepOutput::new(Ending::Lost, error.to_string().as_bytes()),
+            };
+        drop(stdin);
+        let ended = async {
+            tokio::select! {
+                _ = process.wait() => {}
+                () = stop => process.kill(),
+            }
+            process.wait().await
+        };
+        let (ending, output, errors) =
+            tokio::join!(ended, stdout.tail(OUTPUT_BYTES), stderr.tail(OUTPUT_BYTES));
+        StepOutput::new(ending, &[errors, output].concat())
+    }
+}
+
+impl<T: Into<String>> From<T> for Step {
+    fn from(command: T) -> Self {
+        Self(Kind::Shell(command.into()))
+    }
+}
+
+impl fmt::Debug for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Step").finish_non_exhaustive()
+    }
+}

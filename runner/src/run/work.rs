@@ -1,0 +1,246 @@
+//! What happens in a run's sandbox: the set-up, then the agent and the check in turns.
+
+use sandlease_sandbox_core::{Ending, Lease};
+use sandlease_stream_json::{FailureKind, Outcome, Tokens};
+use tokio::time::Instant;
+
+use super::agent::{self, Ended, Stop};
+use super::cancel::{Cancelled, Urgency};
+use super::launch::Instructions;
+use super::{Conversation, FinishedJob, Job, RunEvent, Step, StepOutput, Task, Trust, events};
+use crate::error::Result;
+use crate::{ChangeSet, Reservation};
+
+pub(super) struct Work<'a> {
+    /// Its prompt and caps are those of the agent's next attempt.
+    pub(super) task: Task,
+    pub(super) reservation: Option<&'a Reservation>,
+    pub(super) events: events::Sender,
+    pub(super) cancelled: Cancelled,
+    /// Of all attempts so far.
+    pub(super) outcome: Option<Outcome>,
+    pub(super) check: Option<StepOutput>,
+    pub(super) denied_hosts: Vec<String>,
+}
+
+/// What is left to do with the job.
+enum End {
+    Finish,
+    Abort,
+    /// The changes are saved, and whatever differs by now is the check's.
+    Release(ChangeSet),
+}
+
+impl Work<'_> {
+    pub(super) async fn run(&mut self, job: Job) -> Result<FinishedJob> {
+        let mut end = self.steps(&job).await;
+        // A process in the background can end the sandbox between two steps.
+        let is_unsaved = job.lease().record().changes_inside.is_some();
+        if end.is_err() && is_unsaved && self.passed_a_limit(job.lease()).await {
+            end = Ok(End::Abort);
+        }
+        self.denied_hosts = job.denied_hosts().await;
+        let finished = match end {
+            Ok(End::Finish) => job.finish().await?,
+            Ok(End::Abort) => job.abort().await?,
+            Ok(End::Release(changes)) => job.close(changes).await,
+            Err(error) => return Err(job.abandon(error).await),
+        };
+        let is_cut_off = |outcome: &Outcome| match outcome.error_kind {
+            Some(FailureKind::CheckFailed) => {
+                self.check.as_ref().is_some_and(|check| check.ending == Ending::Lost)
+            }
+            None | Some(FailureKind::Limit) => false,
+            Some(_) => outcome.exit_code.is_none(),
+        };
+        if finished.was_stopped && self.outcome.as_ref().is_some_and(is_cut_off) {
+            self.fail(FailureKind::Interrupted, "the sandbox was stopped");
+        }
+        Ok(finished)
+    }
+
+    async fn steps(&mut self, job: &Job) -> Result<End> {
+        if let Some(setup) = self.task.setup.clone() {
+            self.events.send(RunEvent::SettingUp);
+            let stop = self.cancelled.reaches(Urgency::Drain);
+            let set_up = job.set_up(&setup, &self.task.env, self.task.timeout, stop).await?;
+            if let Some((kind, message)) = set_up {
+                self.fail(kind, message);
+                return Ok(End::Abort);
+            }
+        }
+        let deadline = Instant::now() + self.task.timeout;
+        loop {
+            let Ended { outcome, stop, turns } = self.attempt(job, deadline).await?;
+            let (is_success, cost) = (outcome.is_success(), outcome.cost_usd);
+            self.outcome = Some(match self.outcome.take() {
+                Some(earlier) => sum(earlier, outcome),
+                None => outcome,
+            });
+            if self.passed_a_limit(job.lease()).await {
+                return Ok(End::Abort);
+            }
+            let Some(check) = self.task.check.clone().filter(|_| is_success) else {
+                return Ok(if stop == Stop::Exited { End::Finish } else { End::Abort });
+            };
+            // What the agent left running must not write on, but the check may need a service that
+            // the set-up started.
+            if self.task.setup.is_none() || stop != Stop::Exited {
+                job.lease().restart().await?;
+            }
+            let changes = job.save().await?;
+            if !(self.check(job, &check).await? && self.may_retry(deadline, cost, turns)) {
+                return Ok(End::Release(changes));
+            }
+            job.reopen().await?;
+        }
+    }
+
+    /// Runs the agent with its bridge open and its reservation started, if it has those.
+    async fn attempt(&mut self, job: &Job, deadline: Instant) -> Result<Ended> {
+        let mut task = self.task.clone();
+        let open = match &task.bridge {
+            Some(it) => Some(it.open(job.lease(), task.timeout + agent::BACKSTOP * 2).await?),
+            None => None,
+        };
+        task.env.extend(open.iter().flat_map(|open| open.env().clone()));
+        if let Some(reservation) = self.reservation {
+            reservation.start().await?;
+        }
+        let ended = self.converse(job, &task, deadline).await;
+        if let Some(open) = open {
+            open.close().await;
+        }
+        ended
+    }
+
+    /// Runs the agent, in the lease's earlier conversation if that is still there.
+    async fn converse(&mut self, job: &Job, task: &Task, deadline: Instant) -> Result<Ended> {
+        let Self { events, cancelled, .. } = self;
+        let mut how = match task.trust {
+            Trust::Trusted => Instructions::WithSettings,
+            Trust::Untrusted => Instructions::WithoutSettings,
+        };
+        let mut is_lost = false;
+        loop {
+            let lease = job.lease();
+            let conversation =
+                if is_lost { Conversation::fresh(lease) } else { Conversation::of(lease).await };
+            let is_resumed = conversation.resumed().is_some();
+            let ended =
+                agent::run(job, task, how, conversation, deadline, events, cancelled).await?;
+            if let Some(older) = how.fallback(&ended.outcome) {
+                how = older;
+            } else if is_resumed && ended.outcome.error_kind == Some(FailureKind::SessionNotFound) {
+                events.send(RunEvent::ConversationLost);
+                is_lost = true;
+            } else {
+                return Ok(ended);
+            }
+        }
+    }
+
+    /// Runs the check, and says whether it failed in a way that the agent might mend.
+    async fn check(&mut self, job: &Job, check: &Step) -> Result<bool> {
+        let (lease, store) = (job.lease(), job.store());
+        // Its files matter only where an agent works again.
+        let is_used_again = self.task.check_retries > 0 || lease.record().key.is_some();
+        let checkpoint = if is_used_again { Some(store.checkpoint(lease).await?) } else { None };
+        self.events.send(RunEvent::Checking);
+        let stop = self.cancelled.reaches(Urgency::Now);
+        let checked = check.run(lease, &self.task.env, self.task.timeout, stop).await;
+        self.events.send(RunEvent::Checked(checked.clone()));
+        let is_over_limit = self.passed_a_limit(lease).await;
+        let is_cancelled = self.cancelled.has_reached(Urgency::Now);
+        if !is_over_limit && !checked.is_success() {
+            match is_cancelled {
+                true => self.fail(FailureKind::Interrupted, "the run was cancelled in its check"),
+                false => {
+                    self.fail(FailureKind::CheckFailed, format!("the check {}", checked.ending))
+                }
+            }
+        }
+        let has_exited = matches!(checked.ending, Ending::Exited(_)) && !is_over_limit;
+        let may_be_mended = has_exited && !checked.is_success();
+        self.check = Some(checked);
+        let Some(checkpoint) = checkpoint else { return Ok(may_be_mended) };
+        let disown = async {
+            if !has_exited || self.task.setup.is_none() {
+                lease.restart().await?;
+            }
+            store.disown(lease, checkpoint).await
+        };
+        // The verdict and the saved changes stand either way.
+        let disowned = disown.await.inspect_err(|error| {
+            tracing::warn!(%error, "the agent cannot go on after this check");
+        });
+        Ok(may_be_mended && disowned.is_ok())
+    }
+
+    /// Makes the task that of the next attempt, if its caps leave room for one.
+    fn may_retry(&mut self, deadline: Instant, cost: Option<f64>, turns: u32) -> bool {
+        let task = &mut self.task;
+        task.max_turns = task.max_turns.map(|most| most.saturating_sub(turns));
+        task.max_budget_usd = task.max_budget_usd.map(|most| most - cost.unwrap_or(most));
+        let (Some(retries), Some(checked)) = (task.check_retries.checked_sub(1), &self.check)
+        else {
+            return false;
+        };
+        let spent = [
+            (task.max_turns == Some(0), "turns"),
+            (task.max_budget_usd.is_some_and(|usd| usd <= 0.0), "budget"),
+            (Instant::now() >= deadline || self.cancelled.has_reached(Urgency::Drain), "time"),
+        ];
+        if let Some((_, what)) = spent.into_iter().find(|(is_spent, _)| *is_spent) {
+            let message = format!("the check {}, with no {what} left to retry", checked.ending);
+            self.fail(FailureKind::CheckFailed, message);
+            return false;
+        }
+        let command = task.check.as_ref().and_then(Step::text).map(|it| format!(" `{it}`"));
+        task.prompt = format!(
+            "Your work must pass a check, and does not yet. Mend the cause, and then give your \
+             final answer again. The check{} {checked}",
+            command.unwrap_or_default(),
+        );
+        task.check_retries = retries;
+        true
+    }
+
+    async fn passed_a_limit(&mut self, lease: &Lease) -> bool {
+        let exceeded = lease.exceeded().await;
+        exceeded.map(|it| self.fail(FailureKind::Limit, super::limit_message(it))).is_some()
+    }
+
+    fn fail(&mut self, kind: FailureKind, message: impl Into<String>) {
+        let outcome = self.outcome.take().unwrap_or_else(agent::unstarted);
+        self.outcome = Some(outcome.into_failure(kind, message));
+    }
+}
+
+/// The verdict of `last`, with the cost and the counts of both.
+fn sum(earlier: Outcome, mut last: Outcome) -> Outcome {
+    let add = |a: Tokens, b: Tokens| Tokens {
+        input: a.input.saturating_add(b.input),
+        output: a.output.saturating_add(b.output),
+        cache_read: a.cache_read.saturating_add(b.cache_read),
+        cache_creation: a.cache_creation.saturating_add(b.cache_creation),
+    };
+    let is_whole =
+        |it: &Outcome| it.cost_usd.and(it.tokens).is_some() && it.tokens_at_least.is_none();
+    let least = |it: &Outcome| it.tokens_at_least.or(it.tokens).unwrap_or_default();
+    // With a part unknown, the rest is a lower bound and is marked as one.
+    last.tokens_at_least =
+        (!is_whole(&earlier) || !is_whole(&last)).then(|| add(least(&earlier), least(&last)));
+    last.tokens = earlier.tokens.into_iter().chain(last.tokens).reduce(add);
+    last.cost_usd = earlier.cost_usd.into_iter().chain(last.cost_usd).reduce(|a, b| a + b);
+    last.session_id = last.session_id.or(earlier.session_id);
+    last.model = last.model.or(earlier.model);
+    last.lines += earlier.lines;
+    last.bad_lines += earlier.bad_lines;
+    last.results += earlier.results;
+    last.tool_calls += earlier.tool_calls;
+    last.permission_denials += earlier.permission_denials;
+    last.denied_tools.retain(|name| !earlier.denied_tools.contains(name));
+    last.denied_tools.splice(..0, earlier.denied_tools);
+    last
+}
