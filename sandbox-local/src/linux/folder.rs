@@ -177,7 +177,7 @@ impl Folder {
     /// Asks the sandbox to end, and gives the FIFO unless it has ended already.
     pub(super) fn ask_to_stop(&self) -> io::Result<Option<OwnedFd>> {
         let writer = self.stop_writer()?;
-        writer.iter().for_each(|writer| drop(rustix::io::write(writer, b"\n")));
+        let _ = writer.as_ref().map(|writer| rustix::io::write(writer, b"\n"));
         Ok(writer)
     }
 
