@@ -11,17 +11,16 @@ use sandlease::testing::{Reply, ScriptedModel};
 use serde_json::json;
 
 fn main() -> Result<ExitCode, Box<dyn Error>> {
-    let file = "/workspace/slugify.sh";
-    let mended = "tr ' ' '-' | tr '[:upper:]' '[:lower:]'";
+    let file = "/workspace/src/lib.rs";
     let model = ScriptedModel::start([
-        Reply::text("I will run the test first.").and(Reply::bash("sh test.sh")),
+        Reply::text("I will run the test first.").and(Reply::bash("cargo test -q --lib")),
         Reply::tool("Read", json!({"file_path": file})),
         Reply::text("It never lowers the case.").and(Reply::tool(
             "Edit",
-            json!({"file_path": file, "old_string": "tr ' ' '-'", "new_string": mended}),
+            json!({"file_path": file, "old_string": "AsTrainCase", "new_string": "AsKebabCase"}),
         )),
-        Reply::bash("sh test.sh"),
-        Reply::text("slugify.sh now lowers the case, and the test passes."),
+        Reply::bash("cargo test -q --lib"),
+        Reply::text("slugify now uses AsKebabCase, and the test passes."),
     ])?;
 
     let mut words = std::env::args_os().skip(1);

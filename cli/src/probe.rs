@@ -3,7 +3,8 @@
 use std::time::{Duration, SystemTime};
 
 use sandlease::{
-    Config, Provider,
+    Config, Finding, Provider,
+    runner::{Runner, Workspace},
     sandbox::{Command, LeaseRequest, Leases},
 };
 use serde_json::json;
@@ -12,7 +13,7 @@ use crate::{
     args::{Global, Probe},
     config::{self, credential_kind},
     failure::{Failure, Outcome, SUCCESS},
-    terminal::{print, print_json},
+    terminal::{print, print_json, quoted},
 };
 
 const LIFE: Duration = Duration::from_secs(15 * 60);
@@ -26,35 +27,46 @@ pub(crate) async fn probe(args: Probe, global: &Global) -> Outcome {
     config.claude = args.claude;
     let mut checks = Vec::new();
     let spec = config.spec();
-    let leases = async {
-        let leases = config.runner()?.leases().clone();
-        let took = leases.probe(spec.clone()).await?;
-        Ok::<_, Failure>((leases, took))
+    let runner = async {
+        let runner = config.runner()?;
+        let took = runner.leases().probe(spec.clone()).await?;
+        Ok::<_, Failure>((runner, took))
     };
-    let leases = match leases.await {
-        Ok((leases, took)) => {
+    let runner = match runner.await {
+        Ok((runner, took)) => {
             let detail = format!(
                 "{}: started, used and destroyed in {} ms",
                 config.provider,
                 took.as_millis()
             );
             checks.push(("sandbox", Ok(detail)));
-            Some(leases)
+            let limits = runner.leases().provider().capabilities().limits.clone();
+            checks.extend(limits.map(|limits| ("limits", Ok(limits))));
+            Some(runner)
         }
         Err(failure) => {
             checks.push(("sandbox", Err(failure)));
             None
         }
     };
-    checks.push(("claude", claude(&config, leases.as_ref()).await));
+    checks.push(("claude", claude(&config, runner.as_ref().map(Runner::leases)).await));
     checks.push(("credential", credential(&config)));
+    let mut findings = Vec::new();
+    if let Some(runner) = &runner {
+        match survey(&config, runner).await {
+            Ok(found) => findings = found,
+            Err(failure) => checks.push(("workspace", Err(failure))),
+        }
+    }
 
     if global.json {
         let describe = |(id, check): &(&str, Check)| {
             let detail = check.as_ref().unwrap_or_else(|failure| &failure.message);
             json!({"id": id, "ok": check.is_ok(), "detail": detail})
         };
-        print_json(&checks.iter().map(describe).collect::<Vec<_>>())?;
+        let findings =
+            findings.iter().map(|it| json!({"id": it.name, "ok": it.is_ok, "detail": advise(it)}));
+        print_json(&checks.iter().map(describe).chain(findings).collect::<Vec<_>>())?;
     } else {
         for (id, check) in &checks {
             match check {
@@ -62,9 +74,38 @@ pub(crate) async fn probe(args: Probe, global: &Global) -> Outcome {
                 Err(failure) => print(format_args!("FAILED  {id}: {}", failure.message))?,
             }
         }
+        for finding in &findings {
+            let mark = if finding.is_ok { "ok" } else { "MISSING" };
+            print(format_args!("{mark:8}{}: {}", finding.name, advise(finding)))?;
+        }
     }
+    // A run may do without what a workspace lacks, so that fails nothing.
     let failures = checks.iter().filter_map(|(_, check)| check.as_ref().err());
     Ok(failures.map(|failure| failure.exit_code).max().unwrap_or(SUCCESS))
+}
+
+/// Tries the repository that we stand in, in a sandbox as a run would get it.
+async fn survey(config: &Config, runner: &Runner) -> Result<Vec<Finding>, Failure> {
+    let workspace = config.workspace(Workspace::discover(".")?)?;
+    if workspace.root().is_none() {
+        return Ok(Vec::new());
+    }
+    let job = runner.begin(request(config), &workspace).await?;
+    let findings = config.survey(job.lease(), &workspace).await;
+    let finished = job.finish().await?;
+    runner.change_store().remove(finished.changes.run_id())?;
+    finished.released?;
+    Ok(findings?)
+}
+
+fn advise(finding: &Finding) -> String {
+    let flags: Vec<_> = finding.flags.iter().map(|flag| quoted(flag)).collect();
+    let add = if flags.is_empty() { "" } else { "; add " };
+    format!("{}{add}{}", finding.detail, flags.join(" "))
+}
+
+fn request(config: &Config) -> LeaseRequest {
+    LeaseRequest::default().with_spec(config.spec()).with_expiry(SystemTime::now() + LIFE)
 }
 
 async fn claude(config: &Config, leases: Option<&Leases>) -> Check {
@@ -77,9 +118,7 @@ async fn claude(config: &Config, leases: Option<&Leases>) -> Check {
             "not tried, as no sandbox started; it is to come from {place}"
         )));
     };
-    let request =
-        LeaseRequest::default().with_spec(config.spec()).with_expiry(SystemTime::now() + LIFE);
-    let lease = leases.acquire(request).await?;
+    let lease = leases.acquire(request(config)).await?;
     let stdout = async |command: Command| {
         let bytes = lease.output(command.timeout(Duration::from_secs(60))).await?.into_stdout()?;
         Ok::<_, Failure>(String::from_utf8_lossy(&bytes).trim().replace('\n', ", "))

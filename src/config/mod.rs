@@ -9,6 +9,7 @@ mod json;
 mod prompt;
 mod remote;
 mod sandbox;
+mod survey;
 
 use std::{
     collections::BTreeMap,
@@ -24,6 +25,7 @@ use std::{
 pub use bridge::BridgeConfig;
 pub use remote::{BoxdConfig, ShoreGuardConfig};
 pub use sandbox::parse_size;
+pub use survey::Finding;
 
 use crate::{
     Error,

@@ -75,7 +75,7 @@ impl Machine {
         fs::read_to_string(self.path(path)).unwrap()
     }
 
-    fn command(&self, program: &str) -> Command {
+    pub(crate) fn command(&self, program: &str) -> Command {
         let mut command = Command::new(program);
         command.env_clear().env("PATH", "/usr/bin:/bin").env("HOME", self.path("home"));
         command.current_dir(self.path("repo"));

@@ -15,6 +15,7 @@ mod secrets;
 mod settings;
 mod shoreguard;
 mod steps;
+mod toolchains;
 mod traps;
 mod unattended;
 mod worker;

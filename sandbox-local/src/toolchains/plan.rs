@@ -14,11 +14,9 @@ use super::{
 };
 
 pub(super) const OURS: &str = "/opt/sandlease";
-pub(super) const WORKSPACE: &str = "/workspace";
+const WORKSPACE: &str = "/workspace";
 /// Every sandbox has these.
 const SYSTEM: [&str; 5] = ["/usr", "/bin", "/sbin", "/lib", "/lib64"];
-/// The sandbox can write here, so nothing may be mounted below.
-const WRITABLE: [&str; 2] = [WORKSPACE, "/home/agent"];
 
 /// What to add to a sandbox. Each pair of paths ends with the one inside.
 #[derive(Debug, Default)]
@@ -267,12 +265,10 @@ impl Planner<'_> {
     }
 }
 
-/// A host's path inside: the same, unless the sandbox has a writable folder there.
+/// A host's path inside: the same, unless the workspace is in the way.
 pub(super) fn inside(path: &Path) -> PathBuf {
     match path.strip_prefix("/") {
-        Ok(rest) if WRITABLE.iter().any(|it| path.starts_with(it)) => {
-            Path::new(OURS).join("host").join(rest)
-        }
+        Ok(rest) if path.starts_with(WORKSPACE) => Path::new(OURS).join("host").join(rest),
         _ => path.to_owned(),
     }
 }

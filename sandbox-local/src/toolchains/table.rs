@@ -56,6 +56,7 @@ pub(super) enum Quirk {
     Asdf,
     Go,
     Mise,
+    Pyenv,
     Rustup,
 }
 
@@ -139,7 +140,6 @@ pub(super) const MANAGERS: &[Manager] = &[
         ..PLAIN
     },
     Manager {
-        // Not `pyenv.d`: its hook rewrites the shims after `pip install`, and would fail that.
         shows: &[
             "$PYENV_ROOT/bin",
             "$PYENV_ROOT/libexec",
@@ -151,6 +151,7 @@ pub(super) const MANAGERS: &[Manager] = &[
         home: Some("PYENV_ROOT"),
         passes: &["PYENV_VERSION"],
         version_files: &[".python-version"],
+        quirk: Some(Quirk::Pyenv),
         ..PLAIN
     },
     Manager {

@@ -44,6 +44,7 @@ impl<'a> Planner<'a> {
             Quirk::Asdf => self.asdf(),
             Quirk::Go => self.go(),
             Quirk::Mise => self.mise(),
+            Quirk::Pyenv => self.pyenv(),
             Quirk::Rustup => self.rustup(),
         }
     }
@@ -73,6 +74,13 @@ impl<'a> Planner<'a> {
         }
         settings.insert("overrides".into(), overrides.into());
         self.write(inside(&file), settings.to_string());
+    }
+
+    /// `pyenv init` rewrites the shims, and would fail on read-only ones.
+    fn pyenv(&mut self) {
+        if let Some(rehash) = self.host.expand("$PYENV_ROOT/libexec/pyenv-rehash") {
+            self.cover(&rehash, "#!/bin/sh\n");
+        }
     }
 
     fn asdf(&mut self) {
