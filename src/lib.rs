@@ -44,7 +44,9 @@ mod error;
 pub mod testing;
 
 #[cfg(feature = "config")]
-pub use config::{BoxdConfig, BridgeConfig, Config, Finding, Provider, ShoreGuardConfig, parse_size};
+pub use config::{
+    BoxdConfig, BridgeConfig, Config, Finding, Provider, ShoreGuardConfig, parse_size,
+};
 #[cfg(feature = "config")]
 pub use error::{Error, ErrorKind, Result};
 #[cfg(feature = "boxd")]
