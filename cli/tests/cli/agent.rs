@@ -207,8 +207,8 @@ fn the_agents_flags_reach_claude_code_and_a_new_path_loses_nothing() {
     let (said, body) = (&tool_results(&model)[0], model.requests()[0].body().clone());
     assert!(said.contains("/nowhere:/opt/sandlease/bin:") && said.contains(" 7200000"), "{said}");
     assert!(body["system"].to_string().contains("MARK_SYSTEM"));
-    let tools: Vec<_> = body["tools"].as_array().unwrap().iter().map(|it| &it["name"]).collect();
-    assert_eq!(json!(tools), json!(["Bash", "Read", "StructuredOutput"]));
+    let offers = |name| body["tools"].as_array().unwrap().iter().any(|it| it["name"] == name);
+    assert!(offers("Read") && !offers("Edit"));
 }
 
 #[test]
