@@ -35,9 +35,9 @@ pub(crate) struct Global {
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Have Claude Code work on a copy of a repository
-    Run(Run),
+    Run(Box<Run>),
     /// Run any command in a sandbox, passing stdio and the exit code through
-    Exec(Exec),
+    Exec(Box<Exec>),
     /// Give the outcome of a saved stream-json file
     Parse(Parse),
     /// Show what a run changed, or with no run list the saved ones

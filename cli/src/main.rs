@@ -50,8 +50,8 @@ fn main() -> ExitCode {
 
 async fn dispatch(Cli { command, global }: Cli) -> Outcome {
     match command {
-        Command::Run(args) => run::run(args, &global).await,
-        Command::Exec(args) => exec::exec(args, &global).await,
+        Command::Run(args) => run::run(*args, &global).await,
+        Command::Exec(args) => exec::exec(*args, &global).await,
         Command::Parse(args) => parse::parse(&args, &global),
         Command::Diff(args) => changes::diff(args, &global).await,
         Command::Apply(args) => changes::apply(args, &global).await,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sandlease::{
     runner::command_with_env,
-    sandbox::{Ending, Execution, Output},
+    sandbox::{Command, Ending, Execution, Output},
 };
 use serde_json::json;
 
@@ -35,8 +35,13 @@ impl Worker {
         let _routes = environment::prepare(&held, &mut env).await?;
         let config = &held.backend.settings.config;
         let own = env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
-        let env = DEFAULT_ENV.into_iter().chain(config.variables()).chain(own);
-        let mut command = command_with_env(params.command, env).timeout(config.command_timeout);
+        let all = DEFAULT_ENV.into_iter().chain(config.variables()).chain(own);
+        // With a PATH of its own Paperclip looks for a program, and must not find one elsewhere.
+        let mut command = match env.contains_key("PATH") {
+            true => Command::new(params.command).envs(all),
+            false => command_with_env(params.command, all),
+        };
+        command = command.timeout(config.command_timeout);
         command = command.args(params.args.unwrap_or_default());
         if let Some(cwd) = params.cwd {
             command = command.cwd(cwd);

@@ -28,7 +28,7 @@ enum End {
     Finish,
     Abort,
     /// The changes are saved, and whatever differs by now is the check's.
-    Release(ChangeSet),
+    Release(Box<ChangeSet>),
 }
 
 impl Work<'_> {
@@ -43,7 +43,7 @@ impl Work<'_> {
         let finished = match end {
             Ok(End::Finish) => job.finish().await?,
             Ok(End::Abort) => job.abort().await?,
-            Ok(End::Release(changes)) => job.close(changes).await,
+            Ok(End::Release(changes)) => job.close(*changes).await,
             Err(error) => return Err(job.abandon(error).await),
         };
         let is_cut_off = |outcome: &Outcome| match outcome.error_kind {
@@ -90,7 +90,7 @@ impl Work<'_> {
             }
             let changes = job.save().await?;
             if !(self.check(job, &check).await? && self.may_retry(deadline, cost, turns)) {
-                return Ok(End::Release(changes));
+                return Ok(End::Release(changes.into()));
             }
             job.reopen().await?;
         }
