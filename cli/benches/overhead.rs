@@ -55,6 +55,9 @@ fn main() -> Result<()> {
         .current_dir("/")
         .env_clear()
         .env("SANDLEASE_STATE_DIR", state.path());
+    // So that the toolchains of whoever runs this are found and mounted.
+    let names = ["PATH", "HOME", "CARGO_HOME", "RUSTUP_HOME", "PYENV_ROOT"];
+    cold.envs(names.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
     let mut bwrap = process::Command::new("bwrap");
     bwrap.args(BARE_BWRAP.split_whitespace());
     compare("cold `sandlease exec -- true`, bare bwrap", || run(&mut cold), || run(&mut bwrap))?;

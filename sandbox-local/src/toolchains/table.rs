@@ -58,6 +58,7 @@ pub(super) enum Quirk {
     Mise,
     Pyenv,
     Rustup,
+    Uv,
 }
 
 const PLAIN: Manager = Manager {
@@ -161,6 +162,7 @@ pub(super) const MANAGERS: &[Manager] = &[
         home: Some("UV_PYTHON_INSTALL_DIR"),
         passes: &["UV_PYTHON"],
         version_files: &[".python-version"],
+        quirk: Some(Quirk::Uv),
         ..PLAIN
     },
     Manager {

@@ -199,3 +199,11 @@ fn go_shows_from_wherever_it_was_unpacked_with_the_versions_it_has_fetched() {
     assert_eq!(home.mounts(&plan), ["~/opt/go".into(), format!("~/{newer}")]);
     assert_eq!(plan.links[0].1, Path::new("/opt/sandlease/bin/go1.25.1"));
 }
+
+#[test]
+fn uv_takes_a_copied_virtualenv_as_it_is() {
+    for (other, syncs) in [("code/repo/.venv/pyvenv.cfg", false), ("code/repo/uv.lock", true)] {
+        let plan = Home::with(&[(".local/bin/uv", ELF), (other, "")]).plan("PATH=~/.local/bin");
+        assert_eq!(plan.env.iter().all(|(name, _)| name != "UV_NO_SYNC"), syncs);
+    }
+}

@@ -46,6 +46,11 @@ impl<'a> Planner<'a> {
             Quirk::Mise => self.mise(),
             Quirk::Pyenv => self.pyenv(),
             Quirk::Rustup => self.rustup(),
+            // `uv run` takes a copied project for a changed one, and would need an index to rebuild it.
+            Quirk::Uv if self.source.is_some_and(|it| it.join(".venv/pyvenv.cfg").exists()) => {
+                self.set("UV_NO_SYNC", "1");
+            }
+            Quirk::Uv => {}
         }
     }
 
