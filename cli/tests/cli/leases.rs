@@ -171,14 +171,10 @@ fn assert_refused_and_intact(spoil: &str, saying: &str) {
         [ "$before" = "$(list)" ] && cat state/sandboxes/*/workspace/file"#
     );
     let mut command = Command::new("unshare");
-    command.args([
-        "--map-root-user",
-        "--mount",
-        "sh",
-        "-ec",
-        &script,
-        env!("CARGO_BIN_EXE_sandlease"),
-    ]);
+    if !rustix::process::geteuid().is_root() {
+        command.arg("--map-root-user");
+    }
+    command.args(["--mount", "sh", "-ec", &script, env!("CARGO_BIN_EXE_sandlease")]);
     command.env_clear().env("PATH", "/usr/bin:/bin").env("HOME", machine.path("home"));
     let finished = finish(command.env("SANDLEASE_STATE_DIR", machine.path("state")));
     assert_eq!(finished.stderr.matches(saying).count(), 4, "{finished:#?}");

@@ -12,8 +12,10 @@ use std::{
 use rustix::fs::{MemfdFlags, memfd_create};
 use sandlease_sandbox_core::{Error, ErrorKind};
 
+/// Not `--die-with-parent`: killed while it starts, bubblewrap leaves a child that waits for ever.
+/// Our first process ends the sandbox once the host's socket closes.
 const CONFINEMENT: &str = "--unshare-user --unshare-pid --unshare-net --unshare-ipc --unshare-uts \
-    --unshare-cgroup --cap-drop ALL --hostname sandbox --new-session --die-with-parent --as-pid-1 \
+    --unshare-cgroup --cap-drop ALL --hostname sandbox --new-session --as-pid-1 \
     --chdir /";
 
 /// What stands at one path of a sandbox's file system.

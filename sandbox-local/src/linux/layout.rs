@@ -36,7 +36,6 @@ type Nodes = Vec<(PathBuf, Node)>;
 /// What all of a provider's sandboxes share.
 #[derive(Debug)]
 pub(super) struct Layout {
-    pub(super) user: User,
     bwrap: Option<PathBuf>,
     hidden: Vec<PathBuf>,
     programs: Vec<Mount>,
@@ -50,8 +49,8 @@ impl Layout {
         let LocalBuilder { bwrap, programs, mut hidden, mounts, toolchains, .. } = builder;
         hidden.push(root.to_owned());
         let programs = programs.iter().map(|(name, path)| program(name, path));
-        let (programs, mounts) = (programs.collect::<Result<_>>()?, mounts::check(&mounts, root)?);
-        Ok(Self { user: User::of_this_process()?, bwrap, hidden, programs, mounts, toolchains })
+        let programs = programs.collect::<Result<_>>()?;
+        Ok(Self { bwrap, hidden, programs, mounts, toolchains })
     }
 
     pub(super) fn bwrap(&self) -> &Path {
@@ -61,9 +60,14 @@ impl Layout {
     }
 
     /// The file system, parents first, and the variables for a start of this stopped sandbox.
-    pub(super) fn plan(&self, folder: &Folder) -> Result<(Nodes, Vec<(String, OsString)>)> {
+    pub(super) fn plan(
+        &self,
+        folder: &Folder,
+        user: User,
+    ) -> Result<(Nodes, Vec<(String, OsString)>)> {
         let source = folder.source()?;
         let tools = self.toolchains.plan(source.as_deref());
+        let shows_host = !(tools.mounts.is_empty() && self.mounts.is_empty());
         let mut nodes = self.system();
         nodes
             .extend(WRITABLE.map(|(name, at)| (at.into(), Node::Writable(folder.path.join(name)))));
@@ -79,8 +83,8 @@ impl Layout {
         nodes.retain(|(at, _)| !self.mounts.iter().any(|mount| at.starts_with(&mount.inside)));
         let mounts = mounts::nodes(&self.mounts, self.bwrap(), &folder.path);
         nodes.extend(mounts.map_err(|error| folder.error(error))?);
-        // An editable install, for one, names the host's path.
-        if let Some(source) = source.filter(|source| is_free(source, &nodes)) {
+        // An editable install in a toolchain or a mount names the host's path.
+        if let Some(source) = source.filter(|source| shows_host && is_free(source, &nodes)) {
             nodes.push((source, Node::Link(WORKSPACE.into())));
         }
         // Of two at one path, the later stays.
@@ -89,7 +93,7 @@ impl Layout {
         nodes.dedup_by(|a, b| a.0 == b.0);
         nodes.retain(|(at, _)| at == Path::new(WORKSPACE) || !at.starts_with(WORKSPACE));
         for (inside, node) in &nodes {
-            self.clear_way(folder, inside, node).map_err(|error| folder.error(error))?;
+            clear_way(folder, user, inside, node).map_err(|error| folder.error(error))?;
         }
 
         let mut path = vec![PathBuf::from(PROGRAMS)];
@@ -124,38 +128,37 @@ impl Layout {
         }
         nodes
     }
+}
 
-    /// Makes the way to a path in the home or `/tmp` of real folders that the agent owns.
-    /// Bubblewrap would follow a link that an earlier holder left there, onto the host.
-    fn clear_way(&self, folder: &Folder, inside: &Path, node: &Node) -> io::Result<()> {
-        let below = |(name, at): &(&str, &str)| {
-            Some((folder.path.join(name), inside.strip_prefix(at).ok()?))
-        };
-        let Some((mut path, rest)) = WRITABLE.iter().find_map(below) else { return Ok(()) };
-        let is_folder = match node {
-            Node::ReadOnly(host) | Node::Overlay { host, .. } => host.is_dir(),
-            _ => false,
-        };
-        let mut names = rest.iter().peekable();
-        while let Some(name) = names.next() {
-            path.push(name);
-            let wants_folder = is_folder || names.peek().is_some();
-            match fs::symlink_metadata(&path) {
-                Ok(found) if found.is_dir() && wants_folder => {
-                    let mode = found.permissions().mode() | 0o700;
-                    fs::set_permissions(&path, Permissions::from_mode(mode))?;
-                    continue;
-                }
-                Ok(found) if found.is_dir() => fs::remove_dir_all(&path)?,
-                Ok(_) => fs::remove_file(&path)?,
-                Err(_) => {}
+/// Makes the way to a path in the home or `/tmp` of real folders that the agent owns.
+/// Bubblewrap would follow a link that an earlier holder left there, onto the host.
+fn clear_way(folder: &Folder, user: User, inside: &Path, node: &Node) -> io::Result<()> {
+    let below =
+        |(name, at): &(&str, &str)| Some((folder.path.join(name), inside.strip_prefix(at).ok()?));
+    let Some((mut path, rest)) = WRITABLE.iter().find_map(below) else { return Ok(()) };
+    let is_folder = match node {
+        Node::ReadOnly(host) | Node::Overlay { host, .. } => host.is_dir(),
+        _ => false,
+    };
+    let mut names = rest.iter().peekable();
+    while let Some(name) = names.next() {
+        path.push(name);
+        let wants_folder = is_folder || names.peek().is_some();
+        match fs::symlink_metadata(&path) {
+            Ok(found) if found.is_dir() && wants_folder => {
+                let mode = found.permissions().mode() | 0o700;
+                fs::set_permissions(&path, Permissions::from_mode(mode))?;
+                continue;
             }
-            if wants_folder {
-                self.user.create_folder(&path)?;
-            }
+            Ok(found) if found.is_dir() => fs::remove_dir_all(&path)?,
+            Ok(_) => fs::remove_file(&path)?,
+            Err(_) => {}
         }
-        Ok(())
+        if wants_folder {
+            user.create_folder(&path)?;
+        }
     }
+    Ok(())
 }
 
 /// Whether a link can stand at `path` without hiding anything or lying in a mount.

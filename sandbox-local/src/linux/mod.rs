@@ -30,6 +30,7 @@ use sandlease_sandbox_core::{
     NewSandbox, Place, Result, Sandbox, SandboxName, SandboxProvider, Survived, async_trait,
     random_id,
 };
+use user::User;
 
 use crate::LocalBuilder;
 
@@ -51,6 +52,7 @@ pub struct LocalProvider {
 impl LocalProvider {
     pub(crate) fn open(builder: LocalBuilder) -> Result<Self> {
         builder.limits.check()?;
+        let mounts = mounts::check(&builder.mounts, &builder.folder)?;
         let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(&builder.folder);
         let root = made.and_then(|()| builder.folder.canonicalize());
         let root = root.map_err(|error| storage_error(&builder.folder, error))?;
@@ -62,7 +64,7 @@ impl LocalProvider {
         let network = builder.network.clone();
         let enforcer = Arc::new(Enforcer::of_this_host(builder.limits));
         capabilities.limits = Some(enforcer.to_string());
-        let layout = Arc::new(Layout::new(builder, &root)?);
+        let layout = Arc::new(Layout::new(LocalBuilder { mounts, ..builder }, &root)?);
         Ok(Self { capabilities, root, layout, enforcer, network, running: Mutex::default() })
     }
 
@@ -119,7 +121,8 @@ impl SandboxProvider for LocalProvider {
     async fn create(&self, new: &NewSandbox) -> Result<Sandbox> {
         self.capabilities.check_spec(&new.spec)?;
         let folder = self.folder(&new.name);
-        let (made, id, new, user) = (folder.clone(), random_id()?, new.clone(), self.layout.user);
+        let (made, id, new, user) =
+            (folder.clone(), random_id()?, new.clone(), User::of_this_process()?);
         let sandbox = blocking(move || made.create(id, &new, user)).await?;
         if let Err(error) = self.start(&folder, &sandbox.id).await {
             let _ = self.destroy(&sandbox).await;

@@ -17,12 +17,15 @@ use crate::Mount;
 
 const MAX_MOUNTS: usize = 100;
 
-/// The mounts with their real paths. `root` is the provider's folder.
+/// The mounts with their real paths. `root` is the provider's folder, which may not exist yet.
 pub(super) fn check(mounts: &[Mount], root: &Path) -> Result<Vec<Mount>> {
     if mounts.len() > MAX_MOUNTS {
         let message = format!("a sandbox takes {MAX_MOUNTS} mounts at most; mount a parent folder");
         return Err(Error::new(ErrorKind::InvalidInput, message));
     }
+    let root = std::path::absolute(root).unwrap_or_else(|_| root.to_owned());
+    let real = |made: &Path| Some(made.canonicalize().ok()?.join(root.strip_prefix(made).ok()?));
+    let root = &root.ancestors().find_map(real).unwrap_or_default();
     let check = |Mount { host, inside }: &Mount| {
         let refuse = |why: &str| {
             let message = format!("cannot mount {} at {}: {why}", host.display(), inside.display());

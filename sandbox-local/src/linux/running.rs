@@ -81,9 +81,9 @@ impl Running {
     }
 
     fn launch(layout: &Layout, enforcer: &Enforcer, folder: &Folder) -> Result<Self> {
-        let user = layout.user;
+        let user = User::of_this_process()?;
         let stop = folder.claim(user)?;
-        let (nodes, env) = layout.plan(folder)?;
+        let (nodes, env) = layout.plan(folder, user)?;
         let (watchdog, cgroups, confinement) =
             enforcer.prepare(folder, user).map_err(|error| folder.error(error))?;
         let watchdog = Arc::new(watchdog);
@@ -107,7 +107,6 @@ impl Running {
             sys::prepare(&mut bwrap, cgroups, arguments.fds);
             let (report, ended) = watch::channel(None);
             let own = watchdog.clone();
-            // `--die-with-parent` follows the spawning thread, so it gets one that lasts.
             thread::Builder::new().name("sandbox".to_owned()).spawn(move || {
                 let ended = run(bwrap, mapping, &own);
                 own.finish();

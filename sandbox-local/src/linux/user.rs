@@ -87,6 +87,8 @@ impl User {
             return Ok(None);
         }
         let ((info, their_info), (their_go, go)) = (io::pipe()?, io::pipe()?);
+        // Should we die first, its report must not end it by SIGPIPE and strand its child.
+        arguments.pass(info.try_clone()?.into());
         let fds = (arguments.pass(their_info.into()), arguments.pass(their_go.into()));
         arguments.flags(&format!("--info-fd {} --userns-block-fd {}", fds.0, fds.1));
         arguments.flags("--cap-add CAP_SETUID --cap-add CAP_SETGID --cap-add CAP_SETPCAP");

@@ -171,6 +171,10 @@ impl Planner<'_> {
             let found = self.locate(folder).or(partly).filter(|it| !self.plan.path.contains(it));
             self.plan.path.extend(found);
         }
+        if self.which("npm").is_some() {
+            // Or each run would ask for the registry, only to look for a newer npm.
+            self.set("npm_config_update_notifier", "false");
+        }
         for (name, value) in &self.host.variables {
             if LOCATIONS.contains(&name.as_str()) {
                 self.locate(Path::new(value)).into_iter().for_each(|it| self.set(name, it));

@@ -72,7 +72,8 @@ async fn the_agent_is_never_root_to_the_kernel() {
 
 #[tokio::test]
 async fn the_hosts_path_of_the_workspace_leads_to_the_copy() {
-    let (_folder, leases) = leases_with(|builder| builder);
+    let mount = sandlease_sandbox_local::Mount::new("/usr/share", "/opt/venv");
+    let (_folder, leases) = leases_with(|builder| builder.with_mount(mount));
     let mut request = LeaseRequest::default();
     request.source = Some("/srv/my project".into());
     let lease = leases.acquire(request).await.unwrap();

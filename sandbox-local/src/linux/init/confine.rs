@@ -21,9 +21,8 @@ pub(super) fn apply(confinement: &Confinement) -> io::Result<()> {
         thread::set_thread_groups(&[])?;
         thread::set_thread_res_gid(group, group, group)?;
         thread::set_thread_res_uid(user, user, user)?;
-        // A change of user clears it.
-        process::set_parent_process_death_signal(Some(Signal::KILL))?;
     }
+    process::set_parent_process_death_signal(Some(Signal::KILL))?;
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     if let Some(most) = confinement.processes {
         // Set in here, it counts this sandbox's processes alone.
