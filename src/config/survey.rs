@@ -112,7 +112,7 @@ impl Config {
             ("virtualenv", PYTHON, folders.iter().any(is_virtualenv)),
         ] {
             if let Some(file) = first(files).filter(|_| !is_there) {
-                let advice = "install them here first, or inside with --setup and --allow-host";
+                let advice = "install them here first, or inside with --setup and --allow";
                 let detail =
                     format!("the workspace has none; if {file} has dependencies, {advice}");
                 findings.push(Finding::new(name, Err(detail)));

@@ -165,3 +165,27 @@ async fn closures_stand_in_for_commands_and_a_task_keeps_its_configs_includes() 
     assert_eq!(changes, ["added second", "added work"]);
     assert!(model.requests()[2].user_texts().concat().contains("needs-second"));
 }
+
+#[test]
+fn a_check_tests_only_what_would_be_applied() {
+    let machine = Machine::new();
+    // It mends the file as a formatter does, and so would pass the second time.
+    let check = "--check=grep -q good README || { echo good > README; touch made; false; }";
+    let script = |second| {
+        let replies = [Reply::bash("echo bad > README"), Reply::text("Ok."), Reply::bash(second)];
+        ScriptedModel::start(replies.into_iter().chain([Reply::text("Ok.")])).unwrap()
+    };
+    let args = [check, "--check-retries=1", "--apply", "Go"];
+    machine.run(&script("true"), &args).failure(1, "check_failed");
+    let report = machine.run(&script("test -e made || echo good > README"), &args).json();
+    assert_eq!((changed_paths(&report), &*machine.read("repo/README")), (vec!["README"], "good\n"));
+}
+
+#[test]
+fn a_check_has_the_set_ups_services_and_none_of_the_agents_processes() {
+    let replies = [Reply::bash("setsid sleep 602 > /dev/null 2>&1 &"), Reply::text("Ok.")];
+    let args =
+        ["--setup=sleep 601 > /dev/null 2>&1 &", "--check=pgrep -ax sleep | cut -d' ' -f3", "Go"];
+    let report = Machine::new().run(&ScriptedModel::start(replies).unwrap(), &args).json();
+    assert_eq!(report["check"]["output"].as_str().unwrap().trim(), "601");
+}

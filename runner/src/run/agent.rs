@@ -70,7 +70,8 @@ pub(super) async fn run(
     let time_left = deadline.saturating_duration_since(Instant::now());
     let (command, opening) =
         launch::command(task, lease.capabilities(), instructions, resumed, time_left);
-    let execution = lease.exec(command.timeout(time_left + BACKSTOP)).await?;
+    let execution =
+        lease.exec(command.env(launch::MARK, lease.id()).timeout(time_left + BACKSTOP)).await?;
     let Execution { stdin, stdout, stderr, process } = execution;
 
     // Written apart from the reading, so that neither can wait on the other.

@@ -108,6 +108,19 @@ pub(super) fn command(
     (command, format!("{credential}\0{}\0{}\0{prompt}", task.system_prompt, task.mcp_config()))
 }
 
+/// Marks the agent's processes with the lease's id.
+pub(super) const MARK: &str = "SANDLEASE_AGENT";
+
+/// A command that kills what the agent left running, and nothing else.
+pub(super) fn end_leftovers(lease_id: &str) -> Command {
+    let script = r#"for _ in 1 2 3 4 5; do
+        found=$(grep -lszxF "$1" /proc/[0-9]*/environ | cut -d/ -f3)
+        [ -n "$found" ] || break
+        kill -KILL $found
+    done"#;
+    Command::shell(script).arg(format!("{MARK}={lease_id}"))
+}
+
 /// Each value is joined to its flag, so that none can be taken for a flag itself.
 fn flags(task: &Task, resume: Option<&str>) -> Vec<String> {
     let mut flags: Vec<String> = FLAGS.split_whitespace().map(Into::into).collect();

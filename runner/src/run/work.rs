@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::agent::{self, Ended, Stop};
 use super::cancel::{Cancelled, Urgency};
-use super::launch::Instructions;
+use super::launch::{self, Instructions};
 use super::{Conversation, FinishedJob, Job, RunEvent, Step, StepOutput, Task, Trust, events};
 use crate::error::Result;
 use crate::{ChangeSet, Reservation};
@@ -87,6 +87,8 @@ impl Work<'_> {
             // the set-up started.
             if self.task.setup.is_none() || stop != Stop::Exited {
                 job.lease().restart().await?;
+            } else {
+                job.lease().output(launch::end_leftovers(job.lease().id())).await?;
             }
             let changes = job.save().await?;
             if !(self.check(job, &check).await? && self.may_retry(deadline, cost, turns)) {
@@ -145,7 +147,8 @@ impl Work<'_> {
         let (lease, store) = (job.lease(), job.store());
         // Its files matter only where an agent works again.
         let is_used_again = self.task.check_retries > 0 || lease.record().key.is_some();
-        let checkpoint = if is_used_again { Some(store.checkpoint(lease).await?) } else { None };
+        let checkpoint =
+            if is_used_again { Some(store.checkpoint_to_rewind(lease).await?) } else { None };
         self.events.send(RunEvent::Checking);
         let stop = self.cancelled.reaches(Urgency::Now);
         let checked = check.run(lease, &self.task.env, self.task.timeout, stop).await;

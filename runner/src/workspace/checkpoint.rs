@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 use super::baseline::Baseline;
 use super::blocking;
 use super::bring_out::Differences;
+use super::copy_in::put_back;
 use super::fetch::fetch;
+use super::merge::Merge;
 use super::scan::{Ask, Paths, Scan, Seen, WIDE};
 use crate::changes::blobs::{Blobs, Content};
 use crate::changes::format::{self, Entry, ObjectId};
@@ -30,6 +32,8 @@ pub struct Checkpoint {
 pub(super) struct Paused {
     entries: BTreeMap<Raw, Seen>,
     has_commits: bool,
+    /// Whether its files are put back when it is closed.
+    rewinds: bool,
 }
 
 /// What other commands changed.
@@ -98,7 +102,7 @@ pub(super) async fn agents_scan(
 /// The lease's baseline, with any open checkpoint closed.
 pub(super) async fn settled(store: &ChangeStore, lease: &Lease) -> Result<Option<Baseline>> {
     let Some(mut baseline) = Baseline::load(store, lease).await? else { return Ok(None) };
-    let Some(Paused { entries: before, has_commits }) = baseline.paused.take() else {
+    let Some(Paused { entries: before, has_commits, rewinds }) = baseline.paused.take() else {
         return Ok(Some(baseline));
     };
     let paths = Paths { known: baseline.files.keys().cloned().collect(), hashed: BTreeSet::new() };
@@ -121,8 +125,29 @@ pub(super) async fn settled(store: &ChangeStore, lease: &Lease) -> Result<Option
         (own != left || is_hidden).then_some((path, Versions { own, left }))
     });
     let head = listed.repository.as_ref().and_then(|it| it.head.id.clone());
-    baseline.disowned =
-        Disowned { paths: differing.collect(), head: head.filter(|_| !has_commits) };
+    let disowned = Disowned { paths: differing.collect(), head: head.filter(|_| !has_commits) };
+    let earlier = std::mem::replace(&mut baseline.disowned, disowned);
+    // Saved first, so that a rewind that breaks off is never taken for work.
+    let mut baseline = baseline.save(store, lease).await?;
+    if !rewinds {
+        return Ok(Some(baseline));
+    }
+    let mut files = Merge::default();
+    baseline.disowned.paths.retain(|name, versions| {
+        let Some(path) = TreePath::new(&name.0).filter(|_| !earlier.paths.contains_key(name))
+        else {
+            return true;
+        };
+        match versions.own.as_ref().map(Seen::entry) {
+            None => drop(files.deletions.insert(path)),
+            Some(Some(entry)) => files.writes.push((path, entry)),
+            Some(None) => return true,
+        }
+        false
+    });
+    if !(files.deletions.is_empty() && files.writes.is_empty()) {
+        put_back(lease, files, Blobs::of(&store.lease_folder(lease.id()))).await?;
+    }
     baseline.save(store, lease).await.map(Some)
 }
 
@@ -138,6 +163,16 @@ impl ChangeStore {
     /// As [`bring_out`](Self::bring_out). After an error or a cancellation the work is still in the
     /// sandbox.
     pub async fn checkpoint(&self, lease: &Lease) -> Result<Checkpoint> {
+        self.pause(lease, false).await
+    }
+
+    /// A checkpoint whose files [`disown`](Self::disown) also puts back in the sandbox. A check
+    /// must leave nothing that the next one would test but no change set would hold.
+    pub(crate) async fn checkpoint_to_rewind(&self, lease: &Lease) -> Result<Checkpoint> {
+        self.pause(lease, true).await
+    }
+
+    async fn pause(&self, lease: &Lease, rewinds: bool) -> Result<Checkpoint> {
         let mut baseline = settled(self, lease).await?.unwrap_or_default();
         let limits = self.limits();
         let mut scan =
@@ -168,7 +203,7 @@ impl ChangeStore {
         let has_commits =
             head.as_ref().is_some_and(|id| !is_given(id) && !baseline.disowned.is_head(Some(id)));
         let entries = scan.entries.into_iter().map(|(path, seen)| (Raw(path), seen)).collect();
-        baseline.paused = Some(Paused { entries, has_commits });
+        baseline.paused = Some(Paused { entries, has_commits, rewinds });
         baseline.save(self, lease).await?;
         Ok(Checkpoint { lease_id: lease.id().to_owned() })
     }

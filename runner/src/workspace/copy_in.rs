@@ -95,6 +95,14 @@ pub(crate) async fn copy_in(
     .await
 }
 
+/// Writes and deletes files in the sandbox, and leaves its repository alone.
+pub(super) async fn put_back(lease: &Lease, files: Merge, blobs: Blobs) -> Result<()> {
+    let payload = Payload { files, git: None, sparse: Vec::new(), blobs, clears_way: true };
+    let command = payload.command();
+    let feed = move |stdin: &mut dyn Write| payload.write(stdin).on("write to", "the sandbox");
+    exchange(lease, "put the agent's files back", command, feed, |_| Ok(())).await
+}
+
 fn another_workspace(lease_id: &str, held: &str) -> Error {
     let message = format!(
         "lease {lease_id} holds a copy of {held}, and cannot be reused for another workspace; \

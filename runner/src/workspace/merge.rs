@@ -9,6 +9,7 @@ use crate::changes::SkipReason;
 use crate::changes::format::Entry;
 use crate::changes::path::{TreePath, parents};
 
+#[derive(Default)]
 pub(super) struct Merge {
     pub(super) deletions: BTreeSet<TreePath>,
     pub(super) writes: Vec<(TreePath, Entry)>,

@@ -60,6 +60,16 @@ impl Seen {
         Some(Content { sha256: sha256.clone(), size: *size })
     }
 
+    pub(super) fn entry(&self) -> Option<Entry> {
+        match self {
+            Self::File { executable, .. } => {
+                Some(Entry::File { content: self.content()?, executable: *executable })
+            }
+            Self::Symlink(target) => Some(Entry::Symlink { target: target.clone() }),
+            Self::Unfit(_) => None,
+        }
+    }
+
     pub(super) fn is(&self, entry: &Entry) -> bool {
         match (self, entry) {
             (Self::File { executable: ours, .. }, Entry::File { content, executable }) => {

@@ -67,6 +67,12 @@ impl Layout {
     ) -> Result<(Nodes, Vec<(String, OsString)>)> {
         let source = folder.source()?;
         let tools = self.toolchains.plan(source.as_deref());
+        for folder in tools.path.iter().filter(|it| it.exists() && !user.can_read(it)) {
+            let folder = folder.display();
+            tracing::warn!(
+                "only root can read {folder}, so the agent lacks its programs; use `chmod -R o+rX` on that toolchain"
+            );
+        }
         let shows_host = !(tools.mounts.is_empty() && self.mounts.is_empty());
         let mut nodes = self.system();
         nodes

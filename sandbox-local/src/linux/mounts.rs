@@ -12,6 +12,7 @@ use sandlease_sandbox_core::{Error, ErrorKind, Result};
 use super::{
     bwrap::Node,
     layout::{HOME, PROGRAMS, WORKSPACE},
+    user::User,
 };
 use crate::Mount;
 
@@ -38,6 +39,8 @@ pub(super) fn check(mounts: &[Mount], root: &Path) -> Result<Vec<Mount>> {
             "it holds sandlease's state; mount a folder further down"
         } else if !real.is_dir() && !real.is_file() {
             "it is neither a file nor a folder"
+        } else if User::of_this_process().is_ok_and(|user| !user.can_read(&real)) {
+            "the agent is not root, and could not read it; open it with `chmod -R o+rX`"
         } else if !inside.is_absolute() || inside.components().any(|it| it == Component::ParentDir)
         {
             "the path inside must start with / and have no `..`"

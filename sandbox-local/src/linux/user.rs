@@ -57,6 +57,11 @@ impl User {
         (self == Self::Unprivileged).then_some(UNPRIVILEGED)
     }
 
+    /// Whether the host's `path` is open to the agent, as far as its own mode says.
+    pub(super) fn can_read(self, path: &Path) -> bool {
+        self == Self::Caller || fs::metadata(path).is_ok_and(|it| it.mode() & 0o004 != 0)
+    }
+
     pub(super) fn create_folder(self, path: &Path) -> io::Result<()> {
         fs::create_dir(path)?;
         chown(path, self.id(), self.id())

@@ -78,6 +78,10 @@ impl Planner<'_> {
         let mut reached: Vec<_> =
             self.folders.iter().filter_map(|it| it.canonicalize().ok()).collect();
         reached.extend(self.folders.iter().chain(links.iter().map(|it| &it.0)).cloned());
+        // A virtualenv leads to its Python, though only a manager's folders ever show.
+        let virtualenvs =
+            self.source.into_iter().flat_map(|it| [it.join(".venv"), it.join("venv")]);
+        reached.extend(virtualenvs.filter_map(|it| it.join("bin/python").canonicalize().ok()));
 
         let mut used = Vec::new();
         for manager in MANAGERS {

@@ -196,6 +196,7 @@ pub(super) const SECRETS: &[(&str, &str)] = &[
     ("gradle.properties", ""),
     ("init.d/*.gradle", ""),
     ("init.d/*.kts", ""),
+    ("lib/node_modules/npm/npmrc", ""),
     ("pip.conf", ""),
     ("uv-receipt.toml", "[tool]\n"),
 ];

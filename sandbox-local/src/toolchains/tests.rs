@@ -207,3 +207,12 @@ fn uv_takes_a_copied_virtualenv_as_it_is() {
         assert_eq!(plan.env.iter().all(|(name, _)| name != "UV_NO_SYNC"), syncs);
     }
 }
+
+#[test]
+fn a_virtualenv_gets_its_python_from_a_manager_but_no_other_folder() {
+    for (python, shown) in [(".pyenv/versions/3.12/bin/python", true), ("private/python", false)] {
+        let link = format!("-> ~/{python}");
+        let home = Home::with(&[(python, ELF), ("code/repo/.venv/bin/python", &link)]);
+        assert_eq!(!home.plan("PATH=/nowhere").mounts.is_empty(), shown, "{python}");
+    }
+}
