@@ -19,7 +19,7 @@ mod signals;
 mod status;
 mod terminal;
 
-use std::process::ExitCode;
+use std::{os::fd::AsFd, process::ExitCode};
 
 use args::{Cli, Command};
 use clap::{CommandFactory, Parser};
@@ -31,6 +31,9 @@ fn main() -> ExitCode {
     let level = if cli.global.verbose { LevelFilter::DEBUG } else { LevelFilter::WARN };
     let logs = tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level);
     logs.without_time().with_target(false).init();
+
+    // Linux takes milliseconds to enlarge the descriptor table once there are threads.
+    drop((0..64).map(|_| std::io::stderr().as_fd().try_clone_to_owned()).collect::<Vec<_>>());
 
     // `exec` leaves stdout to its command.
     let json = cli.global.json && !matches!(cli.command, Command::Exec(_));

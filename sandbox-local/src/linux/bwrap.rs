@@ -3,9 +3,12 @@
 use std::{
     collections::HashSet,
     ffi::{OsStr, OsString},
-    fs::File,
+    fs::{self, File, Metadata},
     io::{self, Seek, Write},
-    os::fd::{AsRawFd, OwnedFd},
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::fs::MetadataExt,
+    },
     path::{Path, PathBuf},
 };
 
@@ -36,6 +39,15 @@ pub(super) enum Node {
     Hidden,
 }
 
+impl Node {
+    /// Shows a path of the host's. A small file that anyone may read is copied, which is quicker.
+    pub(super) fn shown(host: PathBuf) -> Self {
+        let is_small = |it: &Metadata| it.is_file() && it.len() < 1 << 18 && it.mode() & 0o004 != 0;
+        let copy = host.metadata().ok().filter(is_small).and_then(|_| fs::read(&host).ok());
+        copy.map_or(Self::ReadOnly(host), Self::File)
+    }
+}
+
 /// Arguments, and the descriptors that they name.
 pub(super) struct Arguments {
     pub(super) words: Vec<OsString>,
@@ -54,7 +66,8 @@ impl Arguments {
         for (inside, node) in nodes {
             let is_in_mount = mounted.iter().any(|mount| inside.starts_with(mount));
             // Left to itself, bubblewrap would make parents that only its own user can enter.
-            if let Some(parent) = inside.parent().filter(|it| made.insert(*it)) {
+            if let Some(parent) = inside.parent().filter(|it| !made.contains(it)) {
+                made.extend(parent.ancestors());
                 arguments.add("--dir", &[&parent]);
             }
             match node {

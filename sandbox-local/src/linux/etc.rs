@@ -1,7 +1,6 @@
 //! The settings that programs under `/usr` need, and those that must stay out of sight.
 
 use std::{
-    fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
@@ -14,7 +13,7 @@ const PUBLIC: &str = "
     redhat-release protocols services localtime timezone locale.alias mime.types papersize
     ca-certificates/extracted crypto-policies pki/ca-trust pki/java pki/tls/cert.pem pki/tls/certs
     pki/tls/openssl.cnf ssl/cert.pem ssl/certs ssl/openssl.cnf
-    fonts X11/rgb.txt groff/*.local texmf ghostscript ImageMagick* libreoffice xml/* sgml/catalog
+    fonts X11/rgb.txt groff/*.local texmf ghostscript ImageMagick* libreoffice xml/catalog xml/*.xml sgml/catalog
     chromium.d/* chromium/master_preferences firefox*/*.js
     gdb/gdbinit gdbinit clang ocamlfind.conf dotnet mono
     java java[-0-9]* ant.conf groovy m2.conf maven/m2.conf maven/toolchains.xml maven/logging/*
@@ -39,11 +38,7 @@ const OWN: [(&str, &str); 3] = [
     ("hosts", "127.0.0.1 localhost sandbox\n::1 localhost\n"),
 ];
 
-/// Larger files are mounted, not copied.
-const MAX_COPIED_BYTES: u64 = 256 << 10;
-
-/// `jdks` are the homes of those that show beside the system's.
-pub(super) fn nodes(jdks: &[PathBuf]) -> Vec<(PathBuf, Node)> {
+pub(super) fn nodes() -> Vec<(PathBuf, Node)> {
     let file = |text: &str| Node::File(text.into());
     let mut nodes: Vec<_> = matches("/etc", PUBLIC).filter_map(public).collect();
     nodes.extend(OWN.map(|(name, text)| (Path::new("/etc").join(name), file(text))));
@@ -56,7 +51,7 @@ pub(super) fn nodes(jdks: &[PathBuf]) -> Vec<(PathBuf, Node)> {
         let real = matches("/usr", patterns).filter_map(|path| path.canonicalize().ok());
         nodes.extend(real.filter(|path| path.starts_with("/usr")).map(|path| (path, file(text))));
     }
-    nodes.extend(jvm_proxies(jdks));
+    nodes.extend(jvm_proxies(matches("/usr", "lib/jvm/* lib64/jvm/* java/* local/*jdk*")));
     nodes
 }
 
@@ -66,23 +61,18 @@ fn matches(base: &str, patterns: &str) -> impl Iterator<Item = PathBuf> {
 }
 
 fn public(inside: PathBuf) -> Option<(PathBuf, Node)> {
-    let host = inside.canonicalize().ok()?;
-    let found = host.metadata().ok().filter(|found| found.mode() & 0o004 != 0)?;
+    let host = if inside.is_symlink() { inside.canonicalize().ok()? } else { inside.clone() };
+    host.metadata().ok().filter(|found| found.mode() & 0o004 != 0)?;
     // A link costs least, and a time zone is known by the name that its link leads to.
-    let node = if host.starts_with("/usr") {
-        Node::Link(host)
-    } else if found.is_file() && found.len() <= MAX_COPIED_BYTES {
-        Node::File(fs::read(host).ok()?)
-    } else {
-        Node::ReadOnly(host)
-    };
+    let node = if host.starts_with("/usr") { Node::Link(host) } else { Node::shown(host) };
     Some((inside, node))
 }
 
 /// A JVM ignores `HTTPS_PROXY`, and announces `JAVA_TOOL_OPTIONS` at every start. So each gets
 /// network settings of ours, which also hide any proxy password in the host's.
-fn jvm_proxies(jdks: &[PathBuf]) -> impl Iterator<Item = (PathBuf, Node)> {
-    let homes = matches("/usr", "lib/jvm/* lib64/jvm/* java/* local/*jdk*").chain(jdks.to_vec());
+pub(super) fn jvm_proxies(
+    homes: impl Iterator<Item = PathBuf>,
+) -> impl Iterator<Item = (PathBuf, Node)> {
     let settings = homes.flat_map(|home| {
         ["conf", "jre/lib", "lib"].map(|folder| home.join(folder).join("net.properties"))
     });

@@ -6,6 +6,7 @@ use std::{
     io,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
+    thread,
 };
 
 use sandlease_sandbox_core::{Error, ErrorKind, Result};
@@ -66,7 +67,12 @@ impl Layout {
         user: User,
     ) -> Result<(Nodes, Vec<(String, OsString)>)> {
         let source = folder.source()?;
-        let tools = self.toolchains.plan(source.as_deref());
+        // Each takes milliseconds of looking around.
+        let (tools, settings) = thread::scope(|scope| {
+            let settings = thread::Builder::new().spawn_scoped(scope, etc::nodes);
+            let tools = self.toolchains.plan(source.as_deref());
+            (tools, settings.ok().and_then(|it| it.join().ok()).unwrap_or_else(etc::nodes))
+        });
         for folder in tools.path.iter().filter(|it| it.exists() && !user.can_read(it)) {
             let folder = folder.display();
             tracing::warn!(
@@ -78,10 +84,10 @@ impl Layout {
         nodes
             .extend(WRITABLE.map(|(name, at)| (at.into(), Node::Writable(folder.path.join(name)))));
         nodes.push(("/var/tmp".into(), Node::Link("/tmp".into())));
-        nodes.extend(tools.mounts.into_iter().map(|(host, at)| (at, Node::ReadOnly(host))));
+        nodes.extend(tools.mounts.into_iter().map(|(host, at)| (at, Node::shown(host))));
         nodes.extend(tools.links.into_iter().map(|(target, at)| (at, Node::Link(target))));
         nodes.extend(tools.files.into_iter().map(|(at, content)| (at, Node::File(content))));
-        nodes.extend(etc::nodes(&tools.jdks));
+        nodes.extend(settings.into_iter().chain(etc::jvm_proxies(tools.jdks.into_iter())));
         nodes.extend(
             self.programs.iter().map(|it| (it.inside.clone(), Node::ReadOnly(it.host.clone()))),
         );
