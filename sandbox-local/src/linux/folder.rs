@@ -28,7 +28,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 
 use super::{
-    layout::{HOME, WORKSPACE},
+    layout::{HOME, WORKSPACE, WRITABLE},
     storage_error,
     user::User,
 };
@@ -152,13 +152,15 @@ impl Folder {
             turn.lock()?;
             let mut claimed = None;
             if self.stop_writer()?.is_none() {
+                let tmp = self.path.join("tmp");
+                if !tmp.is_dir() {
+                    user.create_folder(&tmp)?;
+                }
                 // An agent that locked itself out must not lock out the fetching of its work.
-                for part in ["workspace", "home"] {
+                for (part, _) in WRITABLE {
                     fs::set_permissions(self.path.join(part), Permissions::from_mode(0o755))?;
                     user.take_over(&self.path.join(part))?;
                 }
-                self.remove_tmp()?;
-                user.create_folder(&self.path.join("tmp"))?;
                 // A new FIFO each time, so that a stop aimed at the last run cannot hit this one.
                 let path = self.path.join(STOP);
                 let _ = fs::remove_file(&path);
@@ -219,23 +221,6 @@ impl Folder {
             fs::remove_dir(&self.path)
         };
         remove().or_else(|error| if self.path.exists() { Err(self.error(error)) } else { Ok(()) })
-    }
-
-    /// Frees the space of `/tmp`, unless the sandbox runs.
-    pub(super) fn clear_tmp(&self) -> Result<()> {
-        let clear = || {
-            let turn = File::open(&self.path)?;
-            turn.lock()?;
-            let cleared = if self.is_running() { Ok(()) } else { self.remove_tmp() };
-            turn.unlock().and(cleared)
-        };
-        clear().map_err(|error| self.error(error))
-    }
-
-    fn remove_tmp(&self) -> io::Result<()> {
-        self.remove_trees(
-            Some(self.path.join("tmp")).into_iter().filter(|it| it.is_dir()).collect(),
-        )
     }
 
     fn remove_trees(&self, mut folders: Vec<PathBuf>) -> io::Result<()> {

@@ -181,8 +181,7 @@ impl SandboxProvider for LocalProvider {
     }
 
     async fn stop(&self, sandbox: &Sandbox) -> Result<()> {
-        let folder = self.end_processes(sandbox).await?;
-        blocking(move || folder.clear_tmp()).await
+        self.end_processes(sandbox).await.map(drop)
     }
 
     async fn park(&self, sandbox: &Sandbox) -> Result<()> {

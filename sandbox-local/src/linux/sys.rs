@@ -38,8 +38,15 @@ extern "C" fn entry() {
 }
 
 /// Has the command join the cgroups whose member lists are open, and inherit `passed`.
+///
+/// It ignores the signals that a service manager sends to a whole process tree, since the caller
+/// needs the sandbox to wind down.
 pub(super) fn prepare(command: &mut Command, cgroups: Vec<OwnedFd>, passed: Vec<OwnedFd>) {
     let prepare = move || {
+        for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM] {
+            // SAFETY: `signal` is async-signal-safe, and this installs no handler.
+            unsafe { libc::signal(signal, libc::SIG_IGN) };
+        }
         cgroups.iter().try_for_each(|members| rustix::io::write(members, b"0").map(drop))?;
         Ok(passed.iter().try_for_each(|fd| rustix::io::fcntl_setfd(fd, FdFlags::empty()))?)
     };

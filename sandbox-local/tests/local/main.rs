@@ -248,3 +248,11 @@ async fn a_hundred_leases_are_held_at_once() {
     }
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
 }
+
+#[tokio::test]
+async fn tmp_survives_a_restart_even_if_it_was_locked() {
+    let (_folder, lease) = lease().await;
+    sh(&lease, "echo work > /tmp/mine; chmod 0 /tmp").await;
+    lease.restart().await.unwrap();
+    assert_eq!(sh(&lease, "cat /tmp/mine").await, "work\n");
+}

@@ -15,7 +15,7 @@ use super::{
     cgroup::Group,
     usage::{self, Space},
 };
-use crate::linux::folder::Folder;
+use crate::linux::{folder::Folder, layout::WRITABLE};
 
 const MIN_PAUSE: Duration = Duration::from_millis(5);
 const MAX_PAUSE: Duration = Duration::from_millis(100);
@@ -142,7 +142,7 @@ impl Disk {
     fn new(limit: Option<u64>, folder: &Path) -> io::Result<Self> {
         let is_empty =
             |name| folder.join(name).read_dir().is_ok_and(|mut all| all.next().is_none());
-        let floor = (is_empty("workspace") && is_empty("home")).then_some(0);
+        let floor = WRITABLE.iter().all(|(name, _)| is_empty(name)).then_some(0);
         let is_urgent = limit.is_some() && floor.is_none();
         let due = Instant::now() + if is_urgent { Duration::ZERO } else { MEASURE_EVERY };
         let (limit, space) = (limit.unwrap_or(u64::MAX), Space::of(folder)?);
