@@ -79,6 +79,9 @@ pub(crate) struct SetRecord {
     pub(crate) undone: Vec<ChangeRecord>,
     pub(crate) skipped: Vec<SkipRecord>,
     pub(crate) history: Option<HistoryRecord>,
+    /// The host's `HEAD` when the workspace was copied in.
+    #[serde(default)]
+    pub(crate) base: Option<ObjectId>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -2,20 +2,20 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::path::Path;
 
 use sandlease_sandbox_core::Lease;
 
 use super::baseline::Baseline;
 use super::blocking;
 use super::checkpoint::{agents_scan, settled};
-use super::extras::is_covered;
+use super::export::Export;
 use super::fetch::fetch;
-use super::scan::{Ask, Repository, Scan, Seen, too_large};
+use super::history::Given;
+use super::scan::{Scan, Seen, too_large};
 use crate::changes::blobs::{Blobs, Content};
-use crate::changes::format::{self, ChangeRecord, Entry, HistoryRecord, SetRecord, SkipRecord};
+use crate::changes::format::{self, ChangeRecord, Entry, SetRecord, SkipRecord};
 use crate::changes::path::{Raw, TreePath, is_within, parents, shown};
-use crate::changes::{ChangeLimits, ChangeSet, ChangeStore, SkipReason, commits, guard};
+use crate::changes::{ChangeLimits, ChangeSet, ChangeStore, SkipReason, guard};
 use crate::error::{Context, Result};
 
 /// How many of a path's versions are remembered as brought out.
@@ -36,8 +36,7 @@ pub(crate) async fn bring_out(
     .await?;
     let (blobs, limits) = (Blobs::of(&draft), store.limits());
 
-    let ask = if baseline.git.is_some() { Ask::Commits(blobs.clone()) } else { Ask::Nothing };
-    let scan = agents_scan(lease, &mut baseline, BTreeSet::new(), ask, limits).await?;
+    let scan = agents_scan(lease, &mut baseline, BTreeSet::new(), limits).await?;
     let mut found = Differences::between(&baseline, &scan, limits)?;
     let mut wanted = std::mem::take(&mut found.to_fetch);
     // Where another command has replaced the agent's version, the host has it.
@@ -58,6 +57,7 @@ pub(crate) async fn bring_out(
         }
     }
 
+    let export = Export::fetch(store, lease, &baseline, scratch.path()).await?;
     let (own_store, run_id) = (store.clone(), run_id.to_owned());
     let lease_folder = store.lease_folder(lease.id());
     let (set, baseline) = blocking(move || {
@@ -74,16 +74,15 @@ pub(crate) async fn bring_out(
                 blobs.adopt(&given, content).on("write in", blobs.folder())?;
             }
         }
-        let bundle = scan.repository.as_ref().and_then(|inside| inside.bundle.as_ref());
         let sides = all().flat_map(|change| change.old.iter().chain(&change.new));
-        blobs.retain(sides.filter_map(Entry::content).chain(bundle));
+        blobs.retain(sides.filter_map(Entry::content));
 
         let saved = Blobs::of(&own_store.run_folder(&run_id));
-        let places = Places { draft: &blobs, saved: &saved, scratch: scratch.path() };
-        let history = found.history(&baseline, scan.repository.as_ref(), &places);
+        let history = export.finish(&baseline, &changes, &blobs, &saved, &mut found.skipped)?;
+        let base = baseline.git.as_ref().and_then(Given::base);
         let workspace = baseline.root.clone();
         let record =
-            SetRecord { run_id, workspace, changes, undone, skipped: found.skipped, history };
+            SetRecord { run_id, workspace, changes, undone, skipped: found.skipped, history, base };
         let set = own_store.save(&draft, record)?;
         drop(scratch);
         // It is empty if the workspace was.
@@ -95,13 +94,6 @@ pub(crate) async fn bring_out(
         baseline.save(store, lease).await?;
     }
     Ok(set)
-}
-
-struct Places<'a> {
-    draft: &'a Blobs,
-    /// Where the draft's contents will be.
-    saved: &'a Blobs,
-    scratch: &'a Path,
 }
 
 #[derive(Default)]
@@ -210,54 +202,5 @@ impl Differences {
             }
         };
         back.map(undo).collect()
-    }
-
-    /// The agent's commits. Those that cannot come back are skipped, so the files still do.
-    fn history(
-        &mut self,
-        baseline: &Baseline,
-        inside: Option<&Repository>,
-        places: &Places<'_>,
-    ) -> Option<HistoryRecord> {
-        let (root, given) = baseline.root().zip(baseline.git.as_ref())?;
-        let mut skip = |detail: String| self.skip(b".git", SkipReason::Commits, Some(detail));
-        let Some(inside) = inside else {
-            if given.is_complete() {
-                skip("the repository in the sandbox is broken or gone".to_owned());
-            }
-            return None;
-        };
-        let head_is_new = inside.head_is_new && !baseline.disowned.is_head(inside.head.id.as_ref());
-        let Some(bundle) = &inside.bundle else {
-            if head_is_new || !inside.elsewhere.is_empty() {
-                skip("they are over the limit for a change set".to_owned());
-            }
-            return None;
-        };
-        let kept = format!("the unchecked bundle is {}", places.saved.path(bundle).display());
-        let others = inside.refs.iter().filter(|(_, id)| inside.elsewhere.contains(id));
-        let others: Vec<_> = others.take(20).map(|(name, _)| shown(&name.0)).collect();
-        if !others.is_empty() {
-            skip(format!("HEAD does not lead to {}; {kept}", others.join(", ")));
-        }
-        if !head_is_new {
-            return None;
-        }
-        let quarantine = places.scratch.join("quarantine");
-        let is_extra = |path: &[u8]| is_covered(&baseline.extras, path);
-        match commits::inspect(
-            root,
-            &given.tips,
-            places.draft,
-            bundle.clone(),
-            &quarantine,
-            is_extra,
-        ) {
-            Ok(history) => Some(history).filter(|history| !history.commits.is_empty()),
-            Err(error) => {
-                skip(format!("{error}; {kept}"));
-                None
-            }
-        }
     }
 }

@@ -12,7 +12,8 @@ use super::bring_out::Differences;
 use super::copy_in::put_back;
 use super::fetch::fetch;
 use super::merge::Merge;
-use super::scan::{Ask, Paths, Scan, Seen, WIDE};
+use super::repository::Repository;
+use super::scan::{Paths, Scan, Seen, WIDE};
 use crate::changes::blobs::{Blobs, Content};
 use crate::changes::format::{self, Entry, ObjectId};
 use crate::changes::path::{Raw, TreePath, parents};
@@ -85,7 +86,6 @@ pub(super) async fn agents_scan(
     lease: &Lease,
     baseline: &mut Baseline,
     known: BTreeSet<TreePath>,
-    ask: Ask,
     limits: ChangeLimits,
 ) -> Result<Scan> {
     let mut paths = Paths { known, hashed: BTreeSet::new() };
@@ -94,7 +94,7 @@ pub(super) async fn agents_scan(
         let list = if versions.own.is_some() { &mut paths.known } else { &mut paths.hashed };
         list.extend(TreePath::new(&path.0));
     }
-    let mut scan = Scan::run(lease, baseline, paths, ask, limits).await?;
+    let mut scan = Scan::run(lease, baseline, paths, limits).await?;
     baseline.disowned.hide(&mut scan);
     Ok(scan)
 }
@@ -106,7 +106,7 @@ pub(super) async fn settled(store: &ChangeStore, lease: &Lease) -> Result<Option
         return Ok(Some(baseline));
     };
     let paths = Paths { known: baseline.files.keys().cloned().collect(), hashed: BTreeSet::new() };
-    let listed = Scan::run(lease, &baseline, paths, Ask::Refs, WIDE).await?;
+    let listed = Scan::run(lease, &baseline, paths, WIDE).await?;
     let names: BTreeSet<_> = before.keys().map(|it| &it.0).chain(listed.entries.keys()).collect();
     let is_new =
         |name: &&Vec<u8>| !baseline.files.contains_key(name.as_slice()) && *name != b".git";
@@ -114,7 +114,7 @@ pub(super) async fn settled(store: &ChangeStore, lease: &Lease) -> Result<Option
     if names.iter().any(is_new) {
         let known = names.iter().filter_map(|name| TreePath::new(name)).collect();
         let paths = Paths { known, hashed: BTreeSet::new() };
-        hashed = Some(Scan::run(lease, &baseline, paths, Ask::Nothing, WIDE).await?);
+        hashed = Some(Scan::run(lease, &baseline, paths, WIDE).await?);
     }
     let after = &hashed.as_ref().unwrap_or(&listed).entries;
     let differing = names.into_iter().filter_map(|name| {
@@ -124,7 +124,7 @@ pub(super) async fn settled(store: &ChangeStore, lease: &Lease) -> Result<Option
         let is_hidden = own.is_some() && !listed.entries.contains_key(name);
         (own != left || is_hidden).then_some((path, Versions { own, left }))
     });
-    let head = listed.repository.as_ref().and_then(|it| it.head.id.clone());
+    let head = Repository::read(lease).await?.and_then(|it| it.head.id);
     let disowned = Disowned { paths: differing.collect(), head: head.filter(|_| !has_commits) };
     let earlier = std::mem::replace(&mut baseline.disowned, disowned);
     // Saved first, so that a rewind that breaks off is never taken for work.
@@ -175,8 +175,7 @@ impl ChangeStore {
     async fn pause(&self, lease: &Lease, rewinds: bool) -> Result<Checkpoint> {
         let mut baseline = settled(self, lease).await?.unwrap_or_default();
         let limits = self.limits();
-        let mut scan =
-            agents_scan(lease, &mut baseline, BTreeSet::new(), Ask::Refs, limits).await?;
+        let mut scan = agents_scan(lease, &mut baseline, BTreeSet::new(), limits).await?;
         let mut wanted = Differences::between(&baseline, &scan, limits)?.to_fetch;
         wanted.retain(|path| !baseline.disowned.paths.contains_key(path.as_bytes()));
 
@@ -198,7 +197,7 @@ impl ChangeStore {
         // These may soon be the only copies.
         blocking(move || stored.iter().try_for_each(|it| format::sync(it).on("write", it))).await?;
 
-        let head = scan.repository.and_then(|inside| inside.head.id);
+        let head = Repository::read(lease).await?.and_then(|inside| inside.head.id);
         let is_given = |id| baseline.git.as_ref().is_some_and(|git| git.tips.contains(id));
         let has_commits =
             head.as_ref().is_some_and(|id| !is_given(id) && !baseline.disowned.is_head(Some(id)));

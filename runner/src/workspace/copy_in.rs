@@ -2,9 +2,8 @@
 //! Its extras follow.
 
 use std::collections::BTreeSet;
-use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, Seek, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use sandlease_sandbox_core::{Command, Lease};
@@ -14,11 +13,11 @@ use super::baseline::Baseline;
 use super::checkpoint::{agents_scan, settled};
 use super::copy_extras::Extras;
 use super::exchange::exchange;
-use super::history::Update;
+use super::history;
 use super::merge::{Merge, merge};
-use super::scan::{Ask, Scan, name_list};
+use super::scan::{Scan, name_list};
 use super::snapshot::Snapshot;
-use super::{Workspace, blocking, is_repository};
+use super::{Workspace, blocking};
 use crate::changes::ChangeStore;
 use crate::changes::blobs::Blobs;
 use crate::changes::format::{self, Entry};
@@ -41,51 +40,44 @@ pub(crate) async fn copy_in(
     let blobs = Blobs::of(&store.lease_folder(lease.id()));
     let mut copy = Transfer { root: root.to_owned(), blobs, baseline: before.unwrap_or_default() };
 
-    let (own_store, id) = (store.clone(), lease.id().to_owned());
+    let own_store = store.clone();
     let workspace = workspace.clone();
-    let (mut copy, host, mut extras, is_git) = blocking(move || {
-        let is_git = is_repository(&copy.root);
-        let host = copy.read_host(&own_store, &id, is_git)?;
+    let (mut copy, host, mut extras) = blocking(move || {
+        let host = copy.read_host(&own_store)?;
         let extras = Extras::read(&workspace, &host, &copy.baseline.excluded)?;
-        Ok((copy, host, extras, is_git))
+        Ok((copy, host, extras))
     })
     .await?;
 
     let mut inside = Scan::default();
     if may_hold_files {
         let known = copy.baseline.unsettled.iter().chain(host.files.keys()).chain(&host.folders);
-        let ask = if is_git { Ask::Refs } else { Ask::Nothing };
         let known = known.cloned().collect();
         // A sandbox with too many files for a change set must still be usable, to delete them.
         let limits = store.limits().with_entries(store.limits().entries.saturating_mul(20));
-        inside = agents_scan(lease, &mut copy.baseline, known, ask, limits).await?;
+        inside = agents_scan(lease, &mut copy.baseline, known, limits).await?;
         if was_empty && !inside.entries.is_empty() {
             return Err(another_workspace(lease.id(), "an empty workspace, with files added"));
         }
     }
 
-    let (own_store, id) = (store.clone(), lease.id().to_owned());
+    let history = history::plan(store, lease, &mut copy.baseline, &host, may_hold_files).await?;
     let (copy, payload, extras) = blocking(move || {
-        let given = copy.baseline.git.take().unwrap_or_default();
-        let scratch = own_store.scratch(&id)?;
-        let plan = || Update::plan(&copy.root, &given, inside.repository.as_ref(), scratch.path());
-        let git = is_git.then(plan).transpose()?;
-        copy.baseline.git = git.as_ref().map(|git| git.during.clone());
         let mut files = merge(&mut copy.baseline, &host, &inside);
         extras.plan(&mut copy.baseline, &inside, &mut files);
-        let (blobs, sparse) = (copy.blobs.clone(), host.sparse);
-        Ok((copy, Payload { files, git, sparse, blobs, clears_way: may_hold_files }, extras))
+        let blobs = copy.blobs.clone();
+        Ok((copy, Payload { files, blobs, clears_way: may_hold_files }, extras))
     })
     .await?;
 
     // Saved first with its paths unsettled, so that a copy that breaks off is never taken for work.
     let mut baseline = copy.baseline.save(store, lease).await?;
     baseline.unsettled.clear();
-    baseline.git = payload.git.as_ref().map(|git| git.after.clone());
-    let command = payload.command();
+    let command = Command::shell(include_str!("copy_in.sh"));
     let feed = move |stdin: &mut dyn Write| payload.write(stdin).on("send", &copy.root);
     exchange(lease, "copy the workspace in", command, feed, |_| Ok(())).await?;
     baseline.extras = extras.send(lease).await?;
+    history::send(lease, history, &mut baseline).await?;
     let baseline = baseline.save(store, lease).await?;
     blocking(move || {
         let set_aside = baseline.disowned.contents();
@@ -97,13 +89,13 @@ pub(crate) async fn copy_in(
 
 /// Writes and deletes files in the sandbox, and leaves its repository alone.
 pub(super) async fn put_back(lease: &Lease, files: Merge, blobs: Blobs) -> Result<()> {
-    let payload = Payload { files, git: None, sparse: Vec::new(), blobs, clears_way: true };
-    let command = payload.command();
+    let payload = Payload { files, blobs, clears_way: true };
+    let command = Command::shell(include_str!("copy_in.sh"));
     let feed = move |stdin: &mut dyn Write| payload.write(stdin).on("write to", "the sandbox");
     exchange(lease, "put the agent's files back", command, feed, |_| Ok(())).await
 }
 
-fn another_workspace(lease_id: &str, held: &str) -> Error {
+pub(super) fn another_workspace(lease_id: &str, held: &str) -> Error {
     let message = format!(
         "lease {lease_id} holds a copy of {held}, and cannot be reused for another workspace; \
          use another reuse key, or remove the lease"
@@ -118,14 +110,8 @@ struct Transfer {
 }
 
 impl Transfer {
-    fn read_host(&mut self, store: &ChangeStore, lease_id: &str, is_git: bool) -> Result<Snapshot> {
+    fn read_host(&mut self, store: &ChangeStore) -> Result<Snapshot> {
         let Self { root, blobs, baseline } = self;
-        if let Some(given) = baseline.git.as_ref().filter(|_| is_git)
-            && given.is_foreign_to(root)?
-        {
-            let held = format!("the repository that was earlier at {}", root.display());
-            return Err(another_workspace(lease_id, &held));
-        }
         baseline.excluded = store.excluded_below(root)?;
         format::create_folder(blobs.folder())?;
         let host = Snapshot::take(root, &baseline.excluded, blobs, baseline.root.is_some())?;
@@ -135,45 +121,21 @@ impl Transfer {
     }
 }
 
-/// The arguments and input of `copy_in.sh`.
+/// The input of `copy_in.sh`.
 struct Payload {
     files: Merge,
-    git: Option<Update>,
-    sparse: Vec<TreePath>,
     blobs: Blobs,
     /// Whether a path to be written may be a folder of ignored files, which tar would not replace.
     clears_way: bool,
 }
 
 impl Payload {
-    fn command(&self) -> Command {
-        let command = Command::shell(include_str!("copy_in.sh"));
-        let Some(git) = &self.git else { return command.arg("plain") };
-        let head = git.new_head.as_ref();
-        let branch = head.and_then(|head| head.branch.as_ref());
-        command
-            .arg(if git.start_over { "new" } else { "keep" })
-            .arg(&git.object_format)
-            .arg(branch.map_or(OsStr::new(""), |branch| branch.as_path().as_os_str()))
-            .arg(head.and_then(|head| head.id.as_ref()).map_or("", |id| id.as_str()))
-    }
-
-    fn write(mut self, out: &mut dyn Write) -> io::Result<()> {
+    fn write(self, out: &mut dyn Write) -> io::Result<()> {
         let Merge { deletions, writes, folders } = &self.files;
         let replaced = writes.iter().filter(|_| self.clears_way).map(|(path, _)| path);
         part(out, &name_list(deletions.iter().chain(replaced)))?;
         let emptied: BTreeSet<_> = deletions.iter().flat_map(TreePath::parents).collect();
         part(out, &name_list(emptied.iter().rev()))?;
-
-        if let Some(git) = &mut self.git {
-            part(out, git.shallow.as_bytes())?;
-            writeln!(out, "{}", git.pack.metadata()?.len())?;
-            git.pack.rewind()?;
-            io::copy(&mut git.pack, out)?;
-            part(out, &git.deletions)?;
-            part(out, &git.updates)?;
-            part(out, &name_list(&self.sparse))?;
-        }
 
         let mut archive = tar::Builder::new(out);
         for path in folders {
@@ -198,7 +160,7 @@ impl Payload {
     }
 }
 
-fn part(out: &mut dyn Write, bytes: &[u8]) -> io::Result<()> {
+pub(super) fn part(out: &mut dyn Write, bytes: &[u8]) -> io::Result<()> {
     writeln!(out, "{}", bytes.len())?;
     out.write_all(bytes)
 }

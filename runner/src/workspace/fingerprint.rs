@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::baseline::Baseline;
 use super::blocking;
-use super::scan::{Ask, Paths, Scan, Seen, WIDE};
+use super::repository::Repository;
+use super::scan::{Paths, Scan, Seen, WIDE};
 use crate::changes::ChangeStore;
 use crate::changes::blobs::Digest;
 use crate::changes::format::{self, Flush};
@@ -34,7 +35,7 @@ impl ChangeStore {
     /// [`bring_out`](Self::bring_out).
     pub async fn fingerprint(&self, lease: &Lease) -> Result<u64> {
         let baseline = Baseline::load(self, lease).await?.unwrap_or_default();
-        let mut scan = Scan::run(lease, &baseline, Paths::default(), Ask::Refs, WIDE).await?;
+        let mut scan = Scan::run(lease, &baseline, Paths::default(), WIDE).await?;
         let folder = self.lease_folder(lease.id());
         let record = folder.join(RECORD);
         // It only saves time, so a damaged one is as good as none.
@@ -47,7 +48,7 @@ impl ChangeStore {
         let is_current = stale.is_empty();
         if !is_current {
             let paths = Paths { known: stale.keys().cloned().collect(), hashed: BTreeSet::new() };
-            let read = Scan::run(lease, &baseline, paths, Ask::Nothing, WIDE).await?;
+            let read = Scan::run(lease, &baseline, paths, WIDE).await?;
             hashes.files.extend(stale.into_iter().map(|(path, time)| {
                 let content = read.entries.get(path.as_bytes()).and_then(Seen::content);
                 (path, (time, content.map(|it| it.sha256)))
@@ -59,7 +60,7 @@ impl ChangeStore {
             let digest = hashes.files.get(path.as_slice()).map(|(_, digest)| digest);
             (path, seen, digest).hash(&mut hasher);
         }
-        scan.repository.map(|inside| inside.head).hash(&mut hasher);
+        Repository::read(lease).await?.map(|inside| inside.head).hash(&mut hasher);
         if !is_current {
             blocking(move || {
                 format::create_folder(&folder)?;

@@ -2,13 +2,23 @@
 //! repository is made inside, so the host's config, remotes' addresses and hooks cannot follow.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
 use std::fs::File;
+use std::io::{self, Seek, Write};
 use std::path::Path;
 
+use sandlease_sandbox_core::{Command, Lease};
 use serde::{Deserialize, Serialize};
 
+use super::baseline::Baseline;
+use super::copy_in::{another_workspace, part};
+use super::exchange::exchange;
 use super::git::{Git, id_lines, records};
-use super::scan::Repository;
+use super::repository::Repository;
+use super::scan::name_list;
+use super::snapshot::Snapshot;
+use super::{blocking, is_repository};
+use crate::changes::ChangeStore;
 use crate::changes::format::ObjectId;
 use crate::changes::path::{Raw, parents};
 use crate::error::{Context, Result};
@@ -34,12 +44,19 @@ pub(super) struct Given {
     /// The host's `HEAD` when the sandbox's last followed it.
     head: Option<Head>,
     shallow: BTreeSet<ObjectId>,
+    #[serde(default)]
+    base: Option<ObjectId>,
 }
 
 impl Given {
     /// Whether the repository inside was set up to the end.
     pub(super) fn is_complete(&self) -> bool {
         self.head.is_some()
+    }
+
+    /// The host's `HEAD` at the last copy.
+    pub(super) fn base(&self) -> Option<ObjectId> {
+        self.base.clone().or_else(|| self.head.as_ref()?.id.clone())
     }
 
     /// Whether the repository at `root` is certainly not the one that this came from.
@@ -52,12 +69,70 @@ impl Given {
     }
 }
 
-/// What `copy_in.sh` does to the repository inside.
+/// Plans the update, unless the workspace has no history. Save `baseline` before [`send`].
+pub(super) async fn plan(
+    store: &ChangeStore,
+    lease: &Lease,
+    baseline: &mut Baseline,
+    host: &Snapshot,
+    may_hold_files: bool,
+) -> Result<Option<Update>> {
+    let given = baseline.git.take().unwrap_or_default();
+    let Some(root) = baseline.root().filter(|root| is_repository(root)).map(Path::to_owned) else {
+        return Ok(None);
+    };
+    let inside = if may_hold_files { Repository::read(lease).await? } else { None };
+    let (store, id, sparse) = (store.clone(), lease.id().to_owned(), name_list(&host.sparse));
+    let update = blocking(move || {
+        if given.is_foreign_to(&root)? {
+            let held = format!("the repository that was earlier at {}", root.display());
+            return Err(another_workspace(&id, &held));
+        }
+        let update = Update::plan(&root, &given, inside.as_ref(), store.scratch(&id)?.path())?;
+        Ok(Update { sparse, ..update })
+    })
+    .await?;
+    baseline.git = Some(update.during.clone());
+    Ok(Some(update))
+}
+
+/// Carries the update out, once the files are in. Save `baseline` afterwards.
+pub(super) async fn send(
+    lease: &Lease,
+    update: Option<Update>,
+    baseline: &mut Baseline,
+) -> Result<()> {
+    let Some(mut git) = update else { return Ok(()) };
+    let head = git.new_head.as_ref();
+    let branch = head.and_then(|head| head.branch.as_ref());
+    let command = Command::shell(include_str!("history.sh"))
+        .arg(if git.start_over { "new" } else { "keep" })
+        .arg(&git.object_format)
+        .arg(branch.map_or(OsStr::new(""), |branch| branch.as_path().as_os_str()))
+        .arg(head.and_then(|head| head.id.as_ref()).map_or("", |id| id.as_str()));
+    let after = git.after.clone();
+    let mut write = move |out: &mut dyn Write| {
+        part(out, git.shallow.as_bytes())?;
+        writeln!(out, "{}", git.pack.metadata()?.len())?;
+        git.pack.rewind()?;
+        io::copy(&mut git.pack, out)?;
+        part(out, &git.deletions)?;
+        part(out, &git.updates)?;
+        part(out, &git.sparse)
+    };
+    let feed = move |out: &mut dyn Write| write(out).on("send", "the history");
+    exchange(lease, "copy the history in", command, feed, |_| Ok(())).await?;
+    baseline.git = Some(after);
+    Ok(())
+}
+
+/// What `history.sh` does to the repository inside.
 pub(super) struct Update {
     pub(super) start_over: bool,
     pub(super) object_format: String,
     pub(super) shallow: String,
     pub(super) pack: File,
+    sparse: Vec<u8>,
     /// Two inputs of `git update-ref --stdin`: one transaction cannot replace `a` by `a/b`.
     pub(super) deletions: Vec<u8>,
     pub(super) updates: Vec<u8>,
@@ -123,6 +198,7 @@ impl Update {
             object_format: git.object_format()?,
             shallow: if whole { id_lines("", &shallow) } else { String::new() },
             pack,
+            sparse: Vec::new(),
             deletions,
             updates,
             new_head: follows.then(|| head.clone()),
@@ -130,6 +206,7 @@ impl Update {
             after: Given {
                 tips,
                 refs,
+                base: head.id.clone(),
                 head: if follows { Some(head) } else { last_head },
                 shallow,
             },

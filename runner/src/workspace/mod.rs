@@ -6,6 +6,7 @@ mod checkpoint;
 mod copy_extras;
 mod copy_in;
 mod exchange;
+mod export;
 mod extras;
 mod fetch;
 mod fingerprint;
@@ -14,6 +15,7 @@ mod history;
 mod ignores;
 mod merge;
 mod relocate;
+mod repository;
 mod scan;
 mod snapshot;
 

@@ -14,17 +14,15 @@ use serde::{Deserialize, Serialize};
 use super::baseline::Baseline;
 use super::exchange::{exchange, garbled};
 use super::extras::is_covered;
-use super::git::{id_lines, records};
-use super::history::{Head, parse_refs};
 use super::ignores::Ignores;
-use crate::changes::blobs::{Blobs, Content, Digest};
-use crate::changes::format::{Entry, ObjectId, is_executable};
+use crate::changes::blobs::{Content, Digest};
+use crate::changes::format::{Entry, is_executable};
 use crate::changes::path::{Raw, TreePath, components, is_git_name, parents, shown};
 use crate::changes::{ChangeLimits, SkipReason};
 use crate::error::{Context, Error, ErrorKind, Result};
 
 const MAX_NAME: u64 = 64 << 10;
-/// For all `.gitignore` files together, for the tracked files that they match, and for the refs.
+/// For all `.gitignore` files together, and for the tracked files that they match.
 const MAX_LIST: u64 = 64 << 20;
 /// For the arguments that name folders to leave out. Others are listed, and dropped on the host.
 const MAX_PRUNED: usize = 32 << 10;
@@ -87,26 +85,6 @@ pub(super) struct Scan {
     pub(super) entries: BTreeMap<Vec<u8>, Seen>,
     /// For each file, a number that differs once it has been written.
     pub(super) change_times: BTreeMap<TreePath, u64>,
-    /// `None` if it was not asked for, or is broken or gone.
-    pub(super) repository: Option<Repository>,
-}
-
-pub(super) struct Repository {
-    pub(super) head: Head,
-    pub(super) refs: BTreeMap<Raw, ObjectId>,
-    pub(super) head_is_new: bool,
-    /// New commits that only other branches lead to.
-    pub(super) elsewhere: BTreeSet<ObjectId>,
-    /// `None` if there are no new commits, or too much of them.
-    pub(super) bundle: Option<Content>,
-}
-
-/// What to learn of the repository in the sandbox.
-pub(super) enum Ask {
-    Nothing,
-    Refs,
-    /// Also store a bundle of the commits that the baseline lacks.
-    Commits(Blobs),
 }
 
 impl Scan {
@@ -114,30 +92,18 @@ impl Scan {
         lease: &Lease,
         baseline: &Baseline,
         paths: Paths,
-        ask: Ask,
         limits: ChangeLimits,
     ) -> Result<Self> {
-        let mut input = name_list(paths.known.union(&paths.hashed));
-        let mode = match ask {
-            Ask::Nothing => "plain",
-            Ask::Refs => "refs",
-            Ask::Commits(_) => "commits",
-        };
-        let command =
-            Command::shell(include_str!("scan.sh")).arg(mode).arg(input.len().to_string());
+        let input = name_list(paths.known.union(&paths.hashed));
+        let command = Command::shell(include_str!("scan.sh")).arg(input.len().to_string());
         let command = command.args(prune_test(baseline));
-        if let (Ask::Commits(_), Some(git)) = (&ask, &baseline.git) {
-            input.extend(id_lines("^", &git.tips).bytes());
-        }
         let (outer_rules, extras) = (baseline.outer_rules.clone(), baseline.extras.clone());
         exchange(
             lease,
             "list the workspace",
             command,
             move |stdin| stdin.write_all(&input).on("write to", "the sandbox"),
-            move |stdout| {
-                Self::parse(stdout, Ignores::new(&outer_rules), &extras, &paths, &ask, limits)
-            },
+            move |stdout| Self::parse(stdout, Ignores::new(&outer_rules), &extras, &paths, limits),
         )
         .await
     }
@@ -147,7 +113,6 @@ impl Scan {
         mut ignores: Ignores,
         extras: &BTreeMap<TreePath, Option<Digest>>,
         Paths { known, hashed }: &Paths,
-        ask: &Ask,
         limits: ChangeLimits,
     ) -> Result<Self> {
         let mut list = input.take(MAX_LIST);
@@ -202,9 +167,6 @@ impl Scan {
                 *sha256 = Some(digest);
             }
         }
-        if !matches!(ask, Ask::Nothing) && field(input, MAX_NAME)? == b"whole" {
-            scan.repository = Some(Repository::parse(input, ask, limits)?);
-        }
         Ok(scan)
     }
 
@@ -214,26 +176,6 @@ impl Scan {
         let range =
             (Bound::Included([folder, b"/"].concat()), Bound::Excluded([folder, b"0"].concat()));
         self.entries.range(range).map(|(path, _)| path.as_slice())
-    }
-}
-
-impl Repository {
-    fn parse(input: &mut impl BufRead, ask: &Ask, limits: ChangeLimits) -> Result<Self> {
-        let head =
-            Head { branch: item(input)?.map(Raw), id: ObjectId::parse(&field(input, MAX_NAME)?) };
-        let refs = parse_refs(&field(input, MAX_LIST)?);
-        let mut found =
-            Self { head, refs, head_is_new: false, elsewhere: BTreeSet::new(), bundle: None };
-        let Ask::Commits(blobs) = ask else { return Ok(found) };
-        found.head_is_new = item(input)?.is_some();
-        found.elsewhere =
-            records(&field(input, MAX_LIST)?, b'\n').filter_map(ObjectId::parse).collect();
-        if found.head_is_new || !found.elsewhere.is_empty() {
-            let bundle = blobs.put(input.take(limits.bytes.saturating_add(1)));
-            found.bundle =
-                Some(bundle.on("write in", blobs.folder())?).filter(|it| it.size <= limits.bytes);
-        }
-        Ok(found)
     }
 }
 
@@ -271,7 +213,7 @@ fn parse_entry<'a>(line: &'a [u8], target: &[u8]) -> Result<(&'a [u8], Seen, boo
     Ok((path, seen, kind == b"U"))
 }
 
-fn field(input: &mut impl BufRead, limit: u64) -> Result<Vec<u8>> {
+pub(super) fn field(input: &mut impl BufRead, limit: u64) -> Result<Vec<u8>> {
     let mut field = Vec::new();
     input.take(limit).read_until(0, &mut field).map_err(garbled)?;
     if field.pop() == Some(0) {
@@ -282,7 +224,7 @@ fn field(input: &mut impl BufRead, limit: u64) -> Result<Vec<u8>> {
 }
 
 /// The next field of a list, or `None` at its end.
-fn item(input: &mut impl BufRead) -> Result<Option<Vec<u8>>> {
+pub(super) fn item(input: &mut impl BufRead) -> Result<Option<Vec<u8>>> {
     field(input, MAX_NAME).map(|field| (!field.is_empty()).then_some(field))
 }
 

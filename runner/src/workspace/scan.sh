@@ -1,26 +1,16 @@
 # shellcheck shell=sh
 # Describes the workspace in NUL-ended fields. An empty field ends each list.
-#   $1     plain, refs (also describe the repository) or commits (also send new commits)
-#   $2     the length of the first part of stdin
-#   $3...  a test for find, which folders that need not be listed pass
-#   stdin  the files to hash, NUL-ended; then one ^ID line for each commit that the host has
+#   $1     the length of stdin
+#   $2...  a test for find, which folders that need not be listed pass
+#   stdin  the files to hash, NUL-ended
 export LC_ALL=C GIT_DIR=.git GIT_WORK_TREE=. GIT_CONFIG_GLOBAL=/dev/null GIT_NO_REPLACE_OBJECTS=1
 # An empty workspace that stayed empty is told without starting a process.
 is_empty() {
     for f in * .[!.]* ..?*; do if [ -e "$f" ] || [ -L "$f" ]; then return 1; fi; done
     [ -r . ]
 }
-mode=$1 size=$2; shift 2
-if [ "$mode $size" = "plain 0" ] && is_empty; then printf '\0\0\0\0'; exit; fi
-
-# A damaged repository can make git wait for ever, which must not cost the files.
-patience=30
-git() { timeout --foreground $patience git -c core.fsmonitor=false "$@" 2>/dev/null; }
-state=broken
-if [ -d .git ] && [ ! -L .git ] && git rev-list --all --max-count=1 >/dev/null; then
-    head=$(git rev-parse --quiet --verify HEAD)
-    if [ -z "$head" ] || git cat-file -e "$head^{tree}"; then state=whole; fi
-fi
+size=$1; shift
+if [ "$size" = 0 ] && is_empty; then printf '\0\0\0\0'; exit; fi
 
 # Each .gitignore: its path and its text.
 find . -ignore_readdir_race -mindepth 1 \
@@ -30,8 +20,10 @@ find . -ignore_readdir_race -mindepth 1 \
 printf '\0'
 
 # The files that are tracked though a rule ignores them.
-if [ $state = whole ]; then
-    git ls-files -z --cached --ignored --exclude-per-directory=.gitignore
+# A damaged repository can make git wait for ever, which must not cost the files.
+if [ -d .git ] && [ ! -L .git ]; then
+    timeout --foreground 30 git -c core.fsmonitor=false \
+        ls-files -z --cached --ignored --exclude-per-directory=.gitignore 2>/dev/null
 fi
 printf '\0'
 
@@ -52,21 +44,3 @@ if [ "$size" -gt 0 ]; then
         xargs -0r sha256sum -z || [ $? = 123 ] || exit 1
 fi
 printf '\0'
-
-[ "$mode" = plain ] && exit
-printf '%s\0' $state
-[ $state = whole ] || exit 0
-printf '%s\0' "$(git symbolic-ref --quiet HEAD)" "$head" \
-    "$(git for-each-ref --format='%(objectname) %(refname)')"
-[ "$mode" = refs ] && exit
-
-# Whether HEAD is new, the new commits that it does not lead to, and a bundle of them all.
-patience=1800
-known=$(cat)
-new() { printf '%s' "$known${known:+
-}" | git "$@" --ignore-missing --stdin; }
-on_head=${head:+$(new rev-list --max-count=1 "$head" || echo "$head")}
-elsewhere=$(new rev-list --max-count=10000 --branches ${head:+"^$head"})
-printf '%s\0' "$on_head" "$elsewhere"
-if [ -n "$on_head$elsewhere" ]; then new bundle create - ${head:+HEAD} --branches; fi
-exit 0
