@@ -1,13 +1,18 @@
 //! File contents, stored under their SHA-256.
 
 use std::collections::HashSet;
-use std::fmt::Write as _;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
+
+use super::pack::Pack;
+
+/// Larger contents get a file of their own, which change sets and leases can share.
+const MAX_PACKED: u64 = 256 << 10;
 
 /// A SHA-256 in lower-case hex, so always safe as a file name.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -20,10 +25,12 @@ impl Digest {
     }
 
     fn from_hash(hash: &[u8]) -> Self {
-        Self(hash.iter().fold(String::with_capacity(64), |mut hex, byte| {
-            let _ = write!(hex, "{byte:02x}");
-            hex
-        }))
+        let digits = hash.iter().flat_map(|byte| [byte >> 4, byte & 15]);
+        Self(digits.map(|digit| char::from(b"0123456789abcdef"[usize::from(digit)])).collect())
+    }
+
+    pub(crate) fn parse(hex: &[u8]) -> Option<Self> {
+        String::from_utf8(hex.to_vec()).ok()?.try_into().ok()
     }
 
     pub(crate) fn as_str(&self) -> &str {
@@ -40,7 +47,8 @@ impl TryFrom<String> for Digest {
 }
 
 pub(crate) fn is_hex(text: &str) -> bool {
-    text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+    // Without a branch, which random digits would mispredict.
+    text.bytes().fold(true, |all, byte| all & matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
 /// Names the content of a file.
@@ -70,24 +78,64 @@ impl Content {
 
 /// A folder of contents.
 #[derive(Clone, Debug)]
-pub(crate) struct Blobs(PathBuf);
+pub(crate) struct Blobs(PathBuf, Arc<Mutex<Option<Pack>>>);
 
 impl Blobs {
     /// The contents that belong to the record in `folder`.
     pub(crate) fn of(folder: &Path) -> Self {
-        Self(folder.join("blobs"))
+        Self(folder.join("blobs"), Arc::default())
     }
 
     pub(crate) fn folder(&self) -> &Path {
         &self.0
     }
 
+    /// Where a content is, unless it is packed.
     pub(crate) fn path(&self, content: &Content) -> PathBuf {
         self.0.join(content.sha256.as_str())
     }
 
     pub(crate) fn contains(&self, content: &Content) -> bool {
+        self.has_file(content) || self.packed(content).is_some()
+    }
+
+    fn has_file(&self, content: &Content) -> bool {
         fs::metadata(self.path(content)).is_ok_and(|meta| meta.len() == content.size)
+    }
+
+    fn in_pack<T>(
+        &self,
+        creates: bool,
+        work: impl FnOnce(&mut Pack) -> io::Result<T>,
+    ) -> io::Result<T> {
+        match &mut *self.1.lock().unwrap_or_else(PoisonError::into_inner) {
+            Some(pack) => work(pack),
+            closed => match self.0.with_file_name("pack") {
+                path if creates || path.exists() => work(closed.insert(Pack::open(&path)?)),
+                _ => Err(io::ErrorKind::NotFound.into()),
+            },
+        }
+    }
+
+    fn packed(&self, content: &Content) -> Option<Vec<u8>> {
+        let is_small = content.size <= MAX_PACKED;
+        is_small.then(|| self.in_pack(false, |pack| Ok(pack.get(content))).ok()?).flatten()
+    }
+
+    /// As [`put`](Self::put), for the many files of a workspace. `size` is what `from` should have.
+    pub(crate) fn put_packed(&self, mut from: impl Read, size: u64) -> io::Result<Content> {
+        let mut start = Vec::with_capacity(size.min(MAX_PACKED) as usize + 1);
+        if (&mut from).take(MAX_PACKED + 1).read_to_end(&mut start)? as u64 <= MAX_PACKED {
+            return self.in_pack(true, |pack| pack.put(&start));
+        }
+        self.put(start.chain(from))
+    }
+
+    pub(crate) fn open(&self, content: &Content) -> io::Result<Box<dyn Read>> {
+        Ok(match self.packed(content) {
+            Some(bytes) => Box::new(io::Cursor::new(bytes)),
+            None => Box::new(File::open(self.path(content))?),
+        })
     }
 
     pub(crate) fn put(&self, from: impl Read) -> io::Result<Content> {
@@ -100,15 +148,15 @@ impl Blobs {
     /// Takes a content over from `other`, sharing the file where the file system can.
     pub(crate) fn adopt(&self, other: &Self, content: &Content) -> io::Result<()> {
         let (from, to) = (other.path(content), self.path(content));
-        if !self.contains(content) && fs::hard_link(&from, &to).is_err() {
-            fs::copy(&from, &to)?;
+        if !self.has_file(content) && fs::hard_link(&from, &to).is_err() {
+            self.put(other.open(content)?)?;
         }
         Ok(())
     }
 
     /// Writes a content out, and fails at the end if it is not what was stored.
     pub(crate) fn read(&self, content: &Content, to: impl Write) -> io::Result<()> {
-        if Content::copy(File::open(self.path(content))?, to)? == *content {
+        if Content::copy(self.open(content)?, to)? == *content {
             return Ok(());
         }
         let message = format!("{} is damaged", self.path(content).display());

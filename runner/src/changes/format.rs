@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::SkipReason;
-use super::blobs::{Content, is_hex};
+use super::blobs::{Content, Digest, is_hex};
 use super::path::{Raw, TreePath};
 use crate::error::{Context, Error, ErrorKind, Result};
 
@@ -18,7 +18,7 @@ const VERSION: u64 = 1;
 
 /// What a path holds. Like git, we keep one permission bit and no empty folders.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "type", rename_all = "snake_case")]
+#[serde(tag = "type", rename_all = "snake_case", try_from = "Fields")]
 pub(crate) enum Entry {
     File {
         #[serde(flatten)]
@@ -28,6 +28,30 @@ pub(crate) enum Entry {
     Symlink {
         target: Raw,
     },
+}
+
+/// An entry's fields. Serde reads these several times as fast as a tagged enum, and a baseline has
+/// one for each file.
+#[derive(Deserialize)]
+struct Fields {
+    sha256: Option<Digest>,
+    size: Option<u64>,
+    executable: Option<bool>,
+    target: Option<Raw>,
+}
+
+impl TryFrom<Fields> for Entry {
+    type Error = &'static str;
+
+    fn try_from(Fields { sha256, size, executable, target }: Fields) -> Result<Self, Self::Error> {
+        match (sha256, size, executable, target) {
+            (Some(sha256), Some(size), Some(executable), None) => {
+                Ok(Self::File { content: Content { sha256, size }, executable })
+            }
+            (None, None, None, Some(target)) => Ok(Self::Symlink { target }),
+            _ => Err("neither a file nor a symlink"),
+        }
+    }
 }
 
 impl Entry {
@@ -78,6 +102,10 @@ pub(crate) struct SetRecord {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) undone: Vec<ChangeRecord>,
     pub(crate) skipped: Vec<SkipRecord>,
+    #[serde(default)]
+    pub(crate) incomplete: bool,
+    #[serde(default)]
+    pub(crate) left_behind: Vec<Raw>,
     pub(crate) history: Option<HistoryRecord>,
     /// The host's `HEAD` when the workspace was copied in.
     #[serde(default)]
@@ -147,7 +175,11 @@ pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
         let message = format!("{} is damaged ({error}); restore or remove it", path.display());
         Error::new(ErrorKind::Storage, message).with_source(error)
     };
-    let Header { version } = serde_json::from_slice(&bytes).map_err(damaged)?;
+    // As we write it, which spares reading a large record twice.
+    let version = match bytes.starts_with(format!("{{\"version\":{VERSION},").as_bytes()) {
+        true => VERSION,
+        false => serde_json::from_slice::<Header>(&bytes).map_err(damaged)?.version,
+    };
     if version > VERSION {
         let message = format!(
             "{} has format {version}, and this version of sandlease reads up to {VERSION}; \

@@ -6,7 +6,9 @@ pub(crate) mod commits;
 mod diff;
 pub(crate) mod format;
 pub(crate) mod guard;
+mod pack;
 pub(crate) mod path;
+mod pool;
 pub(crate) mod store;
 mod swap;
 pub(crate) mod tree;
@@ -36,6 +38,7 @@ pub struct ChangeSet {
     blobs: Blobs,
     changes: Vec<Change>,
     skipped: Vec<Skipped>,
+    left_behind: Vec<PathBuf>,
     commits: Vec<Commit>,
 }
 
@@ -44,6 +47,7 @@ impl ChangeSet {
         let commits = record.history.iter().flat_map(|history| &history.commits);
         Self {
             changes: record.changes.iter().map(Change::of).collect(),
+            left_behind: record.left_behind.iter().map(|it| it.as_path().into()).collect(),
             skipped: record.skipped.iter().map(Skipped::of).collect(),
             commits: commits.map(Commit::of).collect(),
             store,
@@ -70,6 +74,16 @@ impl ChangeSet {
     /// What could not come back. Show these to the user.
     pub fn skipped(&self) -> &[Skipped] {
         &self.skipped
+    }
+
+    /// Whether work could not come back: see [`skipped`](Self::skipped). The sandbox is then kept.
+    pub fn is_incomplete(&self) -> bool {
+        self.record.incomplete
+    }
+
+    /// The first 1,000 new files and folders that stayed in the sandbox because they are ignored.
+    pub fn left_behind(&self) -> &[PathBuf] {
+        &self.left_behind
     }
 
     /// The agent's commits, oldest first.

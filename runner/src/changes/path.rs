@@ -48,6 +48,9 @@ impl TryFrom<String> for Raw {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
+        if !text.contains('%') {
+            return Ok(Self(text.into_bytes()));
+        }
         let mut parts = text.split('%');
         let mut bytes = parts.next().unwrap_or_default().as_bytes().to_vec();
         for part in parts {

@@ -14,6 +14,7 @@ use super::blobs::{Blobs, Digest};
 use super::format::{self, Flush, SCRATCH, SetRecord};
 use super::guard::STAGE;
 use super::path::Raw;
+use super::pool::Pool;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::workspace::{self, Workspace, blocking};
 
@@ -137,7 +138,7 @@ impl ChangeStore {
     }
 
     /// Saves what differs in the sandbox from what was copied in, as the change set of `run_id`,
-    /// and then clears the lease's mark. A set that was saved under that id is replaced.
+    /// and then clears the lease's mark, unless the set is [incomplete](ChangeSet::is_incomplete). A set that was saved under that id is replaced.
     ///
     /// Stop the agent first: a file that it is still writing would come back half written. After
     /// an error or a cancellation the mark stays, and this can be called again.
@@ -149,7 +150,9 @@ impl ChangeStore {
     /// [`Storage`](ErrorKind::Storage) if the set cannot be saved.
     pub async fn bring_out(&self, lease: &Lease, run_id: &str) -> Result<ChangeSet> {
         let set = workspace::bring_out(self, lease, run_id).await?;
-        lease.clear_changes_inside().await?;
+        if !set.is_incomplete() {
+            lease.clear_changes_inside().await?;
+        }
         Ok(set)
     }
 
@@ -208,7 +211,7 @@ impl ChangeStore {
         if self.contains(run_id) {
             fs::remove_file(folder.join(RECORD)).on("remove", &folder)?;
         }
-        remove(&folder)
+        self.discard(&folder)
     }
 
     /// Removes the baseline of a lease whose sandbox is destroyed. It is as large as the workspace,
@@ -218,8 +221,8 @@ impl ChangeStore {
     ///
     /// [`Storage`](ErrorKind::Storage) if it cannot be removed.
     pub async fn forget(&self, lease_id: &str) -> Result<()> {
-        let folder = self.lease_folder(lease_id);
-        blocking(move || remove(&folder)).await
+        let (store, folder) = (self.clone(), self.lease_folder(lease_id));
+        blocking(move || store.discard(&folder)).await
     }
 
     /// Removes the baselines and half-written files of leases that are no longer on record, and
@@ -240,8 +243,22 @@ impl ChangeStore {
         let mut dead = blocking(move || children(&leases)).await?;
         let live: HashSet<_> = on_record().await?.iter().map(|id| self.lease_folder(id)).collect();
         dead.retain(|folder| !live.contains(folder));
-        blocking(move || dead.iter().try_for_each(|folder| remove(folder)).map(|()| dead.len()))
-            .await
+        let pool = self.pool();
+        blocking(move || {
+            dead.iter().try_for_each(|folder| remove(folder))?;
+            pool.tidy();
+            Ok(dead.len())
+        })
+        .await
+    }
+
+    pub(crate) fn pool(&self) -> Pool {
+        Pool(Blobs::of(&self.folder))
+    }
+
+    /// Removes a run's or a lease's folder, with the contents that no other has.
+    fn discard(&self, folder: &Path) -> Result<()> {
+        self.pool().release(&Blobs::of(folder), || remove(folder))
     }
 
     pub(crate) fn limits(&self) -> ChangeLimits {
@@ -296,6 +313,7 @@ impl ChangeStore {
             Flush::ToDisk => format::sync(path).on("write", path),
             Flush::No => Ok(()),
         };
+        self.pool().share(&Blobs::of(draft));
         let contents = children(Blobs::of(draft).folder())?;
         contents.iter().try_for_each(|path| sync(path))?;
         sync(Blobs::of(draft).folder())?;

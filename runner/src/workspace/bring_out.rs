@@ -81,8 +81,17 @@ pub(crate) async fn bring_out(
         let history = export.finish(&baseline, &changes, &blobs, &saved, &mut found.skipped)?;
         let base = baseline.git.as_ref().and_then(Given::base);
         let workspace = baseline.root.clone();
-        let record =
-            SetRecord { run_id, workspace, changes, undone, skipped: found.skipped, history, base };
+        let record = SetRecord {
+            run_id,
+            workspace,
+            changes,
+            undone,
+            incomplete: found.skipped.iter().any(|it| it.reason == SkipReason::TooLarge),
+            left_behind: Vec::new(),
+            skipped: found.skipped,
+            history,
+            base,
+        };
         let set = own_store.save(&draft, record)?;
         drop(scratch);
         // It is empty if the workspace was.

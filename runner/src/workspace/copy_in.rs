@@ -2,7 +2,6 @@
 //! Its extras follow.
 
 use std::collections::BTreeSet;
-use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
@@ -16,7 +15,8 @@ use super::exchange::exchange;
 use super::history;
 use super::merge::{Merge, merge};
 use super::scan::{Scan, name_list};
-use super::snapshot::Snapshot;
+use super::snapshot::{Contents, Snapshot};
+use super::stamps::Stamps;
 use super::{Workspace, blocking};
 use crate::changes::ChangeStore;
 use crate::changes::blobs::Blobs;
@@ -114,7 +114,11 @@ impl Transfer {
         let Self { root, blobs, baseline } = self;
         baseline.excluded = store.excluded_below(root)?;
         format::create_folder(blobs.folder())?;
-        let host = Snapshot::take(root, &baseline.excluded, blobs, baseline.root.is_some())?;
+        let stamps = &mut Stamps::load(store.lease_folder(lease_id).join("host-stamps"));
+        let contents = &mut Contents::Stored { blobs, stamps, given: &baseline.files };
+        let host = Snapshot::read(root, &baseline.excluded, contents, is_clean)?;
+        stamps.save();
+        store.pool().share(blobs);
         baseline.root = Some(root.as_path().into());
         baseline.outer_rules.clone_from(&host.outer_rules);
         Ok(host)
@@ -150,7 +154,7 @@ impl Payload {
                 Entry::File { content, executable } => {
                     let mode = if *executable { 0o755 } else { 0o644 };
                     let mut header = header(EntryType::Regular, mode, content.size);
-                    let file = File::open(self.blobs.path(content))?;
+                    let file = self.blobs.open(content)?;
                     archive.append_data(&mut header, path.as_path(), file)?;
                 }
                 Entry::Symlink { target } => append_link(&mut archive, path.as_path(), &target.0)?,

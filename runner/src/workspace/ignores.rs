@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::changes::path::{Raw, parents};
 
-/// A `.gitignore` above a workspace that is only a part of its repository.
+/// Rules from outside the workspace: a `.gitignore` above it, `info/exclude` or the global file.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct OuterRules {
     /// The way from that file's folder down to the workspace.
@@ -24,8 +24,8 @@ pub(super) struct Ignores {
     /// By folder, and compiled when first needed: most lie in ignored folders.
     texts: HashMap<Vec<u8>, Vec<u8>>,
     compiled: HashMap<Vec<u8>, Gitignore>,
-    /// A listing gives a folder's files together.
-    last_folder: (Vec<u8>, bool),
+    /// A listing gives a folder's files together. With the length of its ignored part.
+    last_folder: (Vec<u8>, Option<usize>),
 }
 
 impl Ignores {
@@ -34,7 +34,7 @@ impl Ignores {
             outer: outer.iter().map(|it| (it.way_down.clone(), compile(&it.text.0))).collect(),
             texts: HashMap::new(),
             compiled: HashMap::new(),
-            last_folder: (Vec::new(), false),
+            last_folder: (Vec::new(), None),
         }
     }
 
@@ -43,13 +43,19 @@ impl Ignores {
         self.texts.insert(parents(path).next_back().unwrap_or_default().to_vec(), text);
     }
 
-    pub(super) fn ignores(&mut self, path: &[u8], is_folder: bool) -> bool {
+    /// The outermost folder that leads to `path` and is ignored, or else `path` if it is.
+    pub(super) fn ignored_part<'a>(&mut self, path: &'a [u8], is_folder: bool) -> Option<&'a [u8]> {
         let folder = parents(path).next_back().unwrap_or_default();
         if self.last_folder.0 != folder {
-            let ignored = parents(path).any(|parent| self.matches(parent, true));
-            self.last_folder = (folder.to_vec(), ignored);
+            let ignored = parents(path).find(|parent| self.matches(parent, true));
+            self.last_folder = (folder.to_vec(), ignored.map(<[u8]>::len));
         }
-        self.last_folder.1 || self.matches(path, is_folder)
+        let above = self.last_folder.1.map(|length| &path[..length]);
+        above.or_else(|| self.matches(path, is_folder).then_some(path))
+    }
+
+    pub(super) fn ignores(&mut self, path: &[u8], is_folder: bool) -> bool {
+        self.ignored_part(path, is_folder).is_some()
     }
 
     /// The nearest file with a rule for the path decides.
@@ -68,8 +74,9 @@ impl Ignores {
             }
         }
         let mut outer = self.outer.iter();
-        outer.find_map(|(way, rules)| verdict(rules, &[&way.0[..], b"/", path].concat()))
-            == Some(true)
+        outer.find_map(|(way, rules)| {
+            verdict(rules, way.as_path().join(OsStr::from_bytes(path)).as_os_str().as_bytes())
+        }) == Some(true)
     }
 }
 

@@ -18,6 +18,7 @@ mod relocate;
 mod repository;
 mod scan;
 mod snapshot;
+mod stamps;
 
 use std::collections::BTreeSet;
 use std::io;
@@ -28,8 +29,7 @@ pub(crate) use self::bring_out::bring_out;
 pub use self::checkpoint::Checkpoint;
 pub(crate) use self::copy_in::copy_in;
 use self::extras::Kind;
-use self::snapshot::Snapshot;
-use crate::changes::blobs::Content;
+use self::snapshot::{Contents, Snapshot};
 use crate::changes::path::{TreePath, is_git_name, shown};
 use crate::error::{Error, ErrorKind, Result};
 
@@ -39,6 +39,7 @@ pub struct Workspace {
     root: Option<PathBuf>,
     included: BTreeSet<TreePath>,
     omits_dependencies: bool,
+    is_clean: bool,
 }
 
 impl Workspace {
@@ -107,6 +108,13 @@ impl Workspace {
         Ok(self)
     }
 
+    /// Starts from `HEAD`, without uncommitted edits and untracked files. Copying it in then fails
+    /// outside a git repository, and before its first commit.
+    #[must_use]
+    pub fn clean(self) -> Self {
+        Self { is_clean: true, ..self }
+    }
+
     /// Leaves the [`dependencies`](Self::dependencies) out.
     #[must_use]
     pub fn without_dependencies(self) -> Self {
@@ -122,7 +130,7 @@ impl Workspace {
     /// listed, and [`InvalidInput`](ErrorKind::InvalidInput) if an included path is gone.
     pub fn dependencies(&self) -> Result<Vec<PathBuf>> {
         let Some(root) = self.root() else { return Ok(Vec::new()) };
-        let names = Snapshot::read(root, &[], |_| Content::copy(io::empty(), io::sink()))?;
+        let names = Snapshot::read(root, &[], &mut Contents::Unread, false)?;
         let mut found = extras::find(self, &names, &[])?;
         found
             .retain(|path, kind| *kind == Kind::Dependencies && root.join(path.as_path()).is_dir());
