@@ -52,7 +52,7 @@ pub(crate) fn is_hex(text: &str) -> bool {
 }
 
 /// Names the content of a file.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Content {
     pub(crate) sha256: Digest,
     pub(crate) size: u64,

@@ -258,7 +258,7 @@ pub enum SkipReason {
     GitFolder,
     /// A file or folder that could not be read.
     Unreadable,
-    /// A file larger than [`ChangeLimits`] allows for a whole change set.
+    /// A file for which [`ChangeLimits`] leave no room. The smallest come back first.
     TooLarge,
     /// A path that is too long, or lies in a folder that is excluded on the host.
     ForbiddenPath,

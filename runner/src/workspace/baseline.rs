@@ -74,6 +74,26 @@ impl Baseline {
         Ok(saved)
     }
 
+    /// All that can change while the files stay the same.
+    pub(super) fn outline(&self) -> Vec<u8> {
+        let Self { brought_out, excluded, outer_rules, git, .. } = self;
+        serde_json::to_vec(&(brought_out, excluded, outer_rules, git)).unwrap_or_default()
+    }
+
+    /// Spares the rewriting of a long record, if its outline is still the `saved` one.
+    pub(super) async fn save_if_changed(
+        self,
+        store: &ChangeStore,
+        lease: &Lease,
+        saved: &mut Vec<u8>,
+    ) -> Result<Self> {
+        if std::mem::replace(saved, self.outline()) == *saved {
+            Ok(self)
+        } else {
+            self.save(store, lease).await
+        }
+    }
+
     pub(super) fn root(&self) -> Option<&Path> {
         self.root.as_ref().map(Raw::as_path)
     }

@@ -9,9 +9,11 @@ use super::baseline::Baseline;
 use super::blocking;
 use super::checkpoint::{agents_scan, settled};
 use super::export::Export;
+use super::extras::has_within;
 use super::fetch::fetch;
 use super::history::Given;
-use super::scan::{Scan, Seen, too_large};
+use super::listing::{Seen, too_large};
+use super::scan::Scan;
 use crate::changes::blobs::{Blobs, Content};
 use crate::changes::format::{self, ChangeRecord, Entry, SetRecord, SkipRecord};
 use crate::changes::path::{Raw, TreePath, is_within, parents, shown};
@@ -36,7 +38,8 @@ pub(crate) async fn bring_out(
     .await?;
     let (blobs, limits) = (Blobs::of(&draft), store.limits());
 
-    let scan = agents_scan(lease, &mut baseline, BTreeSet::new(), limits).await?;
+    let mut saved = baseline.outline();
+    let mut scan = agents_scan(store, lease, &mut baseline, BTreeSet::new(), limits).await?;
     let mut found = Differences::between(&baseline, &scan, limits)?;
     let mut wanted = std::mem::take(&mut found.to_fetch);
     // Where another command has replaced the agent's version, the host has it.
@@ -50,18 +53,37 @@ pub(crate) async fn bring_out(
             found.changed.insert(path, Some(Entry::File { content, executable }));
         }
     }
+    // What an earlier set of this lease holds is not fetched again. The sandbox's word alone must
+    // not bring up another workspace's content.
+    let known = wanted.iter().filter_map(|path| {
+        let entry = scan.entries.get(path.as_bytes())?.entry();
+        baseline.brought_out.get(path)?.contains(&entry).then_some((path.clone(), entry?))
+    });
+    let (mut known, pool, own): (Vec<_>, _, _) = (known.collect(), store.pool(), blobs.clone());
+    let known = blocking(move || {
+        known.retain(|(_, entry)| entry.content().is_some_and(|it| own.adopt(&pool.0, it).is_ok()));
+        Ok(known)
+    });
+    for (path, entry) in known.await? {
+        wanted.remove(&path);
+        found.changed.insert(path, Some(entry));
+    }
     for (path, fetched) in fetch(lease, wanted, blobs.clone(), limits.bytes).await? {
         match fetched {
-            Ok(entry) => drop(found.changed.insert(path, Some(entry))),
+            Ok(entry) => {
+                entry.content().into_iter().for_each(|content| scan.learn(&path, content));
+                found.changed.insert(path, Some(entry));
+            }
             Err(reason) => found.skip(path.as_bytes(), reason, None),
         }
     }
+    scan.save_stamps().await?;
 
     let export = Export::fetch(store, lease, &baseline, scratch.path()).await?;
     let (own_store, run_id) = (store.clone(), run_id.to_owned());
     let lease_folder = store.lease_folder(lease.id());
     let (set, baseline) = blocking(move || {
-        let changes = found.changes(&mut baseline);
+        let changes = found.changes(&mut baseline, &scan);
         let undone = found.undone(&baseline, &changes);
         let all = || changes.iter().chain(&undone);
         let given = Blobs::of(&lease_folder);
@@ -86,8 +108,8 @@ pub(crate) async fn bring_out(
             workspace,
             changes,
             undone,
-            incomplete: found.skipped.iter().any(|it| it.reason == SkipReason::TooLarge),
-            left_behind: Vec::new(),
+            incomplete: found.skipped.iter().any(|skipped| loses_work(skipped, &baseline)),
+            left_behind: scan.left_behind(),
             skipped: found.skipped,
             history,
             base,
@@ -99,10 +121,17 @@ pub(crate) async fn bring_out(
         Ok((set, baseline))
     })
     .await?;
-    if !set.changes().is_empty() {
-        baseline.save(store, lease).await?;
+    baseline.save_if_changed(store, lease, &mut saved).await.map(|_| set)
+}
+
+/// A link or a FIFO is all in its record, and a nested repository's files do come back. But a link
+/// in the place of a folder hides what became of the files there.
+fn loses_work(SkipRecord { path, reason, .. }: &SkipRecord, baseline: &Baseline) -> bool {
+    match reason {
+        SkipReason::LinkLeavesTree => has_within(&baseline.files, &path.0),
+        SkipReason::SpecialFile | SkipReason::GitFolder => false,
+        _ => true,
     }
-    Ok(set)
 }
 
 #[derive(Default)]
@@ -141,22 +170,26 @@ impl Differences {
                     let same = |content: &Content| base.and_then(Entry::content) == Some(content);
                     if let Some(content) = seen.content().filter(same) {
                         found.changed.insert(path, Some(Entry::File { content, executable }));
-                    } else if size > limits.bytes {
-                        found.skip(name, SkipReason::TooLarge, Some(format!("{size} bytes")));
                     } else {
-                        sizes.push((name.as_slice(), size));
-                        found.to_fetch.insert(path);
+                        sizes.push((size, path));
                     }
                 }
             }
         }
-        if sizes.iter().fold(0, |sum: u64, (_, size)| sum.saturating_add(*size)) > limits.bytes {
-            let what = format!("more than {} bytes of changed files", limits.bytes);
-            return Err(too_large(&what, sizes.into_iter()));
-        }
-        if found.changed.len() + found.to_fetch.len() + found.skipped.len() > limits.entries {
+        if found.changed.len() + sizes.len() + found.skipped.len() > limits.entries {
             let what = format!("more than {} changed files", limits.entries);
-            return Err(too_large(&what, sizes.into_iter().map(|(path, _)| (path, 1))));
+            return Err(too_large(&what, sizes.iter().map(|(_, path)| (path.as_bytes(), 1))));
+        }
+        // The smallest first, so that edits are saved whatever else has filled the workspace.
+        sizes.sort_unstable();
+        let mut total = 0_u64;
+        for (size, path) in sizes {
+            total = total.saturating_add(size);
+            if total > limits.bytes {
+                found.skip(path.as_bytes(), SkipReason::TooLarge, Some(format!("{size} bytes")));
+            } else {
+                found.to_fetch.insert(path);
+            }
         }
         for path in baseline.files.keys() {
             if !scan.entries.contains_key(path.as_bytes()) && !baseline.unsettled.contains(path) {
@@ -171,7 +204,7 @@ impl Differences {
     }
 
     /// The changes, which `baseline` then remembers as brought out.
-    fn changes(&mut self, baseline: &mut Baseline) -> Vec<ChangeRecord> {
+    fn changes(&mut self, baseline: &mut Baseline, scan: &Scan) -> Vec<ChangeRecord> {
         self.skipped.sort_by(|a, b| a.path.cmp(&b.path));
         let skipped: BTreeSet<_> = self.skipped.iter().map(|it| it.path.0.as_slice()).collect();
         let mut changes = Vec::new();
@@ -179,6 +212,11 @@ impl Differences {
             let old = baseline.files.get(&path).cloned();
             // Files behind something that was skipped are out of sight, not deleted.
             if old == new || parents(path.as_bytes()).any(|parent| skipped.contains(parent)) {
+                continue;
+            }
+            // Once it is applied it is just an ignored file, which a later set must not take back.
+            if scan.moved.contains(path.as_bytes()) {
+                changes.push(ChangeRecord { path, old, new, earlier: Vec::new() });
                 continue;
             }
             let versions = baseline.brought_out.entry(path.clone()).or_default();

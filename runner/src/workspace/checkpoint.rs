@@ -11,9 +11,10 @@ use super::blocking;
 use super::bring_out::Differences;
 use super::copy_in::put_back;
 use super::fetch::fetch;
+use super::listing::{Paths, Seen};
 use super::merge::Merge;
 use super::repository::Repository;
-use super::scan::{Paths, Scan, Seen, WIDE};
+use super::scan::{Scan, WIDE};
 use crate::changes::blobs::{Blobs, Content};
 use crate::changes::format::{self, Entry, ObjectId};
 use crate::changes::path::{Raw, TreePath, parents};
@@ -83,18 +84,18 @@ impl Disowned {
 /// The workspace as it would be had only the agent worked there. The baseline's files are `known`
 /// too.
 pub(super) async fn agents_scan(
+    store: &ChangeStore,
     lease: &Lease,
     baseline: &mut Baseline,
     known: BTreeSet<TreePath>,
     limits: ChangeLimits,
 ) -> Result<Scan> {
     let mut paths = Paths { known, hashed: BTreeSet::new() };
-    paths.known.extend(baseline.files.keys().cloned());
     for (path, versions) in &baseline.disowned.paths {
         let list = if versions.own.is_some() { &mut paths.known } else { &mut paths.hashed };
         list.extend(TreePath::new(&path.0));
     }
-    let mut scan = Scan::run(lease, baseline, paths, limits).await?;
+    let mut scan = Scan::run(store, lease, baseline, paths, limits).await?;
     baseline.disowned.hide(&mut scan);
     Ok(scan)
 }
@@ -105,8 +106,7 @@ pub(super) async fn settled(store: &ChangeStore, lease: &Lease) -> Result<Option
     let Some(Paused { entries: before, has_commits, rewinds }) = baseline.paused.take() else {
         return Ok(Some(baseline));
     };
-    let paths = Paths { known: baseline.files.keys().cloned().collect(), hashed: BTreeSet::new() };
-    let listed = Scan::run(lease, &baseline, paths, WIDE).await?;
+    let listed = Scan::run(store, lease, &baseline, Paths::default(), WIDE).await?;
     let names: BTreeSet<_> = before.keys().map(|it| &it.0).chain(listed.entries.keys()).collect();
     let is_new =
         |name: &&Vec<u8>| !baseline.files.contains_key(name.as_slice()) && *name != b".git";
@@ -114,7 +114,7 @@ pub(super) async fn settled(store: &ChangeStore, lease: &Lease) -> Result<Option
     if names.iter().any(is_new) {
         let known = names.iter().filter_map(|name| TreePath::new(name)).collect();
         let paths = Paths { known, hashed: BTreeSet::new() };
-        hashed = Some(Scan::run(lease, &baseline, paths, WIDE).await?);
+        hashed = Some(Scan::run(store, lease, &baseline, paths, WIDE).await?);
     }
     let after = &hashed.as_ref().unwrap_or(&listed).entries;
     let differing = names.into_iter().filter_map(|name| {
@@ -175,7 +175,7 @@ impl ChangeStore {
     async fn pause(&self, lease: &Lease, rewinds: bool) -> Result<Checkpoint> {
         let mut baseline = settled(self, lease).await?.unwrap_or_default();
         let limits = self.limits();
-        let mut scan = agents_scan(lease, &mut baseline, BTreeSet::new(), limits).await?;
+        let mut scan = agents_scan(self, lease, &mut baseline, BTreeSet::new(), limits).await?;
         let mut wanted = Differences::between(&baseline, &scan, limits)?.to_fetch;
         wanted.retain(|path| !baseline.disowned.paths.contains_key(path.as_bytes()));
 

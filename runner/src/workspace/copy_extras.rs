@@ -82,6 +82,12 @@ impl Extras {
         Ok(Self { root, all, to_send: BTreeSet::new() })
     }
 
+    /// Whether the sandbox has exactly these.
+    pub(super) fn are_sent(&self, baseline: &Baseline) -> bool {
+        let sent = baseline.extras.iter().map(|(path, stamp)| (path, stamp.as_ref()));
+        sent.eq(self.all.iter().map(|(path, listing)| (path, Some(&listing.stamp))))
+    }
+
     /// Adds the removal of outdated extras to `files`, and marks them as unfinished in `baseline`.
     pub(super) fn plan(&mut self, baseline: &mut Baseline, inside: &Scan, files: &mut Merge) {
         // The agent's own work at such a path stays, and stays visible.

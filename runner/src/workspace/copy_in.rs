@@ -13,8 +13,9 @@ use super::checkpoint::{agents_scan, settled};
 use super::copy_extras::Extras;
 use super::exchange::exchange;
 use super::history;
+use super::listing::{Look, Paths, name_list};
 use super::merge::{Merge, merge};
-use super::scan::{Scan, name_list};
+use super::scan::{Scan, WIDE};
 use super::snapshot::{Contents, Snapshot};
 use super::stamps::Stamps;
 use super::{Workspace, blocking};
@@ -23,6 +24,10 @@ use crate::changes::blobs::Blobs;
 use crate::changes::format::{self, Entry};
 use crate::changes::path::TreePath;
 use crate::error::{Context, Error, ErrorKind, Result};
+
+/// Up to these, reading the copied files once more costs less than a listing that stamps them.
+const MAX_REREAD_FILES: usize = 200;
+const MAX_REREAD_BYTES: u64 = 1 << 20;
 
 pub(crate) async fn copy_in(
     store: &ChangeStore,
@@ -40,28 +45,40 @@ pub(crate) async fn copy_in(
     let blobs = Blobs::of(&store.lease_folder(lease.id()));
     let mut copy = Transfer { root: root.to_owned(), blobs, baseline: before.unwrap_or_default() };
 
-    let own_store = store.clone();
+    let (own_store, id) = (store.clone(), lease.id().to_owned());
+    let mut saved = copy.baseline.outline();
     let workspace = workspace.clone();
     let (mut copy, host, mut extras) = blocking(move || {
-        let host = copy.read_host(&own_store)?;
+        let host = copy.read_host(&own_store, &id, workspace.is_clean)?;
         let extras = Extras::read(&workspace, &host, &copy.baseline.excluded)?;
         Ok((copy, host, extras))
     })
     .await?;
 
     let mut inside = Scan::default();
-    if may_hold_files {
-        let known = copy.baseline.unsettled.iter().chain(host.files.keys()).chain(&host.folders);
+    // With nothing new on the host, what the sandbox holds does not matter.
+    let is_current = !was_empty
+        && copy.baseline.unsettled.is_empty()
+        && host.files == copy.baseline.files
+        && extras.are_sent(&copy.baseline);
+    if may_hold_files && !is_current {
+        let new = host.files.keys().filter(|path| !copy.baseline.files.contains_key(*path));
+        let known = copy.baseline.unsettled.iter().chain(new).chain(&host.folders);
         let known = known.cloned().collect();
         // A sandbox with too many files for a change set must still be usable, to delete them.
         let limits = store.limits().with_entries(store.limits().entries.saturating_mul(20));
-        inside = agents_scan(lease, &mut copy.baseline, known, limits).await?;
+        inside = agents_scan(store, lease, &mut copy.baseline, known, limits).await?;
         if was_empty && !inside.entries.is_empty() {
             return Err(another_workspace(lease.id(), "an empty workspace, with files added"));
         }
     }
 
     let history = history::plan(store, lease, &mut copy.baseline, &host, may_hold_files).await?;
+    if is_current {
+        let mut baseline = copy.baseline.save_if_changed(store, lease, &mut saved).await?;
+        history::send(lease, history, &mut baseline).await?;
+        return baseline.save_if_changed(store, lease, &mut saved).await.map(drop);
+    }
     let (copy, payload, extras) = blocking(move || {
         let mut files = merge(&mut copy.baseline, &host, &inside);
         extras.plan(&mut copy.baseline, &inside, &mut files);
@@ -72,12 +89,22 @@ pub(crate) async fn copy_in(
 
     // Saved first with its paths unsettled, so that a copy that breaks off is never taken for work.
     let mut baseline = copy.baseline.save(store, lease).await?;
-    baseline.unsettled.clear();
+    let written = std::mem::take(&mut baseline.unsettled);
+    let sizes = payload.files.writes.iter().filter_map(|(_, entry)| Some(entry.content()?.size));
+    let is_large = written.len() > MAX_REREAD_FILES || sizes.sum::<u64>() > MAX_REREAD_BYTES;
     let command = Command::shell(include_str!("copy_in.sh"));
     let feed = move |stdin: &mut dyn Write| payload.write(stdin).on("send", &copy.root);
     exchange(lease, "copy the workspace in", command, feed, |_| Ok(())).await?;
     baseline.extras = extras.send(lease).await?;
     history::send(lease, history, &mut baseline).await?;
+    if is_large {
+        let mut scan =
+            Scan::list(store, lease, &baseline, Paths::default(), (Look::AfterCopy, WIDE)).await?;
+        let contents =
+            written.iter().filter_map(|it| Some((it, baseline.files.get(it)?.content()?)));
+        contents.for_each(|(path, content)| scan.learn(path, content));
+        scan.save_stamps().await?;
+    }
     let baseline = baseline.save(store, lease).await?;
     blocking(move || {
         let set_aside = baseline.disowned.contents();
@@ -110,7 +137,12 @@ struct Transfer {
 }
 
 impl Transfer {
-    fn read_host(&mut self, store: &ChangeStore) -> Result<Snapshot> {
+    fn read_host(
+        &mut self,
+        store: &ChangeStore,
+        lease_id: &str,
+        is_clean: bool,
+    ) -> Result<Snapshot> {
         let Self { root, blobs, baseline } = self;
         baseline.excluded = store.excluded_below(root)?;
         format::create_folder(blobs.folder())?;

@@ -8,7 +8,7 @@ use sandlease_sandbox_core::{Command, Lease};
 use tar::EntryType;
 
 use super::exchange::{exchange, garbled};
-use super::scan::name_list;
+use super::listing::name_list;
 use crate::changes::SkipReason;
 use crate::changes::blobs::Blobs;
 use crate::changes::format::{Entry, is_executable};

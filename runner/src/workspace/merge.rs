@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use super::baseline::Baseline;
-use super::scan::{Scan, Seen};
+use super::listing::Seen;
+use super::scan::Scan;
 use super::snapshot::Snapshot;
 use crate::changes::SkipReason;
 use crate::changes::format::Entry;

@@ -8,7 +8,7 @@ use sandlease_sandbox_core::{Command, Lease};
 use super::exchange::exchange;
 use super::git::{id_lines, records};
 use super::history::{Head, parse_refs};
-use super::scan::{field, item};
+use super::listing::{field, item};
 use crate::changes::blobs::{Blobs, Content};
 use crate::changes::format::ObjectId;
 use crate::changes::path::Raw;

@@ -1,173 +1,163 @@
-//! Learns, in one command, what a sandbox's workspace holds. `scan.sh` gives the format. All of it
-//! is untrusted, so every field and list has a bound.
+//! What a sandbox's workspace holds: a listing, and the contents of the files that matter. A file
+//! is read only if it was written since it was last seen.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsString;
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{BufRead, Read};
 use std::ops::Bound;
-use std::os::unix::ffi::OsStringExt;
 
 use sandlease_sandbox_core::{Command, Lease};
-use serde::{Deserialize, Serialize};
 
 use super::baseline::Baseline;
 use super::exchange::{exchange, garbled};
-use super::extras::is_covered;
-use super::ignores::Ignores;
+use super::listing::{Ignored, Listing, Look, Paths, Seen, item, name_list};
+use super::stamps::{Stamp, Stamps};
+use super::{blocking, moved};
 use crate::changes::blobs::{Content, Digest};
-use crate::changes::format::{Entry, is_executable};
-use crate::changes::path::{Raw, TreePath, components, is_git_name, parents, shown};
-use crate::changes::{ChangeLimits, SkipReason};
-use crate::error::{Context, Error, ErrorKind, Result};
-
-const MAX_NAME: u64 = 64 << 10;
-/// For all `.gitignore` files together, and for the tracked files that they match.
-const MAX_LIST: u64 = 64 << 20;
-/// For the arguments that name folders to leave out. Others are listed, and dropped on the host.
-const MAX_PRUNED: usize = 32 << 10;
+use crate::changes::path::{Raw, TreePath};
+use crate::changes::{ChangeLimits, ChangeStore};
+use crate::error::{Context, Result};
 
 /// For scans that make no change set.
 pub(super) const WIDE: ChangeLimits = ChangeLimits { entries: 2_000_000, bytes: 0 };
+const MAX_LEFT_BEHIND: usize = 1000;
 
-/// The paths to hash, which do not count against the limit.
-#[derive(Default)]
-pub(super) struct Paths {
-    /// These are kept in the scan even if a rule ignores them.
-    pub(super) known: BTreeSet<TreePath>,
-    pub(super) hashed: BTreeSet<TreePath>,
-}
-
-/// What stands at a path in the sandbox.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum Seen {
-    /// Only files that the host may know are hashed.
-    File {
-        size: u64,
-        executable: bool,
-        sha256: Option<Digest>,
-    },
-    Symlink(Raw),
-    Unfit(SkipReason),
-}
-
-impl Seen {
-    pub(super) fn content(&self) -> Option<Content> {
-        let Self::File { size, sha256: Some(sha256), .. } = self else { return None };
-        Some(Content { sha256: sha256.clone(), size: *size })
-    }
-
-    pub(super) fn entry(&self) -> Option<Entry> {
-        match self {
-            Self::File { executable, .. } => {
-                Some(Entry::File { content: self.content()?, executable: *executable })
-            }
-            Self::Symlink(target) => Some(Entry::Symlink { target: target.clone() }),
-            Self::Unfit(_) => None,
-        }
-    }
-
-    pub(super) fn is(&self, entry: &Entry) -> bool {
-        match (self, entry) {
-            (Self::File { executable: ours, .. }, Entry::File { content, executable }) => {
-                ours == executable && self.content().as_ref() == Some(content)
-            }
-            (Self::Symlink(ours), Entry::Symlink { target }) => ours == target,
-            _ => false,
-        }
-    }
-}
+/// Prints "SHA256  ./PATH". Status 123 is a file that vanished, which then counts as changed.
+const HASH: &str = r#"export LC_ALL=C
+xargs -0r sh -c 'find "$@" -maxdepth 0 -type f -readable -print0 2>/dev/null' sh |
+    xargs -0r sha256sum -z || [ $? = 123 ] && printf '\0'"#;
 
 #[derive(Default)]
 pub(super) struct Scan {
-    /// All that is known, tracked or unignored, except for extras and folders that can be entered.
+    /// All that is known, tracked, unignored or moved, except for extras and folders that can be
+    /// entered.
     pub(super) entries: BTreeMap<Vec<u8>, Seen>,
-    /// For each file, a number that differs once it has been written.
-    pub(super) change_times: BTreeMap<TreePath, u64>,
+    /// The entries that are ignored, and there only because a file was moved to them.
+    pub(super) moved: BTreeSet<Vec<u8>>,
+    ignored: Vec<Ignored>,
+    /// The files whose content is not known.
+    unread: BTreeMap<Vec<u8>, Option<Stamp>>,
+    stamps: Stamps,
 }
 
 impl Scan {
+    /// Lists the workspace, and reads no file.
+    pub(super) async fn list(
+        store: &ChangeStore,
+        lease: &Lease,
+        baseline: &Baseline,
+        paths: Paths,
+        (look, limits): (Look, ChangeLimits),
+    ) -> Result<Self> {
+        let stamps = store.lease_folder(lease.id()).join("sandbox-stamps");
+        let stamps = blocking(move || Ok(Stamps::load(stamps))).await?;
+        let Listing { entries, ignored, unread, stamps } =
+            Listing::run(lease, baseline, paths, stamps, look, limits).await?;
+        Ok(Self { entries, moved: BTreeSet::new(), ignored, unread, stamps })
+    }
+
+    /// Lists the workspace with the contents of the baseline's files and of `paths`.
     pub(super) async fn run(
+        store: &ChangeStore,
         lease: &Lease,
         baseline: &Baseline,
         paths: Paths,
         limits: ChangeLimits,
     ) -> Result<Self> {
-        let input = name_list(paths.known.union(&paths.hashed));
-        let command = Command::shell(include_str!("scan.sh")).arg(input.len().to_string());
-        let command = command.args(prune_test(baseline));
-        let (outer_rules, extras) = (baseline.outer_rules.clone(), baseline.extras.clone());
-        exchange(
-            lease,
-            "list the workspace",
-            command,
-            move |stdin| stdin.write_all(&input).on("write to", "the sandbox"),
-            move |stdout| Self::parse(stdout, Ignores::new(&outer_rules), &extras, &paths, limits),
-        )
-        .await
-    }
-
-    fn parse(
-        input: &mut impl BufRead,
-        mut ignores: Ignores,
-        extras: &BTreeMap<TreePath, Option<Digest>>,
-        Paths { known, hashed }: &Paths,
-        limits: ChangeLimits,
-    ) -> Result<Self> {
-        let mut list = input.take(MAX_LIST);
-        while let Some(path) = item(&mut list)? {
-            ignores.add(&path, field(&mut list, MAX_LIST)?);
+        let mut scan =
+            Self::list(store, lease, baseline, paths.clone(), (Look::Unlock, limits)).await?;
+        let mut deleted = Vec::new();
+        if !scan.ignored.is_empty() {
+            let is_gone = |path: &TreePath| {
+                !scan.entries.contains_key(path.as_bytes()) && !baseline.unsettled.contains(path)
+            };
+            deleted.extend(baseline.files.iter().filter(|(path, _)| is_gone(path)));
         }
-        let (mut list, mut tracked) = (input.take(MAX_LIST), BTreeSet::new());
-        while let Some(path) = item(&mut list)? {
-            tracked.insert(path);
-        }
-
-        // What stands in the place of a known path's folder matters too, ignored or not.
-        let folders: BTreeSet<_> = known.iter().flat_map(|it| parents(it.as_bytes())).collect();
-        let mut scan = Self::default();
-        let (mut added, mut name_bytes) = (0, 0);
-        while let Some(line) = item(input)? {
-            let detail = field(input, MAX_NAME)?;
-            let (path, seen, is_folder) = parse_entry(&line, &detail)?;
-            let is_new = !known.contains(path) && !folders.contains(path) && path != b".git";
-            if is_covered(extras, path)
-                || (is_new && !tracked.contains(path) && ignores.ignores(path, is_folder))
-            {
-                continue;
-            }
-            added += usize::from(is_new && !hashed.contains(path));
-            if let (Seen::File { .. }, Some(path)) = (&seen, TreePath::new(path)) {
-                let mut time = DefaultHasher::new();
-                (&line, &detail).hash(&mut time);
-                scan.change_times.insert(path, time.finish());
-            }
-            name_bytes += path.len() + if let Seen::Symlink(to) = &seen { to.0.len() } else { 0 };
-            scan.entries.insert(path.to_vec(), seen);
-            // Names may be long, so their number alone does not bound memory.
-            let most_bytes =
-                limits.entries.saturating_add(known.len() + hashed.len()).saturating_mul(1024);
-            if added > limits.entries || name_bytes > most_bytes.max(1 << 20) {
-                let new = scan.entries.keys().filter(|path| {
-                    !known.contains(path.as_slice()) && !hashed.contains(path.as_slice())
-                });
-                let what = format!("more than {} new files", limits.entries);
-                return Err(too_large(&what, new.map(|path| (path.as_slice(), 1))));
-            }
-        }
-
-        while let Some(line) = item(input)? {
-            let parts = line.split_at_checked(64).and_then(|(hex, rest)| {
-                let digest = String::from_utf8(hex.to_vec()).ok()?.try_into().ok()?;
-                Some((digest, rest.strip_prefix(b"  ./")?))
-            });
-            let (digest, path) = parts.ok_or_else(|| garbled("a malformed checksum"))?;
-            if let Some(Seen::File { sha256, .. }) = scan.entries.get_mut(path) {
-                *sha256 = Some(digest);
-            }
+        let sizes = moved::sizes(&deleted);
+        let is_wanted = |path: &[u8], size| {
+            let Paths { known, hashed } = &paths;
+            baseline.files.contains_key(path)
+                || known.contains(path)
+                || hashed.contains(path)
+                || sizes.contains(&size)
+        };
+        scan.hash(lease, is_wanted).await?;
+        if !deleted.is_empty() {
+            let added = scan.entries.iter().filter(|(it, _)| !baseline.files.contains_key(&it[..]));
+            scan.moved = moved::find(baseline, deleted, added, &scan.ignored);
+            let moved = scan.ignored.extract_if(.., |file| scan.moved.contains(&file.path));
+            scan.entries.extend(moved.map(|file| (file.path, file.seen)));
         }
         Ok(scan)
+    }
+
+    /// Learns the contents of the files whose path and size are `wanted`.
+    pub(super) async fn hash(
+        &mut self,
+        lease: &Lease,
+        wanted: impl Fn(&[u8], u64) -> bool,
+    ) -> Result<()> {
+        let entries = self.unread.keys().filter_map(|path| self.entries.get_key_value(path));
+        let files = entries.chain(self.ignored.iter().map(|file| (&file.path, &file.seen)));
+        let paths = files.filter_map(|(path, seen)| match *seen {
+            Seen::File { size, sha256: None, .. } if wanted(path, size) => TreePath::new(path),
+            _ => None,
+        });
+        let mut paths: BTreeSet<_> = paths.collect();
+        if paths.is_empty() {
+            return Ok(());
+        }
+        let names = name_list(&paths);
+        let feed = move |stdin: &mut dyn std::io::Write| {
+            stdin.write_all(&names).on("write to", "the sandbox")
+        };
+        let digests =
+            exchange(lease, "read the workspace", Command::shell(HASH), feed, move |stdout| {
+                let mut digests = BTreeMap::new();
+                while let Some(line) = item(stdout)? {
+                    let parts = line.split_at_checked(64).and_then(|(hex, rest)| {
+                        Some((paths.take(rest.strip_prefix(b"  ./")?)?, Digest::parse(hex)?))
+                    });
+                    digests.extend([parts.ok_or_else(|| garbled("a malformed checksum"))?]);
+                }
+                Ok(digests)
+            });
+        let digests = digests.await?;
+        let entries = self.entries.iter_mut();
+        for (path, seen) in
+            entries.chain(self.ignored.iter_mut().map(|it| (&it.path, &mut it.seen)))
+        {
+            if let Seen::File { sha256: sha256 @ None, .. } = seen
+                && let Some(digest) = digests.get(&path[..])
+            {
+                self.stamps.insert(self.unread.remove(path).flatten(), digest);
+                *sha256 = Some(digest.clone());
+            }
+        }
+        self.save_stamps().await
+    }
+
+    /// Notes a content that the host has just sent or fetched.
+    pub(super) fn learn(&mut self, path: &TreePath, content: &Content) {
+        if let Some(Seen::File { size, .. }) = self.entries.get(path.as_bytes())
+            && *size == content.size
+        {
+            self.stamps.insert(self.unread.remove(path.as_bytes()).flatten(), &content.sha256);
+        }
+    }
+
+    pub(super) async fn save_stamps(&mut self) -> Result<()> {
+        let mut stamps = std::mem::take(&mut self.stamps);
+        self.stamps = blocking(move || {
+            stamps.save();
+            Ok(stamps)
+        })
+        .await?;
+        Ok(())
+    }
+
+    /// The outermost ignored folders and files that hold something new.
+    pub(super) fn left_behind(&self) -> Vec<Raw> {
+        let parts: BTreeSet<_> = self.ignored.iter().map(Ignored::part).collect();
+        parts.into_iter().take(MAX_LEFT_BEHIND).map(|part| Raw(part.to_vec())).collect()
     }
 
     /// The entries below a folder.
@@ -177,74 +167,4 @@ impl Scan {
             (Bound::Included([folder, b"/"].concat()), Bound::Excluded([folder, b"0"].concat()));
         self.entries.range(range).map(|(path, _)| path.as_slice())
     }
-}
-
-/// A test for `find` that the extras pass.
-fn prune_test(baseline: &Baseline) -> Vec<OsString> {
-    let (mut test, mut size) = (vec![OsString::from("-false")], 0);
-    for path in baseline.extras.keys().map(TreePath::as_bytes) {
-        // It would be read as a pattern, or refused by a provider whose arguments are text.
-        if path.iter().any(|byte| b"*?[\\".contains(byte)) || str::from_utf8(path).is_err() {
-            continue;
-        }
-        size += path.len() + 32;
-        if size > MAX_PRUNED {
-            break;
-        }
-        test.extend(["-o".into(), "-path".into(), OsString::from_vec([b"./", path].concat())]);
-    }
-    test
-}
-
-fn parse_entry<'a>(line: &'a [u8], target: &[u8]) -> Result<(&'a [u8], Seen, bool)> {
-    let mut parts = line.splitn(4, |&byte| byte == b' ');
-    let kind = parts.next().unwrap_or_default();
-    let mut number = |radix| u64::from_str_radix(str::from_utf8(parts.next()?).ok()?, radix).ok();
-    let (Some(mode), Some(size), Some(path)) = (number(8), number(10), parts.next()) else {
-        return Err(garbled("a malformed listing"));
-    };
-    let seen = match kind {
-        _ if components(path).any(is_git_name) => Seen::Unfit(SkipReason::GitFolder),
-        b"f" => Seen::File { size, executable: is_executable(mode as u32), sha256: None },
-        b"l" => Seen::Symlink(Raw(target.to_vec())),
-        b"u" | b"U" => Seen::Unfit(SkipReason::Unreadable),
-        _ => Seen::Unfit(SkipReason::SpecialFile),
-    };
-    Ok((path, seen, kind == b"U"))
-}
-
-pub(super) fn field(input: &mut impl BufRead, limit: u64) -> Result<Vec<u8>> {
-    let mut field = Vec::new();
-    input.take(limit).read_until(0, &mut field).map_err(garbled)?;
-    if field.pop() == Some(0) {
-        Ok(field)
-    } else {
-        Err(garbled("a listing that is cut short or too long"))
-    }
-}
-
-/// The next field of a list, or `None` at its end.
-pub(super) fn item(input: &mut impl BufRead) -> Result<Option<Vec<u8>>> {
-    field(input, MAX_NAME).map(|field| (!field.is_empty()).then_some(field))
-}
-
-/// Paths for `xargs -0` or `tar --null`. With `./` in front, none is taken for an option.
-pub(super) fn name_list<'a>(paths: impl IntoIterator<Item = &'a TreePath>) -> Vec<u8> {
-    paths.into_iter().flat_map(|path| [b"./", path.as_bytes(), b"\0"]).flatten().copied().collect()
-}
-
-/// An error that names the top folder with the most weight.
-pub(super) fn too_large<'a>(what: &str, weights: impl Iterator<Item = (&'a [u8], u64)>) -> Error {
-    let mut totals = BTreeMap::<_, u64>::new();
-    for (path, weight) in weights {
-        let total = totals.entry(components(path).next().unwrap_or_default()).or_default();
-        *total = total.saturating_add(weight);
-    }
-    let heaviest = totals.into_iter().max_by_key(|(_, total)| *total).unwrap_or_default().0;
-    let message = format!(
-        "the sandbox has {what}, which is over the limit for a change set, and the largest share \
-         is in {}; delete build output there, name it in .gitignore, or raise the limit",
-        shown(heaviest)
-    );
-    Error::new(ErrorKind::TooLarge, message)
 }

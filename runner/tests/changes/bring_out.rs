@@ -93,13 +93,15 @@ async fn what_cannot_come_back_is_listed_and_costs_nothing_else() {
 async fn what_cannot_be_read_is_not_taken_for_deleted() {
     let f = Fixture::new(REPO);
     let lease = f.start().await;
-    inside(&lease, "echo x >b.txt; chmod 0 a.txt src").await;
+    inside(&lease, "echo x >b.txt; chmod 0 a.txt src; mkdir ~/bin; ln -s /bin/false ~/bin/chmod")
+        .await;
     // Root reads everything, unless it gives up its capabilities.
-    f.provider.wrap(Some(r#"[ "$(id -u)" = 0 ] && set -- setpriv --bounding-set=-all --inh-caps=-all "$@"; exec "$@""#));
+    f.provider.wrap(Some(r#"[ "$(id -u)" = 0 ] && set -- setpriv --bounding-set=-all --inh-caps=-all "$@"; PATH=~/bin:$PATH exec "$@""#));
     let set = f.store.bring_out(&lease, "run").await.unwrap();
     inside(&lease, "chmod 700 src").await;
     assert_eq!(listed(&set), ["modified b.txt"]);
     assert_eq!(skipped(&set), [("a.txt", SkipReason::Unreadable), ("src", SkipReason::Unreadable)]);
+    assert!(set.is_incomplete() && lease.record().changes_inside.is_some());
 }
 
 #[tokio::test]
@@ -141,12 +143,12 @@ async fn limits_hold_at_their_edges_and_lose_nothing() {
         let limits = ChangeLimits::default().with_entries(entries).with_bytes(bytes);
         f.store.clone().with_limits(limits).bring_out(&lease, "run").await
     };
-    for (entries, bytes) in [(2, 8), (3, 7)] {
-        let error = within(entries, bytes).await.unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::TooLarge);
-        assert!(error.to_string().contains("is in out;"), "{error}");
-        assert!(lease.record().changes_inside.is_some());
-    }
+    let error = within(2, 8).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::TooLarge);
+    assert!(error.to_string().contains("is in out;"), "{error}");
+    let set = within(3, 7).await.unwrap();
+    assert_eq!((listed(&set), set.is_incomplete()), (vec!["added out/a".into()], true));
+    assert!(lease.record().changes_inside.is_some());
     let tight = f.store.clone().with_limits(ChangeLimits::default().with_entries(2));
     tight.copy_in(&lease, &f.workspace(), "run").await.unwrap();
     let set = within(3, 8).await.unwrap();

@@ -149,7 +149,7 @@ async fn an_empty_workspace_takes_no_command_to_go_in_and_one_to_come_out() {
 
 #[tokio::test]
 async fn a_sandbox_without_git_says_so_and_still_takes_a_plain_folder() {
-    let without_git = r#"mkdir -p ~/bin; for tool in sh tar find xargs dd wc mktemp rm rmdir tr sha256sum timeout
+    let without_git = r#"mkdir -p ~/bin; for tool in sh tar find xargs dd wc mktemp rm rmdir tr sha256sum timeout date sleep chmod
         do ln -sf "$(command -v $tool)" ~/bin; done; PATH=~/bin exec "$@""#;
     let f = Fixture::new(REPO);
     f.provider.wrap(Some(without_git));

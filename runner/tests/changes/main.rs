@@ -7,6 +7,7 @@ mod checkpoint;
 mod copy_in;
 mod diff;
 mod extras;
+mod files;
 mod fixture;
 mod guards;
 mod reuse;

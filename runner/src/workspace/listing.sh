@@ -1,0 +1,42 @@
+# shellcheck shell=sh
+# Describes the workspace in NUL-ended fields. An empty field ends each list.
+#   $1     unlock, to first make readable what the agent's own chmod hid
+#   $2     seconds to wait first
+#   $3...  a test for find, which folders that need not be listed pass
+export LC_ALL=C GIT_DIR=.git GIT_WORK_TREE=. GIT_CONFIG_GLOBAL=/dev/null GIT_NO_REPLACE_OBJECTS=1
+# An empty workspace that stayed empty is told without starting a process.
+is_empty() {
+    for f in * .[!.]* ..?*; do if [ -e "$f" ] || [ -L "$f" ]; then return 1; fi; done
+    [ -r . ]
+}
+if is_empty; then printf '0\0\0\0\0'; exit; fi
+unlock=-false
+[ "$1" = unlock ] && unlock=-true
+[ "$2" = 0 ] || sleep "$2"
+shift 2
+
+printf '%s\0' "$(date +%s.%N)"
+
+# Each .gitignore: its path and its text.
+find . -ignore_readdir_race -mindepth 1 \( -iname .git -o -type d \( "$@" \) \) -prune -o \
+    -type d \( $unlock ! -perm -500 -exec chmod u+rx {} \; -o -readable -executable -o -prune \) -o \
+    -name .gitignore -type f -size -1048576c \( -readable -o $unlock -exec chmod u+r {} \; \) \
+    -exec sh -c 'for f; do printf "%s\0" "${f#./}"; tr -d "\0" <"$f"; printf "\0"; done' sh {} + || exit
+printf '\0'
+
+# The files that are tracked though a rule may ignore them. A damaged repository can make git wait
+# for ever, which must not cost the files.
+if [ -d .git ] && [ ! -L .git ]; then
+    timeout --foreground 30 git -c core.fsmonitor=false ls-files -z --cached --ignored \
+        --exclude-standard 2>/dev/null
+fi
+printf '\0'
+
+# Every entry but the folders that can be entered: "TYPE MODE SIZE PATH", and then a file's inode
+# and change time, or a link's target.
+find . -ignore_readdir_race -mindepth 1 \
+    -iname .git -printf 'g 0 0 %P\0\0' -prune -o \
+    -type f -printf 'f %m %s %P\0%i %C@\0' \( -perm -400 -o ! $unlock -o -exec chmod u+r {} \; -o -true \) -o \
+    -type d \( \( "$@" \) -prune -o -readable -executable -o -printf 'U 0 0 %P\0\0' -prune \) -o \
+    -printf '%y %m %s %P\0%l\0' || exit
+printf '\0'
