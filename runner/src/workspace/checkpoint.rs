@@ -11,6 +11,7 @@ use super::blocking;
 use super::bring_out::Differences;
 use super::copy_in::put_back;
 use super::fetch::fetch;
+use super::ignores::Ignores;
 use super::listing::{Paths, Seen};
 use super::merge::Merge;
 use super::repository::Repository;
@@ -91,6 +92,11 @@ pub(super) async fn agents_scan(
     limits: ChangeLimits,
 ) -> Result<Scan> {
     let mut paths = Paths { known, hashed: BTreeSet::new() };
+    // A rule that the host has added since must not hide the agent's earlier work.
+    let mut outer = Ignores::new(&baseline.outer_rules);
+    paths.known.extend(
+        baseline.brought_out.keys().filter(|it| outer.ignores(it.as_bytes(), false)).cloned(),
+    );
     for (path, versions) in &baseline.disowned.paths {
         let list = if versions.own.is_some() { &mut paths.known } else { &mut paths.hashed };
         list.extend(TreePath::new(&path.0));

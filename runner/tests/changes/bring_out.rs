@@ -98,6 +98,7 @@ async fn what_cannot_be_read_is_not_taken_for_deleted() {
     // Root reads everything, unless it gives up its capabilities.
     f.provider.wrap(Some(r#"[ "$(id -u)" = 0 ] && set -- setpriv --bounding-set=-all --inh-caps=-all "$@"; PATH=~/bin:$PATH exec "$@""#));
     let set = f.store.bring_out(&lease, "run").await.unwrap();
+    f.provider.wrap(None);
     inside(&lease, "chmod 700 src").await;
     assert_eq!(listed(&set), ["modified b.txt"]);
     assert_eq!(skipped(&set), [("a.txt", SkipReason::Unreadable), ("src", SkipReason::Unreadable)]);
@@ -112,7 +113,7 @@ async fn only_changed_content_crosses_the_wire() {
     f.provider.execs();
     f.provider.wrap(Some(r#""$@" | tee -a ~/wire"#));
     let set = f.store.bring_out(&lease, "run").await.unwrap();
-    assert_eq!(f.provider.execs(), 2);
+    assert_eq!(f.provider.execs(), 3, "list, hash and fetch");
     f.provider.wrap(None);
     assert_eq!(listed(&set), ["modified a", "modified tool"]);
     inside(&lease, "test $(wc -c <~/wire) -lt 20000").await;

@@ -95,9 +95,11 @@ async fn a_fingerprint_follows_content_and_head_but_not_times() {
         let now = f.store.fingerprint(&lease).await.unwrap();
         assert_eq!(std::mem::replace(&mut last, now) != now, is_change, "{script}");
     }
+    inside(&lease, "sleep 0.02").await;
+    f.store.fingerprint(&lease).await.unwrap();
     f.provider.execs();
     f.store.fingerprint(&lease).await.unwrap();
-    assert_eq!(f.provider.execs(), 1, "no file is read again");
+    assert_eq!(f.provider.execs(), 2, "files and HEAD are listed, and no file is read");
 }
 
 #[tokio::test]

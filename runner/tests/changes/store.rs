@@ -72,6 +72,7 @@ async fn a_lease_keeps_one_copy_of_the_workspace_until_it_is_forgotten() {
     f.run("one", ":").await;
     f.host("echo 2 >a; for f in ../state/leases/*; do mkdir $f/tmp-killed; done");
     let lease = f.start().await;
+    f.store.bring_out(&lease, "two").await.unwrap();
     assert_eq!(f.host("cd ../state/leases/*; find . -name 'tmp-*'; tail -c2 pack"), "2\n");
     f.store.forget(lease.id()).await.unwrap();
     assert_eq!(f.host("ls ../state/leases"), "");
