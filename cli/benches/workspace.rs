@@ -1,0 +1,101 @@
+//! What a large workspace costs, in CPU time, as a ratio to the plain tool.
+//!
+//! `cargo bench -p sandlease-cli --bench workspace [-- REPOSITORY]`. Without a repository, the long
+//! history is a made-up one.
+#![allow(clippy::print_stdout)]
+
+use std::{
+    error::Error,
+    fs,
+    io::{BufWriter, Write},
+    path::Path,
+    process::{Command, Stdio},
+};
+
+type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
+
+const FILES: usize = 100_000;
+const COMMITS: usize = 80_000;
+const FILES_IN_HISTORY: usize = 4_500;
+
+struct Bench<'a>(&'a Path);
+
+impl Bench<'_> {
+    fn shell(&self, script: &str) -> Command {
+        let mut shell = Command::new("sh");
+        shell
+            .args(["-ec", script, env!("CARGO_BIN_EXE_sandlease")])
+            .current_dir(self.0)
+            .env_clear();
+        shell.env("PATH", "/usr/local/bin:/usr/bin:/bin").env("HOME", self.0).stdin(Stdio::null());
+        shell
+    }
+
+    /// The CPU seconds of the script and all that it started.
+    fn run(&self, script: &str) -> Result<f64> {
+        let spent = || -> Result<f64> {
+            let stat = fs::read_to_string("/proc/self/stat")?;
+            let fields = stat.rsplit(") ").next().unwrap_or_default().split(' ');
+            Ok(fields.skip(13).take(2).flat_map(str::parse::<f64>).sum::<f64>() / 100.0)
+        };
+        let before = spent()?;
+        if !self.shell(script).stdout(Stdio::null()).status()?.success() {
+            return Err(format!("{script} failed").into());
+        }
+        Ok(spent()? - before)
+    }
+
+    /// Takes turns, and compares medians.
+    fn compare(&self, what: &str, rounds: usize, [ours, peer]: [&str; 2]) -> Result {
+        let mut times = [Vec::new(), Vec::new()];
+        for _ in 0..rounds {
+            times[0].push(self.run(ours)?);
+            times[1].push(self.run(peer)?);
+            self.run("rm -rf copy")?;
+        }
+        let [ours, peer] = times.map(|mut times| {
+            times.sort_by(f64::total_cmp);
+            times[rounds / 2]
+        });
+        println!("{what}: {ours:.2} s against {peer:.2} s, {:.1} times", ours / peer);
+        Ok(())
+    }
+
+    /// Makes a repository whose first commit has `files`, and whose others each edit one.
+    fn repository(&self, name: &str, files: usize, commits: usize) -> Result {
+        let script = format!(
+            "git init -qb main {name}; cd {name}; git fast-import --quiet; git reset -q --hard"
+        );
+        let mut git = self.shell(&script).stdin(Stdio::piped()).spawn()?;
+        let mut out = BufWriter::new(git.stdin.take().ok_or("no stdin")?);
+        for commit in 0..commits {
+            write!(out, "commit refs/heads/main\ncommitter A <a@a.test> {commit} +0000\ndata 0\n")?;
+            for file in if commit == 0 { 0..files } else { commit % files..commit % files + 1 } {
+                let text = format!("file {file} of commit {commit}\n").repeat(40);
+                let path = format!("{}/{}/{file}.txt", file / 2500, file / 50);
+                write!(out, "M 644 inline {path}\ndata {}\n{text}\n", text.len())?;
+            }
+        }
+        drop(out);
+        git.wait()?.success().then_some(()).ok_or_else(|| "git fast-import failed".into())
+    }
+}
+
+fn main() -> Result {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+    let bench = Bench(folder.path());
+    bench.repository("wide", FILES, 1)?;
+    let cold = [r#""$0" exec --workspace wide true"#, "cp -a wide copy"];
+    bench.compare("cold exec on 100,000 files, cp -a", 3, cold)?;
+    let idle = [r#""$0" exec --workspace wide --reuse k true"#, "git -C wide status"];
+    bench.run(&idle.join("; "))?;
+    bench.compare("idle reused exec, git status", 7, idle)?;
+
+    match std::env::args().skip(1).find(|word| !word.starts_with('-')) {
+        Some(source) => drop(bench.shell(r#"git clone -q "$1" long"#).arg(source).status()?),
+        None => bench.repository("long", FILES_IN_HISTORY, COMMITS)?,
+    }
+    let long = [r#""$0" exec --workspace long true"#, "git clone -q --local long copy"];
+    bench.run(long[0])?;
+    bench.compare("second cold exec on a long history, git clone --local", 5, long)
+}
