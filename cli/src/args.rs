@@ -173,6 +173,9 @@ pub(crate) struct Sandbox {
     /// Give it only the system's programs, and no dependency folders
     #[arg(long)]
     pub(crate) no_toolchains: bool,
+    /// Start from HEAD, without uncommitted work
+    #[arg(long)]
+    pub(crate) clean: bool,
     /// Set a variable, which the agent can read
     #[arg(long, value_name = "NAME=VALUE")]
     pub(crate) env: Vec<String>,

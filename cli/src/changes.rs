@@ -3,7 +3,8 @@
 use std::io::{self, IsTerminal};
 
 use sandlease::runner::{Applied, ApplyOptions, ChangeLimits, ChangeSet, Runner};
-use serde_json::json;
+use sandlease::sandbox::Query;
+use serde_json::{Value, json};
 
 use crate::{
     args::{Apply, Diff, Global},
@@ -15,15 +16,20 @@ use crate::{
 const MAX_LISTED: usize = 50;
 
 pub(crate) async fn diff(args: Diff, global: &Global) -> Outcome {
-    let Some(run) = args.run else { return list(global) };
+    let Some(run) = args.run else { return list(global).await };
     let unlimited = ChangeLimits::default().with_entries(usize::MAX).with_bytes(u64::MAX / 4);
     let set = fetch(&run, global, if args.no_limit { unlimited } else { ChangeLimits::default() })
         .await?;
     if global.json {
         let (changes, skipped, commits) = (set.changes(), set.skipped(), set.commits());
-        print_json(
-            &json!({"run_id": run, "changes": changes, "skipped": skipped, "commits": commits}),
-        )?;
+        print_json(&json!({
+            "run_id": run,
+            "changes": changes,
+            "skipped": skipped,
+            "commits": commits,
+            "incomplete": set.is_incomplete(),
+            "left_behind": left_behind(&set),
+        }))?;
         return Ok(SUCCESS);
     }
     // Off a terminal it must stay byte for byte, for `git apply`.
@@ -42,18 +48,31 @@ pub(crate) async fn diff(args: Diff, global: &Global) -> Outcome {
     Ok(SUCCESS)
 }
 
-fn list(global: &Global) -> Outcome {
-    let runs = config::load_to_manage(global)?.change_store()?.runs()?;
-    let rows = runs
-        .into_iter()
-        .map(|run| [run.run_id, humantime::format_rfc3339_seconds(run.saved_at).to_string()]);
-    let rows: Vec<_> = rows.collect();
+async fn list(global: &Global) -> Outcome {
+    let config = config::load_to_manage(global)?;
+    let time = |time| humantime::format_rfc3339_seconds(time).to_string();
+    let saved = config.change_store()?.runs()?.into_iter();
+    let mut runs: Vec<_> = saved.map(|run| (run.run_id, Some(time(run.saved_at)), None)).collect();
+    let leases = async { Ok::<_, Failure>(config.runner()?.leases().list(Query::All).await?) };
+    let leases = leases.await.inspect_err(|failure| {
+        note(format_args!("warning: work in sandboxes is not listed: {}", failure.message));
+    });
+    for lease in leases.unwrap_or_default() {
+        let (Some(id), sandbox) = (lease.changes_inside, lease.sandbox.to_string()) else {
+            continue;
+        };
+        match runs.iter_mut().find(|run| run.0 == id) {
+            Some(run) => run.2 = Some(sandbox),
+            None => runs.insert(0, (id, None, Some(sandbox))),
+        }
+    }
     if global.json {
-        print_json(
-            &rows.iter().map(|[id, at]| json!({"id": id, "saved_at": at})).collect::<Vec<_>>(),
-        )?;
+        let runs = runs.iter().map(|(id, at, it)| json!({"id": id, "saved_at": at, "sandbox": it}));
+        print_json(&runs.collect::<Vec<_>>())?;
     } else {
-        print_table(["RUN", "SAVED"], &rows)?;
+        let cell = |text: Option<String>| text.unwrap_or_else(|| "-".to_owned());
+        let rows = runs.into_iter().map(|(id, at, sandbox)| [id, cell(at), cell(sandbox)]);
+        print_table(["RUN", "SAVED", "IN SANDBOX"], &rows.collect::<Vec<_>>())?;
     }
     Ok(SUCCESS)
 }
@@ -92,10 +111,21 @@ pub(crate) fn options(include_held: bool) -> ApplyOptions {
 async fn fetch(run: &str, global: &Global, limits: ChangeLimits) -> Result<ChangeSet, Failure> {
     let config = config::load_to_manage(global)?;
     let store = config.change_store()?.with_limits(limits);
-    if store.contains(run) {
-        return Ok(store.load(run)?);
+    let is_default = limits == ChangeLimits::default();
+    let fetched = async {
+        let runner = Runner::new(config.runner()?.leases().clone(), store.clone());
+        Ok::<_, Failure>(match is_default {
+            true => runner.changes(run).await?,
+            false => runner.fetch_changes(run).await?,
+        })
+    };
+    match fetched.await {
+        // A saved set needs neither the provider's settings nor the lease store.
+        Err(failure) if is_default && failure.kind != "busy" && store.contains(run) => {
+            Ok(store.load(run)?)
+        }
+        fetched => fetched,
     }
-    Ok(Runner::new(config.runner()?.leases().clone(), store).changes(run).await?)
 }
 
 pub(crate) fn describe_applied(applied: &Applied) -> String {
@@ -129,6 +159,22 @@ fn note_the_rest(set: &ChangeSet) {
         note(format_args!("  commit {:.12} {}", commit.id(), commit.subject()));
     }
     set.skipped().iter().for_each(|skipped| note(format_args!("  skipped {skipped}")));
+    note_left_behind(set);
+}
+
+pub(crate) fn left_behind(set: &ChangeSet) -> Value {
+    set.left_behind().iter().map(|path| path.to_string_lossy()).collect()
+}
+
+pub(crate) fn note_left_behind(set: &ChangeSet) {
+    let paths = set.left_behind();
+    let mut names: Vec<_> = paths.iter().take(5).map(|path| format!("{path:?}")).collect();
+    if paths.len() > names.len() {
+        names.push(format!("and {} more", paths.len() - names.len()));
+    }
+    if !names.is_empty() {
+        note(format_args!("  ignored, so left behind: {}", names.join(", ")));
+    }
 }
 
 pub(crate) fn suggest(set: &ChangeSet) {

@@ -62,6 +62,7 @@ impl Sandbox {
         }
         config.include.extend(self.include.iter().cloned());
         config.no_toolchains |= self.no_toolchains;
+        config.clean |= self.clean;
         config.setup = self.setup.clone().or(config.setup);
         let limits = &mut config.limits;
         (limits.memory, limits.disk) = (self.memory.or(limits.memory), self.disk.or(limits.disk));
@@ -146,6 +147,7 @@ fn describe(config: &Config) -> Value {
         "mount": mounts.collect::<Vec<_>>(),
         "include": config.include.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>(),
         "noToolchains": config.no_toolchains,
+        "clean": config.clean,
         "memory": config.limits.memory,
         "cpus": config.limits.cpus,
         "processes": config.limits.processes,

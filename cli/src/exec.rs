@@ -14,7 +14,7 @@ use crate::{
     approvals,
     args::{Exec, Global},
     ask, changes,
-    failure::{FAILED, Failure, Outcome},
+    failure::{FAILED, Failure, Outcome, SUCCESS},
     signals::{self, INTERRUPTED},
     terminal::note,
 };
@@ -68,15 +68,21 @@ pub(crate) async fn exec(args: Exec, global: &Global) -> Outcome {
         }
         work(job.lease(), signals).await
     };
-    let exit_code = exit_code.await;
+    let mut exit_code = exit_code.await;
     approvals::note_denied(&job.denied_hosts().await);
     let finished = job.finish().await?;
     let set = &finished.changes;
-    if workspace.root().is_none() || (set.is_empty() && set.skipped().is_empty()) {
+    let is_idle = set.is_empty() && set.skipped().is_empty();
+    if !set.is_incomplete() && (workspace.root().is_none() || is_idle) {
+        changes::note_left_behind(set);
         runner.change_store().remove(set.run_id())?;
     } else {
         changes::summarize(set);
         changes::suggest(set);
+    }
+    if let Some(missing) = finished.incomplete {
+        let failed = failure(FailureKind::Incomplete, &missing).report(false);
+        exit_code = exit_code.map(|code| if code == SUCCESS { failed } else { code });
     }
     finished.released?;
     exit_code

@@ -30,7 +30,8 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     let level = if cli.global.verbose { LevelFilter::DEBUG } else { LevelFilter::WARN };
     let logs = tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level);
-    logs.without_time().with_target(false).init();
+    // It would report a closed stderr there, with a panic.
+    logs.log_internal_errors(false).without_time().with_target(false).init();
 
     // Linux takes milliseconds to enlarge the descriptor table once there are threads.
     drop((0..64).map(|_| std::io::stderr().as_fd().try_clone_to_owned()).collect::<Vec<_>>());

@@ -8,8 +8,7 @@ use std::{
 
 use sandlease::{
     runner::{
-        Canceller, Report, Review, ReviewState, Reviewed, RunEvent, Runner, SkipReason, StepOutput,
-        Task, Trust,
+        Canceller, Report, Review, ReviewState, Reviewed, RunEvent, Runner, StepOutput, Task, Trust,
     },
     sandbox::{Fate, Origin},
     stream_json::Outcome as AgentOutcome,
@@ -212,6 +211,7 @@ fn conclude(
     let Report { outcome, changes, .. } = report;
     (json["changes"], json["skipped"]) = (json!(changes.changes()), json!(changes.skipped()));
     (json["commits"], json["applied"]) = (json!(changes.commits()), json!(false));
+    json["left_behind"] = changes::left_behind(changes);
     json["denied_hosts"] = json!(report.denied_hosts);
     approvals::note_denied(&report.denied_hosts);
     changes::summarize(changes);
@@ -224,12 +224,6 @@ fn conclude(
         review.and_then(|it| check_review(it, json)).inspect_err(|_| changes::suggest(changes))?;
     }
     if args.apply && outcome.is_success() {
-        if changes.skipped().iter().any(|skipped| skipped.reason() == SkipReason::Commits) {
-            changes::suggest(changes);
-            let message =
-                "nothing was applied, because some of the agent's commits did not come back";
-            return Err(Failure { exit_code: FAILED, kind: "held", message: message.to_owned() });
-        }
         let options = changes::options(args.include_held);
         let applied =
             changes.apply(if args.review.is_some() { options.without_commits() } else { options });

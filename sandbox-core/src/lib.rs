@@ -51,6 +51,7 @@ pub mod rfc3339;
 mod route;
 mod spec;
 mod store;
+mod usage;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -64,7 +65,7 @@ pub use http;
 pub use id::random_id;
 pub use lease::{
     Fate, Lease, LeaseRecord, LeaseRequest, LeaseState, Leases, LeasesBuilder, Origin, Replacement,
-    Reuse, Sweep, Swept,
+    Reuse, Saver, Sweep, Swept,
 };
 pub use limits::{Exceeded, Limits};
 #[cfg(unix)]
@@ -77,6 +78,7 @@ pub use spec::{Capabilities, Place, Spec, Survived};
 #[cfg(feature = "sqlite")]
 pub use store::SqliteStore;
 pub use store::{Documents, LeaseStore, MemoryStore, Query, RecordEdit, StoreLock, Transaction};
+pub use usage::describe_largest;
 
 /// Our critical sections leave their data whole even if one is cut short.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

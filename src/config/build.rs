@@ -193,6 +193,9 @@ impl Config {
         if self.no_toolchains {
             task = task.without_dependencies();
         }
+        if self.clean {
+            task = task.clean();
+        }
         task = self.setup.iter().fold(task, Task::with_setup);
         task =
             self.check.iter().fold(task, Task::with_check).with_check_retries(self.check_retries);

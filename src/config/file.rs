@@ -23,7 +23,7 @@ use crate::{
 const MAX_FILE_BYTES: usize = 1 << 20;
 const MAX_TIMEOUT_SECS: u32 = 30 * 24 * 3600;
 
-const COMMON_KEYS: [&str; 31] = [
+const COMMON_KEYS: [&str; 32] = [
     "provider",
     "model",
     "maxTurnsPerRun",
@@ -44,6 +44,7 @@ const COMMON_KEYS: [&str; 31] = [
     "mount",
     "include",
     "noToolchains",
+    "clean",
     "memory",
     "cpus",
     "processes",
@@ -162,6 +163,7 @@ impl Config {
             }
             "include" => self.include = setting.paths()?.into_iter().map(Into::into).collect(),
             "noToolchains" => self.no_toolchains = setting.flag()?,
+            "clean" => self.clean = setting.flag()?,
             "memory" => self.limits.memory = setting.size()?,
             "cpus" => self.limits.cpus = setting.limit(u32::MAX)?,
             "processes" => self.limits.processes = setting.limit(u32::MAX)?,

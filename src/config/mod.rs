@@ -80,6 +80,8 @@ pub struct Config {
     pub include: Vec<PathBuf>,
     /// Whether a sandbox gets only the system's programs, and no dependency folders.
     pub no_toolchains: bool,
+    /// Whether a sandbox starts from `HEAD`, without uncommitted work.
+    pub clean: bool,
     /// A local sandbox's limits, in place of those chosen from this machine's size.
     pub limits: Limits,
     /// A command that runs first. Its changes are not the agent's.
@@ -154,6 +156,7 @@ impl Default for Config {
             mounts: Vec::new(),
             include: Vec::new(),
             no_toolchains: false,
+            clean: false,
             limits: Limits::default(),
             setup: None,
             check: None,

@@ -62,14 +62,16 @@ impl Config {
         }
     }
 
-    /// `workspace` with [`include`](Self::include) and [`no_toolchains`](Self::no_toolchains)
-    /// applied, for [`Runner::begin`](crate::runner::Runner::begin). A task applies them itself.
+    /// `workspace` with [`include`](Self::include), [`clean`](Self::clean) and
+    /// [`no_toolchains`](Self::no_toolchains) applied, for
+    /// [`Runner::begin`](crate::runner::Runner::begin). A task applies them itself.
     ///
     /// # Errors
     /// As [`Workspace::with_included`].
     pub fn workspace(&self, workspace: Workspace) -> Result<Workspace> {
         let workspace =
             if self.no_toolchains { workspace.without_dependencies() } else { workspace };
+        let workspace = if self.clean { workspace.clean() } else { workspace };
         let included = self.include.iter().try_fold(workspace, Workspace::with_included);
         included.map_err(|error| Error::config(error.to_string()))
     }

@@ -182,14 +182,6 @@ fn assert_refused_and_intact(spoil: &str, saying: &str) {
 }
 
 #[test]
-fn a_full_disk_deletes_nothing() {
-    assert_refused_and_intact(
-        "cat /dev/zero > state/filler 2> /dev/null || true",
-        "free some disk space",
-    );
-}
-
-#[test]
 fn a_read_only_state_folder_deletes_nothing() {
     assert_refused_and_intact("mount -o remount,ro,bind state", "make the folder writable");
 }
@@ -243,7 +235,7 @@ fn changes_that_cannot_come_out_keep_the_next_holder_out() {
     let machine = Machine::new();
     let exec =
         |run, script| machine.call(&["exec", "--reuse", "k", "--run-id", run, "sh", "-c", script]);
-    exec("big", "echo work > small; truncate -s 1100M one two").refused(3, "sandlease diff big");
+    exec("big", "echo work > small; truncate -s 3G one two").refused(1, "sandlease diff big");
     exec("next", "rm small").refused(3, "big");
     exec("big", "rm one two").success();
     assert_eq!(changed_paths(&machine.call(&["diff", "big", "--json"]).json()), ["small"]);

@@ -9,6 +9,7 @@ mod changes;
 mod exec;
 mod fixture;
 mod instructions;
+mod kept;
 mod leases;
 mod network;
 mod secrets;

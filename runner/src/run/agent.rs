@@ -290,6 +290,14 @@ impl<'a> Agent<'a> {
             _ if ending == Ending::Lost && !is_done => {
                 outcome.into_failure(FailureKind::NoResult, format!("the agent {ending}"))
             }
+            // Claude Code catches those signals, and exits as a shell would.
+            _ if outcome.error_kind == Some(FailureKind::NoResult)
+                && exit_code.is_some_and(|code| {
+                    super::was_terminated(Ending::Signaled(code.saturating_sub(128)))
+                }) =>
+            {
+                outcome.into_failure(FailureKind::Interrupted, "a signal ended the agent")
+            }
             _ => diagnose(outcome, self.task),
         };
         (outcome, stop)

@@ -5,15 +5,17 @@ use std::time::Duration;
 
 use sandlease_sandbox_core::approvals::{AccessRequest, RequestStatus};
 use sandlease_sandbox_core::{
-    Access, Fate, Lease, LeaseRequest, Query, Survived, Sweep, random_id,
+    Exceeded, Fate, Lease, LeaseRequest, Query, Reuse, Survived, Sweep, random_id,
 };
 
 use sandlease_stream_json::FailureKind;
 
-use super::{Runner, Step, limit_message};
+use super::{Runner, Step, full_disk, kept, limit_message, was_terminated};
 use crate::error::{Error, ErrorKind, Result};
 use crate::workspace::blocking;
 use crate::{ChangeSet, ChangeStore, Workspace};
+
+const SAVED: &str = "has a saved change set";
 
 /// A lease with a workspace copied in, for running commands of your own.
 ///
@@ -39,6 +41,9 @@ pub struct FinishedJob {
     pub released: sandlease_sandbox_core::Result<Fate>,
     /// Whether [`Leases::stop`](sandlease_sandbox_core::Leases::stop) was called on it.
     pub was_stopped: bool,
+    /// If the change set is [incomplete](ChangeSet::is_incomplete): what is missing, and how to get
+    /// it from the sandbox, which is kept.
+    pub incomplete: Option<String>,
 }
 
 pub(super) fn run_id(request: &mut LeaseRequest) -> Result<String> {
@@ -55,7 +60,8 @@ impl Runner {
     ///
     /// [`InvalidInput`](ErrorKind::InvalidInput) if the run id has been used, and otherwise as
     /// [`Leases::acquire`](sandlease_sandbox_core::Leases::acquire) and
-    /// [`ChangeStore::copy_in`](crate::ChangeStore::copy_in). The lease is then released.
+    /// [`ChangeStore::copy_in`](crate::ChangeStore::copy_in). The lease is then released, and a
+    /// new sandbox is destroyed.
     pub async fn begin(&self, mut request: LeaseRequest, workspace: &Workspace) -> Result<Job> {
         run_id(&mut request)?;
         request.source = workspace.root().map(Into::into);
@@ -80,24 +86,38 @@ impl Runner {
             let message = format!("run {run:?} {how}; give this run another id");
             Err(Error::new(ErrorKind::InvalidInput, message))
         };
+        let mut keyed = None;
         if self.changes.contains(&run) {
-            return used("has a saved change set");
+            // A run with changes still inside can be taken up again, and needs no key for that.
+            let Some(kept) = self.lease_with(&run).await? else { return used(SAVED) };
+            keyed = Some(kept).filter(|kept| kept.key.is_some() && request.reuse == Reuse::PerRun);
         }
-        let lease = self.leases.acquire(request).await?;
+        let lease = match keyed {
+            Some(kept) => self.leases.resume_for(&kept.id, &run, request.access).await?,
+            None => self.leases.acquire(request).await?,
+        };
         if lease.is_repeat() {
             return used("is in progress");
         }
-        if let Some(killed) = lease.record().changes_inside.filter(|earlier| *earlier != run)
-            && let Err(error) = self.changes.bring_out(&lease, &killed).await
-        {
+        let inside = lease.record().changes_inside;
+        // Its own sandbox was replaced, and this one's changes would overwrite the saved ones.
+        if inside.as_ref() != Some(&run) && self.changes.contains(&run) {
             let _ = lease.release().await;
-            let message = format!(
-                "the sandbox holds changes of run {killed:?} that cannot be brought out ({error}); \
-                 fetch them with `sandlease diff`, mend it under that run id, or remove the lease"
-            );
-            return Err(Error::new(ErrorKind::Sandbox, message).with_source(error));
+            return used(SAVED);
         }
-        Ok(lease)
+        let Some(earlier) = inside.filter(|earlier| *earlier != run) else { return Ok(lease) };
+        let (why, source) = match self.changes.bring_out(&lease, &earlier).await {
+            Ok(set) if set.is_incomplete() => (kept::what_is_missing(&set), None),
+            Ok(_) => return Ok(lease),
+            Err(error) => (format!("{error}; {}", kept::remedy(&earlier, None)), Some(error)),
+        };
+        let message = format!(
+            "the sandbox holds unsaved changes of run {earlier:?} ({why}); `sandlease rm {}` \
+             gives them up",
+            lease.id()
+        );
+        let _ = lease.release().await;
+        Err(source.into_iter().fold(Error::new(ErrorKind::Sandbox, message), Error::with_source))
     }
 
     pub(super) async fn fill(&self, lease: Lease, workspace: &Workspace) -> Result<Job> {
@@ -107,32 +127,20 @@ impl Runner {
         if job.lease.origin().is_reused() {
             job.earlier_requests = job.lease.access_requests().await.unwrap_or_default();
         }
-        if let Err(error) = filled {
-            let _ = job.release().await;
+        let Err(error) = filled else { return Ok(job) };
+        let limit = job.lease.exceeded().await.filter(|it| matches!(it, Exceeded::Disk(_)));
+        let _ = match job.lease.origin().is_reused() {
+            true => job.release().await,
+            false => job.end(Lease::discard).await,
+        };
+        if limit.is_none() && !full_disk::is_cause_of(&error) {
             return Err(error);
         }
-        Ok(job)
-    }
-
-    /// A run's change set. If the run was killed, or its changes could not be brought out, this
-    /// fetches them from its sandbox first.
-    ///
-    /// # Errors
-    ///
-    /// [`NotFound`](ErrorKind::NotFound) if there is no such run, and
-    /// [`Sandbox`](ErrorKind::Sandbox) if it is still in progress or its sandbox is gone.
-    pub async fn changes(&self, run_id: &str) -> Result<ChangeSet> {
-        if !self.changes.contains(run_id) {
-            let records = self.leases.list(Query::All).await?;
-            let holds_them = |inside: &Option<String>| inside.as_deref() == Some(run_id);
-            if let Some(record) = records.iter().find(|record| holds_them(&record.changes_inside)) {
-                let lease = self.leases.resume(&record.id, Access::default()).await?;
-                let job = Job::new(self, lease, run_id.to_owned());
-                return Ok(job.bring_out().await?.changes);
-            }
-        }
-        let (store, run_id) = (self.changes.clone(), run_id.to_owned());
-        blocking(move || store.load(&run_id)).await
+        let (workspace, store) = (workspace.clone(), self.leases.store().clone());
+        let large = blocking(move || Ok(full_disk::what_is_large(&workspace, store.folder())));
+        let cause = limit.map_or_else(|| error.to_string(), |limit| limit.to_string());
+        let message = format!("no room for the workspace ({cause}); {}", large.await?);
+        Err(Error::new(ErrorKind::Storage, message))
     }
 
     /// Sweeps the leases, and removes what was kept on the host for those that are gone. Saved
@@ -156,7 +164,7 @@ impl Runner {
 }
 
 impl Job {
-    fn new(runner: &Runner, lease: Lease, run_id: String) -> Self {
+    pub(super) fn new(runner: &Runner, lease: Lease, run_id: String) -> Self {
         Self { runner: runner.clone(), lease, run_id, earlier_requests: Vec::new() }
     }
 
@@ -204,7 +212,7 @@ impl Job {
         let failure = match self.lease.exceeded().await {
             Some(limit) => Some((FailureKind::Limit, limit_message(limit))),
             None if ended.is_success() => None,
-            None if is_stopped => {
+            None if is_stopped || was_terminated(ended.ending) => {
                 Some((FailureKind::Interrupted, "cancelled in its set-up".to_owned()))
             }
             None => Some((FailureKind::SetupFailed, format!("the set-up {ended}"))),
@@ -221,6 +229,8 @@ impl Job {
     }
 
     pub(super) async fn save(&self) -> Result<ChangeSet> {
+        // This fails if the state folder has moved, which must not be made anew at its old place.
+        self.runner.leases.list(Query::Id(self.lease.id().to_owned())).await?;
         self.store().bring_out(&self.lease, &self.run_id).await
     }
 
@@ -234,7 +244,8 @@ impl Job {
     /// Releases the lease of a job whose changes are saved.
     pub(super) async fn close(self, changes: ChangeSet) -> FinishedJob {
         let was_stopped = self.lease.record().stopped;
-        FinishedJob { changes, was_stopped, released: self.release().await }
+        let incomplete = changes.is_incomplete().then(|| kept::what_is_missing(&changes));
+        FinishedJob { changes, was_stopped, incomplete, released: self.release().await }
     }
 
     /// Ends the job after `error`, saving any changes that are still inside.
@@ -272,7 +283,7 @@ impl Job {
         }
     }
 
-    async fn bring_out(self) -> Result<FinishedJob> {
+    pub(super) async fn bring_out(self) -> Result<FinishedJob> {
         match self.save().await {
             Ok(changes) => Ok(self.close(changes).await),
             Err(error) => Err(self.give_up(error).await),
@@ -282,10 +293,15 @@ impl Job {
     async fn give_up(self, error: Error) -> Error {
         let (run, sandbox) = (self.run_id.clone(), self.lease.sandbox().name.clone());
         let fetch =
-            format!("fetch them with `sandlease diff {}` or `Runner::changes`", run.escape_debug());
+            format!("fetch them with `sandlease diff {}` or `Runner::changes`", kept::quoted(&run));
         let remedy = match self.release().await {
             Ok(Fate::Destroyed) => format!("sandbox {sandbox} is gone"),
             Ok(_) => format!("sandbox {sandbox} is kept: {fetch}"),
+            // The state folder is the cause, whatever the sandbox seemed to be.
+            Err(cause) if cause.kind() == sandlease_sandbox_core::ErrorKind::Storage => {
+                let message = format!("the changes were not brought out ({cause}); then {fetch}");
+                return Error::new(ErrorKind::Sandbox, message).with_source(cause);
+            }
             Err(_) => format!("if sandbox {sandbox} is still there, {fetch}"),
         };
         let message = format!("the changes were not brought out ({error}); {remedy}");
@@ -293,8 +309,15 @@ impl Job {
     }
 
     async fn release(self) -> sandlease_sandbox_core::Result<Fate> {
+        self.end(Lease::release).await
+    }
+
+    async fn end<F>(self, how: fn(Lease) -> F) -> sandlease_sandbox_core::Result<Fate>
+    where
+        F: Future<Output = sandlease_sandbox_core::Result<Fate>>,
+    {
         let (id, is_sweeping) = (self.lease.id().to_owned(), self.lease.is_sweeping());
-        let fate = self.lease.release().await?;
+        let fate = how(self.lease).await?;
         let tidied = match fate {
             _ if is_sweeping => self.runner.tidy().await,
             Fate::Destroyed => self.runner.changes.forget(&id).await,

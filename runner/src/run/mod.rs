@@ -5,7 +5,9 @@ mod cancel;
 mod conversation;
 mod environment;
 mod events;
+mod full_disk;
 mod job;
+mod kept;
 mod launch;
 mod model_api;
 mod step;
@@ -17,8 +19,8 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures::Stream;
-use sandlease_sandbox_core::{Exceeded, Fate, Leases, Origin, SandboxName};
-use sandlease_stream_json::Outcome;
+use sandlease_sandbox_core::{Ending, Exceeded, Fate, Leases, Origin, SandboxName};
+use sandlease_stream_json::{FailureKind, Outcome};
 use tokio::task::JoinHandle;
 
 use self::cancel::Cancelled;
@@ -45,8 +47,10 @@ pub struct Runner {
 }
 
 impl Runner {
-    /// A runner that takes its sandboxes from `leases` and saves change sets in `changes`.
+    /// A runner that takes its sandboxes from `leases` and saves change sets in `changes`. That
+    /// becomes their [saver](Leases::set_saver), so that no work expires with its sandbox.
     pub fn new(leases: Leases, changes: ChangeStore) -> Self {
+        leases.set_saver(changes.clone());
         Self { leases, changes, roster: Roster::default() }
     }
 
@@ -147,11 +151,17 @@ impl Runner {
         let mut work = Work { task, reservation, events, cancelled, outcome, check, denied_hosts };
         let finished = work.run(job).await;
         let Work { outcome, check, denied_hosts, .. } = work;
-        let FinishedJob { changes, released, .. } = match finished {
+        let FinishedJob { changes, released, incomplete, .. } = match finished {
             Ok(finished) => finished,
             Err(error) => return Err(outcome.into_iter().fold(error, Error::with_outcome)),
         };
-        let outcome = outcome.unwrap_or_else(agent::unstarted);
+        let mut outcome = outcome.unwrap_or_else(agent::unstarted);
+        if let Some(missing) = incomplete {
+            let kind = outcome.error_kind.unwrap_or(FailureKind::Incomplete);
+            let cause = outcome.cause().filter(|_| !outcome.is_success());
+            let cause = cause.map(|cause| format!("{}; also, ", cause.trim())).unwrap_or_default();
+            outcome = outcome.into_failure(kind, cause + &missing);
+        }
         Ok(Report {
             run_id,
             lease_id,
@@ -169,6 +179,12 @@ impl Runner {
 /// Says which limit ended a sandbox, and which flag raises it.
 fn limit_message(exceeded: Exceeded) -> String {
     format!("{exceeded}; raise it with --{}", exceeded.code())
+}
+
+/// Whether someone asked it to end, with SIGHUP, SIGINT or SIGTERM. A service manager sends those
+/// to the sandbox's processes as well as to ours.
+fn was_terminated(ending: Ending) -> bool {
+    matches!(ending, Ending::Signaled(1 | 2 | 15))
 }
 
 /// A run in progress, and a [`Stream`] of its events.

@@ -56,6 +56,7 @@ pub struct Task {
     pub(super) workspace: Workspace,
     included: Vec<PathBuf>,
     has_dependencies: bool,
+    is_clean: bool,
     pub(super) setup: Option<Step>,
     pub(super) check: Option<Step>,
     pub(super) check_retries: u32,
@@ -86,6 +87,7 @@ impl Task {
             workspace: Workspace::empty(),
             included: Vec::new(),
             has_dependencies: true,
+            is_clean: false,
             setup: None,
             check: None,
             check_retries: 0,
@@ -124,6 +126,12 @@ impl Task {
     #[must_use]
     pub fn without_dependencies(self) -> Self {
         Self { has_dependencies: false, ..self }
+    }
+
+    /// As [`Workspace::clean`], for whichever workspace it has when it starts.
+    #[must_use]
+    pub fn clean(self) -> Self {
+        Self { is_clean: true, ..self }
     }
 
     /// Runs this before the agent, which starts only if it passes. Its changes are not the agent's.
@@ -261,6 +269,7 @@ impl Task {
     pub(super) fn whole_workspace(&self) -> Result<Workspace> {
         let whole =
             self.included.iter().try_fold(self.workspace.clone(), Workspace::with_included)?;
+        let whole = if self.is_clean { whole.clean() } else { whole };
         Ok(if self.has_dependencies { whole } else { whole.without_dependencies() })
     }
 

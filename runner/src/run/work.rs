@@ -145,8 +145,10 @@ impl Work<'_> {
     /// Runs the check, and says whether it failed in a way that the agent might mend.
     async fn check(&mut self, job: &Job, check: &Step) -> Result<bool> {
         let (lease, store) = (job.lease(), job.store());
-        // Its files matter only where an agent works again.
-        let is_used_again = self.task.check_retries > 0 || lease.record().key.is_some();
+        // Its files matter only where an agent works again, or changes are fetched again.
+        let record = lease.record();
+        let is_used_again =
+            self.task.check_retries > 0 || record.key.is_some() || record.changes_inside.is_some();
         let checkpoint =
             if is_used_again { Some(store.checkpoint_to_rewind(lease).await?) } else { None };
         self.events.send(RunEvent::Checking);
@@ -154,7 +156,8 @@ impl Work<'_> {
         let checked = check.run(lease, &self.task.env, self.task.timeout, stop).await;
         self.events.send(RunEvent::Checked(checked.clone()));
         let is_over_limit = self.passed_a_limit(lease).await;
-        let is_cancelled = self.cancelled.has_reached(Urgency::Now);
+        let is_cancelled =
+            self.cancelled.has_reached(Urgency::Now) || super::was_terminated(checked.ending);
         if !is_over_limit && !checked.is_success() {
             match is_cancelled {
                 true => self.fail(FailureKind::Interrupted, "the run was cancelled in its check"),

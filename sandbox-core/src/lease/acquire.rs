@@ -30,7 +30,7 @@ enum Claim<'a> {
     Run(&'a str),
 }
 
-enum Revival {
+pub(super) enum Revival {
     Ready(Box<Ready>),
     Replace(Replacement),
 }
@@ -81,7 +81,8 @@ impl Leases {
     /// never replaced, and its release follows the choice made when it was acquired.
     ///
     /// # Errors
-    /// `NotFound` if the lease or its sandbox is gone or has expired. `Busy` if it is held.
+    /// `NotFound` if the lease or its sandbox is gone, or has expired with no changes inside.
+    /// `Busy` if it is held.
     pub async fn resume(&self, id: &str, access: Access) -> Result<Lease> {
         self.hold_again(id, None, access).await
     }
@@ -108,7 +109,10 @@ impl Leases {
         }
         locks.push(engine.lock_unheld(&seen).await?);
         to_the_end(async move {
-            let record = engine.get_here(&seen.id).await?;
+            let mut record = engine.get_here(&seen.id).await?;
+            if record.is_expired(engine.now()) && engine.unsaved_run(&record).is_some() {
+                record.state = LeaseState::Held;
+            }
             let take_over = |record: &mut LeaseRecord| {
                 record.identity.run = run.or(record.identity.run.take());
             };
@@ -204,7 +208,11 @@ impl Engine {
         ))
     }
 
-    async fn reuse_or_create(&self, request: &LeaseRequest, key: Option<String>) -> Result<Ready> {
+    async fn reuse_or_create(
+        self: &Arc<Self>,
+        request: &LeaseRequest,
+        key: Option<String>,
+    ) -> Result<Ready> {
         let of_run = match &request.identity.run {
             Some(run) => self.store.select(Query::Run(run.clone())).await?,
             None => Vec::new(),
@@ -236,7 +244,19 @@ impl Engine {
                 Some(lock) => lock,
                 None => self.lock_unheld(seen).await?,
             };
-            let Some(record) = self.get(&seen.id).await?.filter(is_candidate) else { continue };
+            let Some(mut record) = self.get(&seen.id).await?.filter(is_candidate) else { continue };
+            if record.is_expired(self.now()) {
+                let rescued = self.rescue(&record).await;
+                match self.get(&seen.id).await?.filter(is_candidate) {
+                    // It was not given another life, so going on would destroy its work.
+                    Some(left) if left.is_expired(self.now()) => drop(rescued?),
+                    Some(renewed) => record = renewed,
+                    None => {
+                        origin = Origin::Replaced(Replacement::Expired);
+                        continue;
+                    }
+                }
+            }
             let revival = if record.spec == request.spec {
                 let (identity, labels) = (request.identity.clone(), request.labels.clone());
                 let not_after = request.expires_at;
@@ -268,7 +288,7 @@ impl Engine {
         Ok(())
     }
 
-    async fn revive(
+    pub(super) async fn revive(
         &self,
         record: LeaseRecord,
         access: &Access,

@@ -326,6 +326,15 @@ impl Lease {
         .await
     }
 
+    /// As [`release`](Self::release), but destroys the sandbox, whatever its key or its contents.
+    ///
+    /// # Errors
+    /// As [`release`](Self::release).
+    pub async fn discard(self) -> Result<Fate> {
+        let condemned = self.change(super::settle::condemn).await;
+        condemned.and(self.release().await)
+    }
+
     async fn change(&self, change: impl FnOnce(&mut LeaseRecord) + Send + 'static) -> Result<()> {
         let held = self.handle.held.clone();
         to_the_end(async move {

@@ -9,6 +9,7 @@ mod handle;
 mod operate;
 mod record;
 mod request;
+mod rescue;
 mod settle;
 mod sweep;
 
@@ -22,6 +23,7 @@ use std::{
 pub use handle::{Lease, Origin, Replacement};
 pub use record::{LeaseRecord, LeaseState};
 pub use request::{LeaseRequest, Reuse};
+pub use rescue::Saver;
 use sandlease_naming::Namer;
 pub use settle::Fate;
 pub use sweep::{Sweep, Swept};
@@ -75,6 +77,7 @@ struct Engine {
     timing: Timing,
     /// The lease that each run holds in this process, so that a repeated acquire finds it.
     runs: Mutex<HashMap<String, Weak<acquire::RunSlot>>>,
+    saver: Mutex<Option<Arc<dyn Saver>>>,
 }
 
 impl Leases {
@@ -196,7 +199,8 @@ impl LeasesBuilder {
     fn finish(self, namer: Namer) -> Leases {
         let owner = self.owner().to_owned();
         let Self { provider, store, timing, .. } = self;
-        Leases(Arc::new(Engine { provider, store, owner, namer, timing, runs: Mutex::default() }))
+        let (runs, saver) = Default::default();
+        Leases(Arc::new(Engine { provider, store, owner, namer, timing, runs, saver }))
     }
 }
 

@@ -56,8 +56,8 @@ enum Mode {
 impl Leases {
     /// Tidies up after dead holders, destroys what has expired, and tries unconfirmed deletions
     /// again. It also destroys sandboxes that carry our owner label, have no record and are past
-    /// their expiry label. It never touches a lease that is held. It goes on if the future is
-    /// dropped.
+    /// their expiry label. It never touches a lease that is held, and gives unsaved work to the
+    /// [saver](Self::set_saver) first. It goes on if the future is dropped.
     ///
     /// # Errors
     /// If the store cannot be read. A failure with one sandbox is in the report.
@@ -82,15 +82,19 @@ impl Engine {
             let engine = self.clone();
             tokio::spawn(async move {
                 match engine.sweep(Mode::Act).await {
-                    Ok(sweep) if sweep.is_clean() => {}
-                    Ok(sweep) => tracing::warn!(?sweep, "a sweep left work for the next one"),
+                    Ok(sweep) => {
+                        let failed = sweep.swept.into_iter().filter_map(|swept| swept.fate.err());
+                        for error in failed.chain(sweep.listing_error) {
+                            tracing::warn!(%error, "a sweep left work for the next one");
+                        }
+                    }
                     Err(error) => tracing::warn!(%error, "a sweep failed"),
                 }
             })
         })
     }
 
-    async fn sweep(&self, mode: Mode) -> Result<Sweep> {
+    async fn sweep(self: &Arc<Self>, mode: Mode) -> Result<Sweep> {
         let due = self.store.select(Query::Due(self.now())).await?;
         let (here, elsewhere): (Vec<_>, Vec<_>) =
             due.into_iter().partition(|record| record.place == *self.place());
@@ -100,14 +104,19 @@ impl Engine {
                 sweep.elsewhere.push(record);
             }
         }
-        let mut recorded = stream::iter(here)
-            .map(|record| async move {
-                let fate = self.sweep_record(&record.id, mode).await.transpose()?;
-                Some(Swept::of(&record, fate))
-            })
-            .buffered(AT_ONCE);
-        while let Some(swept) = recorded.next().await {
-            sweep.swept.extend(swept);
+        // Saving work takes space, so it comes after all that frees some.
+        let (with_work, without): (Vec<_>, Vec<_>) =
+            here.into_iter().partition(|record| self.unsaved_run(record).is_some());
+        for records in [without, with_work] {
+            let mut recorded = stream::iter(records)
+                .map(|record| async move {
+                    let fate = self.sweep_record(&record.id, mode).await.transpose()?;
+                    Some(Swept::of(&record, fate))
+                })
+                .buffered(AT_ONCE);
+            while let Some(swept) = recorded.next().await {
+                sweep.swept.extend(swept);
+            }
         }
 
         let ours = Labels::from([(OWNER_LABEL.to_owned(), self.owner.clone())]);
@@ -128,13 +137,16 @@ impl Engine {
         Ok(sweep)
     }
 
-    async fn sweep_record(&self, id: &str, mode: Mode) -> Result<Option<Fate>> {
+    async fn sweep_record(self: &Arc<Self>, id: &str, mode: Mode) -> Result<Option<Fate>> {
         let Some(_lock) = self.try_lock_lease(id)? else { return Ok(None) };
         // Read again: its holder may have released it since the listing.
         let due = |record: &LeaseRecord| record.due_at().is_none_or(|due| due <= self.now());
         let Some(record) = self.get(id).await?.filter(due) else { return Ok(None) };
         match mode {
-            Mode::Act => self.settle(&record, Processes::End).await.map(Some),
+            Mode::Act => match self.rescue(&record).await? {
+                None => self.settle(&record, Processes::End).await.map(Some),
+                rescued => Ok(rescued),
+            },
             Mode::Plan => Ok(Some(self.fate(&record))),
         }
     }

@@ -62,7 +62,7 @@ impl Drop for FileLock {
 }
 
 #[cfg(unix)]
-fn is_at(file: &File, path: &Path) -> io::Result<bool> {
+pub(super) fn is_at(file: &File, path: &Path) -> io::Result<bool> {
     use std::os::unix::fs::MetadataExt;
     match fs::metadata(path) {
         Ok(named) => Ok(named.ino() == file.metadata()?.ino()),
@@ -73,6 +73,6 @@ fn is_at(file: &File, path: &Path) -> io::Result<bool> {
 
 /// Elsewhere lock files are never removed.
 #[cfg(not(unix))]
-fn is_at(_: &File, _: &Path) -> io::Result<bool> {
+pub(super) fn is_at(_: &File, _: &Path) -> io::Result<bool> {
     Ok(true)
 }

@@ -1,5 +1,7 @@
 //! Where leases are recorded and locked.
 
+#[cfg(feature = "sqlite")]
+mod ballast;
 mod documents;
 #[cfg(feature = "sqlite")]
 mod file_lock;
@@ -11,6 +13,7 @@ mod sqlite_documents;
 
 use std::{
     fmt,
+    path::Path,
     time::{Duration, SystemTime},
 };
 
@@ -31,6 +34,11 @@ use crate::{LeaseRecord, Place, Result};
 pub trait LeaseStore: fmt::Debug + Send + Sync + 'static {
     /// This store's own id, which is the default owner label.
     fn id(&self) -> &str;
+
+    /// The folder on this machine that it is in, if any.
+    fn folder(&self) -> Option<&Path> {
+        None
+    }
 
     /// Adds a record.
     async fn insert(&self, record: &LeaseRecord) -> Result<()>;

@@ -13,12 +13,12 @@ use rusqlite::{
 };
 
 use super::{
-    LeaseStore, Query, RecordEdit, StoreLock, Transaction,
-    file_lock::FileLock,
+    LeaseStore, Query, RecordEdit, StoreLock, Transaction, ballast,
+    file_lock::{FileLock, is_at},
     is_sweep_due,
     sqlite_documents::{self, Tables},
 };
-use crate::{Error, ErrorKind, LeaseRecord, Place, Result, lock, random_id};
+use crate::{Error, ErrorKind, LeaseRecord, Place, Result, describe_largest, lock, random_id};
 
 const FORMAT_VERSION: i64 = 1;
 /// Openers take turns by it, and it holds a count of writes that the store must have reached.
@@ -39,10 +39,13 @@ const SCHEMA: &str = "
 /// Leases in a SQLite file, shared by every process that opens the same folder.
 ///
 /// The folder must be on a local file system, as both SQLite and the locks depend on that.
+/// If it is moved, every call fails until it is back.
 #[derive(Debug)]
 pub struct SqliteStore {
     id: String,
     folder: PathBuf,
+    /// The folder itself, wherever it goes.
+    opened: Option<File>,
     connection: Arc<Mutex<Connection>>,
 }
 
@@ -60,6 +63,8 @@ pub(super) enum Fault {
     Newer(i64),
     #[error("it has lost its latest writes")]
     Behind,
+    #[error("it was moved or deleted while in use")]
+    Moved,
 }
 
 impl SqliteStore {
@@ -76,8 +81,10 @@ impl SqliteStore {
             #[cfg(unix)]
             std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
             builder.recursive(true).create(folder.join("locks"))?;
+            let _ = ballast::make_room(&folder);
             let (connection, id) = connect(&folder)?;
-            Ok(Self { id, folder, connection: Arc::new(Mutex::new(connection)) })
+            let opened = File::open(&folder).ok();
+            Ok(Self { id, folder, opened, connection: Arc::new(Mutex::new(connection)) })
         };
         open().map_err(|fault| explain(given, fault))
     }
@@ -86,8 +93,9 @@ impl SqliteStore {
         &self,
         work: impl FnOnce(&Connection) -> Result<T, Fault> + Send + 'static,
     ) -> Result<T> {
-        let witness = self.folder.join(WITNESS);
+        let folder = self.folder.clone();
         self.run(move |connection| {
+            let _ = ballast::make_room(&folder);
             let transaction = connection.transaction_with_behavior(Immediate)?;
             let before = transaction.total_changes();
             let done = work(&transaction)?;
@@ -98,7 +106,7 @@ impl SqliteStore {
             let writes: i64 = transaction.query_row(count, [], |row| row.get(0))?;
             transaction.commit()?;
             // Not flushed, and not checked: a count that lags is still a true lower bound.
-            let witness = File::options().write(true).open(witness);
+            let witness = File::options().write(true).open(folder.join(WITNESS));
             let _ = witness.and_then(|mut witness| witness.write_all(&writes.to_le_bytes()));
             Ok(done)
         })
@@ -109,6 +117,10 @@ impl SqliteStore {
         &self,
         work: impl FnOnce(&mut Connection) -> Result<T, Fault> + Send + 'static,
     ) -> Result<T> {
+        // SQLite would follow the move, and forget each sandbox that is not at the old place.
+        if self.opened.as_ref().is_some_and(|it| matches!(is_at(it, &self.folder), Ok(false))) {
+            return Err(explain(&self.folder, Fault::Moved));
+        }
         let connection = self.connection.clone();
         let done = tokio::task::spawn_blocking(move || work(&mut lock(&connection))).await;
         let done = done.unwrap_or_else(|error| Err(std::io::Error::other(error).into()));
@@ -167,12 +179,15 @@ pub(super) fn explain(folder: &Path, fault: Fault) -> Error {
     if let Fault::Other(error) = fault {
         return error;
     }
-    const FULL: &str = "free some disk space";
+    const FULL: &str = "free some disk space, as `sandlease gc`, `rm` and `rm --changes` do";
     const DENIED: &str = "make the folder writable for this user, or use another state folder";
     const DAMAGED: &str = "it is damaged: restore the folder from a backup, or move it \
                            aside to start afresh";
     let remedy = match &fault {
         Fault::Newer(_) => "upgrade sandlease",
+        Fault::Moved => {
+            "its sandboxes are kept: move it back, or use its new place as the state folder (SANDLEASE_STATE_DIR)"
+        }
         Fault::Record(_) => DAMAGED,
         Fault::Behind => {
             "it is damaged, or from a backup: restore leases.db with leases.db-wal, or delete \
@@ -190,8 +205,11 @@ pub(super) fn explain(folder: &Path, fault: Fault) -> Error {
         Fault::Io(error) if matches!(error.kind(), Io::StorageFull | Io::QuotaExceeded) => FULL,
         Fault::Io(_) | Fault::Other(_) => DENIED,
     };
-    let folder = folder.display();
-    let message = format!("cannot use the lease store in {folder}: {fault}; {remedy}");
+    let mut message =
+        format!("cannot use the lease store in {}: {fault}; {remedy}", folder.display());
+    if remedy == FULL {
+        message += &format!("; {}", describe_largest(folder, vec![folder.to_owned()]));
+    }
     Error::new(ErrorKind::Storage, message).with_source(fault)
 }
 
@@ -228,9 +246,17 @@ impl LeaseStore for SqliteStore {
         &self.id
     }
 
+    fn folder(&self) -> Option<&Path> {
+        Some(&self.folder)
+    }
+
     async fn insert(&self, record: &LeaseRecord) -> Result<()> {
-        let record = record.clone();
-        self.write(move |connection| write(connection, &record)).await
+        let (record, folder) = (record.clone(), self.folder.clone());
+        self.write(move |connection| match ballast::is_disk_full(&folder) {
+            true => Err(std::io::Error::from(std::io::ErrorKind::StorageFull).into()),
+            false => write(connection, &record),
+        })
+        .await
     }
 
     async fn update(&self, id: &str, change: RecordEdit) -> Result<Option<LeaseRecord>> {

@@ -6,6 +6,7 @@ mod cleanup;
 #[cfg(target_os = "linux")]
 mod durable;
 mod hosts;
+mod rescue;
 mod reuse;
 #[cfg(feature = "sqlite")]
 mod sqlite;

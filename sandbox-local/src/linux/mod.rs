@@ -134,6 +134,12 @@ impl SandboxProvider for LocalProvider {
     async fn inspect(&self, name: &SandboxName) -> Result<Option<Sandbox>> {
         let folder = self.folder(name);
         let Some(mut found) = folder.read()? else {
+            // If the whole folder has moved, the sandbox has gone with it and is not lost.
+            if !self.root.exists() {
+                let root = self.root.display();
+                let message = format!("{root} was moved or deleted while in use; move it back");
+                return Err(Error::new(ErrorKind::Storage, message));
+            }
             folder.remove_husk();
             return Ok(None);
         };
