@@ -121,7 +121,7 @@ pub(crate) struct Run {
     /// Let the agent repeat the same calls with the same results
     #[arg(long)]
     pub(crate) no_loop_breaker: bool,
-    /// On SIGTERM, give the agent this long to finish
+    /// On SIGTERM or SIGHUP, give the agent this long to finish
     #[arg(long, value_name = "TIME", value_parser = duration, default_value = "10s")]
     pub(crate) drain: Duration,
     /// Claude Code's executable, in place of the one that is found
