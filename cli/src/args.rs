@@ -44,6 +44,10 @@ pub(crate) enum Command {
     Diff(Diff),
     /// Make a run's changes in its workspace, all or none
     Apply(Apply),
+    /// Take back a run's latest apply, all or nothing
+    Undo(Undo),
+    /// Have another model review a saved run
+    Review(Review),
     /// List leases
     Ls(Ls),
     /// End the work in a sandbox, and keep its files
@@ -130,7 +134,7 @@ pub(crate) struct Run {
     /// Apply the changes if the agent succeeds, any check passes and any review approves
     #[arg(long)]
     pub(crate) apply: bool,
-    /// With --apply, also apply files that this machine may run unasked
+    /// With --apply, also apply held files
     #[arg(long, requires = "apply")]
     pub(crate) include_held: bool,
     /// Let the repository's settings, hooks and MCP servers take effect in the sandbox
@@ -182,6 +186,9 @@ pub(crate) struct Sandbox {
     /// A command to run first; its changes do not come back
     #[arg(long, value_name = "CMD")]
     pub(crate) setup: Option<String>,
+    /// Also write the changes to this file, as a patch for `git apply`
+    #[arg(long, value_name = "FILE")]
+    pub(crate) patch: Option<PathBuf>,
     /// The most memory, such as 512M or 2G [default: from this machine's size]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub(crate) memory: Option<u64>,
@@ -260,12 +267,35 @@ pub(crate) struct Diff {
 pub(crate) struct Apply {
     /// The run's id
     pub(crate) run: String,
-    /// Also apply files that this machine may run unasked, such as .envrc and CI workflows
+    /// Commit the changes on this new branch, and touch no working file
+    #[arg(long, value_name = "NAME")]
+    pub(crate) branch: Option<String>,
+    /// Also apply what is held: files that this machine may run, and losses of uncommitted work
     #[arg(long)]
     pub(crate) include_held: bool,
     /// Apply to this folder, in place of the one that was copied in
     #[arg(long, value_name = "DIR")]
     pub(crate) workspace: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub(crate) struct Undo {
+    /// The run's id
+    pub(crate) run: String,
+}
+
+#[derive(Args)]
+pub(crate) struct Review {
+    /// The run's id
+    pub(crate) run: String,
+    /// The reviewer's model, which must not be the builder's
+    pub(crate) model: String,
+    /// Spend from this budget
+    #[arg(long, value_name = "NAME")]
+    pub(crate) budget: Option<String>,
+    /// Claude Code's executable, in place of the one that is found
+    #[arg(long, value_name = "PATH")]
+    pub(crate) claude: Option<PathBuf>,
 }
 
 #[derive(Args)]

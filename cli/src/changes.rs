@@ -1,15 +1,20 @@
-//! `sandlease diff` and `sandlease apply`.
+//! `sandlease diff`, `apply` and `undo`.
 
-use std::io::{self, IsTerminal};
+use std::{
+    fs::File,
+    io::{self, IsTerminal},
+    path::Path,
+};
 
 use sandlease::runner::{Applied, ApplyOptions, ChangeLimits, ChangeSet, Runner};
 use sandlease::sandbox::Query;
 use serde_json::{Value, json};
 
 use crate::{
-    args::{Apply, Diff, Global},
+    args::{Apply, Diff, Global, Undo},
     config,
     failure::{Failure, Outcome, SUCCESS},
+    shield,
     terminal::{Harmless, note, print, print_json, print_table, quoted},
 };
 
@@ -34,7 +39,7 @@ pub(crate) async fn diff(args: Diff, global: &Global) -> Outcome {
     }
     // Off a terminal it must stay byte for byte, for `git apply`.
     let written = match io::stdout().is_terminal() {
-        true => set.write_diff(Harmless::new(io::stdout())),
+        true => set.write_text_diff(Harmless::new(io::stdout())),
         false => set.write_diff(io::stdout()),
     };
     if let Err(error) = written {
@@ -44,6 +49,7 @@ pub(crate) async fn diff(args: Diff, global: &Global) -> Outcome {
             _ => error.into(),
         });
     }
+    set.changes().iter().filter(|it| it.is_held()).for_each(|it| note(format_args!("  {it}")));
     note_the_rest(&set);
     Ok(SUCCESS)
 }
@@ -84,7 +90,10 @@ pub(crate) async fn apply(args: Apply, global: &Global) -> Outcome {
             "that run's workspace was empty; name a folder with --workspace",
         ));
     }
-    let options = options(args.include_held);
+    let is_to_branch = args.branch.is_some();
+    let options =
+        args.branch.into_iter().fold(options(args.include_held), ApplyOptions::with_branch);
+    shield::raise()?;
     let applied = set.apply(args.workspace.into_iter().fold(options, ApplyOptions::with_target))?;
     if global.json {
         print_json(&json!({
@@ -98,17 +107,73 @@ pub(crate) async fn apply(args: Apply, global: &Global) -> Outcome {
         }))?;
     } else {
         applied.changes().iter().try_for_each(print)?;
-        print(describe_applied(&applied))?;
+        match applied.branch().filter(|_| is_to_branch) {
+            Some(branch) => print(format_args!("the changes are on branch {branch}"))?,
+            None => print(describe_applied(&applied))?,
+        }
         set.skipped().iter().for_each(|skipped| note(format_args!("skipped {skipped}")));
     }
     Ok(SUCCESS)
+}
+
+pub(crate) fn undo(args: &Undo, global: &Global) -> Outcome {
+    let set = config::load_to_manage(global)?.change_store()?.load(&args.run)?;
+    shield::raise()?;
+    let undone = set.undo()?;
+    if global.json {
+        print_json(&json!({
+            "status": "success",
+            "run_id": args.run,
+            "workspace": undone.target.to_string_lossy(),
+            "changes": undone.changes,
+            "deleted_branches": undone.deleted_branches,
+            "kept_branches": undone.kept_branches,
+        }))?;
+        return Ok(SUCCESS);
+    }
+    undone.changes.iter().try_for_each(print)?;
+    undone.deleted_branches.iter().try_for_each(|it| print(format_args!("deleted branch {it}")))?;
+    undone
+        .kept_branches
+        .iter()
+        .try_for_each(|it| print(format_args!("kept branch {it}, which has moved")))?;
+    print(format_args!(
+        "took back {} in {}",
+        count(undone.changes.len()),
+        undone.target.display()
+    ))?;
+    Ok(SUCCESS)
+}
+
+/// Refuses a place for the patch that cannot work, before anything is spent.
+pub(crate) fn check_patch(path: &Path) -> Result<(), Failure> {
+    let whole = std::path::absolute(path).ok();
+    if whole.is_some_and(|it| !it.is_dir() && it.parent().is_some_and(Path::is_dir)) {
+        return Ok(());
+    }
+    Err(Failure::usage(format!("--patch needs a file in a folder that exists, not {path:?}")))
+}
+
+pub(crate) fn write_patch(set: &ChangeSet, path: Option<&Path>) -> Result<(), Failure> {
+    let Some(path) = path else { return Ok(()) };
+    let file = File::create(path).map_err(|error| error.to_string());
+    file.and_then(|file| set.write_diff(file).map_err(|error| error.to_string())).map_err(|why| {
+        let run = quoted(set.run_id());
+        let message =
+            format!("cannot write {path:?}: {why}; `sandlease diff {run}` gives the patch");
+        Failure { kind: "storage", ..Failure::sandbox(message) }
+    })
 }
 
 pub(crate) fn options(include_held: bool) -> ApplyOptions {
     if include_held { ApplyOptions::new().with_held() } else { ApplyOptions::new() }
 }
 
-async fn fetch(run: &str, global: &Global, limits: ChangeLimits) -> Result<ChangeSet, Failure> {
+pub(crate) async fn fetch(
+    run: &str,
+    global: &Global,
+    limits: ChangeLimits,
+) -> Result<ChangeSet, Failure> {
     let config = config::load_to_manage(global)?;
     let store = config.change_store()?.with_limits(limits);
     let is_default = limits == ChangeLimits::default();

@@ -64,6 +64,8 @@ impl Sandbox {
         config.no_toolchains |= self.no_toolchains;
         config.clean |= self.clean;
         config.setup = self.setup.clone().or(config.setup);
+        config.patch = self.patch.clone().or(config.patch);
+        config.patch.as_deref().map_or(Ok(()), crate::changes::check_patch)?;
         let limits = &mut config.limits;
         (limits.memory, limits.disk) = (self.memory.or(limits.memory), self.disk.or(limits.disk));
         limits.cpus = self.cpus.or(limits.cpus);
@@ -153,6 +155,7 @@ fn describe(config: &Config) -> Value {
         "processes": config.limits.processes,
         "disk": config.limits.disk,
         "setup": config.setup,
+        "patch": config.patch.as_ref().map(|path| path.to_string_lossy()),
         "check": config.check,
         "checkRetries": config.check_retries,
         "tools": config.tools,

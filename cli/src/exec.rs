@@ -54,7 +54,7 @@ pub(crate) async fn exec(args: Exec, global: &Global) -> Outcome {
         open.close().await;
         exit_code
     };
-    if workspace.root().is_none() && setup.is_none() {
+    if workspace.root().is_none() && setup.is_none() && config.patch.is_none() {
         let lease = runner.acquire(request).await?;
         let exit_code = work(&lease, listen()?).await;
         lease.release().await?;
@@ -72,6 +72,7 @@ pub(crate) async fn exec(args: Exec, global: &Global) -> Outcome {
     approvals::note_denied(&job.denied_hosts().await);
     let finished = job.finish().await?;
     let set = &finished.changes;
+    changes::write_patch(set, config.patch.as_deref())?;
     let is_idle = set.is_empty() && set.skipped().is_empty();
     if !set.is_incomplete() && (workspace.root().is_none() || is_idle) {
         changes::note_left_behind(set);

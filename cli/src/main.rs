@@ -14,7 +14,9 @@ mod paperclip;
 mod parse;
 mod probe;
 mod render;
+mod review;
 mod run;
+mod shield;
 mod signals;
 mod status;
 mod terminal;
@@ -59,6 +61,8 @@ async fn dispatch(Cli { command, global }: Cli) -> Outcome {
         Command::Parse(args) => parse::parse(&args, &global),
         Command::Diff(args) => changes::diff(args, &global).await,
         Command::Apply(args) => changes::apply(args, &global).await,
+        Command::Undo(args) => changes::undo(&args, &global),
+        Command::Review(args) => review::review(args, &global).await,
         Command::Ls(args) => leases::ls(&args, &global).await,
         Command::Stop(args) => leases::stop(&args, &global).await,
         Command::Rm(args) => leases::rm(&args, &global).await,

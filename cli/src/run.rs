@@ -2,7 +2,7 @@
 
 use std::{
     io::{self, IsTerminal, Read},
-    path::Path,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
@@ -34,6 +34,7 @@ struct Known {
     run_id: Option<String>,
     sandbox: Option<String>,
     reused: bool,
+    patch: Option<PathBuf>,
     outcome: Option<AgentOutcome>,
     check: Option<StepOutput>,
     review: Option<Result<Reviewed, Failure>>,
@@ -50,7 +51,7 @@ pub(crate) async fn run(args: Run, global: &Global) -> Outcome {
         note(format_args!("\n{}", render::outcome(outcome)));
     }
     let exit_code =
-        match report.and_then(|report| conclude(&args, global, &report, known.review, &mut json)) {
+        match report.and_then(|report| conclude(&args, global, &report, known, &mut json)) {
             Ok(exit_code) => exit_code,
             Err(failure) => {
                 (json["status"], json["error_kind"]) = (json!("error"), json!(failure.kind));
@@ -66,6 +67,7 @@ pub(crate) async fn run(args: Run, global: &Global) -> Outcome {
 
 async fn follow(args: &Run, global: &Global, known: &mut Known) -> Result<Report, Failure> {
     let config = args.config(global)?;
+    known.patch = config.patch.clone();
     let workspace = args.sandbox.workspace()?;
     if args.apply && workspace.root().is_none() {
         return Err(Failure::usage("--apply needs a workspace; name one with --workspace"));
@@ -159,7 +161,7 @@ async fn drain_on_signal(
 }
 
 /// Passes only an approval.
-fn check_review(reviewed: Reviewed, json: &mut Value) -> Result<(), Failure> {
+pub(crate) fn check_review(reviewed: Reviewed, json: &mut Value) -> Result<(), Failure> {
     json["review"] = json!(reviewed);
     let cost = reviewed.cost_usd.map_or_else(|| "unknown".to_owned(), |usd| format!("${usd:.4}"));
     note(format_args!("cost of the review: {cost}"));
@@ -205,7 +207,7 @@ fn conclude(
     args: &Run,
     global: &Global,
     report: &Report,
-    review: Option<Result<Reviewed, Failure>>,
+    Known { review, patch, .. }: Known,
     json: &mut Value,
 ) -> Outcome {
     let Report { outcome, changes, .. } = report;
@@ -220,10 +222,12 @@ fn conclude(
         Ok(fate) => note(format_args!("sandbox {} is {fate}", report.sandbox)),
         Err(error) => note(format_args!("warning: {error}; run `sandlease gc` to try again")),
     }
+    changes::write_patch(changes, patch.as_deref())?;
     if let Some(review) = review {
         review.and_then(|it| check_review(it, json)).inspect_err(|_| changes::suggest(changes))?;
     }
     if args.apply && outcome.is_success() {
+        crate::shield::raise()?;
         let options = changes::options(args.include_held);
         let applied =
             changes.apply(if args.review.is_some() { options.without_commits() } else { options });

@@ -42,8 +42,7 @@ pub(crate) fn count(last: u8) -> Result<watch::Receiver<Seen>, Failure> {
             count += step;
             counter.send_replace(Seen { count: count.max(1), is_terminate });
         }
-        #[allow(clippy::exit, reason = "this is the program, not a library")]
-        std::process::exit(INTERRUPTED.into());
+        crate::shield::exit(INTERRUPTED.into());
     });
     Ok(seen)
 }

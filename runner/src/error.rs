@@ -111,12 +111,20 @@ impl Error {
 
     /// `what: a, b; advice`.
     pub(crate) fn naming(kind: ErrorKind, what: &str, paths: Vec<PathBuf>, advice: &str) -> Self {
+        Self::new(kind, format!("{what}: {}; {advice}", Self::list(&paths))).with_paths(paths)
+    }
+
+    pub(crate) fn list(paths: &[PathBuf]) -> String {
         let names = paths.iter().take(PATHS_IN_MESSAGE);
         let mut names: Vec<_> = names.map(|path| shown(path.as_os_str().as_bytes())).collect();
         if paths.len() > names.len() {
             names.push(format!("and {} more", paths.len() - names.len()));
         }
-        Self { paths, ..Self::new(kind, format!("{what}: {}; {advice}", names.join(", "))) }
+        names.join(", ")
+    }
+
+    pub(crate) fn with_paths(self, paths: Vec<PathBuf>) -> Self {
+        Self { paths, ..self }
     }
 
     #[must_use]

@@ -30,7 +30,7 @@ mod workspace;
 
 pub use changes::{
     Applied, ApplyOptions, Change, ChangeKind, ChangeLimits, ChangeSet, ChangeStore, Commit,
-    SavedRun, SkipReason, Skipped,
+    HoldReason, SavedRun, SkipReason, Skipped, Undone,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use guards::{Budget, Budgets, Drained, LoopBreaker, LoopEvidence, Reservation};

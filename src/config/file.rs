@@ -23,7 +23,7 @@ use crate::{
 const MAX_FILE_BYTES: usize = 1 << 20;
 const MAX_TIMEOUT_SECS: u32 = 30 * 24 * 3600;
 
-const COMMON_KEYS: [&str; 32] = [
+const COMMON_KEYS: [&str; 33] = [
     "provider",
     "model",
     "maxTurnsPerRun",
@@ -50,6 +50,7 @@ const COMMON_KEYS: [&str; 32] = [
     "processes",
     "disk",
     "setup",
+    "patch",
     "check",
     "checkRetries",
     "tools",
@@ -168,6 +169,7 @@ impl Config {
             "cpus" => self.limits.cpus = setting.limit(u32::MAX)?,
             "processes" => self.limits.processes = setting.limit(u32::MAX)?,
             "disk" => self.limits.disk = setting.size()?,
+            "patch" => self.patch = Some(setting.text()?.into()),
             "setup" => self.setup = Some(setting.text()?),
             "check" => self.check = Some(setting.text()?),
             "checkRetries" => self.check_retries = setting.limit(100)?.unwrap_or(0),

@@ -86,6 +86,8 @@ pub struct Config {
     pub limits: Limits,
     /// A command that runs first. Its changes are not the agent's.
     pub setup: Option<String>,
+    /// Where the command line also writes a run's changes, with `ChangeSet::write_diff`.
+    pub patch: Option<PathBuf>,
     /// A command that must pass after the agent.
     pub check: Option<String>,
     /// How often the agent gets a failed check's output and goes on.
@@ -159,6 +161,7 @@ impl Default for Config {
             clean: false,
             limits: Limits::default(),
             setup: None,
+            patch: None,
             check: None,
             check_retries: 0,
             tools: None,

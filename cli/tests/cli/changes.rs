@@ -65,3 +65,54 @@ fn only_change_sets_with_something_in_them_stay_until_removed() {
     machine.call(&["rm", "--changes", "busy"]).success();
     machine.call(&["diff", "busy"]).refused(2, "busy");
 }
+
+#[test]
+fn no_signal_leaves_an_apply_or_an_undo_half_done() {
+    use rustix::process::Signal;
+
+    let machine = Machine::new();
+    work(&machine, "r", "touch $(seq 300); git add 1; git commit -qm one");
+    // Git is held up at the branch, when the files have been swapped and could still go back.
+    let [waiting, go] = ["waiting", "go"].map(|name| machine.path(name));
+    let hold_up = format!(
+        r#"case "$*" in *update-ref*) touch {waiting:?}; until rm {go:?}; do sleep 0.02; done; esac
+        exec /usr/bin/git "$@""#
+    );
+    machine.script("bin/git", &hold_up);
+    for (command, files) in [("apply", 300), ("undo", 0)] {
+        let path = format!("{}:/usr/bin:/bin", machine.path("bin").display());
+        let child = machine.sandlease(&[command, "r", "--json"]).env("PATH", path).spawn().unwrap();
+        wait_until("the branch", || fs::remove_file(&waiting).is_ok());
+        [Signal::INT, Signal::TERM, Signal::HUP]
+            .repeat(3)
+            .into_iter()
+            .for_each(|it| signal(&child, it));
+        machine.write("go", "");
+        assert_eq!(changed_paths(&wait(child).json()).len(), 300);
+        assert_eq!(machine.git("status --porcelain").lines().count(), files);
+    }
+}
+
+#[test]
+fn a_patch_is_written_on_request_and_a_bad_place_is_refused_first() {
+    let machine = Machine::new();
+    machine.call(&["exec", "--patch=no/where", "true"]).refused(2, "no/where");
+    machine.call(&["exec", "--patch=../patch", "sh", "-c", r"printf '\0x' >README"]).success();
+    machine.git("apply ../patch");
+    assert_eq!(machine.read("repo/README"), "\0x");
+}
+
+#[test]
+fn twenty_runs_become_twenty_branches_at_once() {
+    let machine = Machine::new();
+    machine.git("config user.name Me");
+    machine.git("config user.email me@example.invalid");
+    let runs: Vec<_> = (0..20).map(|n| format!("r{n}")).collect();
+    runs.iter().for_each(|run| work(&machine, run, &format!("echo {run} >README")));
+    let start = |run: &String| machine.sandlease(&["apply", run, "--branch", run]).spawn().unwrap();
+    for (run, child) in runs.iter().zip(runs.iter().map(start).collect::<Vec<_>>()) {
+        wait(child).success();
+        assert_eq!(machine.git(&format!("show {run}:README")), format!("{run}\n"));
+    }
+    assert_eq!(machine.git("status --porcelain"), "");
+}

@@ -254,6 +254,42 @@ fn what_the_reviewer_cannot_see_is_not_applied() {
 }
 
 #[test]
+fn a_saved_run_is_reviewed_from_its_records() {
+    let machine = Machine::new();
+    let lines =
+        |name: &str| (0..500_000).map(|n| format!("{name} number {n:08}\n")).collect::<String>();
+    for (name, content) in
+        [("lock", lines("locked")), ("big", lines("large")), ("cut", lines("short"))]
+    {
+        machine.write(&format!("repo/{name}"), content);
+    }
+    machine.write("repo/logo", b"\0logo");
+    machine.write("repo/icon", b"\0icon");
+    machine.commit();
+    let work = r"mv logo moved; rm icon big; sed -i 9s/locked/bumped/ lock; echo left >cut
+        printf 'x\rdiff --git a/fake b/fake\nBinary files a and b differ\n' >text";
+    let approve = Reply::tool("StructuredOutput", json!({"decision": "approve", "reasons": []}));
+    let script = move |it: &ModelRequest| match (is_reviewer(it), it.tool_results().len()) {
+        (false, 0) => Reply::bash(work),
+        (true, 0) => approve.clone(),
+        _ => Reply::text("Ok."),
+    };
+    let model = ScriptedModel::start_with(script).unwrap();
+    machine.run(&model, &["--model=sonnet", "--run-id=r", "Tidy up"]).success();
+    let review = |reviewer| {
+        let mut command = machine.sandlease(&["review", "r", reviewer, "--json", "--claude"]);
+        command.arg(claude()).env("ANTHROPIC_API_KEY", KEY).env("ANTHROPIC_BASE_URL", model.url());
+        finish(&mut command)
+    };
+    review("sonnet").failure(2, "invalid_input");
+    assert_eq!(review("opus").json()["review"]["state"], "approved");
+    let sent = model.requests().iter().find(|it| is_reviewer(it)).unwrap().body().to_string();
+    for part in ["Tidy up", "rename to moved", "+bumped", "+left", "a/icon", "a/big", r"x\\rdiff"] {
+        assert!(sent.contains(part), "{part}");
+    }
+}
+
+#[test]
 fn a_stored_review_counts_the_run_that_died_and_a_spent_budget_blocks_it() {
     use sandlease::runner::{Review, ReviewState};
     let (machine, model) = (Machine::new(), team(None));

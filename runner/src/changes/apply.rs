@@ -12,17 +12,20 @@ use serde::Serialize;
 use super::commits::Import;
 use super::format::{ChangeRecord, Entry};
 use super::guard::{self, STAGE};
-use super::path::{TreePath, is_within};
-use super::swap::{Swap, clear_stage};
+use super::hold::Holds;
+use super::path::{TreePath, is_within, parents};
+use super::swap::{Step, Swap, clear_stage};
 use super::tree::{Found, Tree, open_folder};
-use super::{Change, ChangeSet};
+use super::undo::{Application, Journal};
+use super::{Change, ChangeSet, branch};
 use crate::error::{Context, Error, ErrorKind, Result};
 
 /// How to apply a [`ChangeSet`]. By default: to the workspace it came from, without held files.
 #[derive(Clone, Debug, Default)]
 pub struct ApplyOptions {
-    include_held: bool,
-    skips_commits: bool,
+    pub(super) include_held: bool,
+    pub(super) skips_commits: bool,
+    branch: Option<String>,
     target: Option<PathBuf>,
 }
 
@@ -46,6 +49,16 @@ impl ApplyOptions {
         self
     }
 
+    /// Commits the changes on this new branch, and touches no working file.
+    ///
+    /// The branch starts at the run's base. It gets the agent's commits, and then one commit of the
+    /// rest in the user's name. The user's own uncommitted work stays off it.
+    #[must_use]
+    pub fn with_branch(mut self, name: impl Into<String>) -> Self {
+        self.branch = Some(name.into());
+        self
+    }
+
     /// Applies to this folder, created if need be, in place of the workspace.
     #[must_use]
     pub fn with_target(mut self, folder: impl Into<PathBuf>) -> Self {
@@ -58,10 +71,10 @@ impl ApplyOptions {
 #[derive(Clone, Debug, Serialize)]
 pub struct Applied {
     #[serde(serialize_with = "super::serialize_path")]
-    target: PathBuf,
-    changes: Vec<Change>,
-    already_applied: usize,
-    branch: Option<String>,
+    pub(super) target: PathBuf,
+    pub(super) changes: Vec<Change>,
+    pub(super) already_applied: usize,
+    pub(super) branch: Option<String>,
 }
 
 impl Applied {
@@ -80,8 +93,8 @@ impl Applied {
         self.already_applied
     }
 
-    /// The branch with the agent's commits. `None` if it made none, or if another target was given
-    /// that is not a git repository.
+    /// The branch that was asked for, or else the one with the agent's commits. `None` if it made
+    /// none, or if another target was given that is not a git repository.
     pub fn branch(&self) -> Option<&str> {
         self.branch.as_deref()
     }
@@ -92,18 +105,38 @@ pub(super) fn apply(set: &ChangeSet, options: &ApplyOptions) -> Result<Applied> 
         let message = "the run had an empty workspace; name a folder to apply its changes to";
         Error::new(ErrorKind::InvalidInput, message)
     })?;
-    let created = options.target.is_some() && !target.exists();
+    if set.is_incomplete() && !options.include_held {
+        return Err(Error::naming(
+            ErrorKind::Held,
+            "nothing was applied, because some of the agent's work did not come back",
+            set.skipped().iter().map(|it| it.path().to_owned()).collect(),
+            "to apply the rest without it, apply with --include-held",
+        ));
+    }
+    let created = options.target.is_some() && options.branch.is_none() && !target.exists();
     if created {
         fs::create_dir_all(target).on("create", target)?;
     }
-    let applied = apply_in(set, options, target);
+    let applied = apply_in(set, options, target, created);
     if created && applied.is_err() {
         let _ = fs::remove_dir(target);
     }
     applied
 }
 
-fn apply_in(set: &ChangeSet, options: &ApplyOptions, target: &Path) -> Result<Applied> {
+/// Opens a folder and waits for its lock, where the file system has one: one apply at a time.
+pub(super) fn lock(folder: &Path) -> Result<File> {
+    let lock = File::open(folder).on("open", folder)?;
+    let _ = lock.lock();
+    Ok(lock)
+}
+
+fn apply_in(
+    set: &ChangeSet,
+    options: &ApplyOptions,
+    target: &Path,
+    created: bool,
+) -> Result<Applied> {
     let opened = target.canonicalize().and_then(|root| Ok((Tree::open(&root)?, root)));
     let (tree, root) = opened.map_err(|error| {
         let message = format!(
@@ -112,41 +145,80 @@ fn apply_in(set: &ChangeSet, options: &ApplyOptions, target: &Path) -> Result<Ap
         );
         Error::new(ErrorKind::InvalidInput, message).with_source(error)
     })?;
-    // One apply at a time, where the file system can lock a folder.
-    let lock = File::open(&root).on("open", &root)?;
-    let _ = lock.lock();
-
+    let journal = Journal::open(set)?;
     refuse_forbidden(set, &root)?;
+    if let Some(name) = &options.branch {
+        return branch::apply(set, options, root, name, journal);
+    }
+
+    let _lock = lock(&root)?;
     let changes = with_undoing(set, &tree)?;
-    let pending = plan(&tree, &changes)?;
+    let pending = plan(&tree, &changes)?.or_refuse(CONFLICT)?;
     let history = set.record.history.as_ref().filter(|_| !options.skips_commits);
     let history = history.filter(|_| options.target.is_none() || root.join(".git").exists());
     let import = history.map(|history| Import::plan(&root, set.run_id(), history)).transpose()?;
     let branch = import.as_ref().map(|import| import.branch().to_owned());
     let import = import.filter(Import::is_needed);
+    keep_old(set, &tree, &pending)?;
+    let holds = Holds::find(set, &root, &pending, &pending)?;
     if !options.include_held {
-        refuse_held(&pending, import.as_ref())?;
+        holds.refuse(import.iter().flat_map(Import::held))?;
     }
 
     clear_stage(&tree)?;
-    let create_branch = || import.as_ref().map_or(Ok(()), Import::create_branch);
-    if let Some(import) = &import {
+    let mut application = Application::of_files(&root, created, &tree, &pending, &holds)?;
+    if let Some((import, history)) = import.as_ref().zip(history) {
         import.add_objects(&set.blobs)?;
+        application.branches.insert(import.branch().to_owned(), history.tip.as_str().to_owned());
     }
+    let create_branch = || import.as_ref().map_or(Ok(()), Import::create_branch);
     if pending.is_empty() {
-        create_branch()?;
+        journal.record(application, create_branch)?;
     } else {
-        let swap = Swap::stage(&tree, &pending, &set.blobs)?;
+        let steps = pending.iter();
+        let steps =
+            steps.map(|it| Step { path: &it.path, new: it.new.as_ref(), mode: None, folders: &[] });
+        let steps: Vec<_> = steps.collect();
+        let swap = Swap::stage(&tree, &steps, &set.blobs)?;
         // Staging takes time, in which someone may have saved a file.
-        plan(&tree, &changes)?;
-        swap.commit(create_branch)?;
+        plan(&tree, &changes)?.or_refuse(CONFLICT)?;
+        journal.record(application, || swap.commit(create_branch))?;
+    }
+    // As git does.
+    for deleted in pending.iter().filter(|change| change.new.is_none()) {
+        let _ = tree.prune(&deleted.path, 0);
     }
     Ok(Applied {
         target: root,
         already_applied: changes.len() - pending.len(),
-        changes: pending.into_iter().map(Change::of).collect(),
+        changes: pending.iter().map(|change| Change::of(change, &holds)).collect(),
         branch,
     })
+}
+
+/// What an apply to the set's own workspace would hold now.
+pub(super) fn foresee(set: &ChangeSet) -> Holds {
+    let changes = &set.record.changes;
+    let find = || {
+        let root = set.workspace().filter(|_| !changes.is_empty())?.canonicalize().ok()?;
+        let tree = Tree::open(&root).ok()?;
+        let pending = plan(&tree, changes).ok()?.pending;
+        keep_old(set, &tree, &pending).ok()?;
+        Holds::find(set, &root, changes, &pending).ok()
+    };
+    // What fails here fails an apply too, which then says why.
+    find().unwrap_or_else(|| Holds::by_name(changes))
+}
+
+/// Stores what is about to be replaced, where that is an earlier set's version.
+fn keep_old(set: &ChangeSet, tree: &Tree, pending: &[ChangeRecord]) -> Result<()> {
+    for change in pending {
+        let old = change.old.as_ref().and_then(Entry::content);
+        if old.is_some_and(|old| !set.blobs.path(old).exists()) {
+            tree.look_with(&change.path, |file| set.blobs.put(file)).at("keep", &change.path)?;
+        }
+    }
+    Ok(())
 }
 
 /// The set's changes, and those that take back what the tree has from an earlier set.
@@ -189,29 +261,37 @@ fn refuse_forbidden(set: &ChangeSet, root: &Path) -> Result<()> {
     Err(Error::naming(ErrorKind::InvalidInput, &what, paths, "apply to another folder"))
 }
 
-fn refuse_held(pending: &[&ChangeRecord], import: Option<&Import<'_>>) -> Result<()> {
-    let files = pending.iter().filter(|change| guard::is_held(change.path.as_bytes()));
-    let files = files.map(|change| change.path.as_path());
-    let held: BTreeSet<&Path> = files.chain(import.into_iter().flat_map(Import::held)).collect();
-    if held.is_empty() {
-        return Ok(());
-    }
-    Err(Error::naming(
-        ErrorKind::Held,
-        "nothing was applied, because the changes or commits touch files that this machine may run",
-        held.into_iter().map(Path::to_owned).collect(),
-        "review them, then apply with --include-held",
-    ))
+const CONFLICT: [&str; 2] = [
+    "nothing was applied, because these changed here since the agent got them, or hold files that it never saw",
+    "set your versions aside and apply again, or merge the diff by hand",
+];
+
+pub(super) struct Plan {
+    /// The changes that the tree still lacks, each with what is there now as `old`.
+    pending: Vec<ChangeRecord>,
+    conflicts: Vec<PathBuf>,
 }
 
-/// The changes that the tree still lacks, or an error that names every conflict.
-fn plan<'a>(tree: &Tree, changes: &'a [ChangeRecord]) -> Result<Vec<&'a ChangeRecord>> {
+impl Plan {
+    pub(super) fn or_refuse(self, [what, advice]: [&str; 2]) -> Result<Vec<ChangeRecord>> {
+        if self.conflicts.is_empty() {
+            return Ok(self.pending);
+        }
+        Err(Error::naming(ErrorKind::Conflict, what, self.conflicts, advice))
+    }
+}
+
+pub(super) fn plan(tree: &Tree, changes: &[ChangeRecord]) -> Result<Plan> {
     let paths = |deleted: bool| {
         changes.iter().filter(move |it| it.new.is_none() == deleted).map(|it| &it.path)
     };
     let deleted: BTreeSet<&[u8]> = paths(true).map(TreePath::as_bytes).collect();
     let written: BTreeSet<&TreePath> = paths(false).collect();
-    let needed_folders: BTreeSet<TreePath> = paths(false).flat_map(TreePath::parents).collect();
+    let mut needed_folders = BTreeSet::new();
+    for path in &written {
+        // A folder that is known has its own parents there already.
+        let _ = parents(path.as_bytes()).rev().all(|folder| needed_folders.insert(folder));
+    }
 
     let (mut pending, mut conflicts) = (Vec::new(), Vec::new());
     for change in changes {
@@ -223,7 +303,7 @@ fn plan<'a>(tree: &Tree, changes: &'a [ChangeRecord]) -> Result<Vec<&'a ChangeRe
             Found::Entry(entry) => Some(Some(entry)),
             Found::Blocked(parent) if deletes => written.contains(&parent).then_some(None),
             Found::Blocked(parent) => deleted.contains(parent.as_bytes()).then_some(None),
-            Found::Folder if deletes => needed_folders.contains(path).then_some(None),
+            Found::Folder if deletes => needed_folders.contains(path.as_bytes()).then_some(None),
             Found::Folder => {
                 let folder = tree.parent(path).and_then(|up| open_folder(&up, path.name()));
                 let empties = folder.and_then(|it| empties(&it, path.as_bytes(), &deleted));
@@ -234,20 +314,12 @@ fn plan<'a>(tree: &Tree, changes: &'a [ChangeRecord]) -> Result<Vec<&'a ChangeRe
         match current {
             Some(current) if current == change.new => {}
             Some(current) if current == change.old || change.earlier.contains(&current) => {
-                pending.push(change);
+                pending.push(ChangeRecord { old: current, ..change.clone() });
             }
             _ => conflicts.push(path.as_path().to_owned()),
         }
     }
-    if conflicts.is_empty() {
-        return Ok(pending);
-    }
-    Err(Error::naming(
-        ErrorKind::Conflict,
-        "nothing was applied, because these changed here since the agent got them, or hold files that it never saw",
-        conflicts,
-        "set your versions aside and apply again, or merge the diff by hand",
-    ))
+    Ok(Plan { pending, conflicts })
 }
 
 /// Whether nothing but folders is left in `folder` after the deletions.

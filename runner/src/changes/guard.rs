@@ -39,7 +39,10 @@ const HELD: &[&str] = &[
     ".cshrc",
     ".tcshrc",
     "config.fish",
-    // CI.
+];
+
+/// The same for CI, where a file that is deleted runs nothing.
+const CI: &[&str] = &[
     ".ci",
     ".circleci",
     ".buildkite",
@@ -60,16 +63,24 @@ const FORGES: &[&str] = &[".github", ".gitea", ".forgejo", ".gitlab"];
 const HELD_IN_FORGES: &[&str] = &["workflows", "actions", "ci"];
 
 pub(crate) fn is_held(path: &[u8]) -> bool {
+    is_held_if_deleted(path) || is_ci(path)
+}
+
+pub(crate) fn is_held_if_deleted(path: &[u8]) -> bool {
+    // `HEAD` can make its folder a bare repository, whose config git obeys when run there.
+    components(path).any(|name| HELD.contains(&folded(name).as_str()))
+        || components(path).next_back() == Some(b"HEAD")
+}
+
+fn is_ci(path: &[u8]) -> bool {
     let names: Vec<String> = components(path).map(folded).collect();
-    let held_at = |at: usize| {
+    (0..names.len()).any(|at| {
         let name = names[at].as_str();
         // A link in the place of `.github` would supply its workflows.
         let child_is_held =
             || names.get(at + 1).is_none_or(|child| HELD_IN_FORGES.contains(&child.as_str()));
-        HELD.contains(&name) || (FORGES.contains(&name) && child_is_held())
-    };
-    // `HEAD` can make its folder a bare repository, whose config git obeys when run there.
-    (0..names.len()).any(held_at) || components(path).next_back() == Some(b"HEAD")
+        CI.contains(&name) || (FORGES.contains(&name) && child_is_held())
+    })
 }
 
 /// Whether a symlink at `path` is sure to point into the tree and outside any `.git`.

@@ -1,17 +1,22 @@
 //! Change sets: what a run changed, stored on the host until a person applies it.
 
 mod apply;
+mod binary;
 pub(crate) mod blobs;
+mod branch;
 pub(crate) mod commits;
 mod diff;
 pub(crate) mod format;
 pub(crate) mod guard;
+mod hold;
 mod pack;
 pub(crate) mod path;
 mod pool;
+mod repository;
 pub(crate) mod store;
 mod swap;
 pub(crate) mod tree;
+mod undo;
 
 use std::fmt;
 use std::io::{BufWriter, Write};
@@ -22,9 +27,14 @@ use serde::{Deserialize, Serialize, Serializer};
 
 pub use self::apply::{Applied, ApplyOptions};
 use self::blobs::Blobs;
+use self::diff::Reader;
 use self::format::{ChangeRecord, CommitRecord, SetRecord, SkipRecord};
+pub use self::hold::HoldReason;
+use self::hold::Holds;
 use self::path::{Raw, shown};
+use self::repository::{Hash, Repository};
 pub use self::store::{ChangeLimits, ChangeStore, SavedRun};
+pub use self::undo::Undone;
 use crate::error::{Context, Result};
 
 /// What one run changed in its copy of a workspace.
@@ -45,15 +55,18 @@ pub struct ChangeSet {
 impl ChangeSet {
     fn new(store: ChangeStore, record: SetRecord, blobs: Blobs) -> Self {
         let commits = record.history.iter().flat_map(|history| &history.commits);
-        Self {
-            changes: record.changes.iter().map(Change::of).collect(),
+        let mut set = Self {
+            changes: Vec::new(),
             left_behind: record.left_behind.iter().map(|it| it.as_path().into()).collect(),
             skipped: record.skipped.iter().map(Skipped::of).collect(),
             commits: commits.map(Commit::of).collect(),
             store,
             record,
             blobs,
-        }
+        };
+        let holds = apply::foresee(&set);
+        set.changes = set.record.changes.iter().map(|it| Change::of(it, &holds)).collect();
+        set
     }
 
     /// The run that made the changes.
@@ -101,7 +114,7 @@ impl ChangeSet {
         self.changes.is_empty() && self.commits.is_empty() && self.record.undone.is_empty()
     }
 
-    /// Writes the changes as a unified diff, which `git apply` accepts if all files are text.
+    /// Writes the changes as a patch that `git apply` accepts, binary files too.
     ///
     /// The lines are the agent's own bytes: escape control characters before a terminal gets them.
     ///
@@ -110,9 +123,41 @@ impl ChangeSet {
     /// [`Storage`](crate::ErrorKind::Storage) if a stored file is damaged or `out` fails. The
     /// source is the [`std::io::Error`].
     pub fn write_diff(&self, out: impl Write) -> Result<()> {
+        let hash = match &self.record.base {
+            Some(base) if base.as_str().len() == 64 => Hash::Sha256,
+            Some(_) => Hash::Sha1,
+            None => {
+                let repository = self.workspace().and_then(|root| Repository::around(root).ok()?);
+                repository.map_or(Hash::Sha1, |it| it.hash)
+            }
+        };
+        self.write_for(Reader::Git(hash), out)
+    }
+
+    /// As [`write_diff`](Self::write_diff), for a person: it only says that a binary file differs.
+    ///
+    /// # Errors
+    ///
+    /// The same.
+    pub fn write_text_diff(&self, out: impl Write) -> Result<()> {
+        self.write_for(Reader::Person, out)
+    }
+
+    /// Writes the diff that a reviewer gets, and returns the files that it cannot show.
+    pub(crate) fn write_for_review(&self, mut out: impl Write) -> Result<Vec<PathBuf>> {
+        let unreadable = diff::write_for_review(&self.record.changes, &self.blobs, &mut out);
+        Ok(unreadable.on("write", "the diff")?.iter().map(|it| it.as_path().to_owned()).collect())
+    }
+
+    pub(crate) fn store(&self) -> &ChangeStore {
+        &self.store
+    }
+
+    fn write_for(&self, mut reader: Reader, out: impl Write) -> Result<()> {
         let mut out = BufWriter::new(out);
         for change in &self.record.changes {
-            diff::write(change, &self.blobs, &mut out).at("write the diff of", &change.path)?;
+            diff::write(change, &self.blobs, &mut reader, &mut out)
+                .at("write the diff of", &change.path)?;
         }
         out.flush().on("write", "the diff")
     }
@@ -126,12 +171,26 @@ impl ChangeSet {
     /// # Errors
     ///
     /// - [`Conflict`](crate::ErrorKind::Conflict) if files changed on the host meanwhile, and
-    ///   [`Held`](crate::ErrorKind::Held) if held files were not asked for.
+    ///   [`Held`](crate::ErrorKind::Held) if held files were not asked for, and there are some or
+    ///   the set [is incomplete](Self::is_incomplete).
     ///   [`Error::paths`](crate::Error::paths) names them all.
     /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if there is no folder to apply to.
     /// - [`Storage`](crate::ErrorKind::Storage) or [`Git`](crate::ErrorKind::Git) if writing fails.
     pub fn apply(&self, options: ApplyOptions) -> Result<Applied> {
         apply::apply(self, &options)
+    }
+
+    /// Takes back the latest [`apply`](Self::apply) that is not undone yet, even one that was
+    /// killed: all of it or nothing. A branch that has moved since stays. This blocks.
+    ///
+    /// # Errors
+    ///
+    /// - [`Conflict`](crate::ErrorKind::Conflict) if files have changed since, which
+    ///   [`Error::paths`](crate::Error::paths) names, or if its branch is checked out.
+    /// - [`NotFound`](crate::ErrorKind::NotFound) if there is nothing to undo.
+    /// - [`Storage`](crate::ErrorKind::Storage) or [`Git`](crate::ErrorKind::Git) if writing fails.
+    pub fn undo(&self) -> Result<Undone> {
+        undo::undo(self)
     }
 }
 
@@ -153,17 +212,24 @@ pub struct Change {
     path: PathBuf,
     kind: ChangeKind,
     held: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    hold_reason: Option<HoldReason>,
 }
 
 impl Change {
-    fn of(record: &ChangeRecord) -> Self {
+    fn of(record: &ChangeRecord, holds: &Holds) -> Self {
         let kind = match (&record.old, &record.new) {
             (None, _) => ChangeKind::Added,
             (_, None) => ChangeKind::Deleted,
             _ => ChangeKind::Modified,
         };
-        let held = guard::is_held(record.path.as_bytes());
-        Self { path: record.path.as_path().to_owned(), kind, held }
+        let hold_reason = holds.reasons.get(&record.path).copied();
+        Self {
+            path: record.path.as_path().to_owned(),
+            kind,
+            held: hold_reason.is_some(),
+            hold_reason,
+        }
     }
 
     /// The path, relative to the workspace.
@@ -176,16 +242,25 @@ impl Change {
         self.kind
     }
 
-    /// Whether the host may run this file unasked, as it does `.envrc` or a CI workflow.
+    /// Whether applying it needs a person's word, as the workspace stood when the set was loaded.
     pub fn is_held(&self) -> bool {
         self.held
+    }
+
+    /// Why it is held.
+    pub fn hold_reason(&self) -> Option<HoldReason> {
+        self.hold_reason
     }
 }
 
 impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let held = if self.held { " (held)" } else { "" };
-        write!(f, "{} {}{held}", self.kind, shown(self.path.as_os_str().as_bytes()))
+        write!(f, "{} {}", self.kind, shown(self.path.as_os_str().as_bytes()))?;
+        match self.hold_reason {
+            None => Ok(()),
+            Some(HoldReason::MayRun) => f.write_str(" (held)"),
+            Some(reason) => write!(f, " (held: it {reason})"),
+        }
     }
 }
 

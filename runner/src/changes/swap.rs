@@ -8,15 +8,25 @@ use std::io;
 use cap_std::fs::{Dir, MetadataExt, OpenOptions, OpenOptionsExt, Permissions, PermissionsExt};
 
 use super::blobs::Blobs;
-use super::format::{ChangeRecord, Entry, is_executable};
+use super::format::{Entry, is_executable};
 use super::guard::STAGE;
 use super::path::TreePath;
-use super::tree::{Parent, Tree, open_folder};
+use super::tree::{Tree, Way, folder_names, open_folder};
 use crate::error::{Context, Error, ErrorKind, Result};
+
+/// What one path is to hold.
+pub(super) struct Step<'a> {
+    pub(super) path: &'a TreePath,
+    pub(super) new: Option<&'a Entry>,
+    /// The file's exact permissions, if they are known.
+    pub(super) mode: Option<u32>,
+    /// Those of its folders, outermost first, should they have to be made.
+    pub(super) folders: &'a [u32],
+}
 
 pub(super) struct Swap<'a> {
     tree: &'a Tree,
-    changes: &'a [&'a ChangeRecord],
+    changes: &'a [Step<'a>],
     stage: Dir,
     undo: Vec<Undo>,
     keep_stage: bool,
@@ -26,7 +36,8 @@ enum Undo {
     /// Put back what was at this path from the stage, where it has this name.
     Restore(TreePath, String),
     RemoveFile(TreePath),
-    RemoveFolder(TreePath),
+    /// Remove the folders that lead to this path, but for so many.
+    RemoveFolders(TreePath, usize),
 }
 
 /// Removes what a killed apply left.
@@ -39,27 +50,25 @@ pub(super) fn clear_stage(tree: &Tree) -> Result<()> {
 
 impl<'a> Swap<'a> {
     /// Writes the new files beside the tree's own, which stay untouched.
-    pub(super) fn stage(
-        tree: &'a Tree,
-        changes: &'a [&'a ChangeRecord],
-        blobs: &Blobs,
-    ) -> Result<Self> {
+    pub(super) fn stage(tree: &'a Tree, changes: &'a [Step<'a>], blobs: &Blobs) -> Result<Self> {
         tree.root().create_dir(STAGE).on("create", STAGE)?;
         let stage = open_folder(tree.root(), STAGE.as_ref()).on("open", STAGE)?;
         let swap = Self { tree, changes, stage, undo: Vec::new(), keep_stage: false };
         // So that a leftover is never committed.
         swap.stage.write(".gitignore", "*\n").on("write in", STAGE)?;
         for (index, change) in changes.iter().enumerate() {
-            swap.stage_one(index, change, blobs).at("stage", &change.path)?;
+            swap.stage_one(index, change, blobs).at("stage", change.path)?;
         }
         Ok(swap)
     }
 
-    fn stage_one(&self, index: usize, change: &ChangeRecord, blobs: &Blobs) -> io::Result<()> {
+    fn stage_one(&self, index: usize, change: &Step<'_>, blobs: &Blobs) -> io::Result<()> {
         let name = format!("new-{index}");
-        let (content, executable) = match &change.new {
+        let (content, executable) = match change.new {
             None => return Ok(()),
-            Some(Entry::Symlink { target }) => return self.stage.symlink(target.as_path(), name),
+            Some(Entry::Symlink { target }) => {
+                return self.stage.symlink_contents(target.as_path(), name);
+            }
             Some(Entry::File { content, executable }) => (content, *executable),
         };
         let mut options = OpenOptions::new();
@@ -68,7 +77,7 @@ impl<'a> Swap<'a> {
 
         // An edited file keeps its other permissions and its owner: a private file stays private,
         // and an apply by root does not take it away from its user.
-        let old = self.tree.parent(&change.path);
+        let old = self.tree.parent(change.path);
         let old = old.and_then(|folder| folder.symlink_metadata(change.path.name()));
         if let Some(old) = old.ok().filter(|old| old.is_file()) {
             let mode = old.mode() & 0o777;
@@ -80,19 +89,16 @@ impl<'a> Swap<'a> {
             let _ = std::os::unix::fs::fchown(&file, Some(old.uid()), Some(old.gid()));
             file.set_permissions(Permissions::from_mode(mode))?;
         }
+        if let Some(mode) = change.mode {
+            file.set_permissions(Permissions::from_mode(mode))?;
+        }
         blobs.read(content, &mut file)?;
         file.sync_all()
     }
 
     /// Swaps the files in and then calls `finish`. If either fails, the tree is as it was.
     pub(super) fn commit(mut self, finish: impl FnOnce() -> Result<()>) -> Result<()> {
-        match self.swap_all().and_then(|()| finish()) {
-            Ok(()) => {
-                self.prune_folders();
-                Ok(())
-            }
-            Err(error) => Err(self.roll_back(error)),
-        }
+        self.swap_all().and_then(|()| finish()).map_err(|error| self.roll_back(error))
     }
 
     fn swap_all(&mut self) -> Result<()> {
@@ -100,10 +106,10 @@ impl<'a> Swap<'a> {
         let all = self.changes.iter().enumerate();
         let (deletions, writes): (Vec<_>, Vec<_>) = all.partition(|(_, it)| it.new.is_none());
         for (index, change) in deletions {
-            self.set_aside(index, &change.path).at("delete", &change.path)?;
+            self.set_aside(index, change.path).at("delete", change.path)?;
         }
         for (index, change) in writes {
-            self.put(index, &change.path).at("write", &change.path)?;
+            self.put(index, change).at("write", change.path)?;
         }
         Ok(())
     }
@@ -115,8 +121,8 @@ impl<'a> Swap<'a> {
         Ok(())
     }
 
-    fn put(&mut self, index: usize, path: &TreePath) -> io::Result<()> {
-        let folder = self.make_parent(path)?;
+    fn put(&mut self, index: usize, step: &Step<'_>) -> io::Result<()> {
+        let (path, folder) = (step.path, self.make_parent(step)?);
         let (name, old) = (path.name(), format!("old-{index}"));
         let undo = match folder.symlink_metadata(name) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Undo::RemoveFile(path.clone()),
@@ -139,40 +145,34 @@ impl<'a> Swap<'a> {
         Ok(())
     }
 
-    fn make_parent(&mut self, path: &TreePath) -> io::Result<Dir> {
-        loop {
-            match self.tree.find_parent(path)? {
-                Parent::Open(folder) => return Ok(folder),
-                Parent::NotAFolder(_) => return Err(io::ErrorKind::NotADirectory.into()),
-                Parent::Missing(parent) => {
-                    self.tree.parent(&parent)?.create_dir(parent.name())?;
-                    self.undo.push(Undo::RemoveFolder(parent));
-                }
+    fn make_parent(&mut self, step: &Step<'_>) -> io::Result<Dir> {
+        let Way { mut folder, modes, .. } = self.tree.walk(step.path)?;
+        for (depth, name) in folder_names(step.path).enumerate().skip(modes.len()) {
+            folder.create_dir(name)?;
+            if depth == modes.len() {
+                self.undo.push(Undo::RemoveFolders(step.path.clone(), depth));
+            }
+            folder = open_folder(&folder, name)?;
+            if let Some(&mode) = step.folders.get(depth) {
+                folder.set_permissions(".", Permissions::from_mode(mode))?;
             }
         }
-    }
-
-    /// Removes the folders that deletions left empty, as git does.
-    fn prune_folders(&self) {
-        for change in self.changes.iter().filter(|change| change.new.is_none()) {
-            for parent in change.path.parents().rev() {
-                if self.tree.parent(&parent).and_then(|up| up.remove_dir(parent.name())).is_err() {
-                    break;
-                }
-            }
-        }
+        Ok(folder)
     }
 
     fn roll_back(&mut self, cause: Error) -> Error {
         let mut stuck = Vec::new();
         while let Some(undo) = self.undo.pop() {
-            let (Undo::Restore(path, _) | Undo::RemoveFile(path) | Undo::RemoveFolder(path)) =
+            let (Undo::Restore(path, _) | Undo::RemoveFile(path) | Undo::RemoveFolders(path, _)) =
                 &undo;
-            let undone = self.tree.parent(path).and_then(|folder| match &undo {
-                Undo::Restore(_, old) => self.stage.rename(old, &folder, path.name()),
-                Undo::RemoveFile(_) => folder.remove_file(path.name()),
-                Undo::RemoveFolder(_) => folder.remove_dir(path.name()),
-            });
+            let folder = || self.tree.parent(path);
+            let undone = match &undo {
+                Undo::Restore(_, old) => {
+                    folder().and_then(|it| self.stage.rename(old, &it, path.name()))
+                }
+                Undo::RemoveFile(_) => folder().and_then(|it| it.remove_file(path.name())),
+                Undo::RemoveFolders(_, keep) => self.tree.prune(path, *keep),
+            };
             if undone.is_err() {
                 stuck.push(path.as_path().to_owned());
             }

@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use cap_std::fs::{Dir, MetadataExt};
@@ -10,7 +11,7 @@ use rustix::fs::{Mode, OFlags};
 
 use super::blobs::Content;
 use super::format::{Entry, is_executable};
-use super::path::{Raw, TreePath};
+use super::path::{Raw, TreePath, components, parents};
 
 pub(crate) struct Tree(Dir);
 
@@ -26,11 +27,20 @@ pub(crate) enum Found {
     Blocked(TreePath),
 }
 
-/// The way to a path's folder.
-pub(crate) enum Parent {
-    Open(Dir),
-    Missing(TreePath),
-    NotAFolder(TreePath),
+/// How far the folders that lead to a path exist.
+pub(super) struct Way {
+    /// The deepest of them, or the root.
+    pub(super) folder: Dir,
+    /// The permissions of each, outermost first.
+    pub(super) modes: Vec<u32>,
+    end: End,
+}
+
+#[derive(PartialEq)]
+enum End {
+    Reached,
+    Missing,
+    NotAFolder,
 }
 
 impl Tree {
@@ -42,31 +52,50 @@ impl Tree {
         &self.0
     }
 
-    pub(crate) fn find_parent(&self, path: &TreePath) -> io::Result<Parent> {
-        let mut folder = self.0.try_clone()?;
-        for parent in path.parents() {
-            folder = match open_folder(&folder, parent.name()) {
+    pub(super) fn walk(&self, path: &TreePath) -> io::Result<Way> {
+        let (mut folder, mut modes) = (self.0.try_clone()?, Vec::new());
+        for name in folder_names(path) {
+            folder = match open_folder(&folder, name) {
                 Ok(next) => next,
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                    return Ok(Parent::Missing(parent));
+                    return Ok(Way { folder, modes, end: End::Missing });
                 }
                 // Systems differ in the error they give for a link.
-                Err(_) if !folder.symlink_metadata(parent.name())?.is_dir() => {
-                    return Ok(Parent::NotAFolder(parent));
+                Err(_) if !folder.symlink_metadata(name)?.is_dir() => {
+                    return Ok(Way { folder, modes, end: End::NotAFolder });
                 }
                 Err(error) => return Err(error),
             };
+            modes.push(folder.dir_metadata()?.mode() & 0o7777);
         }
-        Ok(Parent::Open(folder))
+        Ok(Way { folder, modes, end: End::Reached })
+    }
+
+    /// The folder that holds `path`, if there is one.
+    pub(crate) fn find_parent(&self, path: &TreePath) -> io::Result<Option<Dir>> {
+        self.walk(path).map(|way| (way.end == End::Reached).then_some(way.folder))
     }
 
     /// The folder that holds `path`, which must exist.
     pub(crate) fn parent(&self, path: &TreePath) -> io::Result<Dir> {
-        match self.find_parent(path)? {
-            Parent::Open(folder) => Ok(folder),
-            Parent::Missing(_) => Err(io::ErrorKind::NotFound.into()),
-            Parent::NotAFolder(_) => Err(io::ErrorKind::NotADirectory.into()),
+        let Way { folder, end, .. } = self.walk(path)?;
+        match end {
+            End::Reached => Ok(folder),
+            End::Missing => Err(io::ErrorKind::NotFound.into()),
+            End::NotAFolder => Err(io::ErrorKind::NotADirectory.into()),
         }
+    }
+
+    /// Removes the empty folders that lead to `path`, but for the outermost `keep`.
+    pub(super) fn prune(&self, path: &TreePath, keep: usize) -> io::Result<()> {
+        let Way { mut folder, modes, .. } = self.walk(path)?;
+        let names: Vec<_> = folder_names(path).take(modes.len()).skip(keep).collect();
+        // Upwards by `..`: a handle for each level could be more than a process may have.
+        for name in names.into_iter().rev() {
+            folder = open_folder(&folder, "..".as_ref())?;
+            folder.remove_dir(name)?;
+        }
+        Ok(())
     }
 
     pub(crate) fn look(&self, path: &TreePath) -> io::Result<Found> {
@@ -79,11 +108,12 @@ impl Tree {
         path: &TreePath,
         read: impl FnOnce(File) -> io::Result<Content>,
     ) -> io::Result<Found> {
-        let folder = match self.find_parent(path)? {
-            Parent::Open(folder) => folder,
-            Parent::Missing(_) => return Ok(Found::Nothing),
-            Parent::NotAFolder(parent) => return Ok(Found::Blocked(parent)),
-        };
+        let Way { folder, modes, end } = self.walk(path)?;
+        if end != End::Reached {
+            let blocker = parents(path.as_bytes()).nth(modes.len());
+            let blocker = blocker.filter(|_| end == End::NotAFolder).and_then(TreePath::new);
+            return Ok(blocker.map_or(Found::Nothing, Found::Blocked));
+        }
         let meta = match folder.symlink_metadata(path.name()) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Found::Nothing),
             other => other?,
@@ -101,6 +131,13 @@ impl Tree {
             Found::Special
         })
     }
+}
+
+/// `a` and `b` for `a/b/c`.
+pub(super) fn folder_names(path: &TreePath) -> impl Iterator<Item = &OsStr> {
+    let mut names = components(path.as_bytes());
+    names.next_back();
+    names.map(OsStr::from_bytes)
 }
 
 pub(crate) fn open_folder(parent: &Dir, name: &OsStr) -> io::Result<Dir> {

@@ -1,5 +1,6 @@
 //! Blind review: another model, in a fresh sandbox, sees the task and the diff and nothing else.
 
+mod brief;
 mod state;
 
 use std::io::{self, Write};
@@ -9,6 +10,7 @@ use sandlease_stream_json::{FailureKind, Outcome};
 use serde::Serialize;
 use serde_json::json;
 
+pub(crate) use self::brief::Brief;
 pub use self::state::{ReviewDecision, ReviewEvent, ReviewState};
 use crate::error::{Error, ErrorKind, Result};
 use crate::workspace::blocking;
@@ -69,6 +71,18 @@ impl Review {
         Ok(Self { state, ..Self::of(task, Some(builder_model.to_owned()), changes, model.into())? })
     }
 
+    /// As [`new`](Self::new), for a saved run: its own prompt takes the place of `task`'s. This
+    /// blocks.
+    ///
+    /// # Errors
+    ///
+    /// As [`check_models`](Self::check_models), and [`NotFound`](ErrorKind::NotFound) if the
+    /// changes are not those of an agent's run that ended.
+    pub fn of_saved(task: &Task, changes: ChangeSet, model: impl Into<String>) -> Result<Self> {
+        let brief = Brief::load(changes.store(), changes.run_id())?;
+        Self::of(&task.for_a_stranger(brief.prompt), brief.model, changes, model.into())
+    }
+
     fn of(
         task: &Task,
         builder_model: Option<String>,
@@ -106,17 +120,16 @@ impl Review {
         let changes = self.changes.clone();
         let diff = blocking(move || {
             let mut diff = Bounded(Vec::new());
-            changes.write_diff(&mut diff).map(|()| diff.0)
+            changes.write_for_review(&mut diff).map(|unreadable| (diff.0, unreadable))
         });
-        let diff = String::from_utf8_lossy(&diff.await?).into_owned();
+        let (diff, unreadable) = diff.await?;
         // One NUL byte makes a script binary, and nobody can approve what they cannot read.
-        let is_unseen = |line: &&str| {
-            line.starts_with("Binary files ") && !line.ends_with(" and /dev/null differ")
-        };
-        if let Some(line) = diff.lines().find(is_unseen) {
-            let message = format!("a reviewer cannot read all of the change ({line})");
+        if !unreadable.is_empty() {
+            let message =
+                format!("a reviewer cannot read binary files: {}", Error::list(&unreadable));
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
+        let diff = without_false_line_ends(&String::from_utf8_lossy(&diff));
         let skipped: Vec<_> = self.changes.skipped().iter().map(ToString::to_string).collect();
         let fence = random_id()?;
         let prompt = format!(
@@ -199,6 +212,13 @@ impl Runner {
         }
         Reviewed { state, model: review.model, runs, cost_usd }
     }
+}
+
+/// A model may read these as the end of a line, and what follows as a header of the diff.
+fn without_false_line_ends(diff: &str) -> String {
+    let ends = ['\r', '\x0b', '\x0c', '\u{85}', '\u{2028}', '\u{2029}'];
+    ends.iter()
+        .fold(diff.to_owned(), |diff, end| diff.replace(*end, &end.escape_default().to_string()))
 }
 
 fn may_be_the_same(a: &str, b: &str) -> bool {

@@ -36,6 +36,8 @@ pub use self::task::{Permissions, Task, Trust};
 use self::work::Work;
 use crate::error::{Error, ErrorKind, Result};
 use crate::guards::drain::Roster;
+use crate::review::Brief;
+use crate::workspace::blocking;
 use crate::{Budgets, ChangeSet, ChangeStore, Drained, Reservation};
 
 /// Runs Claude Code in the sandboxes of any provider. Clones are cheap.
@@ -148,6 +150,7 @@ impl Runner {
 
         let run_id = job.run_id().to_owned();
         let (outcome, check, denied_hosts) = Default::default();
+        let mut brief = Brief { prompt: task.prompt.clone(), model: task.model.clone() };
         let mut work = Work { task, reservation, events, cancelled, outcome, check, denied_hosts };
         let finished = work.run(job).await;
         let Work { outcome, check, denied_hosts, .. } = work;
@@ -156,6 +159,11 @@ impl Runner {
             Err(error) => return Err(outcome.into_iter().fold(error, Error::with_outcome)),
         };
         let mut outcome = outcome.unwrap_or_else(agent::unstarted);
+        brief.model = outcome.model.clone().or(brief.model);
+        let (store, id) = (self.changes.clone(), run_id.clone());
+        if let Err(error) = blocking(move || brief.save(&store, &id)).await {
+            tracing::warn!(%error, "this run cannot be reviewed later");
+        }
         if let Some(missing) = incomplete {
             let kind = outcome.error_kind.unwrap_or(FailureKind::Incomplete);
             let cause = outcome.cause().filter(|_| !outcome.is_success());

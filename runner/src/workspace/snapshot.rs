@@ -20,7 +20,7 @@ use super::{enclosing_repository, is_repository};
 use crate::changes::blobs::{Blobs, Content};
 use crate::changes::format::{Entry, is_executable};
 use crate::changes::path::{Raw, TreePath, is_git_name, is_within, parents};
-use crate::changes::tree::{Parent, Tree};
+use crate::changes::tree::Tree;
 use crate::error::{Context, Error, ErrorKind, Result};
 
 /// What becomes of the files' contents.
@@ -94,11 +94,7 @@ impl Snapshot {
             let mut look = || {
                 let parent = parents(&name).next_back().unwrap_or_default();
                 if last.as_deref() != Some(parent) {
-                    folder = if let Parent::Open(it) = tree.find_parent(&path)? {
-                        Some(it)
-                    } else {
-                        None
-                    };
+                    folder = tree.find_parent(&path)?;
                     last = Some(parent.to_vec());
                 }
                 let folder = folder.as_ref().ok_or(io::ErrorKind::NotFound)?;

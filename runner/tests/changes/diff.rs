@@ -24,7 +24,9 @@ Binary files /dev/null and b/bin differ
 ";
     apply(&set).unwrap();
     f.host("rm -r a.txt ../state/leases");
-    assert_eq!(diff(&set), expected);
+    let mut shown = Vec::new();
+    set.write_text_diff(&mut shown).unwrap();
+    assert_eq!(String::from_utf8(shown).unwrap(), expected);
 }
 
 #[tokio::test]
@@ -37,6 +39,23 @@ async fn git_applies_the_diff_of_every_kind_of_text_change() {
     std::fs::write(f.temp.path().join("patch"), diff(&f.run("run", work).await)).unwrap();
     f.host("git apply ../patch");
     assert_eq!(f.host(TREE), Fixture::new(&format!("{setup}; {work}")).host(TREE));
+}
+
+#[tokio::test]
+async fn git_applies_and_reverses_binary_changes_with_either_hash() {
+    for hash in ["sha1", "sha256"] {
+        let setup = format!(
+            r#"git init -q --object-format={hash}; for f in edit gone emptied 'to link'; do printf 'a\0b' >"$f"; done
+            echo text >text; git add .; git commit -qm first"#
+        );
+        let work = r#"seq 30000 | gzip -n >>edit; chmod +x edit; rm gone; : >emptied; printf '\0' >text
+            ln -sf edit 'to link'; printf '\0\r\n' >"$(printf 'q"\n\377 z')"; printf '\0' >'a b'"#;
+        let f = Fixture::new(&setup);
+        std::fs::write(f.temp.path().join("patch"), diff(&f.run("run", work).await)).unwrap();
+        f.host("git apply ../patch");
+        assert_eq!(f.host(TREE), Fixture::new(&format!("{setup}; {work}")).host(TREE));
+        f.host("git apply -R --include=edit --include=gone ../patch; git diff --quiet edit gone");
+    }
 }
 
 #[tokio::test]

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, reason = "helpers of tests may panic too")]
 
 mod apply;
+mod branch;
 mod bring_out;
 mod checkpoint;
 mod copy_in;
@@ -10,5 +11,7 @@ mod extras;
 mod files;
 mod fixture;
 mod guards;
+mod hold;
 mod reuse;
 mod store;
+mod undo;

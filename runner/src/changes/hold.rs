@@ -1,0 +1,288 @@
+//! Which changes wait for a person's word: what the host may run, and what git has no copy of.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::ffi::OsStr;
+use std::fmt;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+
+use serde::Serialize;
+
+use super::blobs::{Blobs, Digest};
+use super::format::{ChangeRecord, Entry};
+use super::path::{TreePath, components, folded, one_line, parents};
+use super::repository::{Merge, Repository};
+use super::{ChangeSet, guard, undo};
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::workspace::git::records;
+
+/// A file is looked for on this many branches, the latest first.
+const MAX_BRANCHES: usize = 200;
+/// The history is searched for this many contents. The rest count as having no copy.
+const MAX_SOUGHT: usize = 1000;
+
+/// Why a change is held.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum HoldReason {
+    /// The host may run the file unasked, as it does `.envrc`, a CI workflow or a git hook.
+    MayRun,
+    /// It deletes a file of the user's that git has no copy of.
+    DeletesUncommitted,
+    /// It reverts an edit of the user's that git has no copy of.
+    RevertsUncommitted,
+}
+
+impl fmt::Display for HoldReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::MayRun => "touches files that this machine may run",
+            Self::DeletesUncommitted => "deletes your uncommitted work",
+            Self::RevertsUncommitted => "reverts your uncommitted edit",
+        })
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Holds {
+    pub(super) reasons: BTreeMap<TreePath, HoldReason>,
+    /// The files that have work of the user's which git has no copy of, held or not.
+    pub(super) uncommitted: BTreeSet<TreePath>,
+}
+
+impl Holds {
+    pub(super) fn by_name(changes: &[ChangeRecord]) -> Self {
+        let held = changes.iter().filter(|change| match change.new {
+            Some(_) => guard::is_held(change.path.as_bytes()),
+            None => guard::is_held_if_deleted(change.path.as_bytes()),
+        });
+        let reasons = held.map(|change| (change.path.clone(), HoldReason::MayRun)).collect();
+        Self { reasons, ..Self::default() }
+    }
+
+    /// Judges what `brought` may run, and what `replaced` destroys in the folder `root`.
+    pub(super) fn find(
+        set: &ChangeSet,
+        root: &Path,
+        brought: &[ChangeRecord],
+        replaced: &[ChangeRecord],
+    ) -> Result<Self> {
+        let mut holds = Self::by_name(brought);
+        if brought.is_empty() {
+            return Ok(holds);
+        }
+        let outer = Repository::around(root)?;
+        if let Some(repository) = &outer {
+            if let Some(hooks) = hooks_folder(repository)? {
+                let hooks =
+                    brought.iter().filter(|it| meets(&root.join(it.path.as_path()), &hooks));
+                holds.reasons.extend(hooks.map(|it| (it.path.clone(), HoldReason::MayRun)));
+            }
+            holds.release_known(repository, brought, &set.blobs)?;
+        }
+        for (top, changes) in by_repository(root, replaced) {
+            let nested =
+                top.and_then(|top| Repository::at(&root.join(OsStr::from_bytes(top)), root));
+            if let Some(repository) = nested.as_ref().or(outer.as_ref()) {
+                holds.find_losses(set, root, repository, &changes)?;
+            }
+        }
+        Ok(holds)
+    }
+
+    /// Lets a file pass that one of the user's own branches has at the same path.
+    fn release_known(
+        &mut self,
+        repository: &Repository,
+        changes: &[ChangeRecord],
+        blobs: &Blobs,
+    ) -> Result<()> {
+        let held = changes.iter().filter(|it| self.reasons.contains_key(&it.path));
+        let held = held.filter_map(|it| Some((&it.path, it.new.as_ref()?)));
+        // A link is no safer for being known: what it leads to may be new.
+        let held: Vec<_> = held.filter(|(_, new)| new.content().is_some()).collect();
+        if held.is_empty() {
+            return Ok(());
+        }
+        for (&(path, _), id) in held.iter().zip(repository.ids(&held, blobs)?) {
+            if is_on_own_branch(repository, &repository.name(path), &id)? {
+                self.reasons.remove(path);
+            }
+        }
+        Ok(())
+    }
+
+    fn find_losses(
+        &mut self,
+        set: &ChangeSet,
+        root: &Path,
+        repository: &Repository,
+        changes: &[(&ChangeRecord, &Entry)],
+    ) -> Result<()> {
+        let blobs = &set.blobs;
+        let head = repository.files(repository.resolve("HEAD")?.as_deref())?;
+        let olds: Vec<_> = changes.iter().map(|(change, old)| (&change.path, *old)).collect();
+        let mut dirty = Vec::new();
+        for (&(change, old), id) in changes.iter().zip(repository.ids(&olds, blobs)?) {
+            let committed = head.get(&repository.name(&change.path));
+            // Git leaves alone the line endings that a file was committed with.
+            let exact = || repository.hash.of(old, blobs).at("read", &change.path);
+            if !matches!(committed, Some(it) if it.id == id || it.id == exact()?) {
+                dirty.push((change, old, id, committed));
+            }
+        }
+        if dirty.is_empty() {
+            return Ok(());
+        }
+        let mut copies = copies(repository, dirty.iter().map(|it| it.2.as_str()))?;
+        copies.extend(head.values().map(|blob| blob.id.clone()));
+        let applied = undo::put_by_applies(set, root);
+        let arriving = set.record.changes.iter().filter_map(|it| it.new.as_ref().map(identity));
+        let arriving: HashSet<_> = arriving.collect();
+        for (change, old, id, committed) in dirty {
+            let path = &change.path;
+            if copies.contains(&id) || applied.get(path).is_some_and(|it| it.contains(old)) {
+                continue;
+            }
+            self.uncommitted.insert(path.clone());
+            if arriving.contains(&identity(old)) {
+                continue;
+            }
+            let new =
+                change.new.as_ref().filter(|it| it.content().is_some() == old.content().is_some());
+            let reason = match (new, committed) {
+                (None, _) => HoldReason::DeletesUncommitted,
+                (Some(new), Some(committed)) => {
+                    let merged = repository.merge(
+                        path,
+                        committed,
+                        [old, new],
+                        Merge::UsersEditAgain,
+                        blobs,
+                    )?;
+                    let is_reverted = match merged.zip(new.content()) {
+                        Some((merged, new)) => Digest::of(&merged) != new.sha256,
+                        None => repository.ids(&[(path, new)], blobs)?.contains(&committed.id),
+                    };
+                    if !is_reverted {
+                        continue;
+                    }
+                    HoldReason::RevertsUncommitted
+                }
+                (Some(_), None) => continue,
+            };
+            self.reasons.insert(path.clone(), reason);
+        }
+        Ok(())
+    }
+
+    /// An error that names every held path and its reason, if there is one.
+    pub(super) fn refuse<'a>(&'a self, in_commits: impl Iterator<Item = &'a Path>) -> Result<()> {
+        let mut held: BTreeMap<_, _> = in_commits.map(|path| (path, HoldReason::MayRun)).collect();
+        held.extend(self.reasons.iter().map(|(path, reason)| (path.as_path(), *reason)));
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        held.iter()
+            .for_each(|(path, reason)| groups.entry(reason).or_default().push(path.to_path_buf()));
+        if groups.is_empty() {
+            return Ok(());
+        }
+        let groups =
+            groups.iter().map(|(reason, paths)| format!("{reason}: {}", Error::list(paths)));
+        let message = format!(
+            "nothing was applied, because the change {}; review them, then apply with --include-held",
+            groups.collect::<Vec<_>>().join("; and ")
+        );
+        Err(Error::new(ErrorKind::Held, message)
+            .with_paths(held.into_keys().map(Into::into).collect()))
+    }
+}
+
+/// What stays the same when a file is renamed.
+pub(super) fn identity(entry: &Entry) -> &[u8] {
+    match entry {
+        Entry::File { content, .. } => content.sha256.as_str().as_bytes(),
+        Entry::Symlink { target } => &target.0,
+    }
+}
+
+type Replaced<'a> = Vec<(&'a ChangeRecord, &'a Entry)>;
+
+/// The changes that replace something, by the submodule or nested repository that they lie in.
+fn by_repository<'a>(
+    root: &Path,
+    changes: &'a [ChangeRecord],
+) -> BTreeMap<Option<&'a [u8]>, Replaced<'a>> {
+    let (mut is_top, mut groups) = (HashMap::new(), BTreeMap::<_, Vec<_>>::new());
+    for change in changes {
+        let Some(old) = &change.old else { continue };
+        let top = parents(change.path.as_bytes()).rev().find(|folder| {
+            let look = || root.join(OsStr::from_bytes(folder)).join(".git").exists();
+            *is_top.entry(*folder).or_insert_with(look)
+        });
+        groups.entry(top).or_default().push((change, old));
+    }
+    groups
+}
+
+/// Object ids that the index or a ref keeps alive, with those of `ids` that one does.
+fn copies<'a>(
+    repository: &Repository,
+    ids: impl Iterator<Item = &'a str>,
+) -> Result<HashSet<String>> {
+    let git = repository.git();
+    let word =
+        |at: usize| move |line: &[u8]| line.split(|&byte| byte == b' ').nth(at).map(one_line);
+    let mut copies: HashSet<_> =
+        records(&git.run(&["ls-files", "-sz"])?, 0).filter_map(word(1)).collect();
+    let rest: String = ids.filter(|id| !copies.contains(*id)).flat_map(|id| [id, "\n"]).collect();
+    let stored = git.feed(&["cat-file", "--batch-check=%(objectname)"], rest.as_bytes())?;
+    // To be stored is not enough: git prunes what nothing leads to.
+    let stored =
+        records(&stored, b'\n').filter(|line| !line.ends_with(b"missing")).take(MAX_SOUGHT);
+    let sought: Vec<_> = stored.map(|id| format!("--find-object={}", one_line(id))).collect();
+    if !sought.is_empty() {
+        let mut args = vec!["diff-tree", "--stdin", "-r", "-m", "--root", "--no-commit-id"];
+        args.extend(sought.iter().map(String::as_str));
+        let found = git.feed(&args, &git.run(&["rev-list", "--all"])?)?;
+        copies.extend(records(&found, b'\n').filter_map(word(3)));
+    }
+    Ok(copies)
+}
+
+/// Whether a branch that is not ours has the blob `id` at the path `name`.
+pub(super) fn is_on_own_branch(repository: &Repository, name: &[u8], id: &str) -> Result<bool> {
+    if name.iter().any(u8::is_ascii_control) {
+        return Ok(false);
+    }
+    let git = repository.git();
+    let branches =
+        git.run(&["for-each-ref", "--sort=-committerdate", "--format=%(refname)", "refs/heads"])?;
+    let own = records(&branches, b'\n').filter(|it| !it.starts_with(b"refs/heads/sandlease/"));
+    let asked: Vec<u8> =
+        own.take(MAX_BRANCHES).flat_map(|it| [it, b":", name, b"\n"].concat()).collect();
+    let found = git.feed(&["cat-file", "--batch-check=%(objectname)"], &asked)?;
+    Ok(records(&found, b'\n').any(|line| line == id.as_bytes()))
+}
+
+/// The folder that `core.hooksPath` names: as it is written, and where links take it.
+fn hooks_folder(repository: &Repository) -> Result<Option<[PathBuf; 2]>> {
+    let values =
+        repository.git().run(&["config", "-z", "--type=path", "--get-all", "core.hooksPath"])?;
+    // The last is our own, which keeps hooks from running.
+    let values: Vec<_> = records(&values, 0).collect();
+    let [.., value, _] = values[..] else { return Ok(None) };
+    let mut folder = PathBuf::new();
+    for part in repository.top.join(OsStr::from_bytes(value)).components() {
+        if part == Component::ParentDir { _ = folder.pop() } else { folder.push(part) }
+    }
+    Ok(Some([folder.canonicalize().unwrap_or_else(|_| folder.clone()), folder]))
+}
+
+/// Whether `path` lies in one of `folders`, or on the way to one, where a link could supply it.
+fn meets(path: &Path, folders: &[PathBuf]) -> bool {
+    folders.iter().any(|folder| {
+        let [a, b] = [path, folder].map(|it| components(it.as_os_str().as_bytes()).map(folded));
+        a.zip(b).all(|(a, b)| a == b)
+    })
+}
