@@ -99,6 +99,8 @@ impl Holds {
         blobs: &Blobs,
     ) -> Result<()> {
         let held = changes.iter().filter(|it| self.reasons.contains_key(&it.path));
+        // Only the mode is new then, and that is what turns a hook on.
+        let held = held.filter(|it| it.old.as_ref().map(identity) != it.new.as_ref().map(identity));
         let held = held.filter_map(|it| Some((&it.path, it.new.as_ref()?)));
         // A link is no safer for being known: what it leads to may be new.
         let held: Vec<_> = held.filter(|(_, new)| new.content().is_some()).collect();
@@ -251,7 +253,7 @@ fn copies<'a>(
 }
 
 /// Whether a branch that is not ours has the blob `id` at the path `name`.
-pub(super) fn is_on_own_branch(repository: &Repository, name: &[u8], id: &str) -> Result<bool> {
+fn is_on_own_branch(repository: &Repository, name: &[u8], id: &str) -> Result<bool> {
     if name.iter().any(u8::is_ascii_control) {
         return Ok(false);
     }

@@ -1,4 +1,4 @@
-use sandlease_runner::{ApplyOptions, ErrorKind, Workspace};
+use sandlease_runner::{ApplyOptions, ChangeLimits, ErrorKind, Workspace};
 
 use crate::fixture::{Fixture, REPO, TREE, apply, inside, listed};
 
@@ -56,4 +56,20 @@ async fn a_folder_inside_a_repository_has_its_hooks_and_untracked_files_held() {
     inside(&lease, "rm mine lib.rs; mkdir hooks; echo x >hooks/pre-commit; echo x >hooks.md").await;
     let error = apply(&f.store.bring_out(&lease, "run").await.unwrap()).unwrap_err();
     assert_eq!(error.paths(), ["hooks/pre-commit", "mine"].map(std::path::Path::new));
+}
+
+#[tokio::test]
+async fn turning_a_known_hook_on_is_held() {
+    let f = Fixture::new(&format!("{REPO}; git config core.hooksPath src"));
+    assert_eq!(listed(&f.run("run", "chmod +x src/lib.rs").await), ["modified src/lib.rs (held)"]);
+}
+
+#[tokio::test]
+async fn an_incomplete_set_is_held() {
+    let mut f = Fixture::new(REPO);
+    f.store = f.store.with_limits(ChangeLimits::default().with_bytes(100));
+    let set = f.run("run", "seq 1000 >large; rm a.txt").await;
+    let error = apply(&set).unwrap_err();
+    assert_eq!((error.kind(), error.paths()), (ErrorKind::Held, &["large".into()][..]));
+    assert_eq!(set.apply(ApplyOptions::new().with_held()).unwrap().changes().len(), 1);
 }
