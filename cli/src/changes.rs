@@ -221,7 +221,12 @@ pub(crate) fn summarize(set: &ChangeSet) {
 /// What a diff cannot show.
 fn note_the_rest(set: &ChangeSet) {
     for commit in set.commits() {
-        note(format_args!("  commit {:.12} {}", commit.id(), commit.subject()));
+        note(format_args!(
+            "  commit {:.12} {} (on {})",
+            commit.id(),
+            commit.subject(),
+            commit.branch()
+        ));
     }
     set.skipped().iter().for_each(|skipped| note(format_args!("  skipped {skipped}")));
     note_left_behind(set);

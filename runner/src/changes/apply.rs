@@ -157,7 +157,7 @@ fn apply_in(
     let history = set.record.history.as_ref().filter(|_| !options.skips_commits);
     let history = history.filter(|_| options.target.is_none() || root.join(".git").exists());
     let import = history.map(|history| Import::plan(&root, set.run_id(), history)).transpose()?;
-    let branch = import.as_ref().map(|import| import.branch().to_owned());
+    let branch = import.as_ref().and_then(Import::branch).map(str::to_owned);
     let import = import.filter(Import::is_needed);
     keep_old(set, &tree, &pending)?;
     let holds = Holds::find(set, &root, &pending, &pending)?;
@@ -167,11 +167,11 @@ fn apply_in(
 
     clear_stage(&tree)?;
     let mut application = Application::of_files(&root, created, &tree, &pending, &holds)?;
-    if let Some((import, history)) = import.as_ref().zip(history) {
+    if let Some(import) = &import {
         import.add_objects(&set.blobs)?;
-        application.branches.insert(import.branch().to_owned(), history.tip.as_str().to_owned());
+        application.branches.extend(import.new_branches());
     }
-    let create_branch = || import.as_ref().map_or(Ok(()), Import::create_branch);
+    let create_branch = || import.as_ref().map_or(Ok(()), Import::create_branches);
     if pending.is_empty() {
         journal.record(application, create_branch)?;
     } else {

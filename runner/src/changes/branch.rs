@@ -38,7 +38,7 @@ pub(super) fn apply(
     import.iter().try_for_each(|import| import.add_objects(&set.blobs))?;
 
     let base = base(set, &repository)?;
-    let parent = history.map(|it| it.tip.as_str()).or(base.as_deref());
+    let parent = history.and_then(|it| Some(it.tip.as_ref()?.as_str())).or(base.as_deref());
     let (at_base, at_parent) = (repository.files(base.as_deref())?, repository.files(parent)?);
     let mut wanted = wanted(set, &repository, &at_base, &at_parent)?;
     wanted.retain(|name, blob| at_parent.get(name) != blob.as_ref());

@@ -134,8 +134,22 @@ pub(crate) struct SkipRecord {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct HistoryRecord {
     pub(crate) bundle: Content,
-    pub(crate) tip: ObjectId,
+    /// Of `HEAD`'s commits, if it has any.
+    pub(crate) tip: Option<ObjectId>,
+    /// What `HEAD` does not lead to.
+    #[serde(default)]
+    pub(crate) branches: Vec<BranchRecord>,
     pub(crate) commits: Vec<CommitRecord>,
+    /// The commits as a diff shows them.
+    #[serde(default)]
+    pub(crate) preamble: Option<Content>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct BranchRecord {
+    /// What follows `sandlease/RUN-`.
+    pub(crate) name: String,
+    pub(crate) tip: ObjectId,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -144,6 +158,20 @@ pub(crate) struct CommitRecord {
     pub(crate) subject: String,
     /// The held files that the commit touches.
     pub(crate) held: Vec<Raw>,
+    /// The name of its [`BranchRecord`], unless `HEAD` leads to it.
+    #[serde(default)]
+    pub(crate) branch: Option<String>,
+    /// Sorted by path.
+    #[serde(default)]
+    pub(crate) files: Vec<FileRecord>,
+}
+
+/// A path that a commit changes, and what it leaves there.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct FileRecord {
+    pub(crate) path: Raw,
+    pub(crate) mode: u32,
+    pub(crate) blob: Option<ObjectId>,
 }
 
 #[derive(Serialize)]

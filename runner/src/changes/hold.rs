@@ -268,7 +268,7 @@ fn is_on_own_branch(repository: &Repository, name: &[u8], id: &str) -> Result<bo
 }
 
 /// The folder that `core.hooksPath` names: as it is written, and where links take it.
-fn hooks_folder(repository: &Repository) -> Result<Option<[PathBuf; 2]>> {
+pub(super) fn hooks_folder(repository: &Repository) -> Result<Option<[PathBuf; 2]>> {
     let values =
         repository.git().run(&["config", "-z", "--type=path", "--get-all", "core.hooksPath"])?;
     // The last is our own, which keeps hooks from running.
@@ -282,7 +282,7 @@ fn hooks_folder(repository: &Repository) -> Result<Option<[PathBuf; 2]>> {
 }
 
 /// Whether `path` lies in one of `folders`, or on the way to one, where a link could supply it.
-fn meets(path: &Path, folders: &[PathBuf]) -> bool {
+pub(super) fn meets(path: &Path, folders: &[PathBuf]) -> bool {
     folders.iter().any(|folder| {
         let [a, b] = [path, folder].map(|it| components(it.as_os_str().as_bytes()).map(folded));
         a.zip(b).all(|(a, b)| a == b)

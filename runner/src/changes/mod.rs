@@ -59,7 +59,7 @@ impl ChangeSet {
             changes: Vec::new(),
             left_behind: record.left_behind.iter().map(|it| it.as_path().into()).collect(),
             skipped: record.skipped.iter().map(Skipped::of).collect(),
-            commits: commits.map(Commit::of).collect(),
+            commits: commits.map(|commit| Commit::of(commit, &record.run_id)).collect(),
             store,
             record,
             blobs,
@@ -104,9 +104,15 @@ impl ChangeSet {
         &self.commits
     }
 
-    /// The branch on which [`apply`](Self::apply) puts the commits, if there are any.
+    /// The branch on which [`apply`](Self::apply) puts the commits that the sandbox's `HEAD` leads to, if
+    /// there are any. Each other [`Commit`] names its own.
     pub fn branch(&self) -> Option<String> {
-        self.record.history.as_ref().map(|_| commits::branch_name(self.run_id()))
+        self.record
+            .history
+            .as_ref()?
+            .tip
+            .as_ref()
+            .map(|_| commits::branch_name(self.run_id(), None))
     }
 
     /// Whether there is nothing to apply. There may still be [`skipped`](Self::skipped) paths.
@@ -155,6 +161,7 @@ impl ChangeSet {
 
     fn write_for(&self, mut reader: Reader, out: impl Write) -> Result<()> {
         let mut out = BufWriter::new(out);
+        commits::write_preamble(self, &mut out).on("write", "the diff")?;
         for change in &self.record.changes {
             diff::write(change, &self.blobs, &mut reader, &mut out)
                 .at("write the diff of", &change.path)?;
@@ -337,7 +344,7 @@ pub enum SkipReason {
     TooLarge,
     /// A path that is too long, or lies in a folder that is excluded on the host.
     ForbiddenPath,
-    /// Commits: the repository is broken, they fail git's checks, or `HEAD` does not lead to them.
+    /// Commits: the repository is broken, or they fail git's checks, a filter or a limit.
     Commits,
 }
 
@@ -361,12 +368,17 @@ pub struct Commit {
     id: String,
     subject: String,
     held: bool,
+    branch: String,
+    #[serde(serialize_with = "commits::serialize_files")]
+    files: Vec<PathBuf>,
 }
 
 impl Commit {
-    fn of(record: &CommitRecord) -> Self {
+    fn of(record: &CommitRecord, run_id: &str) -> Self {
         let (id, subject) = (record.id.as_str().to_owned(), record.subject.clone());
-        Self { id, subject, held: !record.held.is_empty() }
+        let branch = commits::branch_name(run_id, record.branch.as_deref());
+        let files = record.files.iter().map(|file| file.path.as_path().to_owned()).collect();
+        Self { id, subject, held: !record.held.is_empty(), branch, files }
     }
 
     /// The full object id.
@@ -377,6 +389,17 @@ impl Commit {
     /// The first line of the message, without control characters.
     pub fn subject(&self) -> &str {
         &self.subject
+    }
+
+    /// The branch on which [`apply`](ChangeSet::apply) puts it. A stash, a second worktree and
+    /// whatever else `HEAD` does not lead to each get their own.
+    pub fn branch(&self) -> &str {
+        &self.branch
+    }
+
+    /// The paths that it adds, changes or deletes.
+    pub fn files(&self) -> &[PathBuf] {
+        &self.files
     }
 
     /// Whether it touches a [held](Change::is_held) file, even one that a later commit removes.

@@ -243,13 +243,18 @@ impl ChangeStore {
         let mut dead = blocking(move || children(&leases)).await?;
         let live: HashSet<_> = on_record().await?.iter().map(|id| self.lease_folder(id)).collect();
         dead.retain(|folder| !live.contains(folder));
-        let pool = self.pool();
+        let (pool, packs) = (self.pool(), self.packs_folder());
         blocking(move || {
+            workspace::packs::tidy(&packs);
             dead.iter().try_for_each(|folder| remove(folder))?;
             pool.tidy();
             Ok(dead.len())
         })
         .await
+    }
+
+    pub(crate) fn packs_folder(&self) -> PathBuf {
+        self.folder.join("packs")
     }
 
     pub(crate) fn pool(&self) -> Pool {

@@ -79,10 +79,11 @@ pub(crate) async fn bring_out(
     }
     scan.save_stamps().await?;
 
-    let export = Export::fetch(store, lease, &baseline, scratch.path()).await?;
+    let mut export = Export::fetch(store, lease, &baseline, scratch.path()).await?;
     let (own_store, run_id) = (store.clone(), run_id.to_owned());
     let lease_folder = store.lease_folder(lease.id());
     let (set, baseline) = blocking(move || {
+        export.smudge(&baseline, &mut found.changed, &blobs, &mut found.skipped);
         let changes = found.changes(&mut baseline, &scan);
         let undone = found.undone(&baseline, &changes);
         let all = || changes.iter().chain(&undone);
@@ -99,8 +100,7 @@ pub(crate) async fn bring_out(
         let sides = all().flat_map(|change| change.old.iter().chain(&change.new));
         blobs.retain(sides.filter_map(Entry::content));
 
-        let saved = Blobs::of(&own_store.run_folder(&run_id));
-        let history = export.finish(&baseline, &changes, &blobs, &saved, &mut found.skipped)?;
+        let history = export.finish(&baseline, &run_id, &changes, &blobs, &mut found.skipped);
         let base = baseline.git.as_ref().and_then(Given::base);
         let workspace = baseline.root.clone();
         let record = SetRecord {

@@ -11,6 +11,7 @@ use super::blocking;
 use super::bring_out::Differences;
 use super::copy_in::put_back;
 use super::fetch::fetch;
+use super::history::exclude_disowned;
 use super::ignores::Ignores;
 use super::listing::{Paths, Seen};
 use super::merge::Merge;
@@ -50,7 +51,7 @@ pub(super) struct Disowned {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Versions {
     /// The agent's, whose content is among the lease's blobs.
-    own: Option<Seen>,
+    pub(super) own: Option<Seen>,
     /// What the other command left.
     pub(super) left: Option<Seen>,
 }
@@ -133,6 +134,9 @@ pub(super) async fn settled(store: &ChangeStore, lease: &Lease) -> Result<Option
     let head = Repository::read(lease).await?.and_then(|it| it.head.id);
     let disowned = Disowned { paths: differing.collect(), head: head.filter(|_| !has_commits) };
     let earlier = std::mem::replace(&mut baseline.disowned, disowned);
+    if !rewinds {
+        exclude_disowned(lease, &mut baseline).await?;
+    }
     // Saved first, so that a rewind that breaks off is never taken for work.
     let mut baseline = baseline.save(store, lease).await?;
     if !rewinds {

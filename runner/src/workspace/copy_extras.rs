@@ -28,11 +28,8 @@ use crate::error::{Context, Error, ErrorKind, Result};
 const MAX_ENTRIES: usize = 2_000_000;
 const MAX_BYTES: u64 = 16 << 30;
 
-/// Before the archive comes a length, and rules that keep `git add .` from taking the extras.
-const SCRIPT: &str = r#"set -e; unset TAR_OPTIONS; read -r size; rules=/dev/null
-if [ -d .git ]; then mkdir -p .git/info; rules=.git/info/exclude; fi
-dd iflag=fullblock,count_bytes bs=64K count="$size" status=none >>$rules
-tar --extract --no-same-owner --same-permissions --warning=no-timestamp --file -"#;
+const SCRIPT: &str = "unset TAR_OPTIONS
+tar --extract --no-same-owner --same-permissions --warning=no-timestamp --file -";
 
 /// An extra as the host has it.
 struct Listing {
@@ -142,10 +139,6 @@ impl Extras {
     }
 
     fn write(&self, out: &mut dyn Write, place: &[u8]) -> Result<()> {
-        let rules: Vec<u8> = self.to_send.iter().flat_map(ignore_rule).collect();
-        writeln!(out, "{}", rules.len())
-            .and_then(|()| out.write_all(&rules))
-            .on("send", &self.root)?;
         let mut archive = tar::Builder::new(out);
         let listings = self.to_send.iter().filter_map(|extra| self.all.get(extra));
         for path in listings.flat_map(|listing| &listing.paths) {
@@ -208,15 +201,6 @@ impl Extras {
         }
         archive.append_data(&mut head, path.as_path(), &text[..])
     }
-}
-
-fn ignore_rule(path: &TreePath) -> Vec<u8> {
-    let escaped = path.as_bytes().iter().flat_map(|&byte| match byte {
-        b'\n' | b'\r' => vec![b'?'],
-        b'*' | b'?' | b'[' | b'\\' | b' ' => vec![b'\\', byte],
-        _ => vec![byte],
-    });
-    [b'/'].into_iter().chain(escaped).chain([b'\n']).collect()
 }
 
 fn over_limit(extra: &TreePath) -> Error {

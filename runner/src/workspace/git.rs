@@ -1,10 +1,11 @@
 //! Git on the host. It runs in the user's repository or in one of our own, never in the agent's.
 
 use std::collections::BTreeSet;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -33,16 +34,29 @@ const LOCATION_VARIABLES: &[&str] = &[
 pub(crate) struct Git<'a> {
     folder: &'a Path,
     bare: bool,
+    env: Vec<(&'static str, OsString)>,
+    config: Vec<OsString>,
 }
 
 impl<'a> Git<'a> {
     /// The repository whose working tree has its top at `root`.
     pub(crate) fn at(root: &'a Path) -> Self {
-        Self { folder: root, bare: false }
+        Self { folder: root, bare: false, env: Vec::new(), config: Vec::new() }
     }
 
     pub(crate) fn bare(folder: &'a Path) -> Self {
-        Self { folder, bare: true }
+        Self { bare: true, ..Self::at(folder) }
+    }
+
+    pub(crate) fn with_env(mut self, name: &'static str, value: impl Into<OsString>) -> Self {
+        self.env.push((name, value.into()));
+        self
+    }
+
+    /// Sets `KEY=VALUE` for each command.
+    pub(crate) fn with_config(mut self, setting: impl Into<OsString>) -> Self {
+        self.config.extend(["-c".into(), setting.into()]);
+        self
     }
 
     pub(crate) fn run(&self, args: &[impl AsRef<OsStr>]) -> Result<Vec<u8>> {
@@ -56,16 +70,21 @@ impl<'a> Git<'a> {
         Ok((status == 0).then_some(out))
     }
 
-    pub(crate) fn feed(&self, args: &[&str], input: &[u8]) -> Result<Vec<u8>> {
+    pub(crate) fn feed(&self, args: &[impl AsRef<OsStr>], input: &[u8]) -> Result<Vec<u8>> {
         self.capture(args, spooled(input)?.into())
     }
 
-    pub(crate) fn feed_file(&self, args: &[&str], input: File) -> Result<Vec<u8>> {
+    pub(crate) fn feed_file(&self, args: &[impl AsRef<OsStr>], input: File) -> Result<Vec<u8>> {
         self.capture(args, input.into())
     }
 
     /// For output of any size.
-    pub(crate) fn feed_into(&self, args: &[&str], input: &[u8], out: &mut File) -> Result<()> {
+    pub(crate) fn feed_into(
+        &self,
+        args: &[impl AsRef<OsStr>],
+        input: &[u8],
+        out: &mut File,
+    ) -> Result<()> {
         self.execute(args, spooled(input)?.into(), out, u64::MAX, &[0]).map(drop)
     }
 
@@ -75,6 +94,9 @@ impl<'a> Git<'a> {
         ids: impl IntoIterator<Item = &'i ObjectId>,
     ) -> Result<BTreeSet<ObjectId>> {
         let ids = id_lines("", ids);
+        if ids.is_empty() {
+            return Ok(BTreeSet::new());
+        }
         let found = self.feed(&["cat-file", "--batch-check=%(objectname)"], ids.as_bytes())?;
         Ok(records(&found, b'\n').filter_map(ObjectId::parse).collect())
     }
@@ -89,14 +111,23 @@ impl<'a> Git<'a> {
         Ok(one_line(&self.run(&["rev-parse", "--show-object-format"])?))
     }
 
-    /// The commits at which a shallow clone's history is cut.
-    pub(crate) fn shallow(&self) -> Result<BTreeSet<ObjectId>> {
-        let path = self.path("shallow")?;
-        let text = match fs::read(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-            other => other.on("read", &path)?,
-        };
-        Ok(records(&text, b'\n').filter_map(ObjectId::parse).collect())
+    /// Adds a pack of what `tips` lead to and `known` do not to `out`.
+    pub(crate) fn pack<'i>(
+        &self,
+        tips: impl IntoIterator<Item = &'i ObjectId>,
+        known: &BTreeSet<ObjectId>,
+        out: &mut File,
+    ) -> Result<()> {
+        let range = id_lines("", tips) + &id_lines("^", known);
+        let args = [
+            "pack-objects",
+            "-q",
+            "--revs",
+            "--stdout",
+            "--delta-base-offset",
+            "--missing=allow-promisor",
+        ];
+        self.feed_into(&args, range.as_bytes(), out)
     }
 
     fn capture(&self, args: &[impl AsRef<OsStr>], stdin: Stdio) -> Result<Vec<u8>> {
@@ -123,7 +154,11 @@ impl<'a> Git<'a> {
             .envs([("GIT_OPTIONAL_LOCKS", "0"), ("GIT_TERMINAL_PROMPT", "0")])
             .envs([("GIT_NO_REPLACE_OBJECTS", "1"), ("GIT_NO_LAZY_FETCH", "1")])
             // Older versions know no other way to keep a partial clone off the network.
-            .env("GIT_ALLOW_PROTOCOL", "");
+            .env("GIT_ALLOW_PROTOCOL", "")
+            .args(&self.config)
+            .envs(self.env.iter().cloned())
+            // So that Ctrl-C, which a terminal sends to the whole group, does not end it half-way.
+            .process_group(0);
         command
     }
 
@@ -169,6 +204,14 @@ impl<'a> Git<'a> {
             _ => Err(failed(&one_line(&said))),
         }
     }
+}
+
+/// Lets the object folder `own` read the objects in `lender`.
+pub(crate) fn borrow_objects(own: &Path, lender: &Path) -> Result<()> {
+    let (info, line) = (own.join("info"), [lender.as_os_str().as_bytes(), b"\n"].concat());
+    fs::create_dir_all(&info)
+        .and_then(|()| fs::write(info.join("alternates"), line))
+        .on("write in", own)
 }
 
 /// Input as a file, so that neither side ever waits for the other.

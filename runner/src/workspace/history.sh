@@ -3,16 +3,10 @@
 #   $1     new or keep
 #   $2     its object format
 #   $3 $4  the branch and the commit for HEAD; with neither, it stays
-#   stdin  parts that each follow a line with their length
+#   stdin  a tar archive for .git/sandlease, whose folder "in" is for this script alone
 set -e
-export LC_ALL=C GIT_CONFIG_GLOBAL=/dev/null
-unset GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE
-part=$(mktemp)
-trap 'rm -f "$part"' EXIT
-take() { dd iflag=fullblock,count_bytes bs=64K count="$size" status=none; }
-# Whole or not at all: a list that is cut short could end in the name of a parent folder.
-next() { read -r size; take >"$part"; [ "$(wc -c <"$part")" -eq "$size" ]; }
-
+export LC_ALL=C GIT_CONFIG_GLOBAL=/dev/null GIT_DEFAULT_REF_FORMAT=files
+unset TAR_OPTIONS GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE
 if ! command -v git >/dev/null; then
     echo "git is not installed there, and a git workspace needs it; install it in the sandbox" >&2
     exit 1
@@ -23,24 +17,39 @@ if [ "$1" = new ]; then
     git init --quiet --template= --initial-branch=main --object-format="$2"
 fi
 export GIT_DIR=.git GIT_WORK_TREE=.
-# A git that was killed leaves its locks.
-find .git -name objects -prune -o -name '*.lock' -type f -exec rm -f {} +
-if ! git config --local user.email >/dev/null; then
-    git config maintenance.auto false
-    git config user.name 'sandlease agent'
-    git config user.email agent@sandlease.invalid
+own=.git/sandlease in=.git/sandlease/in
+rm -rf $in
+mkdir -p $in .git/info
+tar --extract --touch --no-same-owner --no-same-permissions --file - --directory $own
+# The last entry: tar may not notice an archive that is cut short.
+[ -e $in/end ]
+
+if [ -e $in/config ]; then
+    # Without the stand-in, filtered files look modified. The host still filters what comes back.
+    if command -v perl >/dev/null; then cat $in/filters >>$in/config; fi
+    git config --file $in/config core.attributesFile "$PWD/$own/attributes"
+    mv $in/attributes $in/exclude .git/info/
+    mv $in/config $own/
+    if ! grep -qs sandlease/config .git/config; then
+        printf '%s\n' '[maintenance]' 'auto = false' '[user]' 'name = sandlease agent' \
+            'email = agent@sandlease.invalid' '[include]' 'path = sandlease/config' >>.git/config
+    fi
 fi
+if [ -s $in/pairs ]; then cat $in/pairs >>$own/pairs; fi
 # Earlier cuts of a shallow clone stay, since the agent's commits may rest on them.
-next; if [ -s "$part" ]; then : >>.git/shallow; sort -uo .git/shallow .git/shallow "$part"; fi
-read -r size; if [ "$size" -gt 0 ]; then take | git index-pack --stdin >/dev/null; fi
-next; git update-ref --no-deref --stdin <"$part"
-next; git update-ref --no-deref --stdin <"$part"
-next
+if [ -s $in/shallow ]; then : >>.git/shallow; sort -uo .git/shallow .git/shallow $in/shallow; fi
+if [ -d $in/pack ]; then mv $in/pack/* .git/objects/pack/; fi
+if [ -s $in/rest ]; then git index-pack --stdin <$in/rest >/dev/null; fi
+if [ -s $in/packed-refs ]; then mv $in/packed-refs .git/; fi
+for refs in $in/deletions $in/updates; do
+    if [ -s "$refs" ]; then git update-ref --no-deref --stdin <"$refs"; fi
+done
 if [ -n "$3$4" ]; then
     if [ -n "$3" ]; then git symbolic-ref HEAD "$3"
     else git update-ref --no-deref HEAD "$4"; fi
     rm -f .git/index
     git read-tree "${4:---empty}"
     # It fails for a path that is staged on the host and not committed.
-    git update-index -z --skip-worktree --stdin <"$part" || true
+    if [ -s $in/sparse ]; then git update-index -z --skip-worktree --stdin <$in/sparse || true; fi
 fi
+rm -rf $in

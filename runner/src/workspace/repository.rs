@@ -1,66 +1,45 @@
 //! Learns what the repository in a sandbox holds. `repository.sh` gives the format.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::io::{BufRead, Read};
+use std::collections::BTreeMap;
+use std::io::BufRead;
 
 use sandlease_sandbox_core::{Command, Lease};
 
 use super::exchange::exchange;
-use super::git::{id_lines, records};
+use super::git::records;
 use super::history::{Head, parse_refs};
 use super::listing::{field, item};
-use crate::changes::blobs::{Blobs, Content};
 use crate::changes::format::ObjectId;
 use crate::changes::path::Raw;
-use crate::error::{Context, Result};
+use crate::error::Result;
 
 const MAX_LIST: u64 = 64 << 20;
 
 pub(super) struct Repository {
     pub(super) head: Head,
     pub(super) refs: BTreeMap<Raw, ObjectId>,
-    pub(super) head_is_new: bool,
-    /// New commits that only other branches lead to.
-    pub(super) elsewhere: BTreeSet<ObjectId>,
-    /// `None` if there are no new commits, or too much of them.
-    pub(super) bundle: Option<Content>,
+    /// Stashes, worktrees and detached heads that were left, each with its commit if it has one.
+    pub(super) strays: Vec<(Raw, Option<ObjectId>)>,
 }
 
 impl Repository {
-    /// `None` if it is broken or gone.
+    /// `None` if it is broken or gone. The agent may be running.
     pub(super) async fn read(lease: &Lease) -> Result<Option<Self>> {
-        let command = Command::shell(include_str!("repository.sh")).arg("refs");
-        exchange(lease, "read the repository", command, |_| Ok(()), Self::parse).await
+        Self::run(lease, "look").await
     }
 
-    /// Also stores a bundle of the commits that `known` do not lead to.
-    pub(super) async fn read_commits(
-        lease: &Lease,
-        known: &BTreeSet<ObjectId>,
-        blobs: Blobs,
-        limit: u64,
-    ) -> Result<Option<Self>> {
-        let command = Command::shell(include_str!("repository.sh")).arg("commits");
-        let known = id_lines("^", known);
-        exchange(
-            lease,
-            "read the repository",
-            command,
-            move |stdin| stdin.write_all(known.as_bytes()).on("write to", "the sandbox"),
-            move |input| {
-                let Some(mut found) = Self::parse(input)? else { return Ok(None) };
-                found.head_is_new = item(input)?.is_some();
-                found.elsewhere =
-                    records(&field(input, MAX_LIST)?, b'\n').filter_map(ObjectId::parse).collect();
-                if found.head_is_new || !found.elsewhere.is_empty() {
-                    let bundle = blobs.put(input.take(limit.saturating_add(1)));
-                    found.bundle =
-                        Some(bundle.on("write in", blobs.folder())?).filter(|it| it.size <= limit);
-                }
-                Ok(Some(found))
-            },
-        )
-        .await
+    /// First removes the locks that a killed git left.
+    pub(super) async fn unlocked(lease: &Lease) -> Result<Option<Self>> {
+        Self::run(lease, "unlock").await
+    }
+
+    pub(super) async fn with_strays(lease: &Lease) -> Result<Option<Self>> {
+        Self::run(lease, "strays").await
+    }
+
+    async fn run(lease: &Lease, mode: &str) -> Result<Option<Self>> {
+        let command = Command::shell(include_str!("repository.sh")).arg(mode);
+        exchange(lease, "read the repository", command, |_| Ok(()), Self::parse).await
     }
 
     fn parse(input: &mut impl BufRead) -> Result<Option<Self>> {
@@ -70,6 +49,12 @@ impl Repository {
         let head =
             Head { branch: item(input)?.map(Raw), id: ObjectId::parse(&field(input, MAX_LIST)?) };
         let refs = parse_refs(&field(input, MAX_LIST)?);
-        Ok(Some(Self { head, refs, head_is_new: false, elsewhere: BTreeSet::new(), bundle: None }))
+        let stray = |line: &[u8]| {
+            let mut parts = line.splitn(2, |&byte| byte == b' ');
+            let id = parts.next().and_then(ObjectId::parse);
+            (Raw(parts.next().unwrap_or_default().to_vec()), id)
+        };
+        let strays = records(&field(input, MAX_LIST)?, b'\n').map(stray).collect();
+        Ok(Some(Self { head, refs, strays }))
     }
 }

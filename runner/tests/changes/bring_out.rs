@@ -1,7 +1,7 @@
 use sandlease_runner::{ChangeLimits, ChangeSet, ChangeStore, ErrorKind, SkipReason};
 use sandlease_sandbox_core::Access;
 
-use crate::fixture::{Fixture, REPO, TREE, apply, inside, listed, sh};
+use crate::fixture::{Fixture, REPO, TREE, apply, inside, listed};
 
 fn skipped(set: &ChangeSet) -> Vec<(&str, SkipReason)> {
     set.skipped().iter().map(|it| (it.path().to_str().unwrap(), it.reason())).collect()
@@ -218,19 +218,4 @@ async fn commits_that_fail_gits_checks_stay_out() {
     let set = f.run("run", work).await;
     assert_eq!((listed(&set), set.commits()), (vec!["modified a.txt".into()], &[][..]));
     assert!(set.skipped()[0].to_string().contains("hasDotgit"), "{set:?}");
-}
-
-#[tokio::test]
-async fn commits_left_on_another_branch_are_named_and_kept() {
-    let f = Fixture::new(REPO);
-    let set = f
-        .run("run", "git switch -qc idea; git commit -qm idea --allow-empty; git switch -q main")
-        .await;
-    let note = set.skipped()[0].to_string();
-    assert!(set.is_empty() && note.contains("refs/heads/idea"), "{note}");
-    let bundle = note.rsplit(' ').next().unwrap().trim_end_matches(')');
-    assert_eq!(
-        sh(&f.root, &format!("git fetch -q {bundle} idea; git log -1 --format=%s FETCH_HEAD")),
-        "idea\n"
-    );
 }

@@ -5,14 +5,14 @@ use crate::fixture::{Fixture, REPO, TREE, apply, inside, listed};
 const FILES: &str = "find . -name .git -prune -o ! -type d -printf '%P\\n' | sort";
 
 #[tokio::test]
-async fn a_repository_goes_in_with_its_edits_and_history_in_one_command() {
+async fn a_repository_goes_in_with_its_edits_and_history_in_two_commands() {
     let f = Fixture::new(REPO);
     f.host(
         "git tag -am one v1; git branch side; echo kept >kept.log; git add -f kept.log
         git commit -qm second; echo edit >>a.txt; rm b.txt; echo new >new.txt; echo no >ignored.log",
     );
     let lease = f.start().await;
-    assert_eq!(f.provider.execs(), 1);
+    assert_eq!(f.provider.execs(), 2);
     assert_eq!(lease.record().changes_inside.as_deref(), Some("run"));
     assert_eq!(inside(&lease, FILES).await, ".gitignore\na.txt\nkept.log\nnew.txt\nsrc/lib.rs\n");
     let state = "git status --short --branch; git log --format='%H %D'; git describe";

@@ -54,8 +54,8 @@ async fn extras_never_come_back_but_tracked_files_among_them_do() {
     let set = f.run("one", work).await;
     assert_eq!((listed(&set), set.commits().len()), (changes.map(String::from).into(), 1));
     let set = f.run("two", "git add -f .; git commit -qm forced").await;
-    assert_eq!((listed(&set), set.commits().len()), (changes.map(String::from).into(), 0));
-    assert!(set.skipped()[0].to_string().contains("they add Cargo.lock"), "{set:?}");
+    assert_eq!((listed(&set), set.commits().len()), (changes.map(String::from).into(), 1));
+    assert_eq!(set.skipped(), []);
 }
 
 #[tokio::test]

@@ -11,6 +11,7 @@ mod extras;
 mod files;
 mod fixture;
 mod guards;
+mod history;
 mod hold;
 mod reuse;
 mod store;
