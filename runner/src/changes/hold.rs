@@ -253,7 +253,7 @@ fn copies<'a>(
 }
 
 /// Whether a branch that is not ours has the blob `id` at the path `name`.
-fn is_on_own_branch(repository: &Repository, name: &[u8], id: &str) -> Result<bool> {
+pub(super) fn is_on_own_branch(repository: &Repository, name: &[u8], id: &str) -> Result<bool> {
     if name.iter().any(u8::is_ascii_control) {
         return Ok(false);
     }
