@@ -1,6 +1,7 @@
 //! Makes the agent's commits what they would be on the host: filtered, and without the files that
 //! are not the agent's. Authors, dates and messages stay, and so does an id where nothing changes.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
@@ -65,10 +66,11 @@ impl Rewrite {
                 } else if let Some(Version { mode, id }) = new.as_ref().filter(|it| {
                     it.is_file() && filters.apply_to(&path.0) && !outputs.contains(&it.id)
                 }) {
-                    if !cleaned.contains_key(&(path, id)) {
-                        cleaned.insert((path, id), filters.clean(quarantine, path, id)?);
-                    }
-                    cleaned.get(&(path, id)).map(|id| Version { mode: *mode, id: id.clone() })
+                    let id = match cleaned.entry((path, id)) {
+                        Entry::Occupied(known) => known.into_mut(),
+                        Entry::Vacant(new) => new.insert(filters.clean(quarantine, path, id)?),
+                    };
+                    Some(Version { mode: *mode, id: id.clone() })
                 } else {
                     new.clone()
                 };
