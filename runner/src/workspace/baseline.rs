@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use sandlease_sandbox_core::Lease;
-use serde::{Deserialize, Serialize};
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::blocking;
 use super::checkpoint::{Disowned, Paused};
@@ -25,6 +26,7 @@ const NOTE: &str = "baseline";
 pub(super) struct Baseline {
     pub(super) root: Option<Raw>,
     /// For each path, the host's version that the sandbox's descends from.
+    #[serde(deserialize_with = "sorted")]
     pub(super) files: BTreeMap<TreePath, Entry>,
     /// The paths that an unfinished copy was writing. They held none of the agent's work, so
     /// whatever they hold now is no change.
@@ -41,6 +43,25 @@ pub(super) struct Baseline {
     pub(super) paused: Option<Paused>,
     #[serde(default)]
     pub(super) disowned: Disowned,
+}
+
+/// A map is built at once from sorted entries, where each insertion would search it.
+fn sorted<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<TreePath, Entry>, D::Error> {
+    struct Entries;
+
+    impl<'de> Visitor<'de> for Entries {
+        type Value = BTreeMap<TreePath, Entry>;
+
+        fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.write_str("files by path")
+        }
+
+        fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<Self::Value, M::Error> {
+            std::iter::from_fn(|| map.next_entry().transpose()).collect()
+        }
+    }
+
+    from.deserialize_map(Entries)
 }
 
 impl Baseline {

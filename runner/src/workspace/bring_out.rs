@@ -145,8 +145,11 @@ impl Differences {
     pub(super) fn between(baseline: &Baseline, scan: &Scan, limits: ChangeLimits) -> Result<Self> {
         let mut found = Self::default();
         let mut sizes = Vec::new();
+        // Both are sorted, and a walk in step is much quicker than a search for each.
+        let (mut given, mut gone) = (baseline.files.iter().peekable(), Vec::new());
         for (name, seen) in &scan.entries {
-            let base = baseline.files.get(name.as_slice());
+            gone.extend(std::iter::from_fn(|| given.next_if(|it| it.0.as_bytes() < &name[..])));
+            let base = given.next_if(|it| it.0.as_bytes() == &name[..]).map(|it| it.1);
             if base.is_some_and(|base| seen.is(base))
                 || baseline.unsettled.contains(name.as_slice())
                 || (name == b".git" && baseline.git.is_some())
@@ -191,11 +194,8 @@ impl Differences {
                 found.to_fetch.insert(path);
             }
         }
-        for path in baseline.files.keys() {
-            if !scan.entries.contains_key(path.as_bytes()) && !baseline.unsettled.contains(path) {
-                found.changed.insert(path.clone(), None);
-            }
-        }
+        let gone = gone.into_iter().chain(given).filter(|it| !baseline.unsettled.contains(it.0));
+        found.changed.extend(gone.map(|(path, _)| (path.clone(), None)));
         Ok(found)
     }
 

@@ -51,6 +51,10 @@ const SECRETS: &[&str] =
 
 /// Whether the end of `path` fits a pattern of the tables' form.
 pub(super) fn ends_like(path: &[u8], pattern: &str) -> bool {
+    // Most paths are told by their last byte.
+    if !pattern.ends_with('*') && pattern.as_bytes().last() != path.last() {
+        return false;
+    }
     let mut names = components(path).rev();
     pattern.rsplit('/').all(|part| {
         names.next().is_some_and(|name| match part.split_once('*') {
@@ -92,7 +96,7 @@ pub(super) fn children(root: &Path, folder: &[u8]) -> Vec<(TreePath, bool)> {
         Some((path, entry.file_type().ok()?.is_dir()))
     };
     let mut children: Vec<_> = entries.into_iter().flatten().flatten().filter_map(child).collect();
-    children.sort();
+    children.sort_unstable();
     children
 }
 
@@ -140,6 +144,10 @@ impl Search<'_> {
         while let Some(folder) = folders.pop() {
             let is_in_use = |path: &[u8]| path.is_empty() || has_within(&self.host.files, path);
             let mut candidates = children(self.root, &folder);
+            let names = DEFAULTS.iter().map(|row| row.0).chain([".gitignore"]);
+            candidates.retain(|(path, is_folder)| {
+                *is_folder || names.clone().any(|it| ends_like(path.as_bytes(), it))
+            });
             let mut deeper = BTreeSet::new();
             for (path, is_folder) in &candidates {
                 let bytes = path.as_bytes();

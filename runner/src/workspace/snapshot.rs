@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::time::{Duration, SystemTime};
 
-use cap_std::fs::{Dir, Metadata, MetadataExt};
-use rustix::fs::{Mode, OFlags};
+use cap_std::fs::Dir;
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat};
 
 use super::git::{Git, records};
 use super::ignores::OuterRules;
@@ -39,14 +39,14 @@ impl Contents<'_> {
         &mut self,
         folder: &Dir,
         path: &TreePath,
-        meta: &Metadata,
+        meta: &Stat,
         now: Duration,
     ) -> io::Result<Content> {
         let Self::Stored { blobs, stamps, given } = self else {
             return Content::copy(io::empty(), io::sink());
         };
-        let changed = Duration::new(meta.ctime() as u64, meta.ctime_nsec() as u32);
-        let stamp = Stamp::new((path.as_bytes(), meta.ino(), meta.len()), changed, now);
+        let changed = Duration::new(meta.st_ctime as u64, meta.st_ctime_nsec as u32);
+        let stamp = Stamp::new((path.as_bytes(), meta.st_ino, meta.st_size), changed, now);
         if let Some(digest) = stamps.get(stamp)
             && let Some(content) = given.get(path).and_then(Entry::content)
             && content.sha256 == *digest
@@ -56,7 +56,7 @@ impl Contents<'_> {
         // Without blocking, in case a FIFO has just taken the file's place.
         let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let file = File::from(rustix::fs::openat(folder, path.name(), flags, Mode::empty())?);
-        let content = blobs.put_packed(file, meta.len())?;
+        let content = blobs.put_packed(file, meta.st_size as u64)?;
         stamps.insert(stamp, &content.sha256);
         Ok(content)
     }
@@ -98,18 +98,20 @@ impl Snapshot {
                     last = Some(parent.to_vec());
                 }
                 let folder = folder.as_ref().ok_or(io::ErrorKind::NotFound)?;
-                let meta = folder.symlink_metadata(path.name())?;
-                let entry = if meta.is_file() {
+                // One system call, where cap-std makes three.
+                let meta = rustix::fs::statat(folder, path.name(), AtFlags::SYMLINK_NOFOLLOW)?;
+                let kind = FileType::from_raw_mode(meta.st_mode);
+                let entry = if kind.is_file() {
                     let content = contents.of(folder, &path, &meta, now)?;
-                    Some(Entry::File { content, executable: is_executable(meta.mode()) })
-                } else if meta.is_symlink() {
+                    Some(Entry::File { content, executable: is_executable(meta.st_mode as _) })
+                } else if kind.is_symlink() {
                     Some(Entry::Symlink {
                         target: folder.read_link_contents(path.name())?.as_path().into(),
                     })
                 } else {
                     None
                 };
-                Ok::<_, io::Error>((entry, meta.is_dir()))
+                Ok::<_, io::Error>((entry, kind.is_dir()))
             };
             match look() {
                 Ok((Some(entry), _)) => files.push((path, entry)),
