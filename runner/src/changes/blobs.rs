@@ -15,40 +15,52 @@ use super::pack::Pack;
 const MAX_PACKED: u64 = 256 << 10;
 
 /// A SHA-256 in lower-case hex, so always safe as a file name.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String")]
-pub(crate) struct Digest(String);
+#[derive(Clone, PartialEq, Eq, Hash, Deserialize)]
+#[serde(try_from = "&str")]
+pub(crate) struct Digest([u8; 64]);
 
 impl Digest {
     pub(crate) fn of(bytes: &[u8]) -> Self {
-        Self::from_hash(&Sha256::digest(bytes))
+        Self::from_hash(Sha256::digest(bytes).into())
     }
 
-    fn from_hash(hash: &[u8]) -> Self {
-        let digits = hash.iter().flat_map(|byte| [byte >> 4, byte & 15]);
-        Self(digits.map(|digit| char::from(b"0123456789abcdef"[usize::from(digit)])).collect())
+    fn from_hash(hash: [u8; 32]) -> Self {
+        let digit = |at: usize| hash[at / 2] >> (4 - at % 2 * 4) & 15;
+        Self(std::array::from_fn(|at| b"0123456789abcdef"[usize::from(digit(at))]))
     }
 
     pub(crate) fn parse(hex: &[u8]) -> Option<Self> {
-        String::from_utf8(hex.to_vec()).ok()?.try_into().ok()
+        hex.try_into().ok().filter(|_| is_hex(hex)).map(Self)
     }
 
     pub(crate) fn as_str(&self) -> &str {
-        &self.0
+        str::from_utf8(&self.0).unwrap_or_default()
     }
 }
 
-impl TryFrom<String> for Digest {
+impl TryFrom<&str> for Digest {
     type Error = &'static str;
 
-    fn try_from(hex: String) -> Result<Self, Self::Error> {
-        if hex.len() == 64 && is_hex(&hex) { Ok(Self(hex)) } else { Err("not a SHA-256") }
+    fn try_from(hex: &str) -> Result<Self, Self::Error> {
+        Self::parse(hex.as_bytes()).ok_or("not a SHA-256")
     }
 }
 
-pub(crate) fn is_hex(text: &str) -> bool {
+impl Serialize for Digest {
+    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(self.as_str())
+    }
+}
+
+impl std::fmt::Debug for Digest {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+pub(crate) fn is_hex(text: &[u8]) -> bool {
     // Without a branch, which random digits would mispredict.
-    text.bytes().fold(true, |all, byte| all & matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+    text.iter().fold(true, |all, byte| all & matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
 /// Names the content of a file.
@@ -64,7 +76,9 @@ impl Content {
         let (mut hasher, mut size, mut buffer) = (Sha256::new(), 0, [0; 32 * 1024]);
         loop {
             let read = match from.read(&mut buffer) {
-                Ok(0) => return Ok(Self { sha256: Digest::from_hash(&hasher.finalize()), size }),
+                Ok(0) => {
+                    return Ok(Self { sha256: Digest::from_hash(hasher.finalize().into()), size });
+                }
                 Ok(read) => read,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 Err(error) => return Err(error),

@@ -86,7 +86,7 @@ impl TryFrom<String> for ObjectId {
     type Error = &'static str;
 
     fn try_from(hex: String) -> Result<Self, Self::Error> {
-        let valid = matches!(hex.len(), 40 | 64) && is_hex(&hex);
+        let valid = matches!(hex.len(), 40 | 64) && is_hex(hex.as_bytes());
         if valid { Ok(Self(hex)) } else { Err("not a git object id") }
     }
 }

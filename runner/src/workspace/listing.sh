@@ -1,4 +1,5 @@
 # shellcheck shell=sh
+# shellcheck disable=SC2016
 # Describes the workspace in NUL-ended fields. An empty field ends each list.
 #   $1     unlock, to first make readable what the agent's own chmod hid
 #   $2     seconds to wait first
@@ -18,8 +19,8 @@ shift 2
 printf '%s\0' "$(date +%s.%N)"
 
 # Each .gitignore: its path and its text.
-find . -ignore_readdir_race -mindepth 1 \( -iname .git -o -type d \( "$@" \) \) -prune -o \
-    -type d \( $unlock ! -perm -500 -exec chmod u+rx {} \; -o -readable -executable -o -prune \) -o \
+find . -ignore_readdir_race -mindepth 1 -type d \( \( -iname .git -o "$@" \) -prune -o \
+    $unlock ! -perm -500 -exec chmod u+rx {} \; -o -readable -executable -o -prune \) -o \
     -name .gitignore -type f -size -1048576c \( -readable -o $unlock -exec chmod u+r {} \; \) \
     -exec sh -c 'for f; do printf "%s\0" "${f#./}"; tr -d "\0" <"$f"; printf "\0"; done' sh {} + || exit
 printf '\0'
@@ -35,8 +36,8 @@ printf '\0'
 # Every entry but the folders that can be entered: "TYPE MODE SIZE PATH", and then a file's inode
 # and change time, or a link's target.
 find . -ignore_readdir_race -mindepth 1 \
-    -iname .git -printf 'g 0 0 %P\0\0' -prune -o \
     -type f -printf 'f %m %s %P\0%i %C@\0' \( -perm -400 -o ! $unlock -o -exec chmod u+r {} \; -o -true \) -o \
+    -iname .git -printf 'g 0 0 %P\0\0' -prune -o \
     -type d \( \( "$@" \) -prune -o -readable -executable -o -printf 'U 0 0 %P\0\0' -prune \) -o \
     -printf '%y %m %s %P\0%l\0' || exit
 printf '\0'

@@ -13,6 +13,7 @@ mod fixture;
 mod guards;
 mod history;
 mod hold;
+mod random;
 mod reuse;
 mod store;
 mod undo;

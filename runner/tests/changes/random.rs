@@ -14,7 +14,8 @@ const SETUP: &str = "git config filter.rot.clean 'tr A-Za-z N-ZA-Mn-za-m'
     echo PLAIN >vault; printf 'one\r\n' >crlf; git add .; git commit -qm second
     echo UNCOMMITTED >>a.txt; echo UNTRACKED >notes; echo IGNORED >secret.log; chmod 600 notes";
 
-const PATHS: [&str; 8] = ["a.txt", "b.txt", "vault", "crlf", "notes", "src/lib.rs", "src/new", "new"];
+const PATHS: [&str; 8] =
+    ["a.txt", "b.txt", "vault", "crlf", "notes", "src/lib.rs", "src/new", "new"];
 
 /// `$f` and `$g` are paths, and `$m` is a mark that no other step writes.
 const STEPS: [&str; 20] = [
@@ -48,11 +49,13 @@ const MARKS: &str = r#"{ find . ~/MARK* -name .git -prune -o -type f ! -name '*.
 
 async fn check(steps: Vec<(&str, &str, &str)>) {
     let f = Fixture::new(&format!("{REPO}; {SETUP}"));
-    let state = format!("{TREE}; git for-each-ref; git status -s").replace("-printf", "! -type d -printf");
+    let state =
+        format!("{TREE}; git for-each-ref; git status -s").replace("-printf", "! -type d -printf");
     let (before, lease) = (f.host(&state), f.start().await);
     assert_eq!(inside(&lease, "git status -s").await, f.host("git status -s"));
     for (number, (step, from, to)) in steps.iter().enumerate() {
-        let script = format!("sh -ec 'f={from} g={to} m=MARK{number}X; {step}' >/dev/null 2>&1 || :");
+        let script =
+            format!("sh -ec 'f={from} g={to} m=MARK{number}X; {step}' >/dev/null 2>&1 || :");
         inside(&lease, &script).await;
     }
     let marks = inside(&lease, MARKS).await;
@@ -68,10 +71,13 @@ async fn check(steps: Vec<(&str, &str, &str)>) {
     let brought = "git log -p -m --format= --branches=sandlease --not main";
     for line in f.host(brought).lines().filter(|it| it.starts_with('+') && !it.starts_with("+++")) {
         let text = line[1..].trim();
-        assert!(shown.contains(text) || shown.contains(&rot13(text)), "{text} was not shown:\n{shown}");
+        assert!(
+            shown.contains(text) || shown.contains(&rot13(text)),
+            "{text} was not shown:\n{shown}"
+        );
     }
     assert!(!f.host(&format!("{brought} -- vault")).contains("+PLAIN"));
-    set.undo().unwrap();
+    assert_eq!(set.undo().is_ok(), !set.is_empty());
     assert_eq!(f.host(&state), before);
 }
 
