@@ -113,6 +113,14 @@ pub(crate) async fn apply(args: Apply, global: &Global) -> Outcome {
         }
         set.skipped().iter().for_each(|skipped| note(format_args!("skipped {skipped}")));
     }
+    let own = set.branch();
+    let others =
+        set.commits().iter().map(|it| it.branch()).filter(|it| Some(*it) != own.as_deref());
+    for branch in others.collect::<std::collections::BTreeSet<_>>() {
+        let state =
+            if is_to_branch { "is not on it; `apply` without --branch makes" } else { "is on" };
+        note(format_args!("other work of the agent's {state} {branch}"));
+    }
     Ok(SUCCESS)
 }
 

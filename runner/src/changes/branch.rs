@@ -40,7 +40,7 @@ pub(super) fn apply(
     let base = base(set, &repository)?;
     let parent = history.and_then(|it| Some(it.tip.as_ref()?.as_str())).or(base.as_deref());
     let (at_base, at_parent) = (repository.files(base.as_deref())?, repository.files(parent)?);
-    let mut wanted = wanted(set, &repository, &at_base, &at_parent)?;
+    let mut wanted = wanted(set, &repository, &at_base, &at_parent, history.is_some())?;
     wanted.retain(|name, blob| at_parent.get(name) != blob.as_ref());
     let tip = match parent {
         Some(parent) if wanted.is_empty() => parent.to_owned(),
@@ -113,6 +113,7 @@ fn wanted(
     repository: &Repository,
     base: &Files,
     parent: &Files,
+    has_commits: bool,
 ) -> Result<Wanted> {
     let (changes, blobs) = (&set.record.changes, &set.blobs);
     let olds: Vec<_> = changes.iter().filter_map(|it| Some((&it.path, it.old.as_ref()?))).collect();
@@ -194,6 +195,23 @@ fn wanted(
         };
         mixed.extend(is_users.then(|| name.clone()));
     }
+    // Also what a later commit takes out again.
+    let commits = set.record.history.iter().filter(|_| has_commits);
+    let files = commits
+        .flat_map(|it| &it.commits)
+        .filter(|it| it.branch.is_none())
+        .flat_map(|it| &it.files);
+    for file in
+        files.filter(|it| it.blob.is_some() && base.get(&it.path.0) == parent.get(&it.path.0))
+    {
+        let name = &file.path.0;
+        if uncommitted_now.is_none() {
+            uncommitted_now = Some(uncommitted(repository)?);
+        }
+        let is_users =
+            !wanted.contains_key(name) && uncommitted_now.iter().any(|it| it.contains(&name[..]));
+        mixed.extend((is_users || dirty.contains(name)).then(|| name.clone()));
+    }
     if mixed.is_empty() {
         return Ok(wanted);
     }
@@ -201,7 +219,7 @@ fn wanted(
         ErrorKind::Conflict,
         "nothing was applied, because your uncommitted work would be on the branch with the agent's, in",
         mixed.into_iter().map(|name| Raw(name).as_path().to_owned()).collect(),
-        "apply without --branch, or run again with --clean",
+        "apply without --branch, or run again with --clean in a new sandbox",
     ))
 }
 

@@ -153,6 +153,15 @@ impl Holds {
             }
             let new =
                 change.new.as_ref().filter(|it| it.content().is_some() == old.content().is_some());
+            let read = |entry: &Entry| {
+                let mut text = Vec::new();
+                let content = entry.content().filter(|it| it.size <= MAX_COMPARED);
+                content
+                    .iter()
+                    .try_for_each(|it| blobs.read(it, &mut text))
+                    .at("read", path)
+                    .map(|()| text)
+            };
             let reason = match (new, committed) {
                 (None, _) => HoldReason::DeletesUncommitted,
                 (Some(new), Some(committed)) => {
@@ -167,10 +176,20 @@ impl Holds {
                         Some((merged, new)) => Digest::of(&merged) != new.sha256,
                         None => repository.ids(&[(path, new)], blobs)?.contains(&committed.id),
                     };
-                    if !is_reverted {
+                    // A merge cannot tell where the agent edited the very next line.
+                    let text = || {
+                        repository
+                            .git()
+                            .run(&["cat-file", "blob", &committed.id])
+                            .unwrap_or_default()
+                    };
+                    if !is_reverted && !is_taken_out(&text(), &read(old)?, &read(new)?) {
                         continue;
                     }
                     HoldReason::RevertsUncommitted
+                }
+                (Some(new), None) if is_replaced(&read(old)?, &read(new)?) => {
+                    HoldReason::DeletesUncommitted
                 }
                 (Some(_), None) => continue,
             };
@@ -199,6 +218,29 @@ impl Holds {
             .with_paths(held.into_keys().map(Into::into).collect()))
     }
 }
+
+/// Of a file of some length, not one line is left.
+fn is_replaced(old: &[u8], new: &[u8]) -> bool {
+    let old = lines(old);
+    old.len() >= 5 && !new.is_empty() && old.is_disjoint(&lines(new))
+}
+
+/// The lines that the user added are gone, and those that they removed are back.
+fn is_taken_out(committed: &[u8], old: &[u8], new: &[u8]) -> bool {
+    let [committed, old, new] = [committed, old, new].map(lines);
+    let (added, removed) = (&old - &committed, &committed - &old);
+    let is_back =
+        if removed.is_empty() { new.len() <= committed.len() } else { removed.is_subset(&new) };
+    !old.is_empty() && old != committed && added.is_disjoint(&new) && is_back
+}
+
+/// The lines that are not blank, without the space around them.
+pub(crate) fn lines(text: &[u8]) -> HashSet<&[u8]> {
+    text.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii).filter(|it| !it.is_empty()).collect()
+}
+
+/// Larger files are not compared line by line.
+const MAX_COMPARED: u64 = 8 << 20;
 
 /// What stays the same when a file is renamed.
 pub(super) fn identity(entry: &Entry) -> &[u8] {

@@ -8,7 +8,7 @@ pub(crate) mod commits;
 mod diff;
 pub(crate) mod format;
 pub(crate) mod guard;
-mod hold;
+pub(crate) mod hold;
 mod pack;
 pub(crate) mod path;
 mod pool;

@@ -93,8 +93,8 @@ pub(super) fn remedy(run: &str, workspace: Option<&Path>) -> String {
     let workspace =
         workspace.map(|root| format!(" --workspace {}", quoted(&root.to_string_lossy())));
     format!(
-        "fetch them with `sandlease diff {run} --no-limit`, or mend them there with \
-         `sandlease exec --run-id {run}{} -- CMD`",
+        "fix that in the sandbox with `sandlease exec --run-id {run}{} -- CMD`, or fetch what is \
+         over a limit with `sandlease diff {run} --no-limit`",
         workspace.unwrap_or_default()
     )
 }

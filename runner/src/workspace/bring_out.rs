@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
-use sandlease_sandbox_core::Lease;
+use sandlease_sandbox_core::{Command, Lease};
 
 use super::baseline::Baseline;
 use super::blocking;
@@ -78,6 +78,11 @@ pub(crate) async fn bring_out(
         }
     }
     scan.save_stamps().await?;
+    let nested = found.skipped.iter().filter(|it| it.reason == SkipReason::GitFolder);
+    if has_hidden_work(lease, nested.map(|it| &it.path)).await? {
+        let detail = "a nested repository has a stash, or a branch that is not checked out";
+        found.skip(b".git", SkipReason::Commits, Some(detail.to_owned()));
+    }
 
     let mut export = Export::fetch(store, lease, &baseline, scratch.path()).await?;
     let (own_store, run_id) = (store.clone(), run_id.to_owned());
@@ -122,6 +127,15 @@ pub(crate) async fn bring_out(
     })
     .await?;
     baseline.save_if_changed(store, lease, &mut saved).await.map(|_| set)
+}
+
+/// Whether any of these repositories has work that neither its files nor a remote show.
+async fn has_hidden_work(lease: &Lease, folders: impl Iterator<Item = &Raw>) -> Result<bool> {
+    const SCRIPT: &str = r#"xargs -0r sh -c 'for dir; do timeout 30 git --git-dir="$dir" rev-list -1 \
+        --branches --glob="refs/stash*" --not --remotes HEAD; done' sh 2>/dev/null | head -1"#;
+    let names: Vec<u8> = folders.flat_map(|path| [&path.0[..], b"\0"].concat()).collect();
+    Ok(!names.is_empty()
+        && !lease.exec(Command::shell(SCRIPT)).await?.capture(names).await?.stdout.is_empty())
 }
 
 /// A link or a FIFO is all in its record, and a nested repository's files do come back. But a link

@@ -11,7 +11,7 @@ use super::exchange::{exchange, garbled};
 use super::listing::{Ignored, Listing, Look, Paths, Seen, item, name_list};
 use super::stamps::{Stamp, Stamps};
 use super::{blocking, moved};
-use crate::changes::blobs::{Content, Digest};
+use crate::changes::blobs::{Blobs, Content, Digest};
 use crate::changes::path::{Raw, TreePath};
 use crate::changes::{ChangeLimits, ChangeStore};
 use crate::error::{Context, Result};
@@ -82,7 +82,11 @@ impl Scan {
         scan.hash(lease, is_wanted).await?;
         if !deleted.is_empty() {
             let added = scan.entries.iter().filter(|(it, _)| !baseline.files.contains_key(&it[..]));
-            scan.moved = moved::find(baseline, deleted, added, &scan.ignored);
+            scan.moved = moved::find(baseline, &mut deleted, added, &scan.ignored);
+            let rest = deleted.iter().filter_map(|(_, entry)| entry.content().cloned()).collect();
+            let blobs = Blobs::of(&store.lease_folder(lease.id()));
+            scan.moved
+                .extend(moved::find_similar(lease, baseline, rest, &scan.ignored, blobs).await?);
             let moved = scan.ignored.extract_if(.., |file| scan.moved.contains(&file.path));
             scan.entries.extend(moved.map(|file| (file.path, file.seen)));
         }

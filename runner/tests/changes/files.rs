@@ -86,3 +86,44 @@ async fn idle_calls_read_no_file_and_store_no_content_again() {
     ["first", "a", "b", "c", "edit"].iter().for_each(|run| f.store.remove(run).unwrap());
     assert!(stored() < 100);
 }
+
+#[tokio::test]
+async fn a_file_that_was_renamed_and_edited_under_an_ignored_name_comes_back() {
+    let f = Fixture::new(&format!("{REPO}; {TOOLS}"));
+    let set =
+        f.run("run", "mkdir lib; mv tools/x lib/new; echo more >>lib/new; seq 9 >lib/other").await;
+    assert_eq!(listed(&set), ["added lib/new", "deleted tools/x"]);
+}
+
+#[tokio::test]
+async fn a_nested_repositorys_stash_makes_the_set_incomplete() {
+    let nested = "git init -q p; cd p; git config user.name a; git config user.email a@a.test
+        echo 1 >f; git add f; git commit -qm one; echo 2 >f";
+    for (last, is_incomplete) in [(":", false), ("git stash -q", true)] {
+        let set = Fixture::new(REPO).run("run", &format!("{nested}; {last}")).await;
+        assert_eq!(set.is_incomplete(), is_incomplete, "{set:?}");
+    }
+}
+
+#[tokio::test]
+async fn work_that_was_stashed_and_written_over_is_held() {
+    let f = Fixture::new(&format!(
+        "{REPO}; seq 3 >a.txt; git commit -qam n; sed -i s/2/mine/ a.txt; seq 9 >notes"
+    ));
+    let set = f.run("run", "git stash -qu; echo other >notes; sed -i s/3/agent/ a.txt").await;
+    assert_eq!(apply(&set).unwrap_err().paths(), ["a.txt", "notes"].map(std::path::Path::new));
+}
+
+#[tokio::test]
+async fn a_branch_is_refused_if_any_commit_holds_the_users_untracked_file() {
+    for remove in ["git rm -q notes.env", "git rm -q --cached notes.env"] {
+        let f = Fixture::new(&format!("{REPO}; echo SECRET >notes.env"));
+        let set = f
+            .run("run", &format!("git add -A; git commit -qm all; {remove}; git commit -qm out"))
+            .await;
+        let error = set
+            .apply(sandlease_runner::ApplyOptions::new().with_held().with_branch("b"))
+            .unwrap_err();
+        assert_eq!(error.paths(), [std::path::Path::new("notes.env")], "{error}");
+    }
+}
