@@ -58,7 +58,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use access::{Access, Attachment, Holder};
 pub use async_trait::async_trait;
 pub use error::{Error, ErrorKind, Result};
-pub use exec::{Captured, Command, Driver, Ending, Execution, Input, Output, Process, Signal};
+pub use exec::{
+    Captured, Command, Control, Driver, Ending, Execution, Input, Output, Process, Signal,
+};
 pub use ext::SandboxProviderExt;
 pub use host::{HostRule, Target};
 pub use http;

@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 use sandlease_sandbox_core::{
-    Driver, Ending, Error, ErrorKind, Execution, Result, Sandbox, Status, durable::Transport,
+    Ending, Error, ErrorKind, Execution, Input, Output, Result, Sandbox, Status, durable::Transport,
 };
 
 use super::{find, status};
@@ -19,9 +19,10 @@ impl Transport for Execs {
         let kind = match status(&info.state) {
             Status::Running => {
                 let (input, events) = machine.exec(&Exec::new(argv.iter().copied())).await?;
-                let (execution, driver) = Execution::channel();
-                tokio::spawn(drive(input, events, driver));
-                return Ok(execution);
+                return Ok(Execution::over_connection(
+                    |stdin| feed(stdin, input),
+                    |stdout, stderr| read(events, stdout, stderr),
+                ));
             }
             Status::Starting => ErrorKind::Unavailable,
             _ => ErrorKind::NotRunning,
@@ -31,34 +32,22 @@ impl Transport for Execs {
     }
 }
 
-async fn drive(input: ExecInput, mut events: ExecEvents, driver: Driver) {
-    let Driver { mut stdin, stdout, stderr, mut signals, ending } = driver;
-    let feed = async move {
-        while let Some(bytes) = stdin.recv().await
-            && input.write(&bytes).await.is_ok()
-        {}
-        drop((stdin, input));
-        // Output may still be on its way, so only the reader ends the call.
-        std::future::pending().await
-    };
-    let read = async move {
-        loop {
-            match events.read().await {
-                Ok(ExecEvent::Stdout(bytes)) => drop(stdout.send(bytes.into()).await),
-                Ok(ExecEvent::Stderr(bytes)) => drop(stderr.send(bytes.into()).await),
-                Ok(ExecEvent::Exit(code)) => return Ending::Exited(code),
-                Err(error) => {
-                    let _ = stderr.try_send(error.to_string().into());
-                    return Ending::Lost;
-                }
+async fn feed(mut stdin: Output, input: ExecInput) {
+    while let Some(bytes) = stdin.chunk().await
+        && input.write(&bytes).await.is_ok()
+    {}
+}
+
+async fn read(mut events: ExecEvents, stdout: Input, stderr: Input) -> Ending {
+    loop {
+        let _ = match events.read().await {
+            Ok(ExecEvent::Stdout(bytes)) => stdout.write(bytes).await,
+            Ok(ExecEvent::Stderr(bytes)) => stderr.write(bytes).await,
+            Ok(ExecEvent::Exit(code)) => return Ending::Exited(code),
+            Err(error) => {
+                let _ = stderr.write(error.to_string()).await;
+                return Ending::Lost;
             }
-        }
-    };
-    let end = tokio::select! {
-        end = read => end,
-        end = feed => end,
-        // Hanging up is the only signal there is.
-        _ = signals.recv() => Ending::Lost,
-    };
-    ending.send_replace(Some(end));
+        };
+    }
 }

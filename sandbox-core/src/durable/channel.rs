@@ -3,10 +3,10 @@
 use std::{ffi::OsStr, sync::Arc};
 
 use bytes::Bytes;
-use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::link::{CHUNK, Frame};
-use crate::{Command, Driver, Ending, Execution, Sandbox, Signal};
+use crate::{Command, Control, Driver, Ending, Execution, Input, Output, Sandbox, Signal};
 
 /// The unread bytes that each stream may have in flight. `relay.pl` has the same figure.
 const WINDOW: usize = 1 << 20;
@@ -16,7 +16,7 @@ type Outbox = mpsc::UnboundedSender<Frame>;
 pub(super) struct Channel {
     outputs: [Stream; 2],
     input_credit: Arc<Semaphore>,
-    ending: Option<watch::Sender<Option<Ending>>>,
+    ending: Option<oneshot::Sender<Ending>>,
 }
 
 struct Stream {
@@ -32,18 +32,17 @@ impl Channel {
         sandbox: &Sandbox,
         outbox: &Outbox,
     ) -> (Self, Frame, Execution) {
-        let (execution, Driver { stdin, stdout, stderr, signals, ending }) = Execution::channel();
+        let (execution, Driver { stdin, stdout, stderr, mut control }) = Execution::channel();
         let input_credit = Arc::new(Semaphore::new(WINDOW));
-        let (input, signals) = (
-            feed(id, stdin, input_credit.clone(), outbox.clone()),
-            pass_signals(id, signals, outbox.clone()),
-        );
-        let mut ended = ending.subscribe();
+        let input = feed(id, stdin, input_credit.clone(), outbox.clone());
+        let ((ending, ended), signals) = (oneshot::channel(), outbox.clone());
         tokio::spawn(async move {
-            tokio::select! {
-                _ = async { tokio::join!(input, signals) } => {}
-                _ = ended.changed() => {}
-            }
+            let serve = async {
+                tokio::join!(input, pass_signals(id, &mut control, signals));
+                std::future::pending().await
+            };
+            let ended = tokio::select! { ended = ended => ended, never = serve => never };
+            control.end(ended.unwrap_or(Ending::Lost));
         });
         let outputs = [(b'1', stdout), (b'2', stderr)].map(|(kind, to)| {
             let (queue, queued) = mpsc::unbounded_channel();
@@ -78,7 +77,7 @@ impl Channel {
                     status if status & 0x7f == 0 => Ending::Exited(status >> 8),
                     status => Ending::Signaled(status & 0x7f),
                 };
-                self.ending.take()?.send_replace(Some(ending));
+                let _ = self.ending.take()?.send(ending);
             }
             kind if frame.payload.is_empty() => drop(self.output(kind)?.queue.take()?),
             kind => {
@@ -106,8 +105,8 @@ fn encode(command: &Command, workspace: &str) -> Vec<u8> {
     fields.flat_map(|field| field.as_encoded_bytes().iter().copied().chain([0])).collect()
 }
 
-async fn feed(id: u32, mut input: mpsc::Receiver<Bytes>, credit: Arc<Semaphore>, outbox: Outbox) {
-    while let Some(mut bytes) = input.recv().await {
+async fn feed(id: u32, mut input: Output, credit: Arc<Semaphore>, outbox: Outbox) {
+    while let Some(mut bytes) = input.chunk().await {
         while !bytes.is_empty() {
             let chunk = bytes.split_to(bytes.len().min(CHUNK));
             let size = u32::try_from(chunk.len()).unwrap_or(u32::MAX);
@@ -119,8 +118,8 @@ async fn feed(id: u32, mut input: mpsc::Receiver<Bytes>, credit: Arc<Semaphore>,
     let _ = outbox.send(Frame::new(b'0', id, ""));
 }
 
-async fn pass_signals(id: u32, mut signals: mpsc::UnboundedReceiver<Signal>, outbox: Outbox) {
-    while signals.recv().await == Some(Signal::Interrupt) {
+async fn pass_signals(id: u32, control: &mut Control, outbox: Outbox) {
+    while control.signal().await == Some(Signal::Interrupt) {
         let _ = outbox.send(Frame::new(b'S', id, "INT"));
     }
     let _ = outbox.send(Frame::new(b'S', id, "KILL"));
@@ -130,13 +129,13 @@ async fn deliver(
     kind: u8,
     id: u32,
     mut queued: mpsc::UnboundedReceiver<Bytes>,
-    to: mpsc::Sender<Bytes>,
+    to: Input,
     outbox: Outbox,
 ) {
     let mut owed = 0;
     while let Some(chunk) = queued.recv().await {
         owed += chunk.len();
-        let _ = to.send(chunk).await;
+        let _ = to.write(chunk).await;
         if owed >= WINDOW / 4 {
             let _ = outbox.send(Frame::counting(kind, id, std::mem::take(&mut owed)));
         }

@@ -1,18 +1,11 @@
-use std::{
-    fmt,
-    pin::Pin,
-    task::{Context, Poll},
-};
+use std::fmt;
 
 use bytes::Bytes;
-use futures::Stream;
 use tokio::sync::{mpsc, watch};
 
+use super::streams::{Input, Output, stream};
 use crate::{Error, ErrorKind, Result};
 
-/// Chunks in flight on each stream: a reader that stops reading soon stops the command.
-const CHUNKS_IN_FLIGHT: usize = 8;
-const MAX_CAPTURE_BYTES: usize = 64 << 20;
 const STDERR_IN_ERRORS: usize = 2000;
 
 /// A running command. Take it apart to feed and read it at once.
@@ -34,33 +27,75 @@ pub struct Execution {
 /// A provider's end of an [`Execution`].
 #[derive(Debug)]
 pub struct Driver {
-    /// Input for the command. It closes for end-of-file.
-    pub stdin: mpsc::Receiver<Bytes>,
-    /// The command's output. If sending fails, go on reading and discard.
-    pub stdout: mpsc::Sender<Bytes>,
-    /// The command's errors, likewise.
-    pub stderr: mpsc::Sender<Bytes>,
-    /// Signals for the command's process group. When it closes, kill the command.
-    pub signals: mpsc::UnboundedReceiver<Signal>,
-    /// Takes the ending. Dropping it unset reports [`Ending::Lost`].
-    pub ending: watch::Sender<Option<Ending>>,
+    /// Input for the command, to its end-of-file.
+    pub stdin: Output,
+    /// Takes the command's output. If writing fails, go on reading the command and discard.
+    pub stdout: Input,
+    /// Takes the command's errors, likewise.
+    pub stderr: Input,
+    /// Gives the caller's signals, and takes the ending.
+    pub control: Control,
+}
+
+/// A provider's end of a [`Process`]. Dropping it before the end reports [`Ending::Lost`].
+#[derive(Debug)]
+pub struct Control {
+    signals: mpsc::UnboundedReceiver<Signal>,
+    pub(super) ending: watch::Sender<Option<Ending>>,
+}
+
+impl Control {
+    /// The next signal for the command's process group. `None` once the caller has dropped the
+    /// command, which must then be killed. Cancelling loses nothing.
+    pub async fn signal(&mut self) -> Option<Signal> {
+        self.signals.recv().await
+    }
+
+    /// Reports how the command ended.
+    pub fn end(self, ending: Ending) {
+        self.ending.send_replace(Some(ending));
+    }
 }
 
 impl Execution {
     /// For providers: a handle to return from `exec`, and the end that drives it.
     pub fn channel() -> (Self, Driver) {
-        let (input, stdin) = mpsc::channel(CHUNKS_IN_FLIGHT);
-        let (stdout, output) = mpsc::channel(CHUNKS_IN_FLIGHT);
-        let (stderr, errors) = mpsc::channel(CHUNKS_IN_FLIGHT);
+        let ((input, stdin), (stdout, output), (stderr, errors)) = (stream(), stream(), stream());
         let (signal, signals) = mpsc::unbounded_channel();
         let (ending, ended) = watch::channel(None);
-        let execution = Self {
-            stdin: Input(input),
-            stdout: Output(output),
-            stderr: Output(errors),
-            process: Process { signal, ended },
+        let process = Process { signal, ended };
+        let execution = Self { stdin: input, stdout: output, stderr: errors, process };
+        (execution, Driver { stdin, stdout, stderr, control: Control { signals, ending } })
+    }
+
+    /// For a [`Transport`](crate::durable::Transport): a command whose only signal is hanging up.
+    ///
+    /// `feed` sends it its input. `read` passes on its stdout and stderr, and gives its ending.
+    /// Any signal drops both.
+    pub fn over_connection<F, R>(
+        feed: impl FnOnce(Output) -> F,
+        read: impl FnOnce(Input, Input) -> R,
+    ) -> Self
+    where
+        F: Future + Send + 'static,
+        R: Future<Output = Ending> + Send + 'static,
+    {
+        let (execution, Driver { stdin, stdout, stderr, mut control }) = Self::channel();
+        let (feed, read) = (feed(stdin), read(stdout, stderr));
+        // Output may still be on its way, so only the reader ends the command.
+        let feed = async move {
+            feed.await;
+            std::future::pending().await
         };
-        (execution, Driver { stdin, stdout, stderr, signals, ending })
+        tokio::spawn(async move {
+            let ending = tokio::select! {
+                ending = read => ending,
+                ending = feed => ending,
+                _ = control.signal() => Ending::Lost,
+            };
+            control.end(ending);
+        });
+        execution
     }
 
     /// Closes stdin, discards the output and waits for the end. Cancelling kills the command.
@@ -83,66 +118,6 @@ impl Execution {
         };
         let ((), stdout, stderr) = tokio::try_join!(feed, stdout.capture(), stderr.capture())?;
         Ok(Captured { ending: process.wait().await, stdout, stderr })
-    }
-}
-
-/// A command's standard input.
-#[derive(Debug)]
-pub struct Input(mpsc::Sender<Bytes>);
-
-impl Input {
-    /// Queues bytes for the command, waiting while it is behind. Cancelling queues nothing.
-    ///
-    /// # Errors
-    /// [`ErrorKind::NotRunning`] once the command has ended or closed its input.
-    pub async fn write(&self, bytes: impl Into<Bytes>) -> Result<()> {
-        let sent = self.0.send(bytes.into()).await;
-        sent.map_err(|_| Error::new(ErrorKind::NotRunning, "the command no longer reads its input"))
-    }
-}
-
-/// A command's standard output or error, as a [`Stream`] of chunks.
-///
-/// It ends after all that was written before the command ended, however it ended.
-#[derive(Debug)]
-pub struct Output(mpsc::Receiver<Bytes>);
-
-impl Output {
-    /// The next chunk, or `None` at the end. Cancelling loses nothing.
-    pub async fn chunk(&mut self) -> Option<Bytes> {
-        self.0.recv().await
-    }
-
-    /// Reads to the end and keeps only the last `limit` bytes.
-    pub async fn tail(mut self, limit: usize) -> Vec<u8> {
-        let mut tail = Vec::new();
-        while let Some(chunk) = self.chunk().await {
-            tail.extend_from_slice(&chunk);
-            if tail.len() > limit.saturating_mul(2) {
-                tail.drain(..tail.len() - limit);
-            }
-        }
-        tail.split_off(tail.len().saturating_sub(limit))
-    }
-
-    async fn capture(mut self) -> Result<Vec<u8>> {
-        let mut all = Vec::new();
-        while let Some(chunk) = self.chunk().await {
-            if all.len() + chunk.len() > MAX_CAPTURE_BYTES {
-                let message = "the command wrote over 64 MiB; read it as a stream with `exec`";
-                return Err(Error::new(ErrorKind::TooLarge, message));
-            }
-            all.extend_from_slice(&chunk);
-        }
-        Ok(all)
-    }
-}
-
-impl Stream for Output {
-    type Item = Bytes;
-
-    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Bytes>> {
-        self.0.poll_recv(context)
     }
 }
 
@@ -174,11 +149,22 @@ impl Process {
 
 /// What a caller can send to a command.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
 pub enum Signal {
     /// SIGINT.
     Interrupt,
     /// SIGKILL.
     Kill,
+}
+
+impl Signal {
+    /// Its number, which is the same on every Unix.
+    pub fn number(self) -> i32 {
+        match self {
+            Self::Interrupt => 2,
+            Self::Kill => 9,
+        }
+    }
 }
 
 /// How a command ended.

@@ -4,6 +4,8 @@ mod command;
 mod execution;
 #[cfg(unix)]
 mod pipes;
+mod streams;
 
 pub use command::Command;
-pub use execution::{Captured, Driver, Ending, Execution, Input, Output, Process, Signal};
+pub use execution::{Captured, Control, Driver, Ending, Execution, Process, Signal};
+pub use streams::{Input, Output};

@@ -6,11 +6,10 @@ use bytes::Bytes;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::unix::pipe,
-    sync::mpsc,
     sync::watch,
 };
 
-use super::{Driver, Ending, Execution, Signal};
+use super::{Control, Driver, Ending, Execution, Input, Output, Signal};
 
 const READ_BYTES: usize = 64 * 1024;
 
@@ -36,12 +35,13 @@ impl Execution {
         };
         let (stdin, stdout, stderr) = register().inspect_err(|_| signal(Signal::Kill))?;
         let (execution, driver) = Self::channel();
-        let Driver { stdin: input, stdout: output, stderr: errors, signals, ending } = driver;
-        tokio::spawn(feed(stdin, input, ending.subscribe()));
-        tokio::spawn(drain(stdout, output, ending.subscribe()));
-        tokio::spawn(drain(stderr, errors, ending.subscribe()));
+        let Driver { stdin: input, stdout: output, stderr: errors, mut control } = driver;
+        tokio::spawn(feed(stdin, input, control.ending.subscribe()));
+        tokio::spawn(drain(stdout, output, control.ending.subscribe()));
+        tokio::spawn(drain(stderr, errors, control.ending.subscribe()));
         tokio::spawn(async move {
-            ending.send_replace(Some(supervise(exit, signal, signals, timeout).await));
+            let ending = supervise(exit, signal, &mut control, timeout).await;
+            control.end(ending);
         });
         Ok(execution)
     }
@@ -50,7 +50,7 @@ impl Execution {
 async fn supervise(
     exit: impl Future<Output = Ending>,
     signal: impl Fn(Signal),
-    mut signals: mpsc::UnboundedReceiver<Signal>,
+    control: &mut Control,
     timeout: Duration,
 ) -> Ending {
     let mut exit = pin!(exit);
@@ -64,7 +64,7 @@ async fn supervise(
                 exit.await;
                 return Ending::TimedOut;
             }
-            next = signals.recv() => match next {
+            next = control.signal() => match next {
                 Some(next) => signal(next),
                 None => {
                     signal(Signal::Kill);
@@ -75,9 +75,9 @@ async fn supervise(
     }
 }
 
-async fn feed(mut pipe: pipe::Sender, mut input: mpsc::Receiver<Bytes>, mut ended: Ended) {
+async fn feed(mut pipe: pipe::Sender, mut input: Output, mut ended: Ended) {
     let copy = async {
-        while let Some(chunk) = input.recv().await {
+        while let Some(chunk) = input.chunk().await {
             if pipe.write_all(&chunk).await.is_err() {
                 break;
             }
@@ -89,7 +89,7 @@ async fn feed(mut pipe: pipe::Sender, mut input: mpsc::Receiver<Bytes>, mut ende
     }
 }
 
-async fn drain(mut pipe: pipe::Receiver, output: mpsc::Sender<Bytes>, mut ended: Ended) {
+async fn drain(mut pipe: pipe::Receiver, output: Input, mut ended: Ended) {
     let mut buffer = Vec::with_capacity(READ_BYTES);
     loop {
         buffer.clear();
@@ -98,14 +98,14 @@ async fn drain(mut pipe: pipe::Receiver, output: mpsc::Sender<Bytes>, mut ended:
             _ = ended.changed() => break,
             read = pipe.read_buf(&mut buffer) => if !matches!(read, Ok(1..)) { return },
         }
-        let _ = output.send(Bytes::copy_from_slice(&buffer)).await;
+        let _ = output.write(Bytes::copy_from_slice(&buffer)).await;
     }
     // A background process may hold the pipe open, so the stream ends with what is in it now.
     let pending = rustix::io::ioctl_fionread(&pipe).unwrap_or(0);
     let mut rest = vec![0; usize::try_from(pending).unwrap_or(READ_BYTES)];
     if let Ok(read @ 1..) = rustix::io::read(&pipe, &mut rest) {
         rest.truncate(read);
-        let _ = output.send(rest.into()).await;
+        let _ = output.write(rest).await;
     }
     drop(output);
     // Closing the pipe would kill that process with SIGPIPE at its next write.

@@ -27,7 +27,7 @@ impl Transport for Flaky {
             let (mut may_send, mut may_receive) = (limit, limit);
             let up = async {
                 while may_send > 0
-                    && let Some(mut chunk) = driver.stdin.recv().await
+                    && let Some(mut chunk) = driver.stdin.chunk().await
                 {
                     chunk.truncate(may_send);
                     may_send -= chunk.len();
@@ -40,7 +40,7 @@ impl Transport for Flaky {
                 {
                     chunk.truncate(may_receive);
                     may_receive -= chunk.len();
-                    let _ = driver.stdout.send(chunk).await;
+                    let _ = driver.stdout.write(chunk).await;
                 }
             };
             tokio::select! { () = up => {}, () = down => {} }

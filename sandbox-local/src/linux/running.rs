@@ -223,11 +223,7 @@ impl Socket {
     }
 
     fn signal(&self, signal: Signal) {
-        let number = match signal {
-            Signal::Interrupt => libc::SIGINT,
-            Signal::Kill => libc::SIGKILL,
-        };
-        let _ = rustix::net::send(&self.0, &number.to_ne_bytes(), SendFlags::NOSIGNAL);
+        let _ = rustix::net::send(&self.0, &signal.number().to_ne_bytes(), SendFlags::NOSIGNAL);
     }
 
     async fn ending(&self) -> Option<Ending> {
