@@ -29,7 +29,8 @@
 //! |---|---|
 //! | always | [`naming`], [`stream_json`], [`sandbox`] |
 //! | `gate` | The proxy, grants and the callback bridge |
-//! | `runner` | Agent runs and change sets |
+//! | `changes` | Workspaces, change sets and `apply` |
+//! | `runner` | Agent runs |
 //! | `local` (default) | The bubblewrap provider |
 //! | `config` (default) | `Config`, and leases in SQLite |
 //! | `shoreguard` | The ShoreGuard client and provider |
@@ -51,6 +52,8 @@ pub use config::{
 pub use error::{Error, ErrorKind, Result};
 #[cfg(feature = "boxd")]
 pub use sandlease_boxd_client as boxd;
+#[cfg(feature = "changes")]
+pub use sandlease_changes as changes;
 #[cfg(feature = "gate")]
 pub use sandlease_gate as gate;
 pub use sandlease_naming as naming;

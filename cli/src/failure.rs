@@ -2,7 +2,7 @@
 
 use std::io;
 
-use sandlease::{runner, sandbox};
+use sandlease::{changes, runner, sandbox};
 use serde_json::json;
 
 use crate::terminal::{note, print_json};
@@ -86,5 +86,11 @@ impl From<runner::Error> for Failure {
         };
         let kind = error.sandbox_kind().map_or(error.kind().code(), sandbox::ErrorKind::code);
         Self { exit_code, kind, message: error.to_string() }
+    }
+}
+
+impl From<changes::Error> for Failure {
+    fn from(error: changes::Error) -> Self {
+        runner::Error::from(error).into()
     }
 }

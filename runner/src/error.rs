@@ -1,99 +1,34 @@
 //! The crate's one error.
 
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
-use std::{fmt, io};
+use std::path::PathBuf;
 
+pub use sandlease_changes::ErrorKind;
 use sandlease_stream_json::Outcome;
-
-use crate::changes::path::{TreePath, shown};
 
 /// The result of a call to this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-type Source = Box<dyn std::error::Error + Send + Sync>;
-
-/// A message names this many paths; [`Error::paths`] has them all.
-const PATHS_IN_MESSAGE: usize = 20;
-
 /// A failure. Its message says what failed, on what, and what to try.
-#[derive(Debug, thiserror::Error)]
-#[error("{message}")]
+#[derive(Debug)]
 pub struct Error {
-    kind: ErrorKind,
-    message: String,
-    paths: Vec<PathBuf>,
+    inner: sandlease_changes::Error,
     outcome: Option<Box<Outcome>>,
-    #[source]
-    source: Option<Source>,
-}
-
-/// What went wrong, named for what the caller does next.
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
-#[non_exhaustive]
-pub enum ErrorKind {
-    /// The request cannot be carried out as it stands. Nothing was done.
-    InvalidInput,
-    /// The sandbox or its lease failed. See [`Error::sandbox_kind`].
-    Sandbox,
-    /// There is no such change set.
-    NotFound,
-    /// Files changed on the host as well. Nothing was applied. See [`Error::paths`].
-    Conflict,
-    /// Files need a person's review. Nothing was applied. See [`Error::paths`].
-    Held,
-    /// The changes are over a limit. They are still in the sandbox.
-    TooLarge,
-    /// A file on the host cannot be read or written, is damaged, or is from a newer version.
-    Storage,
-    /// Git on the host is missing or failed.
-    Git,
-    /// The run was cancelled, or the runner was draining, before it had a sandbox.
-    Cancelled,
-    /// The budget has nothing left. No sandbox was made.
-    BudgetSpent,
-}
-
-impl ErrorKind {
-    /// A stable name for logs and JSON.
-    pub fn code(self) -> &'static str {
-        match self {
-            Self::InvalidInput => "invalid_input",
-            Self::Sandbox => "sandbox",
-            Self::NotFound => "not_found",
-            Self::Conflict => "conflict",
-            Self::Held => "held",
-            Self::TooLarge => "too_large",
-            Self::Storage => "storage",
-            Self::Git => "git",
-            Self::Cancelled => "cancelled",
-            Self::BudgetSpent => "budget_spent",
-        }
-    }
-}
-
-impl fmt::Display for ErrorKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.code())
-    }
 }
 
 impl Error {
     /// What went wrong.
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.inner.kind()
     }
 
     /// What the provider or the lease reported, if the failure began there.
     pub fn sandbox_kind(&self) -> Option<sandlease_sandbox_core::ErrorKind> {
-        let source = self.source.as_deref()?;
-        let direct = source.downcast_ref().map(sandlease_sandbox_core::Error::kind);
-        direct.or_else(|| source.downcast_ref().and_then(Self::sandbox_kind))
+        self.inner.sandbox_kind()
     }
 
     /// The conflicting or held files, relative to the workspace.
     pub fn paths(&self) -> &[PathBuf] {
-        &self.paths
+        self.inner.paths()
     }
 
     /// How the agent did and what it cost, if it ran before this failure.
@@ -101,68 +36,54 @@ impl Error {
         self.outcome.as_deref()
     }
 
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        sandlease_changes::Error::new(kind, message).into()
+    }
+
     pub(crate) fn with_outcome(self, outcome: Outcome) -> Self {
         Self { outcome: Some(Box::new(outcome)), ..self }
     }
 
-    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), paths: Vec::new(), outcome: None, source: None }
+    pub(crate) fn restate(self, kind: ErrorKind, message: String) -> Self {
+        Self { inner: self.inner.restate(kind, message), ..self }
     }
+}
 
-    /// `what: a, b; advice`.
-    pub(crate) fn naming(kind: ErrorKind, what: &str, paths: Vec<PathBuf>, advice: &str) -> Self {
-        Self::new(kind, format!("{what}: {}; {advice}", Self::list(&paths))).with_paths(paths)
+impl std::fmt::Display for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.inner.fmt(f)
     }
+}
 
-    pub(crate) fn list(paths: &[PathBuf]) -> String {
-        let names = paths.iter().take(PATHS_IN_MESSAGE);
-        let mut names: Vec<_> = names.map(|path| shown(path.as_os_str().as_bytes())).collect();
-        if paths.len() > names.len() {
-            names.push(format!("and {} more", paths.len() - names.len()));
-        }
-        names.join(", ")
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.inner.source()
     }
+}
 
-    pub(crate) fn with_paths(self, paths: Vec<PathBuf>) -> Self {
-        Self { paths, ..self }
-    }
-
-    #[must_use]
-    pub(crate) fn with_source(mut self, source: impl Into<Source>) -> Self {
-        self.source = Some(source.into());
-        self
+impl From<sandlease_changes::Error> for Error {
+    fn from(inner: sandlease_changes::Error) -> Self {
+        Self { inner, outcome: None }
     }
 }
 
 impl From<sandlease_sandbox_core::Error> for Error {
     fn from(error: sandlease_sandbox_core::Error) -> Self {
-        use sandlease_sandbox_core::ErrorKind::{InvalidInput, Unsupported};
-        let is_refusal = matches!(error.kind(), InvalidInput | Unsupported);
-        let kind = if is_refusal { ErrorKind::InvalidInput } else { ErrorKind::Sandbox };
-        Self::new(kind, error.to_string()).with_source(error)
+        sandlease_changes::Error::from(error).into()
     }
 }
 
-/// Turns a failure of the host's files into `cannot <verb> <path>: <cause>`.
-pub(crate) trait Context<T>: Sized {
-    fn on(self, verb: &str, path: impl AsRef<Path>) -> Result<T>;
-
-    fn at(self, verb: &str, path: &TreePath) -> Result<T> {
-        self.on(verb, path.as_path())
-    }
+/// The result of a spawned task. Its panic goes on here, as if the work had been done in place.
+pub(crate) fn joined<T>(ended: Result<Result<T>, tokio::task::JoinError>) -> Result<T> {
+    ended.map_err(|error| match error.try_into_panic() {
+        Ok(panic) => std::panic::resume_unwind(panic),
+        Err(_) => Error::new(ErrorKind::Cancelled, "the Tokio runtime is shutting down"),
+    })?
 }
 
-impl<T> Context<T> for io::Result<T> {
-    fn on(self, verb: &str, path: impl AsRef<Path>) -> Result<T> {
-        self.map_err(|error| {
-            let advice = match error.kind() {
-                io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => "; free some space",
-                io::ErrorKind::PermissionDenied => "; check its owner and permissions",
-                _ => "",
-            };
-            let path = shown(path.as_ref().as_os_str().as_bytes());
-            let message = format!("cannot {verb} {path}: {error}{advice}");
-            Error::new(ErrorKind::Storage, message).with_source(error)
-        })
-    }
+/// Runs file and git work off the async threads.
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> sandlease_changes::Result<T> + Send + 'static,
+) -> Result<T> {
+    joined(tokio::task::spawn_blocking(|| Ok(work()?)).await)
 }

@@ -21,17 +21,12 @@
 //! The agent works on a copy of a [`Workspace`]. A [`ChangeStore`] copies it in and saves what
 //! changed as a [`ChangeSet`], which reaches the host's files only on [`ChangeSet::apply`].
 
-mod changes;
+mod brief;
 mod error;
 mod guards;
 mod review;
 mod run;
-mod workspace;
 
-pub use changes::{
-    Applied, ApplyOptions, Change, ChangeKind, ChangeLimits, ChangeSet, ChangeStore, Commit,
-    HoldReason, SavedRun, SkipReason, Skipped, Undone,
-};
 pub use error::{Error, ErrorKind, Result};
 pub use guards::{Budget, Budgets, Drained, LoopBreaker, LoopEvidence, Reservation};
 pub use review::{Review, ReviewDecision, ReviewEvent, ReviewState, Reviewed};
@@ -39,4 +34,7 @@ pub use run::{
     Canceller, Credential, FinishedJob, Job, ModelApi, Permissions, Report, Run, RunEvent, Runner,
     Step, StepOutput, Task, Trust, command_with_env,
 };
-pub use workspace::{Checkpoint, Workspace};
+pub use sandlease_changes::{
+    Applied, ApplyOptions, Change, ChangeKind, ChangeLimits, ChangeSet, ChangeStore, Checkpoint,
+    Commit, HoldReason, SavedRun, SkipReason, Skipped, Undone, Workspace,
+};

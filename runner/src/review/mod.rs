@@ -1,6 +1,5 @@
 //! Blind review: another model, in a fresh sandbox, sees the task and the diff and nothing else.
 
-mod brief;
 mod state;
 
 use std::io::{self, Write};
@@ -10,10 +9,10 @@ use sandlease_stream_json::{FailureKind, Outcome};
 use serde::Serialize;
 use serde_json::json;
 
-pub(crate) use self::brief::Brief;
 pub use self::state::{ReviewDecision, ReviewEvent, ReviewState};
+use crate::brief::Brief;
+use crate::error::blocking;
 use crate::error::{Error, ErrorKind, Result};
-use crate::workspace::blocking;
 use crate::{ChangeSet, Report, Runner, Task};
 
 /// More than any model can read at once.
@@ -79,7 +78,13 @@ impl Review {
     /// As [`check_models`](Self::check_models), and [`NotFound`](ErrorKind::NotFound) if the
     /// changes are not those of an agent's run that ended.
     pub fn of_saved(task: &Task, changes: ChangeSet, model: impl Into<String>) -> Result<Self> {
-        let brief = Brief::load(changes.store(), changes.run_id())?;
+        let brief: Brief = changes.note()?.ok_or_else(|| {
+            let run = changes.run_id();
+            let message = format!(
+                "run {run:?} has no saved prompt to judge its changes by; read its diff yourself"
+            );
+            Error::new(ErrorKind::NotFound, message)
+        })?;
         Self::of(&task.for_a_stranger(brief.prompt), brief.model, changes, model.into())
     }
 
@@ -120,16 +125,9 @@ impl Review {
         let changes = self.changes.clone();
         let diff = blocking(move || {
             let mut diff = Bounded(Vec::new());
-            changes.write_for_review(&mut diff).map(|unreadable| (diff.0, unreadable))
+            changes.write_for_review(&mut diff).map(|()| diff.0)
         });
-        let (diff, unreadable) = diff.await?;
-        // One NUL byte makes a script binary, and nobody can approve what they cannot read.
-        if !unreadable.is_empty() {
-            let message =
-                format!("a reviewer cannot read binary files: {}", Error::list(&unreadable));
-            return Err(Error::new(ErrorKind::InvalidInput, message));
-        }
-        let diff = without_false_line_ends(&String::from_utf8_lossy(&diff));
+        let diff = without_false_line_ends(&String::from_utf8_lossy(&diff.await?));
         let skipped: Vec<_> = self.changes.skipped().iter().map(ToString::to_string).collect();
         let fence = random_id()?;
         let prompt = format!(

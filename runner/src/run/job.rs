@@ -11,8 +11,8 @@ use sandlease_sandbox_core::{
 use sandlease_stream_json::FailureKind;
 
 use super::{Runner, Step, full_disk, kept, limit_message, was_terminated};
+use crate::error::blocking;
 use crate::error::{Error, ErrorKind, Result};
-use crate::workspace::blocking;
 use crate::{ChangeSet, ChangeStore, Workspace};
 
 const SAVED: &str = "has a saved change set";
@@ -117,12 +117,15 @@ impl Runner {
             lease.id()
         );
         let _ = lease.release().await;
-        Err(source.into_iter().fold(Error::new(ErrorKind::Sandbox, message), Error::with_source))
+        Err(match source {
+            Some(error) => error.restate(ErrorKind::Sandbox, message).into(),
+            None => Error::new(ErrorKind::Sandbox, message),
+        })
     }
 
     pub(super) async fn fill(&self, lease: Lease, workspace: &Workspace) -> Result<Job> {
         let run_id = lease.record().identity.run.unwrap_or_default();
-        let filled = self.changes.copy_in(&lease, workspace, &run_id).await;
+        let filled = self.changes.copy_in(&lease, workspace, &run_id).await.map_err(Error::from);
         let mut job = Job::new(self, lease, run_id);
         if job.lease.origin().is_reused() {
             job.earlier_requests = job.lease.access_requests().await.unwrap_or_default();
@@ -157,9 +160,9 @@ impl Runner {
     async fn tidy(&self) -> Result<()> {
         let on_record = async || {
             let records = self.leases.list(Query::All).await?;
-            Ok::<_, Error>(records.into_iter().map(|record| record.id).collect())
+            Ok::<_, sandlease_changes::Error>(records.into_iter().map(|record| record.id).collect())
         };
-        self.changes.tidy(on_record).await.map(drop)
+        Ok(self.changes.tidy(on_record).await.map(drop)?)
     }
 }
 
@@ -231,7 +234,7 @@ impl Job {
     pub(super) async fn save(&self) -> Result<ChangeSet> {
         // This fails if the state folder has moved, which must not be made anew at its old place.
         self.runner.leases.list(Query::Id(self.lease.id().to_owned())).await?;
-        self.store().bring_out(&self.lease, &self.run_id).await
+        Ok(self.store().bring_out(&self.lease, &self.run_id).await?)
     }
 
     /// Takes back a [`save`](Self::save). If it stood, it would hide later work after a kill.
@@ -300,12 +303,12 @@ impl Job {
             // The state folder is the cause, whatever the sandbox seemed to be.
             Err(cause) if cause.kind() == sandlease_sandbox_core::ErrorKind::Storage => {
                 let message = format!("the changes were not brought out ({cause}); then {fetch}");
-                return Error::new(ErrorKind::Sandbox, message).with_source(cause);
+                return Error::from(cause).restate(ErrorKind::Sandbox, message);
             }
             Err(_) => format!("if sandbox {sandbox} is still there, {fetch}"),
         };
         let message = format!("the changes were not brought out ({error}); {remedy}");
-        Error::new(ErrorKind::Sandbox, message).with_source(error)
+        error.restate(ErrorKind::Sandbox, message)
     }
 
     async fn release(self) -> sandlease_sandbox_core::Result<Fate> {
@@ -320,7 +323,7 @@ impl Job {
         let fate = how(self.lease).await?;
         let tidied = match fate {
             _ if is_sweeping => self.runner.tidy().await,
-            Fate::Destroyed => self.runner.changes.forget(&id).await,
+            Fate::Destroyed => self.runner.changes.forget(&id).await.map_err(Error::from),
             _ => Ok(()),
         };
         if let Err(error) = tidied {

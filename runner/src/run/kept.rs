@@ -6,7 +6,7 @@ use sandlease_sandbox_core::{self as core, Access, Lease, LeaseRecord, LeaseStat
 
 use super::{Job, Runner};
 use crate::error::Result;
-use crate::workspace::blocking;
+use crate::error::blocking;
 use crate::{ChangeSet, ChangeStore};
 
 const SKIPS_IN_MESSAGE: usize = 3;
@@ -65,10 +65,13 @@ impl Runner {
     }
 }
 
+#[derive(Debug)]
+pub(super) struct SaveTo(pub(super) ChangeStore);
+
 #[core::async_trait]
-impl Saver for ChangeStore {
+impl Saver for SaveTo {
     async fn save(&self, lease: &Lease, run: &str) -> core::Result<()> {
-        let message = match self.bring_out(lease, run).await {
+        let message = match self.0.bring_out(lease, run).await {
             Ok(set) if set.is_incomplete() => what_is_missing(&set),
             Ok(_) => return Ok(()),
             Err(error) => error.to_string(),

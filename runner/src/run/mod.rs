@@ -34,10 +34,10 @@ pub use self::model_api::{Credential, ModelApi};
 pub use self::step::{Step, StepOutput};
 pub use self::task::{Permissions, Task, Trust};
 use self::work::Work;
+use crate::brief::Brief;
+use crate::error::blocking;
 use crate::error::{Error, ErrorKind, Result};
 use crate::guards::drain::Roster;
-use crate::review::Brief;
-use crate::workspace::blocking;
 use crate::{Budgets, ChangeSet, ChangeStore, Drained, Reservation};
 
 /// Runs Claude Code in the sandboxes of any provider. Clones are cheap.
@@ -52,7 +52,7 @@ impl Runner {
     /// A runner that takes its sandboxes from `leases` and saves change sets in `changes`. That
     /// becomes their [saver](Leases::set_saver), so that no work expires with its sandbox.
     pub fn new(leases: Leases, changes: ChangeStore) -> Self {
-        leases.set_saver(changes.clone());
+        leases.set_saver(kept::SaveTo(changes.clone()));
         Self { leases, changes, roster: Roster::default() }
     }
 
@@ -102,7 +102,7 @@ impl Runner {
             let _place = place;
             runner.run_on_budget(task, events, cancelled).await
         });
-        Ok(Run { id, events: receiver, canceller: cancel, work: Some(work) })
+        Ok(Run { id, events: receiver, canceller: cancel, work })
     }
 
     async fn run_on_budget(
@@ -160,8 +160,8 @@ impl Runner {
         };
         let mut outcome = outcome.unwrap_or_else(agent::unstarted);
         brief.model = outcome.model.clone().or(brief.model);
-        let (store, id) = (self.changes.clone(), run_id.clone());
-        if let Err(error) = blocking(move || brief.save(&store, &id)).await {
+        let set = changes.clone();
+        if let Err(error) = blocking(move || set.set_note(&brief)).await {
             tracing::warn!(%error, "this run cannot be reviewed later");
         }
         if let Some(missing) = incomplete {
@@ -205,7 +205,7 @@ pub struct Run {
     id: String,
     events: events::Receiver,
     canceller: Canceller,
-    work: Option<JoinHandle<Result<Report>>>,
+    work: JoinHandle<Result<Report>>,
 }
 
 impl Run {
@@ -240,8 +240,7 @@ impl Run {
     /// be brought out. In the last case the sandbox is kept, and [`Error::outcome`] has the cost.
     pub async fn finish(mut self) -> Result<Report> {
         self.events.close();
-        let broke = || Error::new(ErrorKind::Cancelled, "the run's task ended early");
-        self.work.take().ok_or_else(broke)?.await.map_err(|error| broke().with_source(error))?
+        crate::error::joined((&mut self.work).await)
     }
 }
 

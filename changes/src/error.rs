@@ -1,0 +1,160 @@
+//! The crate's one error.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::{fmt, io};
+
+use sandlease_sandbox_core as sandbox;
+
+use crate::set::path::{TreePath, shown};
+
+/// The result of a call to this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+type Source = Box<dyn std::error::Error + Send + Sync>;
+
+/// A message names this many paths; [`Error::paths`] has them all.
+const PATHS_IN_MESSAGE: usize = 20;
+
+/// A failure. Its message says what failed, on what, and what to try.
+#[derive(Debug)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+    paths: Vec<PathBuf>,
+    /// The message has its text, so the chain goes on with its source.
+    sandbox: Option<Box<sandbox::Error>>,
+    source: Option<Source>,
+}
+
+/// What went wrong, named for what the caller does next. A runner reports the same kinds.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq, strum::Display, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The request cannot be carried out as it stands. Nothing was done.
+    InvalidInput,
+    /// The sandbox or its lease failed. See [`Error::sandbox_kind`].
+    Sandbox,
+    /// There is no such change set.
+    NotFound,
+    /// Files changed on the host as well. Nothing was applied. See [`Error::paths`].
+    Conflict,
+    /// Files need a person's review. Nothing was applied. See [`Error::paths`].
+    Held,
+    /// The changes are over a limit. They are still in the sandbox.
+    TooLarge,
+    /// A file on the host cannot be read or written, is damaged, or is from a newer version.
+    Storage,
+    /// Git on the host is missing or failed.
+    Git,
+    /// The run was cancelled, or the runner was draining, before it had a sandbox.
+    Cancelled,
+    /// The budget has nothing left. No sandbox was made.
+    BudgetSpent,
+}
+
+impl ErrorKind {
+    /// A stable name for logs and JSON.
+    pub fn code(self) -> &'static str {
+        self.into()
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.source.as_deref().map(|it| it as _).or_else(|| self.sandbox.as_ref()?.source())
+    }
+}
+
+impl Error {
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// What the provider or the lease reported, if the failure began there.
+    pub fn sandbox_kind(&self) -> Option<sandbox::ErrorKind> {
+        self.sandbox.as_ref().map(|error| error.kind())
+    }
+
+    /// The conflicting or held files, relative to the workspace.
+    pub fn paths(&self) -> &[PathBuf] {
+        &self.paths
+    }
+
+    /// The same failure, with its paths and its causes, as another kind and in other words.
+    #[must_use]
+    pub fn restate(self, kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), ..self }
+    }
+
+    /// A failure of this kind.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), paths: Vec::new(), sandbox: None, source: None }
+    }
+
+    /// `what: a, b; advice`.
+    pub(crate) fn naming(kind: ErrorKind, what: &str, paths: Vec<PathBuf>, advice: &str) -> Self {
+        Self::new(kind, format!("{what}: {}; {advice}", Self::list(&paths))).with_paths(paths)
+    }
+
+    pub(crate) fn list(paths: &[PathBuf]) -> String {
+        let names = paths.iter().take(PATHS_IN_MESSAGE);
+        let mut names: Vec<_> = names.map(|path| shown(path.as_os_str().as_bytes())).collect();
+        if paths.len() > names.len() {
+            names.push(format!("and {} more", paths.len() - names.len()));
+        }
+        names.join(", ")
+    }
+
+    pub(crate) fn with_paths(self, paths: Vec<PathBuf>) -> Self {
+        Self { paths, ..self }
+    }
+
+    #[must_use]
+    pub(crate) fn with_source(mut self, source: impl Into<Source>) -> Self {
+        self.source = Some(source.into());
+        self
+    }
+}
+
+impl From<sandbox::Error> for Error {
+    fn from(error: sandbox::Error) -> Self {
+        use sandbox::ErrorKind::{InvalidInput, Unsupported};
+        let is_refusal = matches!(error.kind(), InvalidInput | Unsupported);
+        let kind = if is_refusal { ErrorKind::InvalidInput } else { ErrorKind::Sandbox };
+        let told = Self::new(kind, error.to_string());
+        Self { sandbox: Some(Box::new(error)), ..told }
+    }
+}
+
+/// Turns a failure of the host's files into `cannot <verb> <path>: <cause>`.
+pub(crate) trait Context<T>: Sized {
+    fn on(self, verb: &str, path: impl AsRef<Path>) -> Result<T>;
+
+    fn at(self, verb: &str, path: &TreePath) -> Result<T> {
+        self.on(verb, path.as_path())
+    }
+}
+
+impl<T> Context<T> for io::Result<T> {
+    fn on(self, verb: &str, path: impl AsRef<Path>) -> Result<T> {
+        self.map_err(|error| {
+            let advice = match error.kind() {
+                io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => "; free some space",
+                io::ErrorKind::PermissionDenied => "; check its owner and permissions",
+                _ => "",
+            };
+            let path = shown(path.as_ref().as_os_str().as_bytes());
+            let message = format!("cannot {verb} {path}: {error}{advice}");
+            Error::new(ErrorKind::Storage, message).with_source(error)
+        })
+    }
+}

@@ -1,0 +1,371 @@
+//! The folder that holds change sets, and the baselines of leases.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+use std::{fs, io};
+
+use sandlease_sandbox_core::Lease;
+use serde::Deserialize;
+use tempfile::TempDir;
+
+use super::ChangeSet;
+use super::blobs::{Blobs, Digest};
+use super::format::{self, Flush, SCRATCH, SetRecord};
+use super::guard::STAGE;
+use super::path::Raw;
+use super::pool::Pool;
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::workspace::{self, Workspace, blocking};
+
+const RECORD: &str = "changes.json";
+
+/// How much one change set may hold. By default, 100,000 entries and 2 GiB.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ChangeLimits {
+    pub(crate) entries: usize,
+    pub(crate) bytes: u64,
+}
+
+impl Default for ChangeLimits {
+    fn default() -> Self {
+        Self { entries: 100_000, bytes: 2 << 30 }
+    }
+}
+
+impl ChangeLimits {
+    /// The most paths that may be added, modified or skipped.
+    #[must_use]
+    pub fn with_entries(self, entries: usize) -> Self {
+        Self { entries, ..self }
+    }
+
+    /// The most bytes of new content. The bundle of commits may be as large again.
+    #[must_use]
+    pub fn with_bytes(self, bytes: u64) -> Self {
+        Self { bytes, ..self }
+    }
+}
+
+/// A run whose change set is in a [`ChangeStore`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SavedRun {
+    /// The id to [`load`](ChangeStore::load) it by.
+    pub run_id: String,
+    /// When its changes were brought out.
+    pub saved_at: SystemTime,
+}
+
+/// Copies workspaces into leases, and keeps the changes that come out.
+///
+/// Processes may share its folder. Only the holder of a lease may copy into it or bring out of it,
+/// one call at a time.
+///
+/// ```
+/// use std::sync::Arc;
+///
+/// use sandlease_changes::{ApplyOptions, ChangeStore, Workspace};
+/// use sandlease_sandbox_core::{Command, LeaseRequest, Leases, MemoryProvider, MemoryStore, Spec};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let (project, state) = (tempfile::tempdir()?, tempfile::tempdir()?);
+/// let leases = Leases::new(Arc::new(MemoryProvider::new()), Arc::new(MemoryStore::new()?));
+/// let store = ChangeStore::new(state.path());
+///
+/// let request = LeaseRequest::default().with_spec(Spec::default().unconfined());
+/// let lease = leases.acquire(request).await?;
+/// store.copy_in(&lease, &Workspace::folder(&project)?, "run-1").await?;
+/// lease.output(Command::shell("echo hello > greeting")).await?;
+/// let set = store.bring_out(&lease, "run-1").await?;
+/// lease.release().await?;
+///
+/// assert_eq!(set.changes()[0].to_string(), "added greeting");
+/// assert!(!project.path().join("greeting").exists());
+/// set.apply(ApplyOptions::new())?;
+/// assert_eq!(std::fs::read_to_string(project.path().join("greeting"))?, "hello\n");
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone, Debug)]
+pub struct ChangeStore {
+    folder: PathBuf,
+    excluded: Vec<PathBuf>,
+    limits: ChangeLimits,
+}
+
+impl ChangeStore {
+    /// A store in `folder`, which is created for its owner alone when first needed.
+    pub fn new(folder: impl Into<PathBuf>) -> Self {
+        let folder = folder.into();
+        let folder = std::path::absolute(&folder).unwrap_or(folder);
+        Self { excluded: vec![folder.clone()], folder, limits: ChangeLimits::default() }
+    }
+
+    /// Keeps a file or folder out of every copy and every change set, should it lie in a
+    /// workspace. The store's own folder always is.
+    #[must_use]
+    pub fn with_excluded(mut self, path: impl Into<PathBuf>) -> Self {
+        let path = path.into();
+        self.excluded.push(std::path::absolute(&path).unwrap_or(path));
+        self
+    }
+
+    /// Sets how much a change set may hold.
+    #[must_use]
+    pub fn with_limits(self, limits: ChangeLimits) -> Self {
+        Self { limits, ..self }
+    }
+
+    /// Copies `workspace` into the lease's sandbox, and marks the lease as having the changes of
+    /// `run_id` inside. From then on any process can [`bring_out`](Self::bring_out) those changes.
+    ///
+    /// If the sandbox has an earlier copy, what the host changed since goes in, except where the
+    /// agent's own work is in the way. An empty workspace takes no command in the sandbox.
+    ///
+    /// After an error or a cancellation, do not let an agent work there: call this again, which
+    /// mends the half-made copy.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the lease holds another workspace,
+    /// [`Sandbox`](ErrorKind::Sandbox) if a command fails inside, and [`Git`](ErrorKind::Git) or
+    /// [`Storage`](ErrorKind::Storage) if the host's files cannot be read or recorded.
+    pub async fn copy_in(&self, lease: &Lease, workspace: &Workspace, run_id: &str) -> Result<()> {
+        workspace::copy_in(self, lease, workspace).await?;
+        Ok(lease.mark_changes_inside(run_id).await?)
+    }
+
+    /// Saves what differs in the sandbox from what was copied in, as the change set of `run_id`,
+    /// and then clears the lease's mark, unless the set is [incomplete](ChangeSet::is_incomplete). A set that was saved under that id is replaced.
+    ///
+    /// Stop the agent first: a file that it is still writing would come back half written. After
+    /// an error or a cancellation the mark stays, and this can be called again.
+    ///
+    /// # Errors
+    ///
+    /// [`TooLarge`](ErrorKind::TooLarge) past the [`ChangeLimits`],
+    /// [`Sandbox`](ErrorKind::Sandbox) if a command fails inside or sends what it should not, and
+    /// [`Storage`](ErrorKind::Storage) if the set cannot be saved.
+    pub async fn bring_out(&self, lease: &Lease, run_id: &str) -> Result<ChangeSet> {
+        let set = workspace::bring_out(self, lease, run_id).await?;
+        if !set.is_incomplete() {
+            lease.clear_changes_inside().await?;
+        }
+        Ok(set)
+    }
+
+    /// The saved change set of a run. This blocks.
+    ///
+    /// # Errors
+    ///
+    /// [`NotFound`](ErrorKind::NotFound) if there is none, and [`Storage`](ErrorKind::Storage) if
+    /// it is damaged or from a newer version.
+    pub fn load(&self, run_id: &str) -> Result<ChangeSet> {
+        let folder = self.run_folder(run_id);
+        let record = format::read(&folder.join(RECORD))?.ok_or_else(|| {
+            let place = self.folder.display();
+            let message =
+                format!("no changes of run {run_id:?} are saved in {place}; check the id");
+            Error::new(ErrorKind::NotFound, message)
+        })?;
+        Ok(ChangeSet::new(self.clone(), record, Blobs::of(&folder)))
+    }
+
+    /// Whether a change set of this run is saved.
+    pub fn contains(&self, run_id: &str) -> bool {
+        self.run_folder(run_id).join(RECORD).exists()
+    }
+
+    /// The runs with a change set that this version can read, newest first. This blocks.
+    ///
+    /// # Errors
+    ///
+    /// [`Storage`](ErrorKind::Storage) if the folder cannot be listed.
+    pub fn runs(&self) -> Result<Vec<SavedRun>> {
+        #[derive(Deserialize)]
+        struct Named {
+            run_id: String,
+        }
+
+        let saved = |folder: PathBuf| {
+            let path = folder.join(RECORD);
+            let Named { run_id } = format::read(&path).ok()??;
+            Some(SavedRun { run_id, saved_at: path.metadata().ok()?.modified().ok()? })
+        };
+        let folders = children(&self.folder.join("runs"))?;
+        let mut runs: Vec<_> = folders.into_iter().filter_map(saved).collect();
+        runs.sort_by_key(|run| std::cmp::Reverse(run.saved_at));
+        Ok(runs)
+    }
+
+    /// Deletes a run's change set, if there is one. This blocks.
+    ///
+    /// # Errors
+    ///
+    /// [`Storage`](ErrorKind::Storage) if it cannot be removed.
+    pub fn remove(&self, run_id: &str) -> Result<()> {
+        let folder = self.run_folder(run_id);
+        // The record first, so that a set is never there in part.
+        if self.contains(run_id) {
+            fs::remove_file(folder.join(RECORD)).on("remove", &folder)?;
+        }
+        self.discard(&folder)
+    }
+
+    /// Removes the baseline of a lease whose sandbox is destroyed. It is as large as the workspace,
+    /// so this is worth calling without waiting for [`tidy`](Self::tidy). Change sets stay.
+    ///
+    /// # Errors
+    ///
+    /// [`Storage`](ErrorKind::Storage) if it cannot be removed.
+    pub async fn forget(&self, lease_id: &str) -> Result<()> {
+        let (store, folder) = (self.clone(), self.lease_folder(lease_id));
+        blocking(move || store.discard(&folder)).await
+    }
+
+    /// Removes the baselines and half-written files of leases that are no longer on record, and
+    /// says of how many leases. Change sets stay.
+    ///
+    /// `on_record` must list the ids of all leases that use this store. It is called after the
+    /// candidates are listed, so a lease that starts meanwhile is never mistaken for a dead one.
+    ///
+    /// # Errors
+    ///
+    /// The error of `on_record`, with nothing removed, or [`Storage`](ErrorKind::Storage).
+    pub async fn tidy<F, E>(&self, on_record: impl FnOnce() -> F) -> Result<usize>
+    where
+        F: Future<Output = Result<Vec<String>, E>>,
+        Error: From<E>,
+    {
+        let leases = self.folder.join("leases");
+        let mut dead = blocking(move || children(&leases)).await?;
+        let live: HashSet<_> = on_record().await?.iter().map(|id| self.lease_folder(id)).collect();
+        dead.retain(|folder| !live.contains(folder));
+        let (pool, packs) = (self.pool(), self.packs_folder());
+        blocking(move || {
+            workspace::packs::tidy(&packs);
+            dead.iter().try_for_each(|folder| remove(folder))?;
+            pool.tidy();
+            Ok(dead.len())
+        })
+        .await
+    }
+
+    pub(crate) fn packs_folder(&self) -> PathBuf {
+        self.folder.join("packs")
+    }
+
+    pub(crate) fn pool(&self) -> Pool {
+        Pool(Blobs::of(&self.folder))
+    }
+
+    /// Removes a run's or a lease's folder, with the contents that no other has.
+    fn discard(&self, folder: &Path) -> Result<()> {
+        self.pool().release(&Blobs::of(folder), || remove(folder))
+    }
+
+    pub(crate) fn limits(&self) -> ChangeLimits {
+        self.limits
+    }
+
+    /// Named by a hash: an id may be long, hold any character, or differ from another only in case.
+    pub(crate) fn run_folder(&self, run_id: &str) -> PathBuf {
+        self.folder.join("runs").join(Digest::of(run_id.as_bytes()).as_str())
+    }
+
+    pub(crate) fn lease_folder(&self, lease_id: &str) -> PathBuf {
+        self.folder.join("leases").join(Digest::of(lease_id.as_bytes()).as_str())
+    }
+
+    /// A folder for work in progress. It lies with the lease, so that one left by a killed process
+    /// is removed by the next holder or with the lease.
+    pub(crate) fn scratch(&self, lease_id: &str) -> Result<TempDir> {
+        let folder = self.lease_folder(lease_id);
+        format::create_folder(&folder)?;
+        for child in children(&folder)? {
+            if child.file_name().is_some_and(|it| it.to_string_lossy().starts_with(SCRATCH)) {
+                remove(&child)?;
+            }
+        }
+        tempfile::Builder::new().prefix(SCRATCH).tempdir_in(&folder).on("write in", &folder)
+    }
+
+    /// The paths below `root`, which must be canonical, that never go in or come back.
+    pub(crate) fn excluded_below(&self, root: &Path) -> Result<Vec<Raw>> {
+        let mut below = vec![Raw(STAGE.into())];
+        for path in self.excluded.iter().map(|path| resolve(path)) {
+            if path == root {
+                let message = format!(
+                    "{} is both the workspace and sandlease's state folder; choose another for one",
+                    root.display()
+                );
+                return Err(Error::new(ErrorKind::InvalidInput, message));
+            }
+            below.extend(path.strip_prefix(root).map(Raw::from));
+        }
+        Ok(below)
+    }
+
+    /// Makes the contents in `draft` and their record the run's change set, in one rename.
+    pub(crate) fn save(&self, draft: &Path, record: SetRecord) -> Result<ChangeSet> {
+        // The sandbox is destroyed next, so its work must be on the disk first.
+        let is_empty =
+            record.changes.is_empty() && record.undone.is_empty() && record.history.is_none();
+        let flush = if is_empty && record.skipped.is_empty() { Flush::No } else { Flush::ToDisk };
+        let sync = |path: &Path| match flush {
+            Flush::ToDisk => format::sync(path).on("write", path),
+            Flush::No => Ok(()),
+        };
+        self.pool().share(&Blobs::of(draft));
+        let contents = children(Blobs::of(draft).folder())?;
+        contents.iter().try_for_each(|path| sync(path))?;
+        sync(Blobs::of(draft).folder())?;
+        format::write(&draft.join(RECORD), &record, flush)?;
+
+        let (runs, folder) = (self.folder.join("runs"), self.run_folder(&record.run_id));
+        let blobs = Blobs::of(&folder);
+        format::create_folder(&runs)?;
+        if folder.exists() {
+            // The old record stays whole until the new one, with all its contents, replaces it.
+            format::create_folder(blobs.folder())?;
+            for from in &contents {
+                let to = blobs.folder().join(from.file_name().unwrap_or_default());
+                fs::rename(from, &to).on("write", &to)?;
+            }
+            sync(blobs.folder())?;
+            fs::rename(draft.join(RECORD), folder.join(RECORD)).on("write in", &folder)?;
+            sync(&folder)?;
+        } else {
+            fs::rename(draft, &folder).on("create", &folder)?;
+            sync(&runs)?;
+        }
+        Ok(ChangeSet::new(self.clone(), record, blobs))
+    }
+}
+
+/// The canonical form of a path whose end may not exist yet.
+fn resolve(path: &Path) -> PathBuf {
+    let resolved =
+        |known: &Path| Some(known.canonicalize().ok()?.join(path.strip_prefix(known).ok()?));
+    let path = path.ancestors().find_map(resolved).unwrap_or_else(|| path.to_owned());
+    path.components().collect()
+}
+
+fn children(folder: &Path) -> Result<Vec<PathBuf>> {
+    match fs::read_dir(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        entries => {
+            entries.and_then(|all| all.map(|it| Ok(it?.path())).collect()).on("list", folder)
+        }
+    }
+}
+
+fn remove(path: &Path) -> Result<()> {
+    let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+    match removed {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        other => other.on("remove", path),
+    }
+}

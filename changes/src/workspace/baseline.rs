@@ -1,0 +1,121 @@
+//! The host's record of what a lease's sandbox was given. Whatever differs from it is a change.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use sandlease_sandbox_core::Lease;
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::blocking;
+use super::checkpoint::{Disowned, Paused};
+use super::history::Given;
+use super::ignores::OuterRules;
+use crate::error::{Error, ErrorKind, Result};
+use crate::set::ChangeStore;
+use crate::set::blobs::Digest;
+use crate::set::format::{self, Entry, Flush};
+use crate::set::path::{Raw, TreePath};
+
+const RECORD: &str = "baseline.json";
+/// The lease's note that it has a baseline. It tells an empty workspace, which needs none, from a
+/// baseline that was lost, without which every file would look like the agent's.
+const NOTE: &str = "baseline";
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Baseline {
+    pub(super) root: Option<Raw>,
+    /// For each path, the host's version that the sandbox's descends from.
+    #[serde(deserialize_with = "sorted")]
+    pub(super) files: BTreeMap<TreePath, Entry>,
+    /// The paths that an unfinished copy was writing. They held none of the agent's work, so
+    /// whatever they hold now is no change.
+    pub(super) unsettled: BTreeSet<TreePath>,
+    /// The agent's versions that were brought out, by which we know one that the host has taken.
+    pub(super) brought_out: BTreeMap<TreePath, Vec<Option<Entry>>>,
+    pub(super) excluded: Vec<Raw>,
+    pub(super) outer_rules: Vec<OuterRules>,
+    pub(super) git: Option<Given>,
+    /// The ignored paths that went in, each with the host's stamp unless its copy is unfinished.
+    #[serde(default)]
+    pub(super) extras: BTreeMap<TreePath, Option<Digest>>,
+    #[serde(default)]
+    pub(super) paused: Option<Paused>,
+    #[serde(default)]
+    pub(super) disowned: Disowned,
+}
+
+/// A map is built at once from sorted entries, where each insertion would search it.
+fn sorted<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<TreePath, Entry>, D::Error> {
+    struct Entries;
+
+    impl<'de> Visitor<'de> for Entries {
+        type Value = BTreeMap<TreePath, Entry>;
+
+        fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.write_str("files by path")
+        }
+
+        fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<Self::Value, M::Error> {
+            std::iter::from_fn(|| map.next_entry().transpose()).collect()
+        }
+    }
+
+    from.deserialize_map(Entries)
+}
+
+impl Baseline {
+    /// The lease's baseline, or `None` if it never had anything but an empty workspace.
+    pub(super) async fn load(store: &ChangeStore, lease: &Lease) -> Result<Option<Self>> {
+        if lease.note(NOTE).is_none() {
+            return Ok(None);
+        }
+        let path = store.lease_folder(lease.id()).join(RECORD);
+        let lost = format!(
+            "the record of what lease {} was given, {}, is missing; use the state folder that \
+             the lease was made with, or remove the lease",
+            lease.id(),
+            path.display()
+        );
+        let baseline = blocking(move || format::read(&path)).await?;
+        baseline.map(Some).ok_or_else(|| Error::new(ErrorKind::Storage, lost))
+    }
+
+    /// Saves it, and hands it back.
+    pub(super) async fn save(self, store: &ChangeStore, lease: &Lease) -> Result<Self> {
+        let folder = store.lease_folder(lease.id());
+        let saved = blocking(move || {
+            format::create_folder(&folder)?;
+            format::write(&folder.join(RECORD), &self, Flush::ToDisk).map(|()| self)
+        });
+        let saved = saved.await?;
+        if lease.note(NOTE).is_none() {
+            lease.set_note(NOTE, "saved").await?;
+        }
+        Ok(saved)
+    }
+
+    /// All that can change while the files stay the same.
+    pub(super) fn outline(&self) -> Vec<u8> {
+        let Self { brought_out, excluded, outer_rules, git, .. } = self;
+        serde_json::to_vec(&(brought_out, excluded, outer_rules, git)).unwrap_or_default()
+    }
+
+    /// Spares the rewriting of a long record, if its outline is still the `saved` one.
+    pub(super) async fn save_if_changed(
+        self,
+        store: &ChangeStore,
+        lease: &Lease,
+        saved: &mut Vec<u8>,
+    ) -> Result<Self> {
+        if std::mem::replace(saved, self.outline()) == *saved {
+            Ok(self)
+        } else {
+            self.save(store, lease).await
+        }
+    }
+
+    pub(super) fn root(&self) -> Option<&Path> {
+        self.root.as_ref().map(Raw::as_path)
+    }
+}

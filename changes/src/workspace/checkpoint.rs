@@ -1,0 +1,244 @@
+//! Keeps what other commands do in a sandbox out of the agent's changes. Their files stay where
+//! they are; a scan shows the agent's version in the place of each, until the agent changes it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use sandlease_sandbox_core::Lease;
+use serde::{Deserialize, Serialize};
+
+use super::baseline::Baseline;
+use super::blocking;
+use super::bring_out::Differences;
+use super::copy_in::put_back;
+use super::fetch::fetch;
+use super::history::exclude_disowned;
+use super::ignores::Ignores;
+use super::listing::{Paths, Seen};
+use super::merge::Merge;
+use super::repository::Repository;
+use super::scan::{Scan, WIDE};
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::set::blobs::{Blobs, Content};
+use crate::set::format::{self, Entry, ObjectId};
+use crate::set::path::{Raw, TreePath, parents};
+use crate::set::{ChangeLimits, ChangeStore};
+
+/// The point from which changes in a sandbox are not the agent's. See
+/// [`ChangeStore::checkpoint`].
+#[derive(Debug)]
+#[must_use = "until it is passed to `disown`, nothing in the sandbox counts as the agent's work"]
+pub struct Checkpoint {
+    lease_id: String,
+}
+
+/// The workspace as the agent left it at a checkpoint that is still open.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Paused {
+    entries: BTreeMap<Raw, Seen>,
+    has_commits: bool,
+    /// Whether its files are put back when it is closed.
+    rewinds: bool,
+}
+
+/// What other commands changed.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Disowned {
+    pub(super) paths: BTreeMap<Raw, Versions>,
+    /// Where they left `HEAD`, if it leads to none of the agent's commits.
+    head: Option<ObjectId>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Versions {
+    /// The agent's, whose content is among the lease's blobs.
+    pub(super) own: Option<Seen>,
+    /// What the other command left.
+    pub(super) left: Option<Seen>,
+}
+
+impl Disowned {
+    /// The contents that only the host still has.
+    pub(super) fn contents(&self) -> Vec<Content> {
+        self.paths.values().filter_map(|it| it.own.as_ref()?.content()).collect()
+    }
+
+    pub(super) fn is_head(&self, id: Option<&ObjectId>) -> bool {
+        id.is_some() && id == self.head.as_ref()
+    }
+
+    fn hide(&mut self, scan: &mut Scan) {
+        self.paths.retain(|path, versions| scan.entries.get(&path.0) == versions.left.as_ref());
+        for path in self.paths.keys() {
+            scan.entries.remove(&path.0);
+        }
+        for (Raw(path), versions) in &self.paths {
+            // The agent may since have worked in a folder that took a file's place, or the reverse.
+            let is_taken = |other: &[u8]| scan.entries.contains_key(other);
+            if let Some(own) = &versions.own
+                && !parents(path).chain(scan.below(path)).any(is_taken)
+            {
+                scan.entries.insert(path.clone(), own.clone());
+            }
+        }
+    }
+}
+
+/// The workspace as it would be had only the agent worked there. The baseline's files are `known`
+/// too.
+pub(super) async fn agents_scan(
+    store: &ChangeStore,
+    lease: &Lease,
+    baseline: &mut Baseline,
+    known: BTreeSet<TreePath>,
+    limits: ChangeLimits,
+) -> Result<Scan> {
+    let mut paths = Paths { known, hashed: BTreeSet::new() };
+    // A rule that the host has added since must not hide the agent's earlier work.
+    let mut outer = Ignores::new(&baseline.outer_rules);
+    paths.known.extend(
+        baseline.brought_out.keys().filter(|it| outer.ignores(it.as_bytes(), false)).cloned(),
+    );
+    for (path, versions) in &baseline.disowned.paths {
+        let list = if versions.own.is_some() { &mut paths.known } else { &mut paths.hashed };
+        list.extend(TreePath::new(&path.0));
+    }
+    let mut scan = Scan::run(store, lease, baseline, paths, limits).await?;
+    baseline.disowned.hide(&mut scan);
+    Ok(scan)
+}
+
+/// The lease's baseline, with any open checkpoint closed.
+pub(super) async fn settled(store: &ChangeStore, lease: &Lease) -> Result<Option<Baseline>> {
+    let Some(mut baseline) = Baseline::load(store, lease).await? else { return Ok(None) };
+    let Some(Paused { entries: before, has_commits, rewinds }) = baseline.paused.take() else {
+        return Ok(Some(baseline));
+    };
+    let listed = Scan::run(store, lease, &baseline, Paths::default(), WIDE).await?;
+    let names: BTreeSet<_> = before.keys().map(|it| &it.0).chain(listed.entries.keys()).collect();
+    let is_new =
+        |name: &&Vec<u8>| !baseline.files.contains_key(name.as_slice()) && *name != b".git";
+    let mut hashed = None;
+    if names.iter().any(is_new) {
+        let known = names.iter().filter_map(|name| TreePath::new(name)).collect();
+        let paths = Paths { known, hashed: BTreeSet::new() };
+        hashed = Some(Scan::run(store, lease, &baseline, paths, WIDE).await?);
+    }
+    let after = &hashed.as_ref().unwrap_or(&listed).entries;
+    let differing = names.into_iter().filter_map(|name| {
+        let path = Raw(name.clone());
+        let (own, left) = (before.get(&path).cloned(), after.get(name).cloned());
+        // A file of the agent's that is the same, but ignored now, must not be lost either.
+        let is_hidden = own.is_some() && !listed.entries.contains_key(name);
+        (own != left || is_hidden).then_some((path, Versions { own, left }))
+    });
+    let head = Repository::read(lease).await?.and_then(|it| it.head.id);
+    let disowned = Disowned { paths: differing.collect(), head: head.filter(|_| !has_commits) };
+    let earlier = std::mem::replace(&mut baseline.disowned, disowned);
+    if !rewinds {
+        exclude_disowned(lease, &mut baseline).await?;
+    }
+    // Saved first, so that a rewind that breaks off is never taken for work.
+    let mut baseline = baseline.save(store, lease).await?;
+    if !rewinds {
+        return Ok(Some(baseline));
+    }
+    let mut files = Merge::default();
+    baseline.disowned.paths.retain(|name, versions| {
+        let Some(path) = TreePath::new(&name.0).filter(|_| !earlier.paths.contains_key(name))
+        else {
+            return true;
+        };
+        match versions.own.as_ref().map(Seen::entry) {
+            None => drop(files.deletions.insert(path)),
+            Some(Some(entry)) => files.writes.push((path, entry)),
+            Some(None) => return true,
+        }
+        false
+    });
+    if !(files.deletions.is_empty() && files.writes.is_empty()) {
+        put_back(lease, files, Blobs::of(&store.lease_folder(lease.id()))).await?;
+    }
+    baseline.save(store, lease).await.map(Some)
+}
+
+impl ChangeStore {
+    /// Sets the agent's work aside before another command runs, such as a set-up or a check. Pass
+    /// the result to [`disown`](Self::disown) before the agent goes on.
+    ///
+    /// If the process is killed first, the next [`bring_out`](Self::bring_out) or
+    /// [`copy_in`](Self::copy_in) disowns all that changed since.
+    ///
+    /// # Errors
+    ///
+    /// As [`bring_out`](Self::bring_out). After an error or a cancellation the work is still in the
+    /// sandbox.
+    pub async fn checkpoint(&self, lease: &Lease) -> Result<Checkpoint> {
+        self.pause(lease, false).await
+    }
+
+    /// A checkpoint whose files [`disown`](Self::disown) also puts back in the sandbox. A check
+    /// must leave nothing that the next one would test but no change set would hold.
+    ///
+    /// # Errors
+    ///
+    /// As [`checkpoint`](Self::checkpoint).
+    pub async fn checkpoint_to_rewind(&self, lease: &Lease) -> Result<Checkpoint> {
+        self.pause(lease, true).await
+    }
+
+    async fn pause(&self, lease: &Lease, rewinds: bool) -> Result<Checkpoint> {
+        let mut baseline = settled(self, lease).await?.unwrap_or_default();
+        let limits = self.limits();
+        let mut scan = agents_scan(self, lease, &mut baseline, BTreeSet::new(), limits).await?;
+        let mut wanted = Differences::between(&baseline, &scan, limits)?.to_fetch;
+        wanted.retain(|path| !baseline.disowned.paths.contains_key(path.as_bytes()));
+
+        let blobs = Blobs::of(&self.lease_folder(lease.id()));
+        let folder = blobs.folder().to_owned();
+        blocking(move || format::create_folder(&folder)).await?;
+        let mut stored = Vec::new();
+        for (path, fetched) in fetch(lease, wanted, blobs.clone(), limits.bytes).await? {
+            let seen = match fetched {
+                Ok(Entry::File { content, executable }) => {
+                    stored.push(blobs.path(&content));
+                    Seen::File { size: content.size, executable, sha256: Some(content.sha256) }
+                }
+                Ok(Entry::Symlink { target }) => Seen::Symlink(target),
+                Err(reason) => Seen::Unfit(reason),
+            };
+            scan.entries.insert(path.as_bytes().to_vec(), seen);
+        }
+        // These may soon be the only copies.
+        blocking(move || stored.iter().try_for_each(|it| format::sync(it).on("write", it))).await?;
+
+        let head = Repository::read(lease).await?.and_then(|inside| inside.head.id);
+        let is_given = |id| baseline.git.as_ref().is_some_and(|git| git.tips.contains(id));
+        let has_commits =
+            head.as_ref().is_some_and(|id| !is_given(id) && !baseline.disowned.is_head(Some(id)));
+        let entries = scan.entries.into_iter().map(|(path, seen)| (Raw(path), seen)).collect();
+        baseline.paused = Some(Paused { entries, has_commits, rewinds });
+        baseline.save(self, lease).await?;
+        Ok(Checkpoint { lease_id: lease.id().to_owned() })
+    }
+
+    /// Records that what changed since `checkpoint` is not the agent's. It stays in the sandbox,
+    /// but a change set holds each such path as the agent left it, until the agent changes it
+    /// again.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the checkpoint is another lease's,
+    /// [`TooLarge`](ErrorKind::TooLarge) past 2,000,000 new unignored files, and otherwise as
+    /// [`bring_out`](Self::bring_out). After an error or a cancellation the checkpoint stays open.
+    pub async fn disown(&self, lease: &Lease, checkpoint: Checkpoint) -> Result<()> {
+        if checkpoint.lease_id != lease.id() {
+            let message = format!(
+                "the checkpoint was made on lease {}, not on {}; pass that lease",
+                checkpoint.lease_id,
+                lease.id()
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        settled(self, lease).await.map(drop)
+    }
+}

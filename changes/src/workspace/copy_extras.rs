@@ -1,0 +1,214 @@
+//! Copies the extras into a sandbox, straight from the host's files, as one tar archive.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File, Metadata};
+use std::io::{self, Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+use rustix::fs::{Mode, OFlags};
+use sandlease_sandbox_core::{Command, Lease};
+use tar::EntryType;
+
+use super::Workspace;
+use super::baseline::Baseline;
+use super::copy_in::{append_link, header};
+use super::exchange::{exchange, garbled};
+use super::extras::{self, children, has_within, is_secret};
+use super::merge::Merge;
+use super::relocate::{may_name_workspace, relocate};
+use super::scan::Scan;
+use super::snapshot::Snapshot;
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::set::blobs::Digest;
+use crate::set::path::{Raw, TreePath, is_within, parents};
+
+/// For all extras together.
+const MAX_ENTRIES: usize = 2_000_000;
+const MAX_BYTES: u64 = 16 << 30;
+
+const SCRIPT: &str = "unset TAR_OPTIONS
+tar --extract --no-same-owner --same-permissions --warning=no-timestamp --file -";
+
+/// An extra as the host has it.
+struct Listing {
+    /// Each folder comes before what it holds.
+    paths: Vec<TreePath>,
+    /// Differs once any of them has changed.
+    stamp: Digest,
+}
+
+pub(super) struct Extras {
+    root: PathBuf,
+    all: BTreeMap<TreePath, Listing>,
+    to_send: BTreeSet<TreePath>,
+}
+
+impl Extras {
+    pub(super) fn read(workspace: &Workspace, host: &Snapshot, excluded: &[Raw]) -> Result<Self> {
+        let root = workspace.root().map(PathBuf::from).unwrap_or_default();
+        let (mut all, mut entries, mut bytes) = (BTreeMap::new(), 0, 0_u64);
+        for extra in extras::find(workspace, host, excluded)?.into_keys() {
+            let (mut paths, mut states, mut left) = (Vec::new(), Vec::new(), vec![extra.clone()]);
+            while let Some(path) = left.pop() {
+                let Ok(meta) = root.join(path.as_path()).symlink_metadata() else { continue };
+                let name = path.as_bytes();
+                let is_asked_for =
+                    || workspace.included.iter().any(|it| is_within(name, it.as_bytes()));
+                if excluded.iter().any(|folder| is_within(name, &folder.0))
+                    || (!meta.is_dir() && is_secret(name) && !is_asked_for())
+                {
+                    continue;
+                }
+                (entries, bytes) = (entries + 1, bytes.saturating_add(meta.len()));
+                if entries > MAX_ENTRIES || bytes > MAX_BYTES {
+                    return Err(over_limit(&extra));
+                }
+                states.extend(name.iter().chain(b"\0"));
+                // Package managers set the same mtime on every version, but cannot set ctime.
+                states.extend([meta.ctime(), meta.ctime_nsec()].map(i64::to_le_bytes).concat());
+                states.extend(meta.len().to_le_bytes());
+                if meta.is_dir() {
+                    left.extend(children(&root, name).into_iter().map(|(path, _)| path));
+                }
+                paths.push(path);
+            }
+            all.insert(extra, Listing { paths, stamp: Digest::of(&states) });
+        }
+        Ok(Self { root, all, to_send: BTreeSet::new() })
+    }
+
+    /// Whether the sandbox has exactly these.
+    pub(super) fn are_sent(&self, baseline: &Baseline) -> bool {
+        let sent = baseline.extras.iter().map(|(path, stamp)| (path, stamp.as_ref()));
+        sent.eq(self.all.iter().map(|(path, listing)| (path, Some(&listing.stamp))))
+    }
+
+    /// Adds the removal of outdated extras to `files`, and marks them as unfinished in `baseline`.
+    pub(super) fn plan(&mut self, baseline: &mut Baseline, inside: &Scan, files: &mut Merge) {
+        // The agent's own work at such a path stays, and stays visible.
+        let remains =
+            |path: &[u8]| inside.entries.contains_key(path) && !files.deletions.contains(path);
+        let is_taken = |path: &TreePath| {
+            let path = path.as_bytes();
+            parents(path).chain([path]).chain(inside.below(path)).any(remains)
+        };
+        self.all.retain(|path, _| !is_taken(path) && !has_within(&baseline.files, path.as_bytes()));
+        baseline.extras.retain(|path, _| !is_taken(path));
+
+        let stamp = |path: &TreePath| self.all.get(path).map(|listing| &listing.stamp);
+        let is_current = |path: &TreePath| {
+            stamp(path).is_some()
+                && stamp(path) == baseline.extras.get(path).and_then(Option::as_ref)
+        };
+        let outdated =
+            baseline.extras.keys().chain(self.all.keys()).filter(|path| !is_current(path));
+        for path in outdated.cloned().collect::<Vec<_>>() {
+            if self.all.contains_key(&path) {
+                self.to_send.insert(path.clone());
+            }
+            baseline.extras.insert(path.clone(), None);
+            files.deletions.insert(path);
+        }
+    }
+
+    /// Returns the baseline's record of what the sandbox then has.
+    pub(super) async fn send(self, lease: &Lease) -> Result<BTreeMap<TreePath, Option<Digest>>> {
+        let stamps = self.all.iter().map(|(path, it)| (path.clone(), Some(it.stamp.clone())));
+        let stamps = stamps.collect();
+        if !self.to_send.is_empty() {
+            let (doing, pwd) = ("copy the ignored files in", Command::shell("pwd -P"));
+            let place = exchange(
+                lease,
+                doing,
+                pwd,
+                |_| Ok(()),
+                |stdout| {
+                    let mut line = Vec::new();
+                    stdout.take(4096).read_to_end(&mut line).map_err(garbled)?;
+                    let is_path = line.pop() == Some(b'\n') && line.starts_with(b"/");
+                    is_path.then_some(line).ok_or_else(|| garbled("no path for its workspace"))
+                },
+            );
+            let place = place.await?;
+            let feed = move |stdin: &mut dyn Write| self.write(stdin, &place);
+            exchange(lease, doing, Command::shell(SCRIPT), feed, |_| Ok(())).await?;
+        }
+        Ok(stamps)
+    }
+
+    fn write(&self, out: &mut dyn Write, place: &[u8]) -> Result<()> {
+        let mut archive = tar::Builder::new(out);
+        let listings = self.to_send.iter().filter_map(|extra| self.all.get(extra));
+        for path in listings.flat_map(|listing| &listing.paths) {
+            match self.append(&mut archive, path, place) {
+                // Caches come and go, and what the user cannot read their build does not need.
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied
+                    ) => {}
+                other => other.at("send", path)?,
+            }
+        }
+        archive.finish().on("send", &self.root)
+    }
+
+    fn append(
+        &self,
+        archive: &mut tar::Builder<impl Write>,
+        path: &TreePath,
+        place: &[u8],
+    ) -> io::Result<()> {
+        let (full, root) = (self.root.join(path.as_path()), self.root.as_os_str().as_bytes());
+        let head = |kind, meta: &Metadata, size| {
+            // The owner must be able to replace a folder later.
+            let mut head =
+                header(kind, meta.mode() & 0o777 | if meta.is_dir() { 0o700 } else { 0o400 }, size);
+            head.set_mtime(meta.mtime().try_into().unwrap_or(0));
+            head
+        };
+        let meta = full.symlink_metadata()?;
+        if meta.is_dir() {
+            return archive.append_data(
+                &mut head(EntryType::Directory, &meta, 0),
+                path.as_path(),
+                io::empty(),
+            );
+        } else if meta.is_symlink() {
+            let target = Raw::from(fs::read_link(&full)?.as_path()).0;
+            let moved = is_within(&target, root).then(|| [place, &target[root.len()..]].concat());
+            return append_link(archive, path.as_path(), &moved.unwrap_or(target));
+        } else if !meta.is_file() {
+            return Ok(());
+        }
+        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let file = File::from(rustix::fs::open(&full, flags, Mode::empty())?);
+        let mut head = head(EntryType::Regular, &meta, meta.len());
+        // Exactly as long as its header says, whatever happens to the file meanwhile.
+        let mut content = file.chain(io::repeat(0)).take(meta.len());
+        if !may_name_workspace(path.as_bytes(), meta.len()) {
+            return archive.append_data(&mut head, path.as_path(), content);
+        }
+        let mut text = Vec::new();
+        content.read_to_end(&mut text)?;
+        if let Some(moved) = relocate(&text, root, place) {
+            text = moved;
+            head.set_size(text.len() as u64);
+            // Python trusts a .pyc while its source has the same size and time.
+            head.set_mtime(head.mtime()?.saturating_sub(1));
+        }
+        archive.append_data(&mut head, path.as_path(), &text[..])
+    }
+}
+
+fn over_limit(extra: &TreePath) -> Error {
+    let message = format!(
+        "with {extra}, the ignored files to copy in are over the limit of {MAX_ENTRIES} entries or \
+         {} GiB; include less, move it out of the workspace, or leave the dependency folders out \
+         with --no-toolchains",
+        MAX_BYTES >> 30
+    );
+    Error::new(ErrorKind::InvalidInput, message)
+}

@@ -1,0 +1,222 @@
+//! Chooses the extras: the ignored paths that go into a sandbox, and never come back.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use super::ignores::Ignores;
+use super::snapshot::Snapshot;
+use super::{Workspace, is_repository};
+use crate::error::{Error, ErrorKind, Result};
+use crate::set::path::{Raw, TreePath, components, is_within, parents};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// Installed packages.
+    Dependencies,
+    /// What an editable install leaves outside its virtualenv.
+    Editable,
+    /// Taken as it is.
+    Plain,
+    /// A folder from which Markdown files and whole skills are taken. Anything else there may be
+    /// ignored because it is secret.
+    Instructions,
+}
+
+/// How a path ends, with at most one `*` in a name; the last row that fits decides. A
+/// virtualenv is known by its `pyvenv.cfg`.
+const DEFAULTS: &[(&str, Kind)] = &[
+    ("node_modules", Kind::Dependencies),
+    ("*.egg-info", Kind::Editable),
+    ("build/__editable__.*", Kind::Editable),
+    ("Cargo.lock", Kind::Plain),
+    (".python-version", Kind::Plain),
+    (".tool-versions", Kind::Plain),
+    (".nvmrc", Kind::Plain),
+    (".node-version", Kind::Plain),
+    ("CLAUDE.md", Kind::Plain),
+    ("CLAUDE.local.md", Kind::Plain),
+    ("AGENTS.md", Kind::Plain),
+    (".claude/CLAUDE.md", Kind::Plain),
+    (".claude/rules", Kind::Instructions),
+    (".claude/skills", Kind::Instructions),
+    (".claude/agents", Kind::Instructions),
+    (".claude/commands", Kind::Instructions),
+];
+
+/// Files that stay out of a default extra, since they may hold credentials.
+const SECRETS: &[&str] =
+    &[".env", ".env.*", "pip.conf", "pip.ini", "uv.toml", ".pypirc", ".npmrc", ".netrc"];
+
+/// Whether the end of `path` fits a pattern of the tables' form.
+pub(super) fn ends_like(path: &[u8], pattern: &str) -> bool {
+    // Most paths are told by their last byte.
+    if !pattern.ends_with('*') && pattern.as_bytes().last() != path.last() {
+        return false;
+    }
+    let mut names = components(path).rev();
+    pattern.rsplit('/').all(|part| {
+        names.next().is_some_and(|name| match part.split_once('*') {
+            Some((start, end)) => {
+                name.strip_prefix(start.as_bytes()).is_some_and(|it| it.ends_with(end.as_bytes()))
+            }
+            None => name == part.as_bytes(),
+        })
+    })
+}
+
+pub(super) fn is_secret(path: &[u8]) -> bool {
+    SECRETS.iter().any(|pattern| ends_like(path, pattern))
+}
+
+/// Whether `map` has a key at or below `path`.
+pub(super) fn has_within<K: Ord + std::borrow::Borrow<[u8]>, V>(
+    map: &BTreeMap<K, V>,
+    path: &[u8],
+) -> bool {
+    use std::ops::Bound::{Excluded, Included};
+    // `0` follows `/`.
+    let (from, to) = ([path, b"/"].concat(), [path, b"0"].concat());
+    let mut below = map.range::<[u8], _>((Included(&from[..]), Excluded(&to[..])));
+    map.contains_key(path) || below.next().is_some()
+}
+
+/// Whether `path` is a key of `map`, or lies below one.
+pub(super) fn is_covered<V>(map: &BTreeMap<TreePath, V>, path: &[u8]) -> bool {
+    parents(path).chain([path]).any(|part| map.contains_key(part))
+}
+
+/// What a folder of the workspace holds, and whether each is a folder. A link is none.
+pub(super) fn children(root: &Path, folder: &[u8]) -> Vec<(TreePath, bool)> {
+    let entries = fs::read_dir(root.join(Raw(folder.to_vec()).as_path()));
+    let child = |entry: fs::DirEntry| {
+        let slash = if folder.is_empty() { &b""[..] } else { b"/" };
+        let path = TreePath::new(&[folder, slash, entry.file_name().as_bytes()].concat())?;
+        Some((path, entry.file_type().ok()?.is_dir()))
+    };
+    let mut children: Vec<_> = entries.into_iter().flatten().flatten().filter_map(child).collect();
+    children.sort_unstable();
+    children
+}
+
+/// Finds the extras of a workspace whose ordinary files are `host`. None holds an ordinary file or
+/// another extra, so each can be hidden, replaced or removed whole.
+pub(super) fn find(
+    workspace: &Workspace,
+    host: &Snapshot,
+    excluded: &[Raw],
+) -> Result<BTreeMap<TreePath, Kind>> {
+    let Some(root) = workspace.root() else { return Ok(BTreeMap::new()) };
+    let mut search = Search { root, host, excluded, found: BTreeMap::new() };
+    search.defaults(!workspace.omits_dependencies);
+    for path in &workspace.included {
+        let is_excluded = search.is_excluded(path);
+        if is_excluded || root.join(path.as_path()).symlink_metadata().is_err() {
+            let why = if is_excluded { "is sandlease's own" } else { "is gone" };
+            let message = format!("cannot include {path}: it {why}; leave it out");
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        search.take(path.clone(), Kind::Plain);
+    }
+    let is_outermost = |path: &TreePath| !path.parents().any(|it| search.found.contains_key(&it));
+    let outermost = search.found.iter().filter(|(path, _)| is_outermost(path));
+    Ok(outermost.map(|(path, kind)| (path.clone(), *kind)).collect())
+}
+
+struct Search<'a> {
+    root: &'a Path,
+    host: &'a Snapshot,
+    excluded: &'a [Raw],
+    found: BTreeMap<TreePath, Kind>,
+}
+
+impl Search<'_> {
+    fn is_excluded(&self, path: &TreePath) -> bool {
+        self.excluded.iter().any(|folder| is_within(path.as_bytes(), &folder.0))
+    }
+
+    /// Ignored folders are not searched: what lies in build output or in another checkout is not
+    /// the workspace's own.
+    fn defaults(&mut self, with_dependencies: bool) {
+        let mut ignores = Ignores::new(&self.host.outer_rules);
+        let mut folders = vec![Vec::new()];
+        while let Some(folder) = folders.pop() {
+            let is_in_use = |path: &[u8]| path.is_empty() || has_within(&self.host.files, path);
+            let mut candidates = children(self.root, &folder);
+            let names = DEFAULTS.iter().map(|row| row.0).chain([".gitignore"]);
+            candidates.retain(|(path, is_folder)| {
+                *is_folder || names.clone().any(|it| ends_like(path.as_bytes(), it))
+            });
+            let mut deeper = BTreeSet::new();
+            for (path, is_folder) in &candidates {
+                let bytes = path.as_bytes();
+                let leads_on = |(pattern, _): &(&str, _)| {
+                    pattern.split_once('/').is_some_and(|(first, _)| ends_like(bytes, first))
+                };
+                if *is_folder && !is_in_use(bytes) && DEFAULTS.iter().any(leads_on) {
+                    deeper.extend(children(self.root, bytes));
+                } else if ends_like(bytes, ".gitignore") && self.full(path).is_file() {
+                    ignores.add(bytes, fs::read(self.full(path)).unwrap_or_default());
+                }
+            }
+            candidates.extend(deeper);
+
+            let mut chosen = Vec::new();
+            for (path, is_folder) in candidates {
+                let (bytes, full) = (path.as_bytes(), self.full(&path));
+                let row = DEFAULTS.iter().rfind(|(pattern, _)| ends_like(bytes, pattern));
+                let is_virtualenv = is_folder && full.join("pyvenv.cfg").is_file();
+                let parent = parents(bytes).next_back().unwrap_or_default();
+                // Only a table row of two names reaches into an ignored folder.
+                let is_own = parent == folder || row.is_some_and(|row| row.0.contains('/'));
+                match row.map(|row| row.1).or(is_virtualenv.then_some(Kind::Dependencies)) {
+                    _ if !is_own || self.is_excluded(&path) => {}
+                    Some(Kind::Dependencies | Kind::Editable) if !with_dependencies => {}
+                    Some(Kind::Dependencies | Kind::Instructions) if !is_folder => {}
+                    Some(Kind::Dependencies) => chosen.push((path, Kind::Dependencies)),
+                    Some(kind) if is_in_use(&folder) => chosen.push((path, kind)),
+                    _ if is_folder
+                        && (is_in_use(bytes)
+                            || !(ignores.ignores(bytes, true) || is_repository(&full))) =>
+                    {
+                        folders.push(bytes.to_vec());
+                    }
+                    _ => {}
+                }
+            }
+            for (path, kind) in chosen {
+                self.take(path, kind);
+            }
+        }
+    }
+
+    /// Takes all that is ignored at and below `path`.
+    fn take(&mut self, path: TreePath, kind: Kind) {
+        let mut paths = vec![path];
+        while let Some(path) = paths.pop() {
+            let (bytes, full) = (path.as_bytes(), self.full(&path));
+            let Ok(meta) = full.symlink_metadata() else { continue };
+            let is_wanted = kind != Kind::Instructions
+                || if meta.is_dir() {
+                    full.join("SKILL.md").exists()
+                } else {
+                    ends_like(bytes, "*.md")
+                };
+            // Nothing shows that an empty folder is ignored.
+            let is_empty = || full.read_dir().is_ok_and(|mut all| all.next().is_none());
+            if self.is_excluded(&path) || (kind != Kind::Plain && is_empty()) {
+                continue;
+            }
+            if is_wanted && !has_within(&self.host.files, bytes) {
+                self.found.entry(path).or_insert(kind);
+            } else if meta.is_dir() {
+                paths.extend(children(self.root, bytes).into_iter().map(|(path, _)| path));
+            }
+        }
+    }
+
+    fn full(&self, path: &TreePath) -> std::path::PathBuf {
+        self.root.join(path.as_path())
+    }
+}

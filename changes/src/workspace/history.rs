@@ -1,0 +1,397 @@
+//! Brings the repository in a sandbox up to the host's. It is made inside, so the host's remotes'
+//! addresses, credentials and hooks cannot follow.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::io::{self, Seek, Write};
+use std::path::Path;
+
+use sandlease_sandbox_core::{Command, Lease};
+use serde::{Deserialize, Serialize};
+use tar::EntryType;
+
+use super::baseline::Baseline;
+use super::copy_in::{another_workspace, header};
+use super::exchange::exchange;
+use super::git::{Git, id_lines, records};
+use super::listing::name_list;
+use super::packs::Packs;
+use super::repository::Repository;
+use super::settings::{Settings, rules};
+use super::snapshot::Snapshot;
+use super::stand_in::{self, Pair};
+use super::{blocking, is_repository};
+use crate::error::{Context, Result};
+use crate::set::ChangeStore;
+use crate::set::blobs::{Blobs, Digest};
+use crate::set::format::{self, Flush, ObjectId};
+use crate::set::path::{Raw, TreePath, parents};
+
+/// Git tries each rule on each file. Paths past these are still taken out of commits.
+const MAX_EXCLUDED: usize = 2000;
+const BRANCHES: &[u8] = b"refs/heads/";
+/// Where a host's branch goes when the agent's own is in its place.
+const BESIDE: &[u8] = b"refs/host/";
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct Head {
+    /// `None` when detached.
+    pub(super) branch: Option<Raw>,
+    /// `None` before the first commit.
+    pub(super) id: Option<ObjectId>,
+}
+
+/// What a sandbox was given of the repository.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Given {
+    /// Commits that these do not lead to are the agent's.
+    pub(super) tips: BTreeSet<ObjectId>,
+    refs: BTreeMap<Raw, ObjectId>,
+    /// The host's `HEAD` when the sandbox's last followed it.
+    head: Option<Head>,
+    shallow: BTreeSet<ObjectId>,
+    base: Option<ObjectId>,
+    /// The latest that the stand-in filter has for each path.
+    pub(super) pairs: BTreeMap<TreePath, Pair>,
+    /// Whether none of the host's filters applied.
+    pub(super) is_unfiltered: bool,
+    /// Of the config, the attributes and the ignore rules inside.
+    settings: Option<Digest>,
+}
+
+impl Given {
+    /// Whether the repository inside was set up to the end.
+    pub(super) fn is_complete(&self) -> bool {
+        self.head.is_some()
+    }
+
+    /// The host's `HEAD` at the last copy.
+    pub(super) fn base(&self) -> Option<ObjectId> {
+        self.base.clone().or_else(|| self.head.as_ref()?.id.clone())
+    }
+}
+
+/// The commits that came back with another id, by which we know those that the host has taken.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Rewritten {
+    pub(super) ids: BTreeMap<ObjectId, ObjectId>,
+}
+
+impl Rewritten {
+    const RECORD: &str = "rewritten.json";
+
+    /// Without the record, commits only come back once more.
+    pub(super) fn load(lease_folder: &Path) -> Self {
+        format::read(&lease_folder.join(Self::RECORD)).ok().flatten().unwrap_or_default()
+    }
+
+    pub(super) fn save(&self, lease_folder: &Path) -> Result<()> {
+        format::write(&lease_folder.join(Self::RECORD), self, Flush::No)
+    }
+}
+
+/// Plans the update, unless the workspace has no history. Save `baseline` before [`send`].
+pub(super) async fn plan(
+    store: &ChangeStore,
+    lease: &Lease,
+    baseline: &mut Baseline,
+    host: &Snapshot,
+    may_hold_files: bool,
+) -> Result<Option<Update>> {
+    let given = baseline.git.take().unwrap_or_default();
+    let Some(root) = baseline.root().filter(|root| is_repository(root)).map(Path::to_owned) else {
+        return Ok(None);
+    };
+    let attributes = host.files.keys().filter(|path| stand_in::is_attributes(path.as_bytes()));
+    let attributes: Vec<_> = attributes.cloned().collect();
+    let settings = blocking(move || {
+        let settings = Settings::read(&root)?;
+        Ok((stand_in::is_needed(&settings, &attributes)?, settings))
+    });
+    let inside = if may_hold_files { Repository::unlocked(lease).await? } else { None };
+    let (is_filtered, settings) = settings.await?;
+    let files = host.files.iter().take_while(|_| is_filtered);
+    let files = files.filter_map(|(path, entry)| Some((path.clone(), entry.content()?.clone())));
+    let (files, sparse): (BTreeMap<_, _>, _) = (files.collect(), name_list(&host.sparse));
+    let (store, id) = (store.clone(), lease.id().to_owned());
+    let update = blocking(move || {
+        let mut update = Update::plan(&store, &id, &settings, &given, inside.as_ref())?;
+        update.after.is_unfiltered = !is_filtered;
+        if is_filtered {
+            update.pairs = stand_in::pairs(&settings, &files)?;
+            update.pairs.retain(|path, pair| update.after.pairs.get(path) != Some(pair));
+            update.after.pairs.extend(update.pairs.clone());
+        }
+        if update.new_head.is_some() {
+            update.parts.push(("in/sparse", sparse));
+        }
+        Ok(update)
+    })
+    .await?;
+    baseline.git = Some(update.during.clone());
+    Ok(Some(update))
+}
+
+/// Carries the update out, once the files are in. Save `baseline` afterwards.
+pub(super) async fn send(
+    lease: &Lease,
+    update: Option<Update>,
+    baseline: &mut Baseline,
+) -> Result<()> {
+    let Some(mut update) = update else { return Ok(()) };
+    let mut after = std::mem::take(&mut update.after);
+    update.settings.push(("in/exclude", excludes(baseline)));
+    update.parts.retain(|(_, text)| !text.is_empty());
+    let texts: Vec<_> = update.settings.iter().map(|(_, text)| &text[..]).collect();
+    let digest = Some(Digest::of(&texts.join(&0)));
+    if std::mem::replace(&mut after.settings, digest) != after.settings {
+        update.parts.append(&mut update.settings);
+    }
+    let head = update.new_head.as_ref();
+    if head.is_some()
+        || update.packs.rest.is_some()
+        || !update.parts.is_empty()
+        || !update.pairs.is_empty()
+    {
+        let branch = head.and_then(|head| head.branch.as_ref());
+        let command = Command::shell(include_str!("history.sh"))
+            .arg(if update.start_over { "new" } else { "keep" })
+            .arg(&update.object_format)
+            .arg(branch.map_or(OsStr::new(""), |branch| branch.as_path().as_os_str()))
+            .arg(head.and_then(|head| head.id.as_ref()).map_or("", |id| id.as_str()));
+        let feed = move |out: &mut dyn Write| update.write(out).on("send", "the history");
+        exchange(lease, "copy the history in", command, feed, |_| Ok(())).await?;
+    }
+    baseline.git = Some(after);
+    Ok(())
+}
+
+/// Keeps `git add` in the sandbox from taking the files that a set-up has just made.
+pub(super) async fn exclude_disowned(lease: &Lease, baseline: &mut Baseline) -> Result<()> {
+    let Some(given) = baseline.git.as_mut().filter(|_| !baseline.disowned.paths.is_empty()) else {
+        return Ok(());
+    };
+    given.settings = None;
+    let rules = excludes(baseline);
+    let command =
+        Command::shell("if [ -f .git/info/exclude ]; then cat >.git/info/exclude; fi || :");
+    let feed = move |out: &mut dyn Write| out.write_all(&rules).on("write to", "the sandbox");
+    exchange(lease, "ignore the set-up's files", command, feed, |_| Ok(())).await
+}
+
+/// The sandbox's `info/exclude`.
+fn excludes(baseline: &Baseline) -> Vec<u8> {
+    let made =
+        baseline.disowned.paths.iter().filter(|(_, it)| it.own.is_none()).map(|it| &it.0.0[..]);
+    let paths = baseline.extras.keys().map(TreePath::as_bytes).chain(made.take(MAX_EXCLUDED));
+    let outer = baseline.outer_rules.iter().rev();
+    let mut rules: Vec<_> = outer.flat_map(|it| it.text.0.iter().chain(b"\n")).copied().collect();
+    for path in paths {
+        rules.push(b'/');
+        for &byte in path {
+            match byte {
+                // No rule can hold a line break.
+                b'\n' | b'\r' => rules.push(b'?'),
+                b'*' | b'?' | b'[' | b'\\' | b' ' => rules.extend([b'\\', byte]),
+                _ => rules.push(byte),
+            }
+        }
+        rules.push(b'\n');
+    }
+    rules
+}
+
+/// What `history.sh` does to the repository inside.
+pub(super) struct Update {
+    start_over: bool,
+    object_format: String,
+    new_head: Option<Head>,
+    packs: Packs,
+    /// Files for the script, by name.
+    parts: Vec<(&'static str, Vec<u8>)>,
+    /// More of them, which are sent together if any has changed.
+    settings: Vec<(&'static str, Vec<u8>)>,
+    pairs: BTreeMap<TreePath, Pair>,
+    blobs: Blobs,
+    /// The baseline's record while the update is under way, and once it is done.
+    during: Given,
+    after: Given,
+}
+
+impl Update {
+    fn plan(
+        store: &ChangeStore,
+        lease_id: &str,
+        settings: &Settings,
+        before: &Given,
+        inside: Option<&Repository>,
+    ) -> Result<Self> {
+        let (git, lease_folder) = (Git::at(&settings.root), store.lease_folder(lease_id));
+        let (refs, head) = read_refs(&git)?;
+        let shallow = rules([Some(settings.common.join("shallow"))])?;
+        let shallow: BTreeSet<_> = records(&shallow, b'\n').filter_map(ObjectId::parse).collect();
+        let wanted: BTreeSet<_> = refs.values().chain(&head.id).cloned().collect();
+
+        let no_refs = BTreeMap::new();
+        let inside_refs = inside.map_or(&no_refs, |inside| &inside.refs);
+        let inside_head = inside.and_then(|inside| inside.head.id.as_ref());
+        let inside_tips: BTreeSet<_> = inside_refs.values().chain(inside_head).collect();
+        let rewritten = Rewritten::load(&lease_folder).ids;
+        let unsure = inside_tips.iter().copied().chain(&before.tips).chain(rewritten.values());
+        let mut on_host = git.existing(unsure.filter(|id| !wanted.contains(id)))?;
+        on_host.extend(wanted.iter().cloned());
+        // Two shallow clones of one repository need not share a commit.
+        if !before.tips.is_empty() && before.tips.is_disjoint(&on_host) && shallow.is_empty() {
+            let held = format!("the repository that was earlier at {}", settings.root.display());
+            return Err(another_workspace(lease_id, &held));
+        }
+        // A commit is the agent's unapplied work unless the host has it, or once had.
+        let is_work = |id: &ObjectId| {
+            let mut forms = [id].into_iter().chain(rewritten.get(id));
+            !forms.any(|id| on_host.contains(id) || before.tips.contains(id))
+        };
+        let has_work = |name: &Raw| inside_refs.get(name).is_some_and(is_work);
+        let follows = inside.is_none()
+            || (before.head.as_ref() != Some(&head)
+                && !inside_head.is_some_and(is_work)
+                && !head.branch.as_ref().is_some_and(has_work));
+        let in_use = inside.and_then(|inside| inside.head.branch.as_ref()).filter(|_| !follows);
+        let stays = |name: &Raw| has_work(name) || in_use == Some(name);
+        let mut parts = if inside.is_some() {
+            // Two transactions, since one cannot replace `a` by `a/b`.
+            let (deletions, updates) = plan_refs(&refs, &before.refs, inside_refs, stays);
+            vec![("in/deletions", deletions), ("in/updates", updates)]
+        } else {
+            let line = |(name, id): (&Raw, &ObjectId)| {
+                [id.as_str().as_bytes(), b" ", &name.0, b"\n"].concat()
+            };
+            vec![("in/packed-refs", refs.iter().flat_map(line).collect())]
+        };
+
+        // When the cut of a shallow clone moves, having a commit no longer means having its past.
+        let whole = inside.is_none() || shallow != before.shallow;
+        parts.extend(whole.then(|| ("in/shallow", id_lines("", &shallow).into_bytes())));
+        let present = inside_tips.into_iter().filter(|id| !whole && on_host.contains(id));
+        let scratch = store.scratch(lease_id)?;
+        let mut packs = None;
+        if inside.is_none() && shallow.is_empty() && !settings.is_partial_clone() {
+            let tags = refs.iter().filter(|(name, _)| name.0.starts_with(b"refs/tags/"));
+            let tags = tags.map(|(_, id)| id.clone()).collect();
+            // The cache only saves time, so one that fails is as good as none.
+            packs = Packs::cached(&store.packs_folder(), settings, &wanted, tags, scratch.path())
+                .ok()
+                .flatten();
+        }
+        let uncached = || Packs::between(&git, &wanted, present.cloned().collect(), scratch.path());
+        let packs = packs.map_or_else(uncached, Ok)?;
+
+        let still_there = before.tips.intersection(&on_host).cloned();
+        let tips = wanted.into_iter().chain(still_there).collect();
+        let kept = if inside.is_some() { before.clone() } else { Given::default() };
+        let during = Given { tips, head: kept.head.clone().filter(|_| !follows), ..kept };
+        Ok(Self {
+            start_over: inside.is_none(),
+            object_format: settings.object_format.clone(),
+            new_head: follows.then(|| head.clone()),
+            packs,
+            parts,
+            settings: vec![
+                ("in/config", settings.conversions().into_bytes()),
+                ("in/filters", stand_in::config(settings).into_bytes()),
+                ("in/attributes", settings.own_attributes()?),
+                ("attributes", settings.global_attributes()?),
+                ("stand_in.pl", include_bytes!("stand_in.pl").into()),
+            ],
+            pairs: BTreeMap::new(),
+            blobs: Blobs::of(&lease_folder),
+            after: Given {
+                refs,
+                base: head.id.clone(),
+                head: if follows { Some(head) } else { during.head.clone() },
+                shallow,
+                ..during.clone()
+            },
+            during,
+        })
+    }
+
+    fn write(mut self, out: &mut dyn Write) -> io::Result<()> {
+        let mut archive = tar::Builder::new(out);
+        let mut add = |path: &Path, size, data: &mut dyn io::Read| {
+            archive.append_data(&mut header(EntryType::Regular, 0o644, size), path, data)
+        };
+        let kept = self
+            .packs
+            .files
+            .into_iter()
+            .map(|(name, file)| (Path::new("in/pack").join(name), file));
+        for (path, mut file) in kept.chain(self.packs.rest.map(|file| ("in/rest".into(), file))) {
+            file.rewind()?;
+            add(&path, file.metadata()?.len(), &mut io::BufReader::with_capacity(1 << 20, file))?;
+        }
+        for Pair { content, .. } in self.pairs.values() {
+            let path = Path::new("content").join(content.sha256.as_str());
+            add(&path, content.size, &mut self.blobs.open(content)?)?;
+        }
+        let pairs = self.pairs.iter().flat_map(|(path, pair)| pair.record(path)).collect();
+        self.parts.extend([("in/pairs", pairs), ("in/end", Vec::new())]);
+        for (name, text) in &self.parts {
+            add(Path::new(name), text.len() as u64, &mut text.as_slice())?;
+        }
+        archive.finish()
+    }
+}
+
+fn read_refs(git: &Git<'_>) -> Result<(BTreeMap<Raw, ObjectId>, Head)> {
+    let format = "--format=%(objectname) %(refname)%(if)%(HEAD)%(then)%0a*%(refname)%(end)";
+    let lines = git.run(&["for-each-ref", format, "refs/heads", "refs/tags", "refs/remotes"])?;
+    let refs = parse_refs(&lines);
+    if let Some(branch) = records(&lines, b'\n').find_map(|line| line.strip_prefix(b"*")) {
+        let head = Head { branch: Some(Raw(branch.into())), id: refs.get(branch).cloned() };
+        return Ok((refs, head));
+    }
+    let branch = git.ask(&["symbolic-ref", "--quiet", "HEAD"])?;
+    let id = git.ask(&["rev-parse", "--quiet", "--verify", "HEAD"])?;
+    let branch = branch.map(|name| Raw(name.trim_ascii().to_vec()));
+    Ok((refs, Head { branch, id: id.and_then(|id| ObjectId::parse(&id)) }))
+}
+
+/// Makes the refs inside match the host's, except for those that `stay`.
+fn plan_refs(
+    host: &BTreeMap<Raw, ObjectId>,
+    given: &BTreeMap<Raw, ObjectId>,
+    inside: &BTreeMap<Raw, ObjectId>,
+    stays: impl Fn(&Raw) -> bool,
+) -> (Vec<u8>, Vec<u8>) {
+    let (mut deletions, mut updates) = (Vec::new(), Vec::new());
+    let mut kept = BTreeSet::new();
+    for (name, id) in inside {
+        let dropped = !host.contains_key(name) && given.get(name) == Some(id) && !stays(name);
+        if dropped || name.0.starts_with(BESIDE) {
+            deletions.extend([b"delete ", &name.0[..], b"\n"].concat());
+        } else {
+            kept.insert(name.0.as_slice());
+        }
+    }
+    let folders: BTreeSet<_> = kept.iter().flat_map(|name| parents(name)).collect();
+    for (name, id) in host.iter().filter(|(name, id)| inside.get(*name) != Some(id)) {
+        let clashes = folders.contains(&name.0[..]) || parents(&name.0).any(|it| kept.contains(it));
+        let name = match name.0.strip_prefix(BRANCHES) {
+            _ if !clashes && !stays(name) => name.0.clone(),
+            Some(branch) => [BESIDE, branch].concat(),
+            None => continue,
+        };
+        updates.extend([b"update ", &name[..], b" ", id.as_str().as_bytes(), b"\n"].concat());
+    }
+    (deletions, updates)
+}
+
+/// Lines of an id and a name.
+pub(super) fn parse_refs(lines: &[u8]) -> BTreeMap<Raw, ObjectId> {
+    let parse = |line: &[u8]| {
+        let space = line.iter().position(|&byte| byte == b' ')?;
+        Some((Raw(line[space + 1..].to_vec()), ObjectId::parse(&line[..space])?))
+    };
+    records(lines, b'\n').filter_map(parse).collect()
+}

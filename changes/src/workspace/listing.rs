@@ -1,0 +1,287 @@
+//! Lists a sandbox's workspace in one command. `listing.sh` gives the format. All of it is
+//! untrusted, so every field and list has a bound.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::ffi::OsString;
+use std::io::{BufRead, Read};
+use std::os::unix::ffi::OsStringExt;
+use std::time::Duration;
+
+use sandlease_sandbox_core::{Command, Lease};
+use serde::{Deserialize, Serialize};
+
+use super::baseline::Baseline;
+use super::exchange::{exchange, garbled};
+use super::extras::is_covered;
+use super::ignores::Ignores;
+use super::stamps::{Stamp, Stamps, TICK};
+use crate::error::{Error, ErrorKind, Result};
+use crate::set::blobs::{Content, Digest};
+use crate::set::format::{Entry, is_executable};
+use crate::set::path::{Raw, TreePath, components, is_git_name, parents, shown};
+use crate::set::{ChangeLimits, SkipReason};
+
+const MAX_NAME: u64 = 64 << 10;
+/// For all `.gitignore` files together, and for the tracked files that they match.
+const MAX_LIST: u64 = 64 << 20;
+/// For the arguments that name folders to leave out. Others are listed, and dropped on the host.
+const MAX_PRUNED: usize = 32 << 10;
+
+/// For the names of ignored files. Past it, only the first of each ignored folder is noted.
+const MAX_IGNORED_BYTES: usize = 64 << 20;
+
+/// Paths beside the baseline's that are hashed, and do not count against the limit.
+#[derive(Clone, Default)]
+pub(super) struct Paths {
+    /// These are listed even if a rule ignores them.
+    pub(super) known: BTreeSet<TreePath>,
+    pub(super) hashed: BTreeSet<TreePath>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Look {
+    /// It changes nothing, so the agent may be running.
+    Only,
+    /// It first makes readable what the agent's `chmod` hid.
+    Unlock,
+    /// It first lets the clock tick, so that files which were just written get a stamp.
+    AfterCopy,
+}
+
+/// What stands at a path in the sandbox.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Seen {
+    /// Files are hashed only where that matters.
+    File {
+        size: u64,
+        executable: bool,
+        sha256: Option<Digest>,
+    },
+    Symlink(Raw),
+    Unfit(SkipReason),
+}
+
+impl Seen {
+    pub(super) fn content(&self) -> Option<Content> {
+        let Self::File { size, sha256: Some(sha256), .. } = self else { return None };
+        Some(Content { sha256: sha256.clone(), size: *size })
+    }
+
+    pub(super) fn entry(&self) -> Option<Entry> {
+        match self {
+            Self::File { executable, .. } => {
+                Some(Entry::File { content: self.content()?, executable: *executable })
+            }
+            Self::Symlink(target) => Some(Entry::Symlink { target: target.clone() }),
+            Self::Unfit(_) => None,
+        }
+    }
+
+    pub(super) fn is(&self, entry: &Entry) -> bool {
+        match (self, entry) {
+            (Self::File { executable: ours, .. }, Entry::File { content, executable }) => {
+                ours == executable && self.content().as_ref() == Some(content)
+            }
+            (Self::Symlink(ours), Entry::Symlink { target }) => ours == target,
+            _ => false,
+        }
+    }
+}
+
+/// A new file that a rule ignores.
+pub(super) struct Ignored {
+    pub(super) path: Vec<u8>,
+    pub(super) seen: Seen,
+    part: usize,
+}
+
+impl Ignored {
+    /// The outermost part of its path that is ignored.
+    pub(super) fn part(&self) -> &[u8] {
+        &self.path[..self.part]
+    }
+}
+
+/// See [`Scan`](super::scan::Scan).
+pub(super) struct Listing {
+    pub(super) entries: BTreeMap<Vec<u8>, Seen>,
+    pub(super) ignored: Vec<Ignored>,
+    pub(super) unread: BTreeMap<Vec<u8>, Option<Stamp>>,
+    pub(super) stamps: Stamps,
+}
+
+struct Parser {
+    ignores: Ignores,
+    extras: BTreeMap<TreePath, Option<Digest>>,
+    /// With their folders, since what stands in the place of one matters too, ignored or not.
+    known: HashSet<Vec<u8>>,
+    hashed: BTreeSet<TreePath>,
+    limits: ChangeLimits,
+}
+
+impl Listing {
+    pub(super) async fn run(
+        lease: &Lease,
+        baseline: &Baseline,
+        Paths { known: more, hashed }: Paths,
+        stamps: Stamps,
+        look: Look,
+        limits: ChangeLimits,
+    ) -> Result<Self> {
+        let mut known = HashSet::with_capacity(baseline.files.len() * 5 / 4);
+        for path in baseline.files.keys().chain(&more).map(TreePath::as_bytes) {
+            let _ =
+                [path].into_iter().chain(parents(path).rev()).all(|it| known.insert(it.to_vec()));
+        }
+        known.insert(b".git".to_vec());
+        let (ignores, extras) = (Ignores::new(&baseline.outer_rules), baseline.extras.clone());
+        let parser = Parser { ignores, extras, known, hashed, limits };
+        let wait = if look == Look::AfterCopy { TICK.as_secs_f64() } else { 0.0 };
+        let command = Command::shell(include_str!("listing.sh"))
+            .args([if look == Look::Unlock { "unlock" } else { "look" }, &wait.to_string()])
+            .args(prune_test(baseline));
+        let read = move |stdout: &mut _| parser.parse(stdout, stamps);
+        exchange(lease, "list the workspace", command, |_| Ok(()), read).await
+    }
+}
+
+impl Parser {
+    fn parse(mut self, input: &mut impl BufRead, mut stamps: Stamps) -> Result<Listing> {
+        let now = parse_time(&field(input, MAX_NAME)?).unwrap_or_default();
+        let mut list = input.take(MAX_LIST);
+        while let Some(path) = item(&mut list)? {
+            self.ignores.add(&path, field(&mut list, MAX_LIST)?);
+        }
+        let (mut list, mut tracked) = (input.take(MAX_LIST), BTreeSet::new());
+        while let Some(path) = item(&mut list)? {
+            tracked.insert(path);
+        }
+
+        let (mut entries, mut ignored, mut unread) =
+            (Vec::new(), Vec::<Ignored>::new(), Vec::new());
+        let (mut added, mut name_bytes, mut ignored_bytes) = (0, 0, 0);
+        // Names may be long, so their number alone does not bound memory.
+        let most_names = self.limits.entries.saturating_add(self.known.len() + self.hashed.len());
+        let most_bytes = most_names.saturating_mul(1024).max(1 << 20);
+        while let Some(line) = item(input)? {
+            let detail = field(input, MAX_NAME)?;
+            let (path, mut seen, is_folder) = parse_entry(&line, &detail)?;
+            if !self.extras.is_empty() && is_covered(&self.extras, path) {
+                continue;
+            }
+            let is_new = !self.known.contains(path);
+            let may_ignore = is_new && !tracked.contains(path);
+            let part = may_ignore.then(|| self.ignores.ignored_part(path, is_folder)).flatten();
+            if part.is_some() {
+                let is_first = ignored.last().map(Ignored::part) != part;
+                if ignored_bytes > MAX_IGNORED_BYTES * (1 + usize::from(is_first)) {
+                    continue;
+                }
+            }
+            if let Seen::File { size, sha256, .. } = &mut seen {
+                let (inode, time) =
+                    detail.split_at(detail.iter().position(|it| *it == b' ').unwrap_or(0));
+                let stamp =
+                    parse_time(time).and_then(|it| Stamp::new((path, inode, *size), it, now));
+                *sha256 = stamps.get(stamp).cloned();
+                unread.extend(sha256.is_none().then(|| (path.to_vec(), stamp)));
+            }
+            let bytes = path.len() + detail.len() + size_of::<Seen>();
+            if let Some(part) = part {
+                ignored_bytes += bytes;
+                ignored.push(Ignored { path: path.to_vec(), seen, part: part.len() });
+                continue;
+            }
+            added += usize::from(is_new && !self.hashed.contains(path));
+            name_bytes += bytes;
+            entries.push((path.to_vec(), seen));
+            if added > self.limits.entries || name_bytes > most_bytes {
+                let paths = entries.iter().map(|(path, _)| path.as_slice());
+                let new =
+                    paths.filter(|it| !self.known.contains(*it) && !self.hashed.contains(*it));
+                let what = format!("more than {} new files", self.limits.entries);
+                return Err(too_large(&what, new.map(|path| (path, 1))));
+            }
+        }
+        let (entries, unread) = (entries.into_iter().collect(), unread.into_iter().collect());
+        Ok(Listing { entries, ignored, unread, stamps })
+    }
+}
+
+/// Seconds, with a fraction of at least nine digits.
+fn parse_time(text: &[u8]) -> Option<Duration> {
+    let (seconds, fraction) = str::from_utf8(text).ok()?.trim_start().split_once('.')?;
+    let nanos = Duration::from_nanos(fraction.get(..9)?.parse().ok()?);
+    Duration::from_secs(seconds.parse().ok()?).checked_add(nanos)
+}
+
+/// A test for `find` that the extras pass.
+fn prune_test(baseline: &Baseline) -> Vec<OsString> {
+    let (mut test, mut size) = (vec![OsString::from("-false")], 0);
+    for path in baseline.extras.keys().map(TreePath::as_bytes) {
+        // It would be read as a pattern, or refused by a provider whose arguments are text.
+        if path.iter().any(|byte| b"*?[\\".contains(byte)) || str::from_utf8(path).is_err() {
+            continue;
+        }
+        size += path.len() + 32;
+        if size > MAX_PRUNED {
+            break;
+        }
+        test.extend(["-o".into(), "-path".into(), OsString::from_vec([b"./", path].concat())]);
+    }
+    test
+}
+
+fn parse_entry<'a>(line: &'a [u8], target: &[u8]) -> Result<(&'a [u8], Seen, bool)> {
+    let mut parts = line.splitn(4, |&byte| byte == b' ');
+    let kind = parts.next().unwrap_or_default();
+    let mut number = |radix| u64::from_str_radix(str::from_utf8(parts.next()?).ok()?, radix).ok();
+    let (Some(mode), Some(size), Some(path)) = (number(8), number(10), parts.next()) else {
+        return Err(garbled("a malformed listing"));
+    };
+    let seen = match kind {
+        _ if components(path).any(is_git_name) => Seen::Unfit(SkipReason::GitFolder),
+        b"f" => Seen::File { size, executable: is_executable(mode as u32), sha256: None },
+        b"l" => Seen::Symlink(Raw(target.to_vec())),
+        b"U" => Seen::Unfit(SkipReason::Unreadable),
+        _ => Seen::Unfit(SkipReason::SpecialFile),
+    };
+    Ok((path, seen, kind == b"U"))
+}
+
+pub(super) fn field(input: &mut impl BufRead, limit: u64) -> Result<Vec<u8>> {
+    let mut field = Vec::new();
+    input.take(limit).read_until(0, &mut field).map_err(garbled)?;
+    if field.pop() == Some(0) {
+        Ok(field)
+    } else {
+        Err(garbled("a listing that is cut short or too long"))
+    }
+}
+
+/// The next field of a list, or `None` at its end.
+pub(super) fn item(input: &mut impl BufRead) -> Result<Option<Vec<u8>>> {
+    field(input, MAX_NAME).map(|field| (!field.is_empty()).then_some(field))
+}
+
+/// Paths for `xargs -0` or `tar --null`. With `./` in front, none is taken for an option.
+pub(super) fn name_list<'a>(paths: impl IntoIterator<Item = &'a TreePath>) -> Vec<u8> {
+    paths.into_iter().flat_map(|path| [b"./", path.as_bytes(), b"\0"]).flatten().copied().collect()
+}
+
+/// An error that names the top folder with the most weight.
+pub(super) fn too_large<'a>(what: &str, weights: impl Iterator<Item = (&'a [u8], u64)>) -> Error {
+    let mut totals = BTreeMap::<_, u64>::new();
+    for (path, weight) in weights {
+        let total = totals.entry(components(path).next().unwrap_or_default()).or_default();
+        *total = total.saturating_add(weight);
+    }
+    let heaviest = totals.into_iter().max_by_key(|(_, total)| *total).unwrap_or_default().0;
+    let message = format!(
+        "the sandbox has {what}, which is over the limit for a change set, and the largest share \
+         is in {}; delete build output there, name it in .gitignore, or raise the limit",
+        shown(heaviest)
+    );
+    Error::new(ErrorKind::TooLarge, message)
+}

@@ -1,0 +1,86 @@
+//! Decides, path by path, what of the host's goes into a sandbox that may hold the agent's work.
+
+use std::collections::BTreeSet;
+
+use super::baseline::Baseline;
+use super::listing::Seen;
+use super::scan::Scan;
+use super::snapshot::Snapshot;
+use crate::set::SkipReason;
+use crate::set::format::Entry;
+use crate::set::path::{TreePath, parents};
+
+#[derive(Default)]
+pub(super) struct Merge {
+    pub(super) deletions: BTreeSet<TreePath>,
+    pub(super) writes: Vec<(TreePath, Entry)>,
+    pub(super) folders: Vec<TreePath>,
+}
+
+/// Plans the copy, and moves `baseline` to what holds once it is done. Where both sides changed a
+/// path the baseline stays, which is what makes it a conflict at `apply`.
+pub(super) fn merge(baseline: &mut Baseline, host: &Snapshot, inside: &Scan) -> Merge {
+    let unsettled = std::mem::take(&mut baseline.unsettled);
+    let paths = baseline.files.keys().chain(host.files.keys()).chain(&unsettled);
+    let paths: BTreeSet<TreePath> = paths.cloned().collect();
+    let (mut deletions, mut writes) = (BTreeSet::new(), Vec::new());
+    for path in paths {
+        let (base, ours) = (baseline.files.get(&path), host.files.get(&path));
+        let theirs = inside.entries.get(path.as_bytes());
+        let holds = |entry: Option<&Entry>| match (theirs, entry) {
+            (Some(seen), Some(entry)) => seen.is(entry),
+            (None, None) => !is_hidden(inside, &path),
+            _ => false,
+        };
+        let was_applied = || {
+            let mut versions = baseline.brought_out.get(&path).into_iter().flatten();
+            versions.any(|version| version.as_ref() == ours)
+        };
+        if !unsettled.contains(&path) && ours == base {
+            continue;
+        } else if holds(ours) {
+            advance(baseline, &path, ours);
+        } else if unsettled.contains(&path) || holds(base) {
+            if let Some(entry) = ours {
+                writes.push((path, entry.clone()));
+            } else {
+                advance(baseline, &path, None);
+                deletions.extend(theirs.map(|_| path));
+            }
+        } else if was_applied() {
+            advance(baseline, &path, ours);
+        }
+    }
+
+    let remains = |path: &[u8]| inside.entries.contains_key(path) && !deletions.contains(path);
+    writes.retain(|(path, entry)| {
+        let path_bytes = path.as_bytes();
+        let is_free = !parents(path_bytes).chain(inside.below(path_bytes)).any(remains);
+        advance(baseline, path, is_free.then_some(entry));
+        is_free
+    });
+    let is_free = |path: &[u8]| !parents(path).chain([path]).any(remains);
+    let folders = host.folders.iter().filter(|path| is_free(path.as_bytes())).cloned().collect();
+    // The scan hid what other commands left, which gives way to the host's files.
+    let disowned = &mut baseline.disowned.paths;
+    let is_left =
+        |path: &TreePath| disowned.get(path.as_bytes()).is_some_and(|it| it.left.is_some());
+    deletions.extend(writes.iter().flat_map(|(path, _)| path.parents()).filter(is_left));
+    baseline.unsettled = writes.iter().map(|(path, _)| path).chain(&deletions).cloned().collect();
+    disowned.retain(|path, _| !baseline.unsettled.contains(&path.0[..]));
+    Merge { deletions, writes, folders }
+}
+
+fn advance(baseline: &mut Baseline, path: &TreePath, entry: Option<&Entry>) {
+    baseline.brought_out.remove(path);
+    match entry {
+        Some(entry) => baseline.files.insert(path.clone(), entry.clone()),
+        None => baseline.files.remove(path),
+    };
+}
+
+/// Whether the path lies in a folder that the scan could not enter.
+fn is_hidden(inside: &Scan, path: &TreePath) -> bool {
+    let unreadable = Seen::Unfit(SkipReason::Unreadable);
+    parents(path.as_bytes()).any(|parent| inside.entries.get(parent) == Some(&unreadable))
+}

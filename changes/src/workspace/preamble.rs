@@ -1,0 +1,91 @@
+//! The text in which a diff shows the agent's commits.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, Write};
+
+use super::quarantine::{Commit, Quarantine, Version};
+use super::rewrite::Rewrite;
+use crate::error::{Context, Result};
+use crate::set::commits::write_change;
+use crate::set::format::{ChangeRecord, Entry};
+use crate::set::path::{Raw, TreePath, shown};
+
+/// Writes each commit whole, after the name of its branch. Filtered files are shown as working
+/// content. A file's diff is left out if `changes` or an earlier commit has the very same.
+pub(super) fn write(
+    quarantine: &mut Quarantine,
+    rewrite: &Rewrite,
+    commits: &[(String, &Commit)],
+    changes: &[ChangeRecord],
+    out: &mut dyn Write,
+) -> Result<()> {
+    let raw = |version: &Option<Version>| {
+        let Version { mode, id } = version.as_ref()?;
+        Some(Version { mode: *mode, id: rewrite.raw.get(id).unwrap_or(id).clone() })
+    };
+    let sides = commits.iter().flat_map(|(_, commit)| commit.diff.values());
+    quarantine
+        .load(&sides.flat_map(|(old, new)| [raw(old), raw(new)]).flatten().collect::<Vec<_>>())?;
+    let quarantine = &*quarantine;
+    let entry = |path: &Raw, version: &Option<Version>| {
+        let entry = quarantine.entry(&raw(version)?)?;
+        match (&entry, version) {
+            (&Entry::File { executable, .. }, Some(Version { id, .. }))
+                if rewrite.filters.apply_to(&path.0) && !rewrite.raw.contains_key(id) =>
+            {
+                let content = rewrite.filters.smudge(quarantine, path, id, &quarantine.blobs);
+                Some(content.map_or(entry, |content| Entry::File { content, executable }))
+            }
+            _ => Some(entry),
+        }
+    };
+
+    let changes: BTreeMap<_, _> = changes.iter().map(|it| (it.path.as_bytes(), it)).collect();
+    let mut written = BTreeSet::new();
+    let mut write = || -> io::Result<()> {
+        for (branch, commit) in commits {
+            writeln!(out, "commit {} on {branch}", commit.id.as_str())?;
+            let (header, message) = commit.parts();
+            header.skip(1).try_for_each(|line| out.write_all(line))?;
+            for line in message.trim_ascii_end().split(|&byte| byte == b'\n') {
+                out.write_all(&[b"    ", line, b"\n"].concat())?;
+            }
+            writeln!(out)?;
+            for file @ (path, (old, new)) in &commit.diff {
+                let name = shown(&path.0);
+                if !written.insert(file) {
+                    writeln!(out, "{name}: as above")?;
+                    continue;
+                }
+                let (before, after) = (entry(path, old), entry(path, new));
+                let is = |version, entry: &Option<_>, working: &Option<_>| {
+                    (entry.is_some() && entry == working)
+                        || quarantine.is(raw(version).as_ref(), working.as_ref())
+                };
+                let change = changes.get(&path.0[..]);
+                if change.is_some_and(|it| is(old, &before, &it.old) && is(new, &after, &it.new)) {
+                    writeln!(out, "{name}: as in the patch below")?;
+                    continue;
+                }
+                for (side, version, _) in
+                    [("was", old, &before), ("is", new, &after)].iter().filter(|it| it.2.is_none())
+                {
+                    if let Some(version) = version {
+                        let kind = if version.is_submodule() { "submodule commit" } else { "blob" };
+                        writeln!(out, "{name} {side} the {kind} {}", version.id.as_str())?;
+                    }
+                }
+                if before != after {
+                    let path = TreePath::new(&path.0)
+                        .ok_or_else(|| io::Error::other(format!("{name} is no fit path")))?;
+                    let change =
+                        ChangeRecord { path, old: before, new: after, earlier: Vec::new() };
+                    write_change(&change, &quarantine.blobs, out)?;
+                }
+            }
+            writeln!(out)?;
+        }
+        out.flush()
+    };
+    write().on("write", "the commits' diff")
+}

@@ -1,0 +1,174 @@
+//! What a sandbox's workspace holds: a listing, and the contents of the files that matter. A file
+//! is read only if it was written since it was last seen.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
+
+use sandlease_sandbox_core::{Command, Lease};
+
+use super::baseline::Baseline;
+use super::exchange::{exchange, garbled};
+use super::listing::{Ignored, Listing, Look, Paths, Seen, item, name_list};
+use super::stamps::{Stamp, Stamps};
+use super::{blocking, moved};
+use crate::error::{Context, Result};
+use crate::set::blobs::{Blobs, Content, Digest};
+use crate::set::path::{Raw, TreePath};
+use crate::set::{ChangeLimits, ChangeStore};
+
+/// For scans that make no change set.
+pub(super) const WIDE: ChangeLimits = ChangeLimits { entries: 2_000_000, bytes: 0 };
+const MAX_LEFT_BEHIND: usize = 1000;
+
+/// Prints "SHA256  ./PATH". Status 123 is a file that vanished, which then counts as changed.
+const HASH: &str = r#"export LC_ALL=C
+xargs -0r sh -c 'find "$@" -maxdepth 0 -type f -readable -print0 2>/dev/null' sh |
+    xargs -0r sha256sum -z || [ $? = 123 ] && printf '\0'"#;
+
+#[derive(Default)]
+pub(super) struct Scan {
+    /// All that is known, tracked, unignored or moved, except for extras and folders that can be
+    /// entered.
+    pub(super) entries: BTreeMap<Vec<u8>, Seen>,
+    /// The entries that are ignored, and there only because a file was moved to them.
+    pub(super) moved: BTreeSet<Vec<u8>>,
+    ignored: Vec<Ignored>,
+    /// The files whose content is not known.
+    unread: BTreeMap<Vec<u8>, Option<Stamp>>,
+    stamps: Stamps,
+}
+
+impl Scan {
+    /// Lists the workspace, and reads no file.
+    pub(super) async fn list(
+        store: &ChangeStore,
+        lease: &Lease,
+        baseline: &Baseline,
+        paths: Paths,
+        (look, limits): (Look, ChangeLimits),
+    ) -> Result<Self> {
+        let stamps = store.lease_folder(lease.id()).join("sandbox-stamps");
+        let stamps = blocking(move || Ok(Stamps::load(stamps))).await?;
+        let Listing { entries, ignored, unread, stamps } =
+            Listing::run(lease, baseline, paths, stamps, look, limits).await?;
+        Ok(Self { entries, moved: BTreeSet::new(), ignored, unread, stamps })
+    }
+
+    /// Lists the workspace with the contents of the baseline's files and of `paths`.
+    pub(super) async fn run(
+        store: &ChangeStore,
+        lease: &Lease,
+        baseline: &Baseline,
+        paths: Paths,
+        limits: ChangeLimits,
+    ) -> Result<Self> {
+        let mut scan =
+            Self::list(store, lease, baseline, paths.clone(), (Look::Unlock, limits)).await?;
+        let mut deleted = Vec::new();
+        if !scan.ignored.is_empty() {
+            let is_gone = |path: &TreePath| {
+                !scan.entries.contains_key(path.as_bytes()) && !baseline.unsettled.contains(path)
+            };
+            deleted.extend(baseline.files.iter().filter(|(path, _)| is_gone(path)));
+        }
+        let sizes = moved::sizes(&deleted);
+        let is_wanted = |path: &[u8], size| {
+            let Paths { known, hashed } = &paths;
+            baseline.files.contains_key(path)
+                || known.contains(path)
+                || hashed.contains(path)
+                || sizes.contains(&size)
+        };
+        scan.hash(lease, is_wanted).await?;
+        if !deleted.is_empty() {
+            let added = scan.entries.iter().filter(|(it, _)| !baseline.files.contains_key(&it[..]));
+            scan.moved = moved::find(baseline, &mut deleted, added, &scan.ignored);
+            let rest = deleted.iter().filter_map(|(_, entry)| entry.content().cloned()).collect();
+            let blobs = Blobs::of(&store.lease_folder(lease.id()));
+            scan.moved
+                .extend(moved::find_similar(lease, baseline, rest, &scan.ignored, blobs).await?);
+            let moved = scan.ignored.extract_if(.., |file| scan.moved.contains(&file.path));
+            scan.entries.extend(moved.map(|file| (file.path, file.seen)));
+        }
+        Ok(scan)
+    }
+
+    /// Learns the contents of the files whose path and size are `wanted`.
+    pub(super) async fn hash(
+        &mut self,
+        lease: &Lease,
+        wanted: impl Fn(&[u8], u64) -> bool,
+    ) -> Result<()> {
+        let entries = self.unread.keys().filter_map(|path| self.entries.get_key_value(path));
+        let files = entries.chain(self.ignored.iter().map(|file| (&file.path, &file.seen)));
+        let paths = files.filter_map(|(path, seen)| match *seen {
+            Seen::File { size, sha256: None, .. } if wanted(path, size) => TreePath::new(path),
+            _ => None,
+        });
+        let mut paths: BTreeSet<_> = paths.collect();
+        if paths.is_empty() {
+            return Ok(());
+        }
+        let names = name_list(&paths);
+        let feed = move |stdin: &mut dyn std::io::Write| {
+            stdin.write_all(&names).on("write to", "the sandbox")
+        };
+        let digests =
+            exchange(lease, "read the workspace", Command::shell(HASH), feed, move |stdout| {
+                let mut digests = BTreeMap::new();
+                while let Some(line) = item(stdout)? {
+                    let parts = line.split_at_checked(64).and_then(|(hex, rest)| {
+                        Some((paths.take(rest.strip_prefix(b"  ./")?)?, Digest::parse(hex)?))
+                    });
+                    digests.extend([parts.ok_or_else(|| garbled("a malformed checksum"))?]);
+                }
+                Ok(digests)
+            });
+        let digests = digests.await?;
+        let entries = self.entries.iter_mut();
+        for (path, seen) in
+            entries.chain(self.ignored.iter_mut().map(|it| (&it.path, &mut it.seen)))
+        {
+            if let Seen::File { sha256: sha256 @ None, .. } = seen
+                && let Some(digest) = digests.get(&path[..])
+            {
+                self.stamps.insert(self.unread.remove(path).flatten(), digest);
+                *sha256 = Some(digest.clone());
+            }
+        }
+        self.save_stamps().await
+    }
+
+    /// Notes a content that the host has just sent or fetched.
+    pub(super) fn learn(&mut self, path: &TreePath, content: &Content) {
+        if let Some(Seen::File { size, .. }) = self.entries.get(path.as_bytes())
+            && *size == content.size
+        {
+            self.stamps.insert(self.unread.remove(path.as_bytes()).flatten(), &content.sha256);
+        }
+    }
+
+    pub(super) async fn save_stamps(&mut self) -> Result<()> {
+        let mut stamps = std::mem::take(&mut self.stamps);
+        self.stamps = blocking(move || {
+            stamps.save();
+            Ok(stamps)
+        })
+        .await?;
+        Ok(())
+    }
+
+    /// The outermost ignored folders and files that hold something new.
+    pub(super) fn left_behind(&self) -> Vec<Raw> {
+        let parts: BTreeSet<_> = self.ignored.iter().map(Ignored::part).collect();
+        parts.into_iter().take(MAX_LEFT_BEHIND).map(|part| Raw(part.to_vec())).collect()
+    }
+
+    /// The entries below a folder.
+    pub(super) fn below(&self, folder: &[u8]) -> impl Iterator<Item = &[u8]> {
+        // `0` follows `/`.
+        let range =
+            (Bound::Included([folder, b"/"].concat()), Bound::Excluded([folder, b"0"].concat()));
+        self.entries.range(range).map(|(path, _)| path.as_slice())
+    }
+}

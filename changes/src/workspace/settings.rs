@@ -1,0 +1,122 @@
+//! What in the host's git set-up decides whether a file is clean.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use super::git::{Git, records};
+use crate::error::{Context, Result};
+use crate::set::path::{Raw, one_line};
+
+/// The only keys of the host's config that a sandbox gets.
+const CONVERSIONS: &[&str] =
+    &["autocrlf", "eol", "safecrlf", "checkroundtripencoding", "filemode", "symlinks"];
+/// For a file of attributes, or of a shallow clone's cuts.
+const MAX_RULES: u64 = 16 << 20;
+
+pub(super) struct Settings {
+    pub(super) root: PathBuf,
+    /// The git folder that all worktrees share.
+    pub(super) common: PathBuf,
+    pub(super) object_format: String,
+    config: BTreeMap<Raw, Raw>,
+}
+
+impl Settings {
+    pub(super) fn read(root: &Path) -> Result<Self> {
+        let git = Git::at(root);
+        let found = git.run(&["rev-parse", "--show-object-format", "--git-common-dir"])?;
+        let (format, common) = first_line(found.strip_suffix(b"\n").unwrap_or(&found));
+        let config = git.run(&["config", "-z", "--list"])?;
+        let config = records(&config, 0).map(first_line);
+        Ok(Self {
+            root: root.to_owned(),
+            common: root.join(OsStr::from_bytes(common.unwrap_or_default())),
+            object_format: one_line(format),
+            config: config
+                .map(|(key, value)| (Raw(key.into()), Raw(value.unwrap_or(b"true").into())))
+                .collect(),
+        })
+    }
+
+    fn get(&self, key: &str) -> Option<&[u8]> {
+        self.config.get(key.as_bytes()).map(|value| &value.0[..])
+    }
+
+    pub(super) fn is_partial_clone(&self) -> bool {
+        self.get("extensions.partialclone").is_some()
+            || self.config.keys().any(|key| key.0.ends_with(b".promisor"))
+    }
+
+    /// The names of the filter drivers that have a command for `step`, `clean` or `smudge`.
+    pub(super) fn drivers<'a>(&'a self, step: &'a str) -> impl Iterator<Item = &'a str> {
+        self.config.iter().filter(|(_, command)| !command.0.is_empty()).filter_map(
+            move |(key, _)| {
+                let key = str::from_utf8(&key.0).ok()?.strip_prefix("filter.")?;
+                let (name, key) = key.rsplit_once('.')?;
+                (key == step || key == "process").then_some(name)
+            },
+        )
+    }
+
+    /// The line-ending and file-mode settings, as a config file.
+    pub(super) fn conversions(&self) -> String {
+        let line = |key: &&str| {
+            let value = self.get(&format!("core.{key}"))?;
+            Some(format!("{key} = {}\n", quoted(&one_line(value))))
+        };
+        CONVERSIONS.iter().filter_map(line).fold("[core]\n".to_owned(), |all, line| all + &line)
+    }
+
+    /// The attributes that every `.gitattributes` overrides.
+    pub(super) fn global_attributes(&self) -> Result<Vec<u8>> {
+        rules([Some("/etc/gitattributes".into()), self.attributes_file()])
+    }
+
+    /// The attributes that override every `.gitattributes`.
+    pub(super) fn own_attributes(&self) -> Result<Vec<u8>> {
+        rules([Some(self.common.join("info/attributes"))])
+    }
+
+    fn attributes_file(&self) -> Option<PathBuf> {
+        let home = std::env::home_dir;
+        if let Some(value) = self.get("core.attributesfile") {
+            let path = Path::new(OsStr::from_bytes(value));
+            return Some(match path.strip_prefix("~") {
+                Ok(below) => home()?.join(below),
+                Err(_) => self.root.join(path),
+            });
+        }
+        let folder = std::env::var_os("XDG_CONFIG_HOME").filter(|it| !it.is_empty());
+        let folder = folder.map(PathBuf::from).or_else(|| Some(home()?.join(".config")))?;
+        Some(folder.join("git/attributes"))
+    }
+}
+
+/// The files' lines. Like git, it passes over a file that cannot be opened.
+pub(super) fn rules(paths: impl IntoIterator<Item = Option<PathBuf>>) -> Result<Vec<u8>> {
+    let mut all = Vec::new();
+    for path in paths.into_iter().flatten().filter(|path| path.is_file()) {
+        let Ok(file) = File::open(&path) else { continue };
+        let mut text = Vec::new();
+        if file.take(MAX_RULES + 1).read_to_end(&mut text).on("read", &path)? as u64 > MAX_RULES {
+            return Err(io::Error::other("it is over 16 MiB; shorten it")).on("read", &path);
+        }
+        all.extend(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text));
+        all.push(b'\n');
+    }
+    Ok(all)
+}
+
+/// A value or a section's name in a config file.
+pub(super) fn quoted(text: &str) -> String {
+    format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""))
+}
+
+fn first_line(text: &[u8]) -> (&[u8], Option<&[u8]>) {
+    let mut parts = text.splitn(2, |&byte| byte == b'\n');
+    (parts.next().unwrap_or_default(), parts.next())
+}

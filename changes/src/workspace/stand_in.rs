@@ -1,0 +1,110 @@
+//! The stand-in for the host's filters. It knows which working content goes with which blob, so the
+//! sandbox needs neither their commands nor their keys. `stand_in.pl` is the filter itself.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::git::{Git, records};
+use super::settings::{Settings, quoted, rules};
+use crate::error::Result;
+use crate::set::blobs::{Content, Digest};
+use crate::set::format::ObjectId;
+use crate::set::path::{Raw, TreePath};
+
+/// A filtered file that is clean on the host.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Pair {
+    driver: String,
+    pub(super) content: Content,
+    pub(super) blob: ObjectId,
+}
+
+impl Pair {
+    /// Its record in the filter's table.
+    pub(super) fn record(&self, path: &TreePath) -> Vec<u8> {
+        let Self { driver, content: Content { sha256, size }, blob } = self;
+        let (key, blob) = (key(driver), blob.as_str());
+        [format!("{key} {} {size} {blob} ", sha256.as_str()).as_bytes(), path.as_bytes(), b"\0"]
+            .concat()
+    }
+}
+
+/// Stands for a driver's name in a command.
+fn key(driver: &str) -> String {
+    Digest::of(driver.as_bytes()).as_str().to_owned()
+}
+
+/// A config file that puts the stand-in in the place of each of the host's drivers. It is a
+/// `process`, since nothing else overrides one that the sandbox's system config names.
+pub(super) fn config(settings: &Settings) -> String {
+    let section = |driver| {
+        let script = r#"perl "$(git rev-parse --git-common-dir)/sandlease/stand_in.pl""#;
+        let command = quoted(&format!("{script} {}", key(driver)));
+        format!("[filter {}]\nprocess = {command}\nrequired = true\n", quoted(driver))
+    };
+    settings.drivers("clean").map(section).collect()
+}
+
+/// Whether any of the host's filters may apply. Git LFS is often installed and not used.
+pub(super) fn is_needed(settings: &Settings, attributes: &[TreePath]) -> Result<bool> {
+    if settings.drivers("clean").next().is_none() {
+        return Ok(false);
+    }
+    let in_tree = rules(attributes.iter().map(|path| Some(settings.root.join(path.as_path()))))?;
+    let all = [in_tree, settings.global_attributes()?, settings.own_attributes()?].concat();
+    Ok(all.windows(7).any(|word| word == b"filter="))
+}
+
+pub(super) fn is_attributes(path: &[u8]) -> bool {
+    path.ends_with(b".gitattributes")
+}
+
+/// The driver of each path that has one of the host's. `options` are for `git check-attr`.
+pub(super) fn drivers<'a>(
+    settings: &Settings,
+    git: &Git<'_>,
+    options: &[&str],
+    paths: impl IntoIterator<Item = &'a Raw>,
+) -> Result<BTreeMap<Raw, String>> {
+    let paths: Vec<u8> =
+        paths.into_iter().flat_map(|it| it.0.iter().chain(&[0])).copied().collect();
+    let found =
+        git.feed(&[&["check-attr", "-z", "--stdin"], options, &["filter"]].concat(), &paths)?;
+    let known: Vec<_> = settings.drivers("clean").collect();
+    let fields: Vec<_> = found.split(|&byte| byte == 0).collect();
+    let driver = |[path, _, name]: &[&[u8]; 3]| {
+        let name = known.iter().find(|known| known.as_bytes() == *name)?;
+        Some((Raw(path.to_vec()), (*name).to_owned()))
+    };
+    Ok(fields.as_chunks().0.iter().filter_map(driver).collect())
+}
+
+/// The pairs among `files`.
+pub(super) fn pairs(
+    settings: &Settings,
+    files: &BTreeMap<TreePath, Content>,
+) -> Result<BTreeMap<TreePath, Pair>> {
+    let git = Git::at(&settings.root);
+    let args =
+        ["ls-files", "-z", "-t", "--stage", "--cached", "--modified", ":(exclude,attr:!filter)"];
+    // If the host's filter is broken, its own `git status` fails too, and no file counts as clean.
+    let listing = git.run(&args).unwrap_or_default();
+    let (mut blobs, mut modified) = (BTreeMap::new(), BTreeSet::new());
+    // "TAG MODE ID STAGE\tPATH". A modified file is listed again, with the tag `C`.
+    for record in records(&listing, 0) {
+        let mut parts = record.splitn(5, |byte| b" \t".contains(byte));
+        let (tag, id, path) = (parts.next(), parts.nth(1), parts.nth(1).unwrap_or_default());
+        match id.and_then(ObjectId::parse).filter(|_| tag == Some(b"H")) {
+            Some(id) => drop(blobs.insert(Raw(path.to_vec()), id)),
+            None => drop(modified.insert(path)),
+        }
+    }
+    blobs.retain(|path, _| !modified.contains(&path.0[..]));
+    let pair = |(path, driver): (Raw, String)| {
+        let (tree_path, content) = files.get_key_value(&path.0[..])?;
+        let blob = blobs.get(&path)?.clone();
+        Some((tree_path.clone(), Pair { driver, content: content.clone(), blob }))
+    };
+    Ok(drivers(settings, &git, &[], blobs.keys())?.into_iter().filter_map(pair).collect())
+}
