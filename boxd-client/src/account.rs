@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use secrecy::{ExposeSecret, SecretString};
+use serde::Serialize;
 
 use crate::{Client, Error, ErrorKind, Result, check, endpoint::Endpoint, wire::pb};
 
 const MAX_SECRET_BYTES: usize = 64 * 1024;
 
 /// The owner of the key.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct User {
     /// boxd's id for them.
@@ -19,7 +20,7 @@ pub struct User {
 }
 
 /// A cluster with its own endpoint, machines and snapshots.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Region {
     /// Its id, such as `nyc`.

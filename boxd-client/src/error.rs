@@ -21,7 +21,8 @@ pub struct Error {
 }
 
 /// What went wrong, named for what the caller does next.
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// The request is malformed or over a limit.
@@ -42,7 +43,7 @@ pub enum ErrorKind {
     File,
     /// The server or the machine is too old for this call.
     Unsupported,
-    /// A passing failure of the server or the connection. The call may have taken effect.
+    /// A transient failure of the server or the connection. The call may have taken effect.
     Unavailable,
     /// The wait ran out. The call may have taken effect.
     TimedOut,
@@ -57,22 +58,7 @@ pub enum ErrorKind {
 impl ErrorKind {
     /// A stable name for logs and JSON.
     pub fn code(self) -> &'static str {
-        match self {
-            Self::InvalidInput => "invalid_input",
-            Self::Unauthenticated => "unauthenticated",
-            Self::Forbidden => "forbidden",
-            Self::NotFound => "not_found",
-            Self::AlreadyExists => "already_exists",
-            Self::Conflict => "conflict",
-            Self::RateLimited => "rate_limited",
-            Self::File => "file",
-            Self::Unsupported => "unsupported",
-            Self::Unavailable => "unavailable",
-            Self::TimedOut => "timed_out",
-            Self::Failed => "failed",
-            Self::TooLarge => "too_large",
-            Self::Protocol => "protocol",
-        }
+        self.into()
     }
 }
 
@@ -97,10 +83,6 @@ impl Error {
 
     pub(crate) fn with_source(self, source: impl Into<Source>) -> Self {
         Self { source: Some(source.into()), ..self }
-    }
-
-    pub(crate) fn with_reason(self, reason: &str) -> Self {
-        Self { reason: Some(reason.to_owned()), ..self }
     }
 
     pub(crate) fn restate(self, kind: ErrorKind, prefix: &str) -> Self {
@@ -135,7 +117,8 @@ impl Error {
             (_, Some("agent_outdated")) => (Kind::Unsupported, "reboot the machine to update it"),
             (Code::Unauthenticated, _) => (Kind::Unauthenticated, "check the API key"),
             (Code::Unavailable, _) => (Kind::Unavailable, "try again"),
-            (_, Some(_)) if is_about_a_path(what) => (Kind::File, "check the path"),
+            // Other calls may give reasons too, and keep the kind of their code.
+            (_, Some(_)) if what.starts_with("Fs") => (Kind::File, "check the path"),
             (Code::PermissionDenied, _) => (Kind::Forbidden, "check the key's org and rights"),
             (Code::InvalidArgument, _) => (Kind::InvalidInput, "correct the request"),
             (Code::NotFound, _) => (Kind::NotFound, "check the name and the region"),
@@ -152,11 +135,6 @@ impl Error {
         let message = format!("boxd failed {what}: {}; {remedy}", quote(status.message()));
         Self { kind, message, reason, source: None }
     }
-}
-
-/// Other calls may give reasons too, and keep the kind of their code.
-fn is_about_a_path(what: &str) -> bool {
-    ["Fs", "UploadFile", "DownloadFile", "DeletePath"].iter().any(|call| what.starts_with(call))
 }
 
 /// Someone else's words, made short and safe for a terminal.

@@ -1,6 +1,11 @@
 //! Commands, as streams of bytes.
 
-use std::{fmt, pin::pin, sync::Arc, time::Duration};
+use std::{
+    pin::{Pin, pin},
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
 
 use futures::{
     Stream, StreamExt,
@@ -116,10 +121,11 @@ impl ExecInput {
     }
 }
 
-/// A command's output and ending. The command waits while this is not read.
+/// A command's output and ending, also as a [`Stream`]. The command waits while this is not read.
 ///
 /// Dropping it closes both directions, and boxd then kills the command's process group. Input
 /// that the command has left unread may hold that up.
+#[derive(Debug)]
 pub struct ExecEvents {
     events: mpsc::Receiver<Result<ExecEvent>>,
     task: JoinHandle<()>,
@@ -143,9 +149,11 @@ impl Drop for ExecEvents {
     }
 }
 
-impl fmt::Debug for ExecEvents {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ExecEvents").finish_non_exhaustive()
+impl Stream for ExecEvents {
+    type Item = Result<ExecEvent>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.events.poll_recv(context)
     }
 }
 

@@ -5,6 +5,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use serde::Serialize;
 use tokio::time::{sleep, timeout};
 
 use crate::{
@@ -45,7 +46,8 @@ words! {
 }
 
 /// What a machine may connect to.
-#[derive(Clone, Debug, Eq, PartialEq)]
+#[derive(Clone, Debug, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Egress {
     /// Anything.
@@ -84,7 +86,7 @@ impl Egress {
 }
 
 /// A machine as boxd last saw it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct MachineInfo {
     /// boxd's id. A later machine of the same name has another.

@@ -2,10 +2,11 @@
 
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
+use backon::{ExponentialBuilder, Retryable};
 use futures::{Stream, stream};
 use prost::Message;
 use secrecy::ExposeSecret;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 use tonic::{Request, Status, Streaming, client::Grpc};
 use tonic_prost::ProstCodec;
 
@@ -13,8 +14,9 @@ use crate::{Client, Error, ErrorKind, Result, auth::Bearer, wire::Method};
 
 const MAX_SENT_BYTES: usize = 4 << 20;
 const MAX_RECEIVED_BYTES: usize = 64 << 20;
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(8);
+const PAUSES: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(250))
+    .with_max_delay(Duration::from_secs(8));
 
 pub(crate) trait Wire: Message + Clone + Default + 'static {}
 impl<T: Message + Clone + Default + 'static> Wire for T {}
@@ -165,29 +167,23 @@ impl<'a, Q: Wire, R: Wire> Call<'a, Q, R> {
         F: Future<Output = Result<T, Failure>>,
     {
         let settings = &self.client.settings;
-        let (mut retries, mut pause, mut renewed) = (self.retries, FIRST_PAUSE, false);
-        loop {
-            let bearer = settings.auth.bearer().await;
-            let error = match attempt(bearer.clone()).await {
-                Ok(done) => {
-                    settings.accepted.store(true, Relaxed);
-                    return Ok(done);
-                }
-                // A refused call did nothing, so even a create may go again.
-                Err(Failure::Status(status)) if !renewed && bearer.is_outdated_by(&status) => {
-                    renewed = true;
-                    settings.auth.replace(&bearer).await?;
-                    continue;
-                }
-                Err(failure) => self.explain(failure, &bearer),
-            };
-            if error.kind() != ErrorKind::Unavailable || retries == 0 {
-                return Err(error);
+        let authorized = || async {
+            let mut bearer = settings.auth.bearer().await;
+            let mut done = attempt(bearer.clone()).await;
+            // A refused call did nothing, so even a create may go again.
+            if matches!(&done, Err(Failure::Status(status)) if bearer.is_outdated_by(status)) {
+                settings.auth.replace(&bearer).await?;
+                bearer = settings.auth.bearer().await;
+                done = attempt(bearer.clone()).await;
             }
-            tracing::debug!(%error, "trying again");
-            sleep(pause).await;
-            (retries, pause) = (retries - 1, LONGEST_PAUSE.min(pause * 2));
-        }
+            done.map_err(|failure| self.explain(failure, &bearer))
+        };
+        authorized
+            .retry(PAUSES.with_max_times(self.retries as usize))
+            .when(|error| error.kind() == ErrorKind::Unavailable)
+            .notify(|error, _| tracing::debug!(%error, "trying again"))
+            .await
+            .inspect(|_| settings.accepted.store(true, Relaxed))
     }
 
     pub(crate) fn explain(&self, failure: Failure, bearer: &Bearer) -> Error {

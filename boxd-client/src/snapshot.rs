@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde::Serialize;
+
 use crate::{
     Client, Error, ErrorKind, Machine, Result, check,
     error::printable,
@@ -22,7 +24,7 @@ words! {
 }
 
 /// A snapshot as boxd last saw it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Snapshot {
     /// boxd's id.

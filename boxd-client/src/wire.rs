@@ -39,11 +39,12 @@ macro_rules! words {
         $($(#[$about:meta])* $variant:ident = $word:literal $(| $alias:literal)*,)*
     }) => {
         $(#[$doc])*
-        #[derive(Clone, Debug, Eq, PartialEq)]
+        #[derive(Clone, Debug, Eq, PartialEq, serde::Serialize)]
         #[non_exhaustive]
         pub enum $name {
-            $($(#[$about])* $variant,)*
+            $($(#[$about])* #[serde(rename = $word)] $variant,)*
             /// A value that this client does not know.
+            #[serde(untagged)]
             Other(String),
         }
 

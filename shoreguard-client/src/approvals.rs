@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use reqwest::Method;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
 const LOAD_TIME: Duration = Duration::from_secs(30);
 
 /// A draft chunk: a rule that the gateway proposes since a connection was denied.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Chunk {
     /// Its id.
@@ -57,7 +57,7 @@ open_enum! {
 }
 
 /// What an approval brought about.
-#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(untagged)]
 #[must_use = "a vote short of its quorum approves nothing"]
 pub enum Approval {
@@ -85,7 +85,7 @@ pub enum Flagged {
 }
 
 /// What [`Sandbox::approve_all`] did.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct BulkApproval {
     /// How many chunks it approved.
@@ -97,7 +97,7 @@ pub struct BulkApproval {
 }
 
 /// One step in the life of a chunk.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct HistoryEntry {

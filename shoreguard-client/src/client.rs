@@ -2,7 +2,7 @@ use std::{collections::BTreeMap, fmt, net::IpAddr, sync::Arc, time::Duration};
 
 use reqwest::{Method, Url, header::HeaderValue, redirect};
 use secrecy::{ExposeSecret, SecretString};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{Error, ErrorKind, Result, check, http::Call, wire::open_enum};
@@ -39,7 +39,7 @@ pub struct ClientBuilder {
 }
 
 /// The server's view of itself.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Health {
     /// `ready`, even while its gateways are down.

@@ -7,7 +7,7 @@ type Source = Box<dyn std::error::Error + Send + Sync>;
 
 /// A failed call. Neither it nor its source holds a key.
 #[derive(Debug, thiserror::Error)]
-#[error("{message}{}", .request_id.as_ref().map(|id| format!(" (request {id})")).unwrap_or_default())]
+#[error("{message}")]
 pub struct Error {
     kind: ErrorKind,
     message: String,
@@ -18,7 +18,8 @@ pub struct Error {
 }
 
 /// What went wrong, named for what the caller does next.
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// The request is malformed or over a limit.
@@ -39,7 +40,7 @@ pub enum ErrorKind {
     UnknownGateway,
     /// The server cannot reach the gateway.
     GatewayDown,
-    /// A passing failure of the server or the connection. The call may have taken effect.
+    /// A transient failure of the server or the connection. The call may have taken effect.
     Unavailable,
     /// The wait ran out. The work may still be going on.
     TimedOut,
@@ -56,23 +57,7 @@ pub enum ErrorKind {
 impl ErrorKind {
     /// A stable name for logs and JSON.
     pub fn code(self) -> &'static str {
-        match self {
-            Self::InvalidInput => "invalid_input",
-            Self::Unauthenticated => "unauthenticated",
-            Self::Forbidden => "forbidden",
-            Self::NotFound => "not_found",
-            Self::Conflict => "conflict",
-            Self::Pinned => "pinned",
-            Self::RateLimited => "rate_limited",
-            Self::UnknownGateway => "unknown_gateway",
-            Self::GatewayDown => "gateway_down",
-            Self::Unavailable => "unavailable",
-            Self::TimedOut => "timed_out",
-            Self::Failed => "failed",
-            Self::Truncated => "truncated",
-            Self::Protocol => "protocol",
-            Self::BadSignature => "bad_signature",
-        }
+        self.into()
     }
 
     /// Operations and sockets pass on the gateway's status only as text.
@@ -121,7 +106,8 @@ impl Error {
     }
 
     pub(crate) fn with_reply(self, request_id: Option<String>, wait: Option<Duration>) -> Self {
-        Self { request_id, retry_after: wait, ..self }
+        let id = request_id.as_ref().map(|id| format!(" (request {id})")).unwrap_or_default();
+        Self { message: self.message + &id, request_id, retry_after: wait, ..self }
     }
 
     pub(crate) fn restate(self, kind: ErrorKind, message: String) -> Self {

@@ -1,13 +1,18 @@
-use std::{fmt, time::Duration};
+use std::{
+    fmt,
+    pin::{Pin, pin},
+    task::{Context, Poll, ready},
+    time::Duration,
+};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use futures::{
-    SinkExt, StreamExt,
+    SinkExt, Stream, StreamExt,
     stream::{SplitSink, SplitStream},
 };
 use reqwest::Method;
 use secrecy::SecretString;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio_tungstenite::tungstenite::Message;
 
@@ -73,7 +78,7 @@ impl Exec {
 }
 
 /// All that a command wrote. Bytes that are not UTF-8 were replaced by the server.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct ExecOutput {
     /// Its exit code, if the gateway reported one. A timeout gives 124.
@@ -145,7 +150,8 @@ impl Sandbox {
         let mut input = TerminalInput(sink);
         // If the server has hung up already, its reason is waiting in the output.
         let _ = input.send(&start).await;
-        Ok((input, TerminalOutput { frames, client: self.gateway.client.clone(), exit: None }))
+        let client = self.gateway.client.clone();
+        Ok((input, TerminalOutput { frames, client, exit: None, has_ended: false }))
     }
 }
 
@@ -173,10 +179,13 @@ impl TerminalInput {
 }
 
 /// What a terminal shows. Keep reading it: the server drops a socket that leaves a ping unanswered.
+///
+/// As a [`Stream`], it ends after the exit or the first error.
 pub struct TerminalOutput {
     frames: SplitStream<Socket>,
     client: Client,
     exit: Option<i32>,
+    has_ended: bool,
 }
 
 /// One step of a command on a terminal.
@@ -214,6 +223,20 @@ impl TerminalOutput {
                 _ => {}
             }
         }
+    }
+}
+
+impl Stream for TerminalOutput {
+    type Item = Result<TerminalEvent>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if self.has_ended {
+            return Poll::Ready(None);
+        }
+        // Cancelling a read loses nothing, so each poll may start its own.
+        let event = ready!(pin!(self.read()).poll(context));
+        self.has_ended = !matches!(event, Ok(TerminalEvent::Output(_)));
+        Poll::Ready(Some(event))
     }
 }
 

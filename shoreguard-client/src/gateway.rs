@@ -1,6 +1,6 @@
 use futures::{StreamExt, TryStreamExt, stream, stream::BoxStream};
 use reqwest::Method;
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
     Client, Error, ErrorKind, Result,
@@ -20,7 +20,7 @@ pub struct Gateway {
 }
 
 /// A gateway as the server last saw it.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct GatewayInfo {
     /// The name it is registered under.

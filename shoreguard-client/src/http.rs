@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use reqwest::{
     Method, RequestBuilder, Response, StatusCode, Url,
     header::{AUTHORIZATION, CONTENT_TYPE, RETRY_AFTER},
@@ -15,8 +16,12 @@ use crate::{Client, Error, ErrorKind, GatewayInfo, Result, check, wire};
 const MAX_REQUEST_BYTES: usize = 10 << 20;
 const MAX_REPLY_BYTES: usize = 32 << 20;
 const MAX_QUOTE_CHARS: usize = 500;
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(8);
+/// Jitter up to doubles each pause, so that callers who failed together part ways.
+const PAUSES: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(125))
+    .with_max_delay(Duration::from_secs(4))
+    .without_max_times()
+    .with_jitter();
 
 pub(crate) struct Call<'a> {
     client: &'a Client,
@@ -88,6 +93,7 @@ impl<'a> Call<'a> {
         let repeatable = self.method == Method::GET || self.idempotency_key.is_some();
         let settings = &self.client.0;
         let (mut retries, mut waited, mut uncertain) = (0, Duration::ZERO, None);
+        let mut pauses = PAUSES.build();
         loop {
             let Failure { mut error, harmless } = match self.attempt(&url).await {
                 Ok(body) => return Ok(body),
@@ -96,7 +102,8 @@ impl<'a> Call<'a> {
             if retries == 0 {
                 error = self.tell_gateways_apart(error).await;
             }
-            let pause = jittered(retries).saturating_add(error.retry_after().unwrap_or_default());
+            let pause = pauses.next().unwrap_or_default();
+            let pause = pause.saturating_add(error.retry_after().unwrap_or_default());
             waited = waited.saturating_add(pause);
             let limited = error.kind() == ErrorKind::RateLimited;
             let may_repeat = limited || error.is_passing() && (harmless || repeatable);
@@ -260,10 +267,4 @@ fn detail(problem: &Value) -> String {
 fn parse_retry_after(text: &str) -> Option<Duration> {
     let date = || httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok();
     text.parse().ok().map(Duration::from_secs).or_else(date)
-}
-
-/// From half to all of a pause that doubles, so that callers who failed together part ways.
-fn jittered(retries: u32) -> Duration {
-    let half = FIRST_PAUSE.saturating_mul(2u32.saturating_pow(retries)).min(LONGEST_PAUSE) / 2;
-    half + half * (getrandom::u32().unwrap_or(0) % 1000) / 1000
 }

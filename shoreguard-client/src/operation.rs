@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use reqwest::Method;
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 use tokio::time::Instant;
 
@@ -18,7 +18,7 @@ const POLL_EVERY: Duration = Duration::from_secs(1);
 pub(crate) const RESTART_TIME: Duration = Duration::from_secs(90);
 
 /// Work that the server does in the background: a create or a command.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Operation {
     /// Its id.
@@ -36,6 +36,7 @@ pub struct Operation {
     /// How it failed: `cancelled`, `timeout`, `orphaned` (by a restart) or `internal`.
     pub error_code: Option<String>,
     /// Private, so that cut output cannot be taken for whole.
+    #[serde(skip_serializing)]
     result: Option<Value>,
 }
 

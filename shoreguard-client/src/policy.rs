@@ -86,7 +86,7 @@ impl NetworkRule {
 }
 
 /// A sandbox's newest policy, which it may not have loaded yet.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct PolicyState {
     /// The version in force.
@@ -99,7 +99,7 @@ pub struct PolicyState {
 }
 
 /// One version of a policy.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Revision {
     /// Its number.

@@ -3,7 +3,7 @@ use std::{collections::BTreeMap, time::Duration};
 use futures::stream::BoxStream;
 use reqwest::Method;
 use secrecy::SecretString;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{
@@ -27,7 +27,7 @@ pub struct Sandbox {
 }
 
 /// A sandbox as the server last saw it.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct SandboxInfo {
     /// The gateway's id. A later sandbox of the same name has another.
@@ -66,7 +66,7 @@ open_enum! {
 }
 
 /// One line of a sandbox's log.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct LogEntry {

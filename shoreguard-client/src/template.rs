@@ -1,12 +1,12 @@
 use std::collections::BTreeMap;
 
 use reqwest::Method;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{Client, CreateSandbox, Result};
 
 /// A template or a preset in a list.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Summary {
     /// Its name.
@@ -17,7 +17,7 @@ pub struct Summary {
 }
 
 /// The settings of a ready-made sandbox.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Template {

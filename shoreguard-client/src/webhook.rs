@@ -1,7 +1,7 @@
 use hmac::{Hmac, KeyInit, Mac};
 use reqwest::Method;
 use secrecy::{ExposeSecret, SecretString};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sha2::Sha256;
 
@@ -13,7 +13,7 @@ use crate::{
 const MAX_DELIVERY_BYTES: usize = 1 << 20;
 
 /// A URL to which the server posts events.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Webhook {
     /// Its id.
@@ -29,7 +29,7 @@ pub struct Webhook {
 }
 
 /// An event that a webhook posted.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Delivery {
     /// Its type, such as `sandbox.deleted`.

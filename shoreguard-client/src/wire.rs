@@ -9,12 +9,13 @@ use crate::{Error, ErrorKind, Result};
 macro_rules! open_enum {
     ($(#[$doc:meta])* $name:ident { $($(#[$about:meta])* $variant:ident = $word:literal,)* }) => {
         $(#[$doc])*
-        #[derive(Clone, Debug, Eq, PartialEq, serde::Deserialize)]
+        #[derive(Clone, Debug, Eq, PartialEq, serde::Deserialize, serde::Serialize)]
         #[serde(from = "String")]
         #[non_exhaustive]
         pub enum $name {
-            $($(#[$about])* $variant,)*
+            $($(#[$about])* #[serde(rename = $word)] $variant,)*
             /// A value that this client does not know.
+            #[serde(untagged)]
             Other(String),
         }
 

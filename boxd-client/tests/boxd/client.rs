@@ -14,28 +14,33 @@ fn kind<T>(result: Result<T>) -> Option<ErrorKind> {
 }
 
 #[tokio::test]
-async fn files_work_alike_on_new_and_old_machines() {
+async fn files_go_in_and_come_out() {
     let large: Vec<_> = (0..5_000_000_u32).map(|n| (n % 251) as u8).collect();
-    for server in [Boxd::shared(), &Boxd::start(Mode::Old)] {
-        let client = connect(server);
-        let machine = ready(&client, "files").await;
-        for content in [&large[..], b""] {
-            machine.write_file("/tmp/a b/it's", content, None).await.unwrap();
-            assert!(machine.read_file("/tmp/a b/it's").await.unwrap() == content);
-        }
-        machine.create_dir_all("/tmp/a b/c/d").await.unwrap();
-        machine.write_file("/tmp/a b/private", b"key", Some(0o600)).await.unwrap();
-        let stat = Exec::new(["stat", "-c", "%a %s", "private"]).with_cwd("/tmp/a b");
-        assert_eq!(machine.output(&stat, b"").await.unwrap().stdout, b"600 3\n");
-
-        machine.remove("/tmp/a b/c/d").await.unwrap();
-        assert_eq!(kind(machine.remove("/tmp/a b").await), Some(ErrorKind::File));
-        machine.remove_all("/tmp/a b").await.unwrap();
-        let missing = machine.read_file("/tmp/a b/private").await.unwrap_err();
-        assert_eq!((missing.kind(), missing.reason()), (ErrorKind::File, Some("not_found")));
-        let nowhere = client.machine("absent").read_file("/tmp/a").await;
-        assert_eq!(kind(nowhere), Some(ErrorKind::NotFound));
+    let client = connect(Boxd::shared());
+    let machine = ready(&client, "files").await;
+    for content in [&large[..], b""] {
+        machine.write_file("/tmp/a b/it's", content, None).await.unwrap();
+        assert!(machine.read_file("/tmp/a b/it's").await.unwrap() == content);
     }
+    machine.create_dir_all("/tmp/a b/c/d").await.unwrap();
+    machine.write_file("/tmp/a b/private", b"key", Some(0o600)).await.unwrap();
+    let stat = Exec::new(["stat", "-c", "%a %s", "private"]).with_cwd("/tmp/a b");
+    assert_eq!(machine.output(&stat, b"").await.unwrap().stdout, b"600 3\n");
+
+    machine.remove("/tmp/a b/c/d").await.unwrap();
+    assert_eq!(kind(machine.remove("/tmp/a b").await), Some(ErrorKind::File));
+    machine.remove_all("/tmp/a b").await.unwrap();
+    let missing = machine.read_file("/tmp/a b/private").await.unwrap_err();
+    assert_eq!((missing.kind(), missing.reason()), (ErrorKind::File, Some("not_found")));
+    let nowhere = client.machine("absent").read_file("/tmp/a").await;
+    assert_eq!(kind(nowhere), Some(ErrorKind::NotFound));
+}
+
+#[tokio::test]
+async fn a_machine_with_an_outdated_agent_says_how_to_update_it() {
+    let server = Boxd::start(Mode::Old);
+    let error = ready(&connect(&server), "old").await.read_file("/tmp/a").await.unwrap_err();
+    assert!(error.kind() == ErrorKind::Unsupported && error.to_string().contains("reboot"));
 }
 
 #[tokio::test]

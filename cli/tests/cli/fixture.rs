@@ -6,11 +6,12 @@ use std::{
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     process::{Child, Command, Output, Stdio},
+    sync::mpsc,
     time::{Duration, Instant},
 };
 
 use rustix::process::{Pid, Signal};
-use sandlease::testing::ScriptedModel;
+use sandlease::testing::{Reply, ScriptedModel};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -261,4 +262,20 @@ pub(crate) fn changed_paths(report: &Value) -> Vec<&str> {
 
 pub(crate) fn tool_results(model: &ScriptedModel) -> Vec<String> {
     model.requests().last().unwrap().tool_results()
+}
+
+/// A model that runs `script` and then says "Ok.". The function waits until the agent is ready for
+/// that last reply, which is held back for as long as the function's result lives.
+pub(crate) fn holding_model(script: String) -> (ScriptedModel, impl FnOnce() -> mpsc::Sender<()>) {
+    let (arrive, arrived) = mpsc::channel();
+    let model = ScriptedModel::start_with(move |request| {
+        if request.tool_results().is_empty() {
+            return Reply::bash(script.clone());
+        }
+        let (hold, released) = mpsc::channel();
+        let _ = arrive.send(hold);
+        let _ = released.recv();
+        Reply::text("Ok.")
+    });
+    (model.unwrap(), move || arrived.recv_timeout(Duration::from_secs(120)).unwrap())
 }

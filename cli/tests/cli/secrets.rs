@@ -28,11 +28,11 @@ fn the_model_gets_the_key_and_nothing_else_gets_any_marker() {
         "printf marker-5f1%s c > /tmp/planted; env | grep {PATTERN}
          grep -la {PATTERN} /proc/*/environ /proc/*/cmdline
          grep -rlaD skip {PATTERN} /workspace /home /tmp /etc /dev/shm /var/; rm /tmp/planted
-         ls -d {}; sleep 1.5",
+         ls -d {}",
         machine.path("").display()
     );
     let search = format!("{{ {search}; }} 2> /dev/null | sort -u");
-    let model = ScriptedModel::start([Reply::bash(search), Reply::text("Ok.")]).unwrap();
+    let (model, hold) = holding_model(search);
     let mut command = machine.sandlease(&["run", "--verbose", "--reuse", "k", "Search"]);
     command.env("PATH", machine.path("bin")).env("AWS_SECRET", "env-marker-5f1c");
     fs::create_dir(machine.path("bin")).unwrap();
@@ -43,8 +43,9 @@ fn the_model_gets_the_key_and_nothing_else_gets_any_marker() {
         .spawn()
         .unwrap();
 
-    wait_until("the model's first request", || !model.requests().is_empty());
+    let held = hold();
     let arguments = machine.processes().concat();
+    drop(held);
     assert!(arguments.contains("--unshare-net") && arguments.contains("--print"), "{arguments}");
     let finished = wait(child);
     for text in [&arguments, &finished.stdout, &finished.stderr] {

@@ -80,6 +80,15 @@ fn an_agent_gets_its_sandbox_and_conversation_back_with_no_key_on_its_disk() {
     assert!(is_gone(server, &first));
 }
 
+/// Keeps a command running until the test calls [`go`].
+const AWAIT_GO: &str = "until [ -e /tmp/go ]; do sleep 0.1; done";
+
+fn go(server: &ShoreGuard, machine: &Machine) {
+    let leases = machine.leases();
+    let disk = server.disk(leases[0]["sandbox"].as_str().unwrap());
+    std::fs::write(disk.join("tmp/go"), "").unwrap();
+}
+
 #[test]
 fn a_denied_host_is_approved_from_another_process_or_else_listed() {
     let server = ShoreGuard::shared();
@@ -87,7 +96,7 @@ fn a_denied_host_is_approved_from_another_process_or_else_listed() {
     let site = ScriptedModel::start([]).unwrap();
     let url = site.url().replace("127.0.0.1", "site.test");
     let script = format!(
-        "curl -s http://never.test; until curl -s {url} | grep scripted; do sleep 0.2; done; sleep 4"
+        "curl -s http://never.test; until curl -s {url} | grep scripted; do sleep 0.2; done; {AWAIT_GO}"
     );
     let model = ScriptedModel::start([
         Reply::bash(script),
@@ -96,6 +105,7 @@ fn a_denied_host_is_approved_from_another_process_or_else_listed() {
     .unwrap();
     let child = machine.remote_agent(&model, &["Fetch"]).spawn().unwrap();
     machine.call(&["approvals", "approve", &machine.wait_for_request("site.test")]).success();
+    go(server, &machine);
     let finished = wait(child);
     assert!(
         finished.code == Some(1) && finished.stderr.contains("denied hosts: never.test:80;"),
@@ -200,12 +210,12 @@ fn ten_runs_fit_the_default_rate_limits_with_no_telemetry_host_and_one_survives_
     };
     assert!(requests.len() >= 20 && requests.iter().all(only_the_model), "{requests:#?}");
 
-    let script = "echo before; sleep 3; echo after";
-    let child = machine.sandlease(&["exec", "sh", "-c", script]).spawn().unwrap();
-    let is_sleeping =
-        |name: &String| server.processes(name).iter().any(|it| it.trim() == "sleep 3");
-    wait_until("the command", || server.sandbox_names().iter().any(is_sleeping));
+    let script = format!("echo before; touch /tmp/began; {AWAIT_GO}; echo after");
+    let child = machine.sandlease(&["exec", "sh", "-c", &script]).spawn().unwrap();
+    let has_begun = |name: &String| server.disk(name).join("tmp/began").exists();
+    wait_until("the command", || server.sandbox_names().iter().any(has_begun));
     server.restart_server();
+    go(&server, &machine);
     assert_eq!(wait(child).success(), "before\nafter\n");
     assert_eq!(server.sandbox_names(), [""; 0]);
 }

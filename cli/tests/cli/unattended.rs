@@ -126,16 +126,21 @@ fn a_drain_of_eight_runs_leaves_no_lease_and_loses_no_changes() {
         (Some(Credential::ApiKey(KEY.into())), Some(ScriptedModel::start([]).unwrap().url()));
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let (_inside, runner) = (runtime.enter(), config.runner().unwrap());
-    let start = |nap| runner.start(config.task("Go").unwrap().with_env("NAP", nap));
-    let mut runs = Vec::from(["600"; 5].map(|nap| start(nap).unwrap()));
+    let task = |nap| config.task("Go").unwrap().with_env("NAP", nap);
+    let mut runs = Vec::from(["600"; 5].map(|nap| runner.start(task(nap)).unwrap()));
     wait_until("five agents", || {
         machine.processes().iter().filter(|it| it.trim() == "sleep 600").count() == 5
     });
-    runs.extend(["1"; 3].map(|nap| start(nap).unwrap()));
+    let drained = runtime.block_on(runner.drain(Duration::ZERO));
+    assert_eq!((drained.finished, drained.interrupted), (0, 5));
+    assert!(runner.start(task("0")).is_err());
 
-    let drained = runtime.block_on(runner.drain(Duration::from_secs(10)));
-    assert_eq!((drained.finished, drained.interrupted), (3, 5));
-    assert!(start("0").is_err());
+    // On one thread, none of these can end before the drain begins.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let (_inside, runner) = (runtime.enter(), config.runner().unwrap());
+    runs.extend(["0"; 3].map(|nap| runner.start(task(nap)).unwrap()));
+    let drained = runtime.block_on(runner.drain(Duration::from_secs(600)));
+    assert_eq!((drained.finished, drained.interrupted), (3, 0));
     machine.assert_nothing_is_left();
     for run in runs {
         assert_eq!(changed_paths(&machine.call(&["diff", run.id(), "--json"]).json()), ["new"]);
@@ -145,13 +150,12 @@ fn a_drain_of_eight_runs_leaves_no_lease_and_loses_no_changes() {
 #[test]
 fn sigterm_lets_a_run_finish_until_the_deadline() {
     let machine = Machine::new();
-    for (nap, drain, code) in [("sleep 2", "--drain=5m", 0), ("sleep 600", "--drain=1s", 1)] {
-        let model =
-            ScriptedModel::start([Reply::bash(format!("touch new; {nap}")), Reply::text("Ok.")])
-                .unwrap();
+    for (drain, code) in [("--drain=5m", 0), ("--drain=1s", 1)] {
+        let (model, hold) = holding_model("touch new".to_owned());
         let child = machine.agent(&model, &[drain, "Go"]).spawn().unwrap();
-        machine.wait_for_process(nap);
+        let held = hold();
         signal(&child, Signal::TERM);
+        let _held_past_the_deadline = (code == 1).then_some(held);
         let finished = wait(child);
         assert!(
             finished.code == Some(code) && finished.stdout.contains(r#""path":"new""#),

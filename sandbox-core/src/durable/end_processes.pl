@@ -1,4 +1,5 @@
 # Kills this user's processes, and says in one frame how many are left.
+# The caller declares $spares_oldest ahead of this text.
 use strict;
 use warnings;
 
@@ -22,11 +23,11 @@ sub victims {
         push @line, $parent{ $line[-1] } while $parent{ $line[-1] } && @line < 4096;
         return @line;
     };
-    # A container ends with its entry point, which is its oldest process unless that is one of ours.
+    # A container ends with its entry point. One of our own processes is never that.
     my ($entry) = sort { $born{$a} <=> $born{$b} || $a <=> $b } keys %born;
     my $is_ours = slurp("/proc/$entry/cmdline") =~ /sandlease/ || slurp("/proc/$entry/environ") =~ /SANDLEASE_RELAY=/;
     my %is_above_us = map { $_ => 1 } $line_of->($$);
-    $entry = -1 if $is_ours || $is_above_us{$entry};
+    $entry = -1 if !$spares_oldest || $is_ours || $is_above_us{$entry};
     return grep { my $pid = $_; !$is_above_us{$pid} && !grep { $_ == $entry } $line_of->($pid) } keys %born;
 }
 

@@ -5,10 +5,11 @@
 
 use std::time::Duration;
 
+use backon::{ExponentialBuilder, Retryable};
 use bytes::{Buf, BufMut, Bytes, BytesMut};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
-use super::Transport;
+use super::{EntryPoint, Transport};
 use crate::{Error, ErrorKind, Execution, Input, Output, Process, Result, Sandbox};
 
 /// The most data in one frame.
@@ -17,6 +18,10 @@ const HEADER: usize = 9;
 const HANDSHAKE_TIME: Duration = Duration::from_secs(60);
 /// What a login shell may print before our own program speaks.
 const MAX_NOISE: usize = 64 * 1024;
+const PAUSES: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(100))
+    .with_max_delay(Duration::from_secs(5))
+    .without_max_times();
 
 const RELAY: &str = include_str!("relay.pl");
 const END_PROCESSES: &str = include_str!("end_processes.pl");
@@ -153,8 +158,14 @@ impl Link {
     }
 }
 
-pub(super) async fn end_processes(transport: &dyn Transport, sandbox: &Sandbox) -> Result<()> {
-    let (_, left) = Link::open(transport, sandbox, END_PROCESSES, "").await?;
+pub(super) async fn end_processes(
+    transport: &dyn Transport,
+    sandbox: &Sandbox,
+    entry_point: EntryPoint,
+) -> Result<()> {
+    let spares_oldest = u8::from(entry_point == EntryPoint::OldestProcess);
+    let program = format!("my $spares_oldest = {spares_oldest};\n{END_PROCESSES}");
+    let (_, left) = Link::open(transport, sandbox, &program, "").await?;
     if left.count() == Some(0_u32) {
         return Ok(());
     }
@@ -162,20 +173,15 @@ pub(super) async fn end_processes(transport: &dyn Transport, sandbox: &Sandbox) 
     Err(Error::new(ErrorKind::Unavailable, message))
 }
 
-/// Tries again while the failure is a passing one: at once, then ever more slowly.
+/// Tries again for this long while the failure is transient: at once, then ever more slowly.
 pub(super) async fn retry<T, F: Future<Output = Result<T>>>(
-    patience: Duration,
+    limit: Duration,
     attempt: impl Fn() -> F,
 ) -> Result<T> {
-    let (start, mut pause) = (Instant::now(), Duration::from_millis(100));
-    loop {
-        match attempt().await {
-            Err(error) if error.kind() == ErrorKind::Unavailable && start.elapsed() < patience => {
-                tracing::debug!(%error, "connecting again");
-                sleep(pause).await;
-                pause = (pause * 2).min(Duration::from_secs(5));
-            }
-            done => return done,
-        }
-    }
+    let start = Instant::now();
+    attempt
+        .retry(PAUSES)
+        .when(|error| error.kind() == ErrorKind::Unavailable && start.elapsed() < limit)
+        .notify(|error, _| tracing::debug!(%error, "connecting again"))
+        .await
 }

@@ -26,7 +26,7 @@ use tokio::sync::oneshot;
 use crate::{Command, Error, ErrorKind, Execution, Result, Sandbox, lock};
 
 /// How long a first connection is tried for.
-const CONNECT_PATIENCE: Duration = Duration::from_secs(30);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A provider's plain exec.
 #[async_trait]
@@ -38,6 +38,16 @@ pub trait Transport: fmt::Debug + Send + Sync + 'static {
     /// `Unavailable` is tried again. While commands run, so is all but `NotFound`, `NotRunning` and
     /// `Denied`.
     async fn open(&self, sandbox: &Sandbox, argv: &[&str]) -> Result<Execution>;
+}
+
+/// Which process keeps a sandbox alive. Nothing inside tells it from one that a command left behind.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub enum EntryPoint {
+    /// Process 1, or another user's process.
+    Init,
+    /// The user's oldest process but for process 1, as under a supervisor. Its descendants count too.
+    OldestProcess,
 }
 
 /// Runs commands over a [`Transport`], with one connection for each sandbox.
@@ -90,13 +100,14 @@ impl DurableExec {
     }
 
     /// Kills every process of the sandbox's user, whoever started it, and confirms that. It spares
-    /// process 1 and the image's own entry point: the oldest other one, with its descendants.
+    /// process 1 and the image's own entry point.
     ///
     /// # Errors
     /// As the transport, and `Unavailable` if a process would not end.
-    pub async fn end_processes(&self, sandbox: &Sandbox) -> Result<()> {
+    pub async fn end_processes(&self, sandbox: &Sandbox, entry_point: EntryPoint) -> Result<()> {
         self.forget(sandbox);
-        link::retry(CONNECT_PATIENCE, || link::end_processes(&*self.transport, sandbox)).await
+        link::retry(CONNECT_TIMEOUT, || link::end_processes(&*self.transport, sandbox, entry_point))
+            .await
     }
 
     /// As [`forget`](Self::forget), for a sandbox that is being parked: first dismisses the relay,

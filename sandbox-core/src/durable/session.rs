@@ -14,13 +14,13 @@ use tokio::{
 };
 
 use super::{
-    CONNECT_PATIENCE, Transport,
+    CONNECT_TIMEOUT, Transport,
     channel::Channel,
     link::{Frame, Link, retry},
 };
 use crate::{Command, Error, ErrorKind, Execution, Result, Sandbox, random_id};
 
-const RECONNECT_PATIENCE: Duration = Duration::from_secs(300);
+const RECONNECT_TIMEOUT: Duration = Duration::from_secs(300);
 /// The time between pings. After two with no commands the relay is dismissed, and after three with
 /// no answer the connection counts as cut.
 const QUIET: Duration = Duration::from_secs(15);
@@ -100,7 +100,7 @@ enum Break {
 impl State {
     /// When it returns, every command that is left is reported as lost.
     async fn run(mut self, transport: Arc<dyn Transport>, token: String) {
-        let (mut received, mut patience) = (None, CONNECT_PATIENCE);
+        let (mut received, mut limit) = (None, CONNECT_TIMEOUT);
         loop {
             let connect = || async {
                 let connected = Link::to_relay(&*transport, &self.sandbox, &token, received).await;
@@ -111,9 +111,9 @@ impl State {
                     _ => Error::new(ErrorKind::Unavailable, error.to_string()),
                 })
             };
-            let (link, hello) = match retry(patience, connect).await {
+            let (link, hello) = match retry(limit, connect).await {
                 Ok(connected) => connected,
-                Err(error) => return self.refuse_starts(&error),
+                Err(error) => return self.refuse_starts(error),
             };
             if hello.kind != b'A' || self.confirm(&hello).is_none() {
                 return;
@@ -122,18 +122,21 @@ impl State {
                 return;
             }
             tracing::debug!(sandbox = %self.sandbox.name, "the connection was cut");
-            (received, patience) = (Some(self.received), RECONNECT_PATIENCE);
+            (received, limit) = (Some(self.received), RECONNECT_TIMEOUT);
         }
     }
 
-    fn refuse_starts(&mut self, error: &Error) {
+    fn refuse_starts(&mut self, error: Error) {
         if !self.channels.is_empty() {
             tracing::warn!(sandbox = %self.sandbox.name, %error, "its commands are lost");
         }
         self.to_start.close();
+        // Only one caller can have the error's source.
+        let first = self.to_start.try_recv();
         while let Ok(start) = self.to_start.try_recv() {
             let _ = start.reply.send(Err(Error::new(error.kind(), error.to_string())));
         }
+        let _ = first.map(|start| start.reply.send(Err(error)));
     }
 
     async fn exchange(&mut self, mut link: Link) -> Break {

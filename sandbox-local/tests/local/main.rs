@@ -2,6 +2,7 @@
 #![cfg(target_os = "linux")]
 #![allow(clippy::unwrap_used)]
 
+mod durable;
 mod limits;
 mod mounts;
 mod system;

@@ -15,7 +15,8 @@ use futures::TryStreamExt;
 use sandlease_sandbox_core::{
     Access, Attachment, Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule,
     NewSandbox, Place, Result, Sandbox, SandboxName, SandboxProvider, Status, Survived,
-    approvals::Approvals, durable::DurableExec,
+    approvals::Approvals,
+    durable::{DurableExec, EntryPoint},
 };
 
 use crate::{Client, ErrorKind as Cause, Gateway, Phase, SandboxInfo};
@@ -167,7 +168,7 @@ impl SandboxProvider for ShoreGuardProvider {
     }
 
     async fn stop(&self, sandbox: &Sandbox) -> Result<()> {
-        self.durable.end_processes(sandbox).await
+        self.durable.end_processes(sandbox, EntryPoint::OldestProcess).await
     }
 
     async fn park(&self, sandbox: &Sandbox) -> Result<()> {
