@@ -10,14 +10,13 @@ use std::{
     os::unix::process::{CommandExt, ExitStatusExt},
     process::{self, ExitCode, Stdio},
     sync::Arc,
-    time::SystemTime,
 };
 
 use rustix::process::{Pid, kill_process_group};
 use sandlease::sandbox::{
-    Access, Attachment, Capabilities, Command, Ending, Error, ErrorKind, Execution, Labels,
-    NameRule, NewSandbox, Place, Result, Sandbox, SandboxName, SandboxProvider, Signal, Spec,
-    Survived, async_trait, conformance, random_id,
+    Capabilities, Command, Ending, Error, ErrorKind, Execution, Labels, NameRule, NewSandbox,
+    Place, Result, Sandbox, SandboxName, SandboxProvider, Signal, Spec, async_trait, conformance,
+    random_id,
 };
 use tempfile::TempDir;
 use tokio::{sync::Mutex, task::spawn_blocking};
@@ -124,11 +123,6 @@ impl SandboxProvider for Folders {
         Ok(all.values().map(|it| it.sandbox.clone()).filter(|it| it.has_labels(labels)).collect())
     }
 
-    async fn attach(&self, sandbox: &Sandbox, access: &Access) -> Result<Attachment> {
-        self.capabilities.check_access(access)?;
-        self.with(sandbox, |_| Attachment::default()).await
-    }
-
     async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {
         command.check()?;
         self.with(sandbox, |folder| folder.exec(&command)).await?.map_err(unavailable)
@@ -136,18 +130,6 @@ impl SandboxProvider for Folders {
 
     async fn stop(&self, sandbox: &Sandbox) -> Result<()> {
         self.with(sandbox, Folder::stop).await
-    }
-
-    async fn park(&self, sandbox: &Sandbox) -> Result<()> {
-        self.stop(sandbox).await
-    }
-
-    async fn wake(&self, sandbox: &Sandbox) -> Result<Survived> {
-        self.with(sandbox, |_| Survived::Files).await
-    }
-
-    async fn renew(&self, sandbox: &Sandbox, labels: &Labels, _: SystemTime) -> Result<()> {
-        self.with(sandbox, |folder| folder.sandbox.labels = labels.clone()).await
     }
 
     async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {

@@ -72,7 +72,7 @@ pub(crate) async fn approvals(command: Approvals, global: &Global) -> Outcome {
 /// The requests of the sandboxes that are held now, and of parked ones where we keep them.
 pub(crate) async fn asked(leases: &Leases) -> Result<Vec<Asked>, Failure> {
     let mut asked = Vec::new();
-    let Some(approvals) = leases.provider().approvals() else { return Ok(asked) };
+    let Some(approvals) = leases.approvals() else { return Ok(asked) };
     for record in leases.list(Query::All).await? {
         let is_kept = record.state == LeaseState::Parked && leases.provider().capabilities().asks;
         if (record.state == LeaseState::Held || is_kept)

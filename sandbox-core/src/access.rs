@@ -18,8 +18,6 @@ pub struct Access {
     pub approver: Option<Arc<dyn Approver>>,
     /// How long a connection to such a host waits for a decision. No answer means no.
     pub patience: Duration,
-    /// Whose access this is. [`Leases`](crate::Leases) fills it in.
-    pub holder: Option<Holder>,
     /// Upstreams that commands reach through the host.
     pub routes: Vec<Route>,
 }
@@ -34,7 +32,7 @@ impl Access {
 
     /// Denies this host, whatever else allows it.
     #[must_use]
-    pub fn without_host(mut self, rule: HostRule) -> Self {
+    pub fn with_denied_host(mut self, rule: HostRule) -> Self {
         self.denied_hosts.push(rule);
         self
     }
@@ -71,7 +69,7 @@ pub struct Holder {
     pub key: Option<String>,
 }
 
-/// A holder's [`Access`] in force. Dropping it closes the routes.
+/// Open routes, or whatever else a holder keeps going. Dropping it closes them.
 #[derive(Default)]
 pub struct Attachment {
     env: BTreeMap<String, String>,
@@ -84,7 +82,7 @@ impl Attachment {
         Self { env, _guard: Some(Box::new(guard)) }
     }
 
-    /// The variables that commands need in order to use the routes and the network.
+    /// The variables that commands need in order to use the routes.
     pub fn env(&self) -> &BTreeMap<String, String> {
         &self.env
     }

@@ -11,6 +11,7 @@ type Source = Box<dyn std::error::Error + Send + Sync>;
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    may_have_made: bool,
     #[source]
     source: Option<Source>,
 }
@@ -74,7 +75,7 @@ impl fmt::Display for ErrorKind {
 impl Error {
     /// An error whose message says what failed, on what, and what to try.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), source: None }
+        Self { kind, message: message.into(), may_have_made: true, source: None }
     }
 
     /// Keeps the underlying cause.
@@ -82,6 +83,19 @@ impl Error {
     pub fn with_source(mut self, source: impl Into<Source>) -> Self {
         self.source = Some(source.into());
         self
+    }
+
+    /// Promises, of a failed [`create`](crate::SandboxProvider::create), that no sandbox of it
+    /// exists or will appear. Its lease is then dropped without asking the provider again.
+    #[must_use]
+    pub fn nothing_made(mut self) -> Self {
+        self.may_have_made = false;
+        self
+    }
+
+    /// Whether the [`create`](crate::SandboxProvider::create) that failed may have left a sandbox.
+    pub fn may_have_made(&self) -> bool {
+        self.may_have_made
     }
 
     /// What went wrong.

@@ -31,7 +31,7 @@ use async_trait::async_trait;
 
 use crate::{
     Access, Attachment, Capabilities, Command, Error, ErrorKind, Execution, Labels, NewSandbox,
-    Result, Sandbox, SandboxName, SandboxProvider, Survived, approvals::Approvals,
+    Result, Route, Sandbox, SandboxName, SandboxProvider, Survived, approvals::Approvals,
 };
 
 /// A method of [`SandboxProvider`].
@@ -42,7 +42,8 @@ pub enum Call {
     Create,
     Inspect,
     List,
-    Attach,
+    SetEgress,
+    OpenRoutes,
     Exec,
     Stop,
     Park,
@@ -66,6 +67,8 @@ pub enum Moment {
 pub enum Fault {
     /// It fails with this kind of error.
     Fail(ErrorKind),
+    /// It fails with this kind of error, which says that [nothing was made](Error::nothing_made).
+    Refuse(ErrorKind),
     /// It waits this long, and goes on.
     Delay(Duration),
 }
@@ -76,8 +79,10 @@ impl Fault {
     /// # Errors
     /// The injected one, which names `what`.
     pub async fn strike(self, what: impl fmt::Debug) -> Result<()> {
+        let error = |kind| Error::new(kind, format!("a fault was injected at {what:?}"));
         match self {
-            Self::Fail(kind) => Err(Error::new(kind, format!("a fault was injected at {what:?}"))),
+            Self::Fail(kind) => Err(error(kind)),
+            Self::Refuse(kind) => Err(error(kind).nothing_made()),
             Self::Delay(delay) => {
                 tokio::time::sleep(delay).await;
                 Ok(())
@@ -140,8 +145,12 @@ impl SandboxProvider for FaultyProvider {
         self.around(Call::List, self.inner.list(labels)).await
     }
 
-    async fn attach(&self, sandbox: &Sandbox, access: &Access) -> Result<Attachment> {
-        self.around(Call::Attach, self.inner.attach(sandbox, access)).await
+    async fn set_egress(&self, sandbox: &Sandbox, access: &Access) -> Result<()> {
+        self.around(Call::SetEgress, self.inner.set_egress(sandbox, access)).await
+    }
+
+    async fn open_routes(&self, sandbox: &Sandbox, routes: &[Route]) -> Result<Attachment> {
+        self.around(Call::OpenRoutes, self.inner.open_routes(sandbox, routes)).await
     }
 
     async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {

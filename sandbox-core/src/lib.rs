@@ -27,23 +27,26 @@
 //! # }
 //! ```
 //!
-//! To write a provider, implement [`SandboxProvider`] and run the [`conformance`] suite.
-//! Everything here runs on Tokio. The `sqlite` feature adds `SqliteStore`, whose leases outlive
-//! the process and are shared between processes.
+//! To write a provider, implement [`SandboxProvider`] and run the `conformance` suite. It comes
+//! with the `testing` feature, as do `faults` and `MemoryProvider`. The `sqlite` feature adds
+//! `SqliteStore`, whose leases outlive the process and are shared between processes. Everything
+//! here runs on Tokio.
 
 mod access;
 pub mod approvals;
+#[cfg(feature = "testing")]
 pub mod conformance;
 pub mod durable;
 mod error;
 mod exec;
 mod ext;
+#[cfg(feature = "testing")]
 pub mod faults;
 mod host;
 mod id;
 mod lease;
 mod limits;
-#[cfg(unix)]
+#[cfg(all(unix, feature = "testing"))]
 mod memory;
 mod provider;
 #[doc(hidden)]
@@ -66,11 +69,11 @@ pub use host::{HostRule, Target};
 pub use http;
 pub use id::random_id;
 pub use lease::{
-    Fate, Lease, LeaseRecord, LeaseRequest, LeaseState, Leases, LeasesBuilder, Origin, Replacement,
-    Reuse, Saver, Sweep, Swept,
+    EgressHook, Fate, Lease, LeaseRecord, LeaseRequest, LeaseState, Leases, LeasesBuilder, Origin,
+    Replacement, Reuse, Saver, Sweep, Swept,
 };
 pub use limits::{Exceeded, Limits};
-#[cfg(unix)]
+#[cfg(all(unix, feature = "testing"))]
 pub use memory::MemoryProvider;
 pub use provider::{NewSandbox, Sandbox, SandboxProvider, Status};
 pub use route::Route;

@@ -16,8 +16,8 @@ use sandlease_naming::{Labels, NameRule, SandboxName};
 use tokio::sync::oneshot;
 
 use crate::{
-    Access, Attachment, Capabilities, Command, Ending, Error, ErrorKind, Execution, NewSandbox,
-    Place, Result, Sandbox, SandboxProvider, Signal, Status, Survived, lock, random_id,
+    Capabilities, Command, Ending, Error, ErrorKind, Execution, NewSandbox, Place, Result, Sandbox,
+    SandboxProvider, Signal, Status, Survived, lock, random_id,
 };
 
 /// Starts the program in its folder, so that a missing one of either is a failed command.
@@ -139,6 +139,7 @@ impl MemoryProvider {
     pub fn new() -> Self {
         let mut capabilities = Capabilities::new(Place::new("memory", ""), NameRule::LOCAL);
         capabilities.parking = Survived::Processes;
+        capabilities.relabels = true;
         capabilities.images = true;
         capabilities.cpu_counts = (1..=8).collect();
         Self { capabilities, sandboxes: Mutex::default() }
@@ -185,7 +186,7 @@ impl SandboxProvider for MemoryProvider {
         let mut sandboxes = lock(&self.sandboxes);
         if sandboxes.contains_key(&new.name) {
             let message = format!("a sandbox named {} exists; choose another name", new.name);
-            return Err(Error::new(ErrorKind::AlreadyExists, message));
+            return Err(Error::new(ErrorKind::AlreadyExists, message).nothing_made());
         }
         let id = random_id()?;
         let folder = format!("/tmp/sandlease-memory-{id}");
@@ -210,11 +211,6 @@ impl SandboxProvider for MemoryProvider {
         let sandboxes = lock(&self.sandboxes);
         let all = sandboxes.values().map(|entry| &entry.sandbox);
         Ok(all.filter(|sandbox| sandbox.has_labels(labels)).cloned().collect())
-    }
-
-    async fn attach(&self, sandbox: &Sandbox, access: &Access) -> Result<Attachment> {
-        self.capabilities.check_access(access)?;
-        self.with(sandbox, |_| Attachment::default())
     }
 
     async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {
@@ -253,7 +249,11 @@ impl SandboxProvider for MemoryProvider {
     }
 
     async fn renew(&self, sandbox: &Sandbox, labels: &Labels, _: SystemTime) -> Result<()> {
-        self.with(sandbox, |entry| entry.sandbox.labels = labels.clone())
+        self.with(sandbox, |entry| {
+            if self.capabilities.relabels {
+                entry.sandbox.labels = labels.clone();
+            }
+        })
     }
 
     async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {

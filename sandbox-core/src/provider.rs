@@ -4,14 +4,15 @@ use async_trait::async_trait;
 use sandlease_naming::{Labels, SandboxName};
 
 use crate::{
-    Access, Attachment, Capabilities, Command, Exceeded, Execution, HostRule, Result, Spec,
-    Survived, approvals::Approvals,
+    Access, Attachment, Capabilities, Command, Error, ErrorKind, Exceeded, Execution, Result,
+    Route, Spec, Survived, approvals::Approvals,
 };
 
 /// A back end that makes sandboxes and runs commands in them.
 ///
 /// It has no lease logic: [`Leases`](crate::Leases) adds that, once, for every provider. The
-/// [`conformance`](crate::conformance) suite checks an implementation against this contract.
+/// `conformance` suite checks an implementation against this contract. Seven methods are required;
+/// the defaults of the rest suit a provider that claims nothing in its [`Capabilities`].
 ///
 /// Calls that take a [`Sandbox`] act only if its `id` still matches, since a name can be taken
 /// again; otherwise they fail with [`NotFound`](crate::ErrorKind::NotFound). A call that was
@@ -22,11 +23,12 @@ pub trait SandboxProvider: fmt::Debug + Send + Sync + 'static {
     /// What this provider can do, and where its sandboxes live.
     fn capabilities(&self) -> &Capabilities;
 
-    /// Makes a sandbox and returns once it can run commands.
+    /// Makes a sandbox with no network, and returns once it can run commands.
     ///
     /// # Errors
-    /// `Unsupported`, before anything is made, for a spec it cannot enforce. `AlreadyExists`
-    /// if the name is taken. `Denied`, `InvalidInput` and `Unsupported` promise that nothing was made.
+    /// `Unsupported` for a spec it cannot enforce. `AlreadyExists` if the name is taken. Unless the
+    /// error is marked [`nothing_made`](Error::nothing_made), the sandbox may exist, and
+    /// [`Leases`](crate::Leases) finds it by its name and labels and destroys it.
     async fn create(&self, new: &NewSandbox) -> Result<Sandbox>;
 
     /// The sandbox of this name, or `None` if there is certainly none.
@@ -40,12 +42,6 @@ pub trait SandboxProvider: fmt::Debug + Send + Sync + 'static {
     /// # Errors
     /// If the listing could not be read whole.
     async fn list(&self, labels: &Labels) -> Result<Vec<Sandbox>>;
-
-    /// Puts one holder's egress rules and routes in force, in place of any earlier holder's.
-    ///
-    /// # Errors
-    /// `Unsupported` for access it cannot enforce.
-    async fn attach(&self, sandbox: &Sandbox, access: &Access) -> Result<Attachment>;
 
     /// Starts a command. Many may run at once, and their background processes outlive them.
     ///
@@ -61,29 +57,58 @@ pub trait SandboxProvider: fmt::Debug + Send + Sync + 'static {
     /// If it cannot confirm that the processes ended.
     async fn stop(&self, sandbox: &Sandbox) -> Result<()>;
 
-    /// Sets the sandbox aside, keeping as much as the provider can.
-    ///
-    /// # Errors
-    /// If the provider could not be reached or refused.
-    async fn park(&self, sandbox: &Sandbox) -> Result<()>;
-
-    /// Makes a stopped or parked sandbox ready for commands, and says what it still has.
-    ///
-    /// # Errors
-    /// If it did not become ready.
-    async fn wake(&self, sandbox: &Sandbox) -> Result<Survived>;
-
-    /// Replaces the labels, and moves the service's own timer, if it has one, to `deadline`.
-    ///
-    /// # Errors
-    /// If the provider could not be reached or refused.
-    async fn renew(&self, sandbox: &Sandbox, labels: &Labels, deadline: SystemTime) -> Result<()>;
-
     /// Deletes the sandbox, which may linger as [`Status::Deleting`]. One that is gone is no error.
     ///
     /// # Errors
     /// If the provider could not be reached or refused.
     async fn destroy(&self, sandbox: &Sandbox) -> Result<()>;
+
+    /// Sets the sandbox aside, keeping as much as the provider can. The default stops it.
+    ///
+    /// # Errors
+    /// If the provider could not be reached or refused.
+    async fn park(&self, sandbox: &Sandbox) -> Result<()> {
+        self.stop(sandbox).await
+    }
+
+    /// Makes a stopped or parked sandbox ready for commands, and says what it still has. The
+    /// default suits sandboxes that take commands again as soon as they have been stopped.
+    ///
+    /// # Errors
+    /// If it did not become ready.
+    async fn wake(&self, sandbox: &Sandbox) -> Result<Survived> {
+        sandbox.check_is(self.inspect(&sandbox.name).await?).map(|()| Survived::Files)
+    }
+
+    /// Moves the service's own timer, if it has one, to `deadline`, and replaces the labels if it
+    /// [can](Capabilities::relabels). The default does neither.
+    ///
+    /// # Errors
+    /// If the provider could not be reached or refused.
+    async fn renew(&self, sandbox: &Sandbox, labels: &Labels, deadline: SystemTime) -> Result<()> {
+        let _ = (labels, deadline);
+        sandbox.check_is(self.inspect(&sandbox.name).await?)
+    }
+
+    /// Replaces the sandbox's host rules and approver with those of `access`, and takes back the
+    /// [approvals](Self::approvals) of any other host. Routes are left as they are. It is called
+    /// again after each [`wake`](Self::wake).
+    ///
+    /// # Errors
+    /// `Unsupported` for rules it cannot enforce.
+    async fn set_egress(&self, sandbox: &Sandbox, access: &Access) -> Result<()> {
+        let _ = sandbox;
+        self.capabilities().check_access(access)
+    }
+
+    /// Opens routes beside any that are open, until the result is dropped or the sandbox stops.
+    ///
+    /// # Errors
+    /// `Unsupported` unless it [serves routes](Capabilities::routes).
+    async fn open_routes(&self, sandbox: &Sandbox, routes: &[Route]) -> Result<Attachment> {
+        let _ = (sandbox, routes);
+        Err(self.capabilities().no_routes())
+    }
 
     /// Its sandboxes' requests for network access, if it records any.
     fn approvals(&self) -> Option<&dyn Approvals> {
@@ -103,23 +128,14 @@ pub struct NewSandbox {
     pub deadline: SystemTime,
     /// The labels it carries from birth.
     pub labels: Labels,
-    /// The hosts it may reach from birth. Empty denies all.
-    pub allowed_hosts: Vec<HostRule>,
     /// As [`LeaseRequest::source`](crate::LeaseRequest::source).
     pub source: Option<PathBuf>,
 }
 
 impl NewSandbox {
-    /// A sandbox with no labels and no network.
+    /// A sandbox with no labels.
     pub fn new(name: SandboxName, spec: Spec, deadline: SystemTime) -> Self {
-        Self {
-            name,
-            spec,
-            deadline,
-            labels: Labels::new(),
-            allowed_hosts: Vec::new(),
-            source: None,
-        }
+        Self { name, spec, deadline, labels: Labels::new(), source: None }
     }
 }
 
@@ -165,6 +181,11 @@ impl Sandbox {
     /// Whether it carries all of these labels.
     pub fn has_labels(&self, labels: &Labels) -> bool {
         labels.iter().all(|(key, value)| self.labels.get(key) == Some(value))
+    }
+
+    fn check_is(&self, found: Option<Self>) -> Result<()> {
+        let gone = || Error::new(ErrorKind::NotFound, format!("sandbox {} is gone", self.name));
+        found.filter(|found| found.id == self.id).map(drop).ok_or_else(gone)
     }
 }
 

@@ -114,6 +114,8 @@ pub struct Capabilities {
     pub create_lag: Duration,
     /// The most that a parked sandbox keeps.
     pub parking: Survived,
+    /// Whether it can change a sandbox's labels. If not, they stay those of its first holder.
+    pub relabels: bool,
     /// Whether it honours [`Spec::image`].
     pub images: bool,
     /// The values of [`Spec::cpus`] that it honours.
@@ -143,6 +145,7 @@ impl Capabilities {
             confines: false,
             create_lag: Duration::ZERO,
             parking: Survived::Files,
+            relabels: false,
             images: false,
             cpu_counts: Vec::new(),
             gpu: false,
@@ -204,9 +207,13 @@ impl Capabilities {
             )));
         }
         if !access.routes.is_empty() && !self.routes {
-            return Err(self.cannot("add credentials on the host", "leave the routes out"));
+            return Err(self.no_routes());
         }
         Ok(())
+    }
+
+    pub(crate) fn no_routes(&self) -> Error {
+        self.cannot("add credentials on the host", "leave the routes out")
     }
 
     fn cannot(&self, what: &str, remedy: &str) -> Error {
@@ -215,5 +222,6 @@ impl Capabilities {
             ErrorKind::Unsupported,
             format!("the {provider} provider cannot {what}; {remedy}, or use another provider"),
         )
+        .nothing_made()
     }
 }

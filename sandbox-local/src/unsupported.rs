@@ -1,10 +1,8 @@
 //! Lets a program that names the local provider build on any system.
 
-use std::time::SystemTime;
-
 use sandlease_sandbox_core::{
-    Access, Attachment, Capabilities, Command, Error, ErrorKind, Execution, Labels, NewSandbox,
-    Result, Sandbox, SandboxName, SandboxProvider, Survived, async_trait,
+    Capabilities, Command, Error, ErrorKind, Execution, Labels, NewSandbox, Result, Sandbox,
+    SandboxName, SandboxProvider, async_trait,
 };
 
 use crate::LocalBuilder;
@@ -35,22 +33,10 @@ impl SandboxProvider for LocalProvider {
     async fn list(&self, _: &Labels) -> Result<Vec<Sandbox>> {
         match *self {}
     }
-    async fn attach(&self, _: &Sandbox, _: &Access) -> Result<Attachment> {
-        match *self {}
-    }
     async fn exec(&self, _: &Sandbox, _: Command) -> Result<Execution> {
         match *self {}
     }
     async fn stop(&self, _: &Sandbox) -> Result<()> {
-        match *self {}
-    }
-    async fn park(&self, _: &Sandbox) -> Result<()> {
-        match *self {}
-    }
-    async fn wake(&self, _: &Sandbox) -> Result<Survived> {
-        match *self {}
-    }
-    async fn renew(&self, _: &Sandbox, _: &Labels, _: SystemTime) -> Result<()> {
         match *self {}
     }
     async fn destroy(&self, _: &Sandbox) -> Result<()> {

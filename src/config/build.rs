@@ -22,8 +22,9 @@ impl Config {
     /// # Errors
     /// If a setting is wrong or unsupported, or the state folder cannot be used.
     pub fn runner(&self) -> Result<Runner> {
-        let (gatekeeper, store) = self.open()?;
-        let mut leases = Leases::builder(Arc::new(gatekeeper), store);
+        let (provider, store) = self.open()?;
+        let gatekeeper = Gatekeeper::new(provider.clone(), store.clone());
+        let mut leases = Leases::builder(provider, store).with_egress_hook(gatekeeper);
         if let Some(owner) = &self.owner {
             leases = leases.with_owner(owner);
         }
@@ -38,15 +39,15 @@ impl Config {
     /// # Errors
     /// As [`runner`](Self::runner).
     pub fn gatekeeper(&self) -> Result<Gatekeeper> {
-        Ok(self.open()?.0)
+        self.open().map(|(provider, store)| Gatekeeper::new(provider, store))
     }
 
-    fn open(&self) -> Result<(Gatekeeper, Arc<SqliteStore>)> {
+    fn open(&self) -> Result<(Arc<dyn SandboxProvider>, Arc<SqliteStore>)> {
         let state = self.state()?;
         // First, so that a bad setting makes nothing.
         let provider = self.sandbox_provider(state)?;
         let store = Arc::new(SqliteStore::open(state)?);
-        Ok((Gatekeeper::new(provider, store.clone()), store))
+        Ok((provider, store))
     }
 
     /// Checks all that can be checked without a run, a sandbox or the state folder.
@@ -213,7 +214,7 @@ impl Config {
     /// The hosts that sandboxes may and may not reach.
     pub fn access(&self) -> Access {
         let access = self.allow_hosts.iter().cloned().fold(Access::default(), Access::with_host);
-        self.deny_hosts.iter().cloned().fold(access, Access::without_host)
+        self.deny_hosts.iter().cloned().fold(access, Access::with_denied_host)
     }
 
     fn state(&self) -> Result<&Path> {

@@ -14,8 +14,8 @@ const ATTEMPTS: u32 = 3;
 const PAUSE: Duration = Duration::from_millis(500);
 
 pub(super) async fn make(client: &Client, new: &NewSandbox) -> Result<MachineInfo> {
-    let egress = egress::of_rules(&new.allowed_hosts)?;
-    let request = request(new, &egress)?;
+    let egress = Egress::Blocked;
+    let request = request(new, &egress).map_err(Error::nothing_made)?;
     // With the name known to be free, a machine that has it and our labels later is ours.
     if look(&client.machine(new.name.as_str())).await.map_err(nothing_made)?.is_some() {
         return Err(taken(new));
@@ -131,7 +131,7 @@ async fn discard(machine: &Machine, new: &NewSandbox, error: crate::Error) -> Er
         Cause::InvalidInput | Cause::Failed => ErrorKind::InvalidInput,
         _ => ErrorKind::Unavailable,
     };
-    restate(error, kind, &format!("machine {name} failed and was deleted: "))
+    restate(error, kind, &format!("machine {name} failed and was deleted: ")).nothing_made()
 }
 
 fn taken(new: &NewSandbox) -> Error {
@@ -146,5 +146,5 @@ fn nothing_made(error: crate::Error) -> Error {
         Cause::Unsupported => ErrorKind::Unsupported,
         _ => ErrorKind::Denied,
     };
-    restate(error, kind, "no machine was made: ")
+    restate(error, kind, "no machine was made: ").nothing_made()
 }

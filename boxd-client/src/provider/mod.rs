@@ -13,9 +13,8 @@ use std::{
 
 use async_trait::async_trait;
 use sandlease_sandbox_core::{
-    Access, Attachment, Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule,
-    NewSandbox, Place, Result, Sandbox, SandboxName, SandboxProvider, Status, Survived,
-    durable::DurableExec,
+    Access, Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule, NewSandbox,
+    Place, Result, Sandbox, SandboxName, SandboxProvider, Status, Survived, durable::DurableExec,
 };
 
 use crate::{
@@ -53,6 +52,7 @@ impl BoxdProvider {
         let place = Place::new("boxd", format!("{}{org}", client.url()));
         let mut capabilities = Capabilities::new(place, NameRule::BOXD);
         capabilities.confines = true;
+        capabilities.relabels = true;
         capabilities.images = true;
         capabilities.cpu_counts = CPU_COUNTS.to_vec();
         capabilities.egress_rules = true;
@@ -137,12 +137,11 @@ impl SandboxProvider for BoxdProvider {
         Ok(listed.into_iter().filter_map(named).collect())
     }
 
-    async fn attach(&self, sandbox: &Sandbox, access: &Access) -> Result<Attachment> {
+    async fn set_egress(&self, sandbox: &Sandbox, access: &Access) -> Result<()> {
         self.capabilities.check_access(access)?;
         let wanted = egress::of_rules(&access.allowed_hosts)?;
         let (machine, info) = find(&self.client, sandbox).await?;
-        egress::enforce(&machine, &info, &wanted).await?;
-        Ok(Attachment::default())
+        Ok(egress::enforce(&machine, &info, &wanted).await?)
     }
 
     async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {

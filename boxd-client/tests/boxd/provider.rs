@@ -60,9 +60,13 @@ async fn a_machine_is_confined_and_timed_from_the_create_call_on() {
     let open = rules.into_iter().fold(Access::default(), Access::with_host);
     let hosts = Egress::Only(vec!["*.a.example".to_owned(), "b.example".to_owned()]);
     for (access, egress) in [(open, hosts), (Access::default(), Egress::Blocked)] {
-        provider.attach(&sandbox, &access).await.unwrap();
+        provider.set_egress(&sandbox, &access).await.unwrap();
         assert_eq!(info(&server, "born").await.egress, egress);
     }
+
+    let magic = Access::default().with_host("none".parse().unwrap());
+    let refused = provider.set_egress(&sandbox, &magic).await;
+    assert_eq!(refused.unwrap_err().kind(), ErrorKind::Unsupported);
 
     // A deadline in the past must not become the 0 that clears the timer.
     let _ = provider.renew(&sandbox, &new.labels, SystemTime::UNIX_EPOCH).await;
@@ -121,8 +125,6 @@ async fn a_refused_or_failed_create_leaves_nothing() {
         refusal(|new| new.spec = Spec::default().with_image("s").with_cpus(2)).await,
         invalid
     );
-    let magic = refusal(|new| new.allowed_hosts = vec!["none".parse().unwrap()]).await;
-    assert_eq!(magic, ErrorKind::Unsupported);
     server.fail_next("CreateVm", When::Before, RESOURCE_EXHAUSTED);
     assert_eq!(refusal(|_| {}).await, ErrorKind::Denied);
     server.fail_next("SetAutoHibernateTimeout", When::Before, PERMISSION_DENIED);

@@ -4,9 +4,9 @@ use std::time::SystemTime;
 
 use sandlease_changes::{ApplyOptions, ChangeSet, ChangeStore, Workspace};
 use sandlease_sandbox_core::{
-    Access, Attachment, Capabilities, Command, Execution, Labels, Lease, LeaseRequest, Leases,
-    MemoryProvider, MemoryStore, NewSandbox, Result, Reuse, Sandbox, SandboxName, SandboxProvider,
-    Spec, Survived, async_trait,
+    Capabilities, Command, Execution, Labels, Lease, LeaseRequest, Leases, MemoryProvider,
+    MemoryStore, NewSandbox, Result, Reuse, Sandbox, SandboxName, SandboxProvider, Spec, Survived,
+    async_trait,
 };
 use tempfile::TempDir;
 
@@ -150,9 +150,6 @@ impl SandboxProvider for Watched {
     }
     async fn list(&self, labels: &Labels) -> Result<Vec<Sandbox>> {
         self.inner.list(labels).await
-    }
-    async fn attach(&self, sandbox: &Sandbox, access: &Access) -> Result<Attachment> {
-        self.inner.attach(sandbox, access).await
     }
     async fn stop(&self, sandbox: &Sandbox) -> Result<()> {
         self.inner.stop(sandbox).await

@@ -3,7 +3,7 @@
 use sandlease::{
     Config,
     runner::{Credential, ModelApi},
-    sandbox::{Access, Attachment, HostRule, Route},
+    sandbox::{Attachment, HostRule, Route},
 };
 
 use super::{
@@ -43,9 +43,7 @@ pub(super) async fn connect(held: &Held, env: &mut Variables) -> Answer<Option<A
     };
     let credential =
         if name == API_KEY { Credential::ApiKey(secret) } else { Credential::OAuthToken(secret) };
-    // Only the route is taken from this attachment; other hosts go through the lease's own proxy.
-    let access = Access::default().with_route(route(url.as_deref(), credential)?);
-    let attachment = provider.attach(sandbox, &access).await?;
+    let attachment = provider.open_routes(sandbox, &[route(url.as_deref(), credential)?]).await?;
     env.insert(name.to_owned(), PLACEHOLDER.to_owned());
     env.extend(attachment.env().get(BASE_URL).map(|url| (BASE_URL.to_owned(), url.clone())));
     Ok(Some(attachment))

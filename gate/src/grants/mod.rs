@@ -1,8 +1,8 @@
 //! Network access by a person's word: requests, grants and the audit log, on any provider.
 
 mod desk;
+mod hook;
 mod ledger;
-mod provider;
 
 use std::{sync::Arc, time::Duration};
 
@@ -16,8 +16,9 @@ use sandlease_sandbox_core::{
 const MAX_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);
 const MAX_TEXT_BYTES: usize = 2048;
 
-/// Wraps a provider so that grants apply to its sandboxes. Give it to
-/// [`Leases`](sandlease_sandbox_core::Leases) in the provider's place, with the same store.
+/// Applies grants to a provider's sandboxes. Give it to
+/// [`with_egress_hook`](sandlease_sandbox_core::LeasesBuilder::with_egress_hook), for leases with
+/// the same provider and store.
 ///
 /// Any process with that store can decide. A provider that asks on each connection feels a
 /// decision at once, and closes open connections within half a second of a grant's end. Any other
@@ -41,7 +42,7 @@ impl Gatekeeper {
     /// How long a grant lasts if nobody says.
     pub const DEFAULT_LIFE: Duration = Duration::from_secs(24 * 3600);
 
-    /// Wraps `provider`, and keeps its grants in `store`.
+    /// A gatekeeper for `provider`'s sandboxes that keeps its grants in `store`.
     pub fn new(provider: Arc<dyn SandboxProvider>, store: Arc<dyn LeaseStore>) -> Self {
         Self { inner: provider, store }
     }
@@ -236,26 +237,10 @@ impl Gatekeeper {
     async fn apply(&self, sandbox: &Sandbox) -> Result<()> {
         loop {
             let hosts = self.note_applied(sandbox, None).await?;
-            self.undo_approvals(sandbox, &hosts).await;
-            self.inner
-                .attach(sandbox, &hosts.iter().cloned().fold(Access::default(), Access::with_host))
-                .await?;
+            let access = hosts.iter().cloned().fold(Access::default(), Access::with_host);
+            self.inner.set_egress(sandbox, &access).await?;
             if self.note_applied(sandbox, Some(hosts.clone())).await? == hosts {
                 return Ok(());
-            }
-        }
-    }
-
-    /// Makes the service's own record agree. The list of hosts is what counts, so this may fail.
-    async fn undo_approvals(&self, sandbox: &Sandbox, open: &[HostRule]) {
-        let Some(service) = self.inner.approvals() else { return };
-        let is_open = |host: &String| open.iter().any(|rule| rule.allows_text(host));
-        for request in service.requests(sandbox).await.unwrap_or_default() {
-            if request.status == RequestStatus::Approved
-                && !request.hosts.iter().all(is_open)
-                && let Err(error) = service.decide(sandbox, &request.id, &Decision::Undo).await
-            {
-                tracing::debug!(%error, "an approval was not undone");
             }
         }
     }

@@ -1,9 +1,6 @@
 //! Requests, grants and the audit log, behind a real proxy.
 
-use std::{
-    sync::{Arc, Mutex},
-    time::SystemTime,
-};
+use std::sync::{Arc, Mutex};
 
 use sandlease_gate::{AuditAction::*, Gatekeeper, Reach, Scope};
 use sandlease_sandbox_core::{approvals::*, *};
@@ -31,24 +28,15 @@ impl SandboxProvider for Spy {
     async fn list(&self, labels: &Labels) -> Result<Vec<Sandbox>> {
         self.0.list(labels).await
     }
-    async fn attach(&self, sandbox: &Sandbox, access: &Access) -> Result<Attachment> {
+    async fn set_egress(&self, _: &Sandbox, access: &Access) -> Result<()> {
         *self.1.lock().unwrap() = access.clone();
-        self.0.attach(sandbox, access).await
+        Ok(())
     }
     async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {
         self.0.exec(sandbox, command).await
     }
     async fn stop(&self, sandbox: &Sandbox) -> Result<()> {
         self.0.stop(sandbox).await
-    }
-    async fn park(&self, sandbox: &Sandbox) -> Result<()> {
-        self.0.park(sandbox).await
-    }
-    async fn wake(&self, sandbox: &Sandbox) -> Result<Survived> {
-        self.0.wake(sandbox).await
-    }
-    async fn renew(&self, sandbox: &Sandbox, labels: &Labels, deadline: SystemTime) -> Result<()> {
-        self.0.renew(sandbox, labels, deadline).await
     }
     async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {
         self.0.destroy(sandbox).await
@@ -68,7 +56,8 @@ impl Office {
         let (spy, store) =
             (Arc::new(Spy(provider, Mutex::default())), Arc::new(MemoryStore::new().unwrap()));
         let keeper = Gatekeeper::new(spy.clone(), store.clone());
-        Self { spy, leases: Leases::new(Arc::new(keeper.clone()), store), keeper }
+        let leases = Leases::builder(spy.clone(), store).with_egress_hook(keeper.clone());
+        Self { spy, leases: leases.build().unwrap(), keeper }
     }
 
     async fn hold(&self, run: &str, key: &str, access: Access) -> (Lease, Rig) {

@@ -138,7 +138,7 @@ async fn only_a_named_host_is_considered() {
 
 #[tokio::test]
 async fn a_deny_rule_beats_rules_and_approvals_on_every_port() {
-    let access = allowing("*.a.test").without_host("bad.a.test".parse().unwrap());
+    let access = allowing("*.a.test").with_denied_host("bad.a.test".parse().unwrap());
     let rig = Rig::new(&access.with_approver(async |_| Verdict::Allow, Duration::ZERO)).await;
     for target in ["bad.a.test:443", "BAD.a.test.:8443"] {
         assert_eq!(rig.status(target).await, DENIED);

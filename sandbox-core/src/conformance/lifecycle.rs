@@ -10,7 +10,7 @@ cases![
     a_taken_name_is_refused,
     what_cannot_be_enforced_is_refused,
     list_gives_only_sandboxes_with_all_the_labels,
-    renew_replaces_the_labels,
+    renew_replaces_the_labels_if_it_claims_to,
     sandboxes_do_not_share_files,
     stop_ends_every_process_and_keeps_files,
     park_keeps_what_wake_reports,
@@ -25,9 +25,10 @@ fn kind<T>(result: crate::Result<T>) -> Option<ErrorKind> {
     result.err().map(|error| error.kind())
 }
 
-async fn wake(bench: &Bench) -> Verdict<(Survived, crate::Attachment)> {
+async fn wake(bench: &Bench) -> Verdict<Survived> {
     let survived = bench.provider.wake(&bench.sandbox).await?;
-    Ok((survived, bench.provider.attach(&bench.sandbox, &Access::default()).await?))
+    bench.provider.set_egress(&bench.sandbox, &Access::default()).await?;
+    Ok(survived)
 }
 
 async fn destroy(bench: &Bench) -> Verdict {
@@ -71,10 +72,14 @@ async fn what_cannot_be_enforced_is_refused(bench: &Bench) -> Verdict {
         ensure_eq!(refusal, Some(ErrorKind::Unsupported));
     }
     let host = Access::default().with_host("example.invalid".parse()?);
-    let route = Access::default().with_route(Route::new("URL", "https://example.invalid")?);
-    for access in [host, route].iter().filter(|access| capabilities.check_access(access).is_err()) {
-        let attached = provider.attach(&bench.sandbox, access).await;
-        ensure_eq!(kind(attached), Some(ErrorKind::Unsupported));
+    if !capabilities.egress_rules {
+        let set = provider.set_egress(&bench.sandbox, &host).await;
+        ensure_eq!(kind(set), Some(ErrorKind::Unsupported));
+    }
+    if !capabilities.routes {
+        let routes = [Route::new("URL", "https://example.invalid")?];
+        let opened = provider.open_routes(&bench.sandbox, &routes).await;
+        ensure_eq!(kind(opened), Some(ErrorKind::Unsupported));
     }
     Ok(())
 }
@@ -88,7 +93,7 @@ async fn list_gives_only_sandboxes_with_all_the_labels(bench: &Bench) -> Verdict
     Ok(())
 }
 
-async fn renew_replaces_the_labels(bench: &Bench) -> Verdict {
+async fn renew_replaces_the_labels_if_it_claims_to(bench: &Bench) -> Verdict {
     let with = |key: &str| -> Labels {
         let extra = (key.to_owned(), "a b/ü".to_owned());
         bench.new.labels.clone().into_iter().chain([extra]).collect()
@@ -96,7 +101,8 @@ async fn renew_replaces_the_labels(bench: &Bench) -> Verdict {
     for labels in [with("first"), with("second")] {
         bench.provider.renew(&bench.sandbox, &labels, SystemTime::now() + LIFE).await?;
         let found = bench.provider.inspect(&bench.new.name).await?.ok_or("it was not found")?;
-        ensure_eq!(found.labels, labels);
+        let relabels = bench.provider.capabilities().relabels;
+        ensure_eq!(&found.labels, if relabels { &labels } else { &bench.new.labels });
     }
     Ok(())
 }
@@ -116,7 +122,7 @@ async fn stop_ends_every_process_and_keeps_files(bench: &Bench) -> Verdict {
     bench.sh(&format!("echo kept > file; echo kept > ~/file; {HEARTBEAT}")).await?;
     let running = bench.start(Command::shell("echo started; sleep 300")).await?;
     bench.provider.stop(&bench.sandbox).await?;
-    let _attachment = wake(bench).await?;
+    wake(bench).await?;
     ensure_eq!(tokio::time::timeout(PATIENCE, running.wait()).await?.is_success(), false);
     ensure_eq!(bench.is_beating().await?, false);
     ensure_eq!(bench.sh("cat file ~/file").await?, "kept\nkept\n");
@@ -126,7 +132,7 @@ async fn stop_ends_every_process_and_keeps_files(bench: &Bench) -> Verdict {
 async fn park_keeps_what_wake_reports(bench: &Bench) -> Verdict {
     bench.sh(&format!("echo kept > file; echo kept > ~/file; {HEARTBEAT}")).await?;
     bench.provider.park(&bench.sandbox).await?;
-    let (survived, _attachment) = wake(bench).await?;
+    let survived = wake(bench).await?;
     ensure_eq!(bench.sh("cat file ~/file").await?, "kept\nkept\n");
     ensure_eq!(bench.is_beating().await?, survived == Survived::Processes);
     Ok(())
@@ -142,7 +148,7 @@ async fn stop_park_and_wake_can_be_repeated(bench: &Bench) -> Verdict {
     }
     provider.stop(sandbox).await?;
     provider.wake(sandbox).await?;
-    let _attachment = wake(bench).await?;
+    wake(bench).await?;
     ensure_eq!(bench.sh("echo awake").await?, "awake\n");
     Ok(())
 }

@@ -105,7 +105,7 @@ async fn run_case(
         let new = new_sandbox(&*provider, spec)?;
         let checked = async {
             let sandbox = provider.create(&new).await?;
-            let _attachment = provider.attach(&sandbox, &Access::default()).await?;
+            provider.set_egress(&sandbox, &Access::default()).await?;
             check(&Bench { provider: provider.clone(), new: new.clone(), sandbox }).await
         };
         let checked = tokio::time::timeout(CASE_TIME, checked).await;

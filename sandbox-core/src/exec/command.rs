@@ -147,7 +147,8 @@ impl Command {
     }
 
     /// Sets the variables that the command does not set itself.
-    pub(crate) fn with_default_env(mut self, defaults: &BTreeMap<String, String>) -> Self {
+    #[must_use]
+    pub fn with_default_env(mut self, defaults: &BTreeMap<String, String>) -> Self {
         for (name, value) in defaults {
             self.env.entry(name.clone()).or_insert_with(|| value.into());
         }

@@ -259,7 +259,8 @@ impl Engine {
             }
             let revival = if record.spec == request.spec {
                 let (identity, labels) = (request.identity.clone(), request.labels.clone());
-                let not_after = request.expires_at;
+                let labelled = record.not_after.filter(|_| self.is_bound_by_label());
+                let not_after = labelled.into_iter().chain(request.expires_at).min();
                 let take_over = move |record: &mut LeaseRecord| {
                     (record.identity, record.labels) = (identity, labels);
                     record.not_after = not_after;
@@ -323,7 +324,7 @@ impl Engine {
                 self.provider.stop(&sandbox).await?;
             }
             let survived = self.provider.wake(&sandbox).await?;
-            let attachment = self.provider.attach(&sandbox, &record.held_access(access)).await?;
+            let attachment = self.connect(&sandbox, record.holder(), access).await?;
             // Last, since it shortens a parked sandbox's timer, and an outage may follow.
             let labels = record.sandbox_labels(record.expires_at);
             self.provider.renew(&sandbox, &labels, record.expires_at).await?;
@@ -333,7 +334,10 @@ impl Engine {
         };
         match wake.await {
             Ok((record, labels, survived, attachment)) => {
-                (sandbox.status, sandbox.labels) = (Status::Running, labels);
+                sandbox.status = Status::Running;
+                if self.provider.capabilities().relabels {
+                    sandbox.labels = labels;
+                }
                 let origin = Origin::Reused(survived);
                 let ready = Ready { record, sandbox, origin, attachment, locks: Vec::new() };
                 Ok(Revival::Ready(Box::new(ready)))
@@ -389,18 +393,16 @@ impl Engine {
 
         let mut new =
             NewSandbox::new(record.sandbox.clone(), record.spec.clone(), record.expires_at);
-        new.labels = record.sandbox_labels(record.expires_at);
-        new.allowed_hosts = request.access.allowed_hosts.clone();
+        new.labels = record.sandbox_labels(match self.is_bound_by_label() {
+            true => record.not_after.unwrap_or(self.now() + super::MAX_LIFE),
+            false => record.expires_at,
+        });
         new.source.clone_from(&request.source);
         let created = self.provider.create(&new).await;
-        let refused = created.as_ref().is_err_and(|error| {
-            use ErrorKind::{Denied, InvalidInput, Unsupported};
-            matches!(error.kind(), Denied | InvalidInput | Unsupported)
-        });
+        let may_exist = created.as_ref().err().is_none_or(Error::may_have_made);
         let start = async {
             let sandbox = created?;
-            let attachment =
-                self.provider.attach(&sandbox, &record.held_access(&request.access)).await?;
+            let attachment = self.connect(&sandbox, record.holder(), &request.access).await?;
             let sandbox_id = sandbox.id.clone();
             let hold = |record: &mut LeaseRecord| {
                 record.sandbox_id = Some(sandbox_id);
@@ -413,10 +415,9 @@ impl Engine {
         match start.await {
             Ok(ready) => Ok(Ready { locks: vec![lock], ..ready }),
             Err(error) => {
-                // Unless it was refused, it may exist: the start failed late, or the reply was lost.
-                let undone = match refused {
-                    true => self.store.remove(&record.id).await,
-                    false => self.destroy(&record).await.map(drop),
+                let undone = match may_exist {
+                    true => self.destroy(&record).await.map(drop),
+                    false => self.store.remove(&record.id).await,
                 };
                 if let Err(error) = undone {
                     tracing::warn!(lease = record.id, %error, "left for the next sweep");

@@ -134,7 +134,7 @@ impl Lease {
             id: record.id.clone(),
             sandbox,
             origin,
-            access: record.held_access(&access),
+            access,
             record: Mutex::new(record),
             attachment: Mutex::new(Some(attachment)),
             tenure: Tenure::Holding { _locks: locks }.into(),
@@ -235,7 +235,7 @@ impl Lease {
     /// As [`Approvals::requests`](crate::approvals::Approvals::requests).
     pub async fn access_requests(&self) -> Result<Vec<AccessRequest>> {
         let held = &self.handle.held;
-        match held.engine.provider.approvals() {
+        match held.engine.approvals() {
             Some(approvals) => approvals.requests(&held.sandbox).await,
             None => Ok(Vec::new()),
         }
@@ -261,7 +261,8 @@ impl Lease {
             let provider = &held.engine.provider;
             provider.stop(&held.sandbox).await?;
             provider.wake(&held.sandbox).await?;
-            let attachment = provider.attach(&held.sandbox, &held.access).await?;
+            let holder = lock(&held.record).holder();
+            let attachment = held.engine.connect(&held.sandbox, holder, &held.access).await?;
             *lock(&held.attachment) = Some(attachment);
             Ok(())
         })

@@ -6,6 +6,7 @@
 
 mod acquire;
 mod handle;
+mod hook;
 mod operate;
 mod record;
 mod request;
@@ -21,6 +22,7 @@ use std::{
 };
 
 pub use handle::{Lease, Origin, Replacement};
+pub use hook::EgressHook;
 pub use record::{LeaseRecord, LeaseState};
 pub use request::{LeaseRequest, Reuse};
 pub use rescue::Saver;
@@ -48,6 +50,7 @@ pub struct Leases(Arc<Engine>);
 pub struct LeasesBuilder {
     provider: Arc<dyn SandboxProvider>,
     store: Arc<dyn LeaseStore>,
+    hook: Option<Arc<dyn EgressHook>>,
     owner: Option<String>,
     prefix: Option<String>,
     timing: Timing,
@@ -72,6 +75,7 @@ impl fmt::Debug for Timing {
 struct Engine {
     provider: Arc<dyn SandboxProvider>,
     store: Arc<dyn LeaseStore>,
+    hook: Option<Arc<dyn EgressHook>>,
     owner: String,
     namer: Namer,
     timing: Timing,
@@ -100,7 +104,7 @@ impl Leases {
             kept: 3 * DAY,
             sweep_every: Some(Duration::from_secs(600)),
         };
-        LeasesBuilder { provider, store, owner: None, prefix: None, timing }
+        LeasesBuilder { provider, store, hook: None, owner: None, prefix: None, timing }
     }
 
     /// The owner label of the sandboxes that it makes.
@@ -120,6 +124,12 @@ impl Leases {
 }
 
 impl LeasesBuilder {
+    /// Has `hook` set each holder's host rules, so that its grants apply.
+    pub fn with_egress_hook(mut self, hook: impl EgressHook) -> Self {
+        self.hook = Some(Arc::new(hook));
+        self
+    }
+
     /// Labels sandboxes with this owner in place of the store's id, so that a caller whose store
     /// was lost, such as a CI job, can still sweep them once they expire.
     pub fn with_owner(mut self, owner: impl Into<String>) -> Self {
@@ -198,9 +208,9 @@ impl LeasesBuilder {
 
     fn finish(self, namer: Namer) -> Leases {
         let owner = self.owner().to_owned();
-        let Self { provider, store, timing, .. } = self;
+        let Self { provider, store, hook, timing, .. } = self;
         let (runs, saver) = Default::default();
-        Leases(Arc::new(Engine { provider, store, owner, namer, timing, runs, saver }))
+        Leases(Arc::new(Engine { provider, store, hook, owner, namer, timing, runs, saver }))
     }
 }
 
@@ -216,6 +226,11 @@ impl Engine {
     fn deadline(&self, life: Duration, not_after: Option<SystemTime>) -> SystemTime {
         let deadline = self.now() + life;
         not_after.map_or(deadline, |end| end.min(deadline))
+    }
+
+    /// Whether another store's sweep may act on an expiry label that we cannot move.
+    fn is_bound_by_label(&self) -> bool {
+        !self.provider.capabilities().relabels && self.owner != self.store.id()
     }
 
     /// The record's own sandbox, or `None` if it is certainly gone.

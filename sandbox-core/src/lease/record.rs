@@ -3,7 +3,7 @@ use std::{collections::BTreeMap, fmt, time::SystemTime};
 use sandlease_naming::{Identity, Labels, Ownership, SandboxName};
 use serde::{Deserialize, Serialize};
 
-use crate::{Access, Holder, Place, Sandbox, Spec, rfc3339};
+use crate::{Holder, Place, Sandbox, Spec, rfc3339};
 
 /// Where a lease is in its life.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
@@ -98,10 +98,6 @@ impl LeaseRecord {
             run: self.identity.run.clone().unwrap_or_else(|| self.id.clone()),
             key: self.key.clone(),
         }
-    }
-
-    pub(crate) fn held_access(&self, access: &Access) -> Access {
-        Access { holder: Some(self.holder()), ..access.clone() }
     }
 
     pub(crate) fn has_work_to_keep(&self) -> bool {

@@ -74,13 +74,19 @@ impl Engine {
         // First, so that a service's timer does not delete the work if the rest fails.
         let expires_at = self.deadline(life, record.not_after);
         self.provider.renew(&sandbox, &record.sandbox_labels(expires_at), expires_at).await?;
+        if let Some(hook) = &self.hook {
+            hook.release(&sandbox).await?;
+        }
         if sandbox.status != Status::Failed {
-            let capabilities = self.provider.capabilities();
-            if processes == Processes::End || fate == Fate::Kept {
+            let ends = processes == Processes::End || fate == Fate::Kept;
+            if ends {
                 self.provider.stop(&sandbox).await?;
-            } else if capabilities.parking == Survived::Processes && capabilities.egress_rules {
-                // Its processes live on, and must not keep this holder's network.
-                self.provider.attach(&sandbox, &Access::default()).await?;
+            }
+            // Neither processes that live on nor a service's approvals may keep this holder's hosts.
+            let capabilities = self.provider.capabilities();
+            let lives_on = !ends && capabilities.parking == Survived::Processes;
+            if capabilities.egress_rules && (lives_on || self.provider.approvals().is_some()) {
+                self.provider.set_egress(&sandbox, &Access::default()).await?;
             }
             self.provider.park(&sandbox).await?;
         }
@@ -102,8 +108,9 @@ impl Engine {
         let record = self.condemn(&record.id).await?;
         if let Some(sandbox) = self.find(&record).await? {
             self.destroy_sandbox(&sandbox).await?;
-        } else if record.sandbox_id.is_none()
-            && let Ok(age) = self.now().duration_since(record.created_at)
+        } else if let Some(id) = &record.sandbox_id {
+            self.forget(id).await?;
+        } else if let Ok(age) = self.now().duration_since(record.created_at)
             && let Some(wait) = self.provider.capabilities().create_lag.checked_sub(age)
             && !wait.is_zero()
         {
@@ -140,6 +147,11 @@ impl Engine {
             pause = CONFIRM_EVERY.min(pause * 2);
         }
         tracing::info!(sandbox = %sandbox.name, "destroyed");
-        Ok(())
+        self.forget(&sandbox.id).await
+    }
+
+    async fn forget(&self, sandbox_id: &str) -> Result<()> {
+        let Some(hook) = &self.hook else { return Ok(()) };
+        hook.forget(sandbox_id).await
     }
 }

@@ -45,7 +45,7 @@ async fn a_failed_start_or_a_lost_reply_leaves_nothing() {
     for (call, moment) in [
         (Call::Create, Moment::Before),
         (Call::Create, Moment::After),
-        (Call::Attach, Moment::Before),
+        (Call::SetEgress, Moment::Before),
     ] {
         bench.once(call, moment, FAIL);
         assert!(bench.leases().acquire(keyed("k")).await.is_err());
@@ -171,7 +171,7 @@ async fn a_probe_passes_only_if_every_step_does() {
 async fn a_create_that_got_no_answer_stays_on_record_while_it_may_still_land() {
     let provider = MemoryProvider::new().with_capabilities(|it| it.create_lag = 5 * MINUTE);
     let bench = Bench { provider: Arc::new(provider), ..Bench::new() };
-    bench.once(Call::Create, Moment::Before, Fault::Fail(ErrorKind::Denied));
+    bench.once(Call::Create, Moment::Before, Fault::Refuse(ErrorKind::Unavailable));
     bench.once(Call::Create, Moment::Before, FAIL);
     for states in [&[][..], &[LeaseState::Destroying]] {
         assert!(bench.leases().acquire(request()).await.is_err());

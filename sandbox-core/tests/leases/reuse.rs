@@ -104,7 +104,7 @@ async fn a_transient_error_never_destroys_a_reusable_sandbox() {
     let bench = Bench::new();
     let leases = bench.leases();
     let (sandbox, _) = park(&leases, keyed("k")).await;
-    for call in [Call::Inspect, Call::Renew, Call::Wake, Call::Attach, Call::Park] {
+    for call in [Call::Inspect, Call::Renew, Call::Wake, Call::SetEgress, Call::Park] {
         for moment in [Moment::Before, Moment::After] {
             bench.once(call, moment, FAIL);
             let cycle = async { leases.acquire(keyed("k")).await?.release().await };
@@ -125,11 +125,11 @@ async fn each_wake_applies_the_new_holders_access_and_labels() {
     let calls = bench.calls.lock().unwrap().clone();
     assert!(calls.ends_with(&[
         Call::Wake,
-        Call::Attach,
+        Call::SetEgress,
         Call::Renew,
         Call::Stop,
         Call::Wake,
-        Call::Attach
+        Call::SetEgress
     ]));
     let labels = bench.sandboxes().await.remove(0).labels;
     assert_eq!((labels.get("old"), labels["new"].as_str()), (None, "2"));

@@ -143,8 +143,8 @@ impl SandboxProvider for Watched {
         Ok(listed)
     }
 
-    async fn attach(&self, sandbox: &Sandbox, access: &Access) -> Result<Attachment> {
-        self.0.provider.attach(sandbox, access).await
+    async fn set_egress(&self, sandbox: &Sandbox, access: &Access) -> Result<()> {
+        self.0.provider.set_egress(sandbox, access).await
     }
 
     async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {

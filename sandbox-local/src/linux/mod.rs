@@ -27,7 +27,7 @@ use running::Running;
 use sandlease_gate::{Gate, Network};
 use sandlease_sandbox_core::{
     Access, Attachment, Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule,
-    NewSandbox, Place, Result, Sandbox, SandboxName, SandboxProvider, Survived, async_trait,
+    NewSandbox, Place, Result, Route, Sandbox, SandboxName, SandboxProvider, Survived, async_trait,
     random_id,
 };
 use user::User;
@@ -60,6 +60,7 @@ impl LocalProvider {
         let place = Place::new("local", location);
         let mut capabilities = Capabilities::new(place, NameRule::LOCAL);
         capabilities.confines = true;
+        capabilities.relabels = true;
         (capabilities.egress_rules, capabilities.asks, capabilities.routes) = (true, true, true);
         let network = builder.network.clone();
         let enforcer = Arc::new(Enforcer::of_this_host(builder.limits));
@@ -165,33 +166,29 @@ impl SandboxProvider for LocalProvider {
         .await
     }
 
-    async fn attach(&self, sandbox: &Sandbox, access: &Access) -> Result<Attachment> {
+    async fn set_egress(&self, sandbox: &Sandbox, access: &Access) -> Result<()> {
         self.capabilities.check_access(access)?;
-        let running = self.running(sandbox)?;
-        let mut gate = Gate::on(self.network.clone());
-        let serve = async {
-            gate.serve_proxy(running.listen().await?, access)?;
-            for route in &access.routes {
-                gate.serve_route(running.listen().await?, route.clone())?;
-            }
-            Ok(())
-        };
-        serve.await.map_err(|error| control_error(&sandbox.name, error))?;
+        let served = self.running(sandbox)?.serve_proxy(self.network.clone(), access).await;
+        served.map_err(|error| control_error(&sandbox.name, error))
+    }
+
+    async fn open_routes(&self, sandbox: &Sandbox, routes: &[Route]) -> Result<Attachment> {
+        let (running, mut gate) = (self.running(sandbox)?, Gate::new());
+        for route in routes {
+            let served = running.listen().await.and_then(|it| gate.serve_route(it, route.clone()));
+            served.map_err(|error| control_error(&sandbox.name, error))?;
+        }
         Ok(Attachment::new(gate.env().clone(), gate))
     }
 
     async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {
         command.check()?;
-        let started = self.running(sandbox)?.exec(&command).await;
+        let started = self.running(sandbox)?.exec(command).await;
         started.map_err(|error| control_error(&sandbox.name, error))
     }
 
     async fn stop(&self, sandbox: &Sandbox) -> Result<()> {
         self.end_processes(sandbox).await.map(drop)
-    }
-
-    async fn park(&self, sandbox: &Sandbox) -> Result<()> {
-        self.stop(sandbox).await
     }
 
     async fn wake(&self, sandbox: &Sandbox) -> Result<Survived> {

@@ -20,10 +20,13 @@ use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     net::{AddressFamily, SendFlags, SocketFlags, SocketType, socketpair, sockopt},
 };
-use sandlease_sandbox_core::{Command, Ending, Error, ErrorKind, Execution, Result, Signal};
+use sandlease_gate::{Gate, Network};
+use sandlease_sandbox_core::{
+    Access, Command, Ending, Error, ErrorKind, Execution, Result, Signal,
+};
 use tokio::{
     io::{Interest, unix::AsyncFd},
-    sync::watch,
+    sync::{Mutex, watch},
 };
 
 use super::{
@@ -49,6 +52,8 @@ pub(super) struct Running {
     /// The variables that every command starts from.
     env: Vec<(String, OsString)>,
     user: User,
+    /// The listener outlasts each set of rules, so that running commands keep their proxy's port.
+    proxy: Mutex<Option<(TcpListener, Gate)>>,
     pub(super) watchdog: Arc<Watchdog>,
 }
 
@@ -112,7 +117,7 @@ impl Running {
                 own.finish();
                 report.send(Some(ended.map_err(Arc::new)))
             })?;
-            Ok(Self { control, ended, env, user, watchdog })
+            Ok(Self { control, ended, env, user, proxy: Mutex::default(), watchdog })
         };
         launch().map_err(|error| super::control_error(&folder.name, error))
     }
@@ -154,10 +159,30 @@ impl Running {
         listener.map(TcpListener::from).ok_or_else(|| io::Error::other("it gave no listener"))
     }
 
-    pub(super) async fn exec(&self, command: &Command) -> io::Result<Execution> {
+    /// Replaces the proxy's rules, which closes its connections.
+    pub(super) async fn serve_proxy(
+        &self,
+        network: Arc<dyn Network>,
+        access: &Access,
+    ) -> io::Result<()> {
+        let mut proxy = self.proxy.lock().await;
+        let listener = match proxy.take() {
+            Some((listener, _)) => listener,
+            None => self.listen().await?,
+        };
+        let mut gate = Gate::on(network);
+        gate.serve_proxy(listener.try_clone()?, access)?;
+        *proxy = Some((listener, gate));
+        Ok(())
+    }
+
+    pub(super) async fn exec(&self, mut command: Command) -> io::Result<Execution> {
+        if let Some((_, gate)) = &*self.proxy.lock().await {
+            command = command.with_default_env(gate.env());
+        }
         let (replies, theirs) = Socket::pair()?;
         // In memory, since variables may be secret; in a file, since a message is too small.
-        let request = bwrap::in_memory(&protocol::encode(command, &self.env))?;
+        let request = bwrap::in_memory(&protocol::encode(&command, &self.env))?;
         let ((input, stdin), (stdout, output), (stderr, errors)) =
             (io::pipe()?, io::pipe()?, io::pipe()?);
         let fds = [theirs.as_fd(), request.as_fd(), input.as_fd(), output.as_fd(), errors.as_fd()];

@@ -40,7 +40,7 @@ impl ShoreGuardProvider {
             Ok(info) => (info, Err(not_ready(remote.name()))),
             Err(error) => self.recover(&remote, new, error).await?,
         };
-        let confine = || egress::allow_only(&remote, &new.allowed_hosts);
+        let confine = || egress::allow_only(&remote, &[]);
         let confined = match started {
             Ok(()) => through_restart(confine).await,
             failed => failed,
@@ -85,7 +85,7 @@ impl ShoreGuardProvider {
                 self.gateway.name(),
                 Vec::from_iter(&new.spec.service_credentials)
             );
-            return Err(restate(error, ErrorKind::InvalidInput, &prefix));
+            return Err(restate(error, ErrorKind::InvalidInput, &prefix).nothing_made());
         };
         if is_unmarked(&info) {
             let mark = || remote.annotate(&new.labels, Some(super::DESCRIPTION));
@@ -117,7 +117,7 @@ fn nothing_made(error: crate::Error) -> Error {
         Cause::InvalidInput | Cause::UnknownGateway | Cause::Protocol => ErrorKind::InvalidInput,
         _ => ErrorKind::Denied,
     };
-    restate(error, kind, "no sandbox was made: ")
+    restate(error, kind, "no sandbox was made: ").nothing_made()
 }
 
 async fn until_ready(remote: &Sandbox, id: &str) -> crate::Result<()> {
@@ -143,7 +143,8 @@ async fn discard(remote: &Sandbox, id: &str, error: crate::Error) -> Error {
                 // Nothing is left, and the same image would break again.
                 let broke = error.kind() == Cause::Failed;
                 let kind = if broke { ErrorKind::InvalidInput } else { ErrorKind::Unavailable };
-                return restate(error, kind, &format!("sandbox {name} failed and was deleted: "));
+                return restate(error, kind, &format!("sandbox {name} failed and was deleted: "))
+                    .nothing_made();
             }
             Err(error) => {
                 tracing::warn!(sandbox = name, %error, "cannot delete a failed sandbox");

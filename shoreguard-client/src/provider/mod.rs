@@ -13,8 +13,8 @@ use std::{
 use async_trait::async_trait;
 use futures::TryStreamExt;
 use sandlease_sandbox_core::{
-    Access, Attachment, Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule,
-    NewSandbox, Place, Result, Sandbox, SandboxName, SandboxProvider, Status, Survived,
+    Access, Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule, NewSandbox,
+    Place, Result, Sandbox, SandboxName, SandboxProvider, Status, Survived,
     approvals::Approvals,
     durable::{DurableExec, EntryPoint},
 };
@@ -57,6 +57,7 @@ impl ShoreGuardProvider {
             Place::new("shoreguard", format!("{}, gateway {}", client.url(), gateway.name()));
         let mut capabilities = Capabilities::new(place, NameRule::SHOREGUARD);
         capabilities.confines = true;
+        capabilities.relabels = true;
         capabilities.images = true;
         capabilities.gpu = true;
         capabilities.service_credentials = true;
@@ -156,11 +157,10 @@ impl SandboxProvider for ShoreGuardProvider {
         Ok(wanted.try_collect().await?)
     }
 
-    async fn attach(&self, sandbox: &Sandbox, access: &Access) -> Result<Attachment> {
+    async fn set_egress(&self, sandbox: &Sandbox, access: &Access) -> Result<()> {
         self.capabilities.check_access(access)?;
         let remote = find_ready(&self.gateway, sandbox).await?;
-        egress::allow_only(&remote, &access.allowed_hosts).await?;
-        Ok(Attachment::default())
+        Ok(egress::allow_only(&remote, &access.allowed_hosts).await?)
     }
 
     async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {

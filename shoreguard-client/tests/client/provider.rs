@@ -52,17 +52,16 @@ async fn binary_streams_arrive_whole_through_cut_connections() {
 async fn only_this_holders_hosts_and_approvals_are_open() {
     let (peer, upstream) = (ShoreGuard::shared(), MockServer::start().await);
     let (provider, port) = (provider(peer), upstream.address().port());
-    let mut new = new_sandbox("egress");
-    new.allowed_hosts.push(format!("a.test:{port}").parse().unwrap());
-    let access = Access::default().with_host(new.allowed_hosts[0].clone());
-    let sandbox = provider.create(&new).await.unwrap();
+    let access = Access::default().with_host(format!("a.test:{port}").parse().unwrap());
+    let sandbox = provider.create(&new_sandbox("egress")).await.unwrap();
+    provider.set_egress(&sandbox, &access).await.unwrap();
     let loaded = || -> Vec<_> {
         let ours = peer.journal().into_iter().filter(|entry| entry["sandbox"] == "egress");
         ours.filter(|entry| entry["event"] == "policy").map(|it| it["hosts"].clone()).collect()
     };
-    assert_eq!(loaded()[1..], [json!(["a.test"])]);
-    provider.attach(&sandbox, &access).await.unwrap();
-    assert_eq!(loaded().len(), 2);
+    assert_eq!(loaded()[1..], [json!([]), json!(["a.test"])]);
+    provider.set_egress(&sandbox, &access).await.unwrap();
+    assert_eq!(loaded().len(), 3);
 
     // The upstream has no routes, so its 404 shows that the request got through.
     let reaches = async |host: &str| {
@@ -81,7 +80,7 @@ async fn only_this_holders_hosts_and_approvals_are_open() {
     let unknown = approvals.decide(&sandbox, "absent", &yes).await;
     assert_eq!(unknown.unwrap_err().kind(), ErrorKind::NotFound);
 
-    provider.attach(&sandbox, &access).await.unwrap();
+    provider.set_egress(&sandbox, &access).await.unwrap();
     assert!(reaches("a.test").await && !reaches("b.test").await);
     assert_eq!(approvals.requests(&sandbox).await.unwrap()[0].status, RequestStatus::Pending);
 }

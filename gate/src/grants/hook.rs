@@ -1,13 +1,9 @@
-//! The gatekeeper in a provider's place.
+//! The gatekeeper as a hook on leases.
 
-use std::{
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{sync::Arc, time::Duration};
 
 use sandlease_sandbox_core::{
-    Access, Attachment, Capabilities, Command, Documents, Execution, Labels, NewSandbox, Result,
-    Sandbox, SandboxName, SandboxProvider, Survived,
+    Access, Attachment, Documents, EgressHook, Holder, Result, Sandbox,
     approvals::{AccessRequest, Approvals, Decision, RequestStatus},
     async_trait,
 };
@@ -25,17 +21,9 @@ const WATCH_EVERY: Duration = Duration::from_secs(1);
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 
 impl Gatekeeper {
+    /// Whether the provider is given a list of hosts, as it cannot ask on each connection.
     fn lists_hosts(&self) -> bool {
         self.inner.capabilities().egress_rules && !self.inner.capabilities().asks
-    }
-
-    async fn set_holding(&self, sandbox: &Sandbox, holding: Option<Holding>) -> Result<()> {
-        let id = sandbox.id.clone();
-        let write = move |documents: &mut dyn Documents| match holding {
-            Some(holding) => documents.save(HOLDING, &id, &holding),
-            None => documents.set(HOLDING, &id, None),
-        };
-        self.store.with_documents(write).await
     }
 
     async fn watch(self, sandbox: Sandbox) {
@@ -52,81 +40,43 @@ impl Gatekeeper {
 }
 
 #[async_trait]
-#[deny(clippy::missing_trait_methods)]
-impl SandboxProvider for Gatekeeper {
-    fn capabilities(&self) -> &Capabilities {
-        self.inner.capabilities()
-    }
-
-    async fn create(&self, new: &NewSandbox) -> Result<Sandbox> {
-        self.inner.create(new).await
-    }
-
-    async fn inspect(&self, name: &SandboxName) -> Result<Option<Sandbox>> {
-        self.inner.inspect(name).await
-    }
-
-    async fn list(&self, labels: &Labels) -> Result<Vec<Sandbox>> {
-        self.inner.list(labels).await
-    }
-
-    async fn attach(&self, sandbox: &Sandbox, access: &Access) -> Result<Attachment> {
+impl EgressHook for Gatekeeper {
+    async fn hold(&self, sandbox: &Sandbox, holder: Holder, access: &Access) -> Result<Attachment> {
         let mut access = access.clone();
         if !self.lists_hosts() {
-            if let Some(holder) = access.holder.clone().filter(|_| self.capabilities().asks) {
+            if self.inner.capabilities().asks {
                 let desk = Desk::new(self.store.clone(), &sandbox.id, holder, &access);
                 access.approver = Some(Arc::new(desk));
             }
-            return self.inner.attach(sandbox, &access).await;
+            return self.inner.set_egress(sandbox, &access).await.map(|()| Attachment::default());
         }
-        let holding = access.holder.clone().map(|holder| Holding {
-            place: self.capabilities().place.clone(),
+        let holding = Holding {
+            place: self.inner.capabilities().place.clone(),
             sandbox: sandbox.name.clone(),
             sandbox_id: sandbox.id.clone(),
             holder,
-            hosts: access.allowed_hosts.clone(),
+            hosts: access.allowed_hosts,
             applied: None,
-        });
-        let is_held = holding.is_some();
-        self.set_holding(sandbox, holding).await?;
-        if !is_held {
-            return self.inner.attach(sandbox, &access).await;
-        }
-        access.allowed_hosts = self.note_applied(sandbox, None).await?;
-        let attachment = self.inner.attach(sandbox, &access).await?;
-        self.note_applied(sandbox, Some(access.allowed_hosts)).await?;
+        };
+        self.store
+            .with_documents(move |it| it.save(HOLDING, &holding.sandbox_id, &holding))
+            .await?;
+        self.apply(sandbox).await?;
         let mut watcher = JoinSet::new();
         watcher.spawn(self.clone().watch(sandbox.clone()));
-        Ok(Attachment::new(attachment.env().clone(), (attachment, watcher)))
+        Ok(Attachment::new(Default::default(), watcher))
     }
 
-    async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {
-        self.inner.exec(sandbox, command).await
-    }
-
-    async fn stop(&self, sandbox: &Sandbox) -> Result<()> {
-        self.inner.stop(sandbox).await
-    }
-
-    async fn park(&self, sandbox: &Sandbox) -> Result<()> {
-        if self.lists_hosts() {
-            self.set_holding(sandbox, None).await?;
-            self.undo_approvals(sandbox, &[]).await;
+    async fn release(&self, sandbox: &Sandbox) -> Result<()> {
+        if !self.lists_hosts() {
+            return Ok(());
         }
-        self.inner.park(sandbox).await
-    }
-
-    async fn wake(&self, sandbox: &Sandbox) -> Result<Survived> {
-        self.inner.wake(sandbox).await
-    }
-
-    async fn renew(&self, sandbox: &Sandbox, labels: &Labels, deadline: SystemTime) -> Result<()> {
-        self.inner.renew(sandbox, labels, deadline).await
-    }
-
-    async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {
-        self.inner.destroy(sandbox).await?;
         let id = sandbox.id.clone();
+        self.store.with_documents(move |it| it.set(HOLDING, &id, None)).await
+    }
+
+    async fn forget(&self, sandbox_id: &str) -> Result<()> {
+        let id = sandbox_id.to_owned();
         let forget = move |documents: &mut dyn Documents| {
             for asked in Asked::all(documents, &id)? {
                 documents.set(REQUEST, &format!("{id}/{}", asked.id), None)?;
@@ -137,10 +87,6 @@ impl SandboxProvider for Gatekeeper {
             documents.set(HOLDING, &id, None)
         };
         self.store.with_documents(forget).await
-    }
-
-    fn approvals(&self) -> Option<&dyn Approvals> {
-        Some(self)
     }
 }
 
@@ -166,7 +112,7 @@ impl Approvals for Gatekeeper {
                     .map(drop);
             }
             Decision::Reject { reason } => Some(reason.clone()),
-            Decision::Undo => None,
+            _ => None,
         };
         check(Self::DEFAULT_LIFE, reason.as_deref().unwrap_or_default())?;
         let (asked, id) = (self.asked(sandbox, request).await?, sandbox.id.clone());
