@@ -5,7 +5,7 @@ use sandlease_sandbox_core::{
     SandboxName, SandboxProvider, async_trait,
 };
 
-use crate::LocalBuilder;
+use crate::builder::LocalBuilder;
 
 /// The bubblewrap provider, which cannot be built on this system.
 #[derive(Debug)]

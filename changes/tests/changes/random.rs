@@ -41,8 +41,10 @@ const STEPS: [&str; 20] = [
     "echo $m >x.log",
 ];
 
-/// Every mark that is still somewhere that counts as work. Commits' own files show with `-p`.
-const MARKS: &str = r#"{ find . ~/MARK* -name .git -prune -o -type f ! -name '*.log' -exec cat {} + 2>/dev/null
+/// Every mark that is still somewhere that counts as work. In the ignored `out`, that is a file
+/// with a line that the host gave: one that is all new is only left behind.
+const MARKS: &str = r#"{ grep -rlv MARK out 2>/dev/null | xargs -r cat
+    find . ~/MARK* \( -name .git -o -name out \) -prune -o -type f ! -name '*.log' -exec cat {} + 2>/dev/null
     git log -p -m --format= --all $(git stash list --format=%H) \
         $(git reflog --format=%gs | sed -n 's/^checkout: moving from \([0-9a-f]\{40\}\) .*/\1/p')
     } | grep -o 'MARK[0-9]*X' | sort -u"#;

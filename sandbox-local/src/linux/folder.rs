@@ -27,11 +27,8 @@ use sandlease_sandbox_core::{
 use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 
-use super::{
-    layout::{HOME, WORKSPACE, WRITABLE},
-    storage_error,
-    user::User,
-};
+use super::{error::storage_error, user::User};
+use crate::paths::{HOME, WORKSPACE, WRITABLE};
 
 const FORMAT_VERSION: u32 = 1;
 const RECORD: &str = "sandbox.json";

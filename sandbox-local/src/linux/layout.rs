@@ -12,18 +12,14 @@ use std::{
 use sandlease_sandbox_core::{Error, ErrorKind, Result};
 
 use super::{bwrap::Node, etc, folder::Folder, mounts, sys, user::User};
-use crate::{LocalBuilder, Mount, Toolchains};
+use crate::{
+    builder::{LocalBuilder, Mount},
+    paths::{HOME, LIBRARIES, PROGRAMS, SYSTEM, WORKSPACE, WRITABLE},
+    toolchains::Toolchains,
+};
 
-pub(super) const WORKSPACE: &str = "/workspace";
-pub(super) const HOME: &str = "/home/agent";
-pub(super) const PROGRAMS: &str = "/opt/sandlease/bin";
-pub(super) const LIBRARIES: &str = "/opt/sandlease/lib";
-const SYSTEM: [&str; 6] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64"];
 const PATH: [&str; 6] =
     ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
-/// The folders that the agent can write, by their names in a sandbox's folder.
-pub(super) const WRITABLE: [(&str, &str); 3] =
-    [("workspace", WORKSPACE), ("home", HOME), ("tmp", "/tmp")];
 const ENV: [(&str, &str); 5] = [
     ("HOME", HOME),
     ("USER", "agent"),

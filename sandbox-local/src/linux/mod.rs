@@ -1,4 +1,5 @@
 mod bwrap;
+mod error;
 mod etc;
 mod folder;
 mod init;
@@ -7,19 +8,20 @@ mod limits;
 mod mounts;
 mod protocol;
 mod running;
-#[expect(unsafe_code, reason = "the one module that has any")]
+#[expect(unsafe_code, reason = "the one module with unsafe calls")]
 mod sys;
 mod user;
 
 use std::{
     collections::HashMap,
-    fs, io,
+    fs,
     os::unix::fs::DirBuilderExt,
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::SystemTime,
 };
 
+use error::{blocking, control_error, not_running, storage_error};
 use folder::Folder;
 use layout::Layout;
 use limits::Enforcer;
@@ -32,7 +34,7 @@ use sandlease_sandbox_core::{
 };
 use user::User;
 
-use crate::LocalBuilder;
+use crate::builder::LocalBuilder;
 
 /// The bubblewrap provider.
 ///
@@ -212,34 +214,4 @@ impl SandboxProvider for LocalProvider {
             Err(error) => Err(error),
         }
     }
-}
-
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| {
-        Error::new(ErrorKind::Unavailable, "the runtime is shutting down").with_source(error)
-    })?
-}
-
-fn storage_error(path: &Path, error: io::Error) -> Error {
-    let remedy = match error.kind() {
-        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => "free some disk space",
-        _ => "check that this user can write there",
-    };
-    let message = format!("cannot use {}: {error}; {remedy}", path.display());
-    Error::new(ErrorKind::Storage, message).with_source(error)
-}
-
-fn not_running(name: &SandboxName) -> Error {
-    Error::new(ErrorKind::NotRunning, format!("sandbox {name} is stopped; wake it first"))
-}
-
-fn control_error(name: &SandboxName, error: io::Error) -> Error {
-    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-    if matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof) {
-        return not_running(name).with_source(error);
-    }
-    let message = format!("cannot reach sandbox {name}: {error}; check `ulimit -n`");
-    Error::new(ErrorKind::Unavailable, message).with_source(error)
 }

@@ -9,12 +9,11 @@ use std::{
 
 use sandlease_sandbox_core::{Error, ErrorKind, Result};
 
-use super::{
-    bwrap::Node,
-    layout::{HOME, PROGRAMS, WORKSPACE},
-    user::User,
+use super::{bwrap::Node, user::User};
+use crate::{
+    builder::Mount,
+    paths::{HOME, PROGRAMS, SYSTEM, WORKSPACE},
 };
-use crate::Mount;
 
 const MAX_MOUNTS: usize = 100;
 
@@ -50,8 +49,7 @@ pub(super) fn check(mounts: &[Mount], root: &Path) -> Result<Vec<Mount>> {
             || ["/proc", "/dev", "/var/tmp"].iter().any(is_in)
         {
             "it would cover the sandbox's own folders; give it another path inside"
-        } else if ["/usr", "/bin", "/sbin", "/lib", "/lib64"].iter().any(is_in) && !inside.exists()
-        {
+        } else if SYSTEM.iter().any(is_in) && !inside.exists() {
             "the system's folders are read-only; give it another path inside, as under /opt"
         } else {
             return Ok(Mount::new(real, inside.components().collect::<PathBuf>()));

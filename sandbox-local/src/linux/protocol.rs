@@ -21,7 +21,7 @@ use rustix::net::{
 use sandlease_sandbox_core::Command;
 use serde::{Deserialize, Serialize};
 
-use super::layout::WORKSPACE;
+use crate::paths::WORKSPACE;
 
 /// What the first process does to itself before it starts anything. It comes in a variable.
 #[derive(Deserialize, Serialize)]

@@ -30,14 +30,17 @@ use tokio::{
 };
 
 use super::{
-    blocking,
     bwrap::{self, Arguments},
+    error::{blocking, control_error},
     folder::Folder,
-    layout::{LIBRARIES, Layout},
+    init,
+    layout::Layout,
     limits::{Enforcer, Watchdog},
     protocol, sys,
     user::{Mapping, User},
 };
+
+use crate::paths::LIBRARIES;
 
 const START_PATIENCE: Duration = Duration::from_secs(60);
 const EXIT_PATIENCE: Duration = Duration::from_secs(30);
@@ -63,7 +66,7 @@ impl Running {
         enforcer: &Arc<Enforcer>,
         folder: &Folder,
     ) -> Result<Self> {
-        if !sys::init_is_in_the_executable() {
+        if !sys::is_in_the_executable(&init::ENTRY) {
             return Err(Error::new(
                 ErrorKind::Unsupported,
                 "the local provider must be linked into the executable, not into a library that \
@@ -96,7 +99,7 @@ impl Running {
             let mut arguments = Arguments::new(&nodes, enforcer.memory)?;
             let mapping = user.add_to(&mut arguments)?;
             arguments.add("--setenv", &[&"LD_LIBRARY_PATH", &LIBRARIES]);
-            arguments.add("--setenv", &[&sys::INIT_MARKER, &serde_json::to_string(&confinement)?]);
+            arguments.add("--setenv", &[&init::MARKER, &serde_json::to_string(&confinement)?]);
             // Our executable is passed as stdout, so that it needs no path inside.
             arguments.flags("-- /proc/self/fd/1");
 
@@ -119,7 +122,7 @@ impl Running {
             })?;
             Ok(Self { control, ended, env, user, proxy: Mutex::default(), watchdog })
         };
-        launch().map_err(|error| super::control_error(&folder.name, error))
+        launch().map_err(|error| control_error(&folder.name, error))
     }
 
     async fn why_it_failed(&self, bwrap: &Path) -> Error {

@@ -1,9 +1,9 @@
-//! All of the crate's unsafe code: the entry point of a sandbox's first process, and the few
-//! calls that have no safe wrapper.
+//! All of the crate's unsafe code: the few calls that have no safe wrapper.
 
 use std::{
     ffi::{CStr, OsStr, c_int, c_void},
     io,
+    ops::Range,
     os::{
         fd::{AsRawFd, OwnedFd},
         unix::{ffi::OsStrExt, process::CommandExt},
@@ -20,21 +20,10 @@ use rustix::{
 };
 use tokio::io::{Interest, unix::AsyncFd};
 
-pub(super) const INIT_MARKER: &str = "SANDLEASE_SANDBOX_INIT";
-
-#[used]
-#[unsafe(link_section = ".init_array")]
-static ENTRY: extern "C" fn() = entry;
-
-/// Runs before `main` in every program that links this crate, and does nothing there.
-extern "C" fn entry() {
-    if std::process::id() == 1
-        && let Some(confinement) = std::env::var_os(INIT_MARKER)
-    {
-        let code = super::init::run(confinement.as_bytes());
-        // SAFETY: `_exit` has no preconditions. It skips the caller's own exit handlers.
-        unsafe { libc::_exit(code) }
-    }
+/// Skips the caller's own exit handlers.
+pub(super) fn exit(code: i32) -> ! {
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(code) }
 }
 
 /// Has the command join the cgroups whose member lists are open, and inherit `passed`.
@@ -101,7 +90,7 @@ pub(super) fn register(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<Ow
 
 struct Object {
     path: PathBuf,
-    holds_entry: bool,
+    segments: Vec<Range<usize>>,
 }
 
 /// The executable, then each library.
@@ -117,11 +106,10 @@ fn loaded_objects() -> Vec<Object> {
             let segments = slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
             (CStr::from_ptr(info.dlpi_name), segments)
         };
-        let offset = (ptr::from_ref(&ENTRY) as usize).wrapping_sub(info.dlpi_addr as usize);
-        let holds_entry = segments.iter().any(|segment| {
-            offset.wrapping_sub(segment.p_vaddr as usize) < segment.p_memsz as usize
-        });
-        objects.push(Object { path: OsStr::from_bytes(name.to_bytes()).into(), holds_entry });
+        let start = |it: &libc::Elf64_Phdr| info.dlpi_addr.wrapping_add(it.p_vaddr) as usize;
+        let segments =
+            segments.iter().map(|it| start(it)..start(it) + it.p_memsz as usize).collect();
+        objects.push(Object { path: OsStr::from_bytes(name.to_bytes()).into(), segments });
         0
     }
     let mut objects = Vec::new();
@@ -131,8 +119,9 @@ fn loaded_objects() -> Vec<Object> {
 }
 
 /// If not, the executable would run its own `main` in the sandbox.
-pub(super) fn init_is_in_the_executable() -> bool {
-    loaded_objects().first().is_some_and(|executable| executable.holds_entry)
+pub(super) fn is_in_the_executable<T>(entry: &'static T) -> bool {
+    let address = ptr::from_ref(entry) as usize;
+    loaded_objects().first().is_some_and(|it| it.segments.iter().any(|it| it.contains(&address)))
 }
 
 pub(super) fn loaded_libraries() -> Vec<PathBuf> {

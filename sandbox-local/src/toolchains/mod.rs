@@ -2,6 +2,8 @@
 
 #[cfg(target_os = "linux")]
 mod plan;
+#[cfg(target_os = "linux")]
+mod planner;
 mod table;
 #[cfg(test)]
 #[cfg(target_os = "linux")]

@@ -4,7 +4,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{Toolchains, plan::Plan};
+use super::{Toolchains, planner::Plan};
 
 const ELF: &str = "\x7fELF";
 

@@ -10,7 +10,7 @@ use toml::{Table, Value};
 
 use super::{
     children,
-    plan::{OURS, Planner, inside},
+    planner::{OURS, Planner, inside},
     table::Quirk,
 };
 

@@ -28,7 +28,23 @@ use super::{protocol, sys};
 const CANNOT_RUN: i32 = 126;
 const NOT_FOUND: i32 = 127;
 
-pub(super) fn run(confinement: &[u8]) -> i32 {
+pub(super) const MARKER: &str = "SANDLEASE_SANDBOX_INIT";
+
+#[used]
+#[expect(unsafe_code, reason = "the loader calls it before `main`, and it needs no runtime")]
+#[unsafe(link_section = ".init_array")]
+pub(super) static ENTRY: extern "C" fn() = entry;
+
+/// Runs in every program that links this crate, and does nothing there.
+extern "C" fn entry() {
+    if std::process::id() == 1
+        && let Some(confinement) = std::env::var_os(MARKER)
+    {
+        sys::exit(run(confinement.as_encoded_bytes()));
+    }
+}
+
+fn run(confinement: &[u8]) -> i32 {
     match serve(confinement) {
         Ok(()) => 0,
         Err(error) => {

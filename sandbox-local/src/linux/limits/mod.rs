@@ -87,7 +87,11 @@ impl Enforcer {
                 .map_or(Ok(Vec::new()), |it| pick_cpus(it, &id))?,
             allocation: usage::Space::of(&folder.path)?.bytes / 2,
         };
-        Ok((Watchdog::new(self, folder, memory, processes)?, members, confinement))
+        Ok((
+            Watchdog::new(folder, (self.memory, memory), (self.processes, processes), self.disk)?,
+            members,
+            confinement,
+        ))
     }
 }
 

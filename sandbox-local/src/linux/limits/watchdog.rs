@@ -11,11 +11,10 @@ use std::{
 use sandlease_sandbox_core::Exceeded;
 
 use super::{
-    Enforcer,
-    cgroup::Group,
+    cgroup::{self, Group},
     usage::{self, Space},
 };
-use crate::linux::{folder::Folder, layout::WRITABLE};
+use crate::{linux::folder::Folder, paths::WRITABLE};
 
 const MIN_PAUSE: Duration = Duration::from_millis(5);
 const MAX_PAUSE: Duration = Duration::from_millis(100);
@@ -45,16 +44,16 @@ struct State {
 
 impl Watchdog {
     pub(super) fn new(
-        limits: &Enforcer,
         folder: &Folder,
-        memory: Option<Group>,
-        processes: Option<Group>,
+        memory: (u64, Option<Group>),
+        processes: (u32, Option<Group>),
+        disk: Option<u64>,
     ) -> io::Result<Self> {
-        let disk = Disk::new(limits.disk, &folder.path)?;
+        let disk = Disk::new(disk, &folder.path)?;
         Ok(Self {
             folder: folder.clone(),
-            memory: (limits.memory, memory),
-            processes: (limits.processes, processes),
+            memory,
+            processes,
             state: Mutex::new(State { root: None, disk, exceeded: None, pause: MIN_PAUSE }),
         })
     }
@@ -95,7 +94,7 @@ impl Watchdog {
     pub(in crate::linux) fn finish(&self) {
         let mut state = self.state();
         (state.root, state.exceeded) = (None, state.exceeded.or_else(|| self.by_cgroup()));
-        super::remove_cgroups(&self.folder);
+        cgroup::remove(&self.folder.path);
     }
 
     fn by_cgroup(&self) -> Option<Exceeded> {

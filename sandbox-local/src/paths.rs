@@ -1,0 +1,10 @@
+//! Where things are inside a sandbox.
+
+pub(crate) const WORKSPACE: &str = "/workspace";
+pub(crate) const HOME: &str = "/home/agent";
+pub(crate) const PROGRAMS: &str = "/opt/sandlease/bin";
+pub(crate) const LIBRARIES: &str = "/opt/sandlease/lib";
+pub(crate) const SYSTEM: [&str; 6] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64"];
+/// The folders that the agent can write, by their names in a sandbox's folder.
+pub(crate) const WRITABLE: [(&str, &str); 3] =
+    [("workspace", WORKSPACE), ("home", HOME), ("tmp", "/tmp")];
