@@ -80,19 +80,20 @@ impl LocalProvider {
     }
 
     /// The sandbox's folder, unless its name has passed to another.
-    fn own_folder(&self, sandbox: &Sandbox) -> Result<Folder> {
-        let folder = self.folder(&sandbox.name);
-        match folder.read()? {
-            Some(found) if found.id == sandbox.id => Ok(folder),
-            _ => Err(Error::new(ErrorKind::NotFound, format!("sandbox {} is gone", sandbox.name))),
-        }
+    async fn own_folder(&self, sandbox: &Sandbox) -> Result<Folder> {
+        let (folder, id) = (self.folder(&sandbox.name), sandbox.id.clone());
+        blocking(move || match folder.read()? {
+            Some(found) if found.id == id => Ok(folder),
+            _ => Err(Error::new(ErrorKind::NotFound, format!("sandbox {} is gone", folder.name))),
+        })
+        .await
     }
 
-    fn running(&self, sandbox: &Sandbox) -> Result<Arc<Running>> {
+    async fn running(&self, sandbox: &Sandbox) -> Result<Arc<Running>> {
         if let Some(running) = self.table().get(&sandbox.id).filter(|found| found.is_alive()) {
             return Ok(running.clone());
         }
-        self.own_folder(sandbox)?;
+        self.own_folder(sandbox).await?;
         Err(not_running(&sandbox.name))
     }
 
@@ -104,14 +105,18 @@ impl LocalProvider {
 
     async fn end_processes(&self, sandbox: &Sandbox) -> Result<Folder> {
         let running = self.table().remove(&sandbox.id);
-        let folder = self.own_folder(sandbox)?;
+        let folder = self.own_folder(sandbox).await?;
         folder.stop().await?;
         if let Some(running) = running {
             running.gone().await;
+            return Ok(folder);
         }
         // A process that was killed could not remove its own.
-        limits::remove_cgroups(&folder);
-        Ok(folder)
+        blocking(move || {
+            limits::remove_cgroups(&folder);
+            Ok(folder)
+        })
+        .await
     }
 }
 
@@ -124,9 +129,8 @@ impl SandboxProvider for LocalProvider {
     async fn create(&self, new: &NewSandbox) -> Result<Sandbox> {
         self.capabilities.check_spec(&new.spec)?;
         let folder = self.folder(&new.name);
-        let (made, id, new, user) =
-            (folder.clone(), random_id()?, new.clone(), User::of_this_process()?);
-        let sandbox = blocking(move || made.create(id, &new, user)).await?;
+        let (made, id, new) = (folder.clone(), random_id()?, new.clone());
+        let sandbox = blocking(move || made.create(id, &new, User::of_this_process()?)).await?;
         if let Err(error) = self.start(&folder, &sandbox.id).await {
             let _ = self.destroy(&sandbox).await;
             return Err(error);
@@ -135,17 +139,21 @@ impl SandboxProvider for LocalProvider {
     }
 
     async fn inspect(&self, name: &SandboxName) -> Result<Option<Sandbox>> {
-        let folder = self.folder(name);
-        let Some(mut found) = folder.read()? else {
+        let (folder, root) = (self.folder(name), self.root.clone());
+        let read = blocking(move || match folder.read()? {
             // If the whole folder has moved, the sandbox has gone with it and is not lost.
-            if !self.root.exists() {
-                let root = self.root.display();
-                let message = format!("{root} was moved or deleted while in use; move it back");
-                return Err(Error::new(ErrorKind::Storage, message));
+            None if !root.exists() => {
+                let message =
+                    format!("{} was moved or deleted while in use; move it back", root.display());
+                Err(Error::new(ErrorKind::Storage, message))
             }
-            folder.remove_husk();
-            return Ok(None);
-        };
+            None => {
+                folder.remove_husk();
+                Ok(None)
+            }
+            found => Ok(found),
+        });
+        let Some(mut found) = read.await? else { return Ok(None) };
         let running = self.table().get(&found.id).cloned();
         if let Some(running) = running {
             // Afresh, since a command can pass a limit and end between two checks.
@@ -170,12 +178,12 @@ impl SandboxProvider for LocalProvider {
 
     async fn set_egress(&self, sandbox: &Sandbox, access: &Access) -> Result<()> {
         self.capabilities.check_access(access)?;
-        let served = self.running(sandbox)?.serve_proxy(self.network.clone(), access).await;
+        let served = self.running(sandbox).await?.serve_proxy(self.network.clone(), access).await;
         served.map_err(|error| control_error(&sandbox.name, error))
     }
 
     async fn open_routes(&self, sandbox: &Sandbox, routes: &[Route]) -> Result<Attachment> {
-        let (running, mut gate) = (self.running(sandbox)?, Gate::new());
+        let (running, mut gate) = (self.running(sandbox).await?, Gate::new());
         for route in routes {
             let served = running.listen().await.and_then(|it| gate.serve_route(it, route.clone()));
             served.map_err(|error| control_error(&sandbox.name, error))?;
@@ -185,7 +193,7 @@ impl SandboxProvider for LocalProvider {
 
     async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {
         command.check()?;
-        let started = self.running(sandbox)?.exec(command).await;
+        let started = self.running(sandbox).await?.exec(command).await;
         started.map_err(|error| control_error(&sandbox.name, error))
     }
 
@@ -194,8 +202,8 @@ impl SandboxProvider for LocalProvider {
     }
 
     async fn wake(&self, sandbox: &Sandbox) -> Result<Survived> {
-        let folder = self.own_folder(sandbox)?;
-        if self.running(sandbox).is_ok() && folder.is_running() {
+        let folder = self.own_folder(sandbox).await?;
+        if self.table().get(&sandbox.id).is_some_and(|it| it.is_alive()) && folder.is_running() {
             return Ok(Survived::Processes);
         }
         self.start(&folder, &sandbox.id).await?;
@@ -203,7 +211,8 @@ impl SandboxProvider for LocalProvider {
     }
 
     async fn renew(&self, sandbox: &Sandbox, labels: &Labels, _: SystemTime) -> Result<()> {
-        let (folder, id, labels) = (self.own_folder(sandbox)?, sandbox.id.clone(), labels.clone());
+        let (folder, id, labels) =
+            (self.own_folder(sandbox).await?, sandbox.id.clone(), labels.clone());
         blocking(move || folder.relabel(id, labels)).await
     }
 
