@@ -22,6 +22,7 @@ pub struct Error {
     kind: ErrorKind,
     message: String,
     paths: Vec<PathBuf>,
+    remedy: Option<Box<Remedy>>,
     /// The message has its text, so the chain goes on with its source.
     sandbox: Option<Box<sandbox::Error>>,
     source: Option<Source>,
@@ -52,6 +53,31 @@ pub enum ErrorKind {
     Cancelled,
     /// The budget has nothing left. No sandbox was made.
     BudgetSpent,
+}
+
+/// The step that a message advises, for a program that can offer it in its own terms.
+#[derive(Clone, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub enum Remedy {
+    /// Apply [with the held files](crate::ApplyOptions::with_held).
+    IncludeHeld,
+    /// Apply without a branch, or run again from a [clean](crate::Workspace::clean) workspace.
+    NoBranch,
+    /// Start from a workspace that is not [clean](crate::Workspace::clean).
+    NotClean,
+    /// Start [without dependencies](crate::Workspace::without_dependencies).
+    NoDependencies,
+    /// Fetch this run's changes from its sandbox.
+    Fetch(String),
+    /// Fetch a run's changes again with higher limits, or after a fix in its sandbox.
+    Complete {
+        /// The run.
+        run_id: String,
+        /// Its workspace, if that is known and not empty.
+        workspace: Option<PathBuf>,
+        /// The lease, whose removal gives those changes up.
+        lease_id: String,
+    },
 }
 
 impl ErrorKind {
@@ -89,6 +115,17 @@ impl Error {
         &self.paths
     }
 
+    /// The step that the message advises, if a program can take it.
+    pub fn remedy(&self) -> Option<&Remedy> {
+        self.remedy.as_deref()
+    }
+
+    /// Sets the [`remedy`](Self::remedy).
+    #[must_use]
+    pub fn with_remedy(self, remedy: Remedy) -> Self {
+        Self { remedy: Some(Box::new(remedy)), ..self }
+    }
+
     /// The same failure, with its paths and its causes, as another kind and in other words.
     #[must_use]
     pub fn restate(self, kind: ErrorKind, message: impl Into<String>) -> Self {
@@ -97,7 +134,14 @@ impl Error {
 
     /// A failure of this kind.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), paths: Vec::new(), sandbox: None, source: None }
+        Self {
+            kind,
+            message: message.into(),
+            paths: Vec::new(),
+            remedy: None,
+            sandbox: None,
+            source: None,
+        }
     }
 
     /// `what: a, b; advice`.

@@ -8,7 +8,7 @@ mod error;
 mod set;
 mod workspace;
 
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Error, ErrorKind, Remedy, Result};
 pub use set::{
     Applied, ApplyOptions, Change, ChangeKind, ChangeLimits, ChangeSet, ChangeStore, Commit,
     HoldReason, SavedRun, SkipReason, Skipped, Undone,

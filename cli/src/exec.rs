@@ -82,6 +82,7 @@ pub(crate) async fn exec(args: Exec, global: &Global) -> Outcome {
         changes::suggest(set);
     }
     if let Some(missing) = finished.incomplete {
+        let missing = missing + &crate::failure::how_to_complete(set.run_id(), set.workspace());
         let failed = failure(FailureKind::Incomplete, &missing).report(false);
         exit_code = exit_code.map(|code| if code == SUCCESS { failed } else { code });
     }
@@ -98,7 +99,8 @@ async fn set_up(
     let env = config.variables().map(|(name, value)| (name.into(), value.into())).collect();
     let stop = async { drop(signals.wait_for(|seen| seen.count > 0).await) };
     let failed = job.set_up(setup, &env, config.command_timeout, stop).await?;
-    failed.map_or(Ok(()), |(kind, message)| Err(failure(kind, &message)))
+    let Some((kind, message)) = failed else { return Ok(()) };
+    Err(failure(kind, &(message + &crate::failure::how_to_raise(job.lease().exceeded().await))))
 }
 
 fn failure(kind: FailureKind, message: &str) -> Failure {

@@ -1,11 +1,14 @@
 //! Exit codes, and the errors behind them.
 
-use std::io;
+use std::{io, path::Path};
 
-use sandlease::{changes, runner, sandbox};
+use sandlease::{
+    changes::{self, Remedy},
+    runner, sandbox,
+};
 use serde_json::json;
 
-use crate::terminal::{note, print_json};
+use crate::terminal::{note, print_json, quoted};
 
 pub(crate) const SUCCESS: u8 = 0;
 /// The agent failed, or a change set was refused.
@@ -85,7 +88,8 @@ impl From<runner::Error> for Failure {
             _ => SANDBOX,
         };
         let kind = error.sandbox_kind().map_or(error.kind().code(), sandbox::ErrorKind::code);
-        Self { exit_code, kind, message: error.to_string() }
+        let how = error.remedy().map(how).unwrap_or_default();
+        Self { exit_code, kind, message: format!("{error}{how}") }
     }
 }
 
@@ -93,4 +97,50 @@ impl From<changes::Error> for Failure {
     fn from(error: changes::Error) -> Self {
         runner::Error::from(error).into()
     }
+}
+
+/// The flag or command for a step that the library advises, to follow its message.
+fn how(remedy: &Remedy) -> String {
+    match remedy {
+        Remedy::IncludeHeld => " with --include-held".to_owned(),
+        Remedy::NoBranch => " (leave out --branch, or run with --clean)".to_owned(),
+        Remedy::NotClean => " (leave out --clean)".to_owned(),
+        Remedy::NoDependencies => " with --no-toolchains".to_owned(),
+        Remedy::Fetch(run) => format!(" with `sandlease diff {}`", quoted(run)),
+        Remedy::Complete { run_id, workspace, lease_id } => {
+            let complete = how_to_complete(run_id, workspace.as_deref());
+            format!(" (`sandlease rm {lease_id}`). To keep them{complete}")
+        }
+        _ => String::new(),
+    }
+}
+
+/// The commands that get the rest of an incomplete change set.
+pub(crate) fn how_to_complete(run: &str, workspace: Option<&Path>) -> String {
+    let run = quoted(run);
+    let workspace = workspace.map(|it| format!(" --workspace {}", quoted(&it.to_string_lossy())));
+    format!(
+        ": `sandlease exec --run-id {run}{} -- CMD` runs a command there, and `sandlease diff {run} \
+         --no-limit` fetches what is over a limit",
+        workspace.unwrap_or_default()
+    )
+}
+
+/// The flag that raises a limit, if one was passed.
+pub(crate) fn how_to_raise(exceeded: Option<sandbox::Exceeded>) -> String {
+    exceeded.map(|limit| format!(" with --{}", limit.code())).unwrap_or_default()
+}
+
+/// Ends the message of a failed run with the flags and commands for what it advises.
+pub(crate) fn advise(mut report: runner::Report) -> runner::Report {
+    let (set, mut how) = (&report.changes, how_to_raise(report.exceeded));
+    if set.is_incomplete() {
+        how = how_to_complete(set.run_id(), set.workspace())
+            + &how.replace(" with", "; raise the sandbox's limit with");
+    }
+    if let Some(kind) = report.outcome.error_kind.filter(|_| !how.is_empty()) {
+        let message = report.outcome.cause().unwrap_or_default().to_owned() + &how;
+        report.outcome = report.outcome.into_failure(kind, message);
+    }
+    report
 }

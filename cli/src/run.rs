@@ -120,7 +120,7 @@ async fn follow(args: &Run, global: &Global, known: &mut Known) -> Result<Report
             _ => {}
         }
     }
-    let report = run.finish().await;
+    let report = run.finish().await.map(crate::failure::advise);
     known.outcome =
         report.as_ref().map_or_else(|error| error.outcome(), |it| Some(&it.outcome)).cloned();
     let report = report?;

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-pub use sandlease_changes::ErrorKind;
+pub use sandlease_changes::{ErrorKind, Remedy};
 use sandlease_stream_json::Outcome;
 
 /// The result of a call to this crate.
@@ -31,6 +31,11 @@ impl Error {
         self.inner.paths()
     }
 
+    /// The step that the message advises, if a program can take it.
+    pub fn remedy(&self) -> Option<&Remedy> {
+        self.inner.remedy()
+    }
+
     /// How the agent did and what it cost, if it ran before this failure.
     pub fn outcome(&self) -> Option<&Outcome> {
         self.outcome.as_deref()
@@ -42,6 +47,10 @@ impl Error {
 
     pub(crate) fn with_outcome(self, outcome: Outcome) -> Self {
         Self { outcome: Some(Box::new(outcome)), ..self }
+    }
+
+    pub(crate) fn with_remedy(self, remedy: Remedy) -> Self {
+        Self { inner: self.inner.with_remedy(remedy), ..self }
     }
 
     pub(crate) fn restate(self, kind: ErrorKind, message: String) -> Self {

@@ -27,12 +27,12 @@ mod guards;
 mod review;
 mod run;
 
-pub use error::{Error, ErrorKind, Result};
-pub use guards::{Budget, Budgets, Drained, LoopBreaker, LoopEvidence, Reservation};
+pub use error::{Error, ErrorKind, Remedy, Result};
+pub use guards::{Budget, Budgets, LoopBreaker, LoopEvidence, Reservation};
 pub use review::{Review, ReviewDecision, ReviewEvent, ReviewState, Reviewed};
 pub use run::{
-    Canceller, Credential, FinishedJob, Job, ModelApi, Permissions, Report, Run, RunEvent, Runner,
-    Step, StepOutput, Task, Trust, command_with_env,
+    Canceller, Credential, Drained, FinishedJob, Job, ModelApi, Permissions, Report, Run, RunEvent,
+    Runner, Step, StepOutput, Task, Trust, command_with_env,
 };
 pub use sandlease_changes::{
     Applied, ApplyOptions, Change, ChangeKind, ChangeLimits, ChangeSet, ChangeStore, Checkpoint,

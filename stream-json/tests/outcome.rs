@@ -99,7 +99,9 @@ fn an_empty_result_falls_back_to_the_last_main_thread_message() {
 fn the_lower_bound_takes_each_messages_largest_usage() {
     let outcome =
         outcome(&[&said("1", "abc", None), &said("2", "ab", None), &said("1", "a", None)]);
-    assert_eq!(outcome.tokens_at_least, Some(Tokens { output: 5, ..Tokens::default() }));
+    let mut least = Tokens::default();
+    least.output = 5;
+    assert_eq!(outcome.tokens_at_least, Some(least));
     assert_eq!((outcome.tokens, outcome.cost_usd), (None, None));
 }
 

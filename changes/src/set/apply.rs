@@ -18,7 +18,7 @@ use super::swap::{Step, Swap, clear_stage};
 use super::tree::{Found, Tree, open_folder};
 use super::undo::{Application, Journal};
 use super::{Change, ChangeSet, branch};
-use crate::error::{Context, Error, ErrorKind, Result};
+use crate::error::{Context, Error, ErrorKind, Remedy, Result};
 
 /// How to apply a [`ChangeSet`]. By default: to the workspace it came from, without held files.
 #[derive(Clone, Debug, Default)]
@@ -110,8 +110,9 @@ pub(super) fn apply(set: &ChangeSet, options: &ApplyOptions) -> Result<Applied> 
             ErrorKind::Held,
             "nothing was applied, because some of the agent's work did not come back",
             set.skipped().iter().map(|it| it.path().to_owned()).collect(),
-            "to apply the rest without it, apply with --include-held",
-        ));
+            "to apply the rest without it, include the held changes",
+        )
+        .with_remedy(Remedy::IncludeHeld));
     }
     let created = options.target.is_some() && options.branch.is_none() && !target.exists();
     if created {

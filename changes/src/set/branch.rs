@@ -12,7 +12,7 @@ use super::path::{Raw, TreePath, one_line, shown};
 use super::repository::{Blob, Files, Merge, Repository, mode};
 use super::undo::{Application, Journal};
 use super::{Applied, ApplyOptions, Change, ChangeSet};
-use crate::error::{Context, Error, ErrorKind, Result};
+use crate::error::{Context, Error, ErrorKind, Remedy, Result};
 
 const MAX_NAME: usize = 200;
 const SUBMODULE: &str = "160000";
@@ -219,8 +219,8 @@ fn wanted(
         ErrorKind::Conflict,
         "nothing was applied, because your uncommitted work would be on the branch with the agent's, in",
         mixed.into_iter().map(|name| Raw(name).as_path().to_owned()).collect(),
-        "apply without --branch, or run again with --clean in a new sandbox",
-    ))
+        "apply to the working files, or run again from a clean workspace in a new sandbox",
+    ).with_remedy(Remedy::NoBranch))
 }
 
 /// The committed mode, unless the agent changed it.

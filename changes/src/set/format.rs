@@ -92,7 +92,7 @@ impl TryFrom<String> for ObjectId {
 }
 
 /// `changes.json`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct SetRecord {
     pub(crate) run_id: String,
     pub(crate) workspace: Option<Raw>,

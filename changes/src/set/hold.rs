@@ -13,7 +13,7 @@ use super::format::{ChangeRecord, Entry};
 use super::path::{TreePath, components, folded, one_line, parents};
 use super::repository::{Merge, Repository};
 use super::{ChangeSet, guard, undo};
-use crate::error::{Context, Error, ErrorKind, Result};
+use crate::error::{Context, Error, ErrorKind, Remedy, Result};
 use crate::workspace::git::records;
 
 /// A file is looked for on this many branches, the latest first.
@@ -211,10 +211,11 @@ impl Holds {
         let groups =
             groups.iter().map(|(reason, paths)| format!("{reason}: {}", Error::list(paths)));
         let message = format!(
-            "nothing was applied, because the change {}; review them, then apply with --include-held",
+            "nothing was applied, because the change {}; review them, then include the held changes",
             groups.collect::<Vec<_>>().join("; and ")
         );
         Err(Error::new(ErrorKind::Held, message)
+            .with_remedy(Remedy::IncludeHeld)
             .with_paths(held.into_keys().map(Into::into).collect()))
     }
 }

@@ -173,6 +173,12 @@ impl ChangeStore {
         Ok(ChangeSet::new(self.clone(), record, Blobs::of(&folder)))
     }
 
+    /// A change set with no changes, for a run that never began. It is not saved.
+    pub fn empty_set(&self, run_id: &str) -> ChangeSet {
+        let record = SetRecord { run_id: run_id.to_owned(), ..SetRecord::default() };
+        ChangeSet::new(self.clone(), record, Blobs::of(&self.run_folder(run_id)))
+    }
+
     /// Whether a change set of this run is saved.
     pub fn contains(&self, run_id: &str) -> bool {
         self.run_folder(run_id).join(RECORD).exists()

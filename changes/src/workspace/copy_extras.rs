@@ -20,7 +20,7 @@ use super::merge::Merge;
 use super::relocate::{may_name_workspace, relocate};
 use super::scan::Scan;
 use super::snapshot::Snapshot;
-use crate::error::{Context, Error, ErrorKind, Result};
+use crate::error::{Context, Error, ErrorKind, Remedy, Result};
 use crate::set::blobs::Digest;
 use crate::set::path::{Raw, TreePath, is_within, parents};
 
@@ -206,9 +206,8 @@ impl Extras {
 fn over_limit(extra: &TreePath) -> Error {
     let message = format!(
         "with {extra}, the ignored files to copy in are over the limit of {MAX_ENTRIES} entries or \
-         {} GiB; include less, move it out of the workspace, or leave the dependency folders out \
-         with --no-toolchains",
+         {} GiB; include less, move it out of the workspace, or leave the dependency folders out",
         MAX_BYTES >> 30
     );
-    Error::new(ErrorKind::InvalidInput, message)
+    Error::new(ErrorKind::InvalidInput, message).with_remedy(Remedy::NoDependencies)
 }

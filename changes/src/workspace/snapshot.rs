@@ -17,7 +17,7 @@ use super::git::{Git, records};
 use super::ignores::OuterRules;
 use super::stamps::{Stamp, Stamps};
 use super::{enclosing_repository, is_repository};
-use crate::error::{Context, Error, ErrorKind, Result};
+use crate::error::{Context, Error, ErrorKind, Remedy, Result};
 use crate::set::blobs::{Blobs, Content};
 use crate::set::format::{Entry, is_executable};
 use crate::set::path::{Raw, TreePath, is_git_name, is_within, parents};
@@ -159,10 +159,12 @@ impl Snapshot {
         ];
         let listing = git.run(&args).map_err(|error| {
             let message = format!(
-                "{} has no commit to start from; commit first, or leave out --clean",
+                "{} has no commit to start from; commit first, or start from its working files",
                 folder.display()
             );
-            Error::new(ErrorKind::InvalidInput, message).with_source(error)
+            Error::new(ErrorKind::InvalidInput, message)
+                .with_source(error)
+                .with_remedy(Remedy::NotClean)
         })?;
         // ":OLD_MODE NEW_MODE OLD_ID NEW_ID STATUS", and then the path from the top.
         let mut fields = records(&listing, 0);

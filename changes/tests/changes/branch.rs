@@ -52,7 +52,7 @@ async fn the_users_work_never_slips_onto_a_branch() {
         let f = repository("sed -i 2s/$/mine/ n; echo mine >notes");
         let error = to(&f.run("run", work).await, "fix").unwrap_err();
         assert_eq!(error.paths(), [std::path::Path::new(path)], "{work}: {error}");
-        assert!(error.to_string().contains("--clean"));
+        assert_eq!(error.remedy(), Some(&sandlease_changes::Remedy::NoBranch));
         assert_eq!(f.host("git branch"), "* main\n");
     }
 }

@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures::FutureExt;
-use futures::future::Fuse;
+use futures::future::{Fuse, FusedFuture};
 use sandlease_sandbox_core::{Ending, Execution, Process};
 use sandlease_stream_json::event::ControlRequest;
 use sandlease_stream_json::{
@@ -13,10 +13,12 @@ use sandlease_stream_json::{
 };
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::CancellationToken;
 
-use super::cancel::{Cancelled, Urgency};
+use super::conversation::{self, Conversation};
 use super::launch::{self, Instructions};
-use super::{Conversation, Job, RunEvent, Task, events};
+use super::step::was_terminated;
+use super::{Job, RunEvent, Task, events};
 use crate::LoopEvidence;
 use crate::error::Result;
 use crate::guards::progress::{LoopWatch, Verdict};
@@ -60,9 +62,9 @@ pub(super) async fn run(
     mut conversation: Conversation<'_>,
     deadline: Instant,
     events: &mut events::Sender,
-    cancelled: &mut Cancelled,
+    cancelled: &CancellationToken,
 ) -> Result<Ended> {
-    if cancelled.has_reached(Urgency::Drain) {
+    if cancelled.is_cancelled() {
         let outcome = Reason::Cancelled.fail(unstarted(), task);
         return Ok(Ended { outcome, stop: Stop::Exited, turns: 0 });
     }
@@ -87,7 +89,8 @@ pub(super) async fn run(
     let mut agent = Agent::new(task, process.clone(), answers);
     let mut exit = pin!(process.wait());
     let (mut ending, mut is_reading) = (None, true);
-    let mut look = pin!(Fuse::terminated());
+    // A note can wait long for the lease, which must not hold up output or an interrupt.
+    let (mut look, mut note) = (pin!(Fuse::terminated()), pin!(Fuse::terminated()));
 
     while is_reading || ending.is_none() {
         let may_interrupt = agent.reason.is_none() && ending.is_none();
@@ -98,12 +101,15 @@ pub(super) async fn run(
                 if agent.loops.as_mut().is_some_and(|loops| loops.push(&line)) {
                     look.set(job.store().fingerprint(lease).fuse());
                 }
-                conversation.observe(&line).await;
+                if let Some(id) = conversation.observe(&line) {
+                    note.set(conversation::note(lease, id).fuse());
+                }
                 events.send(RunEvent::Line(line));
             }
+            () = &mut note => {}
             ended = &mut exit, if ending.is_none() => ending = Some(ended),
             fingerprint = &mut look, if may_interrupt => agent.judge_loop(fingerprint.ok()),
-            () = cancelled.reaches(Urgency::Drain), if may_interrupt => {
+            () = cancelled.cancelled(), if may_interrupt => {
                 agent.interrupt(Reason::Cancelled);
             }
             () = sleep_until(deadline), if may_interrupt => agent.interrupt(Reason::Timeout),
@@ -112,6 +118,9 @@ pub(super) async fn run(
                 process.kill();
             }
         }
+    }
+    if !note.is_terminated() {
+        note.await;
     }
     let stderr = stderr.await.unwrap_or_default();
     let ending = ending.unwrap_or(Ending::Lost);
@@ -123,7 +132,7 @@ pub(super) async fn run(
 
 /// Why we interrupted the agent.
 #[derive(Clone, Debug)]
-enum Reason {
+pub(super) enum Reason {
     Cancelled,
     Timeout,
     Unauthorized,
@@ -131,7 +140,7 @@ enum Reason {
 }
 
 impl Reason {
-    fn fail(&self, outcome: Outcome, task: &Task) -> Outcome {
+    pub(super) fn fail(&self, outcome: Outcome, task: &Task) -> Outcome {
         let (kind, message) = match self {
             Self::Cancelled => (FailureKind::Interrupted, "the run was cancelled".to_owned()),
             Self::Timeout => {
@@ -293,7 +302,7 @@ impl<'a> Agent<'a> {
             // Claude Code catches those signals, and exits as a shell would.
             _ if outcome.error_kind == Some(FailureKind::NoResult)
                 && exit_code.is_some_and(|code| {
-                    super::was_terminated(Ending::Signaled(code.saturating_sub(128)))
+                    was_terminated(Ending::Signaled(code.saturating_sub(128)))
                 }) =>
             {
                 outcome.into_failure(FailureKind::Interrupted, "a signal ended the agent")

@@ -48,7 +48,8 @@ impl<'a> Conversation<'a> {
         self.resumed.as_deref()
     }
 
-    pub(super) async fn observe(&mut self, line: &Line) {
+    /// Gives an id that is new, to [`note`] at once: then even a killed run's conversation is resumed.
+    pub(super) fn observe(&mut self, line: &Line) -> Option<String> {
         let id = match line.event() {
             Event::Init(init) => {
                 let version = init.version().unwrap_or_default().decode();
@@ -66,11 +67,8 @@ impl<'a> Conversation<'a> {
             id.len() <= MAX_ID_BYTES
                 && id.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'-')
         };
-        // Noted at once, so that even a killed run's conversation is resumed.
-        if let Some(id) = id.filter(|id| is_plain(id) && self.noted.as_ref() != Some(id)) {
-            let _ = self.lease.set_note(ID_NOTE, &id).await;
-            self.noted = Some(id);
-        }
+        let id = id.filter(|id| is_plain(id) && self.noted.as_ref() != Some(id))?;
+        Some(self.noted.insert(id).clone())
     }
 
     /// Leaves in `outcome` only what this run spent, or unknown if that cannot be told.
@@ -92,6 +90,10 @@ impl<'a> Conversation<'a> {
             (outcome.cost_usd, outcome.tokens) = spent.unzip();
         }
     }
+}
+
+pub(super) async fn note(lease: &Lease, id: String) {
+    let _ = lease.set_note(ID_NOTE, id).await;
 }
 
 fn since((cost, mut tokens): Totals, (earlier_cost, earlier): Totals) -> Option<Totals> {

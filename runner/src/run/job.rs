@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use sandlease_sandbox_core::approvals::{AccessRequest, RequestStatus};
 use sandlease_sandbox_core::{
-    Exceeded, Fate, Lease, LeaseRequest, Query, Reuse, Survived, Sweep, random_id,
+    Exceeded, Fate, Lease, LeaseRequest, Query, Reuse, Survived, random_id,
 };
 
 use sandlease_stream_json::FailureKind;
 
-use super::{Runner, Step, full_disk, kept, limit_message, was_terminated};
-use crate::error::blocking;
-use crate::error::{Error, ErrorKind, Result};
+use super::step::{limit_message, was_terminated};
+use super::{Runner, Step, full_disk, kept};
+use crate::error::{Error, ErrorKind, Remedy, Result, blocking};
 use crate::{ChangeSet, ChangeStore, Workspace};
 
 const SAVED: &str = "has a saved change set";
@@ -65,8 +65,11 @@ impl Runner {
     pub async fn begin(&self, mut request: LeaseRequest, workspace: &Workspace) -> Result<Job> {
         run_id(&mut request)?;
         request.source = workspace.root().map(Into::into);
-        let lease = self.acquire(request).await?;
-        self.fill(lease, workspace).await
+        let job = self.job(self.acquire(request).await?).await;
+        match job.copy_in(workspace).await {
+            Ok(()) => Ok(job),
+            Err(error) => Err(job.fail_to_fill(error, workspace).await),
+        }
     }
 
     /// Acquires a lease and copies nothing in. If a killed run's changes are still inside, they
@@ -76,7 +79,7 @@ impl Runner {
     ///
     /// As [`begin`](Self::begin), and if those changes cannot be saved.
     pub async fn acquire(&self, request: LeaseRequest) -> Result<Lease> {
-        self.roster.check_open()?;
+        self.check_open()?;
         self.admit(request).await
     }
 
@@ -106,63 +109,35 @@ impl Runner {
             return used(SAVED);
         }
         let Some(earlier) = inside.filter(|earlier| *earlier != run) else { return Ok(lease) };
-        let (why, source) = match self.changes.bring_out(&lease, &earlier).await {
-            Ok(set) if set.is_incomplete() => (kept::what_is_missing(&set), None),
+        let (error, workspace) = match self.changes.bring_out(&lease, &earlier).await {
+            Ok(set) if set.is_incomplete() => (
+                Error::new(ErrorKind::Sandbox, kept::what_is_missing(&set)),
+                set.workspace().map(Into::into),
+            ),
             Ok(_) => return Ok(lease),
-            Err(error) => (format!("{error}; {}", kept::remedy(&earlier, None)), Some(error)),
+            Err(error) => {
+                let message = format!("{error}; {}", kept::ADVICE);
+                (error.restate(ErrorKind::Sandbox, message).into(), None)
+            }
         };
+        let lease_id = lease.id().to_owned();
         let message = format!(
-            "the sandbox holds unsaved changes of run {earlier:?} ({why}); `sandlease rm {}` \
-             gives them up",
-            lease.id()
+            "the sandbox holds unsaved changes of run {earlier:?} ({error}); removing lease \
+             {lease_id} gives them up"
         );
         let _ = lease.release().await;
-        Err(match source {
-            Some(error) => error.restate(ErrorKind::Sandbox, message).into(),
-            None => Error::new(ErrorKind::Sandbox, message),
-        })
+        let remedy = Remedy::Complete { run_id: earlier, workspace, lease_id };
+        Err(error.restate(ErrorKind::Sandbox, message).with_remedy(remedy))
     }
 
-    pub(super) async fn fill(&self, lease: Lease, workspace: &Workspace) -> Result<Job> {
+    /// A job that has nothing copied in yet.
+    pub(super) async fn job(&self, lease: Lease) -> Job {
         let run_id = lease.record().identity.run.unwrap_or_default();
-        let filled = self.changes.copy_in(&lease, workspace, &run_id).await.map_err(Error::from);
         let mut job = Job::new(self, lease, run_id);
         if job.lease.origin().is_reused() {
             job.earlier_requests = job.lease.access_requests().await.unwrap_or_default();
         }
-        let Err(error) = filled else { return Ok(job) };
-        let limit = job.lease.exceeded().await.filter(|it| matches!(it, Exceeded::Disk(_)));
-        let _ = match job.lease.origin().is_reused() {
-            true => job.release().await,
-            false => job.end(Lease::discard).await,
-        };
-        if limit.is_none() && !full_disk::is_cause_of(&error) {
-            return Err(error);
-        }
-        let (workspace, store) = (workspace.clone(), self.leases.store().clone());
-        let large = blocking(move || Ok(full_disk::what_is_large(&workspace, store.folder())));
-        let cause = limit.map_or_else(|| error.to_string(), |limit| limit.to_string());
-        let message = format!("no room for the workspace ({cause}); {}", large.await?);
-        Err(Error::new(ErrorKind::Storage, message))
-    }
-
-    /// Sweeps the leases, and removes what was kept on the host for those that are gone. Saved
-    /// change sets stay.
-    ///
-    /// # Errors
-    ///
-    /// If the lease store or the change store cannot be read.
-    pub async fn sweep(&self) -> Result<Sweep> {
-        let sweep = self.leases.sweep().await?;
-        self.tidy().await.map(|()| sweep)
-    }
-
-    async fn tidy(&self) -> Result<()> {
-        let on_record = async || {
-            let records = self.leases.list(Query::All).await?;
-            Ok::<_, sandlease_changes::Error>(records.into_iter().map(|record| record.id).collect())
-        };
-        Ok(self.changes.tidy(on_record).await.map(drop)?)
+        job
     }
 }
 
@@ -227,6 +202,32 @@ impl Job {
         Ok(failure)
     }
 
+    pub(super) async fn copy_in(&self, workspace: &Workspace) -> Result<()> {
+        Ok(self.store().copy_in(&self.lease, workspace, &self.run_id).await?)
+    }
+
+    /// Ends a job whose copy is unfinished. A new sandbox holds nothing worth keeping.
+    pub(super) async fn withdraw(self) -> sandlease_sandbox_core::Result<Fate> {
+        match self.lease.origin().is_reused() {
+            true => self.release().await,
+            false => self.end(Lease::discard).await,
+        }
+    }
+
+    /// Withdraws after a copy that failed, and explains a lack of space.
+    pub(super) async fn fail_to_fill(self, error: Error, workspace: &Workspace) -> Error {
+        let limit = self.lease.exceeded().await.filter(|it| matches!(it, Exceeded::Disk(_)));
+        let (workspace, store) = (workspace.clone(), self.runner.leases.store().clone());
+        let _ = self.withdraw().await;
+        if limit.is_none() && !full_disk::is_cause_of(&error) {
+            return error;
+        }
+        let large = blocking(move || Ok(full_disk::what_is_large(&workspace, store.folder())));
+        let cause = limit.map_or_else(|| error.to_string(), |limit| limit.to_string());
+        let large = large.await.unwrap_or_default();
+        Error::new(ErrorKind::Storage, format!("no room for the workspace ({cause}); {large}"))
+    }
+
     pub(super) fn store(&self) -> &ChangeStore {
         &self.runner.changes
     }
@@ -254,7 +255,9 @@ impl Job {
     /// Ends the job after `error`, saving any changes that are still inside.
     pub(super) async fn abandon(self, error: Error) -> Error {
         if self.lease.record().changes_inside.is_some() {
-            return self.abort().await.err().unwrap_or(error);
+            let Err(unsaved) = self.abort().await else { return error };
+            let (kind, message) = (unsaved.kind(), format!("{error}; also, {unsaved}"));
+            return unsaved.restate(kind, message);
         }
         let _ = self.release().await;
         error
@@ -295,20 +298,23 @@ impl Job {
 
     async fn give_up(self, error: Error) -> Error {
         let (run, sandbox) = (self.run_id.clone(), self.lease.sandbox().name.clone());
-        let fetch =
-            format!("fetch them with `sandlease diff {}` or `Runner::changes`", kept::quoted(&run));
-        let remedy = match self.release().await {
-            Ok(Fate::Destroyed) => format!("sandbox {sandbox} is gone"),
-            Ok(_) => format!("sandbox {sandbox} is kept: {fetch}"),
+        let fetch = format!("fetch the changes of run {run:?} again");
+        let (error, advice) = match self.release().await {
+            Ok(Fate::Destroyed) => {
+                let message = format!(
+                    "the changes were not brought out ({error}); sandbox {sandbox} is gone"
+                );
+                return error.restate(ErrorKind::Sandbox, message);
+            }
+            Ok(_) => (error, format!("sandbox {sandbox} is kept: {fetch}")),
             // The state folder is the cause, whatever the sandbox seemed to be.
             Err(cause) if cause.kind() == sandlease_sandbox_core::ErrorKind::Storage => {
-                let message = format!("the changes were not brought out ({cause}); then {fetch}");
-                return Error::from(cause).restate(ErrorKind::Sandbox, message);
+                (cause.into(), format!("then {fetch}"))
             }
-            Err(_) => format!("if sandbox {sandbox} is still there, {fetch}"),
+            Err(_) => (error, format!("if sandbox {sandbox} is still there, {fetch}")),
         };
-        let message = format!("the changes were not brought out ({error}); {remedy}");
-        error.restate(ErrorKind::Sandbox, message)
+        let message = format!("the changes were not brought out ({error}); {advice}");
+        error.restate(ErrorKind::Sandbox, message).with_remedy(Remedy::Fetch(run))
     }
 
     async fn release(self) -> sandlease_sandbox_core::Result<Fate> {

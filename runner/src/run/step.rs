@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
-use sandlease_sandbox_core::{Command, Ending, Execution, Lease};
+use sandlease_sandbox_core::{Command, Ending, Exceeded, Execution, Lease};
 use serde::Serialize;
 
 use super::command_with_env;
@@ -150,6 +150,17 @@ impl Step {
             tokio::join!(ended, stdout.tail(OUTPUT_BYTES), stderr.tail(OUTPUT_BYTES));
         StepOutput::new(ending, &[errors, output].concat())
     }
+}
+
+/// Says which limit ended a sandbox.
+pub(super) fn limit_message(exceeded: Exceeded) -> String {
+    format!("{exceeded}; raise that limit")
+}
+
+/// Whether someone asked it to end, with SIGHUP, SIGINT or SIGTERM. A service manager sends those
+/// to the sandbox's processes as well as to ours.
+pub(super) fn was_terminated(ending: Ending) -> bool {
+    matches!(ending, Ending::Signaled(1 | 2 | 15))
 }
 
 impl<T: Into<String>> From<T> for Step {

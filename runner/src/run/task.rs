@@ -40,6 +40,7 @@ pub enum Trust {
 
 /// How Claude Code's permission requests are answered.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Permissions {
     /// The task's tools and MCP servers are allowed, and everything else is denied.
     #[default]
@@ -153,14 +154,39 @@ impl Task {
         Self { check_retries, ..self }
     }
 
-    /// Sets the sandbox to ask for: its spec, whom it works for, and whether it is reused.
+    /// Adds to the request for a sandbox. The hosts and labels of `lease` join the task's, and
+    /// whatever it leaves at its default stays as it was. [`lease_mut`](Self::lease_mut) replaces.
     #[must_use]
-    pub fn with_lease(self, lease: LeaseRequest) -> Self {
-        Self { lease, ..self }
+    pub fn with_lease(mut self, lease: LeaseRequest) -> Self {
+        let own = &mut self.lease;
+        join(&mut own.access.allowed_hosts, lease.access.allowed_hosts);
+        join(&mut own.access.denied_hosts, lease.access.denied_hosts);
+        if !lease.access.routes.is_empty() {
+            own.access.routes = lease.access.routes;
+        }
+        own.access.approver = lease.access.approver.or(own.access.approver.take());
+        overlay(&mut own.access.patience, lease.access.patience);
+        overlay(&mut own.identity.company, lease.identity.company);
+        overlay(&mut own.identity.agent, lease.identity.agent);
+        overlay(&mut own.identity.issue, lease.identity.issue);
+        overlay(&mut own.identity.run, lease.identity.run);
+        overlay(&mut own.spec, lease.spec);
+        overlay(&mut own.reuse, lease.reuse);
+        overlay(&mut own.wait, lease.wait);
+        overlay(&mut own.expires_at, lease.expires_at);
+        own.labels.extend(lease.labels);
+        self
     }
 
-    /// Interrupts the agent after this long, of up to 30 days. A set-up and each check get as
-    /// long again.
+    /// Names the run, in place of a random id. Its changes are saved under this id.
+    #[must_use]
+    pub fn with_run_id(mut self, id: impl Into<String>) -> Self {
+        self.lease.identity.run = Some(id.into());
+        self
+    }
+
+    /// Interrupts the agent this long after the copy of its workspace began, of up to 30 days. A
+    /// set-up and each check get as long again.
     #[must_use]
     pub fn with_timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
@@ -254,6 +280,11 @@ impl Task {
     /// The sandbox that it asks for.
     pub fn lease(&self) -> &LeaseRequest {
         &self.lease
+    }
+
+    /// The same, to take something away from it.
+    pub fn lease_mut(&mut self) -> &mut LeaseRequest {
+        &mut self.lease
     }
 
     /// A task with the same means and limits that shares nothing of this one's work or access.
@@ -350,6 +381,19 @@ impl Task {
             command.check().or_else(|error| invalid(&error.to_string()))
         }
     }
+}
+
+/// Takes `new` unless it is the default.
+fn overlay<T: Default + PartialEq>(old: &mut T, new: T) {
+    if new != T::default() {
+        *old = new;
+    }
+}
+
+/// Adds those of `new` that `old` lacks.
+fn join<T: PartialEq>(old: &mut Vec<T>, mut new: Vec<T>) {
+    new.retain(|it| !old.contains(it));
+    old.append(&mut new);
 }
 
 impl fmt::Debug for Task {

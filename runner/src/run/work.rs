@@ -1,13 +1,14 @@
 //! What happens in a run's sandbox: the set-up, then the agent and the check in turns.
 
-use sandlease_sandbox_core::{Ending, Lease};
-use sandlease_stream_json::{FailureKind, Outcome, Tokens};
+use sandlease_sandbox_core::{Ending, Exceeded, Lease};
+use sandlease_stream_json::{FailureKind, Outcome};
 use tokio::time::Instant;
 
 use super::agent::{self, Ended, Stop};
-use super::cancel::{Cancelled, Urgency};
+use super::conversation::Conversation;
 use super::launch::{self, Instructions};
-use super::{Conversation, FinishedJob, Job, RunEvent, Step, StepOutput, Task, Trust, events};
+use super::step::{limit_message, was_terminated};
+use super::{Canceller, FinishedJob, Job, RunEvent, Step, StepOutput, Task, Trust, events};
 use crate::error::Result;
 use crate::{ChangeSet, Reservation};
 
@@ -16,10 +17,13 @@ pub(super) struct Work<'a> {
     pub(super) task: Task,
     pub(super) reservation: Option<&'a Reservation>,
     pub(super) events: events::Sender,
-    pub(super) cancelled: Cancelled,
+    pub(super) cancelled: Canceller,
+    /// For the copy and all attempts together.
+    pub(super) deadline: Instant,
     /// Of all attempts so far.
     pub(super) outcome: Option<Outcome>,
     pub(super) check: Option<StepOutput>,
+    pub(super) exceeded: Option<Exceeded>,
     pub(super) denied_hosts: Vec<String>,
 }
 
@@ -62,14 +66,16 @@ impl Work<'_> {
     async fn steps(&mut self, job: &Job) -> Result<End> {
         if let Some(setup) = self.task.setup.clone() {
             self.events.send(RunEvent::SettingUp);
-            let stop = self.cancelled.reaches(Urgency::Drain);
+            let (started, stop) = (Instant::now(), self.cancelled.work.cancelled());
             let set_up = job.set_up(&setup, &self.task.env, self.task.timeout, stop).await?;
+            self.deadline += started.elapsed();
             if let Some((kind, message)) = set_up {
+                self.exceeded = job.lease().exceeded().await;
                 self.fail(kind, message);
                 return Ok(End::Abort);
             }
         }
-        let deadline = Instant::now() + self.task.timeout;
+        let deadline = self.deadline;
         loop {
             let Ended { outcome, stop, turns } = self.attempt(job, deadline).await?;
             let (is_success, cost) = (outcome.is_success(), outcome.cost_usd);
@@ -130,7 +136,7 @@ impl Work<'_> {
                 if is_lost { Conversation::fresh(lease) } else { Conversation::of(lease).await };
             let is_resumed = conversation.resumed().is_some();
             let ended =
-                agent::run(job, task, how, conversation, deadline, events, cancelled).await?;
+                agent::run(job, task, how, conversation, deadline, events, &cancelled.work).await?;
             if let Some(older) = how.fallback(&ended.outcome) {
                 how = older;
             } else if is_resumed && ended.outcome.error_kind == Some(FailureKind::SessionNotFound) {
@@ -152,12 +158,11 @@ impl Work<'_> {
         let checkpoint =
             if is_used_again { Some(store.checkpoint_to_rewind(lease).await?) } else { None };
         self.events.send(RunEvent::Checking);
-        let stop = self.cancelled.reaches(Urgency::Now);
+        let stop = self.cancelled.check.cancelled();
         let checked = check.run(lease, &self.task.env, self.task.timeout, stop).await;
         self.events.send(RunEvent::Checked(checked.clone()));
         let is_over_limit = self.passed_a_limit(lease).await;
-        let is_cancelled =
-            self.cancelled.has_reached(Urgency::Now) || super::was_terminated(checked.ending);
+        let is_cancelled = self.cancelled.check.is_cancelled() || was_terminated(checked.ending);
         if !is_over_limit && !checked.is_success() {
             match is_cancelled {
                 true => self.fail(FailureKind::Interrupted, "the run was cancelled in its check"),
@@ -195,7 +200,7 @@ impl Work<'_> {
         let spent = [
             (task.max_turns == Some(0), "turns"),
             (task.max_budget_usd.is_some_and(|usd| usd <= 0.0), "budget"),
-            (Instant::now() >= deadline || self.cancelled.has_reached(Urgency::Drain), "time"),
+            (Instant::now() >= deadline || self.cancelled.work.is_cancelled(), "time"),
         ];
         if let Some((_, what)) = spent.into_iter().find(|(is_spent, _)| *is_spent) {
             let message = format!("the check {}, with no {what} left to retry", checked.ending);
@@ -213,8 +218,8 @@ impl Work<'_> {
     }
 
     async fn passed_a_limit(&mut self, lease: &Lease) -> bool {
-        let exceeded = lease.exceeded().await;
-        exceeded.map(|it| self.fail(FailureKind::Limit, super::limit_message(it))).is_some()
+        self.exceeded = lease.exceeded().await;
+        self.exceeded.map(|it| self.fail(FailureKind::Limit, limit_message(it))).is_some()
     }
 
     fn fail(&mut self, kind: FailureKind, message: impl Into<String>) {
@@ -225,19 +230,13 @@ impl Work<'_> {
 
 /// The verdict of `last`, with the cost and the counts of both.
 fn sum(earlier: Outcome, mut last: Outcome) -> Outcome {
-    let add = |a: Tokens, b: Tokens| Tokens {
-        input: a.input.saturating_add(b.input),
-        output: a.output.saturating_add(b.output),
-        cache_read: a.cache_read.saturating_add(b.cache_read),
-        cache_creation: a.cache_creation.saturating_add(b.cache_creation),
-    };
     let is_whole =
         |it: &Outcome| it.cost_usd.and(it.tokens).is_some() && it.tokens_at_least.is_none();
     let least = |it: &Outcome| it.tokens_at_least.or(it.tokens).unwrap_or_default();
     // With a part unknown, the rest is a lower bound and is marked as one.
     last.tokens_at_least =
-        (!is_whole(&earlier) || !is_whole(&last)).then(|| add(least(&earlier), least(&last)));
-    last.tokens = earlier.tokens.into_iter().chain(last.tokens).reduce(add);
+        (!is_whole(&earlier) || !is_whole(&last)).then(|| least(&earlier) + least(&last));
+    last.tokens = earlier.tokens.into_iter().chain(last.tokens).reduce(|a, b| a + b);
     last.cost_usd = earlier.cost_usd.into_iter().chain(last.cost_usd).reduce(|a, b| a + b);
     last.session_id = last.session_id.or(earlier.session_id);
     last.model = last.model.or(earlier.model);

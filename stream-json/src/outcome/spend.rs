@@ -8,6 +8,7 @@ use crate::event::{ModelUsage, TurnResult};
 
 /// Token counts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Tokens {
     /// Input that was neither read from nor written to the cache.
     pub input: u64,
@@ -27,6 +28,15 @@ impl Tokens {
             cache_read: f(self.cache_read, other.cache_read),
             cache_creation: f(self.cache_creation, other.cache_creation),
         }
+    }
+}
+
+/// Each count saturates.
+impl std::ops::Add for Tokens {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        self.plus(other)
     }
 }
 

@@ -1,0 +1,55 @@
+//! Gets a run's changes, from its sandbox if they are still there.
+
+use sandlease_sandbox_core::{self as core, Access, LeaseRecord, LeaseState};
+
+use super::{Job, Runner};
+use crate::ChangeSet;
+use crate::error::{Result, blocking};
+
+impl Runner {
+    /// A run's change set. If the run was killed, or its changes could not be brought out, this
+    /// fetches them from its sandbox first. An incomplete set is given as it was saved.
+    ///
+    /// # Errors
+    ///
+    /// [`NotFound`](crate::ErrorKind::NotFound) if there is no such run, and
+    /// [`Sandbox`](crate::ErrorKind::Sandbox) if it is still in progress or its sandbox is gone.
+    pub async fn changes(&self, run_id: &str) -> Result<ChangeSet> {
+        let saved = self.load(run_id).await;
+        let Some(record) = self.lease_with(run_id).await? else { return saved };
+        // A later holder of the run id may have worked on after the set was saved.
+        if record.state != LeaseState::Held && saved.as_ref().is_ok_and(ChangeSet::is_incomplete) {
+            return saved;
+        }
+        match (self.fetch_from(&record, run_id).await, saved) {
+            (Err(error), Ok(saved)) if error.sandbox_kind() != Some(core::ErrorKind::Busy) => {
+                tracing::warn!("these are the changes as they were last saved, since {error}");
+                Ok(saved)
+            }
+            (fetched, _) => fetched,
+        }
+    }
+
+    /// As [`changes`](Self::changes), but it also fetches an incomplete set again, within this
+    /// runner's [limits](ChangeStore::with_limits).
+    ///
+    /// # Errors
+    ///
+    /// As [`changes`](Self::changes).
+    pub async fn fetch_changes(&self, run_id: &str) -> Result<ChangeSet> {
+        match self.lease_with(run_id).await? {
+            Some(record) => self.fetch_from(&record, run_id).await,
+            None => self.load(run_id).await,
+        }
+    }
+
+    async fn fetch_from(&self, record: &LeaseRecord, run_id: &str) -> Result<ChangeSet> {
+        let lease = self.leases.resume(&record.id, Access::default()).await?;
+        Ok(Job::new(self, lease, run_id.to_owned()).bring_out().await?.changes)
+    }
+
+    pub(super) async fn load(&self, run_id: &str) -> Result<ChangeSet> {
+        let (store, run_id) = (self.changes.clone(), run_id.to_owned());
+        blocking(move || store.load(&run_id)).await
+    }
+}

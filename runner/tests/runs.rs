@@ -1,0 +1,147 @@
+//! Real runners, with a script in the place of Claude Code.
+#![allow(clippy::unwrap_used, reason = "helpers of tests may panic too")]
+
+use std::os::unix::fs::PermissionsExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
+
+use sandlease_runner::{
+    ChangeStore, Credential, ErrorKind, ModelApi, Remedy, RunEvent, Runner, Step, Task, Workspace,
+};
+use sandlease_sandbox_core::faults::{Call, Fault, FaultyProvider, Moment};
+use sandlease_sandbox_core::{self as core, Access, LeaseRequest, Leases, Query, Reuse, Spec};
+use sandlease_stream_json::FailureKind;
+use tempfile::TempDir;
+
+const INIT: &str = r#"echo '{"type":"system","subtype":"init","session_id":"s"}'"#;
+const DONE: &str = r#"echo '{"type":"result","subtype":"success","is_error":false,"result":"ok"}'"#;
+const FOREVER: Duration = Duration::from_secs(3600);
+
+fn runner(home: &TempDir, plan: impl Fn(Call) -> Option<Fault> + Send + Sync + 'static) -> Runner {
+    let plan = move |call, moment| if moment == Moment::Before { plan(call) } else { None };
+    let provider = FaultyProvider::new(Arc::new(core::MemoryProvider::new()), plan);
+    let leases = Leases::builder(Arc::new(provider), Arc::new(core::MemoryStore::new().unwrap()));
+    let leases = leases.with_held_life(Duration::from_secs(10)).build().unwrap();
+    Runner::new(leases, ChangeStore::new(home.path().join("changes")))
+}
+
+fn request() -> LeaseRequest {
+    LeaseRequest::default().with_spec(Spec::default().unconfined())
+}
+
+/// A task whose agent is `script`, which finds `home` in `$TEST`.
+fn task(home: &TempDir, script: &str) -> Task {
+    let (claude, project) = (home.path().join("claude"), home.path().join("project"));
+    std::fs::write(&claude, format!("#!/bin/sh\n{script}\n")).unwrap();
+    std::fs::set_permissions(claude, PermissionsExt::from_mode(0o755)).unwrap();
+    std::fs::create_dir(&project).unwrap();
+    std::fs::write(project.join("given"), "").unwrap();
+    Task::new("Work", ModelApi::new(Credential::ApiKey("dummy".into())).unwrap())
+        .with_lease(request())
+        .with_workspace(Workspace::folder(project).unwrap())
+        .with_env("PATH", format!("{}:/usr/bin:/bin", home.path().display()))
+        .with_env("TEST", home.path().to_str().unwrap())
+}
+
+/// Makes a hang a failure.
+async fn ends<T>(work: impl Future<Output = T>) -> T {
+    tokio::time::timeout(Duration::from_secs(30), work).await.unwrap()
+}
+
+#[tokio::test]
+async fn a_run_that_waited_for_its_key_does_not_replace_a_set_saved_meanwhile() {
+    let home = TempDir::new().unwrap();
+    let runner = runner(&home, |_| None);
+    let keyed = request().with_reuse(Reuse::Key("key".into()));
+    let task = task(&home, DONE).with_lease(keyed.clone().with_wait(FOREVER)).with_run_id("x");
+    let holder = runner.acquire(keyed).await.unwrap();
+    let waiting = runner.start(task).unwrap();
+    // It now checks its id, and goes on to wait.
+    tokio::task::yield_now().await;
+    holder.output(core::Command::shell("echo > first")).await.unwrap();
+    runner.change_store().bring_out(&holder, "x").await.unwrap();
+    holder.release().await.unwrap();
+
+    assert_eq!(ends(waiting.finish()).await.unwrap_err().kind(), ErrorKind::InvalidInput);
+    assert_eq!(runner.changes("x").await.unwrap().changes()[0].to_string(), "added first");
+}
+
+#[tokio::test]
+async fn cancelling_a_drain_or_the_timeout_ends_a_copy_that_hangs() {
+    for how in ["cancel", "drain", "timeout"] {
+        let home = TempDir::new().unwrap();
+        let runner = runner(&home, |call| (call == Call::Exec).then_some(Fault::Delay(FOREVER)));
+        let timeout = if how == "timeout" { Duration::from_millis(50) } else { FOREVER };
+        let mut run = runner.start(task(&home, DONE).with_timeout(timeout)).unwrap();
+        assert!(matches!(run.event().await, Some(RunEvent::Acquired { .. })));
+        match how {
+            "cancel" => run.cancel(),
+            "drain" => assert_eq!(ends(runner.drain(Duration::ZERO)).await.interrupted, 1),
+            _ => {}
+        }
+        let outcome = ends(run.finish()).await.unwrap().outcome;
+        let kind = if how == "timeout" { FailureKind::Timeout } else { FailureKind::Interrupted };
+        assert_eq!((outcome.error_kind, outcome.cost_usd), (Some(kind), Some(0.0)));
+        assert!(runner.leases().list(Query::All).await.unwrap().is_empty());
+    }
+}
+
+#[tokio::test]
+async fn if_the_start_and_the_export_both_fail_the_error_has_both_and_the_work_can_be_fetched() {
+    let (home, is_down) = (TempDir::new().unwrap(), Arc::new(AtomicBool::new(false)));
+    let (seen, set) = (is_down.clone(), is_down.clone());
+    let outage = Fault::Fail(core::ErrorKind::Unavailable);
+    // The last command before the agent's closes the set-up's checkpoint.
+    let closing = Arc::new(std::sync::atomic::AtomicUsize::new(0));
+    let runner = runner(&home, move |call| {
+        let is_out = call == Call::Exec && seen.load(SeqCst) && closing.fetch_add(1, SeqCst) >= 2;
+        is_out.then_some(outage)
+    });
+    let setup = Step::from_fn(move |_| {
+        set.store(true, SeqCst);
+        Box::pin(async { Ok(()) })
+    });
+    let task = task(&home, DONE).with_setup(setup).with_run_id("x");
+    let error = ends(runner.start(task).unwrap().finish()).await.unwrap_err();
+
+    assert_eq!(error.to_string().matches("a fault was injected").count(), 2, "{error}");
+    assert_eq!(error.remedy(), Some(&Remedy::Fetch("x".into())));
+    assert!(std::error::Error::source(&error).is_none());
+    is_down.store(false, SeqCst);
+    assert_eq!(runner.changes("x").await.unwrap().run_id(), "x");
+}
+
+#[tokio::test]
+async fn output_flows_while_a_renewal_hangs() {
+    let home = TempDir::new().unwrap();
+    let started = home.path().join("started");
+    let runner = runner(&home, move |call| {
+        let hangs = call == Call::Renew && std::fs::remove_file(&started).is_ok();
+        hangs.then_some(Fault::Delay(FOREVER))
+    });
+    let wait = r#"touch "$TEST/started"; while [ -e "$TEST/started" ]; do sleep 0.05; done"#;
+    let mut run = runner.start(task(&home, &format!("{wait}; {INIT}; {DONE}"))).unwrap();
+    assert!(matches!(run.event().await, Some(RunEvent::Acquired { .. })));
+    for _ in [INIT, DONE] {
+        assert!(matches!(ends(run.event()).await, Some(RunEvent::Line(_))));
+    }
+}
+
+#[tokio::test]
+#[should_panic = "a bug in the set-up"]
+async fn a_panic_is_not_taken_for_a_cancellation() {
+    let home = TempDir::new().unwrap();
+    let task = task(&home, DONE).with_setup(Step::from_fn(|_| panic!("a bug in the set-up")));
+    let _ = runner(&home, |_| None).start(task).unwrap().finish().await;
+}
+
+#[test]
+fn a_second_request_adds_to_the_first() {
+    let access = |host: &str| Access::default().with_host(host.parse().unwrap());
+    let first = request().with_access(access("a.test")).with_reuse(Reuse::Key("key".into()));
+    let task = task(&TempDir::new().unwrap(), DONE).with_lease(first.clone());
+    let task = task.with_lease(LeaseRequest::default().with_access(access("b.test")));
+    assert_eq!((&task.lease().spec, &task.lease().reuse), (&first.spec, &first.reuse));
+    assert_eq!(task.lease().access.allowed_hosts.len(), 2);
+}
