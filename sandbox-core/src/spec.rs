@@ -134,6 +134,8 @@ pub struct Capabilities {
     /// If it ends sandboxes that pass a [limit](crate::Limits): which limits and by what means, in
     /// words.
     pub limits: Option<String>,
+    /// The values of those limits, where they are fixed. The conformance suite passes them.
+    pub limit_values: crate::Limits,
 }
 
 impl Capabilities {
@@ -154,6 +156,7 @@ impl Capabilities {
             asks: false,
             routes: false,
             limits: None,
+            limit_values: crate::Limits::default(),
         }
     }
 

@@ -8,15 +8,15 @@ use sandlease_sandbox_core::{Spec, conformance};
 
 use crate::builder;
 
-async fn conforms(builder: ClientBuilder) {
-    let provider = Arc::new(BoxdProvider::new(builder.build().unwrap()));
-    let report = conformance::run(provider, Spec::default()).await;
-    assert!(report.passed(), "{report}");
+fn provider(builder: ClientBuilder) -> Arc<BoxdProvider> {
+    Arc::new(BoxdProvider::new(builder.build().unwrap()))
 }
 
 async fn conforms_on(mode: Mode) {
     let server = Boxd::start(mode);
-    conforms(builder(&server).with_root_certificate(server.ca_pem())).await;
+    let provider = provider(builder(&server).with_root_certificate(server.ca_pem()));
+    let report = conformance::run_with_host(provider, Spec::default(), "suite.test").await;
+    assert!(report.passed(), "{report}");
     assert_eq!(server.machine_names(), [""; 0]);
 }
 
@@ -31,5 +31,7 @@ async fn in_plaintext_over_tls_and_on_an_old_server() {
 async fn live() {
     let variable = |name| env::var(name).unwrap_or_else(|_| panic!("set {name}"));
     let key = variable("BOXD_API_KEY").into();
-    conforms(Client::builder(key).with_url(variable("BOXD_BASE_URL"))).await;
+    let provider = provider(Client::builder(key).with_url(variable("BOXD_BASE_URL")));
+    let report = conformance::run(provider, Spec::default()).await;
+    assert!(report.passed(), "{report}");
 }

@@ -111,7 +111,7 @@ async fn sandboxes_do_not_share_files(bench: &Bench) -> Verdict {
     bench.sh("touch file ~/file").await?;
     let new = new_sandbox(&*bench.provider, bench.new.spec.clone())?;
     let sandbox = bench.provider.create(&new).await?;
-    let other = Bench { provider: bench.provider.clone(), new, sandbox };
+    let other = Bench { new, sandbox, ..bench.clone() };
     let seen = other.sh("ls file ~/file 2> /dev/null; true").await;
     destroy(&other).await?;
     ensure_eq!(seen?, "");
@@ -186,7 +186,7 @@ async fn a_name_taken_again_starts_empty(bench: &Bench) -> Verdict {
     destroy(bench).await?;
     let sandbox = bench.provider.create(&bench.new).await?;
     ensure_eq!(sandbox.id == bench.sandbox.id, false);
-    let again = Bench { provider: bench.provider.clone(), new: bench.new.clone(), sandbox };
+    let again = Bench { sandbox, ..bench.clone() };
     ensure_eq!(again.sh("ls -A").await?, "");
     Ok(())
 }

@@ -13,10 +13,17 @@
 //! ```
 //!
 //! Each case checks one behaviour, in a sandbox of its own that lives 15 minutes at most and is
-//! destroyed afterwards. The sandbox needs `sh` and coreutils.
+//! destroyed afterwards. The sandbox needs `sh` and coreutils, and Perl if the provider claims to
+//! enforce anything.
+//!
+//! Claims to confine, to apply egress rules, to serve routes and to enforce limits are tested
+//! against servers that the suite starts on loopback. A case that does not apply is reported as
+//! skipped, with the reason.
 
+mod claims;
 mod commands;
 mod lifecycle;
+mod server;
 
 use std::{
     fmt,
@@ -63,50 +70,79 @@ use ensure_eq;
 /// The result of each case. `Display` lists them.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Report(Vec<(&'static str, Option<String>)>);
+pub struct Report(Vec<(&'static str, Outcome)>);
+
+#[derive(Clone, Debug, PartialEq)]
+enum Outcome {
+    Passed,
+    Skipped(&'static str),
+    Failed(String),
+}
+
+/// Ends a case that does not apply, and says why.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Skipped(&'static str);
 
 impl Report {
-    /// Whether every case passed.
+    /// Whether no case failed.
     pub fn passed(&self) -> bool {
         self.failures().next().is_none()
     }
 
     /// The name of each case that failed, and why.
     pub fn failures(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.0.iter().filter_map(|(name, failure)| Some((*name, failure.as_deref()?)))
+        self.0.iter().filter_map(|(name, outcome)| match outcome {
+            Outcome::Failed(why) => Some((*name, why.as_str())),
+            _ => None,
+        })
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (name, failure) in &self.0 {
-            match failure {
-                None => writeln!(f, "ok      {name}")?,
-                Some(why) => writeln!(f, "FAILED  {name}: {why}")?,
+        for (name, outcome) in &self.0 {
+            match outcome {
+                Outcome::Passed => writeln!(f, "ok      {name}")?,
+                Outcome::Skipped(why) => writeln!(f, "skipped {name}: {why}")?,
+                Outcome::Failed(why) => writeln!(f, "FAILED  {name}: {why}")?,
             }
         }
-        write!(f, "{} of {} cases passed", self.0.len() - self.failures().count(), self.0.len())
+        let passed = self.0.iter().filter(|case| case.1 == Outcome::Passed).count();
+        write!(f, "{passed} of {} cases passed", passed + self.failures().count())
     }
 }
 
 /// Runs every case, four at a time, in sandboxes made from `spec`.
 pub async fn run(provider: Arc<dyn SandboxProvider>, spec: Spec) -> Report {
-    let cases = lifecycle::CASES.iter().chain(commands::CASES);
-    let runs: Vec<_> = cases.map(|case| run_case(provider.clone(), spec.clone(), *case)).collect();
+    run_all(provider, spec, None).await
+}
+
+/// As [`run`], for a provider that is set up to lead the name `host` to this machine's loopback.
+/// Only then can the suite see that a host which is allowed does open.
+pub async fn run_with_host(provider: Arc<dyn SandboxProvider>, spec: Spec, host: &str) -> Report {
+    run_all(provider, spec, Some(host.to_owned())).await
+}
+
+async fn run_all(provider: Arc<dyn SandboxProvider>, spec: Spec, host: Option<String>) -> Report {
+    let cases = [lifecycle::CASES, commands::CASES, claims::CASES].concat().into_iter();
+    let runs: Vec<_> =
+        cases.map(|case| run_case(provider.clone(), spec.clone(), host.clone(), case)).collect();
     Report(stream::iter(runs).buffered(AT_ONCE).collect().await)
 }
 
 async fn run_case(
     provider: Arc<dyn SandboxProvider>,
     spec: Spec,
+    host: Option<String>,
     (name, check): Case,
-) -> (&'static str, Option<String>) {
+) -> (&'static str, Outcome) {
     let verdict = async {
         let new = new_sandbox(&*provider, spec)?;
         let checked = async {
             let sandbox = provider.create(&new).await?;
             provider.set_egress(&sandbox, &Access::default()).await?;
-            check(&Bench { provider: provider.clone(), new: new.clone(), sandbox }).await
+            check(&Bench { provider: provider.clone(), new: new.clone(), sandbox, host }).await
         };
         let checked = tokio::time::timeout(CASE_TIME, checked).await;
         if let Some(left) = provider.inspect(&new.name).await? {
@@ -114,7 +150,12 @@ async fn run_case(
         }
         checked.map_err(|_| "it did not finish in five minutes")?
     };
-    (name, verdict.await.err().map(|error| error.to_string()))
+    let outcome = match verdict.await.map_err(|error| error.downcast::<Skipped>()) {
+        Ok(()) => Outcome::Passed,
+        Err(Ok(skipped)) => Outcome::Skipped(skipped.0),
+        Err(Err(error)) => Outcome::Failed(error.to_string()),
+    };
+    (name, outcome)
 }
 
 fn new_sandbox(provider: &dyn SandboxProvider, spec: Spec) -> Verdict<NewSandbox> {
@@ -132,10 +173,13 @@ fn new_sandbox(provider: &dyn SandboxProvider, spec: Spec) -> Verdict<NewSandbox
 }
 
 /// One case's sandbox.
+#[derive(Clone)]
 struct Bench {
     provider: Arc<dyn SandboxProvider>,
     new: NewSandbox,
     sandbox: Sandbox,
+    /// The name under which the provider reaches this machine's loopback.
+    host: Option<String>,
 }
 
 impl Bench {

@@ -138,3 +138,70 @@ async fn the_memory_provider_passes_the_conformance_suite_and_a_broken_one_does_
     let failed: Vec<_> = broken.failures().map(|failure| failure.0).collect();
     assert_eq!(failed, ["renew_replaces_the_labels", "a_stale_id_touches_nothing"]);
 }
+
+/// The in-memory provider, which enforces nothing, with every claim.
+#[derive(Debug)]
+struct Boastful(MemoryProvider, Capabilities);
+
+#[async_trait]
+impl SandboxProvider for Boastful {
+    fn capabilities(&self) -> &Capabilities {
+        &self.1
+    }
+
+    async fn create(&self, new: &NewSandbox) -> Result<Sandbox> {
+        self.0.create(new).await
+    }
+
+    async fn inspect(&self, name: &SandboxName) -> Result<Option<Sandbox>> {
+        self.0.inspect(name).await
+    }
+
+    async fn list(&self, labels: &Labels) -> Result<Vec<Sandbox>> {
+        self.0.list(labels).await
+    }
+
+    async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {
+        self.0.exec(sandbox, command).await
+    }
+
+    async fn stop(&self, sandbox: &Sandbox) -> Result<()> {
+        self.0.stop(sandbox).await
+    }
+
+    async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {
+        self.0.destroy(sandbox).await
+    }
+
+    async fn wake(&self, sandbox: &Sandbox) -> Result<Survived> {
+        self.0.wake(sandbox).await
+    }
+
+    async fn open_routes(&self, _: &Sandbox, _: &[Route]) -> Result<Attachment> {
+        Ok(Attachment::default())
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_provider_that_claims_everything_and_does_nothing_fails_each_claim() {
+    let mut claims = Capabilities::new(Place::new("boastful", ""), NameRule::LOCAL);
+    (claims.confines, claims.egress_rules, claims.routes) = (true, true, true);
+    claims.limits = Some("all".to_owned());
+    let values = &mut claims.limit_values;
+    (values.memory, values.processes, values.disk) = (Some(16 << 20), Some(8), Some(1 << 20));
+    let provider = Arc::new(Boastful(MemoryProvider::new(), claims));
+    let report = conformance::run(provider, Spec::default().unconfined()).await;
+    assert_eq!(
+        Vec::from_iter(report.failures().map(|failure| failure.0)),
+        [
+            "confinement_hides_the_hosts_files",
+            "confinement_closes_the_network",
+            "egress_opens_only_the_hosts_now_allowed",
+            "a_route_adds_its_credential_and_forwards_only_its_endpoints",
+            "passing_the_memory_limit_ends_the_sandbox",
+            "passing_the_process_limit_ends_the_sandbox",
+            "passing_the_disk_limit_ends_the_sandbox",
+        ],
+        "{report}"
+    );
+}

@@ -67,6 +67,8 @@ impl LocalProvider {
         let network = builder.network.clone();
         let enforcer = Arc::new(Enforcer::of_this_host(builder.limits));
         capabilities.limits = Some(enforcer.to_string());
+        capabilities.limit_values = builder.limits;
+        capabilities.limit_values.memory = Some(enforcer.memory);
         let layout = Arc::new(Layout::new(LocalBuilder { mounts, ..builder }, &root)?);
         Ok(Self { capabilities, root, layout, enforcer, network, running: Mutex::default() })
     }

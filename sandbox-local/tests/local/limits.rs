@@ -6,11 +6,15 @@ use super::*;
 
 const MIB: u64 = 1 << 20;
 
-fn limited() -> (TempDir, Leases) {
+pub(super) fn small() -> Limits {
     let mut limits = Limits::default();
     (limits.memory, limits.processes, limits.disk) = (Some(128 * MIB), Some(40), Some(32 * MIB));
     limits.cpus = Some(1);
-    leases_with(|builder| builder.with_limits(limits))
+    limits
+}
+
+fn limited() -> (TempDir, Leases) {
+    leases_with(|builder| builder.with_limits(small()))
 }
 
 /// Each hog stops by itself at a few times its limit, and then waits to be ended.

@@ -10,7 +10,7 @@ mod system;
 use std::{
     fs,
     io::{Read, Write},
-    net::TcpListener,
+    net::{IpAddr, SocketAddr, TcpListener},
     os::unix::{fs::PermissionsExt, process::CommandExt},
     sync::Arc,
 };
@@ -38,11 +38,32 @@ async fn sh(lease: &Lease, script: &str) -> String {
     String::from_utf8(captured.into_stdout().unwrap()).unwrap()
 }
 
+/// Gives every name a public address, and dials loopback in its place.
+#[derive(Debug)]
+struct Loopback;
+
+#[sandlease_sandbox_core::async_trait]
+impl sandlease_gate::Network for Loopback {
+    async fn resolve(&self, _: &str) -> std::io::Result<Vec<IpAddr>> {
+        Ok(vec![[11, 0, 0, 1].into()])
+    }
+
+    fn is_own(&self, _: IpAddr) -> bool {
+        false
+    }
+
+    async fn dial(&self, address: SocketAddr) -> std::io::Result<tokio::net::TcpStream> {
+        tokio::net::TcpStream::connect(("127.0.0.1", address.port())).await
+    }
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn passes_the_conformance_suite() {
-    let (folder, leases) = leases_with(|builder| builder);
-    let report = conformance::run(leases.provider().clone(), Spec::default()).await;
-    assert!(report.passed(), "{report}");
+    let (folder, leases) =
+        leases_with(|it| it.with_limits(limits::small()).with_network(Arc::new(Loopback)));
+    let report =
+        conformance::run_with_host(leases.provider().clone(), Spec::default(), "suite.test").await;
+    assert!(report.passed() && !report.to_string().contains("skipped"), "{report}");
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
 }
 

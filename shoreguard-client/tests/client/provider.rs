@@ -27,7 +27,12 @@ fn leases(provider: ShoreGuardProvider) -> Leases {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn it_conforms() {
-    let report = conformance::run(Arc::new(provider(ShoreGuard::shared())), Spec::default()).await;
+    let report = conformance::run_with_host(
+        Arc::new(provider(ShoreGuard::shared())),
+        Spec::default(),
+        "suite.test",
+    )
+    .await;
     assert!(report.passed(), "{report}");
 }
 
