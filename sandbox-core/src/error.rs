@@ -85,6 +85,12 @@ impl Error {
         self
     }
 
+    /// The same error under another kind, with `context` ahead of its message.
+    #[must_use]
+    pub fn restate(self, kind: ErrorKind, context: impl std::fmt::Display) -> Self {
+        Self { kind, message: format!("{context}: {}", self.message), ..self }
+    }
+
     /// Promises, of a failed [`create`](crate::SandboxProvider::create), that no sandbox of it
     /// exists or will appear. Its lease is then dropped without asking the provider again.
     #[must_use]

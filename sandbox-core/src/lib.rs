@@ -49,6 +49,7 @@ mod limits;
 #[cfg(all(unix, feature = "testing"))]
 mod memory;
 mod provider;
+pub mod remote;
 #[doc(hidden)]
 pub mod rfc3339;
 mod route;

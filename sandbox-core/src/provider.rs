@@ -4,8 +4,8 @@ use async_trait::async_trait;
 use sandlease_naming::{Labels, SandboxName};
 
 use crate::{
-    Access, Attachment, Capabilities, Command, Error, ErrorKind, Exceeded, Execution, Result,
-    Route, Spec, Survived, approvals::Approvals,
+    Access, Attachment, Capabilities, Command, Error, Exceeded, Execution, Result, Route, Spec,
+    Survived, approvals::Approvals,
 };
 
 /// A back end that makes sandboxes and runs commands in them.
@@ -184,8 +184,8 @@ impl Sandbox {
     }
 
     fn check_is(&self, found: Option<Self>) -> Result<()> {
-        let gone = || Error::new(ErrorKind::NotFound, format!("sandbox {} is gone", self.name));
-        found.filter(|found| found.id == self.id).map(drop).ok_or_else(gone)
+        let is_it = |found: &Option<Self>| found.as_ref().is_some_and(|it| it.id == self.id);
+        crate::remote::find(self, Ok::<_, Error>(found), is_it).map(drop)
     }
 }
 

@@ -114,9 +114,10 @@ impl Error {
         Self { kind, message, ..self }
     }
 
+    /// For an error that keeps this one as its source, so that a printed chain says nothing twice.
     #[cfg(feature = "provider")]
-    pub(crate) fn into_source(self) -> Option<Source> {
-        self.source
+    pub(crate) fn take_message(&mut self) -> String {
+        std::mem::replace(&mut self.message, format!("ShoreGuard error `{}`", self.kind.code()))
     }
 
     pub(crate) fn is_passing(&self) -> bool {

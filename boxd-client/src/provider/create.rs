@@ -2,10 +2,13 @@
 
 use std::time::Duration;
 
-use sandlease_sandbox_core::{Error, ErrorKind, NewSandbox, Result};
+use sandlease_sandbox_core::{
+    Error, ErrorKind, NewSandbox, Result,
+    remote::{discard, found, refused, taken, unsure},
+};
 
 use super::{
-    egress, look, own_labels, power, restate,
+    egress, own_labels, power,
     timer::{self, Timer},
 };
 use crate::{Client, CreateMachine, Egress, ErrorKind as Cause, Machine, MachineInfo};
@@ -14,11 +17,10 @@ const ATTEMPTS: u32 = 3;
 const PAUSE: Duration = Duration::from_millis(500);
 
 pub(super) async fn make(client: &Client, new: &NewSandbox) -> Result<MachineInfo> {
-    let egress = Egress::Blocked;
-    let request = request(new, &egress).map_err(Error::nothing_made)?;
+    let request = request(new).map_err(Error::nothing_made)?;
     // With the name known to be free, a machine that has it and our labels later is ours.
-    if look(&client.machine(new.name.as_str())).await.map_err(nothing_made)?.is_some() {
-        return Err(taken(new));
+    if found(client.machine(new.name.as_str()).get().await).map_err(refused)?.is_some() {
+        return Err(taken(&new.name));
     }
     let timer = Timer::until(new.deadline);
     let info = send(client, new, &request).await?;
@@ -27,22 +29,22 @@ pub(super) async fn make(client: &Client, new: &NewSandbox) -> Result<MachineInf
         if info.delete_at.is_none() || !timer.is_in_time() {
             timer::set(&machine, new.deadline).await?;
         }
-        confine(&machine, new, &egress).await?;
+        confine(&machine, new).await?;
         power::wake(&machine).await
     };
     match start.await {
         Ok(_) => Ok(info),
-        Err(error) => Err(discard(&machine, new, error).await),
+        Err(error) => Err(discard(&new.name, error, power::delete(&machine)).await),
     }
 }
 
-fn request(new: &NewSandbox, egress: &Egress) -> Result<CreateMachine> {
+fn request(new: &NewSandbox) -> Result<CreateMachine> {
     let mut request = CreateMachine::new(new.name.as_str())
         .isolated()
         .without_ssh()
         .with_auto_suspend(None)
         .with_labels(new.labels.clone())
-        .with_egress(egress.clone());
+        .with_egress(Egress::Blocked);
     if let Some(snapshot) = &new.spec.image {
         request = request.with_snapshot(snapshot);
     }
@@ -59,13 +61,6 @@ fn request(new: &NewSandbox, egress: &Egress) -> Result<CreateMachine> {
 
 /// Names are unique, so sending again after a lost reply cannot make a second machine.
 async fn send(client: &Client, new: &NewSandbox, request: &CreateMachine) -> Result<MachineInfo> {
-    let unsure = |error| {
-        restate(
-            error,
-            ErrorKind::Unavailable,
-            &format!("machine {} may have been made: ", new.name),
-        )
-    };
     let mut attempt = 0;
     loop {
         attempt += 1;
@@ -74,10 +69,11 @@ async fn send(client: &Client, new: &NewSandbox, request: &CreateMachine) -> Res
             Ok(info) => return Ok(info),
             Err(error) if attempt > 1 || error.is_passing() => error,
             Err(error) if error.kind() == Cause::Protocol => error,
-            Err(error) if error.kind() == Cause::AlreadyExists => return Err(taken(new)),
-            Err(error) => return Err(nothing_made(error)),
+            Err(error) if error.kind() == Cause::AlreadyExists => return Err(taken(&new.name)),
+            Err(error) => return Err(refused(error)),
         };
-        match look(&client.machine(new.name.as_str())).await.map_err(unsure)? {
+        let left = found(client.machine(new.name.as_str()).get().await);
+        match left.map_err(|error| unsure(&new.name, error))? {
             Some(info) if is_ours(&info, new) => return Ok(info),
             Some(info) if info.labels.is_empty() && !new.labels.is_empty() => {
                 let message = format!(
@@ -87,9 +83,9 @@ async fn send(client: &Client, new: &NewSandbox, request: &CreateMachine) -> Res
                 );
                 return Err(Error::new(ErrorKind::AlreadyExists, message));
             }
-            Some(_) => return Err(taken(new)),
+            Some(_) => return Err(taken(&new.name)),
             None if error.is_passing() && attempt < ATTEMPTS => tokio::time::sleep(PAUSE).await,
-            None => return Err(unsure(error)),
+            None => return Err(unsure(&new.name, error)),
         }
     }
 }
@@ -100,7 +96,7 @@ fn is_ours(info: &MachineInfo, new: &NewSandbox) -> bool {
 }
 
 /// Corrects what a restore inherited or an old server ignored, without waiting for the boot.
-async fn confine(machine: &Machine, new: &NewSandbox, egress: &Egress) -> crate::Result<()> {
+async fn confine(machine: &Machine, new: &NewSandbox) -> crate::Result<()> {
     let step = |info: MachineInfo| async move {
         if !info.isolated {
             let message = "this boxd server did not isolate it; use a newer server";
@@ -112,39 +108,8 @@ async fn confine(machine: &Machine, new: &NewSandbox, egress: &Egress) -> crate:
                 false => machine.set_labels(&new.labels).await,
             }
         };
-        tokio::try_join!(egress::enforce(machine, &info, egress), relabel).map(|_| Some(()))
+        tokio::try_join!(egress::enforce(machine, &info, &Egress::Blocked), relabel)
+            .map(|_| Some(()))
     };
     machine.watch("confined", power::READY_TIME, step).await
-}
-
-/// Frees the name, and gives the error for the create.
-async fn discard(machine: &Machine, new: &NewSandbox, error: crate::Error) -> Error {
-    let name = &new.name;
-    if let Err(cause) = power::delete(machine).await {
-        tracing::warn!(machine = %name, error = %cause, "cannot delete a failed machine");
-        let prefix = format!("machine {name} failed and may still exist: ");
-        return restate(error, ErrorKind::Unavailable, &prefix);
-    }
-    let kind = match error.kind() {
-        Cause::Unsupported => ErrorKind::Unsupported,
-        // Nothing is left, and the same snapshot would break again.
-        Cause::InvalidInput | Cause::Failed => ErrorKind::InvalidInput,
-        _ => ErrorKind::Unavailable,
-    };
-    restate(error, kind, &format!("machine {name} failed and was deleted: ")).nothing_made()
-}
-
-fn taken(new: &NewSandbox) -> Error {
-    let message = format!("there is a machine {} already; use another name", new.name);
-    Error::new(ErrorKind::AlreadyExists, message)
-}
-
-/// These kinds let a lease drop its record, which it could never settle with a mistyped URL.
-fn nothing_made(error: crate::Error) -> Error {
-    let kind = match error.kind() {
-        Cause::InvalidInput | Cause::NotFound | Cause::Protocol => ErrorKind::InvalidInput,
-        Cause::Unsupported => ErrorKind::Unsupported,
-        _ => ErrorKind::Denied,
-    };
-    restate(error, kind, "no machine was made: ").nothing_made()
 }

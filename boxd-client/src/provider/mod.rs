@@ -15,6 +15,7 @@ use async_trait::async_trait;
 use sandlease_sandbox_core::{
     Access, Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule, NewSandbox,
     Place, Result, Sandbox, SandboxName, SandboxProvider, Status, Survived, durable::DurableExec,
+    remote,
 };
 
 use crate::{
@@ -86,13 +87,6 @@ fn own_labels(mut labels: Labels) -> Labels {
     labels
 }
 
-async fn look(machine: &Machine) -> crate::Result<Option<MachineInfo>> {
-    match machine.get().await {
-        Err(error) if error.kind() == Cause::NotFound => Ok(None),
-        found => found.map(Some),
-    }
-}
-
 /// boxd takes a name wherever it takes an id, so a match on one alone could be a stranger.
 fn is_same(info: &MachineInfo, sandbox: &Sandbox) -> bool {
     info.id == sandbox.id && info.name == sandbox.name.as_str()
@@ -100,15 +94,8 @@ fn is_same(info: &MachineInfo, sandbox: &Sandbox) -> bool {
 
 async fn find(client: &Client, sandbox: &Sandbox) -> Result<(Machine, MachineInfo)> {
     let machine = client.machine(&sandbox.id);
-    match look(&machine).await? {
-        Some(info) if is_same(&info, sandbox) && info.state != State::Destroying => {
-            Ok((machine, info))
-        }
-        _ => {
-            let message = format!("machine {} is gone from {}", sandbox.name, client.url());
-            Err(Error::new(ErrorKind::NotFound, message))
-        }
-    }
+    let is_it = |info: &MachineInfo| is_same(info, sandbox) && info.state != State::Destroying;
+    remote::find(sandbox, machine.get().await, is_it).map(|info| (machine, info))
 }
 
 #[async_trait]
@@ -125,7 +112,7 @@ impl SandboxProvider for BoxdProvider {
     }
 
     async fn inspect(&self, name: &SandboxName) -> Result<Option<Sandbox>> {
-        let found = look(&self.client.machine(name.as_str())).await?;
+        let found = remote::found(self.client.machine(name.as_str()).get().await)?;
         Ok(found.filter(|info| info.name == name.as_str()).map(|info| describe(name.clone(), info)))
     }
 
@@ -172,7 +159,7 @@ impl SandboxProvider for BoxdProvider {
     async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {
         self.durable.forget(sandbox);
         let machine = self.client.machine(&sandbox.id);
-        if look(&machine).await?.is_some_and(|info| is_same(&info, sandbox)) {
+        if remote::found(machine.get().await)?.is_some_and(|info| is_same(&info, sandbox)) {
             power::delete(&machine).await?;
         }
         Ok(())
@@ -180,7 +167,7 @@ impl SandboxProvider for BoxdProvider {
 }
 
 impl From<crate::Error> for Error {
-    fn from(error: crate::Error) -> Self {
+    fn from(mut error: crate::Error) -> Self {
         let kind = match error.kind() {
             Cause::InvalidInput => ErrorKind::InvalidInput,
             Cause::Unauthenticated | Cause::Forbidden => ErrorKind::Denied,
@@ -192,15 +179,6 @@ impl From<crate::Error> for Error {
             Cause::TooLarge => ErrorKind::TooLarge,
             _ => ErrorKind::Unavailable,
         };
-        restate(error, kind, "")
-    }
-}
-
-/// Takes over the message and the source, so that a printed chain says nothing twice.
-fn restate(error: crate::Error, kind: ErrorKind, prefix: &str) -> Error {
-    let restated = Error::new(kind, format!("{prefix}{error}"));
-    match error.into_source() {
-        Some(source) => restated.with_source(source),
-        None => restated,
+        Self::new(kind, error.take_message()).with_source(error)
     }
 }

@@ -126,9 +126,14 @@ async fn a_refused_or_failed_create_leaves_nothing() {
         invalid
     );
     server.fail_next("CreateVm", When::Before, RESOURCE_EXHAUSTED);
-    assert_eq!(refusal(|_| {}).await, ErrorKind::Denied);
+    let limited = provider.create(&new("limited")).await.unwrap_err();
+    assert_eq!((limited.kind(), limited.may_have_made()), (ErrorKind::Unavailable, false));
+    let source = std::error::Error::source(&limited).unwrap();
+    let source: &sandlease_boxd_client::Error = source.downcast_ref().unwrap();
+    assert_eq!(source.kind(), sandlease_boxd_client::ErrorKind::RateLimited);
+    assert!(!limited.to_string().contains(&source.to_string()));
     server.fail_next("SetAutoHibernateTimeout", When::Before, PERMISSION_DENIED);
-    assert_eq!(refusal(|_| {}).await, ErrorKind::Unavailable);
+    assert_eq!(refusal(|_| {}).await, ErrorKind::Denied);
 }
 
 #[tokio::test]

@@ -6,10 +6,14 @@
 
 use std::time::Duration;
 
-use sandlease_sandbox_core::{Error, ErrorKind, NewSandbox, Result};
+use backon::{ConstantBuilder, Retryable};
+use sandlease_sandbox_core::{
+    Error, ErrorKind, NewSandbox, Result,
+    remote::{self, found, taken},
+};
 use tokio::time::{Instant, sleep};
 
-use super::{ShoreGuardProvider, delete, egress, is_unmarked, look, restate};
+use super::{ShoreGuardProvider, delete, egress, is_unmarked};
 use crate::{
     CreateSandbox, ErrorKind as Cause, Phase, Sandbox, SandboxInfo,
     operation::RESTART_TIME,
@@ -18,36 +22,38 @@ use crate::{
 
 /// The server's own default.
 const READY_TIME: Duration = Duration::from_secs(180);
-const DELETE_TIME: Duration = Duration::from_secs(60);
 const POLL_EVERY: Duration = Duration::from_secs(2);
+const POLLS: ConstantBuilder = ConstantBuilder::new().with_delay(POLL_EVERY).without_max_times();
 
 impl ShoreGuardProvider {
     pub(super) async fn make(&self, new: &NewSandbox) -> Result<SandboxInfo> {
         let remote = self.gateway.sandbox(new.name.as_str());
         let request = Self::request(new);
-        request.check().map_err(nothing_made)?;
-        if look(&remote).await.map_err(nothing_made)?.is_some() {
-            return Err(taken(new));
+        request.check().map_err(remote::refused)?;
+        if found(remote.get().await).map_err(remote::refused)?.is_some() {
+            return Err(taken(&new.name));
         }
         let outcome = match self.gateway.start_create(&request).await {
             Ok(operation) => self.outcome(&operation).await,
             Err(error) if error.is_passing() || error.kind() == Cause::Protocol => Err(error),
-            Err(error) if error.kind() == Cause::Conflict => return Err(taken(new)),
-            Err(error) => return Err(nothing_made(error)),
+            Err(error) if error.kind() == Cause::Conflict => return Err(taken(&new.name)),
+            Err(error) => return Err(remote::refused(error)),
         };
         let (info, started) = match outcome {
             Ok(info) if info.phase == Phase::Ready => (info, Ok(())),
-            Ok(info) => (info, Err(not_ready(remote.name()))),
+            Ok(info) => (info, Err(broke(not_ready(remote.name())))),
             Err(error) => self.recover(&remote, new, error).await?,
         };
         let confine = || egress::allow_only(&remote, &[]);
         let confined = match started {
-            Ok(()) => through_restart(confine).await,
+            Ok(()) => through_restart(confine).await.map_err(broke),
             failed => failed,
         };
         match confined {
             Ok(()) => Ok(SandboxInfo { phase: Phase::Ready, ..info }),
-            Err(error) => Err(discard(&remote, &info.id, error).await),
+            Err(error) => {
+                Err(remote::discard(&new.name, error, until_gone(&remote, &info.id)).await)
+            }
         }
     }
 
@@ -70,89 +76,67 @@ impl ShoreGuardProvider {
         remote: &Sandbox,
         new: &NewSandbox,
         error: crate::Error,
-    ) -> Result<(SandboxInfo, crate::Result<()>)> {
+    ) -> Result<(SandboxInfo, Result<()>)> {
         let name = &new.name;
-        let unsure = |error| {
-            restate(error, ErrorKind::Unavailable, &format!("sandbox {name} may have been made: "))
-        };
         let refused = matches!(error.kind(), Cause::InvalidInput | Cause::Conflict);
-        let Some(mut info) = through_restart(|| look(remote)).await.map_err(unsure)? else {
+        let left = found(through_restart(|| remote.get()).await);
+        let Some(mut info) = left.map_err(|error| remote::unsure(name, error))? else {
             if !refused {
-                return Err(unsure(error));
+                return Err(remote::unsure(name, error));
             }
             let prefix = format!(
-                "gateway {} refused sandbox {name}; check its image, GPU and providers {:?}: ",
+                "gateway {} refused sandbox {name}; check its image, GPU and providers {:?}",
                 self.gateway.name(),
                 Vec::from_iter(&new.spec.service_credentials)
             );
-            return Err(restate(error, ErrorKind::InvalidInput, &prefix).nothing_made());
+            return Err(Error::from(error).restate(ErrorKind::InvalidInput, prefix).nothing_made());
         };
         if is_unmarked(&info) {
             let mark = || remote.annotate(&new.labels, Some(super::DESCRIPTION));
             match through_restart(mark).await {
                 Ok(marked) => info = marked,
-                Err(error) => return Ok((info, Err(error))),
+                Err(error) => return Ok((info, Err(error.into()))),
             }
         } else if refused || info.labels != new.labels {
-            return Err(taken(new));
+            return Err(taken(&new.name));
         }
         // If it is refused and yet ours, the server's own second try met its first.
         let started = match refused || error.is_passing() {
             true => until_ready(remote, &info.id).await,
-            false => Err(error),
+            false => Err(broke(error)),
         };
         Ok((info, started))
     }
 }
 
-fn taken(new: &NewSandbox) -> Error {
-    let message = format!("there is a sandbox {} already; use another name", new.name);
-    Error::new(ErrorKind::AlreadyExists, message)
+/// A failure here is the sandbox's own, where elsewhere it may be the gateway's.
+fn broke(error: crate::Error) -> Error {
+    match error.kind() {
+        Cause::Failed => Error::from(error).restate(ErrorKind::NotRunning, "it did not start"),
+        _ => error.into(),
+    }
 }
 
-/// Only these two kinds let a lease drop its record, which it could otherwise never settle with a
-/// mistyped URL or a gateway that is gone for good.
-fn nothing_made(error: crate::Error) -> Error {
-    let kind = match error.kind() {
-        Cause::InvalidInput | Cause::UnknownGateway | Cause::Protocol => ErrorKind::InvalidInput,
-        _ => ErrorKind::Denied,
-    };
-    restate(error, kind, "no sandbox was made: ").nothing_made()
-}
-
-async fn until_ready(remote: &Sandbox, id: &str) -> crate::Result<()> {
+async fn until_ready(remote: &Sandbox, id: &str) -> Result<()> {
     let start = Instant::now();
     while start.elapsed() < READY_TIME {
-        let found = through_restart(|| look(remote)).await?.filter(|info| info.id == id);
+        let found = found(through_restart(|| remote.get()).await)?.filter(|info| info.id == id);
         match found.map(|info| info.phase) {
             Some(Phase::Ready) => return Ok(()),
             Some(Phase::Provisioning | Phase::Other(_)) => sleep(POLL_EVERY).await,
-            _ => return Err(crate::Error::new(Cause::Failed, "it broke; see the gateway's log")),
+            _ => return Err(Error::new(ErrorKind::NotRunning, "it broke; see the gateway's log")),
         }
     }
-    Err(not_ready(remote.name()))
+    Err(broke(not_ready(remote.name())))
 }
 
-/// Frees the name, and gives the error for the create.
-async fn discard(remote: &Sandbox, id: &str, error: crate::Error) -> Error {
-    let (name, start) = (remote.name(), Instant::now());
-    while start.elapsed() < DELETE_TIME {
-        match through_restart(|| delete(remote, id)).await {
-            Ok(false) => sleep(POLL_EVERY / 2).await,
-            Ok(true) => {
-                // Nothing is left, and the same image would break again.
-                let broke = error.kind() == Cause::Failed;
-                let kind = if broke { ErrorKind::InvalidInput } else { ErrorKind::Unavailable };
-                return restate(error, kind, &format!("sandbox {name} failed and was deleted: "))
-                    .nothing_made();
-            }
-            Err(error) => {
-                tracing::warn!(sandbox = name, %error, "cannot delete a failed sandbox");
-                break;
-            }
-        }
-    }
-    restate(error, ErrorKind::Unavailable, &format!("sandbox {name} failed and may still exist: "))
+async fn until_gone(remote: &Sandbox, id: &str) -> Result<()> {
+    let lingers = || Error::new(ErrorKind::Unavailable, "it is still being deleted");
+    let step = || async { delete(remote, id).await?.then_some(()).ok_or_else(lingers) };
+    let start = Instant::now();
+    step.retry(POLLS)
+        .when(|it| it.kind() == ErrorKind::Unavailable && start.elapsed() < RESTART_TIME)
+        .await
 }
 
 /// Repeats a step that is safe to repeat, for as long as the server may take to come back.
@@ -161,12 +145,5 @@ where
     F: Future<Output = crate::Result<T>>,
 {
     let start = Instant::now();
-    loop {
-        match step().await {
-            Err(error) if error.is_passing() && start.elapsed() < RESTART_TIME => {
-                sleep(POLL_EVERY).await;
-            }
-            done => return done,
-        }
-    }
+    step.retry(POLLS).when(|error| error.is_passing() && start.elapsed() < RESTART_TIME).await
 }

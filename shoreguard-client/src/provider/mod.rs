@@ -17,6 +17,7 @@ use sandlease_sandbox_core::{
     Place, Result, Sandbox, SandboxName, SandboxProvider, Status, Survived,
     approvals::Approvals,
     durable::{DurableExec, EntryPoint},
+    remote,
 };
 
 use crate::{Client, ErrorKind as Cause, Gateway, Phase, SandboxInfo};
@@ -83,26 +84,12 @@ impl ShoreGuardProvider {
     }
 }
 
-async fn look(remote: &crate::Sandbox) -> crate::Result<Option<SandboxInfo>> {
-    match remote.get().await {
-        Err(error) if error.kind() == Cause::NotFound => Ok(None),
-        found => found.map(Some),
-    }
-}
-
 /// The server acts by name, so each call first checks that the name still means this sandbox.
 async fn find(gateway: &Gateway, sandbox: &Sandbox) -> Result<(crate::Sandbox, Phase)> {
     let remote = gateway.sandbox(sandbox.name.as_str());
-    match look(&remote).await? {
-        Some(info) if info.id == sandbox.id && info.phase != Phase::Deleting => {
-            Ok((remote, info.phase))
-        }
-        _ => {
-            let message =
-                format!("sandbox {} is gone from gateway {}", sandbox.name, gateway.name());
-            Err(Error::new(ErrorKind::NotFound, message))
-        }
-    }
+    let is_it = |info: &SandboxInfo| info.id == sandbox.id && info.phase != Phase::Deleting;
+    let info = remote::find(sandbox, remote.get().await, is_it)?;
+    Ok((remote, info.phase))
 }
 
 async fn find_ready(gateway: &Gateway, sandbox: &Sandbox) -> Result<crate::Sandbox> {
@@ -136,7 +123,8 @@ impl SandboxProvider for ShoreGuardProvider {
     }
 
     async fn inspect(&self, name: &SandboxName) -> Result<Option<Sandbox>> {
-        let Some(info) = look(&self.gateway.sandbox(name.as_str())).await? else { return Ok(None) };
+        let found = remote::found(self.gateway.sandbox(name.as_str()).get().await)?;
+        let Some(info) = found else { return Ok(None) };
         // Passed on as it is, a lease would take it for a stranger's and drop its only record.
         if is_unmarked(&info) && info.phase != Phase::Deleting {
             let message = format!(
@@ -199,19 +187,16 @@ impl SandboxProvider for ShoreGuardProvider {
 }
 
 /// Sees to it that the sandbox of this id is being deleted, and says whether it is gone.
-async fn delete(remote: &crate::Sandbox, id: &str) -> crate::Result<bool> {
-    match look(remote).await?.filter(|info| info.id == id) {
+async fn delete(remote: &crate::Sandbox, id: &str) -> Result<bool> {
+    match remote::found(remote.get().await)?.filter(|info| info.id == id) {
         None => Ok(true),
         Some(info) if info.phase == Phase::Deleting => Ok(false),
-        Some(_) => match remote.delete().await {
-            Err(error) if error.kind() == Cause::NotFound => Ok(true),
-            deleted => deleted.map(|()| false),
-        },
+        Some(_) => Ok(remote::found(remote.delete().await)?.is_none()),
     }
 }
 
 impl From<crate::Error> for Error {
-    fn from(error: crate::Error) -> Self {
+    fn from(mut error: crate::Error) -> Self {
         let kind = match error.kind() {
             Cause::InvalidInput | Cause::UnknownGateway => ErrorKind::InvalidInput,
             Cause::Unauthenticated | Cause::Forbidden | Cause::Pinned => ErrorKind::Denied,
@@ -219,15 +204,6 @@ impl From<crate::Error> for Error {
             Cause::Protocol => ErrorKind::Setup,
             _ => ErrorKind::Unavailable,
         };
-        restate(error, kind, "")
-    }
-}
-
-/// Takes over the message and the source, so that a printed chain says nothing twice.
-fn restate(error: crate::Error, kind: ErrorKind, prefix: &str) -> Error {
-    let restated = Error::new(kind, format!("{prefix}{error}"));
-    match error.into_source() {
-        Some(source) => restated.with_source(source),
-        None => restated,
+        Self::new(kind, error.take_message()).with_source(error)
     }
 }

@@ -103,7 +103,7 @@ async fn each_refusal_has_its_own_message_and_leaves_no_record() {
         ("sg_wrong", "dev", None, ErrorKind::Denied, "does not accept the API key"),
         (viewer, "dev", None, ErrorKind::Denied, "Requires operator role"),
         (operator, "nope", None, ErrorKind::InvalidInput, "use one of: dev, down"),
-        (operator, "down", None, ErrorKind::Denied, "'down' not connected"),
+        (operator, "down", None, ErrorKind::Unavailable, "'down' not connected"),
         (operator, "dev", Some("absent"), ErrorKind::InvalidInput, r#"providers ["absent"]"#),
     ] {
         let provider = ShoreGuardProvider::new(client(peer.url(), key), gateway);

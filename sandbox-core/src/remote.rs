@@ -1,0 +1,74 @@
+//! What every provider on a remote service needs: its client's errors, put as leases read them.
+//!
+//! Each function takes any error that converts to ours, so write that conversion first. For
+//! commands, see [`durable`](crate::durable).
+
+use crate::{Error, ErrorKind, Result, Sandbox, SandboxName};
+
+/// The result of a look-up, with `NotFound` as `None`.
+///
+/// # Errors
+/// Any other error.
+pub fn found<T>(result: Result<T, impl Into<Error>>) -> Result<Option<T>> {
+    match result.map_err(Into::into) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        found => found.map(Some),
+    }
+}
+
+/// What the service knows of `sandbox`, if `is_it` says that the name has not passed to another.
+///
+/// # Errors
+/// `NotFound` otherwise, and any error of the look-up.
+pub fn find<T>(
+    sandbox: &Sandbox,
+    result: Result<T, impl Into<Error>>,
+    is_it: impl FnOnce(&T) -> bool,
+) -> Result<T> {
+    let gone = || Error::new(ErrorKind::NotFound, format!("sandbox {} is gone", sandbox.name));
+    found(result)?.filter(is_it).ok_or_else(gone)
+}
+
+/// For a create whose name is in use.
+pub fn taken(name: &SandboxName) -> Error {
+    let message = format!("there is a sandbox {name} already; use another name");
+    Error::new(ErrorKind::AlreadyExists, message)
+}
+
+/// For a create that was never sent, or that the service refused.
+pub fn refused(error: impl Into<Error>) -> Error {
+    let error = error.into();
+    let kind = match error.kind() {
+        // The request named an image or a URL that leads nowhere.
+        ErrorKind::NotFound | ErrorKind::Setup => ErrorKind::InvalidInput,
+        kind => kind,
+    };
+    error.restate(kind, "no sandbox was made").nothing_made()
+}
+
+/// For a create whose outcome is unknown.
+pub fn unsure(name: &SandboxName, error: impl Into<Error>) -> Error {
+    error.into().restate(ErrorKind::Unavailable, format!("sandbox {name} may have been made"))
+}
+
+/// For a create whose sandbox was made and then failed: awaits `delete`, which returns once the
+/// sandbox is gone. An `error` of `NotRunning` means that it broke as it started.
+pub async fn discard(
+    name: &SandboxName,
+    error: impl Into<Error>,
+    delete: impl Future<Output = Result<(), impl Into<Error>>>,
+) -> Error {
+    let error = error.into();
+    if let Err(cause) = delete.await.map_err(Into::into) {
+        tracing::warn!(sandbox = %name, error = %cause, "cannot delete a failed sandbox");
+        let context = format!("sandbox {name} failed and may still exist");
+        return error.restate(ErrorKind::Unavailable, context);
+    }
+    let kind = match error.kind() {
+        // The same image would break again.
+        ErrorKind::NotRunning => ErrorKind::InvalidInput,
+        ErrorKind::NotFound => ErrorKind::Unavailable,
+        kind => kind,
+    };
+    error.restate(kind, format!("sandbox {name} failed and was deleted")).nothing_made()
+}
