@@ -4,22 +4,15 @@
 //! `cargo run --example own_provider`
 #![allow(clippy::print_stdout)]
 
-use std::{
-    collections::HashMap,
-    io,
-    os::unix::process::{CommandExt, ExitStatusExt},
-    process::{self, ExitCode, Stdio},
-    sync::Arc,
-};
+use std::{collections::HashMap, io, process::ExitCode, sync::Arc};
 
-use rustix::process::{Pid, kill_process_group};
 use sandlease::sandbox::{
-    Capabilities, Command, Ending, Error, ErrorKind, Execution, Labels, NameRule, NewSandbox,
-    Place, Result, Sandbox, SandboxName, SandboxProvider, Signal, Spec, async_trait, conformance,
+    Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule, NewSandbox, Place,
+    ProcessGroup, Result, Sandbox, SandboxName, SandboxProvider, Spec, async_trait, conformance,
     random_id,
 };
 use tempfile::TempDir;
-use tokio::{sync::Mutex, task::spawn_blocking};
+use tokio::sync::Mutex;
 
 #[derive(Debug)]
 struct Folders {
@@ -30,52 +23,8 @@ struct Folders {
 #[derive(Debug)]
 struct Folder {
     sandbox: Sandbox,
-    groups: Vec<Pid>,
+    groups: Vec<ProcessGroup>,
     _files: [TempDir; 2],
-}
-
-impl Folder {
-    fn stop(&mut self) {
-        self.groups.drain(..).for_each(|group| send(group, Signal::Kill));
-    }
-
-    fn exec(&mut self, command: &Command) -> io::Result<Execution> {
-        let ((input, stdin), (stdout, output), (stderr, errors)) =
-            (io::pipe()?, io::pipe()?, io::pipe()?);
-        // Through a shell, so that a missing program or folder is a failed command.
-        let mut child = process::Command::new("/bin/sh")
-            .args(["-c", r#"cd "$0" && exec "$@""#])
-            .arg(command.get_cwd(&self.sandbox.workspace))
-            .arg(command.get_program())
-            .args(command.get_args())
-            .env_clear()
-            .envs([("PATH", "/usr/bin:/bin"), ("HOME", &self.sandbox.home)])
-            .envs(command.get_env())
-            .stdin(Stdio::from(input))
-            .stdout(output)
-            .stderr(errors)
-            .process_group(0)
-            .spawn()?;
-        let group = Pid::from_child(&child);
-        self.groups.push(group);
-        let exit = async {
-            let Ok(Ok(status)) = spawn_blocking(move || child.wait()).await else {
-                return Ending::Lost;
-            };
-            status
-                .code()
-                .map(Ending::Exited)
-                .or(status.signal().map(Ending::Signaled))
-                .unwrap_or(Ending::Lost)
-        };
-        let pipes = [stdin.into(), stdout.into(), stderr.into()];
-        Execution::over_pipes(pipes, command.get_timeout(), exit, move |signal| send(group, signal))
-    }
-}
-
-fn send(group: Pid, signal: Signal) {
-    use rustix::process::Signal as Unix;
-    let _ = kill_process_group(group, if signal == Signal::Kill { Unix::KILL } else { Unix::INT });
 }
 
 fn unavailable(error: io::Error) -> Error {
@@ -101,7 +50,7 @@ impl SandboxProvider for Folders {
         self.capabilities.check_spec(&new.spec)?;
         let mut all = self.sandboxes.lock().await;
         if all.contains_key(&new.name) {
-            return Err(Error::new(ErrorKind::AlreadyExists, "the name is taken"));
+            return Err(Error::new(ErrorKind::AlreadyExists, "the name is taken").nothing_made());
         }
         let files = [TempDir::new().map_err(unavailable)?, TempDir::new().map_err(unavailable)?];
         let [workspace, home] = files.each_ref().map(|folder| folder.path().to_string_lossy());
@@ -125,11 +74,16 @@ impl SandboxProvider for Folders {
 
     async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {
         command.check()?;
-        self.with(sandbox, |folder| folder.exec(&command)).await?.map_err(unavailable)
+        let start = |folder: &mut Folder| {
+            let (execution, group) = ProcessGroup::spawn(&folder.sandbox, &command)?;
+            folder.groups.push(group);
+            Ok(execution)
+        };
+        self.with(sandbox, start).await?.map_err(unavailable)
     }
 
     async fn stop(&self, sandbox: &Sandbox) -> Result<()> {
-        self.with(sandbox, Folder::stop).await
+        self.with(sandbox, |folder| folder.groups.clear()).await
     }
 
     async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {

@@ -1,15 +1,12 @@
 //! `sandlease grants` and `sandlease audit`.
 
-use sandlease::{
-    gate::{Grant, Scope},
-    sandbox::Query,
-};
+use sandlease::gate::{Grant, Scope};
 use serde_json::json;
 
 use crate::{
     args::{Audit, Global, Grants},
     config,
-    failure::{Failure, Outcome, SUCCESS},
+    failure::{Outcome, SUCCESS},
     terminal::{note, print, print_json, print_table},
 };
 
@@ -22,20 +19,7 @@ pub(crate) async fn grants(command: Grants, global: &Global) -> Outcome {
         Grants::List => gatekeeper.grants().await?,
         Grants::Add { host, run_id, reuse, life } => {
             let scope = match reuse {
-                Some(key) => {
-                    // The key of an agent or an issue is typed as `ls` shows it.
-                    let shown = config.runner()?.leases().list(Query::Key(key.clone())).await?;
-                    if shown.is_empty()
-                        && (key.is_empty()
-                            || key.starts_with("agent:")
-                            || key.starts_with("issue:"))
-                    {
-                        return Err(Failure::usage(
-                            "no lease has that key; give it as `sandlease ls` shows it",
-                        ));
-                    }
-                    Scope::Key(if shown.is_empty() { format!("key:{key}") } else { key })
-                }
+                Some(key) => Scope::Key(key),
                 None => Scope::Run(run_id.unwrap_or_default()),
             };
             let mut grants = Vec::new();

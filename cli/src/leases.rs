@@ -27,7 +27,8 @@ pub(crate) async fn ls(args: &Ls, global: &Global) -> Outcome {
     });
     let mut listed = Vec::new();
     for record in &records {
-        listed.push(describe(record, record.due_at().is_none() && leases.is_held(&record.id)?));
+        listed
+            .push(describe(record, record.due_at().is_none() && leases.is_held(&record.id).await?));
     }
     if global.json {
         print_json(&listed)?;

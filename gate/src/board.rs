@@ -5,24 +5,20 @@ use std::{convert::Infallible, time::Duration};
 
 use http::{HeaderValue, Method, Request, Uri, header};
 use sandlease_sandbox_core::{
-    Documents, Error, ErrorKind, Result, Route, Sandbox, SecretString,
+    Error, ErrorKind, Result, Route, Sandbox, SecretString,
     approvals::{AccessRequest, Approvals, Decision},
-    random_id,
 };
 use secrecy::ExposeSecret;
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{
-    Gatekeeper,
+    Filing, Gatekeeper,
     refusal::whole,
     route::{held, limited},
     server::Failure,
     upstream,
 };
 
-/// The kind of the stored [`Filing`]s.
-pub(crate) const FILING: &str = "filing";
 /// Slow enough for ShoreGuard's rate limit with several sandboxes.
 const LOOK_EVERY: Duration = Duration::from_secs(3);
 const ANSWER_TIME: Duration = Duration::from_secs(30);
@@ -36,17 +32,6 @@ pub struct Board {
     base: Uri,
     bearer: Option<HeaderValue>,
     company: String,
-}
-
-/// It is stored before it is sent, so that after a lost reply it is found and not sent again.
-#[derive(Clone, Deserialize, Serialize)]
-pub(crate) struct Filing {
-    pub(crate) request: String,
-    run: String,
-    /// Random, so that an agent cannot file a harmless-looking approval that passes for ours.
-    mark: String,
-    approval: Option<String>,
-    is_applied: bool,
 }
 
 impl Board {
@@ -101,9 +86,7 @@ impl Board {
         issue: Option<&str>,
     ) -> Result<()> {
         let requests = gatekeeper.pending(sandbox).await?;
-        let prefix = format!("{}/", sandbox.id);
-        let mut filings: Vec<Filing> =
-            gatekeeper.store().with_documents(move |it| it.load_all(FILING, &prefix)).await?;
+        let mut filings = gatekeeper.filings(sandbox).await?;
         let mut looked = Ok(());
         for (request, run) in requests {
             // A service keeps a request from run to run, and an answer was for one of them.
@@ -111,13 +94,7 @@ impl Board {
             if filings.iter().filter(|it| it.run == run).count() < MAX_FILINGS
                 && !filings.iter().any(|it| it.request == request.id)
             {
-                filings.push(Filing {
-                    request: request.id.clone(),
-                    run,
-                    mark: random_id()?,
-                    approval: None,
-                    is_applied: false,
-                });
+                filings.push(Filing::new(&request.id, run)?);
             }
             if let Some(filing) =
                 filings.iter().find(|it| it.request == request.id && !it.is_applied)
@@ -137,13 +114,7 @@ impl Board {
         request: &AccessRequest,
         mut filing: Filing,
     ) -> Result<()> {
-        let save = async |filing: &Filing| {
-            let (key, filing) = (format!("{}/{}", sandbox.id, filing.request), filing.clone());
-            gatekeeper
-                .store()
-                .with_documents(move |it: &mut dyn Documents| it.save(FILING, &key, &filing))
-                .await
-        };
+        let save = |filing: &Filing| gatekeeper.save_filing(sandbox, filing.clone());
         let Some(approval) = &filing.approval else {
             save(&filing).await?;
             filing.approval = Some(self.file(sandbox, issue, request, &filing.mark).await?);

@@ -40,7 +40,7 @@ use std::{collections::BTreeMap, fmt, io, net::TcpListener, sync::Arc};
 
 pub use board::Board;
 pub use bridge::{Bridge, OpenBridge};
-pub use grants::{AuditAction, AuditEntry, Gatekeeper, Grant, Reach, Scope};
+pub use grants::{AuditAction, AuditEntry, Filing, Gatekeeper, Grant, Reach, Scope};
 pub use proxy::{Network, SystemNetwork};
 use sandlease_sandbox_core::{Access, Route};
 use tokio::{sync::watch, task::JoinSet};

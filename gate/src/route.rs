@@ -170,12 +170,12 @@ impl Answer for Forwarder {
             return Refusal::NotRouted.because(&why);
         };
         head.uri = url;
-        let limit = self.route.bounds.map_or(MAX_STREAMED_BYTES, |(limit, _)| limit);
+        let limit = self.route.bounds.map_or(MAX_STREAMED_BYTES, |bounds| bounds.max_bytes);
         if body.size_hint().lower() > limit as u64 {
             return too_large(limit);
         }
         match self.route.bounds {
-            Some((_, time)) => self.exchange(head, body, limit, time).await,
+            Some(bounds) => self.exchange(head, body, limit, bounds.timeout).await,
             None => {
                 let forwarded = self.forward(head, limited(body, limit)).await;
                 forwarded.unwrap_or_else(|error| self.unreachable(&*error))

@@ -66,17 +66,15 @@ pub(crate) fn value_fault(value: &str) -> Option<String> {
 /// use std::time::{Duration, UNIX_EPOCH};
 /// use sandlease_naming::{Identity, OWNER_LABEL, Ownership};
 ///
-/// let ownership = Ownership {
-///     owner: "ci".into(),
-///     lease: "lease-1".into(),
-///     identity: Identity::default().with_agent("builder"),
-///     expires_at: UNIX_EPOCH + Duration::from_secs(1_900_000_000),
-/// };
+/// let expires_at = UNIX_EPOCH + Duration::from_secs(1_900_000_000);
+/// let mut ownership = Ownership::new("ci", "lease-1", expires_at);
+/// ownership.identity = Identity::default().with_agent("builder");
 /// let labels = ownership.to_labels();
 /// assert_eq!(labels[OWNER_LABEL], "ci");
 /// assert_eq!(Ownership::from_labels(&labels), Some(ownership));
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Ownership {
     /// The only party that may reuse or destroy the sandbox.
     pub owner: String,
@@ -89,6 +87,11 @@ pub struct Ownership {
 }
 
 impl Ownership {
+    /// Ownership with an empty identity.
+    pub fn new(owner: impl Into<String>, lease: impl Into<String>, expires_at: SystemTime) -> Self {
+        Self { owner: owner.into(), lease: lease.into(), identity: Identity::default(), expires_at }
+    }
+
     /// Gives three to nine labels, all under `sandlease.`.
     ///
     /// Values are written as they are: see [`Identity::check`]. The expiry is in

@@ -13,7 +13,9 @@ fn ownership() -> Ownership {
         .with_issue("i")
         .with_run("r");
     let expires_at = UNIX_EPOCH + Duration::from_secs(100);
-    Ownership { owner: "me".into(), lease: "l".into(), identity, expires_at }
+    let mut ownership = Ownership::new("me", "l", expires_at);
+    ownership.identity = identity;
+    ownership
 }
 
 #[test]
@@ -26,7 +28,7 @@ fn ownership_survives_among_other_labels() {
 #[test]
 fn expiry_is_rounded_up() {
     let expires_at = UNIX_EPOCH + Duration::new(99, 1);
-    assert_eq!(Ownership { expires_at, ..ownership() }.to_labels()["sandlease.expires"], "100");
+    assert_eq!(Ownership::new("me", "l", expires_at).to_labels()["sandlease.expires"], "100");
 }
 
 #[test]

@@ -33,7 +33,7 @@ async fn a_budget_books_the_cost_or_else_the_reservation_and_refuses_until_raise
 async fn a_budget_of_format_1_opens_whole() {
     let store: Arc<dyn LeaseStore> = Arc::new(MemoryStore::new().unwrap());
     let json = r#"{"name":"b","limit":5000000,"per_run":500000,"spent":1000000,"holds":[{"id":"1","amount":500000,"is_started":true}]}"#;
-    store.with_documents(|it: &mut dyn Documents| it.set("budget", "b", Some(json))).await.unwrap();
+    store.write(|it: &mut dyn Documents| it.set("budget", "b", Some(json))).await.unwrap();
     let budget = Budgets::new(store).list().await.unwrap().remove(0);
     assert_eq!((budget.per_run_usd, budget.spent_usd, budget.available_usd), (0.5, 1.5, 3.5));
 }

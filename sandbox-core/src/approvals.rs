@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Result, Sandbox, Target};
 
 /// The hosts that a sandbox was denied, and the means to let it through. Get one from
-/// [`SandboxProvider::approvals`](crate::SandboxProvider::approvals).
+/// [`Leases::approvals`](crate::Leases::approvals).
 #[async_trait]
 pub trait Approvals: fmt::Debug + Send + Sync {
     /// The sandbox's requests, decided or not. A host that is asked for again is there once.
@@ -53,7 +53,8 @@ impl AccessRequest {
 }
 
 /// Whether a request has been decided.
-#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize, strum::Display)]
+#[strum(serialize_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum RequestStatus {
@@ -65,18 +66,9 @@ pub enum RequestStatus {
     Rejected,
 }
 
-impl fmt::Display for RequestStatus {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Pending => "pending",
-            Self::Approved => "approved",
-            Self::Rejected => "rejected",
-        })
-    }
-}
-
 /// A person's word on a request.
 #[derive(Clone, Debug, Eq, PartialEq)]
+#[non_exhaustive]
 pub enum Decision {
     /// Open its hosts, until the sandbox's next holder.
     Approve,
@@ -116,6 +108,7 @@ impl fmt::Debug for dyn Approver {
 }
 
 /// An [`Approver`]'s answer.
+#[derive(strum::IntoStaticStr)]
 #[non_exhaustive]
 pub enum Verdict {
     /// Yes.
@@ -130,10 +123,6 @@ pub enum Verdict {
 
 impl fmt::Debug for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Allow | Self::AllowUntil(_) => "Allow",
-            Self::Pending(_) => "Pending",
-            Self::Deny => "Deny",
-        })
+        f.write_str(self.into())
     }
 }

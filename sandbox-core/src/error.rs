@@ -1,5 +1,3 @@
-use std::fmt;
-
 /// The result of a call to a provider, a store or a lease.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -17,7 +15,8 @@ pub struct Error {
 }
 
 /// What went wrong, named for what the caller does next.
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq, strum::Display, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// The request is malformed or over a limit. Nothing was done.
@@ -36,7 +35,7 @@ pub enum ErrorKind {
     NotRunning,
     /// Another holder has the lease.
     Busy,
-    /// A passing failure. The call may or may not have taken effect.
+    /// A transient failure. The call may or may not have taken effect.
     Unavailable,
     /// The state on disk cannot be read or written.
     Storage,
@@ -49,26 +48,7 @@ pub enum ErrorKind {
 impl ErrorKind {
     /// A stable name for logs and JSON.
     pub fn code(self) -> &'static str {
-        match self {
-            Self::InvalidInput => "invalid_input",
-            Self::Unsupported => "unsupported",
-            Self::Setup => "setup",
-            Self::Denied => "denied",
-            Self::NotFound => "not_found",
-            Self::AlreadyExists => "already_exists",
-            Self::NotRunning => "not_running",
-            Self::Busy => "busy",
-            Self::Unavailable => "unavailable",
-            Self::Storage => "storage",
-            Self::CommandFailed => "command_failed",
-            Self::TooLarge => "too_large",
-        }
-    }
-}
-
-impl fmt::Display for ErrorKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.code())
+        self.into()
     }
 }
 

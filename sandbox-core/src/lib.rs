@@ -42,6 +42,8 @@ mod exec;
 mod ext;
 #[cfg(feature = "testing")]
 pub mod faults;
+#[cfg(unix)]
+mod group;
 mod host;
 mod id;
 mod lease;
@@ -53,6 +55,7 @@ pub mod remote;
 #[doc(hidden)]
 pub mod rfc3339;
 mod route;
+mod sandbox;
 mod spec;
 mod store;
 mod usage;
@@ -66,6 +69,8 @@ pub use exec::{
     Captured, Command, Control, Driver, Ending, Execution, Input, Output, Process, Signal,
 };
 pub use ext::SandboxProviderExt;
+#[cfg(unix)]
+pub use group::ProcessGroup;
 pub use host::{HostRule, Target};
 pub use http;
 pub use id::random_id;
@@ -76,17 +81,28 @@ pub use lease::{
 pub use limits::{Exceeded, Limits};
 #[cfg(all(unix, feature = "testing"))]
 pub use memory::MemoryProvider;
-pub use provider::{NewSandbox, Sandbox, SandboxProvider, Status};
-pub use route::Route;
+pub use provider::SandboxProvider;
+pub use route::{Bounds, Route};
+pub use sandbox::{NewSandbox, Sandbox, Status};
 pub use sandlease_naming::{Identity, Labels, NameRule, SandboxName};
 pub use secrecy::SecretString;
 pub use spec::{Capabilities, Place, Spec, Survived};
 #[cfg(feature = "sqlite")]
 pub use store::SqliteStore;
-pub use store::{Documents, LeaseStore, MemoryStore, Query, RecordEdit, StoreLock, Transaction};
+pub use store::{
+    Documents, LeaseStore, Log, MemoryStore, Query, RecordEdit, StoreLock, Table, Transaction,
+};
 pub use usage::describe_largest;
 
 /// Our critical sections leave their data whole even if one is cut short.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A task's result. Its panic goes on in the caller, since that is a bug and no outage.
+async fn joined<T>(task: tokio::task::JoinHandle<Result<T>>) -> Result<T> {
+    task.await.unwrap_or_else(|error| match error.try_into_panic() {
+        Ok(panic) => std::panic::resume_unwind(panic),
+        Err(_) => Err(Error::new(ErrorKind::Unavailable, "the runtime is shutting down")),
+    })
 }

@@ -1,27 +1,16 @@
 //! A provider for tests.
 
 use std::{
-    collections::BTreeMap,
-    fs, io,
-    os::unix::{fs::DirBuilderExt, process::CommandExt},
-    path::Path,
-    process::{self, Child, Stdio},
-    sync::{Arc, Mutex},
+    collections::BTreeMap, fs, io, os::unix::fs::DirBuilderExt, path::Path, sync::Mutex,
     time::SystemTime,
 };
 
 use async_trait::async_trait;
-use rustix::process::{Pid, WaitId, WaitIdOptions, kill_process_group, waitid};
-use sandlease_naming::{Labels, NameRule, SandboxName};
-use tokio::sync::oneshot;
 
 use crate::{
-    Capabilities, Command, Ending, Error, ErrorKind, Execution, NewSandbox, Place, Result, Sandbox,
-    SandboxProvider, Signal, Status, Survived, lock, random_id,
+    Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule, NewSandbox, Place,
+    ProcessGroup, Result, Sandbox, SandboxName, SandboxProvider, Status, Survived, lock, random_id,
 };
-
-/// Starts the program in its folder, so that a missing one of either is a failed command.
-const LAUNCH: &str = r#"cd "$1" && shift && exec "$@""#;
 
 /// A provider for tests that keeps its sandboxes in memory and needs nothing installed.
 ///
@@ -38,38 +27,9 @@ pub struct MemoryProvider {
 struct Entry {
     sandbox: Sandbox,
     survived: Survived,
-    groups: Vec<Arc<Group>>,
+    groups: Vec<ProcessGroup>,
     /// Made at the first command, so that tests of lease logic never touch the disk.
     has_folder: bool,
-}
-
-/// A command's process group. Its leader is reaped last, so that its id is never another's.
-#[derive(Debug)]
-struct Group(Child);
-
-impl Group {
-    fn signal(&self, signal: Signal) {
-        let signal = match signal {
-            Signal::Interrupt => rustix::process::Signal::INT,
-            Signal::Kill => rustix::process::Signal::KILL,
-        };
-        let _ = kill_process_group(Pid::from_child(&self.0), signal);
-    }
-
-    fn wait(&self) -> Ending {
-        let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
-        let leader = || waitid(WaitId::Pid(Pid::from_child(&self.0)), options);
-        let Ok(Some(status)) = rustix::io::retry_on_intr(leader) else { return Ending::Lost };
-        let signaled = status.terminating_signal().map(Ending::Signaled);
-        status.exit_status().map(Ending::Exited).or(signaled).unwrap_or(Ending::Lost)
-    }
-}
-
-impl Drop for Group {
-    fn drop(&mut self) {
-        self.signal(Signal::Kill);
-        let _ = self.0.wait();
-    }
 }
 
 impl Entry {
@@ -78,7 +38,7 @@ impl Entry {
     }
 
     fn stop(&mut self) {
-        self.groups.drain(..).for_each(|group| group.signal(Signal::Kill));
+        self.groups.clear();
         self.survived = Survived::Files;
     }
 
@@ -95,33 +55,9 @@ impl Entry {
             fs::create_dir(&self.sandbox.workspace)?;
             fs::create_dir(&self.sandbox.home)?;
         }
-        let mut child = process::Command::new("/bin/sh")
-            .args(["-c", LAUNCH, "sh"])
-            .arg(command.get_cwd(&self.sandbox.workspace))
-            .arg(command.get_program())
-            .args(command.get_args())
-            .env_clear()
-            .envs([("PATH", "/usr/local/bin:/usr/bin:/bin"), ("HOME", &self.sandbox.home)])
-            .envs(command.get_env())
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .process_group(0)
-            .spawn()?;
-        let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
-        let group = Arc::new(Group(child));
-        let ((stdin, stdout), stderr) = pipes.ok_or(io::ErrorKind::BrokenPipe)?;
-        self.groups.push(group.clone());
-
-        let (report, exit) = oneshot::channel();
-        let leader = group.clone();
-        std::thread::Builder::new().spawn(move || report.send(leader.wait()))?;
-        Execution::over_pipes(
-            [stdin.into(), stdout.into(), stderr.into()],
-            command.get_timeout(),
-            async { exit.await.unwrap_or(Ending::Lost) },
-            move |signal| group.signal(signal),
-        )
+        let (execution, group) = ProcessGroup::spawn(&self.sandbox, command)?;
+        self.groups.push(group);
+        Ok(execution)
     }
 }
 

@@ -32,11 +32,19 @@ pub struct Route {
     pub token_variable: Option<String>,
     /// If set, the only headers that pass: first in, then out.
     pub passed_headers: Option<(Vec<HeaderName>, Vec<HeaderName>)>,
-    /// If set, bodies are held whole, up to this many bytes each way, and the upstream has this
-    /// long to answer. Otherwise they are streamed.
-    pub bounds: Option<(usize, Duration)>,
+    /// If set, bodies are held whole, within these bounds. Otherwise they are streamed.
+    pub bounds: Option<Bounds>,
     /// The headers that the host adds, marked sensitive so that `Debug` hides them.
     pub added_headers: Vec<(HeaderName, HeaderValue)>,
+}
+
+/// The limits of a [`Route`] that holds bodies whole.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Bounds {
+    /// The largest body, each way.
+    pub max_bytes: usize,
+    /// How long the upstream has to answer.
+    pub timeout: Duration,
 }
 
 impl Route {

@@ -6,7 +6,8 @@ use std::{collections::BTreeMap, time::Duration};
 
 use http::{HeaderName, Method, header::AUTHORIZATION};
 use sandlease_sandbox_core::{
-    Access, Capabilities, Command, Error, ErrorKind, Lease, Process, Result, Route, SecretString,
+    Access, Bounds, Capabilities, Command, Error, ErrorKind, Lease, Process, Result, Route,
+    SecretString,
 };
 use secrecy::ExposeSecret;
 
@@ -56,7 +57,7 @@ impl Bridge {
         let mut route =
             Route::new("BRIDGE_URL", upstream)?.with_credential(AUTHORIZATION, &bearer)?;
         route.token_variable = Some("BRIDGE_TOKEN".to_owned());
-        route.bounds = Some((MAX_BODY_BYTES, ANSWER_TIME));
+        route.bounds = Some(Bounds { max_bytes: MAX_BODY_BYTES, timeout: ANSWER_TIME });
         route.passed_headers = Some((
             INWARD.map(HeaderName::from_static).into(),
             OUTWARD.map(HeaderName::from_static).into(),

@@ -4,11 +4,12 @@
 //! than every [`SYNC_EVERY`], so that one sandbox cannot keep it from the others.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::{Duration, SystemTime},
 };
 
+use futures::{FutureExt, future::select};
 use sandlease_sandbox_core::{
     Access, Documents, Holder, LeaseStore, Result, Target,
     approvals::{Approver, Verdict},
@@ -16,14 +17,15 @@ use sandlease_sandbox_core::{
 };
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::{
-    AuditAction, Gatekeeper, Grant, Scope,
-    ledger::{self, Asked, REQUEST},
-};
+use super::ledger::{self, Asked, AuditAction, DEFAULT_LIFE, Grant, Scope};
 
 const SYNC_EVERY: Duration = Duration::from_millis(25);
-/// How old a view may be and still allow a host, and so how soon a revocation is felt.
+/// How old a view may be and still allow a new connection.
 const FRESH: Duration = Duration::from_millis(200);
+/// How soon open connections feel a revocation. All of a sandbox's share one read.
+const RECHECK_EVERY: Duration = Duration::from_secs(1);
+/// What the holder's approver gets if connections are not to wait for a person.
+const APPROVER_TIME: Duration = Duration::from_secs(5);
 /// Past this, a holder's further hosts are denied without being queued.
 const MAX_REQUESTS: usize = 256;
 
@@ -37,8 +39,8 @@ struct Shared {
     delegate: Option<Arc<dyn Approver>>,
     patience: Duration,
     unsaved_hits: Mutex<BTreeMap<Target, u64>>,
-    /// The hosts that the delegate is being asked about.
-    delegated: Mutex<BTreeSet<Target>>,
+    /// The delegate is asked about a host for one connection at a time.
+    turns: Mutex<BTreeMap<Target, Arc<tokio::sync::Mutex<()>>>>,
     latest: tokio::sync::Mutex<Option<(Instant, Arc<View>)>>,
 }
 
@@ -57,6 +59,10 @@ impl View {
         let host = target.to_string();
         self.requests.iter().find(|asked| asked.hosts.contains(&host))
     }
+
+    fn rejects(&self, target: &Target) -> bool {
+        self.request(target).is_some_and(|asked| asked.is_rejected)
+    }
 }
 
 impl Desk {
@@ -73,7 +79,7 @@ impl Desk {
             delegate: access.approver.clone(),
             patience: access.patience,
             unsaved_hits: Mutex::default(),
-            delegated: Mutex::default(),
+            turns: Mutex::default(),
             latest: tokio::sync::Mutex::default(),
         }))
     }
@@ -89,87 +95,97 @@ impl Desk {
             sleep_until(*at + SYNC_EVERY).await;
         }
         let (at, shared) = (Instant::now(), self.0.clone());
-        let view = self.0.store.with_documents(move |documents| shared.sync(documents)).await;
+        let view = match lock(&self.0.unsaved_hits).is_empty() {
+            true => self.0.store.read(move |documents| shared.read(documents)).left_future(),
+            false => self.0.store.write(move |documents| shared.sync(documents)).right_future(),
+        };
+        let view = view.await;
         let view = view.inspect_err(|error| tracing::warn!(%error, "no grant applies for now"));
         latest.insert((at, Arc::new(view.unwrap_or_default()))).1.clone()
     }
 
-    fn allow(&self, target: &Target) -> Verdict {
-        let (desk, target) = (self.clone(), target.clone());
-        Verdict::AllowUntil(Box::pin(async move {
+    /// Resolves once a later view has `ended` an open connection.
+    async fn until(self, ended: impl Fn(&View) -> bool) {
+        loop {
+            let read_at = self.0.latest.lock().await.as_ref().map(|(at, _)| *at);
+            sleep_until(read_at.unwrap_or_else(Instant::now) + RECHECK_EVERY).await;
+            if ended(&*self.view(RECHECK_EVERY).await) {
+                return;
+            }
+        }
+    }
+
+    fn decided(&self, view: &View, target: &Target) -> Option<Verdict> {
+        if !view.allows(target) {
+            return view.rejects(target).then_some(Verdict::Deny);
+        }
+        let target = target.clone();
+        Some(Verdict::AllowUntil(self.clone().until(move |view| !view.allows(&target)).boxed()))
+    }
+
+    async fn wait_for_a_person(&self, target: &Target) -> Verdict {
+        loop {
+            if let Some(verdict) = self.decided(&*self.view(FRESH).await, target) {
+                return verdict;
+            }
             sleep(FRESH).await;
-            while desk.view(FRESH).await.allows(&target) {
-                sleep(FRESH).await;
-            }
-        }))
-    }
-
-    /// Waits for a person or the delegate, whichever decides first.
-    async fn decision(&self, target: &Target, asked: &Asked) -> Verdict {
-        let watch = async {
-            loop {
-                let view = self.view(FRESH).await;
-                if view.allows(target) {
-                    return self.allow(target);
-                } else if view.request(target).is_some_and(|asked| asked.is_rejected) {
-                    return Verdict::Deny;
-                }
-                sleep(FRESH / 2).await;
-            }
-        };
-        let delegate = async {
-            if let Err(error) = self.delegate(target, asked.clone()).await {
-                tracing::warn!(%error, "a decision was not recorded, and so does not apply");
-            }
-            std::future::pending().await
-        };
-        tokio::select! {
-            verdict = watch => verdict,
-            verdict = delegate => verdict,
         }
     }
 
-    async fn delegate(&self, target: &Target, asked: Asked) -> Result<()> {
-        struct Asking<'a>(&'a Shared, &'a Target);
-        impl Drop for Asking<'_> {
-            fn drop(&mut self) {
-                lock(&self.0.delegated).remove(self.1);
-            }
+    /// The word of the holder's approver, if it has one and that was recorded.
+    async fn delegate(&self, target: &Target, asked: Asked) -> Option<Verdict> {
+        let delegate = self.0.delegate.as_ref()?;
+        let turn = lock(&self.0.turns).entry(target.clone()).or_default().clone();
+        let _turn = turn.lock().await;
+        if let Some(verdict) = self.decided(&*self.view(Duration::ZERO).await, target) {
+            return Some(verdict);
         }
-        let Some(delegate) = &self.0.delegate else { return Ok(()) };
-        if !lock(&self.0.delegated).insert(target.clone()) {
-            return Ok(());
-        }
-        let _asking = Asking(&self.0, target);
-        let is_allowed = match delegate.ask(target).await {
-            Verdict::Allow => true,
-            Verdict::Deny => false,
-            _ => return Ok(()),
-        };
         let (id, scope) = (self.0.sandbox_id.clone(), Scope::Run(self.0.holder.run.clone()));
-        let record = move |documents: &mut dyn Documents| match is_allowed {
-            true => {
-                ledger::approve(documents, &id, asked, &scope, Gatekeeper::DEFAULT_LIFE).map(drop)
+        let verdict = delegate.ask(target).await;
+        let recorded = self.0.store.write(move |documents| {
+            match verdict {
+                Verdict::Allow => {
+                    drop(ledger::approve(documents, &id, asked, &scope, DEFAULT_LIFE)?)
+                }
+                // No grant, which would outlast the approver's word.
+                Verdict::AllowUntil(ended) => {
+                    asked.log(documents, AuditAction::Approved, "for one connection")?;
+                    return Ok(Some(ended));
+                }
+                Verdict::Deny => ledger::deny(documents, &id, asked, Some("by the approver"))?,
+                _ => {}
             }
-            false => ledger::deny(documents, &id, asked, Some("by the approver")),
+            Ok(None)
+        });
+        let warn = |error: &_| tracing::warn!(%error, "a decision was not recorded, and so does not apply");
+        let Some(ended) = recorded.await.inspect_err(warn).ok()? else {
+            return self.decided(&*self.view(Duration::ZERO).await, target);
         };
-        self.0.store.with_documents(record).await
+        let target = target.clone();
+        let rejected = self.clone().until(move |view| view.rejects(&target)).boxed();
+        Some(Verdict::AllowUntil(select(ended, rejected).map(drop).boxed()))
     }
 }
 
 impl Shared {
+    fn read(&self, documents: &dyn Documents) -> Result<View> {
+        let mut requests = Asked::all(documents, &self.sandbox_id)?;
+        requests.retain(|asked| asked.holder == self.holder);
+        Ok(View { grants: ledger::grants_of(documents, &self.holder)?, requests })
+    }
+
     fn sync(&self, documents: &mut dyn Documents) -> Result<View> {
-        let grants = ledger::grants_of(documents, &self.holder)?;
-        let mut view = View { grants, requests: Asked::all(documents, &self.sandbox_id)? };
+        let mut view = self.read(documents)?;
         let mut hits = std::mem::take(&mut *lock(&self.unsaved_hits));
         hits.retain(|target, _| !view.allows(target));
         if !hits.is_empty() {
             // An earlier holder's requests last only until this one has some of its own.
-            for earlier in view.requests.iter().filter(|asked| asked.holder != self.holder) {
-                documents.set(REQUEST, &format!("{}/{}", self.sandbox_id, earlier.id), None)?;
+            for earlier in Asked::all(documents, &self.sandbox_id)? {
+                if earlier.holder != self.holder {
+                    earlier.remove(documents, &self.sandbox_id)?;
+                }
             }
         }
-        view.requests.retain(|asked| asked.holder == self.holder);
         for (target, hits) in hits {
             let hosts = vec![target.to_string()];
             if !view.requests.iter().any(|asked| asked.hosts == hosts)
@@ -192,22 +208,26 @@ impl Shared {
 #[async_trait]
 impl Approver for Desk {
     async fn ask(&self, target: &Target) -> Verdict {
-        if self.view(FRESH).await.allows(target) {
-            return self.allow(target);
+        let view = self.view(FRESH).await;
+        if let Some(allowed @ Verdict::AllowUntil(_)) = self.decided(&view, target) {
+            return allowed;
         }
         *lock(&self.0.unsaved_hits).entry(target.clone()).or_default() += 1;
         let view = self.view(Duration::ZERO).await;
-        match view.request(target) {
-            _ if view.allows(target) => self.allow(target),
-            Some(asked) if !asked.is_rejected => {
-                let pending = Verdict::Pending(asked.id.clone());
-                if self.0.patience.is_zero() {
-                    return pending;
-                }
-                timeout(self.0.patience, self.decision(target, asked)).await.unwrap_or(pending)
-            }
-            _ => Verdict::Deny,
+        if let Some(verdict) = self.decided(&view, target) {
+            return verdict;
         }
+        let Some(asked) = view.request(target) else { return Verdict::Deny };
+        let delegate = self.delegate(target, asked.clone());
+        let verdict = if self.0.patience.is_zero() {
+            timeout(APPROVER_TIME, delegate).await.ok().flatten()
+        } else {
+            tokio::select! {
+                Some(verdict) = delegate => Some(verdict),
+                verdict = timeout(self.0.patience, self.wait_for_a_person(target)) => verdict.ok(),
+            }
+        };
+        verdict.unwrap_or_else(|| Verdict::Pending(asked.id.clone()))
     }
 }
 

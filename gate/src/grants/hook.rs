@@ -12,9 +12,8 @@ use tokio::task::JoinSet;
 use super::{
     AuditAction, Gatekeeper, Reach, check,
     desk::Desk,
-    ledger::{self, Asked, HOLDING, Holding, REQUEST},
+    ledger::{self, Asked, HOLDINGS, Holding},
 };
-use crate::board::{FILING, Filing};
 
 /// How soon a remote sandbox's holder notices that a grant has ended.
 const WATCH_EVERY: Duration = Duration::from_secs(1);
@@ -58,9 +57,7 @@ impl EgressHook for Gatekeeper {
             hosts: access.allowed_hosts,
             applied: None,
         };
-        self.store
-            .with_documents(move |it| it.save(HOLDING, &holding.sandbox_id, &holding))
-            .await?;
+        self.store.write(move |it| HOLDINGS.put(it, &holding.sandbox_id, &holding)).await?;
         self.apply(sandbox).await?;
         let mut watcher = JoinSet::new();
         watcher.spawn(self.clone().watch(sandbox.clone()));
@@ -72,21 +69,12 @@ impl EgressHook for Gatekeeper {
             return Ok(());
         }
         let id = sandbox.id.clone();
-        self.store.with_documents(move |it| it.set(HOLDING, &id, None)).await
+        self.store.write(move |it| HOLDINGS.remove(it, &id)).await
     }
 
     async fn forget(&self, sandbox_id: &str) -> Result<()> {
         let id = sandbox_id.to_owned();
-        let forget = move |documents: &mut dyn Documents| {
-            for asked in Asked::all(documents, &id)? {
-                documents.set(REQUEST, &format!("{id}/{}", asked.id), None)?;
-            }
-            for filing in documents.load_all::<Filing>(FILING, &format!("{id}/"))? {
-                documents.set(FILING, &format!("{id}/{}", filing.request), None)?;
-            }
-            documents.set(HOLDING, &id, None)
-        };
-        self.store.with_documents(forget).await
+        self.store.write(move |it| ledger::forget(it, &id)).await
     }
 }
 
@@ -95,12 +83,15 @@ impl Approvals for Gatekeeper {
     async fn requests(&self, sandbox: &Sandbox) -> Result<Vec<AccessRequest>> {
         let id = sandbox.id.clone();
         let Some(service) = self.inner.approvals() else {
-            return self.store.with_documents(move |documents| own_requests(documents, &id)).await;
+            return self.store.read(move |documents| own_requests(documents, &id)).await;
         };
         let requests = service.requests(sandbox).await?;
-        self.store
-            .with_documents(move |it| note_requests(it, &id, &requests).map(|()| requests))
-            .await
+        let (own_id, seen) = (id.clone(), requests.clone());
+        if !self.store.read(move |it| unnoted(it, &own_id, &seen)).await?.is_empty() {
+            let seen = requests.clone();
+            self.store.write(move |it| note_requests(it, &id, &seen)).await?;
+        }
+        Ok(requests)
     }
 
     async fn decide(&self, sandbox: &Sandbox, request: &str, decision: &Decision) -> Result<()> {
@@ -116,9 +107,7 @@ impl Approvals for Gatekeeper {
         };
         check(Self::DEFAULT_LIFE, reason.as_deref().unwrap_or_default())?;
         let (asked, id) = (self.asked(sandbox, request).await?, sandbox.id.clone());
-        self.store
-            .with_documents(move |it| ledger::deny(it, &id, asked, reason.as_deref()))
-            .await?;
+        self.store.write(move |it| ledger::deny(it, &id, asked, reason.as_deref())).await?;
         if let Some(service) = self.inner.approvals() {
             let told = service.decide(sandbox, request, decision).await;
             return self.apply(sandbox).await.and(told);
@@ -127,7 +116,7 @@ impl Approvals for Gatekeeper {
     }
 }
 
-fn own_requests(documents: &mut dyn Documents, sandbox_id: &str) -> Result<Vec<AccessRequest>> {
+fn own_requests(documents: &dyn Documents, sandbox_id: &str) -> Result<Vec<AccessRequest>> {
     let mut all = Asked::all(documents, sandbox_id)?;
     all.sort_by(|a, b| a.hosts.cmp(&b.hosts));
     let describe = |asked: Asked| {
@@ -145,22 +134,33 @@ fn own_requests(documents: &mut dyn Documents, sandbox_id: &str) -> Result<Vec<A
     all.into_iter().map(describe).collect()
 }
 
-/// Enters a service's requests in the ledger, under the sandbox's present holder.
+/// The service's requests that the ledger does not have under the sandbox's present holder, each
+/// with whether it is wholly new.
+fn unnoted(
+    documents: &dyn Documents,
+    sandbox_id: &str,
+    requests: &[AccessRequest],
+) -> Result<Vec<(Asked, bool)>> {
+    let Some(Holding { holder, .. }) = HOLDINGS.get(documents, sandbox_id)? else {
+        return Ok(Vec::new());
+    };
+    let known = Asked::all(documents, sandbox_id)?;
+    let unnoted = |request: &AccessRequest| {
+        let earlier = known.iter().find(|asked| asked.id == request.id);
+        let (id, hosts, hits) = (request.id.clone(), request.hosts.clone(), request.hits);
+        let asked = Asked { id, hosts, holder: holder.clone(), hits, is_rejected: false };
+        earlier.is_none_or(|it| it.holder != holder).then_some((asked, earlier.is_none()))
+    };
+    Ok(requests.iter().filter_map(unnoted).collect())
+}
+
 fn note_requests(
     documents: &mut dyn Documents,
     sandbox_id: &str,
     requests: &[AccessRequest],
 ) -> Result<()> {
-    let Some(Holding { holder, .. }) = documents.load(HOLDING, sandbox_id)? else { return Ok(()) };
-    let known = Asked::all(documents, sandbox_id)?;
-    for request in requests {
-        let earlier = known.iter().find(|asked| asked.id == request.id);
-        if earlier.is_some_and(|asked| asked.holder == holder) {
-            continue;
-        }
-        let (id, hosts, hits) = (request.id.clone(), request.hosts.clone(), request.hits);
-        let asked = Asked { id, hosts, holder: holder.clone(), hits, is_rejected: false };
-        if earlier.is_none() {
+    for (asked, is_new) in unnoted(documents, sandbox_id, requests)? {
+        if is_new {
             asked.log(documents, AuditAction::Requested, "")?;
         }
         asked.save(documents, sandbox_id)?;

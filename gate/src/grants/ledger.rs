@@ -8,22 +8,32 @@ use std::{
 };
 
 use sandlease_sandbox_core::{
-    Documents, Holder, HostRule, Place, Result, SandboxName, random_id, rfc3339,
+    Documents, Holder, HostRule, Log, Place, Result, SandboxName, Table, random_id, rfc3339,
 };
 use serde::{Deserialize, Serialize};
 
-pub(super) const GRANT: &str = "grant";
-pub(super) const REQUEST: &str = "request";
-pub(super) const HOLDING: &str = "holding";
-pub(super) const AUDIT: &str = "audit";
+/// By scope and host.
+const GRANTS: Table<Grant> = Table::new("grant");
+/// By sandbox and request.
+const REQUESTS: Table<Asked> = Table::new("request");
+/// By sandbox and request.
+const FILINGS: Table<Filing> = Table::new("filing");
+/// By sandbox.
+pub(super) const HOLDINGS: Table<Holding> = Table::new("holding");
+pub(super) const AUDIT: Log<AuditEntry> = Log::new("audit");
+
+/// How long a grant lasts if nobody says.
+pub(super) const DEFAULT_LIFE: Duration = Duration::from_secs(24 * 3600);
 
 /// Whom a grant is for.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Scope {
     /// The run of this id.
     Run(String),
-    /// Every holder of this key, as a [`LeaseRecord`](sandlease_sandbox_core::LeaseRecord) has it.
+    /// Every holder of this reuse key: as given to [`Reuse::Key`](sandlease_sandbox_core::Reuse),
+    /// or as a [`LeaseRecord`](sandlease_sandbox_core::LeaseRecord) has it. A grant has the latter.
     Key(String),
 }
 
@@ -65,6 +75,15 @@ pub struct Grant {
 impl Grant {
     fn key(&self) -> String {
         format!("{}{}", self.scope.prefix(), self.host)
+    }
+
+    fn log(
+        &self,
+        documents: &mut dyn Documents,
+        action: AuditAction,
+        detail: String,
+    ) -> Result<()> {
+        log(documents, action, &self.id, self.host.to_string(), self.scope.clone(), detail)
     }
 }
 
@@ -121,11 +140,15 @@ pub(super) struct Asked {
 
 impl Asked {
     pub(super) fn save(&self, documents: &mut dyn Documents, sandbox_id: &str) -> Result<()> {
-        documents.save(REQUEST, &format!("{sandbox_id}/{}", self.id), self)
+        REQUESTS.put(documents, &format!("{sandbox_id}/{}", self.id), self)
     }
 
-    pub(super) fn all(documents: &mut dyn Documents, sandbox_id: &str) -> Result<Vec<Self>> {
-        documents.load_all(REQUEST, &format!("{sandbox_id}/"))
+    pub(super) fn remove(&self, documents: &mut dyn Documents, sandbox_id: &str) -> Result<()> {
+        REQUESTS.remove(documents, &format!("{sandbox_id}/{}", self.id))
+    }
+
+    pub(super) fn all(documents: &dyn Documents, sandbox_id: &str) -> Result<Vec<Self>> {
+        REQUESTS.scan(documents, &format!("{sandbox_id}/"))
     }
 
     pub(super) fn log(
@@ -143,6 +166,42 @@ impl Asked {
     }
 }
 
+/// That a request was put before people in another system, such as an orchestrator's board. It is
+/// stored before it is sent, so that after a lost reply it is found and not sent again.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct Filing {
+    /// The request's id.
+    pub request: String,
+    /// The run that an approval would be for.
+    pub run: String,
+    /// Random, so that an agent cannot file a harmless-looking approval that passes for ours.
+    pub mark: String,
+    /// Its id in the other system, once known.
+    pub approval: Option<String>,
+    /// Whether the answer has been put in force.
+    pub is_applied: bool,
+}
+
+impl Filing {
+    /// One that has not been sent.
+    ///
+    /// # Errors
+    /// If the system has no source of random numbers.
+    pub fn new(request: impl Into<String>, run: impl Into<String>) -> Result<Self> {
+        let (request, run) = (request.into(), run.into());
+        Ok(Self { request, run, mark: random_id()?, approval: None, is_applied: false })
+    }
+
+    pub(super) fn save(&self, documents: &mut dyn Documents, sandbox_id: &str) -> Result<()> {
+        FILINGS.put(documents, &format!("{sandbox_id}/{}", self.request), self)
+    }
+
+    pub(super) fn all(documents: &dyn Documents, sandbox_id: &str) -> Result<Vec<Self>> {
+        FILINGS.scan(documents, &format!("{sandbox_id}/"))
+    }
+}
+
 /// A remote sandbox's holder and its own hosts, so that any process can work out the whole list.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(super) struct Holding {
@@ -157,7 +216,7 @@ pub(super) struct Holding {
 
 impl Holding {
     /// The hosts that its sandbox should have now.
-    pub(super) fn wanted(&self, documents: &mut dyn Documents) -> Result<Vec<HostRule>> {
+    pub(super) fn wanted(&self, documents: &dyn Documents) -> Result<Vec<HostRule>> {
         let granted = grants_of(documents, &self.holder)?.into_iter().map(|grant| grant.host);
         let all: BTreeSet<_> = self.hosts.iter().cloned().chain(granted).collect();
         Ok(all.into_iter().collect())
@@ -173,21 +232,31 @@ fn log(
     detail: String,
 ) -> Result<()> {
     let (at, subject) = (SystemTime::now(), subject.to_owned());
-    documents.log(AUDIT, &AuditEntry { id: 0, at, action, subject, host, scope, detail })
+    AUDIT.append(documents, &AuditEntry { id: 0, at, action, subject, host, scope, detail })
 }
 
-fn unexpired(documents: &mut dyn Documents, prefix: &str) -> Result<Vec<Grant>> {
-    let (grants, now) = (documents.load_all::<Grant>(GRANT, prefix)?, SystemTime::now());
-    let (live, expired): (Vec<_>, Vec<_>) = grants.into_iter().partition(|it| it.expires_at > now);
-    expired.iter().try_for_each(|grant| documents.set(GRANT, &grant.key(), None))?;
-    Ok(live)
+/// Drops all that is kept for a sandbox, but for the audit log.
+pub(super) fn forget(documents: &mut dyn Documents, sandbox_id: &str) -> Result<()> {
+    Asked::all(documents, sandbox_id)?
+        .iter()
+        .try_for_each(|it| it.remove(documents, sandbox_id))?;
+    for filing in Filing::all(documents, sandbox_id)? {
+        FILINGS.remove(documents, &format!("{sandbox_id}/{}", filing.request))?;
+    }
+    HOLDINGS.remove(documents, sandbox_id)
 }
 
-pub(super) fn all_grants(documents: &mut dyn Documents) -> Result<Vec<Grant>> {
+fn unexpired(documents: &dyn Documents, prefix: &str) -> Result<Vec<Grant>> {
+    let mut grants = GRANTS.scan(documents, prefix)?;
+    grants.retain(|grant| grant.expires_at > SystemTime::now());
+    Ok(grants)
+}
+
+pub(super) fn all_grants(documents: &dyn Documents) -> Result<Vec<Grant>> {
     unexpired(documents, "")
 }
 
-pub(super) fn grants_of(documents: &mut dyn Documents, holder: &Holder) -> Result<Vec<Grant>> {
+pub(super) fn grants_of(documents: &dyn Documents, holder: &Holder) -> Result<Vec<Grant>> {
     let each: Result<Vec<_>> =
         Scope::of(holder).map(|it| unexpired(documents, &it.prefix())).collect();
     Ok(each?.concat())
@@ -206,31 +275,21 @@ pub(super) fn grant(
     let expires_at =
         SystemTime::UNIX_EPOCH + Duration::new(end.as_secs(), end.subsec_millis() * 1_000_000);
     let mut grant = Grant { id: random_id()?, scope, host, expires_at };
-    if let Some(earlier) = documents.load::<Grant>(GRANT, &grant.key())? {
-        grant.id = earlier.id;
+    for earlier in GRANTS.scan(documents, "")? {
+        if earlier.expires_at <= SystemTime::now() {
+            GRANTS.remove(documents, &earlier.key())?;
+        } else if earlier.key() == grant.key() {
+            grant.id = earlier.id;
+        }
     }
     let until = format!("until {}", humantime::format_rfc3339_seconds(grant.expires_at));
-    log(
-        documents,
-        AuditAction::Granted,
-        &grant.id,
-        grant.host.to_string(),
-        grant.scope.clone(),
-        until,
-    )?;
-    documents.save(GRANT, &grant.key(), &grant).map(|()| grant)
+    grant.log(documents, AuditAction::Granted, until)?;
+    GRANTS.put(documents, &grant.key(), &grant).map(|()| grant)
 }
 
 pub(super) fn revoke(documents: &mut dyn Documents, grant: &Grant) -> Result<()> {
-    log(
-        documents,
-        AuditAction::Revoked,
-        &grant.id,
-        grant.host.to_string(),
-        grant.scope.clone(),
-        String::new(),
-    )?;
-    documents.set(GRANT, &grant.key(), None)
+    grant.log(documents, AuditAction::Revoked, String::new())?;
+    GRANTS.remove(documents, &grant.key())
 }
 
 /// Logs the decision and grants the request's hosts, unless they are granted already.

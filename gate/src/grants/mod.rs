@@ -6,10 +6,11 @@ mod ledger;
 
 use std::{sync::Arc, time::Duration};
 
-use ledger::{AUDIT, Asked, HOLDING, Holding};
-pub use ledger::{AuditAction, AuditEntry, Grant, Scope};
+use ledger::{AUDIT, Asked, HOLDINGS, Holding};
+pub use ledger::{AuditAction, AuditEntry, Filing, Grant, Scope};
 use sandlease_sandbox_core::{
-    Access, Documents, Error, ErrorKind, HostRule, LeaseStore, Result, Sandbox, SandboxProvider,
+    Access, Documents, Error, ErrorKind, HostRule, LeaseStore, Query, Result, Sandbox,
+    SandboxProvider,
     approvals::{AccessRequest, Approvals, Decision, RequestStatus},
 };
 
@@ -21,7 +22,7 @@ const MAX_TEXT_BYTES: usize = 2048;
 /// the same provider and store.
 ///
 /// Any process with that store can decide. A provider that asks on each connection feels a
-/// decision at once, and closes open connections within half a second of a grant's end. Any other
+/// decision at once, and closes open connections about a second after a grant's end. Any other
 /// is given its new list of hosts.
 #[derive(Clone, Debug)]
 pub struct Gatekeeper {
@@ -40,7 +41,7 @@ pub enum Reach {
 
 impl Gatekeeper {
     /// How long a grant lasts if nobody says.
-    pub const DEFAULT_LIFE: Duration = Duration::from_secs(24 * 3600);
+    pub const DEFAULT_LIFE: Duration = ledger::DEFAULT_LIFE;
 
     /// A gatekeeper for `provider`'s sandboxes that keeps its grants in `store`.
     pub fn new(provider: Arc<dyn SandboxProvider>, store: Arc<dyn LeaseStore>) -> Self {
@@ -58,8 +59,11 @@ impl Gatekeeper {
         if name.is_empty() {
             return Err(Error::new(ErrorKind::InvalidInput, "a grant needs a run's id or a key"));
         }
-        let grant =
-            self.store.with_documents(move |it| ledger::grant(it, scope, host, life)).await?;
+        let scope = match scope {
+            Scope::Key(key) => Scope::Key(self.stored_key(key).await?),
+            run => run,
+        };
+        let grant = self.store.write(move |it| ledger::grant(it, scope, host, life)).await?;
         self.enforce_new(std::slice::from_ref(&grant)).await.map(|()| grant)
     }
 
@@ -92,12 +96,12 @@ impl Gatekeeper {
         if let Some(service) = self.inner.approvals() {
             // The service may want more approvers, and a grant made first would go round them.
             let logged = asked.clone();
-            self.store.with_documents(move |it| logged.log(it, AuditAction::Forwarded, "")).await?;
+            self.store.write(move |it| logged.log(it, AuditAction::Forwarded, "")).await?;
             service.decide(sandbox, request, &Decision::Approve).await?;
         }
         let record =
             move |it: &mut dyn Documents| ledger::approve(it, &id, own_asked, &own_scope, life);
-        let grants = self.store.with_documents(record).await;
+        let grants = self.store.write(record).await;
         if let (Err(_), Some(service)) = (&grants, self.inner.approvals()) {
             service.decide(sandbox, request, &Decision::Undo).await?;
         }
@@ -112,7 +116,7 @@ impl Gatekeeper {
     /// does a repeat of this call.
     pub async fn revoke(&self, id: &str) -> Result<Option<Grant>> {
         let id = id.to_owned();
-        let revoked = self.store.with_documents(move |documents| {
+        let revoked = self.store.write(move |documents| {
             let found = ledger::all_grants(documents)?.into_iter().find(|grant| grant.id == id);
             found.iter().try_for_each(|grant| ledger::revoke(documents, grant)).map(|()| found)
         });
@@ -125,7 +129,7 @@ impl Gatekeeper {
     /// # Errors
     /// If the store cannot be read.
     pub async fn grants(&self) -> Result<Vec<Grant>> {
-        self.store.with_documents(ledger::all_grants).await
+        self.store.read(ledger::all_grants).await
     }
 
     /// Up to `limit` entries of the audit log whose ids are above `after`, oldest first.
@@ -133,16 +137,33 @@ impl Gatekeeper {
     /// # Errors
     /// If the store cannot be read.
     pub async fn audit(&self, after: u64, limit: usize) -> Result<Vec<AuditEntry>> {
-        let entries = self.store.with_documents(move |it| it.read_log(AUDIT, after, limit)).await?;
+        let entries = self.store.read(move |it| AUDIT.read(it, after, limit)).await?;
         Ok(entries.into_iter().map(|(id, entry)| AuditEntry { id, ..entry }).collect())
     }
 
-    pub(crate) fn store(&self) -> &Arc<dyn LeaseStore> {
-        &self.store
+    /// The sandbox's filings, which last as long as it does.
+    ///
+    /// # Errors
+    /// If the store cannot be read.
+    pub async fn filings(&self, sandbox: &Sandbox) -> Result<Vec<Filing>> {
+        let id = sandbox.id.clone();
+        self.store.read(move |it| Filing::all(it, &id)).await
+    }
+
+    /// Stores a filing, in place of any other for its request.
+    ///
+    /// # Errors
+    /// If the store cannot be written.
+    pub async fn save_filing(&self, sandbox: &Sandbox, filing: Filing) -> Result<()> {
+        let id = sandbox.id.clone();
+        self.store.write(move |it| filing.save(it, &id)).await
     }
 
     /// The requests that wait for an answer, each with the run that it would be for.
-    pub(crate) async fn pending(&self, sandbox: &Sandbox) -> Result<Vec<(AccessRequest, String)>> {
+    ///
+    /// # Errors
+    /// As [`Approvals::requests`].
+    pub async fn pending(&self, sandbox: &Sandbox) -> Result<Vec<(AccessRequest, String)>> {
         let (requests, all) = self.requests_and_ledger(sandbox).await?;
         let pending = requests.into_iter().filter(|it| it.status == RequestStatus::Pending);
         let with_run = |request: AccessRequest| {
@@ -152,6 +173,21 @@ impl Gatekeeper {
         Ok(pending.filter_map(with_run).collect())
     }
 
+    /// A stored key starts with its kind. That of an agent or an issue is typed as it is stored.
+    async fn stored_key(&self, key: String) -> Result<String> {
+        let own = format!("key:{key}");
+        for stored in [&own, &key] {
+            if !self.store.select(Query::Key(stored.clone())).await?.is_empty() {
+                return Ok(stored.clone());
+            }
+        }
+        if key.starts_with("agent:") || key.starts_with("issue:") {
+            let message = "no lease has that key; give it as the list of leases shows it";
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        Ok(own)
+    }
+
     async fn requests_and_ledger(
         &self,
         sandbox: &Sandbox,
@@ -159,7 +195,7 @@ impl Gatekeeper {
         // A service's requests enter the ledger when they are first seen.
         let requests = self.requests(sandbox).await?;
         let id = sandbox.id.clone();
-        let all = self.store.with_documents(move |documents| Asked::all(documents, &id)).await?;
+        let all = self.store.read(move |documents| Asked::all(documents, &id)).await?;
         Ok((requests, all))
     }
 
@@ -189,7 +225,7 @@ impl Gatekeeper {
 
     /// Brings each remote sandbox's list of hosts up to date. One that fails holds up no other.
     async fn enforce(&self) -> Result<()> {
-        let all: Vec<Holding> = self.store.with_documents(|it| it.load_all(HOLDING, "")).await?;
+        let all = self.store.read(|it| HOLDINGS.scan(it, "")).await?;
         let mut enforced = Ok(());
         for holding in all.iter().filter(|it| it.place == self.inner.capabilities().place) {
             let update = async {
@@ -208,12 +244,11 @@ impl Gatekeeper {
 
     async fn is_stale(&self, sandbox_id: &str) -> Result<bool> {
         let id = sandbox_id.to_owned();
-        let compare =
-            move |documents: &mut dyn Documents| match documents.load::<Holding>(HOLDING, &id)? {
-                Some(holding) => Ok(Some(holding.wanted(documents)?) != holding.applied),
-                None => Ok(false),
-            };
-        self.store.with_documents(compare).await
+        let compare = move |documents: &dyn Documents| match HOLDINGS.get(documents, &id)? {
+            Some(holding) => Ok(Some(holding.wanted(documents)?) != holding.applied),
+            None => Ok(false),
+        };
+        self.store.read(compare).await
     }
 
     /// Records what the service has, and gives what it should have: nothing unless it is held.
@@ -224,13 +259,13 @@ impl Gatekeeper {
     ) -> Result<Vec<HostRule>> {
         let id = sandbox.id.clone();
         let note = move |documents: &mut dyn Documents| {
-            let Some(holding) = documents.load::<Holding>(HOLDING, &id)? else {
+            let Some(holding) = HOLDINGS.get(documents, &id)? else {
                 return Ok(Vec::new());
             };
             let holding = Holding { applied, ..holding };
-            documents.save(HOLDING, &id, &holding).and_then(|()| holding.wanted(documents))
+            HOLDINGS.put(documents, &id, &holding).and_then(|()| holding.wanted(documents))
         };
-        self.store.with_documents(note).await
+        self.store.write(note).await
     }
 
     /// Goes on until the list is the same after as before, since another process may be at it too.

@@ -137,7 +137,7 @@ async fn a_grant_for_a_key_outlasts_the_run_until_it_expires() {
     assert_eq!(rig.status("run.test:443").await, PENDING);
     let (mut client, _server) = rig.tunnel("key.test").await;
     let shorter =
-        office.keeper.grant(Scope::Key("key:k".into()), "key.test".parse().unwrap(), HOUR / 36_000);
+        office.keeper.grant(Scope::Key("k".into()), "key.test".parse().unwrap(), HOUR / 36_000);
     shorter.await.unwrap();
     assert!(is_closed(&mut client).await);
     assert_eq!(rig.status("key.test:443").await, PENDING);
@@ -189,13 +189,32 @@ async fn a_callers_approver_is_asked_once_and_its_word_is_a_logged_grant() {
 }
 
 #[tokio::test]
+async fn an_approver_is_asked_without_a_wait_and_can_end_its_connection() {
+    for patience in [Duration::ZERO, HOUR] {
+        let (office, end) = (Office::new(), Arc::new(tokio::sync::Notify::new()));
+        let ended = end.clone();
+        let approver = move |_| {
+            let ended = ended.clone();
+            async { Verdict::AllowUntil(Box::pin(async move { ended.notified().await })) }
+        };
+        let access = Access::default().with_approver(approver, patience);
+        let (_lease, rig) = office.hold("r", "k", access).await;
+        let opened = tokio::time::timeout(Duration::from_secs(30), rig.tunnel("a.test")).await;
+        let (mut client, _server) = opened.unwrap();
+        end.notify_one();
+        assert!(is_closed(&mut client).await);
+        assert_eq!(office.actions().await, [Requested, Approved]);
+    }
+}
+
+#[tokio::test]
 async fn a_store_that_cannot_be_read_grants_nothing() {
     let office = Office::new();
     let (_lease, rig) = office.hold("r", "k", Access::default()).await;
     office.keeper.grant(Scope::Run("r".into()), "*.a.test".parse().unwrap(), HOUR).await.unwrap();
     let (mut client, _server) = rig.tunnel("x.a.test").await;
     let damage = |it: &mut dyn Documents| it.set("grant", r#"{"run":"r"}x"#, Some("damaged"));
-    office.leases.store().with_documents(damage).await.unwrap();
+    office.leases.store().write(damage).await.unwrap();
     assert!(is_closed(&mut client).await);
     assert!(rig.status("x.a.test").await.starts_with("403"));
 }

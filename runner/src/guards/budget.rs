@@ -2,18 +2,18 @@
 
 use std::sync::Arc;
 
-use sandlease_sandbox_core::{Documents, LeaseStore, StoreLock, random_id};
+use sandlease_sandbox_core::{Documents, LeaseStore, StoreLock, Table, random_id};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, ErrorKind, Result};
 
-const KIND: &str = "budget";
+const BUDGETS: Table<Stored> = Table::new("budget");
 const MAX_NAME_BYTES: usize = 253;
 const MAX_USD: f64 = 1e9;
 /// So that a run whose cost is lost takes a part of the budget with it, not all.
 const DEFAULT_SHARES: u64 = 4;
 
-#[derive(Default, Deserialize, Serialize)]
+#[derive(Clone, Default, Deserialize, PartialEq, Serialize)]
 struct Stored {
     name: String,
     limit: u64,
@@ -22,7 +22,7 @@ struct Stored {
     holds: Vec<Hold>,
 }
 
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Deserialize, PartialEq, Serialize)]
 struct Hold {
     id: String,
     amount: u64,
@@ -129,8 +129,7 @@ impl Budgets {
     ///
     /// [`NotFound`](ErrorKind::NotFound) if there is none.
     pub async fn get(&self, name: &str) -> Result<Budget> {
-        let missing = missing(name);
-        self.change(name, |budget| budget.as_ref().map(Stored::view).ok_or(missing)).await
+        Ok(self.load(name).await?.0.ok_or_else(|| missing(name))?.view())
     }
 
     /// Every budget, by name.
@@ -140,7 +139,7 @@ impl Budgets {
     /// If the store cannot be read.
     pub async fn list(&self) -> Result<Vec<Budget>> {
         let mut budgets = Vec::new();
-        for stored in self.0.with_documents(|it| it.load_all::<Stored>(KIND, "")).await? {
+        for stored in self.0.read(|it| BUDGETS.scan(it, "")).await? {
             budgets.push(self.get(&stored.name).await?);
         }
         Ok(budgets)
@@ -153,7 +152,7 @@ impl Budgets {
     /// [`BudgetSpent`](ErrorKind::BudgetSpent) if nothing is, and as [`get`](Self::get).
     pub async fn reserve(&self, name: &str, wanted_usd: Option<f64>) -> Result<Reservation> {
         let (id, missing) = (random_id()?, missing(name));
-        let lock = self.0.try_lock(&lock_name(&id))?;
+        let lock = self.0.try_lock(&lock_name(&id)).await?;
         let hold_id = id.clone();
         let amount = self.change(name, move |budget| {
             let budget = budget.as_mut().ok_or(missing)?;
@@ -162,7 +161,7 @@ impl Budgets {
                 let Budget { name, limit_usd, spent_usd, reserved_usd, .. } = budget.view();
                 let message = format!(
                     "budget {name:?} of ${limit_usd} has ${spent_usd} spent and ${reserved_usd} \
-                     reserved; raise it with `sandlease budget set`"
+                     reserved; raise its limit"
                 );
                 return Err(Error::new(ErrorKind::BudgetSpent, message));
             }
@@ -173,29 +172,40 @@ impl Budgets {
         Ok(Reservation { budgets: self.clone(), name: name.to_owned(), id, amount, _lock: lock })
     }
 
+    /// A budget with the holds of processes that have died booked, and the ids of those holds.
+    async fn load(&self, name: &str) -> Result<(Option<Stored>, Vec<String>)> {
+        let read = || {
+            let name = name.to_owned();
+            self.0.read(move |it| BUDGETS.get(it, &name))
+        };
+        let mut dead = Vec::new();
+        for hold in read().await?.into_iter().flat_map(|budget| budget.holds) {
+            dead.extend(self.0.try_lock(&lock_name(&hold.id)).await?.map(|_| hold.id));
+        }
+        // Read again: a holder may have booked its cost before it let go.
+        let mut budget = read().await?;
+        dead.iter().for_each(|id| budget.iter_mut().for_each(|budget| budget.book(id, None)));
+        Ok((budget, dead))
+    }
+
     /// Changes a budget in one step, after booking the holds of processes that have died.
     async fn change<T: Send + 'static>(
         &self,
         name: &str,
         change: impl FnOnce(&mut Option<Stored>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (store, name) = (self.0.clone(), name.to_owned());
+        let (dead, name) = (self.load(name).await?.1, name.to_owned());
         let work = move |documents: &mut dyn Documents| {
-            let before = documents.get(KIND, &name)?;
-            let mut budget: Option<Stored> = documents.load(KIND, &name)?;
-            if let Some(budget) = &mut budget {
-                for id in budget.holds.iter().map(|hold| hold.id.clone()).collect::<Vec<_>>() {
-                    if store.try_lock(&lock_name(&id))?.is_some() {
-                        budget.book(&id, None);
-                    }
-                }
-            }
+            let before = BUDGETS.get(documents, &name)?;
+            let mut budget = before.clone();
+            dead.iter().for_each(|id| budget.iter_mut().for_each(|budget| budget.book(id, None)));
             let changed = change(&mut budget);
-            let is_new = |budget: &Stored| serde_json::to_string(budget).ok() != before;
-            budget.filter(is_new).map_or(Ok(()), |it| documents.save(KIND, &name, &it))?;
+            if let Some(budget) = budget.filter(|budget| Some(budget) != before.as_ref()) {
+                BUDGETS.put(documents, &name, &budget)?;
+            }
             Ok(changed)
         };
-        self.0.with_documents(work).await?
+        self.0.write(work).await?
     }
 }
 
@@ -251,7 +261,7 @@ fn missing(name: &str) -> Error {
     let name: String = name.chars().take(MAX_NAME_BYTES).collect();
     Error::new(
         ErrorKind::NotFound,
-        format!("there is no budget {name:?}; make it with `sandlease budget set`"),
+        format!("there is no budget {name:?}; set a limit for it first"),
     )
 }
 

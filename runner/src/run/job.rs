@@ -325,14 +325,11 @@ impl Job {
     where
         F: Future<Output = sandlease_sandbox_core::Result<Fate>>,
     {
-        let (id, is_sweeping) = (self.lease.id().to_owned(), self.lease.is_sweeping());
+        let id = self.lease.id().to_owned();
         let fate = how(self.lease).await?;
-        let tidied = match fate {
-            _ if is_sweeping => self.runner.tidy().await,
-            Fate::Destroyed => self.runner.changes.forget(&id).await.map_err(Error::from),
-            _ => Ok(()),
-        };
-        if let Err(error) = tidied {
+        if fate == Fate::Destroyed
+            && let Err(error) = self.runner.changes.forget(&id).await
+        {
             tracing::warn!(%error, "left for the next sweep");
         }
         Ok(fate)

@@ -21,6 +21,21 @@ impl Saver for SaveTo {
         };
         Err(core::Error::new(core::ErrorKind::Storage, message))
     }
+
+    async fn tidy(&self, leases: &core::Leases) {
+        if let Err(error) = tidy(&self.0, leases).await {
+            tracing::warn!(%error, "left for the next sweep");
+        }
+    }
+}
+
+/// Removes what was kept on the host for leases that are gone.
+pub(super) async fn tidy(changes: &ChangeStore, leases: &core::Leases) -> crate::error::Result<()> {
+    let on_record = async || {
+        let records = leases.list(core::Query::All).await?;
+        Ok::<_, sandlease_changes::Error>(records.into_iter().map(|record| record.id).collect())
+    };
+    Ok(changes.tidy(on_record).await.map(drop)?)
 }
 
 /// Why a set is incomplete, and how to get the rest from its sandbox.

@@ -84,15 +84,7 @@ impl Runner {
     /// If the lease store or the change store cannot be read.
     pub async fn sweep(&self) -> Result<Sweep> {
         let sweep = self.leases.sweep().await?;
-        self.tidy().await.map(|()| sweep)
-    }
-
-    pub(super) async fn tidy(&self) -> Result<()> {
-        let on_record = async || {
-            let records = self.leases.list(Query::All).await?;
-            Ok::<_, sandlease_changes::Error>(records.into_iter().map(|record| record.id).collect())
-        };
-        Ok(self.changes.tidy(on_record).await.map(drop)?)
+        kept::tidy(&self.changes, &self.leases).await.map(|()| sweep)
     }
 
     /// The lease that has this run's changes inside.

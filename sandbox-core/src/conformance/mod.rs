@@ -32,7 +32,7 @@ use std::{
 };
 
 use futures::{StreamExt, future::BoxFuture, stream};
-use sandlease_naming::{Identity, Namer, Ownership};
+use sandlease_naming::{Namer, Ownership};
 
 use crate::{
     Access, Command, Execution, NewSandbox, Sandbox, SandboxProvider, SandboxProviderExt, Spec,
@@ -159,12 +159,7 @@ async fn run_case(
 }
 
 fn new_sandbox(provider: &dyn SandboxProvider, spec: Spec) -> Verdict<NewSandbox> {
-    let ownership = Ownership {
-        owner: "conformance".to_owned(),
-        lease: random_id()?,
-        identity: Identity::default(),
-        expires_at: SystemTime::now() + LIFE,
-    };
+    let ownership = Ownership::new("conformance", random_id()?, SystemTime::now() + LIFE);
     let namer = Namer::new(&ownership.owner, provider.capabilities().name_rule);
     let name = namer.name(&ownership.identity, &ownership.lease);
     let mut new = NewSandbox::new(name, spec, ownership.expires_at);

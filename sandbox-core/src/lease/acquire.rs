@@ -4,36 +4,20 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::Instant;
+use tracing::Instrument;
 
 use super::{
     Engine, Fate, Lease, LeaseRecord, LeaseRequest, LeaseState, Leases, Origin, Replacement,
-    handle::{Handle, Ready},
-    no_such_lease,
+    handle::{Ready, RunSlot},
+    locks::Claim,
+    revive::Revival,
     settle::Processes,
     to_the_end,
 };
-use crate::{
-    Access, Error, ErrorKind, Identity, NewSandbox, Query, Result, Status, StoreLock, lock,
-    random_id,
-};
+use crate::{Access, Error, ErrorKind, Identity, NewSandbox, Query, Result, lock, random_id};
 
-const POLL: Duration = Duration::from_millis(20);
 /// How long an acquire waits for a sweep that is busy with the very lease it wants.
 const SWEEP_PATIENCE: Duration = Duration::from_secs(120);
-
-/// Orders this process's acquires for one run, and remembers the lease they got.
-pub(super) type RunSlot = tokio::sync::Mutex<Weak<Handle>>;
-
-enum Claim<'a> {
-    Key(&'a str),
-    Run(&'a str),
-}
-
-pub(super) enum Revival {
-    Ready(Box<Ready>),
-    Replace(Replacement),
-}
 
 impl Leases {
     /// Gets a sandbox: the one parked under the request's key, or else a new one.
@@ -141,73 +125,6 @@ impl Engine {
         slot
     }
 
-    /// The record of a lease whose sandbox this provider can reach.
-    pub(super) async fn get_here(&self, id: &str) -> Result<LeaseRecord> {
-        let record = self.get(id).await?.ok_or_else(|| no_such_lease(id))?;
-        if record.place != *self.place() {
-            return Err(Error::invalid(format!(
-                "lease {id} is on {}, not on {}; use that provider's settings",
-                record.place,
-                self.place()
-            )));
-        }
-        Ok(record)
-    }
-
-    pub(super) async fn get(&self, id: &str) -> Result<Option<LeaseRecord>> {
-        Ok(self.store.select(Query::Id(id.to_owned())).await?.pop())
-    }
-
-    pub(super) fn try_lock_lease(&self, id: &str) -> Result<Option<StoreLock>> {
-        self.store.try_lock(&lease_lock(id))
-    }
-
-    pub(super) async fn lock_unheld(&self, record: &LeaseRecord) -> Result<StoreLock> {
-        // A glance at whether it is held takes the lock for an instant, so one miss is no proof.
-        self.lock_within(&lease_lock(&record.id), POLL).await?.ok_or_else(|| {
-            let message =
-                format!("lease {} is held by {}; stop it first", record.id, holder(record));
-            Error::new(ErrorKind::Busy, message)
-        })
-    }
-
-    async fn lock_within(&self, name: &str, patience: Duration) -> Result<Option<StoreLock>> {
-        let start = Instant::now();
-        loop {
-            let lock = self.store.try_lock(name)?;
-            if lock.is_some() || start.elapsed() >= patience {
-                return Ok(lock);
-            }
-            tokio::time::sleep(POLL).await;
-        }
-    }
-
-    /// Takes the lock of a key or a run, or says who has it.
-    async fn claim(&self, claim: Claim<'_>, patience: Duration) -> Result<StoreLock> {
-        let (kind, value, query) = match claim {
-            Claim::Key(key) => ("reuse key", key, Query::Key(key.to_owned())),
-            Claim::Run(run) => ("run id", run, Query::Run(run.to_owned())),
-        };
-        let name = format!("{kind}\0{}\0{value}", self.place());
-        if let Some(lock) = self.lock_within(&name, patience).await? {
-            return Ok(lock);
-        }
-        let subject = format!("the {kind} {:?}", value.strip_prefix("key:").unwrap_or(value));
-        let records = self.store.select(query).await?;
-        let active = |record: &&LeaseRecord| {
-            record.place == *self.place()
-                && matches!(record.state, LeaseState::Creating | LeaseState::Held)
-        };
-        let by = records.iter().find(active).map_or_else(
-            || "a caller that is just starting or ending".to_owned(),
-            |record| format!("{} with lease {}", holder(record), record.id),
-        );
-        Err(Error::new(
-            ErrorKind::Busy,
-            format!("{subject} is held by {by}; wait for it or stop it"),
-        ))
-    }
-
     async fn reuse_or_create(
         self: &Arc<Self>,
         request: &LeaseRequest,
@@ -240,10 +157,7 @@ impl Engine {
         };
         let mut origin = Origin::Created;
         for seen in earlier.iter().filter(|record| is_candidate(record)) {
-            let lock = match self.lock_within(&lease_lock(&seen.id), SWEEP_PATIENCE).await? {
-                Some(lock) => lock,
-                None => self.lock_unheld(seen).await?,
-            };
+            let lock = self.lock_lease(seen, SWEEP_PATIENCE).await?;
             let Some(mut record) = self.get(&seen.id).await?.filter(is_candidate) else { continue };
             if record.is_expired(self.now()) {
                 let rescued = self.rescue(&record).await;
@@ -283,82 +197,8 @@ impl Engine {
     /// Frees the key. The sandbox is kept if it holds work, and destroyed otherwise.
     async fn retire(&self, record: &LeaseRecord) -> Result<()> {
         let record = self.update(&record.id, |record| record.key = None).await?;
-        if let Err(error) = self.settle(&record, Processes::End).await {
-            tracing::warn!(lease = record.id, %error, "left for the next sweep");
-        }
+        record.warn_if_left(self.settle(&record, Processes::End).await);
         Ok(())
-    }
-
-    pub(super) async fn revive(
-        &self,
-        record: LeaseRecord,
-        access: &Access,
-        take_over: impl FnOnce(&mut LeaseRecord) + Send + 'static,
-    ) -> Result<Revival> {
-        match record.state {
-            LeaseState::Creating => return Ok(Revival::Replace(Replacement::Failed)),
-            LeaseState::Destroying => return Ok(Revival::Replace(Replacement::Vanished)),
-            _ if record.is_expired(self.now()) => {
-                return Ok(Revival::Replace(Replacement::Expired));
-            }
-            _ => {}
-        }
-        let mut sandbox = match self.find(&record).await? {
-            Some(found) if found.status == Status::Failed => {
-                return Ok(Revival::Replace(Replacement::Failed));
-            }
-            Some(found) if found.status != Status::Deleting => found,
-            _ => return Ok(Revival::Replace(Replacement::Vanished)),
-        };
-        let (abandoned, earlier_expiry) = (record.state == LeaseState::Held, record.not_after);
-        let renewed = self.deadline(self.timing.held, None);
-        let hold = move |record: &mut LeaseRecord| {
-            take_over(record);
-            record.enter(LeaseState::Held);
-            (record.holder_pid, record.stopped) = (std::process::id(), false);
-            record.expires_at = record.not_after.map_or(renewed, |end| end.min(renewed));
-        };
-        let record = self.update(&record.id, hold).await?;
-        let wake = async {
-            if abandoned {
-                self.provider.stop(&sandbox).await?;
-            }
-            let survived = self.provider.wake(&sandbox).await?;
-            let attachment = self.connect(&sandbox, record.holder(), access).await?;
-            // Last, since it shortens a parked sandbox's timer, and an outage may follow.
-            let labels = record.sandbox_labels(record.expires_at);
-            self.provider.renew(&sandbox, &labels, record.expires_at).await?;
-            let record = self.get_here(&record.id).await?;
-            still_wanted(&record)?;
-            Ok::<_, Error>((record, labels, survived, attachment))
-        };
-        match wake.await {
-            Ok((record, labels, survived, attachment)) => {
-                sandbox.status = Status::Running;
-                if self.provider.capabilities().relabels {
-                    sandbox.labels = labels;
-                }
-                let origin = Origin::Reused(survived);
-                let ready = Ready { record, sandbox, origin, attachment, locks: Vec::new() };
-                Ok(Revival::Ready(Box::new(ready)))
-            }
-            Err(error)
-                if error.kind() == ErrorKind::NotFound
-                    && matches!(self.find(&record).await, Ok(None)) =>
-            {
-                Ok(Revival::Replace(Replacement::Vanished))
-            }
-            Err(error) => {
-                let put_back = async {
-                    let undo = move |record: &mut LeaseRecord| record.not_after = earlier_expiry;
-                    self.settle(&self.update(&record.id, undo).await?, Processes::End).await
-                };
-                if let Err(error) = put_back.await {
-                    tracing::warn!(lease = record.id, %error, "left for the next sweep");
-                }
-                Err(error)
-            }
-        }
     }
 
     async fn create(
@@ -398,7 +238,7 @@ impl Engine {
             false => record.expires_at,
         });
         new.source.clone_from(&request.source);
-        let created = self.provider.create(&new).await;
+        let created = self.provider.create(&new).instrument(record.span()).await;
         let may_exist = created.as_ref().err().is_none_or(Error::may_have_made);
         let start = async {
             let sandbox = created?;
@@ -409,41 +249,19 @@ impl Engine {
                 record.enter(LeaseState::Held);
             };
             let record = self.update(&record.id, hold).await?;
-            still_wanted(&record)?;
+            record.check_wanted()?;
             Ok(Ready { record, sandbox, origin, attachment, locks: Vec::new() })
         };
-        match start.await {
+        match start.instrument(record.span()).await {
             Ok(ready) => Ok(Ready { locks: vec![lock], ..ready }),
             Err(error) => {
                 let undone = match may_exist {
                     true => self.destroy(&record).await.map(drop),
                     false => self.store.remove(&record.id).await,
                 };
-                if let Err(error) = undone {
-                    tracing::warn!(lease = record.id, %error, "left for the next sweep");
-                }
+                record.warn_if_left(undone);
                 Err(error)
             }
         }
-    }
-}
-
-/// A stop that came while the sandbox was starting found nothing to end.
-fn still_wanted(record: &LeaseRecord) -> Result<()> {
-    if record.state == LeaseState::Held && !record.stopped {
-        return Ok(());
-    }
-    let message = format!("lease {} was stopped or removed while it started", record.id);
-    Err(Error::new(ErrorKind::NotRunning, message))
-}
-
-fn lease_lock(id: &str) -> String {
-    format!("lease\0{id}")
-}
-
-fn holder(record: &LeaseRecord) -> String {
-    match &record.identity.run {
-        Some(run) => format!("run {run:?} in process {}", record.holder_pid),
-        None => format!("process {}", record.holder_pid),
     }
 }

@@ -9,10 +9,9 @@ use std::{
 use bytes::Bytes;
 use serde::Serialize;
 use tokio::{sync::oneshot, task::JoinHandle};
+use tracing::{Instrument, Span};
 
-use super::{
-    Engine, Fate, LeaseRecord, LeaseState, acquire::RunSlot, settle::Processes, to_the_end,
-};
+use super::{Engine, Fate, LeaseRecord, LeaseState, settle::Processes, to_the_end};
 use crate::{
     Access, Attachment, Capabilities, Captured, Command, Error, ErrorKind, Exceeded, Execution,
     Result, Sandbox, SandboxProviderExt, StoreLock, Survived, approvals::AccessRequest, lock,
@@ -82,6 +81,9 @@ pub struct Lease {
     is_repeat: bool,
 }
 
+/// Orders this process's acquires for one run, and remembers the lease they got.
+pub(super) type RunSlot = tokio::sync::Mutex<Weak<Handle>>;
+
 /// What the handles of one lease share. Dropping it tells the keeper to release.
 #[derive(Debug)]
 pub(super) struct Handle {
@@ -103,6 +105,7 @@ pub(super) struct Ready {
 struct Held {
     engine: Arc<Engine>,
     id: String,
+    span: Span,
     sandbox: Sandbox,
     origin: Origin,
     access: Access,
@@ -132,6 +135,7 @@ impl Lease {
         let held = Arc::new(Held {
             engine,
             id: record.id.clone(),
+            span: record.span(),
             sandbox,
             origin,
             access,
@@ -141,7 +145,7 @@ impl Lease {
             sweep: Mutex::new(sweep),
         });
         let (dropped, on_drop) = oneshot::channel();
-        tokio::spawn(held.clone().keep(on_drop));
+        tokio::spawn(held.clone().keep(on_drop).instrument(held.span.clone()));
         Self { handle: Arc::new(Handle { held, _dropped: dropped, _run: run }), is_repeat: false }
     }
 
@@ -179,12 +183,6 @@ impl Lease {
         self.is_repeat
     }
 
-    /// Whether this acquire was the one to also sweep. Its release waits for that sweep, so
-    /// afterwards is a good time to drop what you keep for leases that are gone.
-    pub fn is_sweeping(&self) -> bool {
-        lock(&self.handle.held.sweep).is_some()
-    }
-
     /// The record as this holder last wrote it.
     pub fn record(&self) -> LeaseRecord {
         lock(&self.handle.held.record).clone()
@@ -198,7 +196,7 @@ impl Lease {
     pub async fn exec(&self, command: Command) -> Result<Execution> {
         let held = &self.handle.held;
         let command = command.with_default_env(&held.env()?);
-        held.engine.provider.exec(&held.sandbox, command).await
+        held.engine.provider.exec(&held.sandbox, command).instrument(held.span.clone()).await
     }
 
     /// Runs a command with no input and collects its output. Cancelling kills it.
@@ -380,7 +378,7 @@ impl Held {
                 None => Err(super::no_such_lease(&self.id)),
             }
         };
-        let fate = settle.await;
+        let fate = settle.instrument(self.span.clone()).await;
         if fate.is_err() {
             // The sandbox must wait for a sweep, but its commands need not run until then.
             let _ = self.engine.provider.stop(&self.sandbox).await;

@@ -7,10 +7,12 @@
 mod acquire;
 mod handle;
 mod hook;
+mod locks;
 mod operate;
 mod record;
 mod request;
 mod rescue;
+mod revive;
 mod settle;
 mod sweep;
 
@@ -29,8 +31,9 @@ pub use rescue::Saver;
 use sandlease_naming::Namer;
 pub use settle::Fate;
 pub use sweep::{Sweep, Swept};
+use tracing::Instrument;
 
-use crate::{Error, ErrorKind, LeaseStore, Place, Result, Sandbox, SandboxProvider};
+use crate::{Error, ErrorKind, LeaseStore, Place, Query, Result, Sandbox, SandboxProvider, joined};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const MAX_LIFE: Duration = Duration::from_secs(3650 * DAY.as_secs());
@@ -80,7 +83,7 @@ struct Engine {
     namer: Namer,
     timing: Timing,
     /// The lease that each run holds in this process, so that a repeated acquire finds it.
-    runs: Mutex<HashMap<String, Weak<acquire::RunSlot>>>,
+    runs: Mutex<HashMap<String, Weak<handle::RunSlot>>>,
     saver: Mutex<Option<Arc<dyn Saver>>>,
 }
 
@@ -239,6 +242,23 @@ impl Engine {
         Ok(found.filter(|sandbox| record.owns(sandbox)))
     }
 
+    /// The record of a lease whose sandbox this provider can reach.
+    async fn get_here(&self, id: &str) -> Result<LeaseRecord> {
+        let record = self.get(id).await?.ok_or_else(|| no_such_lease(id))?;
+        if record.place != *self.place() {
+            return Err(Error::invalid(format!(
+                "lease {id} is on {}, not on {}; use that provider's settings",
+                record.place,
+                self.place()
+            )));
+        }
+        Ok(record)
+    }
+
+    async fn get(&self, id: &str) -> Result<Option<LeaseRecord>> {
+        Ok(self.store.select(Query::Id(id.to_owned())).await?.pop())
+    }
+
     async fn update(
         &self,
         id: &str,
@@ -256,8 +276,5 @@ fn no_such_lease(id: &str) -> Error {
 async fn to_the_end<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
-    tokio::spawn(work).await.map_err(|error| {
-        Error::new(ErrorKind::Unavailable, "the task ended early; a sweep will tidy up after it")
-            .with_source(error)
-    })?
+    joined(tokio::spawn(work.in_current_span())).await
 }

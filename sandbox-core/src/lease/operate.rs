@@ -38,8 +38,8 @@ impl Leases {
     ///
     /// # Errors
     /// If the store's locks cannot be read.
-    pub fn is_held(&self, id: &str) -> Result<bool> {
-        Ok(self.0.try_lock_lease(id)?.is_none())
+    pub async fn is_held(&self, id: &str) -> Result<bool> {
+        Ok(self.0.try_lock_lease(id).await?.is_none())
     }
 
     /// Ends every process in a lease's sandbox, whoever holds it, and keeps the files: on
@@ -65,7 +65,7 @@ impl Leases {
                 return Err(Error::new(ErrorKind::NotFound, message));
             };
             engine.provider.stop(&sandbox).await?;
-            if let Some(_lock) = engine.try_lock_lease(&id)?
+            if let Some(_lock) = engine.try_lock_lease(&id).await?
                 && let Some(record) = engine.get(&id).await?
                 && record.due_at().is_none()
             {
@@ -158,7 +158,7 @@ impl Engine {
         if record.place != *self.place() {
             return Err(Error::invalid(format!("it is on {}; sweep that provider", record.place)));
         }
-        if let Some(_lock) = self.try_lock_lease(id)? {
+        if let Some(_lock) = self.try_lock_lease(id).await? {
             return match self.get(id).await? {
                 Some(record) => self.destroy(&record).await,
                 None => Ok(Fate::Destroyed),

@@ -1,12 +1,13 @@
-use std::{collections::BTreeMap, fmt, time::SystemTime};
+use std::{collections::BTreeMap, time::SystemTime};
 
 use sandlease_naming::{Identity, Labels, Ownership, SandboxName};
 use serde::{Deserialize, Serialize};
 
-use crate::{Holder, Place, Sandbox, Spec, rfc3339};
+use crate::{Error, ErrorKind, Holder, Place, Result, Sandbox, Spec, rfc3339};
 
 /// Where a lease is in its life.
-#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize, strum::Display)]
+#[strum(serialize_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum LeaseState {
@@ -20,18 +21,6 @@ pub enum LeaseState {
     Kept,
     /// Its deletion is not confirmed.
     Destroying,
-}
-
-impl fmt::Display for LeaseState {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Creating => "creating",
-            Self::Held => "held",
-            Self::Parked => "parked",
-            Self::Kept => "kept",
-            Self::Destroying => "destroying",
-        })
-    }
 }
 
 /// What the store knows of one lease. It is written before the sandbox is made, and removed
@@ -100,6 +89,26 @@ impl LeaseRecord {
         }
     }
 
+    pub(crate) fn span(&self) -> tracing::Span {
+        tracing::info_span!("lease", id = %self.id, sandbox = %self.sandbox)
+    }
+
+    /// For a step that the next sweep repeats.
+    pub(crate) fn warn_if_left<T>(&self, done: Result<T>) {
+        if let Err(error) = done {
+            tracing::warn!(lease = %self.id, %error, "left for the next sweep");
+        }
+    }
+
+    /// A stop that came while the sandbox was starting found nothing to end.
+    pub(crate) fn check_wanted(&self) -> Result<()> {
+        if self.state == LeaseState::Held && !self.stopped {
+            return Ok(());
+        }
+        let message = format!("lease {} was stopped or removed while it started", self.id);
+        Err(Error::new(ErrorKind::NotRunning, message))
+    }
+
     pub(crate) fn has_work_to_keep(&self) -> bool {
         self.changes_inside.is_some() || self.keep
     }
@@ -112,12 +121,8 @@ impl LeaseRecord {
     }
 
     pub(crate) fn sandbox_labels(&self, expires_at: SystemTime) -> Labels {
-        let ownership = Ownership {
-            owner: self.owner.clone(),
-            lease: self.id.clone(),
-            identity: self.identity.clone(),
-            expires_at,
-        };
+        let mut ownership = Ownership::new(&self.owner, &self.id, expires_at);
+        ownership.identity = self.identity.clone();
         self.labels.clone().into_iter().chain(ownership.to_labels()).collect()
     }
 

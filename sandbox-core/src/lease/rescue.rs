@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use async_trait::async_trait;
 
 use super::{
-    Engine, Fate, Lease, LeaseRecord, LeaseState, Leases, acquire::Revival, settle::Processes,
+    Engine, Fate, Lease, LeaseRecord, LeaseState, Leases, revive::Revival, settle::Processes,
 };
 use crate::{Access, Error, ErrorKind, Result, lock};
 
@@ -17,6 +17,9 @@ pub trait Saver: fmt::Debug + Send + Sync + 'static {
     /// # Errors
     /// Unless all of them were saved.
     async fn save(&self, lease: &Lease, run: &str) -> Result<()>;
+
+    /// Drops what it keeps for leases that are gone. It is called after an acquire's own sweep.
+    async fn tidy(&self, _leases: &Leases) {}
 }
 
 impl Leases {

@@ -1,6 +1,6 @@
 //! What becomes of a lease that nobody holds any more. Callers have the lease's lock.
 
-use std::{fmt, time::Duration};
+use std::time::Duration;
 
 use serde::Serialize;
 
@@ -11,7 +11,8 @@ const CONFIRM_WITHIN: Duration = Duration::from_secs(60);
 const CONFIRM_EVERY: Duration = Duration::from_secs(1);
 
 /// What became of a sandbox when its lease ended.
-#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Eq, PartialEq, Serialize, strum::Display)]
+#[strum(serialize_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Fate {
@@ -21,16 +22,6 @@ pub enum Fate {
     Kept,
     /// It is gone, and its provider confirmed that.
     Destroyed,
-}
-
-impl fmt::Display for Fate {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Parked => "parked",
-            Self::Kept => "kept",
-            Self::Destroyed => "destroyed",
-        })
-    }
 }
 
 /// Whether the last holder's processes may go on in a parked sandbox.

@@ -3,9 +3,10 @@ use std::sync::Arc;
 use futures::{StreamExt, stream};
 use sandlease_naming::{Labels, OWNER_LABEL, Ownership, SandboxName};
 use tokio::task::JoinHandle;
+use tracing::Instrument;
 
 use super::{Engine, Fate, LeaseRecord, Leases, settle::Processes, to_the_end};
-use crate::{Error, Query, Result, Sandbox};
+use crate::{Error, Query, Result, Sandbox, lock};
 
 /// So that one slow deletion does not hold up the rest.
 const AT_ONCE: usize = 8;
@@ -90,6 +91,10 @@ impl Engine {
                     }
                     Err(error) => tracing::warn!(%error, "a sweep failed"),
                 }
+                let saver = lock(&engine.saver).clone();
+                if let Some(saver) = saver {
+                    saver.tidy(&Leases(engine)).await;
+                }
             })
         })
     }
@@ -100,7 +105,7 @@ impl Engine {
             due.into_iter().partition(|record| record.place == *self.place());
         let mut sweep = Sweep::default();
         for record in elsewhere {
-            if self.try_lock_lease(&record.id)?.is_some() {
+            if self.try_lock_lease(&record.id).await?.is_some() {
                 sweep.elsewhere.push(record);
             }
         }
@@ -110,7 +115,8 @@ impl Engine {
         for records in [without, with_work] {
             let mut recorded = stream::iter(records)
                 .map(|record| async move {
-                    let fate = self.sweep_record(&record.id, mode).await.transpose()?;
+                    let fate = self.sweep_record(&record.id, mode).instrument(record.span());
+                    let fate = fate.await.transpose()?;
                     Some(Swept::of(&record, fate))
                 })
                 .buffered(AT_ONCE);
@@ -132,13 +138,13 @@ impl Engine {
             Err(error) => sweep.listing_error = Some(error),
         }
         if mode == Mode::Act {
-            self.store.tidy();
+            self.store.tidy().await;
         }
         Ok(sweep)
     }
 
     async fn sweep_record(self: &Arc<Self>, id: &str, mode: Mode) -> Result<Option<Fate>> {
-        let Some(_lock) = self.try_lock_lease(id)? else { return Ok(None) };
+        let Some(_lock) = self.try_lock_lease(id).await? else { return Ok(None) };
         // Read again: its holder may have released it since the listing.
         let due = |record: &LeaseRecord| record.due_at().is_none_or(|due| due <= self.now());
         let Some(record) = self.get(id).await?.filter(due) else { return Ok(None) };

@@ -41,13 +41,14 @@ impl FileLock {
         }
     }
 
-    pub(super) fn remove_stale(folder: &Path) {
-        for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+    pub(super) fn remove_stale(folder: &Path) -> io::Result<()> {
+        for entry in fs::read_dir(folder)?.flatten() {
             let modified = entry.metadata().and_then(|metadata| metadata.modified());
             if modified.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > STALE_AFTER)) {
                 drop(Self::try_path(entry.path()));
             }
         }
+        Ok(())
     }
 }
 

@@ -26,13 +26,13 @@ struct Shelf {
 }
 
 impl Documents for Shelf {
-    fn scan(&mut self, kind: &str, prefix: &str) -> Result<Vec<String>> {
+    fn scan(&self, kind: &str, prefix: &str) -> Result<Vec<String>> {
         let found =
             self.documents.iter().filter(|(at, _)| at.0 == kind && at.1.starts_with(prefix));
         Ok(found.map(|(_, json)| json.clone()).collect())
     }
 
-    fn get(&mut self, kind: &str, key: &str) -> Result<Option<String>> {
+    fn get(&self, kind: &str, key: &str) -> Result<Option<String>> {
         Ok(self.documents.get(&(kind.into(), key.into())).cloned())
     }
 
@@ -49,7 +49,7 @@ impl Documents for Shelf {
         Ok(())
     }
 
-    fn entries(&mut self, log: &str, after: u64, limit: usize) -> Result<Vec<(u64, String)>> {
+    fn entries(&self, log: &str, after: u64, limit: usize) -> Result<Vec<(u64, String)>> {
         let found = (1..).zip(&self.logs).filter(|(number, it)| *number > after && it.0 == log);
         Ok(found.take(limit).map(|(number, it)| (number, it.1.clone())).collect())
     }
@@ -112,7 +112,7 @@ impl LeaseStore for MemoryStore {
         work(&mut draft).map(|()| *shelf = draft)
     }
 
-    fn try_lock(&self, name: &str) -> Result<Option<StoreLock>> {
+    async fn try_lock(&self, name: &str) -> Result<Option<StoreLock>> {
         let taken = lock(&self.locks).insert(name.to_owned());
         Ok(taken.then(|| StoreLock::new(Unlock(self.locks.clone(), name.to_owned()))))
     }

@@ -10,6 +10,8 @@ mod memory;
 mod sqlite;
 #[cfg(feature = "sqlite")]
 mod sqlite_documents;
+#[cfg(feature = "sqlite")]
+mod sqlite_error;
 
 use std::{
     fmt,
@@ -18,7 +20,7 @@ use std::{
 };
 
 use async_trait::async_trait;
-pub use documents::{Documents, Transaction};
+pub use documents::{Documents, Log, Table, Transaction};
 pub use memory::MemoryStore;
 #[cfg(feature = "sqlite")]
 pub use sqlite::SqliteStore;
@@ -26,6 +28,8 @@ pub use sqlite::SqliteStore;
 use crate::{LeaseRecord, Place, Result};
 
 /// Keeps lease records, and the locks that tell a live holder from a dead one.
+///
+/// All who share a store run on one host, which may drive sandboxes on many others.
 ///
 /// A write is atomic, and durable once it returns. Every method fails with
 /// [`Storage`](crate::ErrorKind::Storage) if the store cannot be read or written.
@@ -54,7 +58,7 @@ pub trait LeaseStore: fmt::Debug + Send + Sync + 'static {
 
     /// Takes a lock, or gives `None` if anyone has it, this process too. The lock must come free
     /// when its holder dies, and at no other time.
-    fn try_lock(&self, name: &str) -> Result<Option<StoreLock>>;
+    async fn try_lock(&self, name: &str) -> Result<Option<StoreLock>>;
 
     /// Whether `place` is due a sweep. It answers yes to one caller in each `interval`.
     async fn claim_sweep(&self, place: &Place, now: SystemTime, interval: Duration)
@@ -63,8 +67,13 @@ pub trait LeaseStore: fmt::Debug + Send + Sync + 'static {
     /// Runs `work` on the documents, alone among all processes. If it fails, nothing is written.
     async fn transact(&self, work: Transaction) -> Result<()>;
 
+    /// Runs `work`, which only reads, on one state of the documents. It should hold up no writer.
+    async fn snapshot(&self, work: Transaction) -> Result<()> {
+        self.transact(work).await
+    }
+
     /// Clears away what dead lock holders left behind.
-    fn tidy(&self) {}
+    async fn tidy(&self) {}
 }
 
 /// An edit to one record.
@@ -72,6 +81,7 @@ pub type RecordEdit = Box<dyn FnOnce(&mut LeaseRecord) + Send>;
 
 /// Which records to read.
 #[derive(Clone, Debug, Eq, PartialEq)]
+#[non_exhaustive]
 pub enum Query {
     /// All of them.
     All,

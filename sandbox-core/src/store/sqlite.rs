@@ -8,8 +8,8 @@ use std::{
 
 use async_trait::async_trait;
 use rusqlite::{
-    Connection, ErrorCode, OptionalExtension, TransactionBehavior::Immediate, config::DbConfig,
-    params, types::Value,
+    Connection, OptionalExtension, TransactionBehavior::Immediate, config::DbConfig, params,
+    types::Value,
 };
 
 use super::{
@@ -17,11 +17,12 @@ use super::{
     file_lock::{FileLock, is_at},
     is_sweep_due,
     sqlite_documents::{self, Tables},
+    sqlite_error::{Fault, explain},
 };
-use crate::{Error, ErrorKind, LeaseRecord, Place, Result, describe_largest, lock, random_id};
+use crate::{LeaseRecord, Place, Result, joined, lock, random_id};
 
 const FORMAT_VERSION: i64 = 1;
-/// Openers take turns by it, and it holds a count of writes that the store must have reached.
+/// Locked while the store is opened. It also counts the writes, to detect a store that lost some.
 const WITNESS: &str = "leases.lock";
 const BUSY_PATIENCE: Duration = Duration::from_secs(60);
 
@@ -45,33 +46,15 @@ pub struct SqliteStore {
     id: String,
     folder: PathBuf,
     /// The folder itself, wherever it goes.
-    opened: Option<File>,
+    opened: Arc<Option<File>>,
     connection: Arc<Mutex<Connection>>,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub(super) enum Fault {
-    #[error(transparent)]
-    Sqlite(#[from] rusqlite::Error),
-    #[error(transparent)]
-    Io(#[from] std::io::Error),
-    #[error(transparent)]
-    Record(#[from] serde_json::Error),
-    #[error(transparent)]
-    Other(#[from] Error),
-    #[error("its format is version {0}, and this program knows up to {FORMAT_VERSION}")]
-    Newer(i64),
-    #[error("it has lost its latest writes")]
-    Behind,
-    #[error("it was moved or deleted while in use")]
-    Moved,
 }
 
 impl SqliteStore {
     /// Opens the store in `folder`, making both if need be. A new folder is private to this user.
     ///
     /// # Errors
-    /// [`ErrorKind::Storage`] if the folder cannot be written, or the store is damaged or from a
+    /// [`Storage`](crate::ErrorKind::Storage) if the folder cannot be written, or the store is damaged or from a
     /// newer version. Nothing is deleted or repaired.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let given = folder.as_ref();
@@ -83,7 +66,7 @@ impl SqliteStore {
             builder.recursive(true).create(folder.join("locks"))?;
             let _ = ballast::make_room(&folder);
             let (connection, id) = connect(&folder)?;
-            let opened = File::open(&folder).ok();
+            let opened = Arc::new(File::open(&folder).ok());
             Ok(Self { id, folder, opened, connection: Arc::new(Mutex::new(connection)) })
         };
         open().map_err(|fault| explain(given, fault))
@@ -117,14 +100,24 @@ impl SqliteStore {
         &self,
         work: impl FnOnce(&mut Connection) -> Result<T, Fault> + Send + 'static,
     ) -> Result<T> {
-        // SQLite would follow the move, and forget each sandbox that is not at the old place.
-        if self.opened.as_ref().is_some_and(|it| matches!(is_at(it, &self.folder), Ok(false))) {
-            return Err(explain(&self.folder, Fault::Moved));
-        }
-        let connection = self.connection.clone();
-        let done = tokio::task::spawn_blocking(move || work(&mut lock(&connection))).await;
-        let done = done.unwrap_or_else(|error| Err(std::io::Error::other(error).into()));
-        done.map_err(|fault| explain(&self.folder, fault))
+        let (connection, opened) = (self.connection.clone(), self.opened.clone());
+        self.blocking(move |folder| {
+            // SQLite would follow the move, and forget each sandbox that is not at the old place.
+            if opened.iter().any(|opened| matches!(is_at(opened, folder), Ok(false))) {
+                return Err(Fault::Moved);
+            }
+            work(&mut lock(&connection))
+        })
+        .await
+    }
+
+    async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Path) -> Result<T, Fault> + Send + 'static,
+    ) -> Result<T> {
+        let folder = self.folder.clone();
+        let work = move || work(&folder).map_err(|fault| explain(&folder, fault));
+        joined(tokio::task::spawn_blocking(work)).await
     }
 }
 
@@ -148,7 +141,7 @@ fn connect(folder: &Path) -> Result<(Connection, String), Fault> {
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
     let version: i64 = connection.pragma_query_value(None, "user_version", |row| row.get(0))?;
     if version > FORMAT_VERSION {
-        return Err(Fault::Newer(version));
+        return Err(Fault::Newer(version, FORMAT_VERSION));
     }
     // SQLite takes an emptied file for a new one, and drops a damaged log without a word.
     let witnessed = fs::read(folder.join(WITNESS))?.try_into().map_or(0, i64::from_le_bytes);
@@ -172,45 +165,6 @@ fn connect(folder: &Path) -> Result<(Connection, String), Fault> {
     let id = connection.query_row("SELECT id FROM store", [], |row| row.get(0))?;
     turn.unlock()?;
     Ok((connection, id))
-}
-
-pub(super) fn explain(folder: &Path, fault: Fault) -> Error {
-    use std::io::ErrorKind as Io;
-    if let Fault::Other(error) = fault {
-        return error;
-    }
-    const FULL: &str = "free some disk space, as `sandlease gc`, `rm` and `rm --changes` do";
-    const DENIED: &str = "make the folder writable for this user, or use another state folder";
-    const DAMAGED: &str = "it is damaged: restore the folder from a backup, or move it \
-                           aside to start afresh";
-    let remedy = match &fault {
-        Fault::Newer(_) => "upgrade sandlease",
-        Fault::Moved => {
-            "its sandboxes are kept: move it back, or use its new place as the state folder (SANDLEASE_STATE_DIR)"
-        }
-        Fault::Record(_) => DAMAGED,
-        Fault::Behind => {
-            "it is damaged, or from a backup: restore leases.db with leases.db-wal, or delete \
-             leases.lock to go on without the lost leases"
-        }
-        Fault::Sqlite(error) => match error.sqlite_error_code() {
-            Some(ErrorCode::DiskFull) => FULL,
-            Some(ErrorCode::SystemIoFailure) => "free some disk space, or check the disk",
-            Some(ErrorCode::DatabaseBusy) => "another process has kept it locked; end that one",
-            Some(ErrorCode::ReadOnly | ErrorCode::CannotOpen | ErrorCode::PermissionDenied) => {
-                DENIED
-            }
-            _ => DAMAGED,
-        },
-        Fault::Io(error) if matches!(error.kind(), Io::StorageFull | Io::QuotaExceeded) => FULL,
-        Fault::Io(_) | Fault::Other(_) => DENIED,
-    };
-    let mut message =
-        format!("cannot use the lease store in {}: {fault}; {remedy}", folder.display());
-    if remedy == FULL {
-        message += &format!("; {}", describe_largest(folder, vec![folder.to_owned()]));
-    }
-    Error::new(ErrorKind::Storage, message).with_source(fault)
 }
 
 fn millis(time: SystemTime) -> i64 {
@@ -286,9 +240,19 @@ impl LeaseStore for SqliteStore {
         self.write(move |connection| Ok(work(&mut Tables { connection, folder: &folder })?)).await
     }
 
-    fn try_lock(&self, name: &str) -> Result<Option<StoreLock>> {
-        let lock = FileLock::try_new(&self.folder.join("locks"), name);
-        Ok(lock.map_err(|error| explain(&self.folder, error.into()))?.map(StoreLock::new))
+    async fn snapshot(&self, work: Transaction) -> Result<()> {
+        let folder = self.folder.clone();
+        self.run(move |connection| {
+            Ok(work(&mut Tables { connection: &*connection.transaction()?, folder: &folder })?)
+        })
+        .await
+    }
+
+    async fn try_lock(&self, name: &str) -> Result<Option<StoreLock>> {
+        let name = name.to_owned();
+        let lock =
+            self.blocking(move |folder| Ok(FileLock::try_new(&folder.join("locks"), &name)?));
+        Ok(lock.await?.map(StoreLock::new))
     }
 
     async fn claim_sweep(
@@ -316,7 +280,7 @@ impl LeaseStore for SqliteStore {
         .await
     }
 
-    fn tidy(&self) {
-        FileLock::remove_stale(&self.folder.join("locks"));
+    async fn tidy(&self) {
+        let _ = self.blocking(|folder| Ok(FileLock::remove_stale(&folder.join("locks"))?)).await;
     }
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use rusqlite::{Connection, OptionalExtension, params};
 
-use super::{Documents, sqlite::explain};
+use super::{Documents, sqlite_error::explain};
 use crate::Result;
 
 pub(super) const SCHEMA: &str = "
@@ -27,14 +27,14 @@ impl Tables<'_> {
 }
 
 impl Documents for Tables<'_> {
-    fn scan(&mut self, kind: &str, prefix: &str) -> Result<Vec<String>> {
+    fn scan(&self, kind: &str, prefix: &str) -> Result<Vec<String>> {
         let sql =
             "SELECT json FROM documents WHERE kind = ?1 AND key BETWEEN ?2 AND ?3 ORDER BY key";
         let end = format!("{prefix}{}", char::MAX);
         self.run(|it| it.prepare(sql)?.query_map([kind, prefix, &end], |row| row.get(0))?.collect())
     }
 
-    fn get(&mut self, kind: &str, key: &str) -> Result<Option<String>> {
+    fn get(&self, kind: &str, key: &str) -> Result<Option<String>> {
         let sql = "SELECT json FROM documents WHERE kind = ?1 AND key = ?2";
         self.run(|it| it.query_row(sql, [kind, key], |row| row.get(0)).optional())
     }
@@ -53,7 +53,7 @@ impl Documents for Tables<'_> {
             .map(drop)
     }
 
-    fn entries(&mut self, log: &str, after: u64, limit: usize) -> Result<Vec<(u64, String)>> {
+    fn entries(&self, log: &str, after: u64, limit: usize) -> Result<Vec<(u64, String)>> {
         let sql =
             "SELECT number, json FROM logs WHERE log = ?1 AND number > ?2 ORDER BY number LIMIT ?3";
         let (after, limit) =

@@ -159,3 +159,48 @@ async fn a_stop_during_the_start_is_not_lost() {
         park(&leases, keyed("k")).await;
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_wake_leaves_the_parked_processes_and_their_holder() {
+    let bench = Bench::new();
+    let leases = bench.leases();
+    for call in [Call::Wake, Call::SetEgress, Call::Renew] {
+        park(&leases, keyed("k").with_identity(of_run("first")).with_label("by", "first")).await;
+        bench.once(call, Moment::Before, FAIL);
+        leases.acquire(keyed("k").with_identity(of_run("failed"))).await.unwrap_err();
+        let record = leases.list(Query::All).await.unwrap().remove(0);
+        assert_eq!((record.identity, record.labels.len()), (of_run("first"), 1), "{call:?}");
+        assert_eq!(park(&leases, keyed("k")).await.1, Origin::Reused(Survived::Processes));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn labels_that_cannot_change_never_condemn_a_sandbox_in_use() {
+    let provider = MemoryProvider::new().with_capabilities(|it| it.relabels = false);
+    let bench = Bench { provider: Arc::new(provider), ..Bench::new() };
+    let other = Bench { store: Arc::new(MemoryStore::new().unwrap()), ..bench.clone() };
+    let [ours, theirs] = [&bench, &other].map(|it| it.builder().with_owner("ci").build().unwrap());
+    let (sandbox, _) = park(&ours, keyed("k")).await;
+    let end = bench.now() + 2 * DAY;
+    park(&ours, keyed("brief").with_expiry(end)).await;
+    tokio::time::advance(DAY).await;
+    assert!(theirs.sweep().await.unwrap().swept.is_empty());
+    assert_eq!(park(&ours, keyed("k")).await.0.id, sandbox.id);
+
+    // Its label promises the first expiry, so a later holder cannot lift that.
+    let lease = ours.acquire(keyed("brief")).await.unwrap();
+    assert_eq!(lease.record().not_after, Some(end));
+    lease.release().await.unwrap();
+    tokio::time::advance(2 * DAY).await;
+    assert_eq!(theirs.sweep().await.unwrap().swept.len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_kept_sandbox_has_the_life_that_was_set() {
+    let bench = Bench::new();
+    let leases = bench.builder().with_kept_life(DAY).build().unwrap();
+    let lease = leases.acquire(request()).await.unwrap();
+    lease.mark_changes_inside("r").await.unwrap();
+    assert_eq!(lease.release().await.unwrap(), Fate::Kept);
+    assert_eq!(leases.list(Query::All).await.unwrap()[0].expires_at, bench.now() + DAY);
+}

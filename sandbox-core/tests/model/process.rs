@@ -104,13 +104,13 @@ impl LeaseStore for Life {
         self.around(self.shared.store.transact(work)).await
     }
 
-    fn try_lock(&self, name: &str) -> Result<Option<StoreLock>> {
+    async fn try_lock(&self, name: &str) -> Result<Option<StoreLock>> {
         if let Some(Fault::Fail(kind)) = self.fault() {
             return Err(Error::new(kind, "a fault was injected at a lock"));
         }
         match self.shared.sabotage {
             Sabotage::LocksNeverExclude => Ok(Some(StoreLock::new(()))),
-            _ => self.shared.store.try_lock(name),
+            _ => self.shared.store.try_lock(name).await,
         }
     }
 

@@ -146,8 +146,7 @@ impl Shared {
 
     fn labels(&self, owner: &str, lease: &str, life: Duration) -> Labels {
         let (owner, lease) = (owner.to_owned(), lease.to_owned());
-        Ownership { owner, lease, identity: Identity::default(), expires_at: self.now() + life }
-            .to_labels()
+        Ownership::new(owner, lease, self.now() + life).to_labels()
     }
 }
 

@@ -27,7 +27,6 @@ impl Approvals for ShoreGuardProvider {
             (Decision::Approve, ChunkStatus::Approved)
             | (Decision::Reject { .. }, ChunkStatus::Rejected) => {}
             (Decision::Undo, ChunkStatus::Approved) => drop(remote.undo(request).await?),
-            (Decision::Undo, _) => {}
             (Decision::Approve, _) => {
                 if let Approval::Voted { votes, needed } = remote.approve(request).await? {
                     let message = format!(
@@ -39,6 +38,7 @@ impl Approvals for ShoreGuardProvider {
             }
             // The gateway withdraws the rule of a chunk that was approved.
             (Decision::Reject { reason }, _) => remote.reject(request, reason).await?,
+            _ => {}
         }
         remote.wait_for_policy(remote.policy().await?, LOAD_TIME).await?;
         Ok(())

@@ -1,0 +1,86 @@
+//! The locks of runs, keys and leases.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{Engine, LeaseRecord, LeaseState};
+use crate::{Error, ErrorKind, Query, Result, StoreLock};
+
+const POLL: Duration = Duration::from_millis(20);
+
+pub(super) enum Claim<'a> {
+    Key(&'a str),
+    Run(&'a str),
+}
+
+impl Engine {
+    pub(super) async fn try_lock_lease(&self, id: &str) -> Result<Option<StoreLock>> {
+        self.store.try_lock(&lease_lock(id)).await
+    }
+
+    pub(super) async fn lock_unheld(&self, record: &LeaseRecord) -> Result<StoreLock> {
+        // A glance at whether it is held takes the lock for an instant, so one miss is no proof.
+        self.lock_lease(record, POLL).await
+    }
+
+    pub(super) async fn lock_lease(
+        &self,
+        record: &LeaseRecord,
+        wait: Duration,
+    ) -> Result<StoreLock> {
+        self.lock_within(&lease_lock(&record.id), wait).await?.ok_or_else(|| {
+            let message =
+                format!("lease {} is held by {}; stop it first", record.id, holder(record));
+            Error::new(ErrorKind::Busy, message)
+        })
+    }
+
+    async fn lock_within(&self, name: &str, patience: Duration) -> Result<Option<StoreLock>> {
+        let start = Instant::now();
+        loop {
+            let lock = self.store.try_lock(name).await?;
+            if lock.is_some() || start.elapsed() >= patience {
+                return Ok(lock);
+            }
+            tokio::time::sleep(POLL).await;
+        }
+    }
+
+    /// Takes the lock of a key or a run, or says who has it.
+    pub(super) async fn claim(&self, claim: Claim<'_>, patience: Duration) -> Result<StoreLock> {
+        let (kind, value, query) = match claim {
+            Claim::Key(key) => ("reuse key", key, Query::Key(key.to_owned())),
+            Claim::Run(run) => ("run id", run, Query::Run(run.to_owned())),
+        };
+        let name = format!("{kind}\0{}\0{value}", self.place());
+        if let Some(lock) = self.lock_within(&name, patience).await? {
+            return Ok(lock);
+        }
+        let subject = format!("the {kind} {:?}", value.strip_prefix("key:").unwrap_or(value));
+        let records = self.store.select(query).await?;
+        let active = |record: &&LeaseRecord| {
+            record.place == *self.place()
+                && matches!(record.state, LeaseState::Creating | LeaseState::Held)
+        };
+        let by = records.iter().find(active).map_or_else(
+            || "a caller that is just starting or ending".to_owned(),
+            |record| format!("{} with lease {}", holder(record), record.id),
+        );
+        Err(Error::new(
+            ErrorKind::Busy,
+            format!("{subject} is held by {by}; wait for it or stop it"),
+        ))
+    }
+}
+
+fn lease_lock(id: &str) -> String {
+    format!("lease\0{id}")
+}
+
+fn holder(record: &LeaseRecord) -> String {
+    match &record.identity.run {
+        Some(run) => format!("run {run:?} in process {}", record.holder_pid),
+        None => format!("process {}", record.holder_pid),
+    }
+}

@@ -1,0 +1,91 @@
+//! Takes up an existing sandbox for a new holder. Callers have the lease's lock.
+
+use tracing::Instrument;
+
+use super::{
+    Engine, LeaseRecord, LeaseState, Origin, Replacement, handle::Ready, settle::Processes,
+};
+use crate::{Access, Error, ErrorKind, Result, Status};
+
+pub(super) enum Revival {
+    Ready(Box<Ready>),
+    Replace(Replacement),
+}
+
+impl Engine {
+    pub(super) async fn revive(
+        &self,
+        record: LeaseRecord,
+        access: &Access,
+        take_over: impl FnOnce(&mut LeaseRecord) + Send + 'static,
+    ) -> Result<Revival> {
+        match record.state {
+            LeaseState::Creating => return Ok(Revival::Replace(Replacement::Failed)),
+            LeaseState::Destroying => return Ok(Revival::Replace(Replacement::Vanished)),
+            _ if record.is_expired(self.now()) => {
+                return Ok(Revival::Replace(Replacement::Expired));
+            }
+            _ => {}
+        }
+        let mut sandbox = match self.find(&record).await? {
+            Some(found) if found.status == Status::Failed => {
+                return Ok(Revival::Replace(Replacement::Failed));
+            }
+            Some(found) if found.status != Status::Deleting => found,
+            _ => return Ok(Revival::Replace(Replacement::Vanished)),
+        };
+        let (abandoned, earlier) = (record.state == LeaseState::Held, record.clone());
+        let renewed = self.deadline(self.timing.held, None);
+        let hold = move |record: &mut LeaseRecord| {
+            take_over(record);
+            record.enter(LeaseState::Held);
+            (record.holder_pid, record.stopped) = (std::process::id(), false);
+            record.expires_at = record.not_after.map_or(renewed, |end| end.min(renewed));
+        };
+        let record = self.update(&record.id, hold).await?;
+        let wake = async {
+            if abandoned {
+                self.provider.stop(&sandbox).await?;
+            }
+            let survived = self.provider.wake(&sandbox).await?;
+            let attachment = self.connect(&sandbox, record.holder(), access).await?;
+            // Last, since it shortens a parked sandbox's timer, and an outage may follow.
+            let labels = record.sandbox_labels(record.expires_at);
+            self.provider.renew(&sandbox, &labels, record.expires_at).await?;
+            let record = self.get_here(&record.id).await?;
+            record.check_wanted()?;
+            Ok::<_, Error>((record, labels, survived, attachment))
+        };
+        match wake.instrument(record.span()).await {
+            Ok((record, labels, survived, attachment)) => {
+                sandbox.status = Status::Running;
+                if self.provider.capabilities().relabels {
+                    sandbox.labels = labels;
+                }
+                let origin = Origin::Reused(survived);
+                let ready = Ready { record, sandbox, origin, attachment, locks: Vec::new() };
+                Ok(Revival::Ready(Box::new(ready)))
+            }
+            Err(error)
+                if error.kind() == ErrorKind::NotFound
+                    && matches!(self.find(&record).await, Ok(None)) =>
+            {
+                Ok(Revival::Replace(Replacement::Vanished))
+            }
+            Err(error) => {
+                let put_back = move |record: &mut LeaseRecord| {
+                    (record.identity, record.labels) = (earlier.identity, earlier.labels);
+                    (record.holder_pid, record.not_after) = (earlier.holder_pid, earlier.not_after);
+                    record.stopped |= earlier.stopped;
+                };
+                // The caller started nothing, so what was parked may live on.
+                let processes = if abandoned { Processes::End } else { Processes::Leave };
+                let settle = async {
+                    self.settle(&self.update(&record.id, put_back).await?, processes).await
+                };
+                record.warn_if_left(settle.await);
+                Err(error)
+            }
+        }
+    }
+}
