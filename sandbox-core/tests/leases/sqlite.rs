@@ -51,11 +51,28 @@ fn a_lock_has_one_holder_among_racing_stores_and_leaves_no_file() {
     let inside = Mutex::new(());
     let race = || {
         let store = SqliteStore::open(folder.path()).unwrap();
-        for _lock in std::iter::repeat_with(|| store.try_lock("k").unwrap()).flatten().take(300) {
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        let try_lock = || runtime.block_on(store.try_lock("k")).unwrap();
+        for _lock in std::iter::repeat_with(try_lock).flatten().take(300) {
             let _alone = inside.try_lock().unwrap();
             std::thread::yield_now();
         }
     };
     std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(race))));
     assert_eq!(folder.path().join("locks").read_dir().unwrap().count(), 0);
+}
+
+#[tokio::test]
+async fn a_read_does_not_wait_for_a_writer() {
+    const ROWS: Table<u8> = Table::new("row");
+    let folder = tempfile::tempdir().unwrap();
+    let [writer, reader]: [Arc<dyn LeaseStore>; 2] =
+        [(); 2].map(|()| Arc::new(SqliteStore::open(folder.path()).unwrap()) as _);
+    let runtime = tokio::runtime::Handle::current();
+    let seen_meanwhile = writer.write(move |documents| {
+        ROWS.put(documents, "k", &1)?;
+        runtime.block_on(reader.read(|documents| ROWS.get(documents, "k")))
+    });
+    assert_eq!(seen_meanwhile.await.unwrap(), None);
+    assert_eq!(writer.read(|documents| ROWS.get(documents, "k")).await.unwrap(), Some(1));
 }
