@@ -4,7 +4,9 @@
 //! changed as a [`ChangeSet`], which reaches the host's files only on [`ChangeSet::apply`].
 //! [`ChangeStore`] has an example.
 
+mod blocking;
 mod error;
+mod git;
 mod set;
 mod workspace;
 

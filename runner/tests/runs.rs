@@ -89,20 +89,12 @@ async fn cancelling_a_drain_or_the_timeout_ends_a_copy_that_hangs() {
 
 #[tokio::test]
 async fn if_the_start_and_the_export_both_fail_the_error_has_both_and_the_work_can_be_fetched() {
-    let (home, is_down) = (TempDir::new().unwrap(), Arc::new(AtomicBool::new(false)));
-    let (seen, set) = (is_down.clone(), is_down.clone());
-    let outage = Fault::Fail(core::ErrorKind::Unavailable);
-    // The last command before the agent's closes the set-up's checkpoint.
-    let closing = Arc::new(std::sync::atomic::AtomicUsize::new(0));
-    let runner = runner(&home, move |call| {
-        let is_out = call == Call::Exec && seen.load(SeqCst) && closing.fetch_add(1, SeqCst) >= 2;
-        is_out.then_some(outage)
-    });
-    let setup = Step::from_fn(move |_| {
-        set.store(true, SeqCst);
-        Box::pin(async { Ok(()) })
-    });
-    let task = task(&home, DONE).with_setup(setup).with_run_id("x");
+    let (home, is_down) = (TempDir::new().unwrap(), Arc::new(AtomicBool::new(true)));
+    let (seen, outage) = (is_down.clone(), Fault::Fail(core::ErrorKind::Unavailable));
+    let runner =
+        runner(&home, move |call| (call == Call::Exec && seen.load(SeqCst)).then_some(outage));
+    // An empty workspace takes no command, so the agent's is the first.
+    let task = task(&home, DONE).with_workspace(Workspace::empty()).with_run_id("x");
     let error = ends(runner.start(task).unwrap().finish()).await.unwrap_err();
 
     assert_eq!(error.to_string().matches("a fault was injected").count(), 2, "{error}");

@@ -7,7 +7,7 @@ use flate2::write::ZlibEncoder;
 
 use super::blobs::Blobs;
 use super::format::Entry;
-use super::repository::Hash;
+use super::object::Hash;
 
 const DIGITS: &[u8; 85] =
     b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~";

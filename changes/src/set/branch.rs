@@ -5,13 +5,16 @@ use std::io;
 use std::path::PathBuf;
 
 use super::blobs::Blobs;
+use super::change::Change;
+use super::change_set::ChangeSet;
 use super::commits::Import;
-use super::format::{ChangeRecord, Entry};
-use super::hold::{Holds, identity};
+use super::format::{ChangeRecord, Entry, identity};
+use super::hold::Holds;
+use super::journal::{Application, Journal};
+use super::object::mode;
+use super::options::{Applied, ApplyOptions};
 use super::path::{Raw, TreePath, one_line, shown};
-use super::repository::{Blob, Files, Merge, Repository, mode};
-use super::undo::{Application, Journal};
-use super::{Applied, ApplyOptions, Change, ChangeSet};
+use super::repository::{Blob, Files, Merge, Repository};
 use crate::error::{Context, Error, ErrorKind, Remedy, Result};
 
 const MAX_NAME: usize = 200;
@@ -47,7 +50,8 @@ pub(super) fn apply(
         _ => commit(&repository, parent, &wanted, set.run_id())?,
     };
 
-    let mut changes: Vec<_> = set.record.changes.iter().map(|it| Change::of(it, &holds)).collect();
+    let mut changes: Vec<_> =
+        set.record.changes.iter().map(|it| Change::of(it, &holds.reasons)).collect();
     let content = |tip: &str| repository.git().run(&["rev-list", "-1", "--format=%T %P", tip]);
     let content = |tip| content(tip).map(|it| it.split(|&byte| byte == b'\n').nth(1).map(one_line));
     match repository.resolve(&reference)? {
@@ -174,7 +178,11 @@ fn wanted(
     // The agent's commits stay as they are, so they must have none of the user's work.
     let dirty: BTreeSet<_> = dirty.into_keys().map(|path| repository.name(path)).collect();
     let committed = base.keys().chain(parent.keys()).filter(|it| base.get(*it) != parent.get(*it));
-    let mut uncommitted_now = None;
+    let mut status = None;
+    let mut is_uncommitted = |name: &[u8]| -> Result<bool> {
+        let paths = status.take().map_or_else(|| uncommitted(repository), Ok)?;
+        Ok(status.insert(paths).contains(name))
+    };
     for name in committed.collect::<BTreeSet<_>>() {
         let is_users = match wanted.get(name) {
             Some(blob) => dirty.contains(name) && blob.as_ref() != parent.get(name),
@@ -187,10 +195,7 @@ fn wanted(
             // The file is as it went in: the agent put it back, or committed what it found.
             None => {
                 wanted.insert(name.clone(), base.get(name).cloned());
-                if uncommitted_now.is_none() {
-                    uncommitted_now = Some(uncommitted(repository)?);
-                }
-                uncommitted_now.as_ref().is_some_and(|it| it.contains(&name[..]))
+                is_uncommitted(name)?
             }
         };
         mixed.extend(is_users.then(|| name.clone()));
@@ -205,11 +210,7 @@ fn wanted(
         files.filter(|it| it.blob.is_some() && base.get(&it.path.0) == parent.get(&it.path.0))
     {
         let name = &file.path.0;
-        if uncommitted_now.is_none() {
-            uncommitted_now = Some(uncommitted(repository)?);
-        }
-        let is_users =
-            !wanted.contains_key(name) && uncommitted_now.iter().any(|it| it.contains(&name[..]));
+        let is_users = !wanted.contains_key(name) && is_uncommitted(name)?;
         mixed.extend((is_users || dirty.contains(name)).then(|| name.clone()));
     }
     if mixed.is_empty() {

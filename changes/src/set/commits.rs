@@ -2,92 +2,21 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
-use std::path::{Path, PathBuf};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+use std::path::Path;
 
-use serde::{Serialize, Serializer};
-
-use super::blobs::{Blobs, Digest};
-use super::format::{ChangeRecord, HistoryRecord, ObjectId};
+use super::blobs::Blobs;
+use super::change::branch_name;
+use super::format::{HistoryRecord, ObjectId};
 use super::hold::{hooks_folder, is_on_own_branch, meets};
 use super::path::Raw;
 use super::repository::Repository;
-use super::{ChangeSet, diff};
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::workspace::git::Git;
+use crate::git::Git;
 
 const MAX_HEADER: u64 = 16 << 20;
 /// Past this many versions of held files, none is looked for.
 const MAX_SOUGHT: usize = 1000;
-
-/// `sandlease/<run>[-<further>]`. A run id that git could not take as a name is reduced to one that it can,
-/// plus a hash that keeps it apart from others.
-pub(crate) fn branch_name(run_id: &str, further: Option<&str>) -> String {
-    if let Some(name) = further {
-        return format!("{}-{name}", branch_name(run_id, None));
-    }
-    let plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_');
-    let dots_fit = run_id.split('.').all(|part| !part.is_empty()) && !run_id.ends_with(".lock");
-    if run_id.len() <= 200 && dots_fit && run_id.chars().all(|c| plain(c) || c == '.') {
-        return format!("sandlease/{run_id}");
-    }
-    let readable = run_id.chars().take(60).map(|c| if plain(c) { c } else { '-' });
-    let hash = Digest::of(run_id.as_bytes());
-    format!("sandlease/{}-{}", readable.collect::<String>(), &hash.as_str()[..12])
-}
-
-pub(crate) fn write_change(
-    change: &ChangeRecord,
-    blobs: &Blobs,
-    out: &mut dyn Write,
-) -> io::Result<()> {
-    diff::write(change, blobs, &mut diff::Reader::Person, out).map(drop)
-}
-
-/// Writes the commits with each line behind `# `, which `git apply` passes over.
-pub(super) fn write_preamble(set: &ChangeSet, out: &mut dyn Write) -> io::Result<()> {
-    struct Commented<'a> {
-        out: &'a mut dyn Write,
-        in_line: bool,
-    }
-
-    impl Write for Commented<'_> {
-        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-            for line in bytes.split_inclusive(|&byte| byte == b'\n') {
-                if !std::mem::replace(&mut self.in_line, !line.ends_with(b"\n")) {
-                    self.out.write_all(b"# ")?;
-                }
-                self.out.write_all(line)?;
-            }
-            Ok(bytes.len())
-        }
-
-        fn flush(&mut self) -> io::Result<()> {
-            self.out.flush()
-        }
-    }
-
-    match set.record.history.as_ref().and_then(|history| history.preamble.as_ref()) {
-        Some(preamble) => set.blobs.read(preamble, Commented { out, in_line: false }),
-        None => set.commits.iter().try_for_each(|it| {
-            writeln!(
-                out,
-                "# commit {} on {}, whose content was not recorded: {}",
-                it.id, it.branch, it.subject
-            )
-        }),
-    }
-}
-
-pub(super) fn serialize_files<S: Serializer>(
-    files: &[PathBuf],
-    serializer: S,
-) -> Result<S::Ok, S::Error> {
-    #[derive(Serialize)]
-    struct Name<'a>(#[serde(serialize_with = "super::serialize_path")] &'a Path);
-
-    serializer.collect_seq(files.iter().map(|path| Name(path)))
-}
 
 /// A bundle, placed at the start of its pack.
 fn open_pack(path: &Path) -> io::Result<File> {
@@ -119,7 +48,7 @@ impl<'a> Import<'a> {
         for (name, tip) in history.tip.iter().map(|tip| (None, tip)).chain(further) {
             let branch = branch_name(run_id, name);
             let name = format!("refs/heads/{branch}");
-            if git.ask(&["rev-parse", "--quiet", "--verify", &name])?.is_none() {
+            if git.resolve(&name)?.is_none() {
                 missing.insert(branch, tip);
             // Someone may have gone on from the agent's commits.
             } else if git.existing([tip])?.is_empty()
@@ -166,7 +95,7 @@ impl<'a> Import<'a> {
                 "nothing was applied, because the agent's commits do not fit this repository \
                  ({error}); fetch the commits that they build on and apply again"
             );
-            Error::new(error.kind(), message).with_source(error)
+            Error::new(error.kind(), message)
         })
     }
 

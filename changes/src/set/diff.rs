@@ -4,13 +4,14 @@ use std::collections::{BTreeSet, HashMap};
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
-use similar::{Algorithm, DiffTag};
+use similar::udiff::UnifiedHunkHeader;
+use similar::{Algorithm, ChangeTag, DiffOp, DiffTag};
 
 use super::binary;
 use super::blobs::Blobs;
 use super::format::{ChangeRecord, Entry};
+use super::object::{Hash, mode};
 use super::path::{TreePath, shown};
-use super::repository::{Hash, mode};
 
 /// Larger files count as binary, which bounds memory.
 const MAX_TEXT: u64 = 64 << 20;
@@ -23,7 +24,7 @@ const CONTEXT: usize = 3;
 const EFFORT: Duration = Duration::from_secs(2);
 
 /// Whom a diff is for.
-pub(super) enum Reader {
+pub(crate) enum Reader {
     /// `git apply`, in a repository with this hash.
     Git(Hash),
     Person,
@@ -63,7 +64,7 @@ pub(super) fn write_for_review<'a>(
 }
 
 /// Writes one change, and says whether what is new in it is text.
-pub(super) fn write(
+pub(crate) fn write(
     change: &ChangeRecord,
     blobs: &Blobs,
     reader: &mut Reader,
@@ -153,32 +154,27 @@ fn write_hunks(old: &[u8], new: &[u8], reader: &mut Reader, out: &mut dyn Write)
     let [old, new] =
         [old, new].map(|text| text.split_inclusive(|&byte| byte == b'\n').collect::<Vec<_>>());
     let deadline = Some(Instant::now() + EFFORT);
-    let mut lines: Vec<(u8, &[u8])> = Vec::new();
-    for op in similar::capture_diff_slices_deadline(Algorithm::Myers, &old, &new, deadline) {
-        let (tag, in_old, in_new) = op.as_tag_tuple();
-        let sign = if tag == DiffTag::Equal { b' ' } else { b'-' };
-        lines.extend(old.get(in_old).unwrap_or_default().iter().map(|&line| (sign, line)));
-        if tag != DiffTag::Equal {
-            lines.extend(new.get(in_new).unwrap_or_default().iter().map(|&line| (b'+', line)));
+    let ops = similar::capture_diff_slices_deadline(Algorithm::Myers, &old, &new, deadline);
+    // Counted here: the position on the side that an edit lacks is not to be relied on.
+    let mut at = [0, 0];
+    let ops = ops.into_iter().map(|op| {
+        let ([old_index, new_index], old_len, new_len) =
+            (at, op.old_range().len(), op.new_range().len());
+        at = [old_index + old_len, new_index + new_len];
+        match op.tag() {
+            DiffTag::Equal => DiffOp::Equal { old_index, new_index, len: old_len },
+            _ => DiffOp::Replace { old_index, old_len, new_index, new_len },
         }
-    }
-
-    let mut changed = (0..lines.len()).filter(|&at| lines[at].0 != b' ').peekable();
-    let (mut done, mut old_done, mut new_done) = (0, 0, 0);
-    while let Some(first) = changed.next() {
-        let mut last = first;
-        while let Some(next) = changed.next_if(|&next| next - last <= 2 * CONTEXT + 1) {
-            last = next;
-        }
-        let (start, end) = (first.saturating_sub(CONTEXT), lines.len().min(last + CONTEXT + 1));
-        let hunk = &lines[start..end];
-        let range = |before: &mut usize, other_side: u8| {
-            let count = hunk.iter().filter(|(sign, _)| *sign != other_side).count();
-            let first = *before + (start - done) + usize::from(count > 0);
-            *before += (start - done) + count;
-            if count == 1 { first.to_string() } else { format!("{first},{count}") }
+    });
+    for hunk in similar::group_diff_ops(ops.collect(), CONTEXT) {
+        writeln!(out, "{}", UnifiedHunkHeader::new(&hunk))?;
+        let sign = |tag| match tag {
+            ChangeTag::Equal => b' ',
+            ChangeTag::Delete => b'-',
+            ChangeTag::Insert => b'+',
         };
-        writeln!(out, "@@ -{} +{} @@", range(&mut old_done, b'+'), range(&mut new_done, b'-'))?;
+        let lines = hunk.iter().flat_map(|op| op.iter_changes(&old, &new));
+        let hunk: Vec<_> = lines.map(|line| (sign(line.tag()), line.value())).collect();
         for stretch in hunk.chunk_by(|a, b| a.0 == b.0) {
             if let (Reader::Reviewer(room), [(b'-', _), ..]) = (&mut *reader, stretch) {
                 let size = stretch.iter().map(|(_, line)| line.len()).sum();
@@ -196,7 +192,6 @@ fn write_hunks(old: &[u8], new: &[u8], reader: &mut Reader, out: &mut dyn Write)
                 }
             }
         }
-        done = end;
     }
     Ok(())
 }

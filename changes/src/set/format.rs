@@ -1,5 +1,6 @@
 //! What is stored on disk, and how it is read and written.
 
+use std::fmt;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::DirBuilderExt;
@@ -8,8 +9,7 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::SkipReason;
-use super::blobs::{Content, Digest, is_hex};
+use super::content::{Content, Digest, is_hex};
 use super::path::{Raw, TreePath};
 use crate::error::{Context, Error, ErrorKind, Result};
 
@@ -201,7 +201,7 @@ pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     };
     let damaged = |error: serde_json::Error| {
         let message = format!("{} is damaged ({error}); restore or remove it", path.display());
-        Error::new(ErrorKind::Storage, message).with_source(error)
+        Error::new(ErrorKind::Storage, message)
     };
     // As we write it, which spares reading a large record twice.
     let version = match bytes.starts_with(format!("{{\"version\":{VERSION},").as_bytes()) {
@@ -247,4 +247,47 @@ pub(crate) fn sync(path: &Path) -> io::Result<()> {
 /// Creates a folder and its parents, for the owner alone.
 pub(crate) fn create_folder(path: &Path) -> Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path).on("create", path)
+}
+
+/// Why something could not come back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum SkipReason {
+    /// A symlink that may lead out of the workspace, or into a `.git`.
+    LinkLeavesTree,
+    /// A FIFO, socket, device or other entry that is no plain file.
+    SpecialFile,
+    /// A `.git` other than the workspace's own. The files beside it do come back.
+    GitFolder,
+    /// A file or folder that could not be read.
+    Unreadable,
+    /// A file for which [`ChangeLimits`](crate::ChangeLimits) leave no room. The smallest come back first.
+    TooLarge,
+    /// A path that is too long, or lies in a folder that is excluded on the host.
+    ForbiddenPath,
+    /// Commits: the repository is broken, or they fail git's checks, a filter or a limit.
+    Commits,
+}
+
+impl fmt::Display for SkipReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::LinkLeavesTree => "the symlink may lead out of the workspace or into .git",
+            Self::SpecialFile => "it is not a plain file or a symlink",
+            Self::GitFolder => "a .git is never copied back",
+            Self::Unreadable => "it cannot be read",
+            Self::TooLarge => "it is too large",
+            Self::ForbiddenPath => "the path is too long or is excluded on the host",
+            Self::Commits => "commits did not come back",
+        })
+    }
+}
+
+/// What stays the same when a file is renamed.
+pub(super) fn identity(entry: &Entry) -> &[u8] {
+    match entry {
+        Entry::File { content, .. } => content.sha256.as_str().as_bytes(),
+        Entry::Symlink { target } => &target.0,
+    }
 }

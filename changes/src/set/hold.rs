@@ -2,47 +2,24 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ffi::OsStr;
-use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use serde::Serialize;
-
-use super::blobs::{Blobs, Digest};
-use super::format::{ChangeRecord, Entry};
+use super::blobs::Blobs;
+use super::change::HoldReason;
+use super::change_set::ChangeSet;
+use super::content::Digest;
+use super::format::{ChangeRecord, Entry, identity};
 use super::path::{TreePath, components, folded, one_line, parents};
 use super::repository::{Merge, Repository};
-use super::{ChangeSet, guard, undo};
+use super::{guard, journal};
 use crate::error::{Context, Error, ErrorKind, Remedy, Result};
-use crate::workspace::git::records;
+use crate::git::records;
 
 /// A file is looked for on this many branches, the latest first.
 const MAX_BRANCHES: usize = 200;
 /// The history is searched for this many contents. The rest count as having no copy.
 const MAX_SOUGHT: usize = 1000;
-
-/// Why a change is held.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum HoldReason {
-    /// The host may run the file unasked, as it does `.envrc`, a CI workflow or a git hook.
-    MayRun,
-    /// It deletes a file of the user's that git has no copy of.
-    DeletesUncommitted,
-    /// It reverts an edit of the user's that git has no copy of.
-    RevertsUncommitted,
-}
-
-impl fmt::Display for HoldReason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::MayRun => "touches files that this machine may run",
-            Self::DeletesUncommitted => "deletes your uncommitted work",
-            Self::RevertsUncommitted => "reverts your uncommitted edit",
-        })
-    }
-}
 
 #[derive(Default)]
 pub(super) struct Holds {
@@ -139,7 +116,7 @@ impl Holds {
         }
         let mut copies = copies(repository, dirty.iter().map(|it| it.2.as_str()))?;
         copies.extend(head.values().map(|blob| blob.id.clone()));
-        let applied = undo::put_by_applies(set, root);
+        let applied = journal::put_by_applies(set, root);
         let arriving = set.record.changes.iter().filter_map(|it| it.new.as_ref().map(identity));
         let arriving: HashSet<_> = arriving.collect();
         for (change, old, id, committed) in dirty {
@@ -242,14 +219,6 @@ pub(crate) fn lines(text: &[u8]) -> HashSet<&[u8]> {
 
 /// Larger files are not compared line by line.
 const MAX_COMPARED: u64 = 8 << 20;
-
-/// What stays the same when a file is renamed.
-pub(super) fn identity(entry: &Entry) -> &[u8] {
-    match entry {
-        Entry::File { content, .. } => content.sha256.as_str().as_bytes(),
-        Entry::Symlink { target } => &target.0,
-    }
-}
 
 type Replaced<'a> = Vec<(&'a ChangeRecord, &'a Entry)>;
 

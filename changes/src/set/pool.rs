@@ -6,7 +6,8 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::blobs::{Blobs, Content};
+use super::blobs::Blobs;
+use super::content::Content;
 use super::format;
 
 pub(crate) struct Pool(pub(crate) Blobs);

@@ -3,75 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::fs;
-use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-
-use sha2::Digest;
 
 use super::blobs::Blobs;
 use super::diff;
 use super::format::Entry;
+use super::object::{Hash, Tap};
 use super::path::{TreePath, one_line, shown};
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::workspace::git::{Git, records};
-
-/// How a repository names its objects.
-#[derive(Clone, Copy)]
-pub(super) enum Hash {
-    Sha1,
-    Sha256,
-}
-
-impl Hash {
-    pub(super) fn null(self) -> String {
-        "0".repeat(if matches!(self, Self::Sha1) { 40 } else { 64 })
-    }
-
-    /// The id of the blob with exactly these bytes.
-    pub(super) fn of(self, entry: &Entry, blobs: &Blobs) -> io::Result<String> {
-        fn hex<D: Digest>(entry: &Entry, blobs: &Blobs) -> io::Result<String> {
-            let mut digest = D::new();
-            match entry {
-                Entry::File { content, .. } => {
-                    digest.update(format!("blob {}\0", content.size));
-                    blobs.read(content, Tap(|bytes: &[u8]| digest.update(bytes)))?;
-                }
-                Entry::Symlink { target } => {
-                    digest.update(format!("blob {}\0", target.0.len()));
-                    digest.update(&target.0);
-                }
-            }
-            Ok(digest.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
-        }
-        match self {
-            Self::Sha1 => hex::<sha1::Sha1>(entry, blobs),
-            Self::Sha256 => hex::<sha2::Sha256>(entry, blobs),
-        }
-    }
-}
-
-/// Shows a function all that is written.
-struct Tap<F>(F);
-
-impl<F: FnMut(&[u8])> Write for Tap<F> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0(bytes);
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-pub(super) fn mode(entry: &Entry) -> &'static str {
-    match entry {
-        Entry::File { executable: false, .. } => "100644",
-        Entry::File { executable: true, .. } => "100755",
-        Entry::Symlink { .. } => "120000",
-    }
-}
+use crate::git::{Git, records};
 
 /// One entry of a git tree.
 #[derive(Clone, PartialEq)]
@@ -120,8 +61,7 @@ impl Repository {
     }
 
     pub(super) fn resolve(&self, revision: &str) -> Result<Option<String>> {
-        let found = self.git().ask(&["rev-parse", "--quiet", "--verify", revision])?;
-        Ok(found.map(|id| one_line(&id)))
+        Ok(self.git().resolve(revision)?.map(|id| id.as_str().to_owned()))
     }
 
     pub(super) fn files(&self, commit: Option<&str>) -> Result<Files> {

@@ -1,24 +1,22 @@
 //! The folder that holds change sets, and the baselines of leases.
 
-use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{fs, io};
 
-use sandlease_sandbox_core::Lease;
 use serde::Deserialize;
 use tempfile::TempDir;
 
-use super::ChangeSet;
-use super::blobs::{Blobs, Digest};
-use super::format::{self, Flush, SCRATCH, SetRecord};
+use super::blobs::Blobs;
+use super::content::Digest;
+use super::format::{self, SCRATCH};
 use super::guard::STAGE;
 use super::path::Raw;
 use super::pool::Pool;
+use crate::blocking::blocking;
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::workspace::{self, Workspace, blocking};
 
-const RECORD: &str = "changes.json";
+pub(super) const RECORD: &str = "changes.json";
 
 /// How much one change set may hold. By default, 100,000 entries and 2 GiB.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,7 +88,7 @@ pub struct SavedRun {
 /// ```
 #[derive(Clone, Debug)]
 pub struct ChangeStore {
-    folder: PathBuf,
+    pub(crate) folder: PathBuf,
     excluded: Vec<PathBuf>,
     limits: ChangeLimits,
 }
@@ -116,67 +114,6 @@ impl ChangeStore {
     #[must_use]
     pub fn with_limits(self, limits: ChangeLimits) -> Self {
         Self { limits, ..self }
-    }
-
-    /// Copies `workspace` into the lease's sandbox, and marks the lease as having the changes of
-    /// `run_id` inside. From then on any process can [`bring_out`](Self::bring_out) those changes.
-    ///
-    /// If the sandbox has an earlier copy, what the host changed since goes in, except where the
-    /// agent's own work is in the way. An empty workspace takes no command in the sandbox.
-    ///
-    /// After an error or a cancellation, do not let an agent work there: call this again, which
-    /// mends the half-made copy.
-    ///
-    /// # Errors
-    ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if the lease holds another workspace,
-    /// [`Sandbox`](ErrorKind::Sandbox) if a command fails inside, and [`Git`](ErrorKind::Git) or
-    /// [`Storage`](ErrorKind::Storage) if the host's files cannot be read or recorded.
-    pub async fn copy_in(&self, lease: &Lease, workspace: &Workspace, run_id: &str) -> Result<()> {
-        workspace::copy_in(self, lease, workspace).await?;
-        Ok(lease.mark_changes_inside(run_id).await?)
-    }
-
-    /// Saves what differs in the sandbox from what was copied in, as the change set of `run_id`,
-    /// and then clears the lease's mark, unless the set is [incomplete](ChangeSet::is_incomplete). A set that was saved under that id is replaced.
-    ///
-    /// Stop the agent first: a file that it is still writing would come back half written. After
-    /// an error or a cancellation the mark stays, and this can be called again.
-    ///
-    /// # Errors
-    ///
-    /// [`TooLarge`](ErrorKind::TooLarge) past the [`ChangeLimits`],
-    /// [`Sandbox`](ErrorKind::Sandbox) if a command fails inside or sends what it should not, and
-    /// [`Storage`](ErrorKind::Storage) if the set cannot be saved.
-    pub async fn bring_out(&self, lease: &Lease, run_id: &str) -> Result<ChangeSet> {
-        let set = workspace::bring_out(self, lease, run_id).await?;
-        if !set.is_incomplete() {
-            lease.clear_changes_inside().await?;
-        }
-        Ok(set)
-    }
-
-    /// The saved change set of a run. This blocks.
-    ///
-    /// # Errors
-    ///
-    /// [`NotFound`](ErrorKind::NotFound) if there is none, and [`Storage`](ErrorKind::Storage) if
-    /// it is damaged or from a newer version.
-    pub fn load(&self, run_id: &str) -> Result<ChangeSet> {
-        let folder = self.run_folder(run_id);
-        let record = format::read(&folder.join(RECORD))?.ok_or_else(|| {
-            let place = self.folder.display();
-            let message =
-                format!("no changes of run {run_id:?} are saved in {place}; check the id");
-            Error::new(ErrorKind::NotFound, message)
-        })?;
-        Ok(ChangeSet::new(self.clone(), record, Blobs::of(&folder)))
-    }
-
-    /// A change set with no changes, for a run that never began. It is not saved.
-    pub fn empty_set(&self, run_id: &str) -> ChangeSet {
-        let record = SetRecord { run_id: run_id.to_owned(), ..SetRecord::default() };
-        ChangeSet::new(self.clone(), record, Blobs::of(&self.run_folder(run_id)))
     }
 
     /// Whether a change set of this run is saved.
@@ -229,34 +166,6 @@ impl ChangeStore {
     pub async fn forget(&self, lease_id: &str) -> Result<()> {
         let (store, folder) = (self.clone(), self.lease_folder(lease_id));
         blocking(move || store.discard(&folder)).await
-    }
-
-    /// Removes the baselines and half-written files of leases that are no longer on record, and
-    /// says of how many leases. Change sets stay.
-    ///
-    /// `on_record` must list the ids of all leases that use this store. It is called after the
-    /// candidates are listed, so a lease that starts meanwhile is never mistaken for a dead one.
-    ///
-    /// # Errors
-    ///
-    /// The error of `on_record`, with nothing removed, or [`Storage`](ErrorKind::Storage).
-    pub async fn tidy<F, E>(&self, on_record: impl FnOnce() -> F) -> Result<usize>
-    where
-        F: Future<Output = Result<Vec<String>, E>>,
-        Error: From<E>,
-    {
-        let leases = self.folder.join("leases");
-        let mut dead = blocking(move || children(&leases)).await?;
-        let live: HashSet<_> = on_record().await?.iter().map(|id| self.lease_folder(id)).collect();
-        dead.retain(|folder| !live.contains(folder));
-        let (pool, packs) = (self.pool(), self.packs_folder());
-        blocking(move || {
-            workspace::packs::tidy(&packs);
-            dead.iter().try_for_each(|folder| remove(folder))?;
-            pool.tidy();
-            Ok(dead.len())
-        })
-        .await
     }
 
     pub(crate) fn packs_folder(&self) -> PathBuf {
@@ -313,42 +222,6 @@ impl ChangeStore {
         }
         Ok(below)
     }
-
-    /// Makes the contents in `draft` and their record the run's change set, in one rename.
-    pub(crate) fn save(&self, draft: &Path, record: SetRecord) -> Result<ChangeSet> {
-        // The sandbox is destroyed next, so its work must be on the disk first.
-        let is_empty =
-            record.changes.is_empty() && record.undone.is_empty() && record.history.is_none();
-        let flush = if is_empty && record.skipped.is_empty() { Flush::No } else { Flush::ToDisk };
-        let sync = |path: &Path| match flush {
-            Flush::ToDisk => format::sync(path).on("write", path),
-            Flush::No => Ok(()),
-        };
-        self.pool().share(&Blobs::of(draft));
-        let contents = children(Blobs::of(draft).folder())?;
-        contents.iter().try_for_each(|path| sync(path))?;
-        sync(Blobs::of(draft).folder())?;
-        format::write(&draft.join(RECORD), &record, flush)?;
-
-        let (runs, folder) = (self.folder.join("runs"), self.run_folder(&record.run_id));
-        let blobs = Blobs::of(&folder);
-        format::create_folder(&runs)?;
-        if folder.exists() {
-            // The old record stays whole until the new one, with all its contents, replaces it.
-            format::create_folder(blobs.folder())?;
-            for from in &contents {
-                let to = blobs.folder().join(from.file_name().unwrap_or_default());
-                fs::rename(from, &to).on("write", &to)?;
-            }
-            sync(blobs.folder())?;
-            fs::rename(draft.join(RECORD), folder.join(RECORD)).on("write in", &folder)?;
-            sync(&folder)?;
-        } else {
-            fs::rename(draft, &folder).on("create", &folder)?;
-            sync(&runs)?;
-        }
-        Ok(ChangeSet::new(self.clone(), record, blobs))
-    }
 }
 
 /// The canonical form of a path whose end may not exist yet.
@@ -359,7 +232,7 @@ fn resolve(path: &Path) -> PathBuf {
     path.components().collect()
 }
 
-fn children(folder: &Path) -> Result<Vec<PathBuf>> {
+pub(crate) fn children(folder: &Path) -> Result<Vec<PathBuf>> {
     match fs::read_dir(folder) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
         entries => {
@@ -368,7 +241,7 @@ fn children(folder: &Path) -> Result<Vec<PathBuf>> {
     }
 }
 
-fn remove(path: &Path) -> Result<()> {
+pub(crate) fn remove(path: &Path) -> Result<()> {
     let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
     match removed {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),

@@ -9,7 +9,7 @@ use std::path::Path;
 use cap_std::fs::{Dir, MetadataExt};
 use rustix::fs::{Mode, OFlags};
 
-use super::blobs::Content;
+use super::content::Content;
 use super::format::{Entry, is_executable};
 use super::path::{Raw, TreePath, components, parents};
 

@@ -7,15 +7,15 @@ use sandlease_sandbox_core::Lease;
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::blocking;
-use super::checkpoint::{Disowned, Paused};
-use super::history::Given;
+use super::given::Given;
 use super::ignores::OuterRules;
+use super::seen::Seen;
+use crate::blocking::blocking;
 use crate::error::{Error, ErrorKind, Result};
-use crate::set::ChangeStore;
-use crate::set::blobs::Digest;
-use crate::set::format::{self, Entry, Flush};
+use crate::set::content::{Content, Digest};
+use crate::set::format::{self, Entry, Flush, ObjectId};
 use crate::set::path::{Raw, TreePath};
+use crate::set::store::ChangeStore;
 
 const RECORD: &str = "baseline.json";
 /// The lease's note that it has a baseline. It tells an empty workspace, which needs none, from a
@@ -118,4 +118,48 @@ impl Baseline {
     pub(super) fn root(&self) -> Option<&Path> {
         self.root.as_ref().map(Raw::as_path)
     }
+}
+
+/// The workspace as the agent left it at a checkpoint that is still open.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Paused {
+    pub(super) entries: BTreeMap<Raw, Seen>,
+    pub(super) has_commits: bool,
+    /// Whether its files are put back when it is closed.
+    pub(super) rewinds: bool,
+}
+
+/// What other commands changed.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Disowned {
+    pub(super) paths: BTreeMap<Raw, Versions>,
+    /// Where they left `HEAD`, if it leads to none of the agent's commits.
+    pub(super) head: Option<ObjectId>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Versions {
+    /// The agent's, whose content is among the lease's blobs.
+    pub(super) own: Option<Seen>,
+    /// What the other command left.
+    pub(super) left: Option<Seen>,
+}
+
+impl Disowned {
+    /// The contents that only the host still has.
+    pub(super) fn contents(&self) -> Vec<Content> {
+        self.paths.values().filter_map(|it| it.own.as_ref()?.content()).collect()
+    }
+
+    pub(super) fn is_head(&self, id: Option<&ObjectId>) -> bool {
+        id.is_some() && id == self.head.as_ref()
+    }
+}
+
+pub(super) fn another_workspace(lease_id: &str, held: &str) -> Error {
+    let message = format!(
+        "lease {lease_id} holds a copy of {held}, and cannot be reused for another workspace; \
+         use another reuse key, or remove the lease"
+    );
+    Error::new(ErrorKind::InvalidInput, message)
 }

@@ -1,33 +1,27 @@
 //! Turns what differs from the baseline into a change set: a scan, then a fetch of new content.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs;
 
 use sandlease_sandbox_core::{Command, Lease};
 
 use super::baseline::Baseline;
-use super::blocking;
 use super::checkpoint::{agents_scan, settled};
+use super::differences::Differences;
 use super::export::Export;
 use super::extras::has_within;
 use super::fetch::fetch;
-use super::history::Given;
-use super::listing::{Seen, too_large};
-use super::scan::Scan;
+use super::given::Given;
+use super::seen::Seen;
+use crate::blocking::blocking;
 use crate::error::{Context, Result};
-use crate::set::blobs::{Blobs, Content};
-use crate::set::format::{self, ChangeRecord, Entry, SetRecord, SkipRecord};
-use crate::set::path::{Raw, TreePath, is_within, parents, shown};
-use crate::set::{ChangeLimits, ChangeSet, ChangeStore, SkipReason, guard};
+use crate::set::ChangeSet;
+use crate::set::blobs::Blobs;
+use crate::set::format::{self, Entry, SetRecord, SkipReason, SkipRecord};
+use crate::set::path::Raw;
+use crate::set::store::ChangeStore;
 
-/// How many of a path's versions are remembered as brought out.
-const VERSIONS_KEPT: usize = 16;
-
-pub(crate) async fn bring_out(
-    store: &ChangeStore,
-    lease: &Lease,
-    run_id: &str,
-) -> Result<ChangeSet> {
+async fn bring_out(store: &ChangeStore, lease: &Lease, run_id: &str) -> Result<ChangeSet> {
     let mut baseline = settled(store, lease).await?.unwrap_or_default();
     let (own_store, id) = (store.clone(), lease.id().to_owned());
     let (scratch, draft) = blocking(move || {
@@ -148,120 +142,23 @@ fn loses_work(SkipRecord { path, reason, .. }: &SkipRecord, baseline: &Baseline)
     }
 }
 
-#[derive(Default)]
-pub(super) struct Differences {
-    changed: BTreeMap<TreePath, Option<Entry>>,
-    pub(super) to_fetch: BTreeSet<TreePath>,
-    skipped: Vec<SkipRecord>,
-}
-
-impl Differences {
-    pub(super) fn between(baseline: &Baseline, scan: &Scan, limits: ChangeLimits) -> Result<Self> {
-        let mut found = Self::default();
-        let mut sizes = Vec::new();
-        // Both are sorted, and a walk in step is much quicker than a search for each.
-        let (mut given, mut gone) = (baseline.files.iter().peekable(), Vec::new());
-        for (name, seen) in &scan.entries {
-            gone.extend(std::iter::from_fn(|| given.next_if(|it| it.0.as_bytes() < &name[..])));
-            let base = given.next_if(|it| it.0.as_bytes() == &name[..]).map(|it| it.1);
-            if base.is_some_and(|base| seen.is(base))
-                || baseline.unsettled.contains(name.as_slice())
-                || (name == b".git" && baseline.git.is_some())
-            {
-                continue;
-            }
-            let excluded = is_within(name, guard::STAGE.as_bytes())
-                || baseline.excluded.iter().any(|folder| is_within(name, &folder.0));
-            match (seen, TreePath::new(name).filter(|_| !excluded)) {
-                (Seen::Unfit(reason), _) => found.skip(name, *reason, None),
-                (_, None) => found.skip(name, SkipReason::ForbiddenPath, None),
-                (Seen::Symlink(target), Some(path)) => {
-                    if guard::link_stays_inside(name, &target.0) {
-                        found.changed.insert(path, Some(Entry::Symlink { target: target.clone() }));
-                    } else {
-                        let detail = format!("it points to {}", shown(&target.0));
-                        found.skip(name, SkipReason::LinkLeavesTree, Some(detail));
-                    }
-                }
-                (&Seen::File { size, executable, .. }, Some(path)) => {
-                    let same = |content: &Content| base.and_then(Entry::content) == Some(content);
-                    if let Some(content) = seen.content().filter(same) {
-                        found.changed.insert(path, Some(Entry::File { content, executable }));
-                    } else {
-                        sizes.push((size, path));
-                    }
-                }
-            }
+impl ChangeStore {
+    /// Saves what differs in the sandbox from what was copied in, as the change set of `run_id`,
+    /// and then clears the lease's mark, unless the set is [incomplete](ChangeSet::is_incomplete). A set that was saved under that id is replaced.
+    ///
+    /// Stop the agent first: a file that it is still writing would come back half written. After
+    /// an error or a cancellation the mark stays, and this can be called again.
+    ///
+    /// # Errors
+    ///
+    /// [`TooLarge`](crate::ErrorKind::TooLarge) past the [`ChangeLimits`],
+    /// [`Sandbox`](crate::ErrorKind::Sandbox) if a command fails inside or sends what it should not, and
+    /// [`Storage`](crate::ErrorKind::Storage) if the set cannot be saved.
+    pub async fn bring_out(&self, lease: &Lease, run_id: &str) -> Result<ChangeSet> {
+        let set = bring_out(self, lease, run_id).await?;
+        if !set.is_incomplete() {
+            lease.clear_changes_inside().await?;
         }
-        if found.changed.len() + sizes.len() + found.skipped.len() > limits.entries {
-            let what = format!("more than {} changed files", limits.entries);
-            return Err(too_large(&what, sizes.iter().map(|(_, path)| (path.as_bytes(), 1))));
-        }
-        // The smallest first, so that edits are saved whatever else has filled the workspace.
-        sizes.sort_unstable();
-        let mut total = 0_u64;
-        for (size, path) in sizes {
-            total = total.saturating_add(size);
-            if total > limits.bytes {
-                found.skip(path.as_bytes(), SkipReason::TooLarge, Some(format!("{size} bytes")));
-            } else {
-                found.to_fetch.insert(path);
-            }
-        }
-        let gone = gone.into_iter().chain(given).filter(|it| !baseline.unsettled.contains(it.0));
-        found.changed.extend(gone.map(|(path, _)| (path.clone(), None)));
-        Ok(found)
-    }
-
-    fn skip(&mut self, path: &[u8], reason: SkipReason, detail: Option<String>) {
-        self.skipped.push(SkipRecord { path: Raw(path.to_vec()), reason, detail });
-    }
-
-    /// The changes, which `baseline` then remembers as brought out.
-    fn changes(&mut self, baseline: &mut Baseline, scan: &Scan) -> Vec<ChangeRecord> {
-        self.skipped.sort_by(|a, b| a.path.cmp(&b.path));
-        let skipped: BTreeSet<_> = self.skipped.iter().map(|it| it.path.0.as_slice()).collect();
-        let mut changes = Vec::new();
-        for (path, new) in std::mem::take(&mut self.changed) {
-            let old = baseline.files.get(&path).cloned();
-            // Files behind something that was skipped are out of sight, not deleted.
-            if old == new || parents(path.as_bytes()).any(|parent| skipped.contains(parent)) {
-                continue;
-            }
-            // Once it is applied it is just an ignored file, which a later set must not take back.
-            if scan.moved.contains(path.as_bytes()) {
-                changes.push(ChangeRecord { path, old, new, earlier: Vec::new() });
-                continue;
-            }
-            let versions = baseline.brought_out.entry(path.clone()).or_default();
-            versions.retain(|version| *version != new);
-            versions.drain(..versions.len().saturating_sub(VERSIONS_KEPT));
-            let earlier = versions.clone();
-            versions.push(new.clone());
-            changes.push(ChangeRecord { path, old, new, earlier });
-        }
-        changes
-    }
-
-    /// The paths that were brought out changed before, and are as they were given again.
-    fn undone(&self, baseline: &Baseline, changes: &[ChangeRecord]) -> Vec<ChangeRecord> {
-        let skipped: BTreeSet<_> = self.skipped.iter().map(|it| it.path.0.as_slice()).collect();
-        let is_back = |path: &TreePath| {
-            let bytes = path.as_bytes();
-            changes.binary_search_by(|change| change.path.cmp(path)).is_err()
-                && !baseline.unsettled.contains(path)
-                && !parents(bytes).chain([bytes]).any(|part| skipped.contains(part))
-        };
-        let back = baseline.brought_out.iter().filter(|(path, _)| is_back(path));
-        let undo = |(path, earlier): (&TreePath, &Vec<_>)| {
-            let given = baseline.files.get(path).cloned();
-            ChangeRecord {
-                path: path.clone(),
-                old: given.clone(),
-                new: given,
-                earlier: earlier.clone(),
-            }
-        };
-        back.map(undo).collect()
+        Ok(set)
     }
 }

@@ -1,27 +1,27 @@
 //! Keeps what other commands do in a sandbox out of the agent's changes. Their files stay where
 //! they are; a scan shows the agent's version in the place of each, until the agent changes it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use sandlease_sandbox_core::Lease;
-use serde::{Deserialize, Serialize};
 
-use super::baseline::Baseline;
-use super::blocking;
-use super::bring_out::Differences;
-use super::copy_in::put_back;
+use super::archive::Payload;
+use super::baseline::{Baseline, Disowned, Paused, Versions};
+use super::differences::Differences;
 use super::fetch::fetch;
 use super::history::exclude_disowned;
 use super::ignores::Ignores;
-use super::listing::{Paths, Seen};
+use super::listing::Paths;
 use super::merge::Merge;
 use super::repository::Repository;
 use super::scan::{Scan, WIDE};
+use super::seen::Seen;
+use crate::blocking::blocking;
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::set::blobs::{Blobs, Content};
-use crate::set::format::{self, Entry, ObjectId};
+use crate::set::blobs::Blobs;
+use crate::set::format::{self, Entry};
 use crate::set::path::{Raw, TreePath, parents};
-use crate::set::{ChangeLimits, ChangeStore};
+use crate::set::store::{ChangeLimits, ChangeStore};
 
 /// The point from which changes in a sandbox are not the agent's. See
 /// [`ChangeStore::checkpoint`].
@@ -31,41 +31,7 @@ pub struct Checkpoint {
     lease_id: String,
 }
 
-/// The workspace as the agent left it at a checkpoint that is still open.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Paused {
-    entries: BTreeMap<Raw, Seen>,
-    has_commits: bool,
-    /// Whether its files are put back when it is closed.
-    rewinds: bool,
-}
-
-/// What other commands changed.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Disowned {
-    pub(super) paths: BTreeMap<Raw, Versions>,
-    /// Where they left `HEAD`, if it leads to none of the agent's commits.
-    head: Option<ObjectId>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Versions {
-    /// The agent's, whose content is among the lease's blobs.
-    pub(super) own: Option<Seen>,
-    /// What the other command left.
-    pub(super) left: Option<Seen>,
-}
-
 impl Disowned {
-    /// The contents that only the host still has.
-    pub(super) fn contents(&self) -> Vec<Content> {
-        self.paths.values().filter_map(|it| it.own.as_ref()?.content()).collect()
-    }
-
-    pub(super) fn is_head(&self, id: Option<&ObjectId>) -> bool {
-        id.is_some() && id == self.head.as_ref()
-    }
-
     fn hide(&mut self, scan: &mut Scan) {
         self.paths.retain(|path, versions| scan.entries.get(&path.0) == versions.left.as_ref());
         for path in self.paths.keys() {
@@ -156,7 +122,10 @@ pub(super) async fn settled(store: &ChangeStore, lease: &Lease) -> Result<Option
         false
     });
     if !(files.deletions.is_empty() && files.writes.is_empty()) {
-        put_back(lease, files, Blobs::of(&store.lease_folder(lease.id()))).await?;
+        let blobs = Blobs::of(&store.lease_folder(lease.id()));
+        Payload { files, blobs, clears_way: true }
+            .send(lease, "put the agent's files back")
+            .await?;
     }
     baseline.save(store, lease).await.map(Some)
 }

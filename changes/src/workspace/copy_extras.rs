@@ -11,17 +11,17 @@ use rustix::fs::{Mode, OFlags};
 use sandlease_sandbox_core::{Command, Lease};
 use tar::EntryType;
 
-use super::Workspace;
+use super::archive::{append_link, header};
 use super::baseline::Baseline;
-use super::copy_in::{append_link, header};
 use super::exchange::{exchange, garbled};
 use super::extras::{self, children, has_within, is_secret};
+use super::folder::Workspace;
 use super::merge::Merge;
 use super::relocate::{may_name_workspace, relocate};
 use super::scan::Scan;
 use super::snapshot::Snapshot;
 use crate::error::{Context, Error, ErrorKind, Remedy, Result};
-use crate::set::blobs::Digest;
+use crate::set::content::Digest;
 use crate::set::path::{Raw, TreePath, is_within, parents};
 
 /// For all extras together.

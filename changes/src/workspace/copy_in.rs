@@ -1,39 +1,32 @@
 //! Copies a workspace into a sandbox: one command, after a scan if it may hold files already.
 //! Its extras follow.
 
-use std::collections::BTreeSet;
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use sandlease_sandbox_core::{Command, Lease};
-use tar::{EntryType, Header};
+use sandlease_sandbox_core::Lease;
 
-use super::baseline::Baseline;
+use super::archive::Payload;
+use super::baseline::{Baseline, another_workspace};
 use super::checkpoint::{agents_scan, settled};
 use super::copy_extras::Extras;
-use super::exchange::exchange;
+use super::folder::Workspace;
 use super::history;
-use super::listing::{Look, Paths, name_list};
-use super::merge::{Merge, merge};
+use super::listing::{Look, Paths};
+use super::merge::merge;
 use super::scan::{Scan, WIDE};
 use super::snapshot::{Contents, Snapshot};
 use super::stamps::Stamps;
-use super::{Workspace, blocking};
-use crate::error::{Context, Error, ErrorKind, Result};
-use crate::set::ChangeStore;
+use crate::blocking::blocking;
+use crate::error::Result;
 use crate::set::blobs::Blobs;
 use crate::set::format::{self, Entry};
-use crate::set::path::TreePath;
+use crate::set::store::ChangeStore;
 
 /// Up to these, reading the copied files once more costs less than a listing that stamps them.
 const MAX_REREAD_FILES: usize = 200;
 const MAX_REREAD_BYTES: u64 = 1 << 20;
 
-pub(crate) async fn copy_in(
-    store: &ChangeStore,
-    lease: &Lease,
-    workspace: &Workspace,
-) -> Result<()> {
+async fn copy_in(store: &ChangeStore, lease: &Lease, workspace: &Workspace) -> Result<()> {
     let before = settled(store, lease).await?;
     let held = before.as_ref().and_then(Baseline::root);
     if let Some(held) = held.filter(|&held| Some(held) != workspace.root()) {
@@ -92,9 +85,7 @@ pub(crate) async fn copy_in(
     let written = std::mem::take(&mut baseline.unsettled);
     let sizes = payload.files.writes.iter().filter_map(|(_, entry)| Some(entry.content()?.size));
     let is_large = written.len() > MAX_REREAD_FILES || sizes.sum::<u64>() > MAX_REREAD_BYTES;
-    let command = Command::shell(include_str!("copy_in.sh"));
-    let feed = move |stdin: &mut dyn Write| payload.write(stdin).on("send", &copy.root);
-    exchange(lease, "copy the workspace in", command, feed, |_| Ok(())).await?;
+    payload.send(lease, "copy the workspace in").await?;
     baseline.extras = extras.send(lease).await?;
     history::send(lease, history, &mut baseline).await?;
     if is_large {
@@ -112,22 +103,6 @@ pub(crate) async fn copy_in(
         Ok(())
     })
     .await
-}
-
-/// Writes and deletes files in the sandbox, and leaves its repository alone.
-pub(super) async fn put_back(lease: &Lease, files: Merge, blobs: Blobs) -> Result<()> {
-    let payload = Payload { files, blobs, clears_way: true };
-    let command = Command::shell(include_str!("copy_in.sh"));
-    let feed = move |stdin: &mut dyn Write| payload.write(stdin).on("write to", "the sandbox");
-    exchange(lease, "put the agent's files back", command, feed, |_| Ok(())).await
-}
-
-pub(super) fn another_workspace(lease_id: &str, held: &str) -> Error {
-    let message = format!(
-        "lease {lease_id} holds a copy of {held}, and cannot be reused for another workspace; \
-         use another reuse key, or remove the lease"
-    );
-    Error::new(ErrorKind::InvalidInput, message)
 }
 
 struct Transfer {
@@ -157,71 +132,23 @@ impl Transfer {
     }
 }
 
-/// The input of `copy_in.sh`.
-struct Payload {
-    files: Merge,
-    blobs: Blobs,
-    /// Whether a path to be written may be a folder of ignored files, which tar would not replace.
-    clears_way: bool,
-}
-
-impl Payload {
-    fn write(self, out: &mut dyn Write) -> io::Result<()> {
-        let Merge { deletions, writes, folders } = &self.files;
-        let replaced = writes.iter().filter(|_| self.clears_way).map(|(path, _)| path);
-        part(out, &name_list(deletions.iter().chain(replaced)))?;
-        let emptied: BTreeSet<_> = deletions.iter().flat_map(TreePath::parents).collect();
-        part(out, &name_list(emptied.iter().rev()))?;
-
-        let mut archive = tar::Builder::new(out);
-        for path in folders {
-            archive.append_data(
-                &mut header(EntryType::Directory, 0o755, 0),
-                path.as_path(),
-                io::empty(),
-            )?;
-        }
-        for (path, entry) in writes {
-            match entry {
-                Entry::File { content, executable } => {
-                    let mode = if *executable { 0o755 } else { 0o644 };
-                    let mut header = header(EntryType::Regular, mode, content.size);
-                    let file = self.blobs.open(content)?;
-                    archive.append_data(&mut header, path.as_path(), file)?;
-                }
-                Entry::Symlink { target } => append_link(&mut archive, path.as_path(), &target.0)?,
-            }
-        }
-        archive.finish()
+impl ChangeStore {
+    /// Copies `workspace` into the lease's sandbox, and marks the lease as having the changes of
+    /// `run_id` inside. From then on any process can [`bring_out`](Self::bring_out) those changes.
+    ///
+    /// If the sandbox has an earlier copy, what the host changed since goes in, except where the
+    /// agent's own work is in the way. An empty workspace takes no command in the sandbox.
+    ///
+    /// After an error or a cancellation, do not let an agent work there: call this again, which
+    /// mends the half-made copy.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the lease holds another workspace,
+    /// [`Sandbox`](crate::ErrorKind::Sandbox) if a command fails inside, and [`Git`](crate::ErrorKind::Git) or
+    /// [`Storage`](crate::ErrorKind::Storage) if the host's files cannot be read or recorded.
+    pub async fn copy_in(&self, lease: &Lease, workspace: &Workspace, run_id: &str) -> Result<()> {
+        copy_in(self, lease, workspace).await?;
+        Ok(lease.mark_changes_inside(run_id).await?)
     }
-}
-
-pub(super) fn part(out: &mut dyn Write, bytes: &[u8]) -> io::Result<()> {
-    writeln!(out, "{}", bytes.len())?;
-    out.write_all(bytes)
-}
-
-pub(super) fn header(kind: EntryType, mode: u32, size: u64) -> Header {
-    let mut header = Header::new_gnu();
-    header.set_entry_type(kind);
-    header.set_mode(mode);
-    header.set_size(size);
-    header.set_uid(0);
-    header.set_gid(0);
-    header.set_mtime(0);
-    header
-}
-
-/// The `tar` crate would tidy a target such as `a//b`, which would then come back as a change.
-pub(super) fn append_link(
-    archive: &mut tar::Builder<impl Write>,
-    path: &Path,
-    target: &[u8],
-) -> io::Result<()> {
-    let mut link = header(EntryType::Symlink, 0o777, 0);
-    if link.set_link_name_literal(target).is_err() {
-        let mut long = header(EntryType::GNULongLink, 0o644, target.len() as u64 + 1);
-        archive.append_data(&mut long, "@LongLink", &[target, b"\0"].concat()[..])?;
-    }
-    archive.append_data(&mut link, path, io::empty())
 }

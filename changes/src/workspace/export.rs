@@ -9,10 +9,9 @@ use std::path::{Path, PathBuf};
 use sandlease_sandbox_core::{Command, Lease};
 
 use super::baseline::Baseline;
-use super::exchange::exchange;
+use super::exchange::{bytes, exchange};
 use super::filters::Filters;
-use super::git::id_lines;
-use super::history::{Given, Rewritten};
+use super::given::{Given, Rewritten};
 use super::preamble;
 use super::quarantine::{Commit, Quarantine, Version, over_limit};
 use super::repository::Repository;
@@ -21,14 +20,16 @@ use super::settings::Settings;
 use super::stand_in::is_attributes;
 use super::strays::{self, Tip};
 use crate::error::{Context, Error, ErrorKind, Result};
+use crate::git::id_lines;
 use crate::set::blobs::Blobs;
-use crate::set::commits::branch_name;
+use crate::set::change::branch_name;
 use crate::set::format::{
     BranchRecord, ChangeRecord, CommitRecord, Entry, FileRecord, HistoryRecord, ObjectId,
-    SkipRecord,
+    SkipReason, SkipRecord,
 };
+use crate::set::guard;
 use crate::set::path::{Raw, TreePath, one_line, shown};
-use crate::set::{ChangeStore, SkipReason, guard};
+use crate::set::store::ChangeStore;
 
 /// Sends a pack of the range on stdin. If it comes out short, git's checks on the host tell.
 const PACK: &str = "export GIT_DIR=.git GIT_CONFIG_GLOBAL=/dev/null GIT_NO_REPLACE_OBJECTS=1
@@ -80,9 +81,7 @@ impl Export {
 
         let range =
             id_lines("", export.tips.iter().map(|tip| &tip.id)) + &id_lines("^", &given.tips);
-        let feed = move |stdin: &mut dyn Write| {
-            stdin.write_all(range.as_bytes()).on("write to", "the sandbox")
-        };
+        let feed = bytes(range.into_bytes());
         let scratch = scratch.to_owned();
         let pack =
             exchange(lease, "fetch the commits", Command::shell(PACK), feed, move |stdout| {

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use super::folder::{Workspace, is_repository};
 use super::ignores::Ignores;
-use super::snapshot::Snapshot;
-use super::{Workspace, is_repository};
+use super::snapshot::{Contents, Snapshot};
 use crate::error::{Error, ErrorKind, Result};
 use crate::set::path::{Raw, TreePath, components, is_within, parents};
 
@@ -218,5 +218,23 @@ impl Search<'_> {
 
     fn full(&self, path: &TreePath) -> std::path::PathBuf {
         self.root.join(path.as_path())
+    }
+}
+
+impl Workspace {
+    /// The ignored `node_modules` folders and virtualenvs that a sandbox gets, relative to the
+    /// workspace. This blocks.
+    ///
+    /// # Errors
+    ///
+    /// [`Git`](ErrorKind::Git) or [`Storage`](ErrorKind::Storage) if the workspace cannot be
+    /// listed, and [`InvalidInput`](ErrorKind::InvalidInput) if an included path is gone.
+    pub fn dependencies(&self) -> Result<Vec<PathBuf>> {
+        let Some(root) = self.root() else { return Ok(Vec::new()) };
+        let names = Snapshot::read(root, &[], &mut Contents::Unread, false)?;
+        let mut found = find(self, &names, &[])?;
+        found
+            .retain(|path, kind| *kind == Kind::Dependencies && root.join(path.as_path()).is_dir());
+        Ok(found.keys().map(|path| path.as_path().to_owned()).collect())
     }
 }

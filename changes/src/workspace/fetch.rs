@@ -7,12 +7,11 @@ use std::io::{self, Read};
 use sandlease_sandbox_core::{Command, Lease};
 use tar::EntryType;
 
-use super::exchange::{exchange, garbled};
+use super::exchange::{bytes, exchange, garbled};
 use super::listing::name_list;
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::set::SkipReason;
 use crate::set::blobs::Blobs;
-use crate::set::format::{Entry, is_executable};
+use crate::set::format::{Entry, SkipReason, is_executable};
 use crate::set::path::{TreePath, shown};
 
 /// Status 1 is a file that changed while it was read.
@@ -38,7 +37,7 @@ pub(super) async fn fetch(
         lease,
         "bring the changed files out",
         Command::shell(SCRIPT),
-        move |stdin| stdin.write_all(&names).on("write to", "the sandbox"),
+        bytes(names),
         move |stdout| read_archive(stdout, paths, &blobs, max_bytes),
     )
     .await

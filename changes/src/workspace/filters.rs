@@ -7,12 +7,13 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::ffi::OsStringExt;
 
-use super::git::{Git, id_lines, records};
-use super::history::Given;
+use super::given::Given;
 use super::quarantine::{Quarantine, object_id};
 use super::stand_in;
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::set::blobs::{Blobs, Content};
+use crate::git::{Git, id_lines, records, words};
+use crate::set::blobs::Blobs;
+use crate::set::content::Content;
 use crate::set::format::ObjectId;
 use crate::set::path::{Raw, shown};
 
@@ -76,16 +77,11 @@ impl Filters {
             if unsure.is_empty() {
                 break;
             }
-            let args = [
-                "rev-list",
-                "--objects",
-                "--no-object-names",
-                "--full-history",
-                "--missing=allow-any",
-                "--stdin",
-                "--",
-            ];
-            let args = [&args.map(OsString::from), paths].concat();
+            let args = words(
+                "rev-list --objects --no-object-names --full-history --missing=allow-any --stdin --",
+            );
+            let args =
+                args.into_iter().map(OsString::from).chain(paths.to_vec()).collect::<Vec<_>>();
             let past = host.feed(&args, id_lines("", &quarantine.known).as_bytes())?;
             outputs
                 .extend(records(&past, b'\n').filter_map(|id| unsure.take(&ObjectId::parse(id)?)));
@@ -104,7 +100,7 @@ impl Filters {
         let cleaned =
             self.git(quarantine, path, "clean")?.feed_file(&args, raw).map_err(|error| {
                 let message = format!("the host's filter failed on {}: {error}", shown(&path.0));
-                Error::new(ErrorKind::Git, message).with_source(error)
+                error.restate(ErrorKind::Git, message)
             })?;
         object_id(&cleaned)
     }
@@ -160,11 +156,10 @@ impl Filters {
         let is_required = settings.drivers(step).any(|name| name == driver);
         Ok(Git::at(&settings.root)
             .with_env("GIT_OBJECT_DIRECTORY", folder.join("objects"))
-            .with_config(
-                [OsString::from("core.attributesFile="), attributes.into()]
-                    .into_iter()
-                    .collect::<OsString>(),
-            )
+            .with_config(OsString::from_iter([
+                "core.attributesFile=".as_ref(),
+                attributes.as_os_str(),
+            ]))
             .with_config(format!("filter.{driver}.required={is_required}"))
             .with_config("core.safecrlf=false"))
     }

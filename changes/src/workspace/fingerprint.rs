@@ -9,7 +9,7 @@ use super::listing::{Look, Paths};
 use super::repository::Repository;
 use super::scan::{Scan, WIDE};
 use crate::error::Result;
-use crate::set::ChangeStore;
+use crate::set::store::ChangeStore;
 
 impl ChangeStore {
     /// A number that differs once the sandbox's unignored files, or its `HEAD`, have changed. A

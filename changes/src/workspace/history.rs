@@ -7,89 +7,33 @@ use std::io::{self, Seek, Write};
 use std::path::Path;
 
 use sandlease_sandbox_core::{Command, Lease};
-use serde::{Deserialize, Serialize};
 use tar::EntryType;
 
-use super::baseline::Baseline;
-use super::copy_in::{another_workspace, header};
-use super::exchange::exchange;
-use super::git::{Git, id_lines, records};
+use super::archive::header;
+use super::baseline::{Baseline, another_workspace};
+use super::exchange::{bytes, exchange};
+use super::folder::is_repository;
+use super::given::{Given, Head, Rewritten, parse_refs};
 use super::listing::name_list;
 use super::packs::Packs;
 use super::repository::Repository;
 use super::settings::{Settings, rules};
 use super::snapshot::Snapshot;
 use super::stand_in::{self, Pair};
-use super::{blocking, is_repository};
+use crate::blocking::blocking;
 use crate::error::{Context, Result};
-use crate::set::ChangeStore;
-use crate::set::blobs::{Blobs, Digest};
-use crate::set::format::{self, Flush, ObjectId};
+use crate::git::{Git, id_lines, records};
+use crate::set::blobs::Blobs;
+use crate::set::content::Digest;
+use crate::set::format::ObjectId;
 use crate::set::path::{Raw, TreePath, parents};
+use crate::set::store::ChangeStore;
 
 /// Git tries each rule on each file. Paths past these are still taken out of commits.
 const MAX_EXCLUDED: usize = 2000;
 const BRANCHES: &[u8] = b"refs/heads/";
 /// Where a host's branch goes when the agent's own is in its place.
 const BESIDE: &[u8] = b"refs/host/";
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) struct Head {
-    /// `None` when detached.
-    pub(super) branch: Option<Raw>,
-    /// `None` before the first commit.
-    pub(super) id: Option<ObjectId>,
-}
-
-/// What a sandbox was given of the repository.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub(super) struct Given {
-    /// Commits that these do not lead to are the agent's.
-    pub(super) tips: BTreeSet<ObjectId>,
-    refs: BTreeMap<Raw, ObjectId>,
-    /// The host's `HEAD` when the sandbox's last followed it.
-    head: Option<Head>,
-    shallow: BTreeSet<ObjectId>,
-    base: Option<ObjectId>,
-    /// The latest that the stand-in filter has for each path.
-    pub(super) pairs: BTreeMap<TreePath, Pair>,
-    /// Whether none of the host's filters applied.
-    pub(super) is_unfiltered: bool,
-    /// Of the config, the attributes and the ignore rules inside.
-    settings: Option<Digest>,
-}
-
-impl Given {
-    /// Whether the repository inside was set up to the end.
-    pub(super) fn is_complete(&self) -> bool {
-        self.head.is_some()
-    }
-
-    /// The host's `HEAD` at the last copy.
-    pub(super) fn base(&self) -> Option<ObjectId> {
-        self.base.clone().or_else(|| self.head.as_ref()?.id.clone())
-    }
-}
-
-/// The commits that came back with another id, by which we know those that the host has taken.
-#[derive(Default, Serialize, Deserialize)]
-pub(super) struct Rewritten {
-    pub(super) ids: BTreeMap<ObjectId, ObjectId>,
-}
-
-impl Rewritten {
-    const RECORD: &str = "rewritten.json";
-
-    /// Without the record, commits only come back once more.
-    pub(super) fn load(lease_folder: &Path) -> Self {
-        format::read(&lease_folder.join(Self::RECORD)).ok().flatten().unwrap_or_default()
-    }
-
-    pub(super) fn save(&self, lease_folder: &Path) -> Result<()> {
-        format::write(&lease_folder.join(Self::RECORD), self, Flush::No)
-    }
-}
 
 /// Plans the update, unless the workspace has no history. Save `baseline` before [`send`].
 pub(super) async fn plan(
@@ -176,8 +120,7 @@ pub(super) async fn exclude_disowned(lease: &Lease, baseline: &mut Baseline) -> 
     let rules = excludes(baseline);
     let command =
         Command::shell("if [ -f .git/info/exclude ]; then cat >.git/info/exclude; fi || :");
-    let feed = move |out: &mut dyn Write| out.write_all(&rules).on("write to", "the sandbox");
-    exchange(lease, "ignore the set-up's files", command, feed, |_| Ok(())).await
+    exchange(lease, "ignore the set-up's files", command, bytes(rules), |_| Ok(())).await
 }
 
 /// The sandbox's `info/exclude`.
@@ -352,9 +295,8 @@ fn read_refs(git: &Git<'_>) -> Result<(BTreeMap<Raw, ObjectId>, Head)> {
         return Ok((refs, head));
     }
     let branch = git.ask(&["symbolic-ref", "--quiet", "HEAD"])?;
-    let id = git.ask(&["rev-parse", "--quiet", "--verify", "HEAD"])?;
     let branch = branch.map(|name| Raw(name.trim_ascii().to_vec()));
-    Ok((refs, Head { branch, id: id.and_then(|id| ObjectId::parse(&id)) }))
+    Ok((refs, Head { branch, id: git.resolve("HEAD")? }))
 }
 
 /// Makes the refs inside match the host's, except for those that `stay`.
@@ -385,13 +327,4 @@ fn plan_refs(
         updates.extend([b"update ", &name[..], b" ", id.as_str().as_bytes(), b"\n"].concat());
     }
     (deletions, updates)
-}
-
-/// Lines of an id and a name.
-pub(super) fn parse_refs(lines: &[u8]) -> BTreeMap<Raw, ObjectId> {
-    let parse = |line: &[u8]| {
-        let space = line.iter().position(|&byte| byte == b' ')?;
-        Some((Raw(line[space + 1..].to_vec()), ObjectId::parse(&line[..space])?))
-    };
-    records(lines, b'\n').filter_map(parse).collect()
 }

@@ -8,18 +8,18 @@ use std::os::unix::ffi::OsStringExt;
 use std::time::Duration;
 
 use sandlease_sandbox_core::{Command, Lease};
-use serde::{Deserialize, Serialize};
 
 use super::baseline::Baseline;
 use super::exchange::{exchange, garbled};
 use super::extras::is_covered;
 use super::ignores::Ignores;
+use super::seen::Seen;
 use super::stamps::{Stamp, Stamps, TICK};
 use crate::error::{Error, ErrorKind, Result};
-use crate::set::blobs::{Content, Digest};
-use crate::set::format::{Entry, is_executable};
+use crate::set::content::Digest;
+use crate::set::format::{SkipReason, is_executable};
 use crate::set::path::{Raw, TreePath, components, is_git_name, parents, shown};
-use crate::set::{ChangeLimits, SkipReason};
+use crate::set::store::ChangeLimits;
 
 const MAX_NAME: u64 = 64 << 10;
 /// For all `.gitignore` files together, and for the tracked files that they match.
@@ -46,47 +46,6 @@ pub(super) enum Look {
     Unlock,
     /// It first lets the clock tick, so that files which were just written get a stamp.
     AfterCopy,
-}
-
-/// What stands at a path in the sandbox.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum Seen {
-    /// Files are hashed only where that matters.
-    File {
-        size: u64,
-        executable: bool,
-        sha256: Option<Digest>,
-    },
-    Symlink(Raw),
-    Unfit(SkipReason),
-}
-
-impl Seen {
-    pub(super) fn content(&self) -> Option<Content> {
-        let Self::File { size, sha256: Some(sha256), .. } = self else { return None };
-        Some(Content { sha256: sha256.clone(), size: *size })
-    }
-
-    pub(super) fn entry(&self) -> Option<Entry> {
-        match self {
-            Self::File { executable, .. } => {
-                Some(Entry::File { content: self.content()?, executable: *executable })
-            }
-            Self::Symlink(target) => Some(Entry::Symlink { target: target.clone() }),
-            Self::Unfit(_) => None,
-        }
-    }
-
-    pub(super) fn is(&self, entry: &Entry) -> bool {
-        match (self, entry) {
-            (Self::File { executable: ours, .. }, Entry::File { content, executable }) => {
-                ours == executable && self.content().as_ref() == Some(content)
-            }
-            (Self::Symlink(ours), Entry::Symlink { target }) => ours == target,
-            _ => false,
-        }
-    }
 }
 
 /// A new file that a rule ignores.

@@ -3,11 +3,10 @@
 use std::collections::BTreeSet;
 
 use super::baseline::Baseline;
-use super::listing::Seen;
 use super::scan::Scan;
+use super::seen::Seen;
 use super::snapshot::Snapshot;
-use crate::set::SkipReason;
-use crate::set::format::Entry;
+use crate::set::format::{Entry, SkipReason};
 use crate::set::path::{TreePath, parents};
 
 #[derive(Default)]

@@ -1,189 +1,39 @@
 //! Workspaces, and their way into and out of a sandbox.
 
+mod archive;
 mod baseline;
 mod bring_out;
 mod checkpoint;
 mod copy_extras;
 mod copy_in;
+mod differences;
 mod exchange;
 mod export;
 mod extras;
 mod fetch;
 mod filters;
 mod fingerprint;
-pub(crate) mod git;
+mod folder;
+mod given;
 mod history;
 mod ignores;
 mod listing;
 mod merge;
 mod moved;
-pub(crate) mod packs;
+mod packs;
 mod preamble;
 mod quarantine;
 mod relocate;
 mod repository;
 mod rewrite;
 mod scan;
+mod seen;
 mod settings;
 mod snapshot;
 mod stamps;
 mod stand_in;
 mod strays;
+mod tidy;
 
-use std::collections::BTreeSet;
-use std::io;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
-
-pub(crate) use self::bring_out::bring_out;
 pub use self::checkpoint::Checkpoint;
-pub(crate) use self::copy_in::copy_in;
-use self::extras::Kind;
-use self::snapshot::{Contents, Snapshot};
-use crate::error::{Error, ErrorKind, Result};
-use crate::set::path::{TreePath, is_git_name, shown};
-
-/// The files that an agent gets a copy of.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Workspace {
-    root: Option<PathBuf>,
-    included: BTreeSet<TreePath>,
-    omits_dependencies: bool,
-    is_clean: bool,
-}
-
-impl Workspace {
-    /// No files.
-    pub fn empty() -> Self {
-        Self::default()
-    }
-
-    /// A folder on the host, less what is ignored there. Of that, its
-    /// [`dependencies`](Self::dependencies), its version and lock files and its instructions for
-    /// the agent do go in, and never come back.
-    ///
-    /// The top of a git working tree goes in with its history. A folder further down goes in
-    /// without, since the history would show the rest of the repository.
-    ///
-    /// # Errors
-    ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if `path` is not a readable folder, is `/`, or
-    /// lies in a `.git`.
-    pub fn folder(path: impl AsRef<Path>) -> Result<Self> {
-        let root = readable_folder(path.as_ref())?;
-        if root.parent().is_none() || root.iter().any(|name| is_git_name(name.as_encoded_bytes())) {
-            let message =
-                format!("{} cannot be a workspace; name a project's folder", root.display());
-            return Err(Error::new(ErrorKind::InvalidInput, message));
-        }
-        Ok(Self { root: Some(root), ..Self::default() })
-    }
-
-    /// The git working tree that `start` lies in, or else an empty workspace.
-    ///
-    /// # Errors
-    ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if `start` is not a readable folder.
-    pub fn discover(start: impl AsRef<Path>) -> Result<Self> {
-        let start = readable_folder(start.as_ref())?;
-        enclosing_repository(&start).map_or_else(|| Ok(Self::empty()), Self::folder)
-    }
-
-    /// Also copies in an ignored file or folder, named relative to the workspace. It never comes
-    /// back. Files in it that are not ignored stay ordinary files.
-    ///
-    /// # Errors
-    ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if `path` is missing, leads out of the workspace,
-    /// or lies in a `.git`.
-    pub fn with_included(mut self, path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
-        let refuse = |why: &str| {
-            let message = format!("cannot include {}: {why}", shown(path.as_os_str().as_bytes()));
-            Error::new(ErrorKind::InvalidInput, message)
-        };
-        let root = self.root.as_ref().ok_or_else(|| refuse("the workspace is empty; name one"))?;
-        let advice = format!("name a path below {}, outside .git", root.display());
-        let full = root.join(path);
-        let target = full.canonicalize().map_err(|error| refuse(&format!("{error}; {advice}")))?;
-        // A link is of use only with what it points to.
-        let link =
-            full.parent().and_then(|up| Some(up.canonicalize().ok()?.join(full.file_name()?)));
-        for found in link.into_iter().chain([target]) {
-            let below = found.strip_prefix(root).ok();
-            let below = below.and_then(|below| TreePath::new(below.as_os_str().as_bytes()));
-            let outside = || refuse(&format!("it is not one of the workspace's files; {advice}"));
-            self.included.insert(below.ok_or_else(outside)?);
-        }
-        Ok(self)
-    }
-
-    /// Starts from `HEAD`, without uncommitted edits and untracked files. Copying it in then fails
-    /// outside a git repository, and before its first commit.
-    #[must_use]
-    pub fn clean(self) -> Self {
-        Self { is_clean: true, ..self }
-    }
-
-    /// Leaves the [`dependencies`](Self::dependencies) out.
-    #[must_use]
-    pub fn without_dependencies(self) -> Self {
-        Self { omits_dependencies: true, ..self }
-    }
-
-    /// The ignored `node_modules` folders and virtualenvs that a sandbox gets, relative to the
-    /// workspace. This blocks.
-    ///
-    /// # Errors
-    ///
-    /// [`Git`](ErrorKind::Git) or [`Storage`](ErrorKind::Storage) if the workspace cannot be
-    /// listed, and [`InvalidInput`](ErrorKind::InvalidInput) if an included path is gone.
-    pub fn dependencies(&self) -> Result<Vec<PathBuf>> {
-        let Some(root) = self.root() else { return Ok(Vec::new()) };
-        let names = Snapshot::read(root, &[], &mut Contents::Unread, false)?;
-        let mut found = extras::find(self, &names, &[])?;
-        found
-            .retain(|path, kind| *kind == Kind::Dependencies && root.join(path.as_path()).is_dir());
-        Ok(found.keys().map(|path| path.as_path().to_owned()).collect())
-    }
-
-    /// The folder's canonical path, unless the workspace is empty.
-    pub fn root(&self) -> Option<&Path> {
-        self.root.as_deref()
-    }
-}
-
-fn readable_folder(path: &Path) -> Result<PathBuf> {
-    let open = || -> io::Result<_> {
-        let root = path.canonicalize()?;
-        root.read_dir().map(|_| root)
-    };
-    open().map_err(|error| {
-        let path = path.display();
-        let message = format!("cannot use {path} as a workspace: {error}; name a readable folder");
-        Error::new(ErrorKind::InvalidInput, message).with_source(error)
-    })
-}
-
-/// Whether this is the top of a working tree. In a linked worktree, `.git` is a file.
-fn is_repository(folder: &Path) -> bool {
-    let git = folder.join(".git");
-    git.is_file() || git.read_dir().map_or_else(|_| git.is_dir(), |mut all| all.next().is_some())
-}
-
-fn enclosing_repository(folder: &Path) -> Option<&Path> {
-    folder.ancestors().find(|folder| is_repository(folder))
-}
-
-/// Runs file and git work off the async threads. It starts at once, not at the first poll.
-pub(crate) fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> impl Future<Output = Result<T>> {
-    let task = tokio::task::spawn_blocking(work);
-    async {
-        task.await.map_err(|error| match error.try_into_panic() {
-            Ok(panic) => std::panic::resume_unwind(panic),
-            Err(_) => Error::new(ErrorKind::Cancelled, "the Tokio runtime is shutting down"),
-        })?
-    }
-}
+pub use self::folder::Workspace;

@@ -6,11 +6,13 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use sandlease_sandbox_core::Lease;
 
 use super::baseline::Baseline;
-use super::blocking;
 use super::fetch::fetch;
-use super::listing::{Ignored, Seen};
+use super::listing::Ignored;
+use super::seen::Seen;
+use crate::blocking::blocking;
 use crate::error::Result;
-use crate::set::blobs::{Blobs, Content};
+use crate::set::blobs::Blobs;
+use crate::set::content::Content;
 use crate::set::format::Entry;
 use crate::set::hold::lines;
 use crate::set::path::{Raw, TreePath, components, parents};

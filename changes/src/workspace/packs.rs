@@ -10,10 +10,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use super::git::{Git, borrow_objects, id_lines, records};
 use super::settings::Settings;
 use crate::error::{Context, Result};
-use crate::set::blobs::Digest;
+use crate::git::{Git, borrow_objects, id_lines, records};
+use crate::set::content::Digest;
 use crate::set::format::{self, Flush, ObjectId};
 
 /// Fewer objects are packed about as fast as a kept pack is checked.
@@ -78,8 +78,7 @@ impl Packs {
 
         let mut layers = Self::default();
         layers.add(settings, &folder.join("lower"), wanted, || {
-            let old = git.ask(&["rev-parse", "--quiet", "--verify", "HEAD~100"])?;
-            tags.extend(old.and_then(|id| ObjectId::parse(&id)));
+            tags.extend(git.resolve("HEAD~100")?);
             Ok(tags)
         })?;
         layers.add(settings, &folder.join(UPPER), wanted, || Ok(wanted.clone()))?;

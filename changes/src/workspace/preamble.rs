@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use super::quarantine::{Commit, Quarantine, Version};
 use super::rewrite::Rewrite;
 use crate::error::{Context, Result};
-use crate::set::commits::write_change;
+use crate::set::diff;
 use crate::set::format::{ChangeRecord, Entry};
 use crate::set::path::{Raw, TreePath, shown};
 
@@ -80,7 +80,7 @@ pub(super) fn write(
                         .ok_or_else(|| io::Error::other(format!("{name} is no fit path")))?;
                     let change =
                         ChangeRecord { path, old: before, new: after, earlier: Vec::new() };
-                    write_change(&change, &quarantine.blobs, out)?;
+                    diff::write(&change, &quarantine.blobs, &mut diff::Reader::Person, out)?;
                 }
             }
             writeln!(out)?;

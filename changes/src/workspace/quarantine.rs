@@ -6,10 +6,11 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::path::{Path, PathBuf};
 
-use super::git::{Git, borrow_objects, id_lines, records};
 use super::settings::Settings;
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::set::blobs::{Blobs, Content};
+use crate::git::{Git, borrow_objects, id_lines, records, words};
+use crate::set::blobs::Blobs;
+use crate::set::content::Content;
 use crate::set::format::{self, Entry, ObjectId};
 use crate::set::path::Raw;
 
@@ -130,16 +131,8 @@ impl Quarantine {
             let own = format!("{} ", id.as_str());
             pairs += &if parents.is_empty() { id_lines("", [id]) } else { id_lines(&own, parents) };
         }
-        let args = [
-            "diff-tree",
-            "--stdin",
-            "--always",
-            "--root",
-            "-r",
-            "-z",
-            "--no-renames",
-            "--ignore-submodules=none",
-        ];
+        let args =
+            words("diff-tree --stdin --always --root -r -z --no-renames --ignore-submodules=none");
         let mut diffs = parse_diffs(&git.feed(&args, pairs.as_bytes())?).into_iter();
         let ids = id_lines("", commits.iter().map(|commit| &commit.id));
         let texts = git.feed(&["cat-file", "--batch"], ids.as_bytes())?;

@@ -6,10 +6,10 @@ use std::io::BufRead;
 use sandlease_sandbox_core::{Command, Lease};
 
 use super::exchange::exchange;
-use super::git::records;
-use super::history::{Head, parse_refs};
+use super::given::{Head, parse_refs};
 use super::listing::{field, item};
 use crate::error::Result;
+use crate::git::records;
 use crate::set::format::ObjectId;
 use crate::set::path::Raw;
 

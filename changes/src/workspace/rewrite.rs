@@ -8,7 +8,7 @@ use std::rc::Rc;
 use super::baseline::Baseline;
 use super::extras::is_covered;
 use super::filters::Filters;
-use super::history::Given;
+use super::given::Given;
 use super::quarantine::{Commit, Quarantine, Version};
 use super::stand_in::is_attributes;
 use crate::error::Result;

@@ -7,14 +7,17 @@ use std::ops::Bound;
 use sandlease_sandbox_core::{Command, Lease};
 
 use super::baseline::Baseline;
-use super::exchange::{exchange, garbled};
-use super::listing::{Ignored, Listing, Look, Paths, Seen, item, name_list};
+use super::exchange::{bytes, exchange, garbled};
+use super::listing::{Ignored, Listing, Look, Paths, item, name_list};
+use super::moved;
+use super::seen::Seen;
 use super::stamps::{Stamp, Stamps};
-use super::{blocking, moved};
-use crate::error::{Context, Result};
-use crate::set::blobs::{Blobs, Content, Digest};
+use crate::blocking::blocking;
+use crate::error::Result;
+use crate::set::blobs::Blobs;
+use crate::set::content::{Content, Digest};
 use crate::set::path::{Raw, TreePath};
-use crate::set::{ChangeLimits, ChangeStore};
+use crate::set::store::{ChangeLimits, ChangeStore};
 
 /// For scans that make no change set.
 pub(super) const WIDE: ChangeLimits = ChangeLimits { entries: 2_000_000, bytes: 0 };
@@ -110,9 +113,7 @@ impl Scan {
             return Ok(());
         }
         let names = name_list(&paths);
-        let feed = move |stdin: &mut dyn std::io::Write| {
-            stdin.write_all(&names).on("write to", "the sandbox")
-        };
+        let feed = bytes(names);
         let digests =
             exchange(lease, "read the workspace", Command::shell(HASH), feed, move |stdout| {
                 let mut digests = BTreeMap::new();

@@ -1,14 +1,15 @@
 //! What in the host's git set-up decides whether a file is clean.
 
 use std::collections::BTreeMap;
+use std::env::home_dir;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::git::{Git, records};
 use crate::error::{Context, Result};
+use crate::git::{Git, records};
 use crate::set::path::{Raw, one_line};
 
 /// The only keys of the host's config that a sandbox gets.
@@ -82,18 +83,20 @@ impl Settings {
     }
 
     fn attributes_file(&self) -> Option<PathBuf> {
-        let home = std::env::home_dir;
-        if let Some(value) = self.get("core.attributesfile") {
-            let path = Path::new(OsStr::from_bytes(value));
-            return Some(match path.strip_prefix("~") {
-                Ok(below) => home()?.join(below),
-                Err(_) => self.root.join(path),
-            });
-        }
-        let folder = std::env::var_os("XDG_CONFIG_HOME").filter(|it| !it.is_empty());
-        let folder = folder.map(PathBuf::from).or_else(|| Some(home()?.join(".config")))?;
-        Some(folder.join("git/attributes"))
+        let Some(value) = self.get("core.attributesfile") else { return user_file("attributes") };
+        let path = Path::new(OsStr::from_bytes(value));
+        Some(match path.strip_prefix("~") {
+            Ok(below) => home_dir()?.join(below),
+            Err(_) => self.root.join(path),
+        })
     }
+}
+
+/// Where git looks for a file of the user's that its config does not name.
+pub(super) fn user_file(name: &str) -> Option<PathBuf> {
+    let folder = std::env::var_os("XDG_CONFIG_HOME").filter(|it| !it.is_empty());
+    let folder = folder.map(PathBuf::from).or_else(|| Some(home_dir()?.join(".config")))?;
+    Some(folder.join("git").join(name))
 }
 
 /// The files' lines. Like git, it passes over a file that cannot be opened.

@@ -13,12 +13,14 @@ use std::time::{Duration, SystemTime};
 use cap_std::fs::Dir;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat};
 
-use super::git::{Git, records};
+use super::folder::{enclosing_repository, is_repository};
 use super::ignores::OuterRules;
+use super::settings::user_file;
 use super::stamps::{Stamp, Stamps};
-use super::{enclosing_repository, is_repository};
 use crate::error::{Context, Error, ErrorKind, Remedy, Result};
-use crate::set::blobs::{Blobs, Content};
+use crate::git::{Git, records, words};
+use crate::set::blobs::Blobs;
+use crate::set::content::Content;
 use crate::set::format::{Entry, is_executable};
 use crate::set::path::{Raw, TreePath, is_git_name, is_within, parents};
 use crate::set::tree::Tree;
@@ -147,16 +149,7 @@ impl Snapshot {
         let folder = root.join(prefix.as_path());
         let top = enclosing_repository(&folder).unwrap_or(&folder);
         let (git, part) = (Git::at(top), Raw::from(folder.strip_prefix(top).unwrap_or(top)));
-        let args = [
-            "diff",
-            "--raw",
-            "-z",
-            "--no-renames",
-            "--no-abbrev",
-            "--ignore-submodules",
-            "HEAD",
-            "--",
-        ];
+        let args = words("diff --raw -z --no-renames --no-abbrev --ignore-submodules HEAD --");
         let listing = git.run(&args).map_err(|error| {
             let message = format!(
                 "{} has no commit to start from; commit first, or start from its working files",
@@ -233,11 +226,8 @@ impl Snapshot {
 /// The repository's `info/exclude`, and then the user's global ignore file.
 fn own_ignore_files(git: &Git<'_>) -> Result<Vec<PathBuf>> {
     let named = git.ask(&["config", "--path", "--get", "core.excludesFile"])?;
-    let variable = |name| std::env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
-    // As the git that we start finds it.
-    let usual = || variable("XDG_CONFIG_HOME").or_else(|| Some(variable("HOME")?.join(".config")));
     let named = named.map(|line| Raw(line.trim_ascii_end().to_vec()).as_path().to_owned());
-    let global = named.or_else(|| Some(usual()?.join("git/ignore")));
+    let global = named.or_else(|| user_file("ignore"));
     Ok([git.path("info/exclude")?].into_iter().chain(global).collect())
 }
 

@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::git::{Git, records};
 use super::settings::{Settings, quoted, rules};
 use crate::error::Result;
-use crate::set::blobs::{Content, Digest};
+use crate::git::{Git, records};
+use crate::set::content::{Content, Digest};
 use crate::set::format::ObjectId;
 use crate::set::path::{Raw, TreePath};
 

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::baseline::Baseline;
-use super::git::{id_lines, records};
 use super::quarantine::{Commit, Quarantine};
 use super::repository::Repository;
 use crate::error::{Error, ErrorKind, Result};
+use crate::git::{id_lines, records};
 use crate::set::format::ObjectId;
 use crate::set::path::Raw;
 

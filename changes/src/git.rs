@@ -8,6 +8,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process_group};
 
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::set::format::ObjectId;
@@ -15,6 +19,9 @@ use crate::set::path::one_line;
 
 /// Commits from a sandbox can make a listing as long as they like.
 const MAX_OUTPUT: u64 = 512 << 20;
+
+/// For one command, so that a stuck filter or file system cannot hold a run forever.
+const TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 /// These would point git elsewhere. They are set when the caller is itself a git hook.
 const LOCATION_VARIABLES: &[&str] = &[
@@ -36,12 +43,13 @@ pub(crate) struct Git<'a> {
     bare: bool,
     env: Vec<(&'static str, OsString)>,
     config: Vec<OsString>,
+    timeout: Duration,
 }
 
 impl<'a> Git<'a> {
     /// The repository whose working tree has its top at `root`.
     pub(crate) fn at(root: &'a Path) -> Self {
-        Self { folder: root, bare: false, env: Vec::new(), config: Vec::new() }
+        Self { folder: root, bare: false, env: Vec::new(), config: Vec::new(), timeout: TIMEOUT }
     }
 
     pub(crate) fn bare(folder: &'a Path) -> Self {
@@ -101,6 +109,12 @@ impl<'a> Git<'a> {
         Ok(records(&found, b'\n').filter_map(ObjectId::parse).collect())
     }
 
+    /// The object that a revision names, if any.
+    pub(crate) fn resolve(&self, revision: &str) -> Result<Option<ObjectId>> {
+        let found = self.ask(&["rev-parse", "--quiet", "--verify", revision])?;
+        Ok(found.and_then(|id| ObjectId::parse(&id)))
+    }
+
     /// Where a file of the git folder is, also for a linked worktree.
     pub(crate) fn path(&self, name: &str) -> Result<PathBuf> {
         let line = self.run(&["rev-parse", "--git-path", name])?;
@@ -119,14 +133,8 @@ impl<'a> Git<'a> {
         out: &mut File,
     ) -> Result<()> {
         let range = id_lines("", tips) + &id_lines("^", known);
-        let args = [
-            "pack-objects",
-            "-q",
-            "--revs",
-            "--stdout",
-            "--delta-base-offset",
-            "--missing=allow-promisor",
-        ];
+        let args =
+            words("pack-objects -q --revs --stdout --delta-base-offset --missing=allow-promisor");
         self.feed_into(&args, range.as_bytes(), out)
     }
 
@@ -179,10 +187,15 @@ impl<'a> Git<'a> {
         command.args(args).stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.spawn().map_err(|error| {
             failed(&format!("{error}; a git workspace needs git on this machine"))
-                .with_source(error)
         })?;
         let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
-        let (copied, said) = std::thread::scope(|scope| {
+        let (group, timeout, (ended, end)) =
+            (Pid::from_child(&child), self.timeout, mpsc::channel::<()>());
+        let (copied, said, status, is_late) = std::thread::scope(|scope| {
+            let watchdog = scope.spawn(move || {
+                end.recv_timeout(timeout) == Err(mpsc::RecvTimeoutError::Timeout)
+                    && kill_process_group(group, Signal::KILL).is_ok()
+            });
             let said = scope.spawn(|| {
                 let mut said = Vec::new();
                 if let Some(mut stderr) = stderr {
@@ -193,11 +206,16 @@ impl<'a> Git<'a> {
             });
             // Closing the pipe early ends git.
             let copied = stdout.map_or(Ok(0), |stdout| io::copy(&mut stdout.take(limit), out));
-            (copied, said.join().unwrap_or_default())
+            let (said, status) = (said.join().unwrap_or_default(), child.wait());
+            drop(ended);
+            (copied, said, status, watchdog.join().unwrap_or_default())
         });
-        let status = child.wait().map_err(|error| failed(&error).with_source(error))?;
+        let status = status.map_err(|error| failed(&error))?;
         match (copied, status.code()) {
-            (Err(error), _) => Err(failed(&error).with_source(error)),
+            _ if is_late => Err(failed(&format!(
+                "it did not end in {timeout:?}; check the repository's filters"
+            ))),
+            (Err(error), _) => Err(failed(&error)),
             (Ok(copied), _) if copied == limit => Err(failed(&"its output is too long")),
             (_, Some(code)) if good.contains(&code) => Ok(code),
             _ if said.is_empty() => Err(failed(&status)),
@@ -225,6 +243,11 @@ fn spooled(input: &[u8]) -> Result<File> {
     spool().on("write in", std::env::temp_dir())
 }
 
+/// Arguments that hold no spaces.
+pub(crate) fn words(line: &str) -> Vec<&str> {
+    line.split(' ').collect()
+}
+
 pub(crate) fn records(output: &[u8], end: u8) -> impl Iterator<Item = &[u8]> {
     output.split(move |&byte| byte == end).filter(|record| !record.is_empty())
 }
@@ -232,4 +255,17 @@ pub(crate) fn records(output: &[u8], end: u8) -> impl Iterator<Item = &[u8]> {
 /// One id a line, each after `prefix`.
 pub(crate) fn id_lines<'a>(prefix: &str, ids: impl IntoIterator<Item = &'a ObjectId>) -> String {
     ids.into_iter().flat_map(|id| [prefix, id.as_str(), "\n"]).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_command_that_hangs_is_killed_with_its_children() {
+        let folder = tempfile::tempdir().unwrap();
+        let git = Git { timeout: Duration::from_millis(50), ..Git::at(folder.path()) };
+        let error = git.with_config("alias.hang=!sleep 60").run(&["hang"]).unwrap_err();
+        assert!(error.to_string().contains("did not end"), "{error}");
+    }
 }

@@ -1,0 +1,212 @@
+//! The parts of a change set, as its user sees them.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Serialize, Serializer};
+
+use super::content::Digest;
+use super::format::{ChangeRecord, CommitRecord, SkipReason, SkipRecord};
+use super::path::{TreePath, shown};
+use crate::error::Result;
+
+/// One changed file or symlink. It displays as, say, `modified src/lib.rs`, safe for a terminal.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Change {
+    #[serde(serialize_with = "serialize_path")]
+    path: PathBuf,
+    kind: ChangeKind,
+    held: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    hold_reason: Option<HoldReason>,
+}
+
+impl Change {
+    pub(super) fn of(record: &ChangeRecord, holds: &BTreeMap<TreePath, HoldReason>) -> Self {
+        let kind = match (&record.old, &record.new) {
+            (None, _) => ChangeKind::Added,
+            (_, None) => ChangeKind::Deleted,
+            _ => ChangeKind::Modified,
+        };
+        let hold_reason = holds.get(&record.path).copied();
+        Self {
+            path: record.path.as_path().to_owned(),
+            kind,
+            held: hold_reason.is_some(),
+            hold_reason,
+        }
+    }
+
+    /// The path, relative to the workspace.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// What happened to it.
+    pub fn kind(&self) -> ChangeKind {
+        self.kind
+    }
+
+    /// Whether applying it needs a person's word, as the workspace stood when the set was loaded.
+    pub fn is_held(&self) -> bool {
+        self.held
+    }
+
+    /// Why it is held.
+    pub fn hold_reason(&self) -> Option<HoldReason> {
+        self.hold_reason
+    }
+}
+
+impl fmt::Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.kind, shown(self.path.as_os_str().as_bytes()))?;
+        match self.hold_reason {
+            None => Ok(()),
+            Some(HoldReason::MayRun) => f.write_str(" (held)"),
+            Some(reason) => write!(f, " (held: it {reason})"),
+        }
+    }
+}
+
+/// What happened to a path. A rename is a deletion and an addition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum ChangeKind {
+    /// It is new.
+    Added,
+    /// Its content, its executable bit or its type changed.
+    Modified,
+    /// It is gone.
+    Deleted,
+}
+
+/// Something that could not come back. It displays as its path and reason, safe for a terminal.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Skipped {
+    #[serde(serialize_with = "serialize_path")]
+    path: PathBuf,
+    reason: SkipReason,
+    detail: Option<String>,
+}
+
+impl Skipped {
+    pub(super) fn of(record: &SkipRecord) -> Self {
+        let (path, detail) = (record.path.as_path().to_owned(), record.detail.clone());
+        Self { path, reason: record.reason, detail }
+    }
+
+    /// The path, relative to the workspace. The host's files at and below it stay as they are.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Why it was skipped.
+    pub fn reason(&self) -> SkipReason {
+        self.reason
+    }
+}
+
+impl fmt::Display for Skipped {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", shown(self.path.as_os_str().as_bytes()), self.reason)?;
+        self.detail.iter().try_for_each(|detail| write!(f, " ({detail})"))
+    }
+}
+
+/// One of the agent's commits.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Commit {
+    id: String,
+    subject: String,
+    held: bool,
+    branch: String,
+    #[serde(serialize_with = "serialize_files")]
+    files: Vec<PathBuf>,
+}
+
+impl Commit {
+    pub(super) fn of(record: &CommitRecord, run_id: &str) -> Self {
+        let (id, subject) = (record.id.as_str().to_owned(), record.subject.clone());
+        let branch = branch_name(run_id, record.branch.as_deref());
+        let files = record.files.iter().map(|file| file.path.as_path().to_owned()).collect();
+        Self { id, subject, held: !record.held.is_empty(), branch, files }
+    }
+
+    /// The full object id.
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// The first line of the message, without control characters.
+    pub fn subject(&self) -> &str {
+        &self.subject
+    }
+
+    /// The branch on which [`apply`](crate::ChangeSet::apply) puts it. A stash, a second worktree and
+    /// whatever else `HEAD` does not lead to each get their own.
+    pub fn branch(&self) -> &str {
+        &self.branch
+    }
+
+    /// The paths that it adds, changes or deletes.
+    pub fn files(&self) -> &[PathBuf] {
+        &self.files
+    }
+
+    /// Whether it touches a [held](Change::is_held) file, even one that a later commit removes.
+    pub fn is_held(&self) -> bool {
+        self.held
+    }
+}
+
+/// The path itself, or git's quoted form if JSON cannot hold it.
+pub(super) fn serialize_path<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+    match path.to_str() {
+        Some(text) => serializer.serialize_str(text),
+        None => serializer.serialize_str(&shown(path.as_os_str().as_bytes())),
+    }
+}
+
+/// Why a change is held.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum HoldReason {
+    /// The host may run the file unasked, as it does `.envrc`, a CI workflow or a git hook.
+    #[strum(to_string = "touches files that this machine may run")]
+    MayRun,
+    /// It deletes a file of the user's that git has no copy of.
+    #[strum(to_string = "deletes your uncommitted work")]
+    DeletesUncommitted,
+    /// It reverts an edit of the user's that git has no copy of.
+    #[strum(to_string = "reverts your uncommitted edit")]
+    RevertsUncommitted,
+}
+
+/// `sandlease/<run>[-<further>]`. A run id that git could not take as a name is reduced to one that it can,
+/// plus a hash that keeps it apart from others.
+pub(crate) fn branch_name(run_id: &str, further: Option<&str>) -> String {
+    if let Some(name) = further {
+        return format!("{}-{name}", branch_name(run_id, None));
+    }
+    let plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_');
+    let dots_fit = run_id.split('.').all(|part| !part.is_empty()) && !run_id.ends_with(".lock");
+    if run_id.len() <= 200 && dots_fit && run_id.chars().all(|c| plain(c) || c == '.') {
+        return format!("sandlease/{run_id}");
+    }
+    let readable = run_id.chars().take(60).map(|c| if plain(c) { c } else { '-' });
+    let hash = Digest::of(run_id.as_bytes());
+    format!("sandlease/{}-{}", readable.collect::<String>(), &hash.as_str()[..12])
+}
+
+fn serialize_files<S: Serializer>(files: &[PathBuf], serializer: S) -> Result<S::Ok, S::Error> {
+    #[derive(Serialize)]
+    struct Name<'a>(#[serde(serialize_with = "serialize_path")] &'a Path);
+
+    serializer.collect_seq(files.iter().map(|path| Name(path)))
+}

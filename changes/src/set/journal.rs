@@ -1,0 +1,152 @@
+//! The journal that every apply writes first.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use cap_std::fs::MetadataExt;
+use serde::{Deserialize, Serialize};
+
+use super::change_set::ChangeSet;
+use super::format::{self, ChangeRecord, Entry, Flush, identity};
+use super::path::{Raw, TreePath};
+use super::tree::Tree;
+use crate::error::{Context, Result};
+
+/// Opens a folder and waits for its lock, where the file system has one: one apply at a time.
+pub(super) fn lock(folder: &Path) -> Result<File> {
+    let lock = File::open(folder).on("open", folder)?;
+    let _ = lock.lock();
+    Ok(lock)
+}
+
+const JOURNAL: &str = "applied.json";
+
+/// `applied.json`: the applies of one run that are not undone, oldest first.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Record {
+    pub(super) applies: Vec<Application>,
+}
+
+/// What one apply set out to do. If it was killed, any part of that may be done.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Application {
+    pub(super) target: Raw,
+    pub(super) made_target: bool,
+    pub(super) files: BTreeMap<TreePath, Replaced>,
+    /// Each with the commit it was made at.
+    pub(super) branches: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Replaced {
+    pub(super) old: Option<Entry>,
+    pub(super) new: Option<Entry>,
+    /// The old file's permissions.
+    pub(super) mode: Option<u32>,
+    /// Those of the folders that led to it, as far as they existed.
+    pub(super) folders: Vec<u32>,
+    /// Whether the new file carries on uncommitted work of the user's.
+    uncommitted: bool,
+}
+
+impl Application {
+    pub(super) fn of_branch(root: &Path, name: &str, tip: &str) -> Self {
+        Self {
+            target: root.into(),
+            branches: [(name.into(), tip.into())].into(),
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn of_files(
+        root: &Path,
+        made_target: bool,
+        tree: &Tree,
+        changes: &[ChangeRecord],
+        uncommitted: &BTreeSet<TreePath>,
+    ) -> Result<Self> {
+        let mut files = BTreeMap::new();
+        let users = changes.iter().filter(|it| uncommitted.contains(&it.path));
+        let users: HashSet<_> = users.filter_map(|it| it.old.as_ref().map(identity)).collect();
+        for ChangeRecord { path, old, new, .. } in changes {
+            let way = tree.walk(path).at("read", path)?;
+            let meta = old.as_ref().map(|_| way.folder.symlink_metadata(path.name()));
+            let mode = meta.transpose().at("read", path)?.map(|meta| meta.mode() & 0o7777);
+            let is_renamed = new.as_ref().is_some_and(|new| users.contains(identity(new)));
+            let uncommitted = is_renamed || uncommitted.contains(path);
+            let (old, new) = (old.clone(), new.clone());
+            files
+                .insert(path.clone(), Replaced { old, new, mode, folders: way.modes, uncommitted });
+        }
+        Ok(Self { target: root.into(), made_target, files, ..Self::default() })
+    }
+
+    /// Whether `next` only finishes or repeats this apply, so that the two are undone as one.
+    fn is_continued_by(&self, next: &Self) -> bool {
+        self.target == next.target
+            && next.branches.keys().all(|name| self.branches.contains_key(name))
+            && next.files.iter().all(|(path, next)| {
+                self.files.get(path).is_some_and(|it| it.old == next.old && it.new == next.new)
+            })
+    }
+}
+
+/// A run's journal, locked.
+pub(super) struct Journal {
+    path: PathBuf,
+    pub(super) record: Record,
+    _lock: File,
+}
+
+impl Journal {
+    pub(super) fn open(set: &ChangeSet) -> Result<Self> {
+        let folder = set.store.run_folder(set.run_id());
+        let (_lock, path) = (lock(&folder)?, folder.join(JOURNAL));
+        Ok(Self { record: format::read(&path)?.unwrap_or_default(), path, _lock })
+    }
+
+    /// Writes `application` down, and then has `work` carry it out.
+    pub(super) fn record(
+        self,
+        application: Application,
+        work: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        if application.files.is_empty() && application.branches.is_empty() {
+            return work();
+        }
+        let mut next = self.record.clone();
+        match next.applies.last_mut().filter(|last| last.is_continued_by(&application)) {
+            Some(last) => last.branches.extend(application.branches),
+            None => next.applies.push(application),
+        }
+        format::write(&self.path, &next, Flush::ToDisk)?;
+        work().inspect_err(|error| {
+            // Paths are named only if they could not be put back, and those need the journal.
+            if error.paths().is_empty() {
+                let _ = self.save();
+            }
+        })
+    }
+
+    pub(super) fn save(&self) -> Result<()> {
+        if self.record.applies.is_empty() {
+            return fs::remove_file(&self.path).on("remove", &self.path);
+        }
+        format::write(&self.path, &self.record, Flush::ToDisk)
+    }
+}
+
+/// What the applies of any saved run wrote in `root`, with none of the user's own work in it.
+pub(super) fn put_by_applies(set: &ChangeSet, root: &Path) -> BTreeMap<TreePath, Vec<Entry>> {
+    let folder = set.store.run_folder(set.run_id());
+    let runs = folder.parent().and_then(|runs| fs::read_dir(runs).ok()).into_iter().flatten();
+    let records =
+        runs.filter_map(|run| format::read::<Record>(&run.ok()?.path().join(JOURNAL)).ok()?);
+    let applies = records.flat_map(|it| it.applies).filter(|it| it.target.as_path() == root);
+    let mut put = BTreeMap::<_, Vec<_>>::new();
+    for (path, file) in applies.flat_map(|it| it.files).filter(|(_, it)| !it.uncommitted) {
+        put.entry(path).or_default().extend(file.new);
+    }
+    put
+}

@@ -1,0 +1,87 @@
+//! What an apply is asked to do, and what it did.
+
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use super::change::Change;
+
+/// How to apply a [`ChangeSet`](crate::ChangeSet). By default: to the workspace it came from, without held files.
+#[derive(Clone, Debug, Default)]
+pub struct ApplyOptions {
+    pub(super) include_held: bool,
+    pub(super) skips_commits: bool,
+    pub(super) branch: Option<String>,
+    pub(super) target: Option<PathBuf>,
+}
+
+impl ApplyOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Also applies the [held](Change::is_held) files, which a person has reviewed.
+    #[must_use]
+    pub fn with_held(mut self) -> Self {
+        self.include_held = true;
+        self
+    }
+
+    /// Leaves the agent's commits out, as after a review, which sees only the files.
+    #[must_use]
+    pub fn without_commits(mut self) -> Self {
+        self.skips_commits = true;
+        self
+    }
+
+    /// Commits the changes on this new branch, and touches no working file.
+    ///
+    /// The branch starts at the run's base. It gets the agent's commits, and then one commit of the
+    /// rest in the user's name. The user's own uncommitted work stays off it.
+    #[must_use]
+    pub fn with_branch(mut self, name: impl Into<String>) -> Self {
+        self.branch = Some(name.into());
+        self
+    }
+
+    /// Applies to this folder, created if need be, in place of the workspace.
+    #[must_use]
+    pub fn with_target(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.target = Some(folder.into());
+        self
+    }
+}
+
+/// What [`ChangeSet::apply`](crate::ChangeSet::apply) did.
+#[derive(Clone, Debug, Serialize)]
+pub struct Applied {
+    #[serde(serialize_with = "super::change::serialize_path")]
+    pub(super) target: PathBuf,
+    pub(super) changes: Vec<Change>,
+    pub(super) already_applied: usize,
+    pub(super) branch: Option<String>,
+}
+
+impl Applied {
+    /// The folder that has the changes.
+    pub fn target(&self) -> &Path {
+        &self.target
+    }
+
+    /// The changes that this call made.
+    pub fn changes(&self) -> &[Change] {
+        &self.changes
+    }
+
+    /// How many changes the folder had already.
+    pub fn already_applied(&self) -> usize {
+        self.already_applied
+    }
+
+    /// The branch that was asked for, or else the one with the agent's commits. `None` if it made
+    /// none, or if another target was given that is not a git repository.
+    pub fn branch(&self) -> Option<&str> {
+        self.branch.as_deref()
+    }
+}

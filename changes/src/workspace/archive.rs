@@ -1,0 +1,91 @@
+//! Writes the tar archives that go into a sandbox.
+
+use std::collections::BTreeSet;
+use std::io::{self, Write};
+use std::path::Path;
+
+use sandlease_sandbox_core::{Command, Lease};
+use tar::{EntryType, Header};
+
+use super::exchange::exchange;
+use super::listing::name_list;
+use super::merge::Merge;
+use crate::error::{Context, Result};
+use crate::set::blobs::Blobs;
+use crate::set::format::Entry;
+use crate::set::path::TreePath;
+
+/// The input of `copy_in.sh`.
+pub(super) struct Payload {
+    pub(super) files: Merge,
+    pub(super) blobs: Blobs,
+    /// Whether a path to be written may be a folder of ignored files, which tar would not replace.
+    pub(super) clears_way: bool,
+}
+
+impl Payload {
+    /// Writes and deletes files in the sandbox, and leaves its repository alone.
+    pub(super) async fn send(self, lease: &Lease, doing: &str) -> Result<()> {
+        let feed = move |stdin: &mut dyn Write| self.write(stdin).on("send", "the files");
+        exchange(lease, doing, Command::shell(include_str!("copy_in.sh")), feed, |_| Ok(())).await
+    }
+
+    fn write(self, out: &mut dyn Write) -> io::Result<()> {
+        let Merge { deletions, writes, folders } = &self.files;
+        let replaced = writes.iter().filter(|_| self.clears_way).map(|(path, _)| path);
+        part(out, &name_list(deletions.iter().chain(replaced)))?;
+        let emptied: BTreeSet<_> = deletions.iter().flat_map(TreePath::parents).collect();
+        part(out, &name_list(emptied.iter().rev()))?;
+
+        let mut archive = tar::Builder::new(out);
+        for path in folders {
+            archive.append_data(
+                &mut header(EntryType::Directory, 0o755, 0),
+                path.as_path(),
+                io::empty(),
+            )?;
+        }
+        for (path, entry) in writes {
+            match entry {
+                Entry::File { content, executable } => {
+                    let mode = if *executable { 0o755 } else { 0o644 };
+                    let mut header = header(EntryType::Regular, mode, content.size);
+                    let file = self.blobs.open(content)?;
+                    archive.append_data(&mut header, path.as_path(), file)?;
+                }
+                Entry::Symlink { target } => append_link(&mut archive, path.as_path(), &target.0)?,
+            }
+        }
+        archive.finish()
+    }
+}
+
+fn part(out: &mut dyn Write, bytes: &[u8]) -> io::Result<()> {
+    writeln!(out, "{}", bytes.len())?;
+    out.write_all(bytes)
+}
+
+pub(super) fn header(kind: EntryType, mode: u32, size: u64) -> Header {
+    let mut header = Header::new_gnu();
+    header.set_entry_type(kind);
+    header.set_mode(mode);
+    header.set_size(size);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_mtime(0);
+    header
+}
+
+/// The `tar` crate would tidy a target such as `a//b`, which would then come back as a change.
+pub(super) fn append_link(
+    archive: &mut tar::Builder<impl Write>,
+    path: &Path,
+    target: &[u8],
+) -> io::Result<()> {
+    let mut link = header(EntryType::Symlink, 0o777, 0);
+    if link.set_link_name_literal(target).is_err() {
+        let mut long = header(EntryType::GNULongLink, 0o644, target.len() as u64 + 1);
+        archive.append_data(&mut long, "@LongLink", &[target, b"\0"].concat()[..])?;
+    }
+    archive.append_data(&mut link, path, io::empty())
+}

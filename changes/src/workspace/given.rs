@@ -1,0 +1,80 @@
+//! The host's record of the repository in a sandbox.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::stand_in::Pair;
+use crate::error::Result;
+use crate::git::records;
+use crate::set::content::Digest;
+use crate::set::format::{self, Flush, ObjectId};
+use crate::set::path::{Raw, TreePath};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct Head {
+    /// `None` when detached.
+    pub(super) branch: Option<Raw>,
+    /// `None` before the first commit.
+    pub(super) id: Option<ObjectId>,
+}
+
+/// What a sandbox was given of the repository.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Given {
+    /// Commits that these do not lead to are the agent's.
+    pub(super) tips: BTreeSet<ObjectId>,
+    pub(super) refs: BTreeMap<Raw, ObjectId>,
+    /// The host's `HEAD` when the sandbox's last followed it.
+    pub(super) head: Option<Head>,
+    pub(super) shallow: BTreeSet<ObjectId>,
+    pub(super) base: Option<ObjectId>,
+    /// The latest that the stand-in filter has for each path.
+    pub(super) pairs: BTreeMap<TreePath, Pair>,
+    /// Whether none of the host's filters applied.
+    pub(super) is_unfiltered: bool,
+    /// Of the config, the attributes and the ignore rules inside.
+    pub(super) settings: Option<Digest>,
+}
+
+impl Given {
+    /// Whether the repository inside was set up to the end.
+    pub(super) fn is_complete(&self) -> bool {
+        self.head.is_some()
+    }
+
+    /// The host's `HEAD` at the last copy.
+    pub(super) fn base(&self) -> Option<ObjectId> {
+        self.base.clone().or_else(|| self.head.as_ref()?.id.clone())
+    }
+}
+
+/// The commits that came back with another id, by which we know those that the host has taken.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Rewritten {
+    pub(super) ids: BTreeMap<ObjectId, ObjectId>,
+}
+
+impl Rewritten {
+    const RECORD: &str = "rewritten.json";
+
+    /// Without the record, commits only come back once more.
+    pub(super) fn load(lease_folder: &Path) -> Self {
+        format::read(&lease_folder.join(Self::RECORD)).ok().flatten().unwrap_or_default()
+    }
+
+    pub(super) fn save(&self, lease_folder: &Path) -> Result<()> {
+        format::write(&lease_folder.join(Self::RECORD), self, Flush::No)
+    }
+}
+
+/// Lines of an id and a name.
+pub(super) fn parse_refs(lines: &[u8]) -> BTreeMap<Raw, ObjectId> {
+    let parse = |line: &[u8]| {
+        let space = line.iter().position(|&byte| byte == b' ')?;
+        Some((Raw(line[space + 1..].to_vec()), ObjectId::parse(&line[..space])?))
+    };
+    records(lines, b'\n').filter_map(parse).collect()
+}

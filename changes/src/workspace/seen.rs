@@ -1,0 +1,48 @@
+//! What a listing says of one path.
+
+use serde::{Deserialize, Serialize};
+
+use crate::set::content::{Content, Digest};
+use crate::set::format::{Entry, SkipReason};
+use crate::set::path::Raw;
+
+/// What stands at a path in the sandbox.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Seen {
+    /// Files are hashed only where that matters.
+    File {
+        size: u64,
+        executable: bool,
+        sha256: Option<Digest>,
+    },
+    Symlink(Raw),
+    Unfit(SkipReason),
+}
+
+impl Seen {
+    pub(super) fn content(&self) -> Option<Content> {
+        let Self::File { size, sha256: Some(sha256), .. } = self else { return None };
+        Some(Content { sha256: sha256.clone(), size: *size })
+    }
+
+    pub(super) fn entry(&self) -> Option<Entry> {
+        match self {
+            Self::File { executable, .. } => {
+                Some(Entry::File { content: self.content()?, executable: *executable })
+            }
+            Self::Symlink(target) => Some(Entry::Symlink { target: target.clone() }),
+            Self::Unfit(_) => None,
+        }
+    }
+
+    pub(super) fn is(&self, entry: &Entry) -> bool {
+        match (self, entry) {
+            (Self::File { executable: ours, .. }, Entry::File { content, executable }) => {
+                ours == executable && self.content().as_ref() == Some(content)
+            }
+            (Self::Symlink(ours), Entry::Symlink { target }) => ours == target,
+            _ => false,
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! Removes what the host kept for leases that are gone.
+
+use std::collections::HashSet;
+
+use super::packs;
+use crate::blocking::blocking;
+use crate::error::{Error, Result};
+use crate::set::store::{ChangeStore, children, remove};
+
+impl ChangeStore {
+    /// Removes the baselines and half-written files of leases that are no longer on record, and
+    /// says of how many leases. Change sets stay.
+    ///
+    /// `on_record` must list the ids of all leases that use this store. It is called after the
+    /// candidates are listed, so a lease that starts meanwhile is never mistaken for a dead one.
+    ///
+    /// # Errors
+    ///
+    /// The error of `on_record`, with nothing removed, or [`Storage`](crate::ErrorKind::Storage).
+    pub async fn tidy<F, E>(&self, on_record: impl FnOnce() -> F) -> Result<usize>
+    where
+        F: Future<Output = Result<Vec<String>, E>>,
+        Error: From<E>,
+    {
+        let leases = self.folder.join("leases");
+        let mut dead = blocking(move || children(&leases)).await?;
+        let live: HashSet<_> = on_record().await?.iter().map(|id| self.lease_folder(id)).collect();
+        dead.retain(|folder| !live.contains(folder));
+        let (pool, packs) = (self.pool(), self.packs_folder());
+        blocking(move || {
+            packs::tidy(&packs);
+            dead.iter().try_for_each(|folder| remove(folder))?;
+            pool.tidy();
+            Ok(dead.len())
+        })
+        .await
+    }
+}
