@@ -136,7 +136,9 @@ impl State {
         while let Ok(start) = self.to_start.try_recv() {
             let _ = start.reply.send(Err(Error::new(error.kind(), error.to_string())));
         }
-        let _ = first.map(|start| start.reply.send(Err(error)));
+        if let Ok(start) = first {
+            let _ = start.reply.send(Err(error));
+        }
     }
 
     async fn exchange(&mut self, mut link: Link) -> Break {

@@ -136,7 +136,7 @@ async fn the_memory_provider_passes_the_conformance_suite_and_a_broken_one_does_
     );
     assert!(sound.passed(), "{sound}");
     let failed: Vec<_> = broken.failures().map(|failure| failure.0).collect();
-    assert_eq!(failed, ["renew_replaces_the_labels", "a_stale_id_touches_nothing"]);
+    assert_eq!(failed, ["renew_replaces_the_labels_if_it_claims_to", "a_stale_id_touches_nothing"]);
 }
 
 /// The in-memory provider, which enforces nothing, with every claim.
