@@ -8,7 +8,6 @@ use crate::{Access, Attachment, Holder, Result, Sandbox, approvals::Approvals};
 /// Decides what held sandboxes may reach beyond their holders' own rules, as grants do. Give one to
 /// [`LeasesBuilder::with_egress_hook`](crate::LeasesBuilder::with_egress_hook).
 #[async_trait]
-#[expect(clippy::missing_errors_doc, reason = "an error fails the step that called the hook")]
 pub trait EgressHook: Approvals + 'static {
     /// Calls [`set_egress`](crate::SandboxProvider::set_egress) for a holder, at an acquire and
     /// after a restart. The result is kept until the next such call or the release.

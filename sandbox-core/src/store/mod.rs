@@ -34,7 +34,6 @@ use crate::{LeaseRecord, Place, Result};
 /// A write is atomic, and durable once it returns. Every method fails with
 /// [`Storage`](crate::ErrorKind::Storage) if the store cannot be read or written.
 #[async_trait]
-#[expect(clippy::missing_errors_doc, reason = "stated once above")]
 pub trait LeaseStore: fmt::Debug + Send + Sync + 'static {
     /// This store's own id, which is the default owner label.
     fn id(&self) -> &str;
