@@ -12,6 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use sandlease::paperclip::BridgePreset;
 use sandlease::{
     Config,
     gate::{Bridge, Gate},

@@ -5,7 +5,7 @@
 
 use std::{env, error::Error};
 
-use sandlease::{Config, gate::Bridge};
+use sandlease::{Config, gate::Bridge, paperclip::BridgePreset};
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn Error>> {

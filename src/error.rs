@@ -1,20 +1,35 @@
+use std::fmt;
+
 use crate::sandbox;
 
 /// The result of reading or using a [`Config`](crate::Config).
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A configuration that cannot be used. Its message says what to change, and holds no secret.
-#[derive(Debug, thiserror::Error)]
-#[error("{message}")]
+#[derive(Debug)]
 pub struct Error {
     kind: ErrorKind,
     message: String,
-    #[source]
-    source: Option<Box<dyn std::error::Error + Send + Sync>>,
+    setting: Option<&'static str>,
+    /// Its message is in ours, so only its source is our source.
+    inner: Option<Box<sandbox::Error>>,
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.inner.as_ref()?.source()
+    }
 }
 
 /// What went wrong, named for what the caller does next.
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// A setting is wrong or missing.
@@ -28,11 +43,7 @@ pub enum ErrorKind {
 impl ErrorKind {
     /// A stable name for logs and JSON.
     pub fn code(self) -> &'static str {
-        match self {
-            Self::Config => "config",
-            Self::Unsupported => "unsupported",
-            Self::Sandbox => "sandbox",
-        }
+        self.into()
     }
 }
 
@@ -42,15 +53,25 @@ impl Error {
         self.kind
     }
 
+    /// The setting to give or to leave out, such as `claude` or `memory`, if the message ends by
+    /// asking for that. A front end can add its own name for it.
+    pub fn setting(&self) -> Option<&'static str> {
+        self.setting
+    }
+
+    pub(crate) fn about(self, setting: &'static str) -> Self {
+        Self { setting: Some(setting), ..self }
+    }
+
     pub(crate) fn config(message: impl Into<String>) -> Self {
-        Self { kind: ErrorKind::Config, message: message.into(), source: None }
+        Self { kind: ErrorKind::Config, message: message.into(), setting: None, inner: None }
     }
 
     pub(crate) fn unsupported(message: impl Into<String>) -> Self {
         Self { kind: ErrorKind::Unsupported, ..Self::config(message) }
     }
 
-    pub(crate) fn within(self, place: impl std::fmt::Display) -> Self {
+    pub(crate) fn within(self, place: impl fmt::Display) -> Self {
         Self { message: format!("{place}: {}", self.message), ..self }
     }
 }
@@ -62,6 +83,6 @@ impl From<sandbox::Error> for Error {
             sandbox::ErrorKind::Unsupported => ErrorKind::Unsupported,
             _ => ErrorKind::Sandbox,
         };
-        Self { kind, message: error.to_string(), source: Some(error.into()) }
+        Self { kind, message: error.to_string(), setting: None, inner: Some(error.into()) }
     }
 }

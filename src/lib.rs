@@ -31,6 +31,7 @@
 //! | `gate` | The proxy, grants and the callback bridge |
 //! | `changes` | Workspaces, change sets and `apply` |
 //! | `runner` | Agent runs |
+//! | `paperclip` | The crate of that name: a worker, a board and a preset for the bridge |
 //! | `local` (default) | The bubblewrap provider |
 //! | `config` (default) | `Config`, and leases in SQLite |
 //! | `shoreguard` | The ShoreGuard client and provider |
@@ -46,7 +47,8 @@ pub mod testing;
 
 #[cfg(feature = "config")]
 pub use config::{
-    BoxdConfig, BridgeConfig, Config, Finding, Provider, ShoreGuardConfig, parse_size,
+    BoxdConfig, BridgeConfig, Config, Finding, PaperclipEnvironments, Provider, Services,
+    ShoreGuardConfig, parse_size,
 };
 #[cfg(feature = "config")]
 pub use error::{Error, ErrorKind, Result};
@@ -57,6 +59,8 @@ pub use sandlease_changes as changes;
 #[cfg(feature = "gate")]
 pub use sandlease_gate as gate;
 pub use sandlease_naming as naming;
+#[cfg(feature = "paperclip")]
+pub use sandlease_paperclip as paperclip;
 #[cfg(feature = "runner")]
 pub use sandlease_runner as runner;
 pub use sandlease_sandbox_core as sandbox;

@@ -154,3 +154,19 @@ async fn a_bad_task_is_refused_before_a_sandbox_is_made() {
         assert_eq!(runner.start(bad).unwrap_err().kind(), ErrorKind::InvalidInput);
     }
 }
+
+#[tokio::test]
+async fn a_config_opens_on_a_provider_of_ones_own_and_its_errors_name_no_flag() {
+    let (state, provider) = (tempfile::tempdir().unwrap(), Arc::new(MemoryProvider::new()));
+    let config = Config::default().with_home(state.path()).with_provider(provider);
+    let services = config.open().unwrap();
+    let request = config.lease_request().unwrap().with_spec(Spec::default().unconfined());
+    let lease = services.runner.leases().acquire(request).await.unwrap();
+    assert_eq!(lease.capabilities().place.provider, "memory");
+    lease.release().await.unwrap();
+
+    let error = config.clone().with_json(r#"{"memory": "1G"}"#).unwrap().open().unwrap_err();
+    assert!(error.setting() == Some("memory") && !error.to_string().contains("--"), "{error}");
+    let error = config.with_json(r#"{"allowHosts": "a b"}"#).unwrap_err();
+    assert!(std::error::Error::source(&error).is_none(), "the message would show twice");
+}

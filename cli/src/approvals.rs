@@ -24,7 +24,7 @@ pub(crate) struct Asked {
 
 pub(crate) async fn approvals(command: Approvals, global: &Global) -> Outcome {
     let config = config::load_to_manage(global)?;
-    let (runner, gatekeeper) = (config.runner()?, config.gatekeeper()?);
+    let sandlease::Services { runner, gatekeeper, .. } = config.open()?;
     let mut asked = asked(runner.leases()).await?;
     let id = match &command {
         Approvals::List { all } => {

@@ -10,7 +10,7 @@ use crate::{
 };
 
 pub(crate) async fn budget(command: Option<args::Budget>, global: &Global) -> Outcome {
-    let budgets = config::load_to_manage(global)?.runner()?.budgets();
+    let budgets = config::load_to_manage(global)?.open()?.budgets;
     let shown = match command {
         Some(args::Budget::Set { name, usd, per_run }) => {
             vec![budgets.set(&name, usd, per_run).await?]

@@ -153,15 +153,6 @@ pub(crate) fn undo(args: &Undo, global: &Global) -> Outcome {
     Ok(SUCCESS)
 }
 
-/// Refuses a place for the patch that cannot work, before anything is spent.
-pub(crate) fn check_patch(path: &Path) -> Result<(), Failure> {
-    let whole = std::path::absolute(path).ok();
-    if whole.is_some_and(|it| !it.is_dir() && it.parent().is_some_and(Path::is_dir)) {
-        return Ok(());
-    }
-    Err(Failure::usage(format!("--patch needs a file in a folder that exists, not {path:?}")))
-}
-
 pub(crate) fn write_patch(set: &ChangeSet, path: Option<&Path>) -> Result<(), Failure> {
     let Some(path) = path else { return Ok(()) };
     let file = File::create(path).map_err(|error| error.to_string());

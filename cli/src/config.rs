@@ -1,11 +1,12 @@
 //! Lays flags over the file and the environment, and `sandlease config`.
 
+use std::path::Path;
+
 use sandlease::{
     Config, Provider,
-    runner::{Credential, Permissions, Workspace},
+    runner::{Credential, Workspace},
     sandbox::{LeaseRequest, Limits, Reuse},
 };
-use serde_json::{Value, json};
 
 use crate::{
     args::{self, Global, Run, Sandbox},
@@ -26,6 +27,19 @@ pub(crate) fn load_to_manage(global: &Global) -> Result<Config, Failure> {
     Ok(config)
 }
 
+/// Refuses a place for the patch that cannot work, before anything is spent.
+fn check_patch(path: &Path) -> Result<(), Failure> {
+    let whole = std::path::absolute(path).ok();
+    if whole.is_some_and(|it| !it.is_dir() && it.parent().is_some_and(Path::is_dir)) {
+        return Ok(());
+    }
+    Err(Failure::usage(format!("--patch needs a file in a folder that exists, not {path:?}")))
+}
+
+fn in_flag(flag: &str, error: sandlease::Error) -> Failure {
+    Failure { message: format!("{flag}: {error}"), ..error.into() }
+}
+
 impl Run {
     pub(crate) fn config(&self, global: &Global) -> Result<Config, Failure> {
         let mut config = self.sandbox.config(global)?;
@@ -42,9 +56,10 @@ impl Run {
             let names = lists.iter().flat_map(|list| list.split([',', ' ']));
             config.tools = Some(names.filter(|it| !it.is_empty()).map(Into::into).collect());
         }
-        config =
-            self.mcp_config.iter().try_fold(config, |config, it| config.with_mcp_config(it))?;
-        Ok(self.json_schema.iter().try_fold(config, |config, it| config.with_json_schema(it))?)
+        let config = self.mcp_config.iter().try_fold(config, |all, it| all.with_mcp_config(it));
+        let config = config.map_err(|error| in_flag("--mcp-config", error))?;
+        let config = self.json_schema.iter().try_fold(config, |all, it| all.with_json_schema(it));
+        config.map_err(|error| in_flag("--json-schema", error))
     }
 }
 
@@ -65,7 +80,7 @@ impl Sandbox {
         config.clean |= self.clean;
         config.setup = self.setup.clone().or(config.setup);
         config.patch = self.patch.clone().or(config.patch);
-        config.patch.as_deref().map_or(Ok(()), crate::changes::check_patch)?;
+        config.patch.as_deref().map_or(Ok(()), check_patch)?;
         let limits = &mut config.limits;
         (limits.memory, limits.disk) = (self.memory.or(limits.memory), self.disk.or(limits.disk));
         limits.cpus = self.cpus.or(limits.cpus);
@@ -103,7 +118,9 @@ pub(crate) fn check(args: args::Config, mut global: Global) -> Outcome {
     global.config = args.file.or(global.config);
     let config = load(&global)?;
     config.check()?;
-    let settings = describe(&config);
+    let mut settings = config.describe();
+    settings["stateDir"] = config.state_dir.as_ref().map(|it| it.to_string_lossy()).into();
+    settings["credential"] = config.credential.as_ref().map(credential_kind).into();
     if global.json {
         print_json(&settings)?;
     } else {
@@ -120,61 +137,6 @@ fn template(provider: Provider) -> &'static str {
         Provider::Boxd => include_str!("templates/boxd.json"),
         _ => include_str!("templates/local.json"),
     }
-}
-
-/// The settings in force, with only the names of secrets.
-fn describe(config: &Config) -> Value {
-    let mounts = config.mounts.iter().map(|(a, b)| format!("{}:{}", a.display(), b.display()));
-    let mut settings = json!({
-        "provider": config.provider.to_string(),
-        "stateDir": config.state_dir.as_ref().map(|folder| folder.to_string_lossy()),
-        "model": config.model,
-        "maxTurnsPerRun": config.max_turns,
-        "timeoutSec": config.timeout.as_secs(),
-        "timeoutMs": config.command_timeout.as_millis(),
-        "dangerouslySkipPermissions": config.permissions == Permissions::Bypass,
-        "reuseStrategy": match config.reuse {
-            Reuse::PerAgent => "per-agent",
-            Reuse::PerIssue => "per-issue",
-            _ => "per-run",
-        },
-        "allowHosts": config.allow_hosts.iter().map(ToString::to_string).collect::<Vec<_>>(),
-        "denyHosts": config.deny_hosts.iter().map(ToString::to_string).collect::<Vec<_>>(),
-        "bridge": config.bridge.is_on,
-        "companyName": config.identity.company_name,
-        "owner": config.owner,
-        "namePrefix": config.name_prefix,
-        "promptTemplate": config.prompt_template,
-        "env": config.env.keys().collect::<Vec<_>>(),
-        "mount": mounts.collect::<Vec<_>>(),
-        "include": config.include.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>(),
-        "noToolchains": config.no_toolchains,
-        "clean": config.clean,
-        "memory": config.limits.memory,
-        "cpus": config.limits.cpus,
-        "processes": config.limits.processes,
-        "disk": config.limits.disk,
-        "setup": config.setup,
-        "patch": config.patch.as_ref().map(|path| path.to_string_lossy()),
-        "check": config.check,
-        "checkRetries": config.check_retries,
-        "tools": config.tools,
-        "mcpConfig": config.mcp_servers().collect::<Vec<_>>(),
-        "jsonSchema": config.json_schema,
-        "systemPrompt": config.system_prompt,
-        "credential": config.credential.as_ref().map(credential_kind),
-    });
-    if config.provider == Provider::ShoreGuard {
-        let own = &config.shoreguard;
-        (settings["shoreguardUrl"], settings["gateway"]) = (json!(own.url), json!(own.gateway));
-        (settings["sandboxImage"], settings["gpu"]) = (json!(own.image), json!(own.gpu));
-        settings["providers"] = json!(own.providers);
-    } else if config.provider == Provider::Boxd {
-        let own = &config.boxd;
-        (settings["org"], settings["snapshot"]) = (json!(own.org), json!(own.snapshot));
-        settings["vcpu"] = json!(own.vcpu);
-    }
-    settings
 }
 
 pub(crate) fn credential_kind(credential: &Credential) -> &'static str {

@@ -66,7 +66,8 @@ impl From<io::Error> for Failure {
 impl From<sandlease::Error> for Failure {
     fn from(error: sandlease::Error) -> Self {
         let exit_code = if error.kind() == sandlease::ErrorKind::Sandbox { SANDBOX } else { USAGE };
-        Self { exit_code, kind: error.kind().code(), message: error.to_string() }
+        let flag = error.setting().map(|name| format!(" (--{name})")).unwrap_or_default();
+        Self { exit_code, kind: error.kind().code(), message: format!("{error}{flag}") }
     }
 }
 

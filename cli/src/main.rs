@@ -10,7 +10,6 @@ mod exec;
 mod failure;
 mod grants;
 mod leases;
-mod paperclip;
 mod parse;
 mod probe;
 mod render;
@@ -75,7 +74,13 @@ async fn dispatch(Cli { command, global }: Cli) -> Outcome {
         Command::Budget { command } => budget::budget(command, &global).await,
         Command::Completions { shell } => completions(shell),
         Command::Config(args) => config::check(args, global),
-        Command::PaperclipWorker => paperclip::serve().await,
+        Command::PaperclipWorker => {
+            let (mut signals, environments) =
+                (signals::count(2)?, sandlease::PaperclipEnvironments);
+            let (input, output) = (std::io::stdin(), std::io::stdout());
+            sandlease::paperclip::serve(environments, input, output, signals.changed()).await;
+            Ok(failure::SUCCESS)
+        }
     }
 }
 

@@ -27,7 +27,6 @@
 //! A [`Gatekeeper`] adds grants and an audit log to any provider, and a [`Bridge`] lets an agent's
 //! shell call its orchestrator.
 
-mod board;
 mod bridge;
 mod grants;
 mod proxy;
@@ -38,12 +37,12 @@ mod upstream;
 
 use std::{collections::BTreeMap, fmt, io, net::TcpListener, sync::Arc};
 
-pub use board::Board;
 pub use bridge::{Bridge, OpenBridge};
 pub use grants::{AuditAction, AuditEntry, Filing, Gatekeeper, Grant, Reach, Scope};
 pub use proxy::{Network, SystemNetwork};
 use sandlease_sandbox_core::{Access, Route};
 use tokio::{sync::watch, task::JoinSet};
+pub use upstream::Upstream;
 
 /// Serves one sandbox. Dropping it closes its listeners and all their connections.
 pub struct Gate {

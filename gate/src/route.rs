@@ -12,12 +12,12 @@ use hyper::body::{Body as _, Incoming};
 use hyper_util::client::legacy;
 use sandlease_sandbox_core::{HostRule, Route, random_id};
 use sha2::{Digest, Sha256};
-use tokio::{net::TcpStream, sync::OnceCell, time::timeout};
+use tokio::{net::TcpStream, time::timeout};
 
 use crate::{
     refusal::{Refusal, whole},
     server::{Answer, Body, Failure},
-    upstream::{self, Client},
+    upstream::{self, Upstream},
 };
 
 /// Twice what the Messages API accepts.
@@ -31,8 +31,7 @@ const CHECK_TIME: Duration = Duration::from_secs(10);
 pub(crate) struct Forwarder {
     route: Route,
     token: Option<String>,
-    /// Made on first use: reading the root certificates takes longer than starting a sandbox.
-    client: OnceCell<Client>,
+    upstream: Upstream,
 }
 
 impl Forwarder {
@@ -41,7 +40,7 @@ impl Forwarder {
             Some(_) => Some([random_id()?, random_id()?, random_id()?].concat()),
             None => None,
         };
-        Ok(Self { route, token, client: OnceCell::new() })
+        Ok(Self { upstream: Upstream::new(route.upstream.clone()), route, token })
     }
 
     /// The variable for the sandbox's token, and the token.
@@ -130,9 +129,7 @@ impl Forwarder {
             head.headers.insert(name, value);
         }
 
-        let connect = async || upstream::client(&self.route.upstream);
-        let client = self.client.get_or_try_init(connect).await?;
-        let mut response = client.request(Request::from_parts(head, body)).await?;
+        let mut response = self.upstream.send(Request::from_parts(head, body)).await?;
         upstream::strip_hop_by_hop(response.headers_mut());
         keep_only(response.headers_mut(), passed.map(|(_, outward)| outward));
         response.headers_mut().remove(header::SET_COOKIE);
@@ -184,14 +181,14 @@ impl Answer for Forwarder {
     }
 }
 
-pub(crate) fn limited(
+fn limited(
     body: impl hyper::body::Body<Data = Bytes, Error: Into<Failure>> + Send + Sync + 'static,
     limit: usize,
 ) -> Body {
     Limited::new(body, limit).boxed()
 }
 
-pub(crate) async fn held(body: Body) -> Result<Bytes, Failure> {
+async fn held(body: Body) -> Result<Bytes, Failure> {
     Ok(body.collect().await?.to_bytes())
 }
 

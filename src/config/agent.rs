@@ -23,13 +23,7 @@ impl Config {
     /// # Errors
     /// [`Config`](crate::ErrorKind::Config) unless it is a JSON object with `mcpServers`.
     pub fn with_mcp_config(mut self, file_or_json: &str) -> Result<Self> {
-        let added = self.add_mcp_servers(&file_or_json.into(), Path::new(""));
-        added.map(|()| self).map_err(|error| error.within("--mcp-config"))
-    }
-
-    /// The names of the MCP servers that were added.
-    pub fn mcp_servers(&self) -> impl Iterator<Item = &str> {
-        self.mcp_servers.0.keys().map(String::as_str)
+        self.add_mcp_servers(&file_or_json.into(), Path::new("")).map(|()| self)
     }
 
     /// Sets [`json_schema`](Self::json_schema) from a file's path, or from text.
@@ -37,12 +31,14 @@ impl Config {
     /// # Errors
     /// [`Config`](crate::ErrorKind::Config) unless it is a JSON object.
     pub fn with_json_schema(mut self, file_or_json: &str) -> Result<Self> {
-        let schema = self.object(&file_or_json.into(), Path::new(""));
-        self.json_schema = Some(schema.map_err(|error| error.within("--json-schema"))?);
+        self.json_schema = Some(self.object(&file_or_json.into(), Path::new(""))?);
         Ok(self)
     }
 
     pub(super) fn add_mcp_servers(&mut self, given: &Value, base: &Path) -> Result<()> {
+        if let Some(all) = given.as_array() {
+            return all.iter().try_for_each(|it| self.add_mcp_servers(it, base));
+        }
         let object = self.object(given, base)?;
         let servers =
             object["mcpServers"].as_object().filter(|it| it.values().all(Value::is_object));

@@ -1,19 +1,11 @@
 //! The settings of the callback bridge.
 
-use super::{Config, json::Setting};
-use crate::{Error, Result, gate::Bridge, sandbox::SecretString};
+use serde::Deserialize;
+use serde_json::Value;
 
-const KEYS: [&str; 9] = [
-    "preset",
-    "url",
-    "token",
-    "optIn",
-    "routes",
-    "headers",
-    "runHeader",
-    "urlVariable",
-    "tokenVariable",
-];
+use super::Config;
+use super::json::{Object, Setting, lay};
+use crate::{Error, Result, gate::Bridge, paperclip::BridgePreset, sandbox::SecretString};
 
 /// Where the orchestrator is, and what the agent may ask of it.
 #[derive(Clone, Debug, Default)]
@@ -41,47 +33,49 @@ pub struct BridgeConfig {
     pub token_variable: Option<String>,
 }
 
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Keys {
+    preset: Option<String>,
+    url: Option<String>,
+    token: Option<String>,
+    opt_in: Option<Vec<String>>,
+    routes: Option<Vec<String>>,
+    headers: Option<Vec<String>>,
+    run_header: Option<String>,
+    url_variable: Option<String>,
+    token_variable: Option<String>,
+}
+
 impl BridgeConfig {
-    pub(super) fn set(&mut self, setting: &Setting) -> Result<()> {
-        let Some(object) = setting.0.as_object() else {
-            self.is_on = setting.flag()?;
+    pub(super) fn apply(&mut self, value: Value) -> Result<()> {
+        if !value.is_object() {
+            let flag = bool::deserialize(Setting(value));
+            self.is_on = flag.map_err(|error| Error::config(error.to_string()))?;
             return Ok(());
-        };
+        }
+        let json = value.to_string();
+        let mut object = Object::parse(&json)?;
+        let keys: Keys = object.take()?;
+        object.finish()?;
         self.is_on = true;
-        for (name, value) in object {
-            let (key, setting) =
-                (super::file::known_key(name, KEYS.into_iter())?, Setting(value.clone()));
-            if !setting.is_blank() {
-                self.set_one(key, &setting).map_err(|error| error.within(key))?;
-            }
+        match keys.preset.map(|it| it.to_ascii_lowercase()).as_deref() {
+            Some(preset @ ("paperclip" | "none")) => self.is_custom = preset == "none",
+            Some(_) => return Err(Error::config("preset: expected paperclip or none")),
+            None => {}
         }
         // Paperclip's token from the environment must not go to another orchestrator.
-        let has = |key: &str| {
-            object.iter().any(|(name, it)| {
-                name.trim().eq_ignore_ascii_case(key) && !Setting(it.clone()).is_blank()
-            })
-        };
-        if self.is_custom && !(has("url") && has("token")) {
+        if self.is_custom && (keys.url.is_none() || keys.token.is_none()) {
             return Err(Error::config("with no preset it needs its own url and token"));
         }
-        Ok(())
-    }
-
-    fn set_one(&mut self, key: &str, setting: &Setting) -> Result<()> {
-        match key {
-            "preset" => match setting.text()?.to_ascii_lowercase().as_str() {
-                preset @ ("paperclip" | "none") => self.is_custom = preset == "none",
-                _ => return Err(Error::config("expected paperclip or none")),
-            },
-            "url" => self.url = Some(setting.text()?),
-            "token" => self.token = Some(setting.text()?.into()),
-            "optIn" => self.opt_in = setting.list()?,
-            "routes" => self.routes = setting.list()?,
-            "headers" => self.headers = setting.list()?,
-            "runHeader" => self.run_header = Some(setting.text()?),
-            "urlVariable" => self.url_variable = Some(setting.text()?),
-            _ => self.token_variable = Some(setting.text()?),
-        }
+        lay(&mut self.url, keys.url);
+        lay(&mut self.token, keys.token.map(SecretString::from));
+        lay(&mut self.opt_in, keys.opt_in);
+        lay(&mut self.routes, keys.routes);
+        lay(&mut self.headers, keys.headers);
+        lay(&mut self.run_header, keys.run_header);
+        lay(&mut self.url_variable, keys.url_variable);
+        lay(&mut self.token_variable, keys.token_variable);
         Ok(())
     }
 }

@@ -9,45 +9,61 @@ use crate::{
     Error, Result,
     gate::Gatekeeper,
     naming::{NameRule, Namer},
-    runner::{ChangeStore, Credential, ModelApi, Runner, Task, command_with_env},
+    runner::{Budgets, ChangeStore, Credential, ModelApi, Runner, Task, command_with_env},
     sandbox::{
         self, Access, Command, LeaseRequest, Leases, Reuse, SandboxProvider, Spec, SqliteStore,
         random_id,
     },
 };
 
+/// What a [`Config`] opens, on one provider and one connection to the store.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Services {
+    /// Starts runs, and has their leases and change sets.
+    pub runner: Runner,
+    /// The grants and the audit log of its sandboxes.
+    pub gatekeeper: Gatekeeper,
+    /// The budgets that its runs draw on.
+    pub budgets: Budgets,
+}
+
 impl Config {
-    /// A runner on the configured provider, with its state in the state folder.
+    /// Opens the provider, and the store in the state folder.
     ///
     /// # Errors
     /// If a setting is wrong or unsupported, or the state folder cannot be used.
-    pub fn runner(&self) -> Result<Runner> {
-        let (provider, store) = self.open()?;
-        let gatekeeper = Gatekeeper::new(provider.clone(), store.clone());
-        let mut leases = Leases::builder(provider, store).with_egress_hook(gatekeeper);
-        if let Some(owner) = &self.owner {
-            leases = leases.with_owner(owner);
-        }
-        if let Some(prefix) = &self.name_prefix {
-            leases = leases.with_name_prefix(prefix);
-        }
-        Ok(Runner::new(leases.build()?, self.change_store()?))
-    }
-
-    /// The grants and the audit log that apply to such a runner's sandboxes.
-    ///
-    /// # Errors
-    /// As [`runner`](Self::runner).
-    pub fn gatekeeper(&self) -> Result<Gatekeeper> {
-        self.open().map(|(provider, store)| Gatekeeper::new(provider, store))
-    }
-
-    fn open(&self) -> Result<(Arc<dyn SandboxProvider>, Arc<SqliteStore>)> {
+    pub fn open(&self) -> Result<Services> {
         let state = self.state()?;
         // First, so that a bad setting makes nothing.
-        let provider = self.sandbox_provider(state)?;
+        let provider = match self.provider {
+            #[cfg(feature = "local")]
+            Provider::Local => Arc::new(self.local_provider(state)?),
+            _ => self.remote_provider()?,
+        };
         let store = Arc::new(SqliteStore::open(state)?);
-        Ok((provider, store))
+        let gatekeeper = Gatekeeper::new(provider.clone(), store.clone());
+        let mut leases = Leases::builder(provider, store).with_egress_hook(gatekeeper.clone());
+        leases = self.owner.iter().fold(leases, |leases, owner| leases.with_owner(owner));
+        leases = self.name_prefix.iter().fold(leases, |leases, it| leases.with_name_prefix(it));
+        let runner = Runner::new(leases.build()?, self.change_store()?);
+        Ok(Services { budgets: runner.budgets(), runner, gatekeeper })
+    }
+
+    /// Only the runner of [`open`](Self::open).
+    ///
+    /// # Errors
+    /// As `open`.
+    pub fn runner(&self) -> Result<Runner> {
+        Ok(self.open()?.runner)
+    }
+
+    /// Only the gatekeeper of [`open`](Self::open).
+    ///
+    /// # Errors
+    /// As `open`.
+    pub fn gatekeeper(&self) -> Result<Gatekeeper> {
+        Ok(self.open()?.gatekeeper)
     }
 
     /// Checks all that can be checked without a run, a sandbox or the state folder.
@@ -107,13 +123,16 @@ impl Config {
             _ => None,
         };
         if let Some(id) = lacks {
-            return Err(Error::config(format!(
-                "reuse per {id} needs an {id} id; give it with --{id}"
-            )));
+            let message = format!("reuse per {id} needs an {id} id; give one");
+            return Err(Error::config(message).about(id));
         }
-        let request =
-            LeaseRequest::default().with_access(self.access()).with_reuse(self.reuse.clone());
-        Ok(request.with_spec(self.spec()).with_identity(self.identity.clone()))
+        Ok(self.any_lease_request())
+    }
+
+    /// For a caller that fills in the identity itself.
+    pub(super) fn any_lease_request(&self) -> LeaseRequest {
+        let request = LeaseRequest::default().with_access(self.access()).with_spec(self.spec());
+        request.with_reuse(self.reuse.clone()).with_identity(self.identity.clone())
     }
 
     /// The names and values of [`env`](Self::env), in clear.
@@ -148,6 +167,10 @@ impl Config {
                  or use `claude setup-token`",
             ));
         }
+        self.model_api_for(credential)
+    }
+
+    pub(super) fn model_api_for(&self, credential: Credential) -> Result<ModelApi> {
         let api = match &self.base_url {
             Some(url) => ModelApi::at(url, credential),
             None => ModelApi::new(credential),
@@ -183,6 +206,7 @@ impl Config {
         }
         let mut task = Task::new(prompt, self.model_api()?)
             .with_lease(lease)
+            .with_id_variables("PAPERCLIP")
             .with_timeout(self.timeout)
             .with_permissions(self.permissions);
         if self.provider == Provider::Local {
@@ -222,12 +246,21 @@ impl Config {
         self.state_dir.as_deref().ok_or_else(missing)
     }
 
-    #[cfg_attr(not(feature = "local"), expect(unused_variables))]
-    fn sandbox_provider(&self, state: &Path) -> Result<Arc<dyn SandboxProvider>> {
+    fn remote_provider(&self) -> Result<Arc<dyn SandboxProvider>> {
+        self.check_remote()?;
         match self.provider {
-            #[cfg(feature = "local")]
-            Provider::Local => Ok(Arc::new(self.local_provider(state)?)),
-            _ => self.remote_provider(),
+            Provider::Custom => (self.custom.clone())
+                .ok_or_else(|| Error::config("give the provider with `Config::with_provider`")),
+            #[cfg(feature = "shoreguard")]
+            Provider::ShoreGuard => {
+                let (client, gateway) = self.shoreguard.client()?;
+                Ok(Arc::new(crate::shoreguard::ShoreGuardProvider::new(client, gateway)))
+            }
+            #[cfg(feature = "boxd")]
+            Provider::Boxd => Ok(Arc::new(crate::boxd::BoxdProvider::new(self.boxd.client()?))),
+            other => Err(Error::unsupported(format!(
+                "this build has no {other} provider; turn on sandlease's `{other}` feature"
+            ))),
         }
     }
 

@@ -42,9 +42,8 @@ impl Config {
                 Error::config(format!("cannot use {} as Claude Code: {error}", path.display()))
             })?,
             None => self.host.find_claude().ok_or_else(|| {
-                Error::config(format!(
-                    "Claude Code was not found; {INSTALL}, or name it with --claude"
-                ))
+                let message = format!("Claude Code was not found; {INSTALL}, or give its path");
+                Error::config(message).about("claude")
             })?,
         };
         if found.ends_with("cli.js") {

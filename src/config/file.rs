@@ -8,11 +8,13 @@ use std::{
 };
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use serde_json::Value;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use super::{
-    Config, Provider,
-    json::{Object, Setting},
+    Config, Provider, boxd,
+    json::{Object, at_most, lay, lay_limit, paths, size},
+    shoreguard,
 };
 use crate::{
     Error, Result,
@@ -21,49 +23,58 @@ use crate::{
 };
 
 const MAX_FILE_BYTES: usize = 1 << 20;
-const MAX_TIMEOUT_SECS: u32 = 30 * 24 * 3600;
+const MAX_SECS: u32 = 30 * 24 * 3600;
+const MAX_MILLIS: u32 = MAX_SECS * 1000;
+const STRATEGIES: [(&str, Reuse); 3] =
+    [("per-run", Reuse::PerRun), ("per-agent", Reuse::PerAgent), ("per-issue", Reuse::PerIssue)];
 
-const COMMON_KEYS: [&str; 33] = [
-    "provider",
-    "model",
-    "maxTurnsPerRun",
-    "env",
-    "companyName",
-    "allowHosts",
-    "denyHosts",
-    "bridge",
-    "owner",
-    "namePrefix",
-    "timeoutSec",
-    "timeoutMs",
-    "dangerouslySkipPermissions",
-    "reuseStrategy",
-    "reuseLease",
-    "promptTemplate",
-    "claudeCredentials",
-    "mount",
-    "include",
-    "noToolchains",
-    "clean",
-    "memory",
-    "cpus",
-    "processes",
-    "disk",
-    "setup",
-    "patch",
-    "check",
-    "checkRetries",
-    "tools",
-    "mcpConfig",
-    "jsonSchema",
-    "systemPrompt",
-];
-const SHOREGUARD_KEYS: [&str; 6] =
-    ["shoreguardUrl", "shoreguardApiKey", "gateway", "sandboxImage", "providers", "gpu"];
-const BOXD_KEYS: [&str; 4] = ["apiKey", "org", "snapshot", "vcpu"];
-
-/// A file's settings under their proper names, without the blank ones.
-struct Settings(Vec<(&'static str, Setting)>);
+/// The keys that are no one provider's.
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Keys {
+    provider: Option<String>,
+    model: Option<String>,
+    max_turns_per_run: Option<u32>,
+    env: Option<Value>,
+    company_name: Option<String>,
+    allow_hosts: Option<Vec<String>>,
+    deny_hosts: Option<Vec<String>>,
+    bridge: Option<Value>,
+    owner: Option<String>,
+    name_prefix: Option<String>,
+    #[serde(deserialize_with = "at_most::<MAX_SECS, _>")]
+    timeout_sec: Option<u32>,
+    #[serde(deserialize_with = "at_most::<MAX_MILLIS, _>")]
+    timeout_ms: Option<u32>,
+    dangerously_skip_permissions: Option<bool>,
+    reuse_strategy: Option<String>,
+    #[serde(skip_serializing)]
+    reuse_lease: Option<bool>,
+    prompt_template: Option<String>,
+    #[serde(skip_serializing)]
+    claude_credentials: Option<Value>,
+    #[serde(deserialize_with = "paths")]
+    mount: Option<Vec<String>>,
+    #[serde(deserialize_with = "paths")]
+    include: Option<Vec<String>>,
+    no_toolchains: Option<bool>,
+    clean: Option<bool>,
+    #[serde(deserialize_with = "size")]
+    memory: Option<u64>,
+    cpus: Option<u32>,
+    processes: Option<u32>,
+    #[serde(deserialize_with = "size")]
+    disk: Option<u64>,
+    setup: Option<String>,
+    patch: Option<String>,
+    check: Option<String>,
+    #[serde(deserialize_with = "at_most::<100, _>")]
+    check_retries: Option<u32>,
+    tools: Option<Vec<String>>,
+    mcp_config: Option<Value>,
+    json_schema: Option<Value>,
+    system_prompt: Option<String>,
+}
 
 impl Config {
     /// Lays a JSON file's settings over these. If the file holds a secret, it is never copied
@@ -71,18 +82,10 @@ impl Config {
     ///
     /// # Errors
     /// As [`with_json`](Self::with_json), and if the file cannot be read.
-    pub fn with_file(mut self, path: impl AsRef<Path>) -> Result<Self> {
+    pub fn with_file(self, path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        read(path)
-            .and_then(|json| Settings::parse(&json))
-            .and_then(|settings| {
-                if settings.may_hold_a_secret() {
-                    self.secret_files.extend(path.canonicalize());
-                    self.secret_files.push(path.to_owned());
-                }
-                self.apply(&settings, path.parent().unwrap_or(path))
-            })
-            .map_err(|error| error.within(path.display()))
+        let config = read(path).and_then(|json| self.with_text(&json, Some(path)));
+        config.map_err(|error| error.within(path.display()))
     }
 
     /// Lays the settings of a JSON object, of up to 1 MiB, over these. A Paperclip
@@ -92,107 +95,132 @@ impl Config {
     /// [`Config`](crate::ErrorKind::Config) for bad JSON, a bad value, or a key that is repeated
     /// or unknown.
     pub fn with_json(self, json: &str) -> Result<Self> {
-        self.apply(&Settings::parse(json)?, Path::new(""))
+        self.with_text(json, None)
     }
 
-    fn apply(mut self, settings: &Settings, base: &Path) -> Result<Self> {
-        // In the order of the key lists, so that the order in the file means nothing.
-        for key in all_keys() {
-            if let Some(setting) = settings.get(key) {
-                self.set(key, setting, settings, base).map_err(|error| error.within(key))?;
-            }
+    fn with_text(mut self, json: &str, file: Option<&Path>) -> Result<Self> {
+        if json.len() > MAX_FILE_BYTES {
+            return Err(Error::config("a configuration is 1 MiB at most; is this the right file?"));
         }
-        if settings.get("provider").is_none() {
-            let has_any = |keys: &[&str]| keys.iter().any(|key| settings.get(key).is_some());
-            match (has_any(&SHOREGUARD_KEYS), has_any(&BOXD_KEYS)) {
-                (true, true) => {
-                    let message =
-                        "it has keys of both shoreguard and boxd; choose with \"provider\"";
-                    return Err(Error::config(message));
-                }
-                (true, false) => self.provider = Provider::ShoreGuard,
-                (false, true) => self.provider = Provider::Boxd,
-                (false, false) => {}
-            }
+        let outer = Object::parse(json.strip_prefix('\u{feff}').unwrap_or(json))?;
+        // The rest of a Paperclip agent or environment is Paperclip's own business.
+        let inner = outer.get("adapterConfig").or(outer.get("driver").and(outer.get("config")));
+        let mut object = inner.map_or(Ok(outer), Object::parse)?;
+        let (keys, shoreguard, boxd): (Keys, shoreguard::Keys, boxd::Keys) =
+            (object.take()?, object.take()?, object.take()?);
+        object.finish()?;
+
+        let may_be_secret = [&keys.env, &keys.bridge, &keys.mcp_config, &keys.claude_credentials];
+        let has_secret = may_be_secret.into_iter().flatten().any(|value| *value != json!({}))
+            || shoreguard.shoreguard_api_key.is_some()
+            || boxd.api_key.is_some();
+        if let Some(file) = file.filter(|_| has_secret) {
+            self.secret_files.extend(file.canonicalize());
+            self.secret_files.push(file.to_owned());
         }
+        let has_keys = (shoreguard != Default::default(), boxd != Default::default());
+        self.provider = match (&keys.provider, has_keys) {
+            (Some(name), _) => name.parse().map_err(|it: Error| it.within("provider"))?,
+            (None, (true, true)) => {
+                let message = "it has keys of both shoreguard and boxd; choose with \"provider\"";
+                return Err(Error::config(message));
+            }
+            (None, (true, false)) => Provider::ShoreGuard,
+            (None, (false, true)) => Provider::Boxd,
+            (None, (false, false)) => self.provider,
+        };
+        self.shoreguard.apply(shoreguard);
+        self.boxd.apply(boxd);
+        self.apply(keys, file.and_then(Path::parent).unwrap_or(Path::new("")))
+    }
+
+    fn apply(mut self, keys: Keys, base: &Path) -> Result<Self> {
+        lay(&mut self.reuse, keys.reuse()?);
+        lay(&mut self.model, keys.model);
+        lay_limit(&mut self.max_turns, keys.max_turns_per_run);
+        lay(&mut self.identity.company_name, keys.company_name);
+        lay(&mut self.owner, keys.owner);
+        lay(&mut self.name_prefix, keys.name_prefix);
+        let time = |n: Option<u32>, unit: Duration| n.filter(|n| *n > 0).map(|n| unit * n);
+        lay(&mut self.timeout, time(keys.timeout_sec, Duration::from_secs(1)));
+        lay(&mut self.command_timeout, time(keys.timeout_ms, Duration::from_millis(1)));
+        let permissions = |skip| if skip { Permissions::Bypass } else { Permissions::ByName };
+        lay(&mut self.permissions, keys.dangerously_skip_permissions.map(permissions));
+        lay(&mut self.prompt_template, keys.prompt_template);
+        self.include = keys.include.map_or(self.include, |it| it.iter().map(Into::into).collect());
+        lay(&mut self.no_toolchains, keys.no_toolchains);
+        lay(&mut self.clean, keys.clean);
+        lay_limit(&mut self.limits.memory, keys.memory);
+        lay_limit(&mut self.limits.cpus, keys.cpus);
+        lay_limit(&mut self.limits.processes, keys.processes);
+        lay_limit(&mut self.limits.disk, keys.disk);
+        lay(&mut self.setup, keys.setup);
+        self.patch = keys.patch.map(Into::into).or(self.patch);
+        lay(&mut self.check, keys.check);
+        lay(&mut self.check_retries, keys.check_retries);
+        lay(&mut self.tools, keys.tools);
+        lay(&mut self.system_prompt, keys.system_prompt);
+
+        lay(&mut self.allow_hosts, under("allowHosts", keys.allow_hosts, host_rules)?);
+        lay(&mut self.deny_hosts, under("denyHosts", keys.deny_hosts, host_rules)?);
+        under("env", keys.env, |it| self.set_variables(variables(&it)?))?;
+        under("claudeCredentials", keys.claude_credentials, |it| self.set_claude_credentials(&it))?;
+        under("bridge", keys.bridge, |it| self.bridge.apply(it))?;
+        under("mcpConfig", keys.mcp_config, |it| self.add_mcp_servers(&it, base))?;
+        let schema = under("jsonSchema", keys.json_schema, |it| self.object(&it, base))?;
+        lay(&mut self.json_schema, schema);
+        let parse = |all: Vec<String>| all.iter().map(|it| self.parse_mount(it, base)).collect();
+        self.mounts = under("mount", keys.mount, parse)?.unwrap_or(self.mounts);
         Ok(self)
     }
 
-    fn set(&mut self, key: &str, setting: &Setting, all: &Settings, base: &Path) -> Result<()> {
-        match key {
-            "provider" => self.provider = setting.text()?.parse()?,
-            "model" => self.model = Some(setting.text()?),
-            "maxTurnsPerRun" => self.max_turns = setting.limit(u32::MAX)?,
-            "env" => self.set_variables(setting.variables()?)?,
-            "companyName" => self.identity.company_name = Some(setting.text()?),
-            "allowHosts" => self.allow_hosts = host_rules(setting)?,
-            "denyHosts" => self.deny_hosts = host_rules(setting)?,
-            "bridge" => self.bridge.set(setting)?,
-            "owner" => self.owner = Some(setting.text()?),
-            "namePrefix" => self.name_prefix = Some(setting.text()?),
-            "timeoutSec" => {
-                let seconds = setting.limit(MAX_TIMEOUT_SECS)?;
-                self.timeout = seconds.map_or(self.timeout, |it| Duration::from_secs(it.into()));
-            }
-            "timeoutMs" => {
-                if let Some(millis) = setting.limit(MAX_TIMEOUT_SECS * 1000)? {
-                    self.command_timeout = Duration::from_millis(millis.into());
-                }
-            }
-            "dangerouslySkipPermissions" => {
-                self.permissions =
-                    if setting.flag()? { Permissions::Bypass } else { Permissions::ByName };
-            }
-            "reuseStrategy" => {
-                self.reuse = match setting.text()?.to_ascii_lowercase().as_str() {
-                    "per-run" => Reuse::PerRun,
-                    "per-agent" => Reuse::PerAgent,
-                    "per-issue" => Reuse::PerIssue,
-                    _ => return Err(Error::config("expected per-run, per-agent or per-issue")),
-                };
-            }
-            "reuseLease" => match (setting.flag()?, all.get("reuseStrategy")) {
-                (reuse, None) => self.reuse = if reuse { Reuse::PerIssue } else { Reuse::PerRun },
-                (reuse, Some(_)) if reuse == (self.reuse != Reuse::PerRun) => {}
-                _ => return Err(Error::config("it contradicts reuseStrategy; remove one of them")),
-            },
-            "promptTemplate" => self.prompt_template = Some(setting.text()?),
-            "claudeCredentials" => self.set_claude_credentials(setting)?,
-            "mount" => {
-                let mounts = setting.paths()?.into_iter().map(|it| self.parse_mount(&it, base));
-                self.mounts = mounts.collect::<Result<_>>()?;
-            }
-            "include" => self.include = setting.paths()?.into_iter().map(Into::into).collect(),
-            "noToolchains" => self.no_toolchains = setting.flag()?,
-            "clean" => self.clean = setting.flag()?,
-            "memory" => self.limits.memory = setting.size()?,
-            "cpus" => self.limits.cpus = setting.limit(u32::MAX)?,
-            "processes" => self.limits.processes = setting.limit(u32::MAX)?,
-            "disk" => self.limits.disk = setting.size()?,
-            "patch" => self.patch = Some(setting.text()?.into()),
-            "setup" => self.setup = Some(setting.text()?),
-            "check" => self.check = Some(setting.text()?),
-            "checkRetries" => self.check_retries = setting.limit(100)?.unwrap_or(0),
-            "tools" => self.tools = Some(setting.list()?),
-            "mcpConfig" => {
-                let all = setting.0.as_array().map_or(std::slice::from_ref(&setting.0), |it| it);
-                all.iter().try_for_each(|it| self.add_mcp_servers(it, base))?;
-            }
-            "jsonSchema" => self.json_schema = Some(self.object(&setting.0, base)?),
-            "systemPrompt" => self.system_prompt = Some(setting.text()?),
-            "shoreguardUrl" => self.shoreguard.url = Some(setting.text()?),
-            "shoreguardApiKey" => self.shoreguard.api_key = Some(setting.text()?.into()),
-            "gateway" => self.shoreguard.gateway = Some(setting.text()?),
-            "sandboxImage" => self.shoreguard.image = Some(setting.text()?),
-            "providers" => self.shoreguard.providers = setting.list()?,
-            "gpu" => self.shoreguard.gpu = setting.flag()?,
-            "apiKey" => self.boxd.api_key = Some(setting.text()?.into()),
-            "org" => self.boxd.org = Some(setting.text()?),
-            "snapshot" => self.boxd.snapshot = Some(setting.text()?),
-            "vcpu" => self.boxd.vcpu = setting.limit(u32::MAX)?,
-            _ => return Err(Error::unsupported("this version does not use it")),
-        }
-        Ok(())
+    /// The settings in force as a JSON object, under the file's keys, with only the names of
+    /// variables and MCP servers and no secret.
+    pub fn describe(&self) -> Value {
+        let hosts = |rules: &[HostRule]| Some(rules.iter().map(ToString::to_string).collect());
+        let mounts = self.mounts.iter().map(|(a, b)| format!("{}:{}", a.display(), b.display()));
+        let strategy = STRATEGIES.into_iter().find(|(_, reuse)| *reuse == self.reuse);
+        let mut settings = json!(Keys {
+            provider: Some(self.provider.to_string()),
+            model: self.model.clone(),
+            max_turns_per_run: self.max_turns,
+            env: Some(self.env.keys().cloned().collect()),
+            company_name: self.identity.company_name.clone(),
+            allow_hosts: hosts(&self.allow_hosts),
+            deny_hosts: hosts(&self.deny_hosts),
+            bridge: Some(self.bridge.is_on.into()),
+            owner: self.owner.clone(),
+            name_prefix: self.name_prefix.clone(),
+            timeout_sec: self.timeout.as_secs().try_into().ok(),
+            timeout_ms: self.command_timeout.as_millis().try_into().ok(),
+            dangerously_skip_permissions: Some(self.permissions == Permissions::Bypass),
+            reuse_strategy: Some(strategy.map_or("per-run", |it| it.0).into()),
+            prompt_template: self.prompt_template.clone(),
+            mount: Some(mounts.collect()),
+            include: Some(self.include.iter().map(|it| it.display().to_string()).collect()),
+            no_toolchains: Some(self.no_toolchains),
+            clean: Some(self.clean),
+            memory: self.limits.memory,
+            cpus: self.limits.cpus,
+            processes: self.limits.processes,
+            disk: self.limits.disk,
+            setup: self.setup.clone(),
+            patch: self.patch.as_ref().map(|it| it.display().to_string()),
+            check: self.check.clone(),
+            check_retries: Some(self.check_retries),
+            tools: self.tools.clone(),
+            mcp_config: Some(self.mcp_servers.0.keys().cloned().collect()),
+            json_schema: self.json_schema.clone(),
+            system_prompt: self.system_prompt.clone(),
+            ..Keys::default()
+        });
+        let own = match self.provider {
+            Provider::ShoreGuard => json!(self.shoreguard.keys()),
+            Provider::Boxd => json!(self.boxd.keys()),
+            _ => Value::Null,
+        };
+        own.as_object().into_iter().flatten().for_each(|(key, it)| settings[key] = it.clone());
+        settings
     }
 
     /// Sets a variable as the key `env` does. The model's key and base URL set the model API, and
@@ -225,9 +253,9 @@ impl Config {
         Ok(())
     }
 
-    fn set_claude_credentials(&mut self, setting: &Setting) -> Result<()> {
-        let parsed = setting.text().ok().and_then(|text| serde_json::from_str::<Value>(&text).ok());
-        let oauth = &parsed.as_ref().unwrap_or(&setting.0)["claudeAiOauth"];
+    fn set_claude_credentials(&mut self, value: &Value) -> Result<()> {
+        let parsed = value.as_str().and_then(|text| serde_json::from_str::<Value>(text).ok());
+        let oauth = &parsed.as_ref().unwrap_or(value)["claudeAiOauth"];
         let token = oauth["accessToken"].as_str().ok_or_else(|| {
             Error::config("expected the text of .credentials.json, with claudeAiOauth.accessToken")
         })?;
@@ -252,60 +280,43 @@ pub(super) fn read(path: &Path) -> Result<String> {
     }
 }
 
-fn host_rules(setting: &Setting) -> Result<Vec<HostRule>> {
-    let rules: Result<Vec<_>, _> = setting.list()?.iter().map(|it| HostRule::expand(it)).collect();
+impl Keys {
+    fn reuse(&self) -> Result<Option<Reuse>> {
+        let Some(name) = &self.reuse_strategy else {
+            return Ok(self.reuse_lease.map(|it| if it { Reuse::PerIssue } else { Reuse::PerRun }));
+        };
+        let found = STRATEGIES.into_iter().find(|it| it.0.eq_ignore_ascii_case(name));
+        let wrong = || Error::config("reuseStrategy: expected per-run, per-agent or per-issue");
+        let (_, reuse) = found.ok_or_else(wrong)?;
+        if self.reuse_lease == Some(reuse == Reuse::PerRun) {
+            return Err(Error::config("reuseLease contradicts reuseStrategy; remove one of them"));
+        }
+        Ok(Some(reuse))
+    }
+}
+
+/// Uses a key's value, if it has one, and names the key in an error.
+fn under<T, U>(key: &str, value: Option<T>, f: impl FnOnce(T) -> Result<U>) -> Result<Option<U>> {
+    value.map(f).transpose().map_err(|error| error.within(key))
+}
+
+fn host_rules(hosts: Vec<String>) -> Result<Vec<HostRule>> {
+    let rules: Result<Vec<_>, _> = hosts.iter().map(|it| HostRule::expand(it)).collect();
     Ok(rules?.concat())
 }
 
-fn all_keys() -> impl Iterator<Item = &'static str> + Clone {
-    COMMON_KEYS.into_iter().chain(SHOREGUARD_KEYS).chain(BOXD_KEYS)
-}
-
-impl Settings {
-    fn parse(json: &str) -> Result<Self> {
-        if json.len() > MAX_FILE_BYTES {
-            return Err(Error::config("a configuration is 1 MiB at most; is this the right file?"));
+/// Values are texts, numbers, flags, or Paperclip's `{"type": "plain", "value": …}`.
+fn variables(env: &Value) -> Result<Vec<(String, String)>> {
+    let variable = |(name, value): (&String, &Value)| {
+        let value = if value["type"] == "plain" { &value["value"] } else { value };
+        match value {
+            Value::String(text) => Ok((name.clone(), text.clone())),
+            Value::Number(_) | Value::Bool(_) => Ok((name.clone(), value.to_string())),
+            _ => Err(Error::config(format!(
+                "{name:?} must be text; a reference to a secret has to be resolved first"
+            ))),
         }
-        let outer = Object::parse(json.strip_prefix('\u{feff}').unwrap_or(json))?;
-        // The rest of a Paperclip agent or environment is Paperclip's own business.
-        let inner = outer.get("adapterConfig").or(outer.get("driver").and(outer.get("config")));
-        let object = inner.map_or(Ok(outer), Object::parse)?;
-
-        let mut settings: Vec<(&str, Setting)> = Vec::new();
-        for (name, raw) in object.0 {
-            let key = known_key(&name, all_keys())?;
-            if settings.iter().any(|(earlier, _)| *earlier == key) {
-                return Err(Error::config(format!("the key {key:?} is there twice; remove one")));
-            }
-            let value = serde_json::from_str(raw.get());
-            let value = value.map_err(|error| Error::config(error.to_string()).within(key))?;
-            settings.push((key, Setting(value)));
-        }
-        settings.retain(|(_, setting)| !setting.is_blank());
-        Ok(Self(settings))
-    }
-
-    fn get(&self, key: &str) -> Option<&Setting> {
-        self.0.iter().find(|(name, _)| *name == key).map(|(_, setting)| setting)
-    }
-
-    fn may_hold_a_secret(&self) -> bool {
-        let is_set = |setting: &Setting| setting.0.as_object().is_none_or(|it| !it.is_empty());
-        let keys =
-            ["env", "bridge", "mcpConfig", "claudeCredentials", "shoreguardApiKey", "apiKey"];
-        keys.iter().filter_map(|key| self.get(key)).any(is_set)
-    }
-}
-
-pub(super) fn known_key(
-    name: &str,
-    keys: impl Iterator<Item = &'static str> + Clone,
-) -> Result<&'static str> {
-    if let Some(key) = keys.clone().find(|key| key.eq_ignore_ascii_case(name.trim())) {
-        return Ok(key);
-    }
-    let name: String = name.chars().take(64).collect();
-    let likeness = |key: &str| strsim::jaro_winkler(&key.to_lowercase(), &name.to_lowercase());
-    let nearest = keys.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default();
-    Err(Error::config(format!("unknown key {name:?}; did you mean {nearest:?}?")))
+    };
+    let env = env.as_object().ok_or_else(|| Error::config("expected an object"))?;
+    env.iter().map(variable).collect()
 }

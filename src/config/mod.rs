@@ -1,43 +1,49 @@
 //! Settings from the environment, a file and the caller, and what they make.
 
 mod agent;
+mod boxd;
 mod bridge;
 mod build;
 mod claude;
 mod file;
 mod json;
+mod paperclip;
 mod prompt;
-mod remote;
 mod sandbox;
+mod shoreguard;
 mod survey;
 
 use std::{
     collections::BTreeMap,
     env,
     ffi::OsString,
-    fmt,
     path::{Path, PathBuf},
     str::FromStr,
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
+pub use boxd::BoxdConfig;
 pub use bridge::BridgeConfig;
-pub use remote::{BoxdConfig, ShoreGuardConfig};
+pub use build::Services;
+pub use paperclip::PaperclipEnvironments;
 pub use sandbox::parse_size;
+pub use shoreguard::ShoreGuardConfig;
+use smart_default::SmartDefault;
 pub use survey::Finding;
 
 use crate::{
     Error,
     gate::{Network, SystemNetwork},
     runner::{Credential, Permissions},
-    sandbox::{Command, HostRule, Identity, Limits, Reuse, SecretString},
+    sandbox::{Command, HostRule, Identity, Limits, Reuse, SandboxProvider, SecretString},
 };
 
 /// Everything that decides how a run is made.
 ///
 /// Start from [`from_env`](Self::from_env), lay a [file](Self::with_file) over it, then set
-/// fields. `Debug` shows no secret.
+/// fields. The default reads nothing, so it has no state folder and no credential. `Debug` shows no
+/// secret.
 ///
 /// ```
 /// use sandlease::Config;
@@ -49,7 +55,7 @@ use crate::{
 /// assert_eq!(error.to_string(), r#"unknown key "modle"; did you mean "model"?"#);
 /// # Ok::<(), sandlease::Error>(())
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, SmartDefault)]
 #[non_exhaustive]
 pub struct Config {
     /// Where sandboxes are made.
@@ -69,6 +75,7 @@ pub struct Config {
     /// Hosts that neither a rule nor an approval opens.
     pub deny_hosts: Vec<HostRule>,
     /// How the local provider's proxy resolves and dials. Tests replace it.
+    #[default(Arc::new(SystemNetwork))]
     pub network: Arc<dyn Network>,
     /// The settings of the callback bridge.
     pub bridge: BridgeConfig,
@@ -99,8 +106,10 @@ pub struct Config {
     /// An addition to Claude Code's system prompt.
     pub system_prompt: Option<String>,
     /// How long an agent may run.
+    #[default(Duration::from_secs(600))]
     pub timeout: Duration,
     /// How long one command may run.
+    #[default(Command::DEFAULT_TIMEOUT)]
     pub command_timeout: Duration,
     /// The model, in place of Claude Code's default.
     pub model: Option<String>,
@@ -127,6 +136,7 @@ pub struct Config {
     /// Files of ours that hold a secret, and so are never copied into a sandbox.
     secret_files: Vec<PathBuf>,
     mcp_servers: agent::McpServers,
+    custom: Option<Arc<dyn SandboxProvider>>,
     host: Host,
 }
 
@@ -138,53 +148,6 @@ struct Host {
     npm_prefix: Option<PathBuf>,
     #[cfg(feature = "local")]
     toolchains: crate::local::Toolchains,
-}
-
-impl Default for Config {
-    /// The defaults, with no state folder and no credential. It reads nothing.
-    fn default() -> Self {
-        Self {
-            provider: Provider::Local,
-            state_dir: None,
-            owner: None,
-            name_prefix: None,
-            identity: Identity::default(),
-            reuse: Reuse::PerRun,
-            allow_hosts: Vec::new(),
-            deny_hosts: Vec::new(),
-            network: Arc::new(SystemNetwork),
-            bridge: BridgeConfig::default(),
-            env: BTreeMap::new(),
-            mounts: Vec::new(),
-            include: Vec::new(),
-            no_toolchains: false,
-            clean: false,
-            limits: Limits::default(),
-            setup: None,
-            patch: None,
-            check: None,
-            check_retries: 0,
-            tools: None,
-            json_schema: None,
-            system_prompt: None,
-            mcp_servers: agent::McpServers::default(),
-            timeout: Duration::from_secs(600),
-            command_timeout: Command::DEFAULT_TIMEOUT,
-            model: None,
-            max_turns: None,
-            permissions: Permissions::ByName,
-            prompt_template: None,
-            credential: None,
-            base_url: None,
-            claude: None,
-            programs: BTreeMap::new(),
-            shoreguard: ShoreGuardConfig::default(),
-            boxd: BoxdConfig::default(),
-            token_expires_at: None,
-            secret_files: Vec::new(),
-            host: Host::default(),
-        }
-    }
 }
 
 impl Config {
@@ -217,6 +180,12 @@ impl Config {
         let home = self.host.home.insert(home.into());
         self.state_dir.get_or_insert_with(|| home.join(".local/state/sandlease"));
         self
+    }
+
+    /// Has this provider of your own make the sandboxes.
+    #[must_use]
+    pub fn with_provider(self, provider: Arc<dyn SandboxProvider>) -> Self {
+        Self { provider: Provider::Custom, custom: Some(provider), ..self }
     }
 
     fn from_variables(get: impl Fn(&str) -> Option<OsString>) -> Self {
@@ -265,26 +234,25 @@ impl Config {
     }
 }
 
+#[cfg(any(feature = "boxd", feature = "shoreguard"))]
+fn required<'a, T>(setting: &'a Option<T>, name: &str) -> crate::Result<&'a T> {
+    setting.as_ref().ok_or_else(|| Error::config(format!("this provider needs the setting {name}")))
+}
+
 /// A kind of sandbox provider.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Provider {
     /// Bubblewrap on this machine.
+    #[default]
     Local,
     /// OpenShell sandboxes, through a ShoreGuard server.
     ShoreGuard,
     /// Virtual machines rented from boxd.
     Boxd,
-}
-
-impl fmt::Display for Provider {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Local => "local",
-            Self::ShoreGuard => "shoreguard",
-            Self::Boxd => "boxd",
-        })
-    }
+    /// The one given to [`Config::with_provider`].
+    Custom,
 }
 
 impl FromStr for Provider {

@@ -95,11 +95,9 @@ impl Config {
         ];
         match asked.into_iter().find(|(_, is_asked)| *is_asked) {
             Some((name, _)) if self.provider != Provider::Local => {
-                Err(Error::unsupported(format!(
-                    "the {} provider cannot honour --{name} (the key {name:?}); leave it out, or use \
-                 the local provider",
-                    self.provider
-                )))
+                let message = format!("the {} provider cannot honour {name:?}", self.provider);
+                let remedy = "use the local provider, or leave it out";
+                Err(Error::unsupported(format!("{message}; {remedy}")).about(name))
             }
             _ => Ok(()),
         }

@@ -361,3 +361,16 @@ fn settings_are_checked_and_a_probe_leaves_nothing() {
     assert_eq!((&probed["ok"], &probed["diagnostics"]), (&json!(true), &json!([])));
     machine.assert_nothing_is_left();
 }
+
+#[test]
+fn settings_that_were_replaced_keep_nothing_open() {
+    let machine = Machine::new();
+    let mut worker = Worker::start(&machine, &json!({}));
+    for edit in 0..6 {
+        worker.config["env"] = json!({"EDIT": edit});
+        assert_eq!(worker.end("Destroy", &json!({"providerLeaseId": "gone"})), "destroyed");
+    }
+    let open = std::fs::read_dir(format!("/proc/{}/fd", worker.process.id())).unwrap();
+    let files = open.filter_map(|it| it.ok()?.path().read_link().ok());
+    assert_eq!(files.filter(|it| it.ends_with("leases.db-wal")).count(), 1);
+}

@@ -13,8 +13,7 @@ use secrecy::ExposeSecret;
 
 use crate::{Gate, route::CHECK_PATH};
 
-const PAPERCLIP: &str = include_str!("paperclip.txt");
-/// Paperclip's own bridge allows this much: an attachment of 10 MiB in its envelope.
+/// An attachment of 10 MiB in its envelope.
 const MAX_BODY_BYTES: usize = 10_551_296;
 const ANSWER_TIME: Duration = Duration::from_secs(30);
 const INWARD: [&str; 4] = ["accept", "content-type", "if-match", "if-none-match"];
@@ -30,11 +29,8 @@ const CHECK: &str = r#"url=${!1} && exec 3<> "/dev/tcp/127.0.0.1/${url##*:}" &&
 /// the orchestrator, and adds the real token and the run's id itself.
 ///
 /// ```
-/// use sandlease_gate::Bridge;
-///
-/// let bridge = Bridge::paperclip("http://127.0.0.1:3100", &"the run's token".into())?
-///     .with_opt_in("email")?
-///     .with_route("GET /api/plugins/*")?;
+/// let bridge = sandlease_gate::Bridge::new("http://127.0.0.1:3100", &"the run's token".into())?
+///     .with_route("GET /api/issues/*")?;
 /// assert!(!format!("{bridge:?}").contains("the run's token"));
 /// # Ok::<(), sandlease_sandbox_core::Error>(())
 /// ```
@@ -70,39 +66,6 @@ impl Bridge {
             route.barred.push((Method::POST, path));
         }
         Ok(Self { route, run_header: None })
-    }
-
-    /// A bridge to Paperclip, in `PAPERCLIP_API_URL` and `PAPERCLIP_API_KEY`, with its routes for
-    /// agents but for those that [need a person's word](Self::with_opt_in).
-    ///
-    /// # Errors
-    /// As [`new`](Self::new).
-    pub fn paperclip(upstream: &str, token: &SecretString) -> Result<Self> {
-        let upstream = upstream.trim().trim_end_matches('/');
-        Self::new(upstream.strip_suffix("/api").unwrap_or(upstream), token)?
-            .with_variables("PAPERCLIP_API_URL", "PAPERCLIP_API_KEY")?
-            .with_run_header("x-paperclip-run-id")?
-            .with_opt_in("default")
-    }
-
-    /// Adds one of Paperclip's groups: `github-credentials`, `email`, `hiring` or `interactions`.
-    ///
-    /// # Errors
-    /// `InvalidInput` for any other name.
-    pub fn with_opt_in(self, group: &str) -> Result<Self> {
-        let group = group.to_ascii_lowercase();
-        let lines = PAPERCLIP.lines().filter_map(|line| line.split_once(' '));
-        let routes: Vec<_> = lines.filter(|(name, _)| *name == group && *name != "#").collect();
-        if routes.is_empty() {
-            return Err(invalid(
-                "the groups are github-credentials, email, hiring and interactions",
-            ));
-        }
-        let bridge = match &*group {
-            "github-credentials" => self.with_header("x-paperclip-github-capability")?,
-            _ => self,
-        };
-        routes.into_iter().try_fold(bridge, |bridge, (_, route)| bridge.with_route(route))
     }
 
     /// Forwards a route such as `POST /api/issues/*/comments`, where `*` is one segment.

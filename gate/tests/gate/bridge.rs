@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use sandlease_gate::{Bridge, OpenBridge};
+use sandlease_paperclip::BridgePreset;
 use sandlease_sandbox_core::*;
 
 use super::*;

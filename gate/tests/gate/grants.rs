@@ -246,7 +246,7 @@ async fn serve_board(listener: TcpListener, filed: Arc<Mutex<Vec<serde_json::Val
 async fn the_board_is_asked_once_despite_a_lost_reply_and_its_answer_applies_once() {
     let (office, filed, (listener, address)) = (Office::new(), Arc::default(), upstream().await);
     tokio::spawn(serve_board(listener, Arc::clone(&filed)));
-    let board = sandlease_gate::Board::new(&format!("http://{address}"), None, "c").unwrap();
+    let board = sandlease_paperclip::Board::new(&format!("http://{address}"), None, "c").unwrap();
     let (lease, rig) = office.hold("r", "k", Access::default()).await;
     let look = || board.look(&office.keeper, lease.sandbox(), Some("i"));
     assert_eq!(rig.status("a.test").await, PENDING);
@@ -266,7 +266,7 @@ async fn the_board_is_asked_once_despite_a_lost_reply_and_its_answer_applies_onc
 async fn an_approval_of_something_else_opens_nothing_and_each_run_files_twenty_at_most() {
     let (office, filed, (listener, address)) = (Office::new(), Arc::default(), upstream().await);
     tokio::spawn(serve_board(listener, Arc::clone(&filed)));
-    let board = sandlease_gate::Board::new(&format!("http://{address}"), None, "c").unwrap();
+    let board = sandlease_paperclip::Board::new(&format!("http://{address}"), None, "c").unwrap();
     for (run, total) in [("r1", 20), ("r2", 40)] {
         let (lease, rig) = office.hold(run, "k", Access::default()).await;
         for n in 0..21 {

@@ -88,16 +88,19 @@ pub(super) fn command(
     let credential = credential.unwrap_or_default();
     let identity = &task.lease.identity;
     let ids = [
-        ("PAPERCLIP_AGENT_ID", &identity.agent),
-        ("PAPERCLIP_COMPANY_ID", &identity.company),
-        ("PAPERCLIP_RUN_ID", &identity.run),
-        ("PAPERCLIP_TASK_ID", &identity.issue),
+        ("AGENT_ID", &identity.agent),
+        ("COMPANY_ID", &identity.company),
+        ("RUN_ID", &identity.run),
+        ("TASK_ID", &identity.issue),
     ];
+    let variable = |(name, id): (&str, &Option<String>)| {
+        Some((format!("{}_{name}", task.id_prefix.as_ref()?), id.clone()?))
+    };
     let mut command = command_with_env("bash", env)
         .args(["--norc", "-c", SCRIPT, "launch", mode])
         .args(flags(task, resume))
         .args(instructions.flags())
-        .envs(ids.into_iter().filter_map(|(name, id)| Some((name, id.as_ref()?))))
+        .envs(ids.into_iter().filter_map(variable))
         .envs(task.api.direct_url(provider).map(|url| (BASE_URL, url)))
         .envs(credential_variable.map(|name| (name, "3")));
     if task.permissions == Permissions::Bypass {

@@ -69,6 +69,7 @@ pub struct Task {
     pub(super) budget: Option<String>,
     pub(super) breaks_loops: bool,
     pub(super) env: BTreeMap<String, String>,
+    pub(super) id_prefix: Option<String>,
     pub(super) system_prompt: String,
     pub(super) mcp_servers: BTreeMap<String, Value>,
     pub(super) tools: Option<Vec<String>>,
@@ -100,6 +101,7 @@ impl Task {
             budget: None,
             breaks_loops: true,
             env: BTreeMap::new(),
+            id_prefix: None,
             system_prompt: String::new(),
             mcp_servers: BTreeMap::new(),
             tools: None,
@@ -230,6 +232,13 @@ impl Task {
         self
     }
 
+    /// Gives the agent `PREFIX_RUN_ID` and, where its identity has them, `PREFIX_AGENT_ID`,
+    /// `PREFIX_COMPANY_ID` and its issue's id in `PREFIX_TASK_ID`.
+    #[must_use]
+    pub fn with_id_variables(self, prefix: impl Into<String>) -> Self {
+        Self { id_prefix: Some(prefix.into()), ..self }
+    }
+
     /// Adds to Claude Code's system prompt, up to 1 MiB in all.
     #[must_use]
     pub fn with_system_prompt(mut self, text: impl AsRef<str>) -> Self {
@@ -294,7 +303,9 @@ impl Task {
             (self.lease.identity.company.clone(), self.lease.labels.clone());
         let Self { timeout, max_budget_usd, .. } = *self;
         let (budget, env) = (self.budget.clone(), self.env.clone());
-        Self { lease, timeout, max_budget_usd, budget, env, ..Self::new(prompt, self.api.clone()) }
+        let fresh =
+            Self { id_prefix: self.id_prefix.clone(), ..Self::new(prompt, self.api.clone()) };
+        Self { lease, timeout, max_budget_usd, budget, env, ..fresh }
     }
 
     pub(super) fn whole_workspace(&self) -> Result<Workspace> {

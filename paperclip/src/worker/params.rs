@@ -2,11 +2,13 @@
 
 use std::{collections::BTreeMap, time::SystemTime};
 
-use sandlease::sandbox::rfc3339;
+use sandlease_sandbox_core::rfc3339;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::wire::{Answer, Fault};
+
+pub(super) type Variables = BTreeMap<String, String>;
 
 /// The fields of every call. It has no `Debug`, since `config`, `env` and `stdin` hold secrets.
 #[derive(Default, Deserialize)]
@@ -26,7 +28,7 @@ pub(super) struct Params {
     pub(super) command: String,
     pub(super) args: Option<Vec<String>>,
     pub(super) cwd: Option<String>,
-    pub(super) env: Option<BTreeMap<String, String>>,
+    pub(super) env: Option<Variables>,
     pub(super) stdin: Option<String>,
     pub(super) timeout_ms: Option<f64>,
 }
@@ -47,7 +49,7 @@ impl Params {
     }
 
     /// What the acquire said about the lease.
-    pub(super) fn metadata(&self, key: &str) -> Option<&Value> {
-        self.lease_metadata.get(key).or(self.lease["metadata"].get(key))
+    pub(super) fn metadata(&self) -> &Value {
+        if self.lease_metadata.is_null() { &self.lease["metadata"] } else { &self.lease_metadata }
     }
 }

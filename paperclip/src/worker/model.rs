@@ -1,34 +1,25 @@
 //! Gets a command to the model API and, where the provider has routes, keeps its key on the host.
 
-use sandlease::{
-    Config,
-    runner::{Credential, ModelApi},
-    sandbox::{Attachment, HostRule, Route},
-};
+use sandlease_runner::{Credential, ModelApi};
+use sandlease_sandbox_core::{Attachment, Route};
 
 use super::{
-    environment::Variables,
     leases::Held,
+    params::Variables,
     wire::{Answer, Fault},
 };
 
-pub(super) const BASE_URL: &str = "ANTHROPIC_BASE_URL";
+const BASE_URL: &str = "ANTHROPIC_BASE_URL";
 const API_KEY: &str = "ANTHROPIC_API_KEY";
 /// In Claude Code's order of preference. All but the API key are bearer tokens.
 const CREDENTIALS: [&str; 3] = ["ANTHROPIC_AUTH_TOKEN", API_KEY, "CLAUDE_CODE_OAUTH_TOKEN"];
 const PLACEHOLDER: &str = "sandlease-placeholder";
 
-/// The model API's host, for a provider whose sandboxes call it themselves.
-pub(super) fn host(config: &Config) -> Answer<HostRule> {
-    let route = route(config.base_url.as_deref(), Credential::FromSandbox)?;
-    Ok(HostRule::for_upstream(&route.upstream))
-}
-
 /// Swaps a credential in `env` for a placeholder and a route, which lasts as long as the result.
 pub(super) async fn connect(held: &Held, env: &mut Variables) -> Answer<Option<Attachment>> {
     let (backend, sandbox) = (&held.backend, held.lease.sandbox());
     let is_set = |value: &String| !value.trim().is_empty();
-    let url = env.remove(BASE_URL).filter(is_set).or(backend.settings.config.base_url.clone());
+    let url = env.remove(BASE_URL).filter(is_set).or(backend.base_url.clone());
     let provider = backend.leases.provider();
     let mut found = None;
     if provider.capabilities().routes {

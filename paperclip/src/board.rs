@@ -1,23 +1,16 @@
 //! Files a sandbox's network requests on Paperclip's board, so that people decide where they
 //! already do.
 
-use std::{convert::Infallible, time::Duration};
+use std::{convert::Infallible, io, sync::Arc, time::Duration};
 
-use http::{HeaderValue, Method, Request, Uri, header};
+use http::{HeaderValue, Method, Request, header};
+use sandlease_gate::{Filing, Gatekeeper, Upstream};
 use sandlease_sandbox_core::{
     Error, ErrorKind, Result, Route, Sandbox, SecretString,
     approvals::{AccessRequest, Approvals, Decision},
 };
 use secrecy::ExposeSecret;
 use serde_json::{Value, json};
-
-use crate::{
-    Filing, Gatekeeper,
-    refusal::whole,
-    route::{held, limited},
-    server::Failure,
-    upstream,
-};
 
 /// Slow enough for ShoreGuard's rate limit with several sandboxes.
 const LOOK_EVERY: Duration = Duration::from_secs(3);
@@ -26,10 +19,10 @@ const MAX_REPLY_BYTES: usize = 32 << 20;
 /// For each run, so that an agent cannot bury the board. More wait for `sandlease approvals`.
 const MAX_FILINGS: usize = 20;
 
-/// One company's board on a Paperclip server.
+/// One company's board on a Paperclip server. Clones share its connections.
 #[derive(Clone, Debug)]
 pub struct Board {
-    base: Uri,
+    server: Arc<Upstream>,
     bearer: Option<HeaderValue>,
     company: String,
 }
@@ -54,7 +47,11 @@ impl Board {
             ));
         }
         let bearer = route.added_headers.pop().map(|(_, value)| value);
-        Ok(Self { base: route.upstream, bearer, company: company.to_owned() })
+        Ok(Self {
+            server: Arc::new(Upstream::new(route.upstream)),
+            bearer,
+            company: company.to_owned(),
+        })
     }
 
     /// Files each of the sandbox's pending requests once, on `issue` if given, and applies the
@@ -180,24 +177,19 @@ impl Board {
 
     async fn call(&self, method: Method, path: &str, body: Option<Value>) -> Result<Value> {
         let call = async {
-            let url = format!("{}/api/{path}", self.base.to_string().trim_end_matches('/'));
-            let request = Request::builder()
-                .method(method)
-                .uri(url)
-                .header(header::CONTENT_TYPE, "application/json");
-            let mut request =
-                request.body(whole(body.map(|it| it.to_string()).unwrap_or_default()))?;
+            let url = self.server.url().to_string();
+            let url = format!("{}/api/{path}", url.trim_end_matches('/'));
+            let request = Request::builder().method(method).uri(url);
+            let request = request.header(header::CONTENT_TYPE, "application/json");
+            let body = body.map(|it| it.to_string()).unwrap_or_default();
+            let mut request = request.body(body).map_err(io::Error::other)?;
             request.headers_mut().extend(self.bearer.clone().map(|it| (header::AUTHORIZATION, it)));
-            let response = upstream::client(&self.base)?.request(request).await?;
-            if !response.status().is_success() {
-                return Err(format!("it answered {}", response.status()).into());
-            }
-            let reply = held(limited(response.into_body(), MAX_REPLY_BYTES)).await?;
-            Ok::<_, Failure>(serde_json::from_slice(&reply)?)
+            let reply = self.server.fetch(request, MAX_REPLY_BYTES).await?;
+            io::Result::Ok(serde_json::from_slice(&reply)?)
         };
         let answered =
             tokio::time::timeout(ANSWER_TIME, call).await.unwrap_or_else(|late| Err(late.into()));
-        answered.map_err(|error| failed(&upstream::describe(&*error)))
+        answered.map_err(|error| failed(&error.to_string()))
     }
 }
 

@@ -1,19 +1,18 @@
 //! The variables that Paperclip gives a command, without what must stay on the host.
 
-use std::{collections::BTreeMap, env};
+use std::env;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use sandlease::sandbox::Attachment;
+use sandlease_sandbox_core::Attachment;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{
     leases::Held,
     model,
+    params::Variables,
     wire::{Answer, Fault},
 };
-
-pub(super) type Variables = BTreeMap<String, String>;
 
 /// The server sets this for itself, and never for an agent.
 const SERVERS_MARK: &str = "PAPERCLIP_LISTEN_PORT";

@@ -1,11 +1,11 @@
-//! JSON-RPC 2.0 on stdio, one message to a line. No message is ever logged or quoted.
+//! JSON-RPC 2.0, one message to a line. No message is ever logged or quoted.
 
 use std::{
-    io::{self, BufRead, Read, Write},
+    io::{self, BufRead, BufReader, Read, Write},
     thread,
 };
 
-use sandlease::sandbox;
+use sandlease_sandbox_core as sandbox;
 use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot};
 
@@ -45,12 +45,6 @@ impl From<sandbox::Error> for Fault {
     }
 }
 
-impl From<sandlease::Error> for Fault {
-    fn from(error: sandlease::Error) -> Self {
-        Self::new(error.to_string())
-    }
-}
-
 pub(super) struct Request {
     pub(super) id: Value,
     pub(super) method: String,
@@ -67,15 +61,18 @@ enum Outgoing {
 /// The way to Paperclip.
 pub(super) struct Host(mpsc::Sender<Outgoing>);
 
-/// Stdio blocks, so each direction has a thread.
-pub(super) fn connect() -> (Host, mpsc::Receiver<Request>) {
+/// The streams block, so each direction has a thread.
+pub(super) fn connect(
+    input: impl Read + Send + 'static,
+    output: impl Write + Send + 'static,
+) -> (Host, mpsc::Receiver<Request>) {
     let (lines, outgoing) = mpsc::channel(LINES_IN_FLIGHT);
     let (incoming, requests) = mpsc::channel(LINES_IN_FLIGHT);
     let refusals = lines.clone();
-    thread::spawn(move || write_lines(outgoing));
+    thread::spawn(move || write_lines(outgoing, output));
     thread::spawn(move || {
-        let mut stdin = io::stdin().lock();
-        while let Some(line) = read_line(&mut stdin, MAX_LINE_BYTES) {
+        let mut input = BufReader::new(input);
+        while let Some(line) = read_line(&mut input, MAX_LINE_BYTES) {
             let is_sent = match line.and_then(|line| parse(&line)) {
                 Ok(Some(request)) => incoming.blocking_send(request).is_ok(),
                 Ok(None) => true,
@@ -125,12 +122,12 @@ impl Host {
     }
 }
 
-fn write_lines(mut outgoing: mpsc::Receiver<Outgoing>) -> io::Result<()> {
+fn write_lines(mut outgoing: mpsc::Receiver<Outgoing>, mut output: impl Write) -> io::Result<()> {
     while let Some(next) = outgoing.blocking_recv() {
         match next {
             Outgoing::Line(mut line) => {
                 line.push('\n');
-                io::stdout().write_all(line.as_bytes())?;
+                output.write_all(line.as_bytes()).and_then(|()| output.flush())?;
             }
             Outgoing::Flush(done) => drop(done),
         }

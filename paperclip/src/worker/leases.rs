@@ -7,9 +7,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use sandlease::{
-    gate::Board,
-    sandbox::{self, ErrorKind, Fate, Identity, Lease, LeaseRequest, LeaseState, Reuse, random_id},
+use sandlease_sandbox_core::{
+    self as sandbox, ErrorKind, Fate, Lease, LeaseRequest, LeaseState, Reuse, random_id,
 };
 use serde_json::{Value, json};
 use tokio::{
@@ -18,22 +17,22 @@ use tokio::{
 };
 
 use super::{
-    Worker,
-    backend::Backend,
+    backend::{Backend, Backends},
     params::Params,
-    settings::is_reusable,
     wire::{Answer, Fault},
 };
-use crate::terminal::note;
+use crate::Board;
 
 /// Paperclip waits a minute for a resume, whatever `timeoutMs` is.
-const RESUME_PATIENCE: Duration = Duration::from_secs(55);
+const RESUME_TIMEOUT: Duration = Duration::from_secs(55);
 
 /// Commands share it while they start. Whatever begins or ends the holding has it alone.
 type Slot = Arc<RwLock<Option<Held>>>;
 
-#[derive(Default)]
-pub(super) struct Holdings(Mutex<HashMap<String, Slot>>);
+pub(super) struct Holdings {
+    pub(super) backends: Arc<Backends>,
+    slots: Mutex<HashMap<String, Slot>>,
+}
 
 pub(super) struct Held {
     pub(super) lease: Lease,
@@ -50,8 +49,12 @@ pub(super) enum End {
 }
 
 impl Holdings {
+    pub(super) fn new(backends: Backends) -> Self {
+        Self { backends: Arc::new(backends), slots: Mutex::default() }
+    }
+
     fn slot(&self, id: &str) -> Slot {
-        let mut slots = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut slots = self.slots.lock().unwrap_or_else(PoisonError::into_inner);
         slots.retain(|_, slot| {
             Arc::strong_count(slot) > 1 || slot.try_read().is_ok_and(|held| held.is_some())
         });
@@ -59,13 +62,13 @@ impl Holdings {
     }
 
     pub(super) async fn release_all(&self) {
-        let slots = std::mem::take(&mut *self.0.lock().unwrap_or_else(PoisonError::into_inner));
+        let slots = std::mem::take(&mut *self.slots.lock().unwrap_or_else(PoisonError::into_inner));
         let mut releases = JoinSet::new();
         for (id, slot) in slots {
             releases.spawn(async move {
                 let Some(held) = slot.write().await.take() else { return };
                 if let Err(Fault { message, .. }) = held.end(End::Release).await {
-                    note(format_args!("lease {id} is left for the next sweep: {message}"));
+                    tracing::warn!("lease {id} is left for the next sweep: {message}");
                 }
             });
         }
@@ -92,9 +95,7 @@ impl Held {
             "sandboxName": sandbox.name.to_string(),
             "resumedLease": self.lease.origin().is_reused(),
         });
-        for (key, value) in self.backend.settings.place() {
-            metadata[key] = value;
-        }
+        self.backend.metadata.iter().for_each(|(key, value)| metadata[key] = value.clone());
         let expiry = record.not_after.map(|end| humantime::format_rfc3339_millis(end).to_string());
         json!({"providerLeaseId": record.id, "metadata": metadata, "expiresAt": expiry})
     }
@@ -142,26 +143,25 @@ fn found<T>(result: sandbox::Result<T>) -> sandbox::Result<Option<T>> {
 }
 
 fn board(backend: &Backend, params: &Params) -> Answer<Option<Board>> {
-    params.company_id.as_ref().map_or(Ok(None), |company| backend.settings.board(company))
+    let given = backend.board.as_ref().zip(params.company_id.as_ref());
+    let board = given.map(|((url, token), company)| Board::new(url, token.as_ref(), company));
+    board.transpose().map_err(|error| Fault::new(format!("boardUrl or boardToken: {error}")))
 }
 
 fn lease_request(backend: &Backend, params: &Params) -> Answer<LeaseRequest> {
-    let config = &backend.settings.config;
     let run = params.run_id.clone().map_or_else(random_id, Ok)?;
-    let mut identity: Identity = config.identity.clone().with_run(&run);
-    identity.company.clone_from(&params.company_id);
-    identity.agent.clone_from(&params.agent_id);
-    identity.issue.clone_from(&params.issue_id);
-    let mut request = LeaseRequest::default()
-        .with_spec(config.spec())
-        .with_access(backend.access.clone())
-        .with_identity(identity)
+    let mut request = backend
+        .request
+        .clone()
         .with_label("paperclip-provider", "sandlease")
         .with_label("paperclip-run", &run);
+    let identity = &mut request.identity;
+    (identity.run, identity.company) = (Some(run.clone()), params.company_id.clone());
+    (identity.agent, identity.issue) = (params.agent_id.clone(), params.issue_id.clone());
     if let Some(environment) = &params.environment_id {
         request = request.with_label("paperclip-environment", environment);
     }
-    if is_reusable(config) {
+    if request.reuse != Reuse::PerRun {
         // Paperclip decides who gets it back, and asks by id, so no two acquires share a key.
         request = request.with_reuse(Reuse::Key(format!("paperclip-{run}")));
     }
@@ -171,12 +171,12 @@ fn lease_request(backend: &Backend, params: &Params) -> Answer<LeaseRequest> {
 
 /// Paperclip never releases a lease that it stopped waiting for, so a late one is ended here.
 async fn keep_if_in_time(slot: &mut Option<Held>, held: Held, start: Instant, end: End) -> Answer {
-    let patience = held.backend.settings.patience;
-    let (patience, remedy) = match end {
-        End::Release if patience > RESUME_PATIENCE => (RESUME_PATIENCE, "start the run again"),
-        _ => (patience, "raise timeoutMs"),
+    let timeout = held.backend.acquire_timeout;
+    let (timeout, remedy) = match end {
+        End::Release if timeout > RESUME_TIMEOUT => (RESUME_TIMEOUT, "start the run again"),
+        _ => (timeout, "raise timeoutMs"),
     };
-    if start.elapsed() <= patience {
+    if start.elapsed() <= timeout {
         return Ok(slot.insert(held).describe());
     }
     let fate = match held.end(end).await {
@@ -185,17 +185,17 @@ async fn keep_if_in_time(slot: &mut Option<Held>, held: Held, start: Instant, en
     };
     Err(Fault::new(format!(
         "the sandbox took over {} to get ready, and is {fate}; {remedy}",
-        humantime::format_duration(patience)
+        humantime::format_duration(timeout)
     )))
 }
 
-impl Worker {
+impl Holdings {
     pub(super) async fn acquire(&self, params: &Params) -> Answer {
         let start = Instant::now();
         let backend = self.backends.of(params)?;
         let board = board(&backend, params)?;
         let lease = backend.leases.acquire(lease_request(&backend, params)?).await?;
-        let mut slot = self.holdings.slot(lease.id()).write_owned().await;
+        let mut slot = self.slot(lease.id()).write_owned().await;
         if let Some(held) = &*slot {
             return Ok(held.describe());
         }
@@ -205,7 +205,7 @@ impl Worker {
 
     pub(super) async fn resume(&self, params: &Params) -> Answer {
         let (start, id) = (Instant::now(), params.lease_id()?);
-        let mut slot = self.holdings.slot(id).write_owned().await;
+        let mut slot = self.slot(id).write_owned().await;
         if let Some(held) = slot.take() {
             // Its release never came, and what the last run left running must not meet the next.
             held.end(End::Release).await?;
@@ -225,7 +225,7 @@ impl Worker {
     pub(super) async fn end(&self, params: &Params, end: End) -> Answer {
         // Paperclip also ends leases that never got a sandbox, and takes no receipt for those.
         let Ok(id) = params.lease_id() else { return Ok(Value::Null) };
-        let mut slot = self.holdings.slot(id).write_owned().await;
+        let mut slot = self.slot(id).write_owned().await;
         let fate = match slot.take() {
             Some(held) => held.end(end).await?,
             None => end_stored(&*self.backends.of(params)?, id, end).await?,
@@ -240,7 +240,7 @@ impl Worker {
         params: &Params,
     ) -> Answer<OwnedRwLockReadGuard<Option<Held>, Held>> {
         let id = params.lease_id()?;
-        let slot = self.holdings.slot(id);
+        let slot = self.slot(id);
         let shared = slot.clone().read_owned().await;
         if let Ok(held) = OwnedRwLockReadGuard::try_map(shared, Option::as_ref) {
             return Ok(held);
@@ -262,8 +262,8 @@ impl Worker {
         let backend = self.backends.of(params)?;
         let board = board(&backend, params)?;
         let lease = found(match run {
-            Some(run) => backend.leases.resume_for(id, run, backend.access.clone()).await,
-            None => backend.leases.resume(id, backend.access.clone()).await,
+            Some(run) => backend.leases.resume_for(id, run, backend.request.access.clone()).await,
+            None => backend.leases.resume(id, backend.request.access.clone()).await,
         })?;
         Ok(lease.map(|lease| Held::new(lease, backend, board, params)))
     }

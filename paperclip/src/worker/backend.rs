@@ -1,0 +1,113 @@
+//! What an environment's settings open, and the sweeps of the places where its leases are.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    error::Error,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use sandlease_gate::Gatekeeper;
+use sandlease_sandbox_core::{LeaseRecord, LeaseRequest, Leases, Query, SecretString};
+use serde_json::{Map, Value};
+
+use super::params::Params;
+use super::wire::{Answer, Fault};
+
+const SWEEP_EVERY: Duration = Duration::from_secs(600);
+
+/// An environment's `config`, as Paperclip's form fills it in.
+pub type Settings = Map<String, Value>;
+
+/// Gives a meaning to the settings of Paperclip's environments.
+#[expect(clippy::missing_errors_doc, reason = "any error, which Paperclip shows to people")]
+pub trait Environments: Send + Sync + 'static {
+    /// Only those that [`open`](Self::open) reads, as Paperclip adds others from call to call.
+    /// For a lease that exists, its [`metadata`](Backend::metadata) says where it is.
+    fn select(&self, all: &Settings, metadata: &Value) -> Settings;
+
+    /// Checks settings, puts them in the form that Paperclip is to save, and gives warnings.
+    fn validate(&self, all: &mut Settings) -> Result<Vec<String>, Box<dyn Error>>;
+
+    /// Opens what selected settings describe.
+    fn open(&self, selected: &Settings) -> Result<Backend, Box<dyn Error>>;
+}
+
+/// One environment's leases, and what they are given.
+#[derive(Debug)]
+pub struct Backend {
+    /// Where its sandboxes come from.
+    pub leases: Leases,
+    /// Their grants.
+    pub gatekeeper: Gatekeeper,
+    /// What each acquire starts from. Any reuse but `PerRun` parks a sandbox at its release.
+    pub request: LeaseRequest,
+    /// Variables for every command.
+    pub env: BTreeMap<String, SecretString>,
+    /// The model API, for a command that names none.
+    pub base_url: Option<String>,
+    /// How long an acquire may take. Paperclip must wait longer, or it never records the lease.
+    pub acquire_timeout: Duration,
+    /// For a command with no limit of its own.
+    pub command_timeout: Duration,
+    /// The URL and token of the [`Board`](crate::Board) to file network requests on.
+    pub board: Option<(String, Option<SecretString>)>,
+    /// What names the store. It is saved with each lease, where anyone on Paperclip can read it.
+    pub metadata: Settings,
+}
+
+impl Backend {
+    pub(super) async fn record(&self, id: &str) -> Answer<Option<LeaseRecord>> {
+        Ok(self.leases.list(Query::Id(id.to_owned())).await?.pop())
+    }
+}
+
+pub(super) struct Backends {
+    pub(super) environments: Box<dyn Environments>,
+    /// The latest for each place that leases are in. An older one closes with its last lease.
+    latest: Mutex<Latest>,
+}
+
+type Latest = HashMap<String, (Settings, Arc<Backend>)>;
+
+impl Backends {
+    pub(super) fn new(environments: impl Environments) -> Self {
+        Self { environments: Box::new(environments), latest: Mutex::default() }
+    }
+
+    pub(super) fn of(&self, params: &Params) -> Answer<Arc<Backend>> {
+        let settings = self.environments.select(&params.config, params.metadata());
+        let mut latest = self.latest();
+        if let Some((_, backend)) = latest.values().find(|it| it.0 == settings) {
+            return Ok(backend.clone());
+        }
+        let backend = Arc::new(self.open(&settings)?);
+        let Backend { leases, metadata, .. } = &*backend;
+        let place = (&leases.provider().capabilities().place, leases.owner(), metadata);
+        latest.insert(format!("{place:?}"), (settings, backend.clone()));
+        Ok(backend)
+    }
+
+    pub(super) fn open(&self, settings: &Settings) -> Answer<Backend> {
+        self.environments.open(settings).map_err(|error| Fault::new(error.to_string()))
+    }
+
+    /// Paperclip forgets some stopped sandboxes, and an idle server makes no acquire to sweep.
+    pub(super) async fn sweep_forever(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(SWEEP_EVERY).await;
+            let all = Vec::from_iter(self.latest().values().map(|it| it.1.leases.clone()));
+            for leases in all {
+                match leases.sweep().await {
+                    Ok(sweep) if sweep.is_clean() => {}
+                    Ok(_) => tracing::warn!("a sweep left something; `sandlease gc` says what"),
+                    Err(error) => tracing::warn!(%error, "a sweep failed"),
+                }
+            }
+        }
+    }
+
+    fn latest(&self) -> MutexGuard<'_, Latest> {
+        self.latest.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,102 @@
+//! Paperclip's sandbox-provider protocol, on our leases.
+
+mod backend;
+mod environment;
+mod execute;
+mod leases;
+mod model;
+mod params;
+mod probe;
+mod wire;
+
+use std::{
+    io::{Read, Write},
+    pin::pin,
+    sync::Arc,
+};
+
+use backend::Backends;
+pub use backend::{Backend, Environments, Settings};
+use leases::{End, Holdings};
+use serde_json::{Value, json};
+use tokio::task::JoinSet;
+use wire::{Answer, Fault, Host, Request};
+
+const METHODS: [&str; 8] = [
+    "environmentValidateConfig",
+    "environmentProbe",
+    "environmentAcquireLease",
+    "environmentResumeLease",
+    "environmentRealizeWorkspace",
+    "environmentExecute",
+    "environmentReleaseLease",
+    "environmentDestroyLease",
+];
+
+/// Answers the requests on `input` until `shutdown`, the end of `input` or `stop`, then gives up
+/// every lease. A plugin's worker has them on stdin, and answers on stdout.
+pub async fn serve(
+    environments: impl Environments,
+    input: impl Read + Send + 'static,
+    output: impl Write + Send + 'static,
+    stop: impl Future,
+) {
+    let (host, mut requests) = wire::connect(input, output);
+    let (host, holdings) = (Arc::new(host), Arc::new(Holdings::new(Backends::new(environments))));
+    let (mut stop, mut sweeper) = (pin!(stop), JoinSet::new());
+    sweeper.spawn(holdings.backends.clone().sweep_forever());
+    let (mut commands, mut others) = (JoinSet::new(), JoinSet::new());
+    let shutdown = loop {
+        let request = tokio::select! {
+            request = requests.recv() => request,
+            _ = &mut stop => None,
+            () = host.gone() => None,
+            Some(_) = commands.join_next() => continue,
+            Some(_) = others.join_next() => continue,
+        };
+        let Some(request) = request else { break None };
+        let tasks = match request.method.as_str() {
+            "shutdown" => break Some(request.id),
+            "environmentExecute" => &mut commands,
+            _ => &mut others,
+        };
+        let (host, holdings) = (host.clone(), holdings.clone());
+        tasks.spawn(async move {
+            let id = request.id.clone();
+            host.reply(&id, answer(&holdings, &host, request).await).await;
+        });
+    };
+    // Dropping a command kills it. An acquire must finish, or its sandbox would be missed.
+    commands.shutdown().await;
+    while others.join_next().await.is_some() {}
+    holdings.release_all().await;
+    if let Some(id) = shutdown {
+        host.reply(&id, Ok(Value::Null)).await;
+    }
+    host.flush().await;
+}
+
+async fn answer(holdings: &Holdings, host: &Host, request: Request) -> Answer {
+    let Request { method, params, invocation, .. } = request;
+    let read = || params::read(params);
+    match method.as_str() {
+        "initialize" => Ok(json!({"ok": true, "supportedMethods": METHODS})),
+        "health" => Ok(json!({"status": "ok"})),
+        "environmentValidateConfig" => Ok(validate(&holdings.backends, read()?.config)),
+        "environmentProbe" => Ok(probe::probe(&holdings.backends, &read()?).await),
+        "environmentAcquireLease" => holdings.acquire(&read()?).await,
+        "environmentResumeLease" => holdings.resume(&read()?).await,
+        "environmentRealizeWorkspace" => holdings.realize(&read()?).await,
+        "environmentExecute" => execute::execute(holdings, host, read()?, invocation).await,
+        "environmentReleaseLease" => holdings.end(&read()?, End::Release).await,
+        "environmentDestroyLease" => holdings.end(&read()?, End::Destroy).await,
+        _ => Err(Fault::not_implemented(&method)),
+    }
+}
+
+fn validate(backends: &Backends, mut config: Settings) -> Value {
+    match backends.environments.validate(&mut config) {
+        Ok(warnings) => json!({"ok": true, "warnings": warnings, "normalizedConfig": config}),
+        Err(error) => json!({"ok": false, "errors": [error.to_string()]}),
+    }
+}

@@ -1,0 +1,192 @@
+//! The settings of a Paperclip environment, as a [`Config`].
+
+use std::{
+    env,
+    error::Error as StdError,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{
+    Config, Provider, Services, boxd,
+    json::{Object, is_blank},
+    shoreguard,
+};
+use crate::{
+    Error, Result,
+    paperclip::{Backend, Board, Environments, Settings},
+    runner::Credential,
+    sandbox::{HostRule, Reuse},
+};
+
+/// These and the providers' keys mean what they do in a file.
+const FILE_KEYS: &str =
+    "reuseLease timeoutMs env allowHosts denyHosts companyName namePrefix owner";
+const DEFAULT_TIMEOUT_MS: u64 = 300_000;
+/// Without `timeoutMs`, Paperclip waits 30 seconds for a lease.
+const UNSTATED_TIMEOUT: Duration = Duration::from_secs(25);
+
+/// The keys that only an environment has.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Keys {
+    backend: Option<String>,
+    state_dir: Option<PathBuf>,
+    claude_path: Option<PathBuf>,
+    node_path: Option<PathBuf>,
+    boxd_url: Option<String>,
+    board_url: Option<String>,
+    board_token: Option<String>,
+}
+
+/// The plugin's settings, laid over [`Config::from_env`], for [`serve`](crate::paperclip::serve).
+#[derive(Clone, Copy, Debug)]
+pub struct PaperclipEnvironments;
+
+impl Environments for PaperclipEnvironments {
+    fn select(&self, all: &Settings, metadata: &Value) -> Settings {
+        let filled_in = |key: &str| {
+            // A lease stays where it was made, however the environment is edited afterwards.
+            let kept = metadata.get(key).filter(|_| ["backend", "stateDir"].contains(&key));
+            let mut value = kept.or(all.get(key)).filter(|value| !is_blank(value))?.clone();
+            match &mut value {
+                Value::Array(rows) => rows.retain(|row| !is_blank(row)),
+                Value::Object(env) => env.retain(|k, v| k != "ANTHROPIC_BASE_URL" || !is_blank(v)),
+                _ => {}
+            }
+            Some((key.to_owned(), value))
+        };
+        let keys = [
+            Object::keys::<Keys>(),
+            Object::keys::<shoreguard::Keys>(),
+            Object::keys::<boxd::Keys>(),
+        ];
+        FILE_KEYS.split(' ').chain(keys.concat()).filter_map(filled_in).collect()
+    }
+
+    fn validate(&self, all: &mut Settings) -> Result<Vec<String>, Box<dyn StdError>> {
+        let ours = self.select(all, &Value::Null);
+        let (config, keys) = read(&ours)?;
+        let warnings = check(&config, &keys, &ours)?;
+        // Paperclip reads the first two itself, and only as a number and a boolean.
+        let is_default =
+            config.command_timeout == Config::default().command_timeout && !states_timeout(&ours);
+        let millis = u64::try_from(config.command_timeout.as_millis()).ok().filter(|_| !is_default);
+        all.insert("timeoutMs".to_owned(), millis.unwrap_or(DEFAULT_TIMEOUT_MS).into());
+        all.insert("reuseLease".to_owned(), (config.reuse != Reuse::PerRun).into());
+        all.insert("backend".to_owned(), config.provider.to_string().into());
+        Ok(warnings)
+    }
+
+    fn open(&self, ours: &Settings) -> Result<Backend, Box<dyn StdError>> {
+        let (config, keys) = read(ours)?;
+        let Services { runner, gatekeeper, .. } = config.open()?;
+        let (leases, mut request) = (runner.leases().clone(), config.any_lease_request());
+        let capabilities = leases.provider().capabilities();
+        if !capabilities.routes && capabilities.egress_rules {
+            request.access.allowed_hosts.push(model_host(&config)?);
+        }
+        let state = config.state_dir.as_ref().map(|it| it.to_string_lossy());
+        let place = [("backend", json!(config.provider.to_string())), ("stateDir", json!(state))];
+        let Config { env, base_url, command_timeout, .. } = config;
+        Ok(Backend {
+            leases,
+            gatekeeper,
+            request,
+            env,
+            base_url,
+            acquire_timeout: if states_timeout(ours) { command_timeout } else { UNSTATED_TIMEOUT },
+            command_timeout,
+            board: keys.board_url.map(|url| (url, keys.board_token.map(Into::into))),
+            metadata: place.into_iter().map(|(key, value)| (key.to_owned(), value)).collect(),
+        })
+    }
+}
+
+fn read(ours: &Settings) -> Result<(Config, Keys)> {
+    let keys: Keys = Object::parse(&json!(ours).to_string())?.take()?;
+    let absolute = |key: &str, path: &Option<PathBuf>| match path {
+        Some(it) if it.is_relative() => Err(Error::config("give an absolute path").within(key)),
+        _ => Ok(path.clone()),
+    };
+    let backend = keys.backend.as_deref().unwrap_or("local").parse::<Provider>();
+    let backend = backend.map_err(|error| error.within("backend"))?;
+    let mut file = ours.clone();
+    file.retain(|key, _| !Object::keys::<Keys>().contains(&key.as_str()));
+    file.insert("provider".to_owned(), backend.to_string().into());
+
+    // Paperclip gives a worker no HOME, and this then reads the user's passwd entry.
+    let mut config = env::home_dir().into_iter().fold(Config::from_env(), Config::with_home);
+    // Only what a command is given pays for its model, never the server's own key.
+    config.credential = None;
+    let mut config = config.with_json(&Value::Object(file).to_string())?;
+    config.state_dir = absolute("stateDir", &keys.state_dir)?.or(config.state_dir);
+    if config.state_dir.is_none() {
+        return Err(Error::config("this user has no home folder; set stateDir"));
+    }
+    config.claude = absolute("claudePath", &keys.claude_path)?;
+    // One that an upgrade took away must not keep a lease from being ended.
+    let node = absolute("nodePath", &keys.node_path)?.filter(|it| it.is_file()).or_else(own_node);
+    config.programs.extend(node.map(|it| ("node".into(), it)));
+    config.boxd.url = keys.boxd_url.clone().or(config.boxd.url);
+    Ok((config, keys))
+}
+
+/// For a provider whose sandboxes call the model API themselves.
+fn model_host(config: &Config) -> Result<HostRule> {
+    Ok(HostRule::for_upstream(&config.model_api_for(Credential::FromSandbox)?.route().upstream))
+}
+
+/// What is wrong, or else what is doubtful.
+fn check(config: &Config, keys: &Keys, ours: &Settings) -> Result<Vec<String>> {
+    if config.credential.is_some() {
+        return Err(Error::config(
+            "env: Paperclip shows these in clear; set the model's key on the agent instead",
+        ));
+    }
+    config.check()?;
+    if let Some(url) = &keys.board_url {
+        let board = Board::new(url, keys.board_token.clone().map(Into::into).as_ref(), "company");
+        board.map_err(|error| Error::from(error).within("boardUrl or boardToken"))?;
+    }
+    model_host(config)?;
+    if keys.node_path.as_ref().is_some_and(|it| !it.is_file()) {
+        return Err(Error::config("nodePath: there is no such file"));
+    }
+    if keys.state_dir.as_deref().is_some_and(Path::is_file) {
+        return Err(Error::config("stateDir: that is a file; name a folder"));
+    }
+    let mut warnings = Vec::new();
+    for (key, backend) in [("apiKey", Provider::Boxd), ("shoreguardUrl", Provider::ShoreGuard)] {
+        if ours.contains_key(key) && config.provider != backend {
+            warnings.push(format!("{key} does nothing unless backend is {backend}"));
+        }
+    }
+    if keys.board_url.is_some() && config.provider == Provider::Boxd {
+        warnings.push("boardUrl does nothing, as boxd reports no denied hosts".to_owned());
+    }
+    if config.provider == Provider::Local && config.find_claude().is_err() {
+        warnings.push("no usable Claude Code was found; set claudePath".to_owned());
+    }
+    if keys.board_token.is_some() && keys.board_url.is_none() {
+        warnings.push("boardToken does nothing without boardUrl".to_owned());
+    }
+    Ok(warnings)
+}
+
+fn states_timeout(ours: &Settings) -> bool {
+    ours.get("timeoutMs").and_then(Value::as_f64).is_some_and(|millis| millis > 0.0)
+}
+
+/// Paperclip's bridge needs Node inside, and a version manager's is not among the system's files.
+fn own_node() -> Option<PathBuf> {
+    if ["/usr/bin/node", "/usr/local/bin/node"].iter().any(|it| Path::new(it).is_file()) {
+        return None;
+    }
+    let path = env::var_os("PATH")?;
+    let folders = env::split_paths(&path).filter(|folder| folder.is_absolute());
+    folders.filter_map(|it| it.join("node").canonicalize().ok()).find(|it| it.ends_with("node"))
+}
