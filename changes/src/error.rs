@@ -1,5 +1,6 @@
 //! The crate's one error.
 
+use sandlease_sandbox_core::{LeaseId, RunId};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
@@ -68,15 +69,15 @@ pub enum Remedy {
     /// Start [without dependencies](crate::Workspace::without_dependencies).
     NoDependencies,
     /// Fetch this run's changes from its sandbox.
-    Fetch(String),
+    Fetch(RunId),
     /// Fetch a run's changes again with higher limits, or after a fix in its sandbox.
     Complete {
         /// The run.
-        run_id: String,
+        run_id: RunId,
         /// Its workspace, if that is known and not empty.
         workspace: Option<PathBuf>,
         /// The lease, whose removal gives those changes up.
-        lease_id: String,
+        lease_id: LeaseId,
     },
 }
 

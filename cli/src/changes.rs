@@ -77,7 +77,7 @@ async fn list(global: &Global) -> Outcome {
         print_json(&runs.collect::<Vec<_>>())?;
     } else {
         let cell = |text: Option<String>| text.unwrap_or_else(|| "-".to_owned());
-        let rows = runs.into_iter().map(|(id, at, sandbox)| [id, cell(at), cell(sandbox)]);
+        let rows = runs.into_iter().map(|(id, at, sandbox)| [id.into(), cell(at), cell(sandbox)]);
         print_table(["RUN", "SAVED", "IN SANDBOX"], &rows.collect::<Vec<_>>())?;
     }
     Ok(SUCCESS)

@@ -92,7 +92,7 @@ async fn follow(args: &Run, global: &Global, known: &mut Known) -> Result<Report
     let signals = signals::count(2)?;
     let mut run = runner.start(task.clone())?;
     tokio::spawn(drain_on_signal(signals, runner.clone(), run.canceller(), args.drain));
-    known.run_id = Some(run.id().to_owned());
+    known.run_id = Some(run.id().into());
     while let Some(event) = run.event().await {
         match event {
             RunEvent::Acquired { sandbox, origin } => {

@@ -73,7 +73,7 @@ pub use ext::SandboxProviderExt;
 pub use group::ProcessGroup;
 pub use host::{HostRule, Target};
 pub use http;
-pub use id::random_id;
+pub use id::{LeaseId, RunId, SandboxId, random_id};
 pub use lease::{
     EgressHook, Fate, Lease, LeaseRecord, LeaseRequest, LeaseState, Leases, LeasesBuilder, Origin,
     Replacement, Reuse, Saver, Sweep, Swept,

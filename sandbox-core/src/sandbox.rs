@@ -1,6 +1,6 @@
 use std::{path::PathBuf, time::SystemTime};
 
-use crate::{Error, Exceeded, Labels, Result, SandboxName, Spec};
+use crate::{Error, Exceeded, Labels, Result, SandboxId, SandboxName, Spec};
 
 /// What [`create`](crate::SandboxProvider::create) makes.
 #[derive(Clone, Debug)]
@@ -32,7 +32,7 @@ pub struct Sandbox {
     /// The name it was given.
     pub name: SandboxName,
     /// The provider's own id. A later sandbox of the same name has another.
-    pub id: String,
+    pub id: SandboxId,
     /// Its state.
     pub status: Status,
     /// Its labels.
@@ -49,7 +49,7 @@ impl Sandbox {
     /// A running sandbox with no labels.
     pub fn new(
         name: SandboxName,
-        id: impl Into<String>,
+        id: impl Into<SandboxId>,
         workspace: impl Into<String>,
         home: impl Into<String>,
     ) -> Self {

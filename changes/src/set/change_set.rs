@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use sandlease_sandbox_core::RunId;
+
 use super::blobs::Blobs;
 use super::change::{Change, Commit, Skipped, branch_name};
 use super::format::{self, SetRecord};
@@ -32,7 +34,7 @@ pub struct ChangeSet {
 
 impl ChangeSet {
     /// The run that made the changes.
-    pub fn run_id(&self) -> &str {
+    pub fn run_id(&self) -> &RunId {
         &self.record.run_id
     }
 

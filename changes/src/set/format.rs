@@ -6,6 +6,7 @@ use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
+use sandlease_sandbox_core::RunId;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -94,7 +95,7 @@ impl TryFrom<String> for ObjectId {
 /// `changes.json`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct SetRecord {
-    pub(crate) run_id: String,
+    pub(crate) run_id: RunId,
     pub(crate) workspace: Option<Raw>,
     pub(crate) changes: Vec<ChangeRecord>,
     /// Paths that an earlier set of the lease changed and the agent has put back: `old` and `new`

@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::Path;
 
+use sandlease_sandbox_core::RunId;
+
 use super::apply;
 use super::blobs::Blobs;
 use super::change::{Change, Commit, Skipped};
@@ -18,8 +20,9 @@ impl ChangeStore {
     ///
     /// [`NotFound`](ErrorKind::NotFound) if there is none, and [`Storage`](ErrorKind::Storage) if
     /// it is damaged or from a newer version.
-    pub fn load(&self, run_id: &str) -> Result<ChangeSet> {
-        let folder = self.run_folder(run_id);
+    pub fn load(&self, run_id: impl Into<RunId>) -> Result<ChangeSet> {
+        let run_id = run_id.into();
+        let folder = self.run_folder(&run_id);
         let record = format::read(&folder.join(RECORD))?.ok_or_else(|| {
             let place = self.folder.display();
             let message =
@@ -31,7 +34,7 @@ impl ChangeStore {
 
     /// A change set with no changes, for a run that never began. It is not saved.
     pub fn empty_set(&self, run_id: &str) -> ChangeSet {
-        let record = SetRecord { run_id: run_id.to_owned(), ..SetRecord::default() };
+        let record = SetRecord { run_id: run_id.into(), ..SetRecord::default() };
         ChangeSet::new(self.clone(), record, Blobs::of(&self.run_folder(run_id)))
     }
 

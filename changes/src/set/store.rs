@@ -13,6 +13,8 @@ use super::format::{self, SCRATCH};
 use super::guard::STAGE;
 use super::path::Raw;
 use super::pool::Pool;
+use sandlease_sandbox_core::RunId;
+
 use crate::blocking::blocking;
 use crate::error::{Context, Error, ErrorKind, Result};
 
@@ -50,7 +52,7 @@ impl ChangeLimits {
 #[non_exhaustive]
 pub struct SavedRun {
     /// The id to [`load`](ChangeStore::load) it by.
-    pub run_id: String,
+    pub run_id: RunId,
     /// When its changes were brought out.
     pub saved_at: SystemTime,
 }
@@ -129,7 +131,7 @@ impl ChangeStore {
     pub fn runs(&self) -> Result<Vec<SavedRun>> {
         #[derive(Deserialize)]
         struct Named {
-            run_id: String,
+            run_id: RunId,
         }
 
         let saved = |folder: PathBuf| {

@@ -103,7 +103,7 @@ async fn bring_out(store: &ChangeStore, lease: &Lease, run_id: &str) -> Result<C
         let base = baseline.git.as_ref().and_then(Given::base);
         let workspace = baseline.root.clone();
         let record = SetRecord {
-            run_id,
+            run_id: run_id.into(),
             workspace,
             changes,
             undone,

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use sandlease_sandbox_core::Lease;
+use sandlease_sandbox_core::{Lease, LeaseId};
 
 use super::archive::Payload;
 use super::baseline::{Baseline, Disowned, Paused, Versions};
@@ -28,7 +28,7 @@ use crate::set::store::{ChangeLimits, ChangeStore};
 #[derive(Debug)]
 #[must_use = "until it is passed to `disown`, nothing in the sandbox counts as the agent's work"]
 pub struct Checkpoint {
-    lease_id: String,
+    lease_id: LeaseId,
 }
 
 impl Disowned {
@@ -200,7 +200,7 @@ impl ChangeStore {
     /// [`TooLarge`](ErrorKind::TooLarge) past 2,000,000 new unignored files, and otherwise as
     /// [`bring_out`](Self::bring_out). After an error or a cancellation the checkpoint stays open.
     pub async fn disown(&self, lease: &Lease, checkpoint: Checkpoint) -> Result<()> {
-        if checkpoint.lease_id != lease.id() {
+        if checkpoint.lease_id != *lease.id() {
             let message = format!(
                 "the checkpoint was made on lease {}, not on {}; pass that lease",
                 checkpoint.lease_id,

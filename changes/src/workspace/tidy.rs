@@ -3,6 +3,8 @@
 use std::collections::HashSet;
 
 use super::packs;
+use sandlease_sandbox_core::LeaseId;
+
 use crate::blocking::blocking;
 use crate::error::{Error, Result};
 use crate::set::store::{ChangeStore, children, remove};
@@ -19,7 +21,7 @@ impl ChangeStore {
     /// The error of `on_record`, with nothing removed, or [`Storage`](crate::ErrorKind::Storage).
     pub async fn tidy<F, E>(&self, on_record: impl FnOnce() -> F) -> Result<usize>
     where
-        F: Future<Output = Result<Vec<String>, E>>,
+        F: Future<Output = Result<Vec<LeaseId>, E>>,
         Error: From<E>,
     {
         let leases = self.folder.join("leases");

@@ -52,7 +52,7 @@ impl EgressHook for Gatekeeper {
         let holding = Holding {
             place: self.inner.capabilities().place.clone(),
             sandbox: sandbox.name.clone(),
-            sandbox_id: sandbox.id.clone(),
+            sandbox_id: sandbox.id.to_string(),
             holder,
             hosts: access.allowed_hosts,
             applied: None,

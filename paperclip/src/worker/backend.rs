@@ -58,7 +58,7 @@ pub struct Backend {
 
 impl Backend {
     pub(super) async fn record(&self, id: &str) -> Answer<Option<LeaseRecord>> {
-        Ok(self.leases.list(Query::Id(id.to_owned())).await?.pop())
+        Ok(self.leases.list(Query::Id(id.into())).await?.pop())
     }
 }
 

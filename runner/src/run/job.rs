@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use sandlease_sandbox_core::approvals::{AccessRequest, RequestStatus};
 use sandlease_sandbox_core::{
-    Exceeded, Fate, Lease, LeaseRequest, Query, Reuse, Survived, random_id,
+    Exceeded, Fate, Lease, LeaseRequest, Query, Reuse, RunId, Survived, random_id,
 };
 
 use sandlease_stream_json::FailureKind;
@@ -26,7 +26,7 @@ const SAVED: &str = "has a saved change set";
 pub struct Job {
     runner: Runner,
     lease: Lease,
-    run_id: String,
+    run_id: RunId,
     /// The requests that earlier holders left, as they stood.
     earlier_requests: Vec<AccessRequest>,
 }
@@ -46,11 +46,11 @@ pub struct FinishedJob {
     pub incomplete: Option<String>,
 }
 
-pub(super) fn run_id(request: &mut LeaseRequest) -> Result<String> {
+pub(super) fn run_id(request: &mut LeaseRequest) -> Result<RunId> {
     if request.identity.run.is_none() {
         request.identity.run = Some(random_id()?);
     }
-    Ok(request.identity.run.clone().unwrap_or_default())
+    Ok(request.identity.run.clone().unwrap_or_default().into())
 }
 
 impl Runner {
@@ -104,7 +104,7 @@ impl Runner {
         }
         let inside = lease.record().changes_inside;
         // Its own sandbox was replaced, and this one's changes would overwrite the saved ones.
-        if inside.as_ref() != Some(&run) && self.changes.contains(&run) {
+        if inside.as_deref() != Some(&run) && self.changes.contains(&run) {
             let _ = lease.release().await;
             return used(SAVED);
         }
@@ -132,7 +132,7 @@ impl Runner {
 
     /// A job that has nothing copied in yet.
     pub(super) async fn job(&self, lease: Lease) -> Job {
-        let run_id = lease.record().identity.run.unwrap_or_default();
+        let run_id = lease.record().identity.run.unwrap_or_default().into();
         let mut job = Job::new(self, lease, run_id);
         if job.lease.origin().is_reused() {
             job.earlier_requests = job.lease.access_requests().await.unwrap_or_default();
@@ -142,7 +142,7 @@ impl Runner {
 }
 
 impl Job {
-    pub(super) fn new(runner: &Runner, lease: Lease, run_id: String) -> Self {
+    pub(super) fn new(runner: &Runner, lease: Lease, run_id: RunId) -> Self {
         Self { runner: runner.clone(), lease, run_id, earlier_requests: Vec::new() }
     }
 
@@ -152,7 +152,7 @@ impl Job {
     }
 
     /// The id under which its changes will be saved.
-    pub fn run_id(&self) -> &str {
+    pub fn run_id(&self) -> &RunId {
         &self.run_id
     }
 

@@ -1,6 +1,6 @@
 //! Gets a run's changes, from its sandbox if they are still there.
 
-use sandlease_sandbox_core::{self as core, Access, LeaseRecord, LeaseState};
+use sandlease_sandbox_core::{self as core, Access, LeaseRecord, LeaseState, RunId};
 
 use super::{Job, Runner};
 use crate::ChangeSet;
@@ -14,7 +14,8 @@ impl Runner {
     ///
     /// [`NotFound`](crate::ErrorKind::NotFound) if there is no such run, and
     /// [`Sandbox`](crate::ErrorKind::Sandbox) if it is still in progress or its sandbox is gone.
-    pub async fn changes(&self, run_id: &str) -> Result<ChangeSet> {
+    pub async fn changes(&self, run_id: impl Into<RunId>) -> Result<ChangeSet> {
+        let run_id = &run_id.into();
         let saved = self.load(run_id).await;
         let Some(record) = self.lease_with(run_id).await? else { return saved };
         // A later holder of the run id may have worked on after the set was saved.
@@ -36,7 +37,8 @@ impl Runner {
     /// # Errors
     ///
     /// As [`changes`](Self::changes).
-    pub async fn fetch_changes(&self, run_id: &str) -> Result<ChangeSet> {
+    pub async fn fetch_changes(&self, run_id: impl Into<RunId>) -> Result<ChangeSet> {
+        let run_id = &run_id.into();
         match self.lease_with(run_id).await? {
             Some(record) => self.fetch_from(&record, run_id).await,
             None => self.load(run_id).await,
@@ -45,7 +47,7 @@ impl Runner {
 
     async fn fetch_from(&self, record: &LeaseRecord, run_id: &str) -> Result<ChangeSet> {
         let lease = self.leases.resume(&record.id, Access::default()).await?;
-        Ok(Job::new(self, lease, run_id.to_owned()).bring_out().await?.changes)
+        Ok(Job::new(self, lease, run_id.into()).bring_out().await?.changes)
     }
 
     pub(super) async fn load(&self, run_id: &str) -> Result<ChangeSet> {

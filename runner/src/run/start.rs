@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use futures::Stream;
-use sandlease_sandbox_core::{Exceeded, Fate, Origin, SandboxName};
+use sandlease_sandbox_core::{Exceeded, Fate, LeaseId, Origin, RunId, SandboxName};
 use sandlease_stream_json::{FailureKind, Outcome};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep_until};
@@ -39,7 +39,7 @@ impl Runner {
         self.check_open()?;
         let canceller = Canceller { work: self.late.child_token(), check: Default::default() };
         let work = self.clone().run_on_budget(task, events, canceller.clone());
-        let work = self.runs.spawn(work.instrument(tracing::info_span!("run", id)));
+        let work = self.runs.spawn(work.instrument(tracing::info_span!("run", %id)));
         Ok(Run { id, events: receiver, canceller, work })
     }
 
@@ -160,7 +160,7 @@ impl Runner {
 #[derive(Debug)]
 #[must_use = "dropping a run cancels it"]
 pub struct Run {
-    id: String,
+    id: RunId,
     events: events::Receiver,
     canceller: Canceller,
     work: JoinHandle<Result<Report>>,
@@ -168,7 +168,7 @@ pub struct Run {
 
 impl Run {
     /// The caller's run id, or the one made up for it.
-    pub fn id(&self) -> &str {
+    pub fn id(&self) -> &RunId {
         &self.id
     }
 
@@ -222,9 +222,9 @@ impl Drop for Run {
 #[non_exhaustive]
 pub struct Report {
     /// The id under which its changes are saved.
-    pub run_id: String,
+    pub run_id: RunId,
     /// The lease it ran in.
-    pub lease_id: String,
+    pub lease_id: LeaseId,
     /// The sandbox it ran in.
     pub sandbox: SandboxName,
     /// Whether that sandbox was reused.

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use sandlease_gate::Bridge;
-use sandlease_sandbox_core::{Command, LeaseRequest};
+use sandlease_sandbox_core::{Command, LeaseRequest, RunId};
 use serde_json::Value;
 
 use super::{ModelApi, Step};
@@ -182,8 +182,8 @@ impl Task {
 
     /// Names the run, in place of a random id. Its changes are saved under this id.
     #[must_use]
-    pub fn with_run_id(mut self, id: impl Into<String>) -> Self {
-        self.lease.identity.run = Some(id.into());
+    pub fn with_run_id(mut self, id: impl Into<RunId>) -> Self {
+        self.lease.identity.run = Some(id.into().into());
         self
     }
 

@@ -171,7 +171,7 @@ async fn destroy_ends_running_commands(bench: &Bench) -> Verdict {
 
 async fn a_stale_id_touches_nothing(bench: &Bench) -> Verdict {
     let mut stale = bench.sandbox.clone();
-    stale.id = "0123456789abcdef".to_owned();
+    stale.id = "0123456789abcdef".into();
     let provider = &bench.provider;
     provider.destroy(&stale).await?;
     ensure_eq!(kind(provider.stop(&stale).await), Some(ErrorKind::NotFound));

@@ -58,7 +58,7 @@ pub enum EntryPoint {
 pub struct DurableExec {
     transport: Arc<dyn Transport>,
     /// By sandbox id.
-    sessions: Mutex<HashMap<String, Session>>,
+    sessions: Mutex<HashMap<crate::SandboxId, Session>>,
 }
 
 impl DurableExec {

@@ -14,7 +14,9 @@ use super::{
     settle::Processes,
     to_the_end,
 };
-use crate::{Access, Error, ErrorKind, Identity, NewSandbox, Query, Result, lock, random_id};
+use crate::{
+    Access, Error, ErrorKind, Identity, LeaseId, NewSandbox, Query, Result, RunId, lock, random_id,
+};
 
 /// How long an acquire waits for a sweep that is busy with the very lease it wants.
 const SWEEP_PATIENCE: Duration = Duration::from_secs(120);
@@ -67,17 +69,23 @@ impl Leases {
     /// # Errors
     /// `NotFound` if the lease or its sandbox is gone, or has expired with no changes inside.
     /// `Busy` if it is held.
-    pub async fn resume(&self, id: &str, access: Access) -> Result<Lease> {
-        self.hold_again(id, None, access).await
+    pub async fn resume(&self, id: impl Into<LeaseId>, access: Access) -> Result<Lease> {
+        self.hold_again(&id.into(), None, access).await
     }
 
     /// As [`resume`](Self::resume), for another run: the earlier run's grants do not apply to it.
     ///
     /// # Errors
     /// As [`resume`](Self::resume), and `InvalidInput` for a run id that cannot be a label.
-    pub async fn resume_for(&self, id: &str, run: &str, access: Access) -> Result<Lease> {
-        Identity::default().with_run(run).check()?;
-        self.hold_again(id, Some(run.to_owned()), access).await
+    pub async fn resume_for(
+        &self,
+        id: impl Into<LeaseId>,
+        run: impl Into<RunId>,
+        access: Access,
+    ) -> Result<Lease> {
+        let run = String::from(run.into());
+        Identity::default().with_run(&run).check()?;
+        self.hold_again(&id.into(), Some(run), access).await
     }
 
     async fn hold_again(&self, id: &str, run: Option<String>, access: Access) -> Result<Lease> {
@@ -210,7 +218,7 @@ impl Engine {
         let id = random_id()?;
         let record = LeaseRecord {
             sandbox: self.namer.name(&request.identity, &id),
-            id,
+            id: id.into(),
             state: LeaseState::Creating,
             place: self.place().clone(),
             sandbox_id: None,

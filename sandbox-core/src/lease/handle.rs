@@ -14,7 +14,8 @@ use tracing::{Instrument, Span};
 use super::{Engine, Fate, LeaseRecord, LeaseState, settle::Processes, to_the_end};
 use crate::{
     Access, Attachment, Capabilities, Captured, Command, Error, ErrorKind, Exceeded, Execution,
-    Result, Sandbox, SandboxProviderExt, StoreLock, Survived, approvals::AccessRequest, lock,
+    LeaseId, Result, Sandbox, SandboxProviderExt, StoreLock, Survived, approvals::AccessRequest,
+    lock,
 };
 
 /// A timer stands still while the machine sleeps, so deadlines are checked against the clock.
@@ -104,7 +105,7 @@ pub(super) struct Ready {
 #[derive(Debug)]
 struct Held {
     engine: Arc<Engine>,
-    id: String,
+    id: LeaseId,
     span: Span,
     sandbox: Sandbox,
     origin: Origin,
@@ -159,7 +160,7 @@ impl Lease {
     }
 
     /// The lease's id, which stays the same across reuse.
-    pub fn id(&self) -> &str {
+    pub fn id(&self) -> &LeaseId {
         &self.handle.held.id
     }
 
@@ -293,7 +294,7 @@ impl Lease {
     /// `Storage` if it was not stored.
     pub async fn mark_changes_inside(&self, run: impl Into<String>) -> Result<()> {
         let run = run.into();
-        self.change(|record| record.changes_inside = Some(run)).await
+        self.change(|record| record.changes_inside = Some(run.into())).await
     }
 
     /// Records that the work has been brought out.
@@ -404,7 +405,7 @@ impl Held {
             return;
         }
         if let Err(error) = self.release().await {
-            tracing::warn!(lease = self.id, %error, "left for the next sweep");
+            tracing::warn!(lease = %self.id, %error, "left for the next sweep");
         }
     }
 
@@ -434,7 +435,7 @@ impl Held {
             };
             match renew.await {
                 Ok(record) => *lock(&self.record) = record,
-                Err(error) => tracing::warn!(lease = self.id, %error, "will renew again shortly"),
+                Err(error) => tracing::warn!(lease = %self.id, %error, "will renew again shortly"),
             }
         }
     }

@@ -256,7 +256,7 @@ impl Engine {
     }
 
     async fn get(&self, id: &str) -> Result<Option<LeaseRecord>> {
-        Ok(self.store.select(Query::Id(id.to_owned())).await?.pop())
+        Ok(self.store.select(Query::Id(id.into())).await?.pop())
     }
 
     async fn update(

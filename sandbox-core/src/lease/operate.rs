@@ -7,7 +7,7 @@ use super::{
     settle::{Processes, condemn},
     to_the_end,
 };
-use crate::{Command, Error, ErrorKind, Query, Result, Sandbox, Spec};
+use crate::{Command, Error, ErrorKind, LeaseId, Query, Result, Sandbox, Spec};
 
 const PROBE_LIFE: Duration = Duration::from_secs(15 * 60);
 const PROBE_COMMAND_TIME: Duration = Duration::from_secs(60);
@@ -38,8 +38,8 @@ impl Leases {
     ///
     /// # Errors
     /// If the store's locks cannot be read.
-    pub async fn is_held(&self, id: &str) -> Result<bool> {
-        Ok(self.0.try_lock_lease(id).await?.is_none())
+    pub async fn is_held(&self, id: impl Into<LeaseId>) -> Result<bool> {
+        Ok(self.0.try_lock_lease(&id.into()).await?.is_none())
     }
 
     /// Ends every process in a lease's sandbox, whoever holds it, and keeps the files: on
@@ -47,8 +47,8 @@ impl Leases {
     ///
     /// # Errors
     /// `NotFound` if the lease or its sandbox is gone, or if the provider failed.
-    pub async fn stop(&self, id: &str) -> Result<()> {
-        let (engine, id) = (self.0.clone(), id.to_owned());
+    pub async fn stop(&self, id: impl Into<LeaseId>) -> Result<()> {
+        let (engine, id) = (self.0.clone(), id.into());
         to_the_end(async move {
             engine.get_here(&id).await?;
             let stop = |record: &mut LeaseRecord| {
@@ -81,9 +81,9 @@ impl Leases {
     /// # Errors
     /// `Busy` if it is held. `NotFound` if there is no such lease. If the deletion is not
     /// confirmed, the lease stays on record for the next sweep.
-    pub async fn remove(&self, id: &str) -> Result<()> {
+    pub async fn remove(&self, id: impl Into<LeaseId>) -> Result<()> {
         let engine = self.0.clone();
-        let record = engine.get_here(id).await?;
+        let record = engine.get_here(&id.into()).await?;
         let lock = engine.lock_unheld(&record).await?;
         to_the_end(async move {
             let _lock = lock;

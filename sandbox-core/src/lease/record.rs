@@ -3,7 +3,9 @@ use std::{collections::BTreeMap, time::SystemTime};
 use sandlease_naming::{Identity, Labels, Ownership, SandboxName};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, ErrorKind, Holder, Place, Result, Sandbox, Spec, rfc3339};
+use crate::{
+    Error, ErrorKind, Holder, LeaseId, Place, Result, RunId, Sandbox, SandboxId, Spec, rfc3339,
+};
 
 /// Where a lease is in its life.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize, strum::Display)]
@@ -29,7 +31,7 @@ pub enum LeaseState {
 #[non_exhaustive]
 pub struct LeaseRecord {
     /// The lease's id, which stays the same across reuse.
-    pub id: String,
+    pub id: LeaseId,
     /// Where it is in its life.
     pub state: LeaseState,
     /// Where its sandbox lives.
@@ -37,7 +39,7 @@ pub struct LeaseRecord {
     /// The sandbox's name.
     pub sandbox: SandboxName,
     /// The provider's id for the sandbox, once known.
-    pub sandbox_id: Option<String>,
+    pub sandbox_id: Option<SandboxId>,
     /// The owner label that the sandbox carries.
     pub owner: String,
     /// What the sandbox is made of.
@@ -60,7 +62,7 @@ pub struct LeaseRecord {
     #[serde(with = "rfc3339::optional")]
     pub not_after: Option<SystemTime>,
     /// The run whose changes are still inside.
-    pub changes_inside: Option<String>,
+    pub changes_inside: Option<RunId>,
     /// Whether someone stopped it under its latest holder.
     pub stopped: bool,
     /// Whether it was ever stopped with no key, so that its files stay until it expires or is
@@ -84,7 +86,7 @@ impl LeaseRecord {
     /// Its latest holder.
     pub fn holder(&self) -> Holder {
         Holder {
-            run: self.identity.run.clone().unwrap_or_else(|| self.id.clone()),
+            run: self.identity.run.clone().unwrap_or_else(|| self.id.to_string()),
             key: self.key.clone(),
         }
     }
@@ -121,7 +123,7 @@ impl LeaseRecord {
     }
 
     pub(crate) fn sandbox_labels(&self, expires_at: SystemTime) -> Labels {
-        let mut ownership = Ownership::new(&self.owner, &self.id, expires_at);
+        let mut ownership = Ownership::new(&self.owner, self.id.clone(), expires_at);
         ownership.identity = self.identity.clone();
         self.labels.clone().into_iter().chain(ownership.to_labels()).collect()
     }
@@ -130,6 +132,6 @@ impl LeaseRecord {
     pub(crate) fn owns(&self, sandbox: &Sandbox) -> bool {
         self.sandbox_id.as_ref().is_none_or(|id| *id == sandbox.id)
             && Ownership::from_labels(&sandbox.labels)
-                .is_some_and(|found| found.owner == self.owner && found.lease == self.id)
+                .is_some_and(|found| found.owner == self.owner && self.id == found.lease)
     }
 }

@@ -36,7 +36,7 @@ impl Engine {
     pub(super) fn unsaved_run(&self, record: &LeaseRecord) -> Option<String> {
         let exists = !matches!(record.state, LeaseState::Creating | LeaseState::Destroying);
         let is_in_time = record.not_after.is_none_or(|end| self.now() < end);
-        record.changes_inside.clone().filter(|_| exists && is_in_time)
+        record.changes_inside.clone().map(String::from).filter(|_| exists && is_in_time)
     }
 
     /// Settles a lease that has unsaved work, and leaves any other alone. Callers have its lock.

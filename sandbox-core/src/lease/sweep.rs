@@ -6,7 +6,7 @@ use tokio::task::JoinHandle;
 use tracing::Instrument;
 
 use super::{Engine, Fate, LeaseRecord, Leases, settle::Processes, to_the_end};
-use crate::{Error, Query, Result, Sandbox, lock};
+use crate::{Error, LeaseId, Query, Result, Sandbox, lock};
 
 /// So that one slow deletion does not hold up the rest.
 const AT_ONCE: usize = 8;
@@ -35,7 +35,7 @@ impl Sweep {
 #[non_exhaustive]
 pub struct Swept {
     /// Its lease's id.
-    pub id: String,
+    pub id: LeaseId,
     /// Its name.
     pub sandbox: SandboxName,
     /// What became of it. After an error it stays on record, to be tried again.
@@ -131,7 +131,7 @@ impl Engine {
                 for sandbox in listed {
                     let Some(id) = self.expired_lease_of(&sandbox) else { continue };
                     if let Some(fate) = self.sweep_orphan(&id, &sandbox, mode).await.transpose() {
-                        sweep.swept.push(Swept { id, sandbox: sandbox.name, fate });
+                        sweep.swept.push(Swept { id: id.into(), sandbox: sandbox.name, fate });
                     }
                 }
             }

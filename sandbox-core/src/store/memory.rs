@@ -86,7 +86,7 @@ impl LeaseStore for MemoryStore {
     }
 
     async fn insert(&self, record: &LeaseRecord) -> Result<()> {
-        lock(&self.records).insert(record.id.clone(), record.clone());
+        lock(&self.records).insert(record.id.to_string(), record.clone());
         Ok(())
     }
 

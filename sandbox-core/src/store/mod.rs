@@ -25,7 +25,7 @@ pub use memory::MemoryStore;
 #[cfg(feature = "sqlite")]
 pub use sqlite::SqliteStore;
 
-use crate::{LeaseRecord, Place, Result};
+use crate::{LeaseId, LeaseRecord, Place, Result};
 
 /// Keeps lease records, and the locks that tell a live holder from a dead one.
 ///
@@ -85,7 +85,7 @@ pub enum Query {
     /// All of them.
     All,
     /// The one with this lease id.
-    Id(String),
+    Id(LeaseId),
     /// Those with this [`LeaseRecord::key`].
     Key(String),
     /// Those whose latest holder had this run id.

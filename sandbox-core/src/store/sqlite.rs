@@ -177,14 +177,14 @@ fn write(connection: &Connection, record: &LeaseRecord) -> Result<(), Fault> {
     let json = serde_json::to_string(record)?;
     connection
         .prepare("INSERT OR REPLACE INTO leases VALUES (?1, ?2, ?3, ?4, ?5)")?
-        .execute(params![record.id, record.key, record.identity.run, due, json])?;
+        .execute(params![record.id.as_str(), record.key, record.identity.run, due, json])?;
     Ok(())
 }
 
 fn read(connection: &Connection, query: Query) -> Result<Vec<LeaseRecord>, Fault> {
     let (condition, value) = match query {
         Query::All => ("?1", Value::from(true)),
-        Query::Id(id) => ("id = ?1", id.into()),
+        Query::Id(id) => ("id = ?1", id.to_string().into()),
         Query::Key(key) => ("key = ?1", key.into()),
         Query::Run(run) => ("run = ?1", run.into()),
         Query::Due(now) => ("due_ms <= ?1", millis(now).into()),
@@ -214,7 +214,7 @@ impl LeaseStore for SqliteStore {
     }
 
     async fn update(&self, id: &str, change: RecordEdit) -> Result<Option<LeaseRecord>> {
-        let query = Query::Id(id.to_owned());
+        let query = Query::Id(id.into());
         self.write(|connection| {
             let Some(mut record) = read(connection, query)?.pop() else { return Ok(None) };
             change(&mut record);

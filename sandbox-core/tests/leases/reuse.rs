@@ -30,7 +30,10 @@ async fn a_held_key_names_its_holder_at_once_or_is_waited_for() {
     let first = bench.leases().acquire(keyed("k").with_identity(of_run("first"))).await.unwrap();
     let error = bench.leases().acquire(keyed("k")).await.unwrap_err();
     assert_eq!((error.kind(), bench.start.elapsed()), (ErrorKind::Busy, Duration::ZERO));
-    assert!(error.to_string().contains(r#"run "first""#) && error.to_string().contains(first.id()));
+    assert!(
+        error.to_string().contains(r#"run "first""#)
+            && error.to_string().contains(first.id().as_str())
+    );
 
     let other = bench.leases();
     let release = async {

@@ -48,9 +48,9 @@ pub(crate) struct Shared {
 #[derive(Debug, Default)]
 struct Facts {
     holders: Vec<Holder>,
-    foreign: HashSet<String>,
+    foreign: HashSet<SandboxId>,
     /// Sandboxes with files that someone counts on, and until when.
-    precious: HashMap<String, SystemTime>,
+    precious: HashMap<SandboxId, SystemTime>,
     /// Names are random, so they are ordered by when they were first seen.
     numbers: HashMap<SandboxName, usize>,
     acquired: Vec<Sandbox>,
@@ -154,7 +154,7 @@ pub(crate) struct World {
     pub(crate) shared: Arc<Shared>,
     processes: Vec<Process>,
     /// Those that the world broke or removed, which nobody can count on any more.
-    broken: HashSet<String>,
+    broken: HashSet<SandboxId>,
 }
 
 impl World {

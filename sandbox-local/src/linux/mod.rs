@@ -29,8 +29,8 @@ use running::Running;
 use sandlease_gate::{Gate, Network};
 use sandlease_sandbox_core::{
     Access, Attachment, Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule,
-    NewSandbox, Place, Result, Route, Sandbox, SandboxName, SandboxProvider, Survived, async_trait,
-    random_id,
+    NewSandbox, Place, Result, Route, Sandbox, SandboxId, SandboxName, SandboxProvider, Survived,
+    async_trait, random_id,
 };
 use user::User;
 
@@ -48,7 +48,7 @@ pub struct LocalProvider {
     enforcer: Arc<Enforcer>,
     network: Arc<dyn Network>,
     /// By sandbox id.
-    running: Mutex<HashMap<String, Arc<Running>>>,
+    running: Mutex<HashMap<SandboxId, Arc<Running>>>,
 }
 
 impl LocalProvider {
@@ -77,7 +77,7 @@ impl LocalProvider {
         Folder::new(&self.root, name)
     }
 
-    fn table(&self) -> MutexGuard<'_, HashMap<String, Arc<Running>>> {
+    fn table(&self) -> MutexGuard<'_, HashMap<SandboxId, Arc<Running>>> {
         self.running.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -101,7 +101,7 @@ impl LocalProvider {
 
     async fn start(&self, folder: &Folder, id: &str) -> Result<()> {
         let running = Running::start(&self.layout, &self.enforcer, folder).await?;
-        self.table().insert(id.to_owned(), Arc::new(running));
+        self.table().insert(id.into(), Arc::new(running));
         Ok(())
     }
 
@@ -215,7 +215,7 @@ impl SandboxProvider for LocalProvider {
     async fn renew(&self, sandbox: &Sandbox, labels: &Labels, _: SystemTime) -> Result<()> {
         let (folder, id, labels) =
             (self.own_folder(sandbox).await?, sandbox.id.clone(), labels.clone());
-        blocking(move || folder.relabel(id, labels)).await
+        blocking(move || folder.relabel(id.into(), labels)).await
     }
 
     async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {
