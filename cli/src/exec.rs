@@ -44,6 +44,13 @@ pub(crate) async fn exec(args: Exec, global: &Global) -> Outcome {
 
     // A wait for a key has nothing to wind down, so a signal may simply end it.
     let early = if args.sandbox.wait.is_none() { Some(signals::count(3)?) } else { None };
+    let mut seen = early.clone();
+    let signalled = async move {
+        match &mut seen {
+            Some(seen) => drop(seen.wait_for(|seen| seen.count > 0).await),
+            None => std::future::pending().await,
+        }
+    };
     let listen = || early.map_or_else(|| signals::count(3), Ok);
     let work = async |lease: &Lease, signals| {
         let Some(bridge) = &bridge else {
@@ -60,7 +67,12 @@ pub(crate) async fn exec(args: Exec, global: &Global) -> Outcome {
         lease.release().await?;
         return exit_code;
     }
-    let job = runner.begin(request, &workspace).await?;
+    let job = match runner.begin_until(request, &workspace, signalled).await {
+        Err(error) if error.kind() == sandlease::runner::ErrorKind::Cancelled => {
+            return Ok(INTERRUPTED);
+        }
+        begun => begun?,
+    };
     let exit_code = async {
         let signals = listen()?;
         if let Some(setup) = &setup {
@@ -99,8 +111,8 @@ async fn set_up(
     let env = config.variables().map(|(name, value)| (name.into(), value.into())).collect();
     let stop = async { drop(signals.wait_for(|seen| seen.count > 0).await) };
     let failed = job.set_up(setup, &env, config.command_timeout, stop).await?;
-    let Some((kind, message)) = failed else { return Ok(()) };
-    Err(failure(kind, &(message + &crate::failure::how_to_raise(job.lease().exceeded().await))))
+    let Some(failed) = failed else { return Ok(()) };
+    Err(failure(failed.kind, &(failed.message + &crate::failure::how_to_raise(failed.exceeded))))
 }
 
 fn failure(kind: FailureKind, message: &str) -> Failure {

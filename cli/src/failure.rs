@@ -76,7 +76,7 @@ impl From<sandbox::Error> for Failure {
         use sandbox::ErrorKind::{InvalidInput, Unsupported};
         let exit_code =
             if matches!(error.kind(), InvalidInput | Unsupported) { USAGE } else { SANDBOX };
-        Self { exit_code, kind: error.kind().code(), message: error.to_string() }
+        Self { exit_code, kind: error.kind().code(), message: with_commands(error.to_string()) }
     }
 }
 
@@ -90,7 +90,7 @@ impl From<runner::Error> for Failure {
         };
         let kind = error.sandbox_kind().map_or(error.kind().code(), sandbox::ErrorKind::code);
         let how = error.remedy().map(how).unwrap_or_default();
-        Self { exit_code, kind, message: format!("{error}{how}") }
+        Self { exit_code, kind, message: with_commands(format!("{error}{how}")) }
     }
 }
 
@@ -98,6 +98,18 @@ impl From<changes::Error> for Failure {
     fn from(error: changes::Error) -> Self {
         runner::Error::from(error).into()
     }
+}
+
+/// Names the command after each piece of the store's advice that has one.
+fn with_commands(message: String) -> String {
+    let commands = [
+        ("the list of leases", "`sandlease ls`"),
+        ("set a limit for it first", "`sandlease budget set`"),
+        ("raise its limit", "`sandlease budget set`"),
+        ("removing leases or saved change sets", "`sandlease gc`, `rm` and `rm --changes`"),
+    ];
+    let add = |text: String, (advice, how)| text.replace(advice, &format!("{advice} ({how})"));
+    commands.into_iter().fold(message, add)
 }
 
 /// The flag or command for a step that the library advises, to follow its message.

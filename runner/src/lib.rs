@@ -32,7 +32,7 @@ pub use guards::{Budget, Budgets, LoopBreaker, LoopEvidence, Reservation};
 pub use review::{Review, ReviewDecision, ReviewEvent, ReviewState, Reviewed};
 pub use run::{
     Canceller, Credential, Drained, FinishedJob, Job, ModelApi, Permissions, Report, Run, RunEvent,
-    Runner, Step, StepOutput, Task, Trust, command_with_env,
+    Runner, SetupFailure, Step, StepOutput, Task, Trust, command_with_env,
 };
 pub use sandlease_changes::{
     Applied, ApplyOptions, Change, ChangeKind, ChangeLimits, ChangeSet, ChangeStore, Checkpoint,

@@ -88,6 +88,16 @@ async fn cancelling_a_drain_or_the_timeout_ends_a_copy_that_hangs() {
 }
 
 #[tokio::test]
+async fn a_job_can_be_given_up_in_a_copy_that_hangs() {
+    let home = TempDir::new().unwrap();
+    let runner = runner(&home, |call| (call == Call::Exec).then_some(Fault::Delay(FOREVER)));
+    let workspace = Workspace::empty();
+    let begun = ends(runner.begin_until(request(), &workspace, async {})).await;
+    assert_eq!(begun.unwrap_err().kind(), ErrorKind::Cancelled);
+    assert!(runner.leases().list(Query::All).await.unwrap().is_empty());
+}
+
+#[tokio::test]
 async fn if_the_start_and_the_export_both_fail_the_error_has_both_and_the_work_can_be_fetched() {
     let (home, is_down) = (TempDir::new().unwrap(), Arc::new(AtomicBool::new(true)));
     let (seen, outage) = (is_down.clone(), Fault::Fail(core::ErrorKind::Unavailable));

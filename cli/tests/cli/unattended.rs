@@ -43,6 +43,9 @@ fn sixteen_runs_overspend_by_one_call_each_at_most_and_then_none_starts() {
 
     let refused = machine.run(&model, &["--budget=b", "Count"]).failure(1, "budget_spent");
     assert_eq!(refused["sandbox"], json!(null));
+    assert!(refused["error_message"].as_str().unwrap().contains("`sandlease budget set`"));
+    machine.run(&model, &["--budget=other", "Count"]).refused(2, "`sandlease budget set`");
+    machine.call(&["grants", "add", "a.test", "--reuse=agent:a"]).refused(2, "`sandlease ls`");
     machine.assert_nothing_is_left();
 }
 

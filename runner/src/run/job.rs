@@ -46,6 +46,18 @@ pub struct FinishedJob {
     pub incomplete: Option<String>,
 }
 
+/// Why a [set-up](Job::set_up) did not pass.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct SetupFailure {
+    /// `SetupFailed`, `Limit` or `Interrupted`.
+    pub kind: FailureKind,
+    /// What happened, with the end of its output.
+    pub message: String,
+    /// The limit that ended it, if one did.
+    pub exceeded: Option<Exceeded>,
+}
+
 pub(super) fn run_id(request: &mut LeaseRequest) -> Result<RunId> {
     if request.identity.run.is_none() {
         request.identity.run = Some(random_id()?);
@@ -62,13 +74,35 @@ impl Runner {
     /// [`Leases::acquire`](sandlease_sandbox_core::Leases::acquire) and
     /// [`ChangeStore::copy_in`](crate::ChangeStore::copy_in). The lease is then released, and a
     /// new sandbox is destroyed.
-    pub async fn begin(&self, mut request: LeaseRequest, workspace: &Workspace) -> Result<Job> {
+    pub async fn begin(&self, request: LeaseRequest, workspace: &Workspace) -> Result<Job> {
+        self.begin_until(request, workspace, std::future::pending()).await
+    }
+
+    /// As [`begin`](Self::begin), but gives up the copy once `stop` is ready.
+    ///
+    /// # Errors
+    ///
+    /// As [`begin`](Self::begin), and [`Cancelled`](ErrorKind::Cancelled) if it gave up.
+    pub async fn begin_until(
+        &self,
+        mut request: LeaseRequest,
+        workspace: &Workspace,
+        stop: impl Future<Output = ()>,
+    ) -> Result<Job> {
         run_id(&mut request)?;
         request.source = workspace.root().map(Into::into);
         let job = self.job(self.acquire(request).await?).await;
-        match job.copy_in(workspace).await {
-            Ok(()) => Ok(job),
-            Err(error) => Err(job.fail_to_fill(error, workspace).await),
+        let copied = tokio::select! {
+            copied = job.copy_in(workspace) => Some(copied),
+            () = stop => None,
+        };
+        match copied {
+            Some(Ok(())) => Ok(job),
+            Some(Err(error)) => Err(job.fail_to_fill(error, workspace).await),
+            None => {
+                job.withdraw().await?;
+                Err(Error::new(ErrorKind::Cancelled, "cancelled while its workspace was copied"))
+            }
         }
     }
 
@@ -166,8 +200,7 @@ impl Job {
     }
 
     /// Runs a set-up with these variables, until it ends, `timeout` passes or `stop` is ready.
-    /// What it changes is no part of the job's changes. If it did not pass, this gives the kind
-    /// of failure (`SetupFailed`, `Limit` or `Interrupted`) and a message with its output.
+    /// What it changes is no part of the job's changes. It gives `None` if the set-up passed.
     ///
     /// # Errors
     ///
@@ -178,7 +211,7 @@ impl Job {
         env: &BTreeMap<String, String>,
         timeout: Duration,
         stop: impl Future<Output = ()>,
-    ) -> Result<Option<(FailureKind, String)>> {
+    ) -> Result<Option<SetupFailure>> {
         step.validate()?;
         let checkpoint = self.store().checkpoint(&self.lease).await?;
         let mut is_stopped = false;
@@ -187,7 +220,8 @@ impl Job {
             is_stopped = true;
         };
         let ended = step.run(&self.lease, env, timeout, stop).await;
-        let failure = match self.lease.exceeded().await {
+        let exceeded = self.lease.exceeded().await;
+        let failure = match exceeded {
             Some(limit) => Some((FailureKind::Limit, limit_message(limit))),
             None if ended.is_success() => None,
             None if is_stopped || was_terminated(ended.ending) => {
@@ -199,7 +233,7 @@ impl Job {
             self.lease.restart().await?;
         }
         self.store().disown(&self.lease, checkpoint).await?;
-        Ok(failure)
+        Ok(failure.map(|(kind, message)| SetupFailure { kind, message, exceeded }))
     }
 
     pub(super) async fn copy_in(&self, workspace: &Workspace) -> Result<()> {

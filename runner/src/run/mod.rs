@@ -20,7 +20,7 @@ mod work;
 pub use self::cancel::Canceller;
 pub use self::environment::command_with_env;
 pub use self::events::RunEvent;
-pub use self::job::{FinishedJob, Job};
+pub use self::job::{FinishedJob, Job, SetupFailure};
 pub use self::model_api::{Credential, ModelApi};
 pub use self::runner::{Drained, Runner};
 pub use self::start::{Report, Run};

@@ -170,6 +170,8 @@ impl Task {
         overlay(&mut own.access.patience, lease.access.patience);
         overlay(&mut own.identity.company, lease.identity.company);
         overlay(&mut own.identity.agent, lease.identity.agent);
+        overlay(&mut own.identity.company_name, lease.identity.company_name);
+        overlay(&mut own.identity.agent_name, lease.identity.agent_name);
         overlay(&mut own.identity.issue, lease.identity.issue);
         overlay(&mut own.identity.run, lease.identity.run);
         overlay(&mut own.spec, lease.spec);

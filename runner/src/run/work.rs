@@ -69,9 +69,9 @@ impl Work<'_> {
             let (started, stop) = (Instant::now(), self.cancelled.work.cancelled());
             let set_up = job.set_up(&setup, &self.task.env, self.task.timeout, stop).await?;
             self.deadline += started.elapsed();
-            if let Some((kind, message)) = set_up {
-                self.exceeded = job.lease().exceeded().await;
-                self.fail(kind, message);
+            if let Some(failed) = set_up {
+                self.exceeded = failed.exceeded;
+                self.fail(failed.kind, failed.message);
                 return Ok(End::Abort);
             }
         }

@@ -233,6 +233,7 @@ impl Engine {
             not_after: request.expires_at,
             changes_inside: None,
             stopped: false,
+            is_unused: false,
             keep: false,
             notes: BTreeMap::new(),
         };

@@ -70,6 +70,9 @@ pub struct LeaseRecord {
     pub keep: bool,
     /// What holders left for later holders.
     pub notes: BTreeMap<String, String>,
+    /// Held only by an acquire that failed, so its processes are still those that were parked.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_unused: bool,
 }
 
 impl LeaseRecord {
@@ -109,6 +112,11 @@ impl LeaseRecord {
         }
         let message = format!("lease {} was stopped or removed while it started", self.id);
         Err(Error::new(ErrorKind::NotRunning, message))
+    }
+
+    /// For a lease that nobody holds: whether a holder may have left something running.
+    pub(crate) fn is_abandoned(&self) -> bool {
+        self.state == LeaseState::Held && !self.is_unused
     }
 
     pub(crate) fn has_work_to_keep(&self) -> bool {

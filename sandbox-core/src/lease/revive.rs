@@ -34,12 +34,13 @@ impl Engine {
             Some(found) if found.status != Status::Deleting => found,
             _ => return Ok(Revival::Replace(Replacement::Vanished)),
         };
-        let (abandoned, earlier) = (record.state == LeaseState::Held, record.clone());
+        let (abandoned, earlier) = (record.is_abandoned(), record.clone());
         let renewed = self.deadline(self.timing.held, None);
         let hold = move |record: &mut LeaseRecord| {
             take_over(record);
             record.enter(LeaseState::Held);
             (record.holder_pid, record.stopped) = (std::process::id(), false);
+            record.is_unused = false;
             record.expires_at = record.not_after.map_or(renewed, |end| end.min(renewed));
         };
         let record = self.update(&record.id, hold).await?;
@@ -77,6 +78,7 @@ impl Engine {
                     (record.identity, record.labels) = (earlier.identity, earlier.labels);
                     (record.holder_pid, record.not_after) = (earlier.holder_pid, earlier.not_after);
                     record.stopped |= earlier.stopped;
+                    record.is_unused = !abandoned;
                 };
                 // The caller started nothing, so what was parked may live on.
                 let processes = if abandoned { Processes::End } else { Processes::Leave };

@@ -69,7 +69,7 @@ impl Engine {
             hook.release(&sandbox).await?;
         }
         if sandbox.status != Status::Failed {
-            let ends = processes == Processes::End || fate == Fate::Kept;
+            let ends = (processes == Processes::End && !record.is_unused) || fate == Fate::Kept;
             if ends {
                 self.provider.stop(&sandbox).await?;
             }
@@ -77,7 +77,11 @@ impl Engine {
             let capabilities = self.provider.capabilities();
             let lives_on = !ends && capabilities.parking == Survived::Processes;
             if capabilities.egress_rules && (lives_on || self.provider.approvals().is_some()) {
-                self.provider.set_egress(&sandbox, &Access::default()).await?;
+                match self.provider.set_egress(&sandbox, &Access::default()).await {
+                    // Nothing runs in it, and its next holder sets the hosts anew.
+                    Err(error) if ends => tracing::warn!(%error, "its hosts are left as they were"),
+                    closed => closed?,
+                }
             }
             self.provider.park(&sandbox).await?;
         }

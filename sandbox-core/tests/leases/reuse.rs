@@ -178,6 +178,17 @@ async fn a_failed_wake_leaves_the_parked_processes_and_their_holder() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_outage_that_also_fails_the_tidying_up_ends_no_parked_process() {
+    let bench = Bench::new();
+    let leases = bench.leases();
+    park(&leases, keyed("k")).await;
+    bench.once(Call::Wake, Moment::Before, FAIL);
+    bench.once(Call::Renew, Moment::Before, FAIL);
+    leases.acquire(keyed("k")).await.unwrap_err();
+    assert_eq!(park(&leases, keyed("k")).await.1, Origin::Reused(Survived::Processes));
+}
+
+#[tokio::test(start_paused = true)]
 async fn labels_that_cannot_change_never_condemn_a_sandbox_in_use() {
     let provider = MemoryProvider::new().with_capabilities(|it| it.relabels = false);
     let bench = Bench { provider: Arc::new(provider), ..Bench::new() };
