@@ -1,4 +1,4 @@
-//! The proxy and the bridge, each against the direct way on loopback, in one run.
+//! The proxy, the meter and the bridge, each against the direct way on loopback, in one run.
 //!
 //! `cargo bench --bench gate`
 #![allow(clippy::print_stdout)]
@@ -15,14 +15,15 @@ use std::{
 use sandlease::paperclip::BridgePreset;
 use sandlease::{
     Config,
-    gate::{Bridge, Gate},
-    sandbox::{Access, Command, LeaseRequest},
+    gate::{Bridge, Gate, Meter, Prices},
+    sandbox::{Access, Command, LeaseRequest, Route, http::Method},
     testing::LoopbackNetwork,
 };
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
 const BYTES: usize = 1 << 30;
+const PROMPT_BYTES: usize = 100_000;
 const CALLS: usize = 500;
 
 fn serve(each: fn(TcpStream) -> Result<()>) -> Result<u16> {
@@ -112,6 +113,81 @@ fn proxy() -> Result<()> {
     Ok(())
 }
 
+/// Streams 200 events at once. A paced one first waits 10 ms, and then 0.1 ms between events, which
+/// is still some fifty times quicker than a real model.
+fn model(stream: TcpStream) -> Result<()> {
+    stream.set_nodelay(true)?;
+    let (mut reader, mut line) = (BufReader::new(&stream), String::new());
+    while reader.read_line(&mut line)? > 0 {
+        if !line.ends_with("\r\n\r\n") {
+            continue;
+        }
+        reader.read_exact(&mut vec![0; PROMPT_BYTES])?;
+        let is_paced = std::mem::take(&mut line).contains("paced");
+        let pause =
+            |micros| std::thread::sleep(Duration::from_micros(micros * u64::from(is_paced)));
+        let event = |data: &str| {
+            (&stream).write_all(format!("{:x}\r\ndata: {data}\n\n\r\n", data.len() + 8).as_bytes())
+        };
+        pause(10_000);
+        (&stream).write_all(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n")?;
+        event(r#"{"type":"message_start","message":{"usage":{"input_tokens":25000}}}"#)?;
+        for _ in 0..200 {
+            pause(100);
+            event(
+                r#"{"type":"content_block_delta","index":0,"delta":{"type":"text_delta","text":"some words"}}"#,
+            )?;
+        }
+        event(r#"{"type":"message_delta","usage":{"output_tokens":400}}"#)?;
+        (&stream).write_all(b"0\r\n\r\n")?;
+    }
+    Ok(())
+}
+
+/// The time to the reply's first byte, and to its last.
+fn call(mut stream: &TcpStream, request: &[u8]) -> Result<[Duration; 2]> {
+    let (start, mut first, mut reply, mut block) =
+        (Instant::now(), None, Vec::new(), [0; 32 * 1024]);
+    stream.write_all(request)?;
+    while !reply.ends_with(b"\r\n0\r\n\r\n") {
+        let read =
+            Some(stream.read(&mut block)?).filter(|read| *read > 0).ok_or("it was cut short")?;
+        first.get_or_insert_with(|| start.elapsed());
+        reply.extend(&block[..read]);
+    }
+    Ok([first.unwrap_or_default(), start.elapsed()])
+}
+
+fn meter() -> Result<()> {
+    let (api, listener) =
+        (format!("127.0.0.1:{}", serve(model)?), TcpListener::bind("127.0.0.1:0")?);
+    let route =
+        Route::new("URL", &format!("http://{api}"))?.with_endpoint(Method::POST, "/v1/messages");
+    let streams = [TcpStream::connect(listener.local_addr()?)?, TcpStream::connect(api)?];
+    streams.iter().try_for_each(|stream| stream.set_nodelay(true))?;
+    let mut gate = Gate::new();
+    gate.serve_route(listener, Meter::new(Prices::default()).with_cap(1e6).attach(route))?;
+    let body =
+        format!(r#"{{"model":"claude-sonnet-4-5","system":"{}"}}"#, "a".repeat(PROMPT_BYTES - 41));
+    for pace in ["paced", "instant"] {
+        let request = format!(
+            "POST /v1/messages?{pace} HTTP/1.1\r\ncontent-length: {}\r\n\r\n{body}",
+            body.len()
+        );
+        let round = |_| streams.iter().map(|it| call(it, request.as_bytes())).collect();
+        let rounds: Vec<Vec<_>> = (0..100).map(round).collect::<Result<_>>()?;
+        for (at, what) in ["first byte", "whole time"].into_iter().enumerate() {
+            let [metered, direct] =
+                [0, 1].map(|way| median(rounds.iter().map(|it| it[way][at]).collect()));
+            let ratio = metered.div_duration_f64(direct);
+            println!(
+                "a {pace} reply's {what}: {metered:.2?} against {direct:.2?}, {ratio:.2} times"
+            );
+        }
+    }
+    Ok(())
+}
+
 async fn bridge() -> Result<()> {
     let (url, state) = (format!("http://127.0.0.1:{}", serve(api)?), tempfile::tempdir()?);
     let mut config = Config::default();
@@ -149,5 +225,6 @@ async fn bridge() -> Result<()> {
 #[tokio::main]
 async fn main() -> Result<()> {
     proxy()?;
+    meter()?;
     bridge().await
 }

@@ -74,7 +74,8 @@ impl ClientBuilder {
         Self { retries, ..self }
     }
 
-    /// Makes the client. It does no I/O and needs no runtime.
+    /// Makes the client. It does no I/O and needs no runtime. The proxy variables apply, except to
+    /// loopback.
     ///
     /// # Errors
     /// `InvalidInput` for a malformed setting, or a URL that would send the key off this computer

@@ -2,6 +2,10 @@
 
 use std::{net::IpAddr, time::Duration};
 
+use hyper_util::client::{
+    legacy::connect::{HttpConnector, proxy::Tunnel},
+    proxy::matcher::Matcher,
+};
 use reqwest::Url;
 use tokio::sync::OnceCell;
 use tonic::transport::{self, Certificate, Channel, ClientTlsConfig};
@@ -97,7 +101,14 @@ impl Endpoint {
                 configured => configured?,
             };
         }
-        Ok(endpoint.connect_lazy())
+        // The same variables as for the exchange of keys, which reqwest reads itself.
+        let via = Matcher::from_env().intercept(endpoint.uri()).filter(|_| !self.is_loopback());
+        let Some(via) = via else { return Ok(endpoint.connect_lazy()) };
+        let mut tcp = HttpConnector::new();
+        tcp.set_nodelay(true);
+        let tunnel = Tunnel::new(via.uri().clone(), tcp);
+        let tunnel = via.basic_auth().cloned().into_iter().fold(tunnel, Tunnel::with_auth);
+        Ok(endpoint.connect_with_connector_lazy(tunnel))
     }
 }
 

@@ -3,7 +3,10 @@
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, value_parser};
-use sandlease::{Provider, parse_size, sandbox::HostRule};
+use sandlease::{
+    Provider, parse_size,
+    sandbox::{HostRule, Route, Target},
+};
 
 /// Run Claude Code unattended in a leased sandbox, and trust the outcome.
 #[derive(Parser)]
@@ -210,6 +213,12 @@ pub(crate) struct Sandbox {
     /// Let the sandbox reach this host, on port 443 unless stated, or a preset's: @npm, @pip, @cargo…
     #[arg(long, value_name = "HOST[:PORT]", value_parser = hosts)]
     pub(crate) allow: Vec<Hosts>,
+    /// Let it reach this host although its address is private, as an internal registry's is
+    #[arg(long, value_name = "HOST[:PORT]", value_parser = hosts)]
+    pub(crate) allow_private: Vec<Hosts>,
+    /// Lead a port on its loopback to this TCP service, such as a test database
+    #[arg(long, value_name = "[PORT:]HOST:PORT", value_parser = Route::forward)]
+    pub(crate) forward: Vec<Route>,
     /// Never let it reach this host
     #[arg(long, value_name = "HOST", value_parser = hosts)]
     pub(crate) deny: Vec<Hosts>,
@@ -420,7 +429,7 @@ pub(crate) enum Budget {
         name: String,
         /// The most that its runs may spend in all, in dollars
         usd: f64,
-        /// What a run without --max-budget-usd reserves [default: a quarter of the limit]
+        /// The cap of a run without --max-budget-usd [default: none]
         #[arg(long, value_name = "USD")]
         per_run: Option<f64>,
     },
@@ -461,6 +470,8 @@ fn label(text: &str) -> Result<(String, String), &'static str> {
 #[derive(Clone)]
 pub(crate) struct Hosts(pub(crate) Vec<HostRule>);
 
-fn hosts(text: &str) -> Result<Hosts, sandlease::sandbox::Error> {
-    HostRule::expand(text).map(Hosts)
+fn hosts(text: &str) -> Result<Hosts, String> {
+    let is_address = Target::parse(text, 443).is_ok_and(|target| target.is_address());
+    let how = if is_address { ", or reach an address with --forward" } else { "" };
+    HostRule::expand(text).map(Hosts).map_err(|error| format!("{error}{how}"))
 }

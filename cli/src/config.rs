@@ -68,6 +68,8 @@ impl Sandbox {
         let mut config = load(global)?;
         config.allow_hosts.extend(self.allow.iter().flat_map(|hosts| hosts.0.clone()));
         config.deny_hosts.extend(self.deny.iter().flat_map(|hosts| hosts.0.clone()));
+        config.private_hosts.extend(self.allow_private.iter().flat_map(|hosts| hosts.0.clone()));
+        config.forwards.extend(self.forward.iter().cloned());
         config = self.mount.iter().try_fold(config, |config, it| config.with_mount(it))?;
         for variable in &self.env {
             // Not left to the parser, whose errors repeat the value.
@@ -140,5 +142,9 @@ fn template(provider: Provider) -> &'static str {
 }
 
 pub(crate) fn credential_kind(credential: &Credential) -> &'static str {
-    if matches!(credential, Credential::ApiKey(_)) { "API key" } else { "OAuth token" }
+    match credential {
+        Credential::ApiKey(_) => "API key",
+        Credential::AuthToken { .. } => "auth token",
+        _ => "OAuth token",
+    }
 }

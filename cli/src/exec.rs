@@ -53,13 +53,10 @@ pub(crate) async fn exec(args: Exec, global: &Global) -> Outcome {
     };
     let listen = || early.map_or_else(|| signals::count(3), Ok);
     let work = async |lease: &Lease, signals| {
-        let Some(bridge) = &bridge else {
-            return pass_through(lease, command, takes_stdin, signals).await;
-        };
-        let open = bridge.open(lease, command.get_timeout() * 2).await?;
-        let exit_code = pass_through(lease, command.envs(open.env()), takes_stdin, signals).await;
-        open.close().await;
-        exit_code
+        if let Some(bridge) = &bridge {
+            bridge.check(lease).await?;
+        }
+        pass_through(lease, command, takes_stdin, signals).await
     };
     if workspace.root().is_none() && setup.is_none() && config.patch.is_none() {
         let lease = runner.acquire(request).await?;

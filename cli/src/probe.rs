@@ -51,6 +51,10 @@ pub(crate) async fn probe(args: Probe, global: &Global) -> Outcome {
     };
     checks.push(("claude", claude(&config, runner.as_ref().map(Runner::leases)).await));
     checks.push(("credential", credential(&config)));
+    if config.credential.is_some() && config.model_api().is_ok() {
+        let reached = config.reach_model().await.map(|()| "it answers".to_owned());
+        checks.push(("model", reached.map_err(Into::into)));
+    }
     let mut findings = Vec::new();
     if let Some(runner) = &runner {
         match survey(&config, runner).await {

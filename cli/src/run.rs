@@ -214,6 +214,10 @@ fn conclude(
     (json["changes"], json["skipped"]) = (json!(changes.changes()), json!(changes.skipped()));
     (json["commits"], json["applied"]) = (json!(changes.commits()), json!(false));
     json["left_behind"] = changes::left_behind(changes);
+    json["cost_is_estimate"] = json!(report.cost_is_estimate);
+    if report.cost_is_estimate {
+        note(format_args!("the cost is Claude Code's own estimate"));
+    }
     json["denied_hosts"] = json!(report.denied_hosts);
     approvals::note_denied(&report.denied_hosts);
     changes::summarize(changes);

@@ -24,25 +24,63 @@
 //! # }
 //! ```
 //!
-//! A [`Gatekeeper`] adds grants and an audit log to any provider, and a [`Bridge`] lets an agent's
-//! shell call its orchestrator.
+//! A [`Meter`] prices a route's model calls, a [`Gatekeeper`] adds grants and an audit log to any
+//! provider, and a [`Bridge`] lets an agent's shell call its orchestrator.
 
 mod bridge;
+mod forward;
 mod grants;
+mod meter;
 mod proxy;
 mod refusal;
 mod route;
 mod server;
 mod upstream;
 
-use std::{collections::BTreeMap, fmt, io, net::TcpListener, sync::Arc};
+use std::{collections::BTreeMap, fmt, io, net::TcpListener, sync::Arc, time::Duration};
 
-pub use bridge::{Bridge, OpenBridge};
+pub use bridge::Bridge;
+use futures::{Stream, StreamExt, stream};
 pub use grants::{AuditAction, AuditEntry, Filing, Gatekeeper, Grant, Reach, Scope};
+pub use meter::{Account, Meter, Price, Prices, Quote, Reading, TokenCounts};
 pub use proxy::{Network, SystemNetwork};
-use sandlease_sandbox_core::{Access, Route};
-use tokio::{sync::watch, task::JoinSet};
+use sandlease_sandbox_core::{
+    Access, Attachment, Execution, Result, Route, Sandbox, durable::DurableExec,
+};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    sync::watch,
+    task::JoinSet,
+};
 pub use upstream::Upstream;
+
+/// How long a relayed connection gets to deliver its last bytes.
+const CLOSE_TIME: Duration = Duration::from_secs(60);
+
+/// Serves routes in a sandbox that is not on this machine, over the relay that carries its
+/// commands. It is all that [`open_routes`](sandlease_sandbox_core::SandboxProvider::open_routes)
+/// needs there.
+///
+/// # Errors
+/// As [`DurableExec::listen`].
+pub async fn relay_routes(
+    relay: &DurableExec,
+    sandbox: &Sandbox,
+    routes: &[Route],
+) -> Result<Attachment> {
+    let mut gate = Gate::new();
+    for route in routes {
+        let listener = relay.listen(sandbox, route.forwarded_port.unwrap_or(0)).await?;
+        let port = listener.port();
+        let connections = stream::unfold(listener, async |listener| {
+            let Execution { stdin, stdout, process, .. } = listener.accept().await?;
+            let close = async move { drop(tokio::time::timeout(CLOSE_TIME, process.wait()).await) };
+            Some(((tokio::io::join(stdout, stdin), close), listener))
+        });
+        gate.serve(connections, port, route.clone())?;
+    }
+    Ok(Attachment::new(gate.env.clone(), gate))
+}
 
 /// Serves one sandbox. Dropping it closes its listeners and all their connections.
 pub struct Gate {
@@ -69,16 +107,37 @@ impl Gate {
     /// # Errors
     /// If the listener cannot be registered with the runtime.
     pub fn serve_route(&mut self, listener: TcpListener, route: Route) -> io::Result<()> {
-        let forwarder = self.forwarder(route, listener.local_addr()?.port())?;
-        self.tasks.spawn(server::serve(listener, forwarder)?);
-        Ok(())
+        let port = listener.local_addr()?.port();
+        let connections = server::accept(listener)?.map(|it| (it, async {}));
+        self.serve(connections, port, route).map_err(io::Error::other)
     }
 
-    fn forwarder(&mut self, route: Route, port: u16) -> io::Result<Arc<route::Forwarder>> {
-        self.env.insert(route.url_variable.clone(), format!("http://127.0.0.1:{port}"));
-        let forwarder = route::Forwarder::new(route).map_err(io::Error::other)?;
-        self.env.extend(forwarder.token());
-        Ok(Arc::new(forwarder))
+    /// Each connection comes with what is to be awaited after it.
+    fn serve<C, F>(
+        &mut self,
+        connections: impl Stream<Item = (C, F)> + Send + 'static,
+        port: u16,
+        route: Route,
+    ) -> Result<()>
+    where
+        C: AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let service = route.forwarded_port.map(|_| route.upstream.clone());
+        let url = (route.url_variable.clone(), format!("http://127.0.0.1:{port}"));
+        let forwarder = Arc::new(route::Forwarder::new(route)?);
+        self.env.extend(service.is_none().then_some(url).into_iter().chain(forwarder.token()));
+        self.tasks.spawn(server::serve(connections, move |(connection, close)| {
+            let (service, forwarder) = (service.clone(), forwarder.clone());
+            async move {
+                match service {
+                    Some(service) => forward::carry(connection, service).await,
+                    None => server::converse(connection, forwarder).await,
+                }
+                close.await;
+            }
+        }));
+        Ok(())
     }
 
     /// Serves an HTTP and CONNECT proxy that applies the host rules and the approver of `access`.
@@ -104,7 +163,8 @@ impl Gate {
         );
         self.env.extend(["MAVEN_OPTS", "GRADLE_OPTS"].map(|it| (it.into(), jvm.clone())));
         let proxy = proxy::Proxy::new(access.clone(), self.network.clone(), self.open.subscribe());
-        self.tasks.spawn(server::serve(listener, Arc::new(proxy))?);
+        let (proxy, connections) = (Arc::new(proxy), server::accept(listener)?);
+        self.tasks.spawn(server::serve(connections, move |it| server::converse(it, proxy.clone())));
         Ok(())
     }
 

@@ -18,7 +18,8 @@ pub(crate) enum Refusal {
     NotAllowed,
     Pending,
     NotPublic,
-    TooMany,
+    Spent,
+    Unbooked,
 }
 
 impl Refusal {
@@ -33,7 +34,8 @@ impl Refusal {
             Self::NotAllowed => (StatusCode::FORBIDDEN, "host_not_allowed"),
             Self::Pending => (StatusCode::FORBIDDEN, "approval_pending"),
             Self::NotPublic => (StatusCode::FORBIDDEN, "address_not_public"),
-            Self::TooMany => (StatusCode::SERVICE_UNAVAILABLE, "too_many_connections"),
+            Self::Spent => (StatusCode::PAYMENT_REQUIRED, "money_spent"),
+            Self::Unbooked => (StatusCode::SERVICE_UNAVAILABLE, "budget_unavailable"),
         };
         let message = format!("sandlease gate ({code}): {why}");
         let json =
@@ -49,6 +51,12 @@ impl Refusal {
         }
         response
     }
+}
+
+/// Spares the client its ten retries, which could only waste minutes.
+pub(crate) fn without_retry(mut response: Response<Body>) -> Response<Body> {
+    response.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));
+    response
 }
 
 pub(crate) fn whole(bytes: impl Into<Bytes>) -> Body {

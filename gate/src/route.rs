@@ -1,6 +1,12 @@
 //! Forwards the requests that a route allows.
 
-use std::time::Duration;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use bytes::Bytes;
 use http::{
@@ -9,20 +15,21 @@ use http::{
 };
 use http_body_util::{BodyExt, Limited};
 use hyper::body::{Body as _, Incoming};
-use hyper_util::client::legacy;
 use sandlease_sandbox_core::{HostRule, Route, random_id};
+use secrecy::ExposeSecret;
 use sha2::{Digest, Sha256};
 use tokio::{net::TcpStream, time::timeout};
 
 use crate::{
-    refusal::{Refusal, whole},
+    Meter,
+    refusal::{Refusal, whole, without_retry},
     server::{Answer, Body, Failure},
     upstream::{self, Upstream},
 };
 
 /// Twice what the Messages API accepts.
 const MAX_STREAMED_BYTES: usize = 64 << 20;
-/// The sandbox's own are placeholders at best, and at worst another account to send data to.
+/// The sandbox's own are the run's token at best, and at worst another account to send data to.
 const CREDENTIAL_HEADERS: [&str; 3] = ["authorization", "cookie", "x-api-key"];
 /// A route with a token answers this itself, with 204 if its upstream takes connections.
 pub(crate) const CHECK_PATH: &str = "/.sandlease/check";
@@ -32,15 +39,18 @@ pub(crate) struct Forwarder {
     route: Route,
     token: Option<String>,
     upstream: Upstream,
+    has_answered: AtomicBool,
 }
 
 impl Forwarder {
     pub(crate) fn new(route: Route) -> sandlease_sandbox_core::Result<Self> {
-        let token = match route.token_variable {
-            Some(_) => Some([random_id()?, random_id()?, random_id()?].concat()),
-            None => None,
+        let token = match (&route.token, &route.token_variable) {
+            (Some(token), _) => Some(token.expose_secret().to_owned()),
+            (None, Some(_)) => Some([random_id()?, random_id()?, random_id()?].concat()),
+            (None, None) => None,
         };
-        Ok(Self { upstream: Upstream::new(route.upstream.clone()), route, token })
+        let upstream = Upstream::new(route.upstream.clone(), route.uplink.clone());
+        Ok(Self { upstream, route, token, has_answered: false.into() })
     }
 
     /// The variable for the sandbox's token, and the token.
@@ -49,10 +59,13 @@ impl Forwarder {
     }
 
     fn bears_the_token(&self, headers: &HeaderMap) -> bool {
-        let borne = headers.get(header::AUTHORIZATION).map_or(&[][..], HeaderValue::as_bytes);
         // Hashes are compared, so that the time taken says nothing of the token.
-        let is_it = |token| Sha256::digest(borne) == Sha256::digest(format!("Bearer {token}"));
-        self.token.as_ref().is_none_or(is_it)
+        let has = |name, wanted: String| {
+            headers.get(name).is_some_and(|it| Sha256::digest(it) == Sha256::digest(wanted))
+        };
+        self.token.as_ref().is_none_or(|token| {
+            has("authorization", format!("Bearer {token}")) || has("x-api-key", token.clone())
+        })
     }
 
     fn allows(&self, method: &Method, path: &str) -> bool {
@@ -69,11 +82,14 @@ impl Forwarder {
 
     async fn check(&self) -> Response<Body> {
         let upstream = HostRule::for_upstream(&self.route.upstream).to_string();
-        match timeout(CHECK_TIME, TcpStream::connect(upstream))
-            .await
-            .unwrap_or_else(|late| Err(late.into()))
-        {
-            Ok(_) => {
+        let reach = async {
+            match upstream::proxy_for(&self.route.uplink, &self.route.upstream)? {
+                Some(_) => self.upstream.reach().await,
+                None => timeout(CHECK_TIME, TcpStream::connect(upstream)).await?.map(drop),
+            }
+        };
+        match reach.await {
+            Ok(()) => {
                 let mut response = Response::new(whole(""));
                 *response.status_mut() = StatusCode::NO_CONTENT;
                 response
@@ -86,7 +102,9 @@ impl Forwarder {
         let host = self.route.upstream.authority().map_or("", |host| host.as_str());
         let why = format!("no answer from {host}: {}", upstream::describe(error));
         tracing::debug!("{why}");
-        Refusal::Unreachable.because(&why)
+        let refusal = Refusal::Unreachable.because(&why);
+        // An outage passes, but a way that has never worked is set up wrong.
+        if self.has_answered.load(Relaxed) { refusal } else { without_retry(refusal) }
     }
 
     /// Holds both bodies whole, so that a request that is cut short is never sent in part.
@@ -107,7 +125,7 @@ impl Forwarder {
             Ok::<_, Failure>(Response::from_parts(head, whole(body)))
         };
         let was_not_sent =
-            |error: &Failure| error.downcast_ref().is_some_and(legacy::Error::is_connect);
+            |error: &Failure| error.downcast_ref().is_some_and(reqwest::Error::is_connect);
         match timeout(time, exchange).await.unwrap_or_else(|late| Err(late.into())) {
             Ok(response) => response,
             Err(error) if is_read || was_not_sent(&error) => self.unreachable(&*error),
@@ -130,14 +148,13 @@ impl Forwarder {
         }
 
         let mut response = self.upstream.send(Request::from_parts(head, body)).await?;
+        self.has_answered.store(true, Relaxed);
         upstream::strip_hop_by_hop(response.headers_mut());
         keep_only(response.headers_mut(), passed.map(|(_, outward)| outward));
         response.headers_mut().remove(header::SET_COOKIE);
-        if response.status() == StatusCode::UNAUTHORIZED {
-            // The credential is fixed, so the client's ten retries could only waste minutes.
-            response.headers_mut().insert("x-should-retry", HeaderValue::from_static("false"));
-        }
-        Ok(response.map(|body| body.map_err(Into::into).boxed()))
+        // The credential is fixed, so it would be refused again.
+        let is_final = response.status() == StatusCode::UNAUTHORIZED;
+        Ok(if is_final { without_retry(response) } else { response })
     }
 
     fn upstream_url(&self, path: &str, query: Option<&str>) -> Option<Uri> {
@@ -149,12 +166,14 @@ impl Forwarder {
     }
 }
 
-impl Answer for Forwarder {
+impl Answer for Arc<Forwarder> {
     async fn answer(&self, request: Request<Incoming>) -> Response<Body> {
         let (mut head, body) = request.into_parts();
         if !self.bears_the_token(&head.headers) {
-            let variable = self.route.token_variable.as_deref().unwrap_or_default();
-            return Refusal::BadToken.because(&format!("send `Authorization: Bearer ${variable}`"));
+            return without_retry(Refusal::BadToken.because(&match &self.route.token_variable {
+                Some(variable) => format!("send `Authorization: Bearer ${variable}`"),
+                None => "this address takes only the agent's own token for this run".to_owned(),
+            }));
         }
         if self.token.is_some() && head.uri == CHECK_PATH {
             return self.check().await;
@@ -171,6 +190,18 @@ impl Answer for Forwarder {
         if body.size_hint().lower() > limit as u64 {
             return too_large(limit);
         }
+        if let Some(meter) = self.route.extensions.get::<Meter>()
+            && head.uri.path().ends_with("/messages")
+        {
+            // Its worst case has to be known before any of it is sent.
+            let Ok(body) = held(limited(body, limit)).await else { return too_large(limit) };
+            head.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+            let (this, sent) = (self.clone(), whole(body.clone()));
+            let send = async move {
+                this.forward(head, sent).await.unwrap_or_else(|error| this.unreachable(&*error))
+            };
+            return meter.call(&body, send).await;
+        }
         match self.route.bounds {
             Some(bounds) => self.exchange(head, body, limit, bounds.timeout).await,
             None => {
@@ -181,14 +212,14 @@ impl Answer for Forwarder {
     }
 }
 
-fn limited(
+pub(crate) fn limited(
     body: impl hyper::body::Body<Data = Bytes, Error: Into<Failure>> + Send + Sync + 'static,
     limit: usize,
 ) -> Body {
     Limited::new(body, limit).boxed()
 }
 
-async fn held(body: Body) -> Result<Bytes, Failure> {
+pub(crate) async fn held(body: Body) -> Result<Bytes, Failure> {
     Ok(body.collect().await?.to_bytes())
 }
 

@@ -1,15 +1,16 @@
 //! Accepts a sandbox's HTTP connections, within bounds.
 
-use std::{convert::Infallible, io, sync::Arc, time::Duration};
+use std::{convert::Infallible, io, pin::pin, time::Duration};
 
 use bytes::Bytes;
+use futures::{Stream, StreamExt, stream};
 use http::{Request, Response};
 use http_body_util::combinators::BoxBody;
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::TcpListener,
+    net::{TcpListener, TcpStream},
     task::JoinSet,
 };
 
@@ -23,36 +24,41 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 pub(crate) type Failure = Box<dyn std::error::Error + Send + Sync>;
 pub(crate) type Body = BoxBody<Bytes, Failure>;
 
-pub(crate) trait Answer: Send + Sync + 'static {
+pub(crate) trait Answer: Clone + Send + Sync + 'static {
     fn answer(&self, request: Request<Incoming>) -> impl Future<Output = Response<Body>> + Send;
 }
 
-pub(crate) fn serve(
-    listener: std::net::TcpListener,
-    service: Arc<impl Answer>,
-) -> io::Result<impl Future<Output = ()>> {
+/// A listener's connections.
+pub(crate) fn accept(listener: std::net::TcpListener) -> io::Result<impl Stream<Item = TcpStream>> {
     listener.set_nonblocking(true)?;
-    let listener = TcpListener::from_std(listener)?;
-    Ok(async move {
-        let mut connections = JoinSet::new();
+    Ok(stream::unfold(TcpListener::from_std(listener)?, async |listener| {
         loop {
-            while connections.try_join_next().is_some() {}
-            if connections.len() >= MAX_CONNECTIONS {
-                connections.join_next().await;
+            if let Ok((stream, _)) = listener.accept().await {
+                let _ = stream.set_nodelay(true);
+                return Some((stream, listener));
             }
-            let Ok((stream, _)) = listener.accept().await else {
-                tokio::time::sleep(ACCEPT_RETRY).await;
-                continue;
-            };
-            let _ = stream.set_nodelay(true);
-            connections.spawn(converse(stream, service.clone()));
+            tokio::time::sleep(ACCEPT_RETRY).await;
         }
-    })
+    }))
+}
+
+pub(crate) async fn serve<C, F: Future<Output = ()> + Send + 'static>(
+    connections: impl Stream<Item = C>,
+    each: impl Fn(C) -> F,
+) {
+    let (mut connections, mut open) = (pin!(connections), JoinSet::new());
+    while let Some(connection) = connections.next().await {
+        open.spawn(each(connection));
+        while open.try_join_next().is_some() {}
+        if open.len() >= MAX_CONNECTIONS {
+            open.join_next().await;
+        }
+    }
 }
 
 pub(crate) async fn converse(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    service: Arc<impl Answer>,
+    service: impl Answer,
 ) {
     let service = service_fn(move |request| {
         let service = service.clone();

@@ -3,36 +3,32 @@
 use std::{io, time::Duration};
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName, Request, Response, Uri, header};
-use http_body_util::{BodyExt, Limited};
-use hyper::body::Incoming;
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::{
-    client::legacy::{self, connect::HttpConnector},
-    rt::{TokioExecutor, TokioTimer},
-};
-use rustls::{ClientConfig, RootCertStore, crypto::aws_lc_rs};
+use http::{HeaderMap, HeaderName, Request, Response, StatusCode, Uri, header};
+use http_body_util::BodyExt;
+use hyper_util::client::proxy::matcher::{Intercept, Matcher};
+use reqwest::{Certificate, Client, Proxy, redirect};
+use sandlease_sandbox_core::Uplink;
 use tokio::sync::OnceCell;
 
 use crate::refusal::whole;
+use crate::route::{held, limited};
 use crate::server::{Body, Failure};
 
-const CONNECT_TIME: Duration = Duration::from_secs(30);
+const CONNECT_TIME: Duration = Duration::from_secs(10);
 
-type Client = legacy::Client<HttpsConnector<HttpConnector>, Body>;
-
-/// The host's connections to one server. It follows no redirect and uses no proxy.
+/// The host's connections to one server. It follows no redirect.
 #[derive(Debug)]
 pub struct Upstream {
     url: Uri,
+    uplink: Uplink,
     /// Made on first use: reading the root certificates takes longer than starting a sandbox.
     client: OnceCell<Client>,
 }
 
 impl Upstream {
-    /// For the server at `url`. It makes no connection yet.
-    pub fn new(url: Uri) -> Self {
-        Self { url, client: OnceCell::new() }
+    /// For the server at `url`, reached by way of `uplink`. It makes no connection yet.
+    pub fn new(url: Uri, uplink: Uplink) -> Self {
+        Self { url, uplink, client: OnceCell::new() }
     }
 
     /// The server's URL.
@@ -40,46 +36,69 @@ impl Upstream {
         &self.url
     }
 
+    /// Checks that the server answers at all. It sends no credential.
+    ///
+    /// # Errors
+    /// The cause, such as an unknown name, a bad certificate or a proxy that refuses.
+    pub async fn reach(&self) -> io::Result<()> {
+        let ask = async { self.send(Request::head(&self.url).body(whole(""))?).await.map(drop) };
+        let asked = tokio::time::timeout(CONNECT_TIME * 2, ask).await?;
+        asked.map_err(|error| io::Error::other(describe(&*error)))
+    }
+
     /// Sends a request, and gives the body of a successful answer.
     ///
     /// # Errors
     /// If there is no answer, or it is no success, or it is over `limit` bytes.
     pub async fn fetch(&self, request: Request<String>, limit: usize) -> io::Result<Bytes> {
+        let request = request.map(whole);
         let fetch = async {
-            let response = self.send(request.map(whole)).await?;
+            let response = self.send(request).await?;
             if !response.status().is_success() {
                 return Err(format!("it answered {}", response.status()).into());
             }
-            Ok(Limited::new(response.into_body(), limit).collect().await?.to_bytes())
+            held(limited(response.into_body(), limit)).await
         };
         fetch.await.map_err(|error: Failure| io::Error::other(describe(&*error)))
     }
 
-    pub(crate) async fn send(&self, request: Request<Body>) -> Result<Response<Incoming>, Failure> {
-        let url = self.url.clone();
-        let make = async || tokio::task::spawn_blocking(move || client(&url)).await?;
-        Ok(self.client.get_or_try_init(make).await?.request(request).await?)
+    pub(crate) async fn send(&self, request: Request<Body>) -> Result<Response<Body>, Failure> {
+        let request = reqwest::Request::try_from(request.map(reqwest::Body::wrap))?;
+        let make = async || {
+            let (url, uplink) = (self.url.clone(), self.uplink.clone());
+            tokio::task::spawn_blocking(move || client(&url, &uplink)).await?
+        };
+        let client = self.client.get_or_try_init(make).await?;
+        let sent = client.execute(request).await;
+        let response = Response::from(sent.map_err(reqwest::Error::without_url)?);
+        if response.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED {
+            return Err("the proxy wants a user and a password; check those in HTTP_PROXY".into());
+        }
+        Ok(response.map(|body: reqwest::Body| body.map_err(Into::into).boxed()))
     }
 }
 
-fn client(upstream: &Uri) -> io::Result<Client> {
-    let builder = HttpsConnectorBuilder::new();
-    let builder = if upstream.scheme_str() == Some("https") {
-        builder.with_provider_and_native_roots(aws_lc_rs::default_provider())?.https_only()
-    } else {
+fn client(url: &Uri, uplink: &Uplink) -> Result<Client, Failure> {
+    let builder = Client::builder().no_proxy().redirect(redirect::Policy::none()).http1_only();
+    let mut builder = match url.scheme_str() {
+        Some("https") => builder
+            .tls_certs_merge(Certificate::from_pem_bundle(uplink.certificates()?.as_bytes())?),
         // A plain upstream must work on a machine that has no root certificates.
-        let tls = ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into())
-            .with_safe_default_protocol_versions()
-            .map_err(io::Error::other)?
-            .with_root_certificates(RootCertStore::empty());
-        builder.with_tls_config(tls.with_no_client_auth()).https_or_http()
+        _ => builder.tls_certs_only([]),
     };
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    tcp.set_connect_timeout(Some(CONNECT_TIME));
-    let connector = builder.enable_http1().wrap_connector(tcp);
-    Ok(legacy::Client::builder(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(connector))
+    if let Some(via) = proxy_for(uplink, url)? {
+        let proxy = Proxy::all(via.uri().to_string())?;
+        builder = builder
+            .proxy(via.basic_auth().cloned().into_iter().fold(proxy, Proxy::custom_http_auth));
+    }
+    Ok(builder.connect_timeout(CONNECT_TIME).build()?)
+}
+
+/// The company's proxy for this URL. This machine's own usual names never go through one.
+pub(crate) fn proxy_for(uplink: &Uplink, url: &Uri) -> io::Result<Option<Intercept>> {
+    let matcher = Matcher::builder().http(&uplink.http_proxy).https(&uplink.https_proxy);
+    let matcher = matcher.no(format!("localhost,127.0.0.1,::1,{}", uplink.no_proxy));
+    Ok(matcher.build_strict().map_err(io::Error::other)?.intercept(url))
 }
 
 /// Removes the headers that describe one connection, not the message.

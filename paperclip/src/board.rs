@@ -48,7 +48,7 @@ impl Board {
         }
         let bearer = route.added_headers.pop().map(|(_, value)| value);
         Ok(Self {
-            server: Arc::new(Upstream::new(route.upstream)),
+            server: Arc::new(Upstream::new(route.upstream, route.uplink)),
             bearer,
             company: company.to_owned(),
         })

@@ -45,6 +45,10 @@ impl Error {
         sandlease_changes::Error::new(kind, message).into()
     }
 
+    pub(crate) fn outcome_mut(&mut self) -> Option<&mut Outcome> {
+        self.outcome.as_deref_mut()
+    }
+
     pub(crate) fn with_outcome(self, outcome: Outcome) -> Self {
         Self { outcome: Some(Box::new(outcome)), ..self }
     }

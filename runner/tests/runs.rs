@@ -37,7 +37,7 @@ fn task(home: &TempDir, script: &str) -> Task {
     std::fs::set_permissions(claude, PermissionsExt::from_mode(0o755)).unwrap();
     std::fs::create_dir(&project).unwrap();
     std::fs::write(project.join("given"), "").unwrap();
-    Task::new("Work", ModelApi::new(Credential::ApiKey("dummy".into())).unwrap())
+    Task::new("Work", ModelApi::new(Credential::FromSandbox).unwrap())
         .with_lease(request())
         .with_workspace(Workspace::folder(project).unwrap())
         .with_env("PATH", format!("{}:/usr/bin:/bin", home.path().display()))

@@ -2,7 +2,7 @@ use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{HostRule, Route, approvals::Approver};
+use crate::{HostRule, Route, Uplink, approvals::Approver};
 
 /// What one holder lets a sandbox reach. The default is nothing.
 ///
@@ -12,6 +12,8 @@ use crate::{HostRule, Route, approvals::Approver};
 pub struct Access {
     /// The hosts that commands may connect to. Empty denies all.
     pub allowed_hosts: Vec<HostRule>,
+    /// Allowed hosts whose names may lead to private addresses, though never to a cloud's metadata.
+    pub private_hosts: Vec<HostRule>,
     /// Hosts that neither a rule nor an approval opens, on any port.
     pub denied_hosts: Vec<HostRule>,
     /// Who is asked about any other host. With none, it is denied.
@@ -20,6 +22,8 @@ pub struct Access {
     pub patience: Duration,
     /// Upstreams that commands reach through the host.
     pub routes: Vec<Route>,
+    /// How the host reaches all of these, where it is the one that connects.
+    pub uplink: Uplink,
 }
 
 impl Access {

@@ -58,6 +58,7 @@ mod route;
 mod sandbox;
 mod spec;
 mod store;
+mod uplink;
 mod usage;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -92,6 +93,7 @@ pub use store::SqliteStore;
 pub use store::{
     Documents, LeaseStore, Log, MemoryStore, Query, RecordEdit, StoreLock, Table, Transaction,
 };
+pub use uplink::Uplink;
 pub use usage::describe_largest;
 
 /// Our critical sections leave their data whole even if one is cut short.

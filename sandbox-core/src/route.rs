@@ -1,9 +1,9 @@
 use std::time::Duration;
 
-use http::{HeaderName, HeaderValue, Method, Uri};
+use http::{Extensions, HeaderName, HeaderValue, Method, Uri};
 use secrecy::{ExposeSecret, SecretString};
 
-use crate::{Error, Result};
+use crate::{Error, Result, Target, Uplink};
 
 /// A loopback URL inside the sandbox that leads to one upstream, with a credential added on
 /// the host. Only the listed endpoints are forwarded.
@@ -30,12 +30,20 @@ pub struct Route {
     pub barred: Vec<(Method, String)>,
     /// If set, requests must bear a random token, which the sandbox gets in this variable.
     pub token_variable: Option<String>,
+    /// If set, requests must bear this token, which the holder hands over itself.
+    pub token: Option<SecretString>,
     /// If set, the only headers that pass: first in, then out.
     pub passed_headers: Option<(Vec<HeaderName>, Vec<HeaderName>)>,
     /// If set, bodies are held whole, within these bounds. Otherwise they are streamed.
     pub bounds: Option<Bounds>,
     /// The headers that the host adds, marked sensitive so that `Debug` hides them.
     pub added_headers: Vec<(HeaderName, HeaderValue)>,
+    /// If set, this is a [forward](Self::forward) from that port inside.
+    pub forwarded_port: Option<u16>,
+    /// How the host reaches the upstream. A lease puts its own here.
+    pub uplink: Uplink,
+    /// What other crates attach for whoever serves the route, such as a meter.
+    pub extensions: Extensions,
 }
 
 /// The limits of a [`Route`] that holds bodies whole.
@@ -71,7 +79,37 @@ impl Route {
             passed_headers: None,
             bounds: None,
             added_headers: Vec::new(),
+            token: None,
+            forwarded_port: None,
+            uplink: Uplink::default(),
+            extensions: Extensions::new(),
         })
+    }
+
+    /// Reads `[PORT:]HOST:PORT`: a port on the sandbox's loopback whose bytes go, unread, to a TCP
+    /// service that the host can reach. The port inside is by default the service's own.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for any other text, or a port inside that
+    /// is below 1024.
+    pub fn forward(text: &str) -> Result<Self> {
+        let own = text.trim().split_once(':').and_then(|(port, to)| Some((port.parse().ok()?, to)));
+        let target = Target::parse(own.map_or(text.trim(), |it| it.1), 0).ok();
+        let target = target.filter(|it| it.port() != 0).ok_or_else(|| {
+            Error::invalid("write a forward as [PORT:]HOST:PORT, like localhost:5432")
+        })?;
+        let port = own.map_or(target.port(), |it| it.0);
+        if port < 1024 {
+            let message = format!("a sandbox has no port below 1024; write it like 8080:{target}");
+            return Err(Error::invalid(message));
+        }
+        Ok(Self { forwarded_port: Some(port), ..Self::new("", &format!("http://{target}"))? })
+    }
+
+    /// Reaches the upstream in this way.
+    #[must_use]
+    pub fn with_uplink(self, uplink: Uplink) -> Self {
+        Self { uplink, ..self }
     }
 
     /// Forwards requests with this method and this whole path.
@@ -109,6 +147,18 @@ fn is_base_url(url: &Uri) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_forward_has_its_own_port_or_the_services() {
+        let read =
+            |text| Route::forward(text).map(|it| (it.forwarded_port, it.upstream.to_string()));
+        assert_eq!(read("DB:5432").unwrap(), (Some(5432), "http://db:5432/".into()));
+        assert_eq!(read(" 8080:[::1]:80").unwrap(), (Some(8080), "http://[::1]:80/".into()));
+        for text in ["db", "db:80", "5432", "5432:db", "1:2:3:4", "*.a.test:5432", "70000:db:5432"]
+        {
+            assert!(read(text).is_err(), "{text}");
+        }
+    }
 
     #[test]
     fn an_upstream_that_is_no_base_url_is_refused_without_echoing_it() {

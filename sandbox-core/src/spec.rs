@@ -198,6 +198,12 @@ impl Capabilities {
         if !access.denied_hosts.is_empty() && !self.asks {
             return Err(self.cannot("apply deny rules", "allow only the hosts you want"));
         }
+        if !access.private_hosts.is_empty() && !self.asks {
+            return Err(self.cannot("open a private address to a name", "forward its port"));
+        }
+        if access.private_hosts.iter().any(|rule| rule.pattern().starts_with('*')) {
+            return Err(Error::invalid("a private host takes no wildcard; name each one"));
+        }
         if (access.approver.is_some() || !access.patience.is_zero()) && !self.asks {
             return Err(self.cannot(
                 "hold a connection for a decision",

@@ -36,6 +36,7 @@ pub struct LocalBuilder {
     pub(crate) mounts: Vec<Mount>,
     pub(crate) toolchains: Toolchains,
     pub(crate) limits: Limits,
+    pub(crate) certificates: String,
     pub(crate) network: Arc<dyn Network>,
 }
 
@@ -82,6 +83,12 @@ impl LocalBuilder {
     /// Folders elsewhere are never visible.
     pub fn with_hidden(mut self, folder: impl Into<PathBuf>) -> Self {
         self.hidden.push(folder.into());
+        self
+    }
+
+    /// Has the tools inside trust these PEM certificates as well as the system's.
+    pub fn with_certificates(mut self, pem: impl Into<String>) -> Self {
+        self.certificates = pem.into();
         self
     }
 

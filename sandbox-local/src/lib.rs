@@ -61,6 +61,7 @@ impl LocalProvider {
             mounts: Vec::new(),
             toolchains: Toolchains::default(),
             limits: Limits::default(),
+            certificates: String::new(),
             network: Arc::new(SystemNetwork),
         }
     }

@@ -33,6 +33,7 @@ pub(crate) struct Settings {
 pub struct ClientBuilder {
     url: String,
     key: SecretString,
+    roots: Vec<u8>,
     timeout: Duration,
     retries: u32,
     retry_time: Duration,
@@ -62,6 +63,12 @@ open_enum! {
 }
 
 impl ClientBuilder {
+    /// Trusts these PEM certificates as well as the system's roots.
+    pub fn with_root_certificate(mut self, pem: impl Into<Vec<u8>>) -> Self {
+        self.roots.extend(pem.into().into_iter().chain([b'\n']));
+        self
+    }
+
     /// How long one request may take, long polls aside. The default is 60 seconds.
     pub fn with_timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
@@ -97,7 +104,10 @@ impl ClientBuilder {
             .map_err(|_| Error::invalid(bad_key()))?;
         authorization.set_sensitive(true);
 
+        let roots = reqwest::Certificate::from_pem_bundle(&self.roots)
+            .map_err(|_| Error::invalid("a root certificate must be PEM text"))?;
         let mut http = reqwest::Client::builder()
+            .tls_certs_merge(roots)
             .user_agent(concat!(env!("CARGO_PKG_NAME"), "/", env!("CARGO_PKG_VERSION")))
             .redirect(redirect::Policy::none())
             .http1_only()
@@ -146,6 +156,7 @@ impl Client {
         ClientBuilder {
             url: url.into(),
             key,
+            roots: Vec::new(),
             timeout: Duration::from_secs(60),
             retries: 4,
             retry_time: Duration::from_secs(180),

@@ -22,6 +22,8 @@ pub struct BoxdConfig {
     /// Whether `BOXD_REGION` is set, which must not quietly give the home region.
     #[cfg_attr(not(feature = "boxd"), expect(dead_code))]
     pub(super) is_region_asked: bool,
+    #[cfg_attr(not(feature = "boxd"), expect(dead_code))]
+    pub(super) uplink: crate::sandbox::Uplink,
 }
 
 #[derive(Default, Deserialize, PartialEq, Serialize)]
@@ -67,6 +69,8 @@ impl BoxdConfig {
             Client::builder(super::required(&self.api_key, "apiKey, or BOXD_API_KEY")?.clone());
         let builder = self.url.iter().fold(builder, ClientBuilder::with_url);
         let builder = self.org.iter().fold(builder, ClientBuilder::with_org);
+        let roots = Some(self.uplink.certificates()?).filter(|pem| !pem.is_empty());
+        let builder = roots.into_iter().fold(builder, ClientBuilder::with_root_certificate);
         Ok(builder.build().map_err(crate::sandbox::Error::from)?)
     }
 }

@@ -1,6 +1,6 @@
 //! Turns settings into a provider, a runner and a task.
 
-use std::{path::Path, sync::Arc, time::SystemTime};
+use std::{path::Path, sync::Arc};
 
 use secrecy::ExposeSecret;
 
@@ -9,7 +9,7 @@ use crate::{
     Error, Result,
     gate::Gatekeeper,
     naming::{NameRule, Namer},
-    runner::{Budgets, ChangeStore, Credential, ModelApi, Runner, Task, command_with_env},
+    runner::{Budgets, ChangeStore, Runner, Task, command_with_env},
     sandbox::{
         self, Access, Command, LeaseRequest, Leases, Reuse, SandboxProvider, Spec, SqliteStore,
         random_id,
@@ -77,6 +77,7 @@ impl Config {
             provider.capabilities().check_access(&self.access())?;
         }
         self.limits.check()?;
+        self.check_network()?;
         for (host, _) in &self.mounts {
             host.metadata().map_err(|error| {
                 Error::config(format!("cannot mount {}: {error}; check the path", host.display()))
@@ -126,7 +127,21 @@ impl Config {
             let message = format!("reuse per {id} needs an {id} id; give one");
             return Err(Error::config(message).about(id));
         }
+        self.check_network()?;
         Ok(self.any_lease_request())
+    }
+
+    fn check_network(&self) -> Result<()> {
+        let mut rules = self.allow_hosts.iter().chain(&self.private_hosts);
+        if let Some(rule) =
+            rules.find(|rule| rule.pattern().rsplit('.').next() == Some("localhost"))
+        {
+            let message = format!(
+                "{rule} is the sandbox's own loopback; to reach this machine's, forward the port"
+            );
+            return Err(Error::config(message).about("forward"));
+        }
+        Ok(self.uplink.check()?)
     }
 
     /// For a caller that fills in the identity itself.
@@ -143,39 +158,6 @@ impl Config {
     /// A command with the configured variables and time limit.
     pub fn command(&self, program: impl Into<std::ffi::OsString>) -> Command {
         command_with_env(program, self.variables()).timeout(self.command_timeout)
-    }
-
-    /// The model API with its credential.
-    ///
-    /// # Errors
-    /// If there is no credential, or it has expired, or it or the base URL is malformed.
-    pub fn model_api(&self) -> Result<ModelApi> {
-        let is_provided =
-            self.provider == Provider::ShoreGuard && !self.shoreguard.providers.is_empty();
-        let provided = is_provided.then_some(Credential::FromSandbox);
-        let credential = self.credential.clone().or(provided).ok_or_else(|| {
-            Error::config(
-                "there is no model credential; set ANTHROPIC_API_KEY, or CLAUDE_CODE_OAUTH_TOKEN \
-                 to what `claude setup-token` prints",
-            )
-        })?;
-        if matches!(credential, Credential::OAuthToken(_))
-            && self.token_expires_at.is_some_and(|end| end <= SystemTime::now())
-        {
-            return Err(Error::config(
-                "the token in claudeCredentials has expired; log in again and copy the new file, \
-                 or use `claude setup-token`",
-            ));
-        }
-        self.model_api_for(credential)
-    }
-
-    pub(super) fn model_api_for(&self, credential: Credential) -> Result<ModelApi> {
-        let api = match &self.base_url {
-            Some(url) => ModelApi::at(url, credential),
-            None => ModelApi::new(credential),
-        };
-        api.map_err(|error| Error::config(error.to_string()))
     }
 
     /// A task with these settings, in an empty workspace.
@@ -237,8 +219,12 @@ impl Config {
 
     /// The hosts that sandboxes may and may not reach.
     pub fn access(&self) -> Access {
-        let access = self.allow_hosts.iter().cloned().fold(Access::default(), Access::with_host);
-        self.deny_hosts.iter().cloned().fold(access, Access::with_denied_host)
+        let mut access = Access::default();
+        (access.allowed_hosts, access.denied_hosts) =
+            (self.allow_hosts.clone(), self.deny_hosts.clone());
+        (access.private_hosts, access.routes) = (self.private_hosts.clone(), self.forwards.clone());
+        access.uplink = self.uplink.clone();
+        access
     }
 
     fn state(&self) -> Result<&Path> {
@@ -272,6 +258,8 @@ impl Config {
             .with_location("")
             .with_limits(self.limits)
             .with_toolchains(self.toolchains())
+            // A bad file stops runs, but must not stop the tidying up after them.
+            .with_certificates(self.uplink.certificates().unwrap_or_default())
             .with_network(self.network.clone());
         builder = self.host.home.iter().fold(builder, LocalBuilder::with_hidden);
         let on_path = self.host.path.iter().map(|folder| folder.join("bwrap"));

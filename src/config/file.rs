@@ -1,6 +1,7 @@
 //! The keys of a configuration file.
 
 use std::{
+    collections::BTreeMap,
     fs::File,
     io::Read,
     path::Path,
@@ -18,8 +19,9 @@ use super::{
 };
 use crate::{
     Error, Result,
+    gate::{Price, Prices},
     runner::{Credential, Permissions},
-    sandbox::{Command, HostRule, Reuse},
+    sandbox::{Command, HostRule, Reuse, Route},
 };
 
 const MAX_FILE_BYTES: usize = 1 << 20;
@@ -39,6 +41,9 @@ struct Keys {
     company_name: Option<String>,
     allow_hosts: Option<Vec<String>>,
     deny_hosts: Option<Vec<String>>,
+    allow_private: Option<Vec<String>>,
+    forward: Option<Vec<String>>,
+    prices: Option<Value>,
     bridge: Option<Value>,
     owner: Option<String>,
     name_prefix: Option<String>,
@@ -163,6 +168,10 @@ impl Config {
 
         lay(&mut self.allow_hosts, under("allowHosts", keys.allow_hosts, host_rules)?);
         lay(&mut self.deny_hosts, under("denyHosts", keys.deny_hosts, host_rules)?);
+        lay(&mut self.private_hosts, under("allowPrivate", keys.allow_private, host_rules)?);
+        let forwards = |all: Vec<String>| all.iter().map(|it| Ok(Route::forward(it)?)).collect();
+        self.forwards = under("forward", keys.forward, forwards)?.unwrap_or(self.forwards);
+        lay(&mut self.prices, under("prices", keys.prices, prices)?);
         under("env", keys.env, |it| self.set_variables(variables(&it)?))?;
         under("claudeCredentials", keys.claude_credentials, |it| self.set_claude_credentials(&it))?;
         under("bridge", keys.bridge, |it| self.bridge.apply(it))?;
@@ -179,6 +188,8 @@ impl Config {
     pub fn describe(&self) -> Value {
         let hosts = |rules: &[HostRule]| Some(rules.iter().map(ToString::to_string).collect());
         let mounts = self.mounts.iter().map(|(a, b)| format!("{}:{}", a.display(), b.display()));
+        let forward =
+            |it: &Route| Some(format!("{}:{}", it.forwarded_port?, it.upstream.authority()?));
         let strategy = STRATEGIES.into_iter().find(|(_, reuse)| *reuse == self.reuse);
         let mut settings = json!(Keys {
             provider: Some(self.provider.to_string()),
@@ -188,6 +199,9 @@ impl Config {
             company_name: self.identity.company_name.clone(),
             allow_hosts: hosts(&self.allow_hosts),
             deny_hosts: hosts(&self.deny_hosts),
+            allow_private: hosts(&self.private_hosts),
+            forward: Some(self.forwards.iter().filter_map(forward).collect()),
+            prices: Some(json!(self.prices)),
             bridge: Some(self.bridge.is_on.into()),
             owner: self.owner.clone(),
             name_prefix: self.name_prefix.clone(),
@@ -223,7 +237,7 @@ impl Config {
         settings
     }
 
-    /// Sets a variable as the key `env` does. The model's key and base URL set the model API, and
+    /// Sets a variable as the key `env` does. The model's own variables set the model API, and
     /// stay on the host.
     ///
     /// # Errors
@@ -234,20 +248,10 @@ impl Config {
 
     /// The model's own variables stay on the host, as they would from the environment.
     fn set_variables(&mut self, mut variables: Vec<(String, String)>) -> Result<()> {
-        let mut take = |name: &str| {
+        self.take_model_variables(|name| {
             let at = variables.iter().position(|(other, _)| other == name)?;
             Some(variables.remove(at).1).filter(|value| !value.trim().is_empty())
-        };
-        let key = take("ANTHROPIC_API_KEY").map(|key| Credential::ApiKey(key.into()));
-        let token = take("CLAUDE_CODE_OAUTH_TOKEN").map(|it| Credential::OAuthToken(it.into()));
-        if let Some(credential) = key.or(token) {
-            (self.credential, self.token_expires_at) = (Some(credential), None);
-        }
-        self.base_url = take("ANTHROPIC_BASE_URL").or(self.base_url.take());
-        if take("ANTHROPIC_AUTH_TOKEN").is_some() {
-            let message = "ANTHROPIC_AUTH_TOKEN is not supported; use ANTHROPIC_API_KEY";
-            return Err(Error::unsupported(message));
-        }
+        });
         Command::new("env").envs(variables.clone()).check()?;
         self.env.extend(variables.into_iter().map(|(name, value)| (name, value.into())));
         Ok(())
@@ -298,6 +302,13 @@ impl Keys {
 /// Uses a key's value, if it has one, and names the key in an error.
 fn under<T, U>(key: &str, value: Option<T>, f: impl FnOnce(T) -> Result<U>) -> Result<Option<U>> {
     value.map(f).transpose().map_err(|error| error.within(key))
+}
+
+fn prices(value: Value) -> Result<Prices> {
+    let example = r#"write it like {"my-model": {"input": 3, "output": 15}}"#;
+    let all = BTreeMap::<String, Price>::deserialize(value);
+    let all = all.map_err(|error| Error::config(format!("{error}; {example}")))?;
+    Ok(all.iter().try_fold(Prices::default(), |prices, (model, it)| prices.with(model, *it))?)
 }
 
 fn host_rules(hosts: Vec<String>) -> Result<Vec<HostRule>> {

@@ -7,6 +7,7 @@ mod build;
 mod claude;
 mod file;
 mod json;
+mod model;
 mod paperclip;
 mod prompt;
 mod sandbox;
@@ -34,9 +35,11 @@ pub use survey::Finding;
 
 use crate::{
     Error,
-    gate::{Network, SystemNetwork},
+    gate::{Network, Prices, SystemNetwork},
     runner::{Credential, Permissions},
-    sandbox::{Command, HostRule, Identity, Limits, Reuse, SandboxProvider, SecretString},
+    sandbox::{
+        Command, HostRule, Identity, Limits, Reuse, Route, SandboxProvider, SecretString, Uplink,
+    },
 };
 
 /// Everything that decides how a run is made.
@@ -72,6 +75,12 @@ pub struct Config {
     pub reuse: Reuse,
     /// The hosts it may reach.
     pub allow_hosts: Vec<HostRule>,
+    /// Hosts that it may reach although their addresses are private.
+    pub private_hosts: Vec<HostRule>,
+    /// TCP services that it may reach, each from [`Route::forward`].
+    pub forwards: Vec<Route>,
+    /// This machine's own proxy and certificates.
+    pub uplink: Uplink,
     /// Hosts that neither a rule nor an approval opens.
     pub deny_hosts: Vec<HostRule>,
     /// How the local provider's proxy resolves and dials. Tests replace it.
@@ -123,6 +132,10 @@ pub struct Config {
     pub credential: Option<Credential>,
     /// The model API's base URL, in place of Anthropic's.
     pub base_url: Option<String>,
+    /// Headers for the model API, as in `ANTHROPIC_CUSTOM_HEADERS`.
+    pub custom_headers: Option<SecretString>,
+    /// What model calls cost.
+    pub prices: Prices,
     /// Claude Code's executable for the local provider, in place of the one that is found.
     pub claude: Option<PathBuf>,
     /// Other executables of this machine for the local provider, by their names in a sandbox.
@@ -131,6 +144,8 @@ pub struct Config {
     pub shoreguard: ShoreGuardConfig,
     /// The settings of the boxd provider.
     pub boxd: BoxdConfig,
+    /// The variables that ask for a model API that is not served, with that API's name.
+    clouds: BTreeMap<&'static str, &'static str>,
     /// When an OAuth token from `claudeCredentials` stops working.
     token_expires_at: Option<SystemTime>,
     /// Files of ours that hold a secret, and so are never copied into a sandbox.
@@ -151,7 +166,7 @@ struct Host {
 }
 
 impl Config {
-    /// The defaults, with credentials, URLs, the state folder, toolchains and the places to look
+    /// The defaults, with credentials, URLs, proxies, the state folder, toolchains and the places to look
     /// for Claude Code taken from this process's environment. An empty variable counts as unset.
     pub fn from_env() -> Self {
         Self::from_variables(|name| env::var_os(name))
@@ -191,29 +206,28 @@ impl Config {
     fn from_variables(get: impl Fn(&str) -> Option<OsString>) -> Self {
         #[cfg(feature = "local")]
         let toolchains = crate::local::Toolchains::find(&get);
+        let uplink = Uplink::from_variables(&get);
         let get = |name| get(name).filter(|value| !value.is_empty());
         let text = |name| get(name).map(|value| value.to_string_lossy().into_owned());
         let absolute = |name| get(name).map(PathBuf::from).filter(|path| path.is_absolute());
-        let key = text("ANTHROPIC_API_KEY").map(|key| Credential::ApiKey(key.into()));
-        let token = text("CLAUDE_CODE_OAUTH_TOKEN").map(|it| Credential::OAuthToken(it.into()));
         // A relative entry would find programs in whichever repository we stand in.
         let path = get("PATH").unwrap_or_default();
         let path = env::split_paths(&path).filter(|folder| folder.is_absolute()).collect();
-        let config = Self {
+        let mut config = Self {
             state_dir: get("SANDLEASE_STATE_DIR")
                 .map(PathBuf::from)
                 .or_else(|| Some(absolute("XDG_STATE_HOME")?.join("sandlease"))),
-            credential: key.or(token),
-            base_url: text("ANTHROPIC_BASE_URL"),
             shoreguard: ShoreGuardConfig {
                 url: text("SHOREGUARD_URL"),
                 api_key: text("SHOREGUARD_API_KEY").map(Into::into),
+                uplink: uplink.clone(),
                 ..ShoreGuardConfig::default()
             },
             boxd: BoxdConfig {
                 url: text("BOXD_BASE_URL"),
                 api_key: text("BOXD_API_KEY").map(Into::into),
                 is_region_asked: get("BOXD_REGION").is_some(),
+                uplink: uplink.clone(),
                 ..BoxdConfig::default()
             },
             bridge: BridgeConfig {
@@ -228,8 +242,10 @@ impl Config {
                 #[cfg(feature = "local")]
                 toolchains,
             },
+            uplink,
             ..Self::default()
         };
+        config.take_model_variables(text);
         absolute("HOME").into_iter().fold(config, Self::with_home)
     }
 }

@@ -85,8 +85,7 @@ impl Environments for PaperclipEnvironments {
         let (config, keys) = read(ours)?;
         let Services { runner, gatekeeper, .. } = config.open()?;
         let (leases, mut request) = (runner.leases().clone(), config.any_lease_request());
-        let capabilities = leases.provider().capabilities();
-        if !capabilities.routes && capabilities.egress_rules {
+        if !request.spec.service_credentials.is_empty() {
             request.access.allowed_hosts.push(model_host(&config)?);
         }
         let state = config.state_dir.as_ref().map(|it| it.to_string_lossy());
@@ -135,7 +134,7 @@ fn read(ours: &Settings) -> Result<(Config, Keys)> {
     Ok((config, keys))
 }
 
-/// For a provider whose sandboxes call the model API themselves.
+/// For sandboxes that call the model API themselves.
 fn model_host(config: &Config) -> Result<HostRule> {
     Ok(HostRule::for_upstream(&config.model_api_for(Credential::FromSandbox)?.route().upstream))
 }

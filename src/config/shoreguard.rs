@@ -21,6 +21,8 @@ pub struct ShoreGuardConfig {
     pub providers: Vec<String>,
     /// Whether a sandbox needs a GPU.
     pub gpu: bool,
+    #[cfg_attr(not(feature = "shoreguard"), expect(dead_code))]
+    pub(super) uplink: crate::sandbox::Uplink,
 }
 
 #[derive(Default, Deserialize, PartialEq, Serialize)]
@@ -60,7 +62,8 @@ impl ShoreGuardConfig {
         let url = super::required(&self.url, "shoreguardUrl, or SHOREGUARD_URL")?;
         let key = super::required(&self.api_key, "shoreguardApiKey, or SHOREGUARD_API_KEY")?;
         let gateway = super::required(&self.gateway, "gateway")?;
-        let client = crate::shoreguard::Client::builder(url, key.clone()).build();
+        let client = crate::shoreguard::Client::builder(url, key.clone());
+        let client = client.with_root_certificate(self.uplink.certificates()?).build();
         Ok((client.map_err(crate::sandbox::Error::from)?, gateway))
     }
 }

@@ -16,20 +16,24 @@ pub struct Reply(Kind);
 
 #[derive(Clone, Debug)]
 enum Kind {
-    Message(Vec<Value>),
+    Message { blocks: Vec<Value>, usage: Option<Value>, is_cut: bool },
     Error(u16, Value),
     Stall,
 }
 
 impl Reply {
+    fn of(block: Value) -> Self {
+        Self(Kind::Message { blocks: vec![block], usage: None, is_cut: false })
+    }
+
     /// Says this and ends the turn.
     pub fn text(text: impl Into<String>) -> Self {
-        Self(Kind::Message(vec![json!({"type": "text", "text": text.into()})]))
+        Self::of(json!({"type": "text", "text": text.into()}))
     }
 
     /// Calls a tool.
     pub fn tool(name: &str, input: Value) -> Self {
-        Self(Kind::Message(vec![json!({"type": "tool_use", "name": name, "input": input})]))
+        Self::of(json!({"type": "tool_use", "name": name, "input": input}))
     }
 
     /// Runs a command in the agent's shell.
@@ -50,14 +54,32 @@ impl Reply {
         Self(Kind::Stall)
     }
 
+    /// Has this message report this `usage` object.
+    #[must_use]
+    pub fn with_usage(mut self, own: Value) -> Self {
+        if let Kind::Message { usage, .. } = &mut self.0 {
+            *usage = Some(own);
+        }
+        self
+    }
+
+    /// Ends this message's stream before its last usage and its stop reason.
+    #[must_use]
+    pub fn cut(mut self) -> Self {
+        if let Kind::Message { is_cut, .. } = &mut self.0 {
+            *is_cut = true;
+        }
+        self
+    }
+
     /// Adds the text or tool calls of `more` to this message. An error or a stall stands alone.
     #[must_use]
     pub fn and(self, more: Self) -> Self {
         match (self.0, more.0) {
-            (Kind::Message(first), Kind::Message(more)) => {
-                Self(Kind::Message([first, more].concat()))
+            (Kind::Message { blocks, usage, is_cut }, Kind::Message { blocks: more, .. }) => {
+                Self(Kind::Message { blocks: [blocks, more].concat(), usage, is_cut })
             }
-            (Kind::Message(_), alone) | (alone, _) => Self(alone),
+            (Kind::Message { .. }, alone) | (alone, _) => Self(alone),
         }
     }
 
@@ -69,11 +91,13 @@ impl Reply {
         let (status, content_type, body) = match self.0 {
             Kind::Stall => return None,
             Kind::Error(status, error) => (status, "application/json", error.to_string()),
-            Kind::Message(blocks) if request.body()["stream"] == true => {
-                (200, "text/event-stream", events(message(blocks, request, number)))
-            }
-            Kind::Message(blocks) => {
-                (200, "application/json", message(blocks, request, number).to_string())
+            Kind::Message { blocks, usage, is_cut } => {
+                let mut message = message(blocks, request, number);
+                usage.into_iter().for_each(|usage| message["usage"] = usage);
+                match request.body()["stream"] == true {
+                    true => (200, "text/event-stream", events(message, is_cut)),
+                    false => (200, "application/json", message.to_string()),
+                }
             }
         };
         let mut response = Response::new(Full::from(body));
@@ -103,10 +127,10 @@ fn message(mut blocks: Vec<Value>, request: &ModelRequest, number: usize) -> Val
     })
 }
 
-fn events(mut message: Value) -> String {
+fn events(mut message: Value, is_cut: bool) -> String {
     let blocks = std::mem::replace(&mut message["content"], json!([]));
     let stop_reason = message["stop_reason"].take();
-    message["usage"]["output_tokens"] = json!(1);
+    let output = std::mem::replace(&mut message["usage"]["output_tokens"], json!(1));
     let mut events = vec![json!({"type": "message_start", "message": message})];
     for (index, block) in blocks.as_array().into_iter().flatten().enumerate() {
         let mut empty = block.clone();
@@ -120,10 +144,10 @@ fn events(mut message: Value) -> String {
         events.push(json!({"type": "content_block_delta", "index": index, "delta": delta}));
         events.push(json!({"type": "content_block_stop", "index": index}));
     }
-    let (delta, usage) =
-        (json!({"stop_reason": stop_reason}), json!({"output_tokens": OUTPUT_TOKENS}));
+    let (delta, usage) = (json!({"stop_reason": stop_reason}), json!({"output_tokens": output}));
     events.push(json!({"type": "message_delta", "delta": delta, "usage": usage}));
     events.push(json!({"type": "message_stop"}));
+    events.truncate(events.len() - if is_cut { 2 } else { 0 });
     let frame = |event: &Value| {
         format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap_or_default())
     };

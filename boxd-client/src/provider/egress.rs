@@ -1,7 +1,7 @@
 //! Host rules as boxd's egress list.
 //!
-//! The list has no ports. Every rule has one, so refusing them would leave no way to reach the
-//! model API: a rule opens its host on every port. What the list cannot say at all is refused.
+//! The list has no ports. Every rule has one, so refusing them would leave no way to allow a
+//! host: a rule opens its host on every port. What the list cannot say at all is refused.
 
 use std::{collections::BTreeSet, time::Duration};
 

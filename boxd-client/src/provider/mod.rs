@@ -13,9 +13,9 @@ use std::{
 
 use async_trait::async_trait;
 use sandlease_sandbox_core::{
-    Access, Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule, NewSandbox,
-    Place, Result, Sandbox, SandboxName, SandboxProvider, Status, Survived, durable::DurableExec,
-    remote,
+    Access, Attachment, Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule,
+    NewSandbox, Place, Result, Route, Sandbox, SandboxName, SandboxProvider, Status, Survived,
+    durable::DurableExec, remote,
 };
 
 use crate::{
@@ -57,6 +57,7 @@ impl BoxdProvider {
         capabilities.images = true;
         capabilities.cpu_counts = CPU_COUNTS.to_vec();
         capabilities.egress_rules = true;
+        capabilities.routes = true;
         capabilities.parking = Survived::Processes;
         // The server is told each request's deadline, and may take a while to act on it.
         capabilities.create_lag = client.settings.timeout + Duration::from_secs(30);
@@ -129,6 +130,10 @@ impl SandboxProvider for BoxdProvider {
         let wanted = egress::of_rules(&access.allowed_hosts)?;
         let (machine, info) = find(&self.client, sandbox).await?;
         Ok(egress::enforce(&machine, &info, &wanted).await?)
+    }
+
+    async fn open_routes(&self, sandbox: &Sandbox, routes: &[Route]) -> Result<Attachment> {
+        sandlease_gate::relay_routes(&self.durable, sandbox, routes).await
     }
 
     async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {

@@ -120,11 +120,10 @@ impl Machine {
         command
     }
 
-    /// The doubles' sandboxes have Claude Code, and reach this machine's loopback as `*.test`.
+    /// The doubles' sandboxes have Claude Code.
     pub(crate) fn remote_agent(&self, model: &ScriptedModel, args: &[&str]) -> Command {
         let mut command = self.sandlease(&[&["run", "--json"], args].concat());
-        let url = model.url().replace("127.0.0.1", "model.test");
-        command.env("ANTHROPIC_API_KEY", KEY).env("ANTHROPIC_BASE_URL", url);
+        command.env("ANTHROPIC_API_KEY", KEY).env("ANTHROPIC_BASE_URL", model.url());
         command
     }
 

@@ -98,6 +98,8 @@ fn a_remote_provider_refuses_mounts_and_limits_by_name() {
 fn probe_passes_on_a_working_machine_and_says_how_to_mend_one_that_is_not() {
     let machine = Machine::new();
     let mut working = machine.sandlease(&["probe", "--claude"]);
+    let model = sandlease::testing::ScriptedModel::start([]).unwrap();
+    working.env("ANTHROPIC_BASE_URL", model.url());
     let report = finish(working.arg(claude()).env("ANTHROPIC_API_KEY", KEY)).success();
     assert!(report.contains("(Claude Code)") && !report.contains(KEY), "{report}");
     machine.assert_nothing_is_left();

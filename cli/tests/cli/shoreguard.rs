@@ -201,14 +201,8 @@ fn ten_runs_fit_the_default_rate_limits_with_no_telemetry_host_and_one_survives_
     assert!(!server.server_log().contains(" 429"), "{}", server.server_log());
     let mut requests = server.journal();
     requests.retain(|entry| entry["event"] == "request");
-    let only_the_model = |entry: &Value| {
-        entry["hosts"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .all(|it| it.as_str().unwrap().starts_with("model.test"))
-    };
-    assert!(requests.len() >= 20 && requests.iter().all(only_the_model), "{requests:#?}");
+    let opens_nothing = |entry: &Value| entry["hosts"] == json!([]);
+    assert!(requests.len() >= 20 && requests.iter().all(opens_nothing), "{requests:#?}");
 
     let script = format!("echo before; touch /tmp/began; {AWAIT_GO}; echo after");
     let child = machine.sandlease(&["exec", "sh", "-c", &script]).spawn().unwrap();

@@ -220,6 +220,8 @@ fn probe_tries_what_the_repository_needs_and_its_advice_works() {
     symlink("ruby9", machine.path("my tools/bin/ruby")).unwrap();
 
     let mut probe = machine.sandlease(&["probe", "--claude"]);
+    let model = sandlease::testing::ScriptedModel::start([]).unwrap();
+    probe.env("ANTHROPIC_BASE_URL", model.url());
     let report = finish(probe.arg(claude()).env("ANTHROPIC_API_KEY", KEY)).success();
     for line in
         ["ok      limits: ", "ok      node: v", "ok      node_modules", "MISSING virtualenv"]

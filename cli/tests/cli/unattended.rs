@@ -1,4 +1,4 @@
-//! Budgets, the loop breaker, draining and review, with the real Claude Code.
+//! The loop breaker, draining and review, with the real Claude Code.
 
 use std::time::Duration;
 
@@ -8,65 +8,9 @@ use sandlease::{
     runner::Credential,
     testing::{ModelRequest, Reply, ScriptedModel},
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::fixture::*;
-
-fn budget(machine: &Machine, field: &str) -> f64 {
-    machine.call(&["budget", "--json"]).json()[0][field].as_f64().unwrap()
-}
-
-fn counting(request: &ModelRequest) -> Reply {
-    Reply::bash(format!("echo {}", request.tool_results().len()))
-}
-
-#[test]
-fn sixteen_runs_overspend_by_one_call_each_at_most_and_then_none_starts() {
-    let (machine, model) = (Machine::new(), ScriptedModel::start_with(counting).unwrap());
-    machine.call(&["budget", "set", "b", "0.16", "--per-run=0.01"]).success();
-    let start = |_| machine.agent(&model, &["--budget=b", "Count"]).spawn().unwrap();
-    let reports: Vec<Value> = (0..16)
-        .map(start)
-        .collect::<Vec<_>>()
-        .into_iter()
-        .map(|it| serde_json::from_str(&wait(it).stdout).unwrap())
-        .collect();
-    let spent: f64 = reports.iter().filter_map(|it| it["cost_usd"].as_f64()).sum();
-    let one_call = spent / model.requests().len() as f64;
-    assert!(
-        reports
-            .iter()
-            .all(|it| it["error_kind"] == "max_budget" || it["error_kind"] == "budget_spent")
-    );
-    assert!((0.16..=0.16 + 16.0 * one_call).contains(&spent), "{spent}");
-    assert!((budget(&machine, "spent_usd") - spent).abs() < 1e-4);
-
-    let refused = machine.run(&model, &["--budget=b", "Count"]).failure(1, "budget_spent");
-    assert_eq!(refused["sandbox"], json!(null));
-    assert!(refused["error_message"].as_str().unwrap().contains("`sandlease budget set`"));
-    machine.run(&model, &["--budget=other", "Count"]).refused(2, "`sandlease budget set`");
-    machine.call(&["grants", "add", "a.test", "--reuse=agent:a"]).refused(2, "`sandlease ls`");
-    machine.assert_nothing_is_left();
-}
-
-#[test]
-fn a_resumed_run_books_only_itself_and_a_killed_one_its_reservation() {
-    let (machine, model) = (Machine::new(), ScriptedModel::start([Reply::text("Ok.")]).unwrap());
-    machine.call(&["budget", "set", "b", "4"]).success();
-    let first = machine.run(&model, &["--budget=b", "--reuse=k", "One"]).json();
-    machine.run(&model, &["--budget=b", "--reuse=k", "Two"]).success();
-    let both = 2.0 * first["cost_usd"].as_f64().unwrap();
-    assert!((budget(&machine, "spent_usd") - both).abs() < 1e-6);
-
-    let stalled = ScriptedModel::start([Reply::stall()]).unwrap();
-    let child = machine.agent(&stalled, &["--budget=b", "Three"]).spawn().unwrap();
-    wait_until("its call", || !stalled.requests().is_empty());
-    assert_eq!(budget(&machine, "reserved_usd"), 1.0);
-    signal(&child, Signal::KILL);
-    wait(child);
-    assert_eq!(budget(&machine, "reserved_usd"), 0.0);
-    assert!((budget(&machine, "spent_usd") - both - 1.0).abs() < 1e-6);
-}
 
 fn is_warned(request: &ModelRequest) -> bool {
     request.body()["messages"].to_string().contains("You seem to be in a loop")

@@ -71,11 +71,9 @@ impl Company {
             id(&server.call("POST", &format!("companies/{company}/{kind}"), &body))
         };
 
-        let mut model = model.url();
+        let model = model.url();
         if config["backend"] == "local" {
             config["claudePath"] = json!(claude());
-        } else {
-            model = model.replace("127.0.0.1", "model.test");
         }
         config["env"] = json!({"ANTHROPIC_BASE_URL": model});
         config["provider"] = json!("sandlease");

@@ -71,7 +71,7 @@ fn an_issue_is_worked_on_boxd() {
 fn an_issue_is_worked_through_shoreguard_at_its_default_rate_limits() {
     let shoreguard = ShoreGuard::start_with(&[]);
     let (company, _) = work_an_issue(on_shoreguard(&shoreguard));
-    assert!(shoreguard.journal().iter().any(|entry| entry["host"] == "model.test"));
+    assert!(shoreguard.journal().iter().all(|entry| entry["host"] != "127.0.0.1"));
     company.wait_for("the sandbox's end", || shoreguard.sandbox_names().is_empty());
 }
 

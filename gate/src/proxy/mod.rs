@@ -13,10 +13,17 @@ use std::{
 };
 
 use futures::future::BoxFuture;
-use http::{HeaderValue, Method, Request, Response, Version, header};
+use http::{HeaderValue, Method, Request, Response, Uri, Version, header};
 use http_body_util::BodyExt;
 use hyper::{body::Incoming, client::conn::http1};
-use hyper_util::rt::TokioIo;
+use hyper_util::{
+    client::{
+        legacy::connect::{HttpConnector, proxy::Tunnel},
+        proxy::matcher::Intercept,
+    },
+    rt::TokioIo,
+};
+pub(crate) use network::is_metadata;
 pub use network::{Network, SystemNetwork};
 use sandlease_sandbox_core::{Access, Target, approvals::Verdict};
 use tokio::{
@@ -25,6 +32,7 @@ use tokio::{
     time::timeout,
 };
 use tokio_util::io::{InspectReader, InspectWriter};
+use tower_service::Service;
 
 use crate::{
     refusal::{Refusal, whole},
@@ -32,6 +40,7 @@ use crate::{
     upstream,
 };
 
+/// Further connections wait their turn.
 const MAX_UPSTREAMS: usize = 64;
 /// What an approver gets beyond the holder's patience, to look up an earlier decision.
 const LOOKUP_TIME: Duration = Duration::from_secs(10);
@@ -60,7 +69,8 @@ impl Proxy {
 
     /// Gives a future that resolves if the permission ends.
     async fn permit(&self, target: &Target) -> Result<BoxFuture<'static, ()>, Refused> {
-        let Access { allowed_hosts, denied_hosts, approver, patience, .. } = &self.access;
+        let Access { allowed_hosts, private_hosts, denied_hosts, approver, patience, .. } =
+            &self.access;
         if target.is_address() {
             return Err(
                 Refusal::InvalidHost.because("only named hosts can be allowed, not addresses")
@@ -68,7 +78,9 @@ impl Proxy {
         }
         let verdict = match approver {
             _ if denied_hosts.iter().any(|rule| rule.names(target)) => Verdict::Deny,
-            _ if allowed_hosts.iter().any(|rule| rule.allows(target)) => Verdict::Allow,
+            _ if allowed_hosts.iter().chain(private_hosts).any(|rule| rule.allows(target)) => {
+                Verdict::Allow
+            }
             Some(approver) => {
                 let asked = timeout(patience.saturating_add(LOOKUP_TIME), approver.ask(target));
                 asked.await.unwrap_or(Verdict::Deny)
@@ -87,15 +99,37 @@ impl Proxy {
     }
 
     /// The only place that dials, so that no path skips the check.
-    async fn dial(&self, target: &Target) -> Result<TcpStream, Refused> {
+    async fn dial(
+        &self,
+        target: &Target,
+        url: Uri,
+        via: Option<&Intercept>,
+    ) -> Result<TcpStream, Refused> {
         let unreachable =
             |error: std::io::Error| Refusal::Unreachable.because(&format!("{target}: {error}"));
         let resolved = timeout(RESOLVE_TIME, self.network.resolve(target.host())).await;
-        let addresses = resolved.unwrap_or_else(|late| Err(late.into())).map_err(unreachable)?;
+        let addresses = match resolved.unwrap_or_else(|late| Err(late.into())) {
+            // Behind a proxy, often only the proxy can look up outside names.
+            Err(_) if via.is_some() => Vec::new(),
+            resolved => resolved.map_err(unreachable)?,
+        };
         let addresses: Vec<_> = addresses.iter().map(|address| address.to_canonical()).collect();
-        if addresses.iter().any(|it| !network::is_public(*it) || self.network.is_own(*it)) {
+        let may_be_private = self.access.private_hosts.iter().any(|rule| rule.allows(target));
+        let is_private = |it| !network::is_public(it) || self.network.is_own(it);
+        if addresses
+            .iter()
+            .any(|it| if may_be_private { is_metadata(*it) } else { is_private(*it) })
+        {
             return Err(Refusal::NotPublic
                 .because(&format!("{target} leads to an address that is not public")));
+        }
+        if let Some(via) = via {
+            let tunnel_to = Some(url).filter(|url| url.scheme_str() == Some("https"));
+            let dialled = timeout(DIAL_TIME * 3, dial_proxy(via, tunnel_to)).await;
+            return dialled.unwrap_or_else(|late| Err(late.into())).map_err(|error| {
+                let why = upstream::describe(&*error);
+                Refusal::Unreachable.because(&format!("{target}, through the host's proxy: {why}"))
+            });
         }
         let mut last = std::io::Error::other("the name has no address");
         for address in addresses.into_iter().take(MAX_DIALS) {
@@ -120,12 +154,22 @@ impl Proxy {
         let target = target.ok_or_else(|| {
             Refusal::InvalidHost.because("ask for a host by name, with CONNECT or an http:// URL")
         })?;
-        let permission_ends = self.permit(&target).await?;
-        let slot = self.upstreams.clone().try_acquire_owned().map_err(|_| {
-            Refusal::TooMany
-                .because(&format!("a sandbox may have {MAX_UPSTREAMS} connections open"))
-        })?;
-        let upstream = self.dial(&target).await?;
+        let mut permission_ends = self.permit(&target).await?;
+        let slot = tokio::select! {
+            biased;
+            slot = self.upstreams.clone().acquire_owned() => slot,
+            () = &mut permission_ends => {
+                return Err(Refusal::NotAllowed.because(&format!("{target} is no longer allowed")));
+            }
+        };
+        let unusable = |error: &dyn std::fmt::Display| {
+            Refusal::Unreachable.because(&format!("{target}: {error}"))
+        };
+        let url = format!("{}://{target}", if is_tunnel { "https" } else { "http" });
+        let url = url.parse().map_err(|error| unusable(&error))?;
+        let via =
+            upstream::proxy_for(&self.access.uplink, &url).map_err(|error| unusable(&error))?;
+        let upstream = self.dial(&target, url, via.as_ref()).await?;
         let mut open = self.open.clone();
         let while_permitted = move |work: BoxFuture<'static, ()>| {
             tokio::spawn(async move {
@@ -155,7 +199,8 @@ impl Proxy {
                     () = idle(&is_active) => {}
                 }
             }));
-            let mut response = sender.send_request(to_origin(request, &target)?).await?;
+            let mut response =
+                sender.send_request(to_origin(request, &target, via.as_ref())?).await?;
             upstream::strip_hop_by_hop(response.headers_mut());
             Ok::<_, Failure>(response.map(|body| body.map_err(Into::into).boxed()))
         };
@@ -163,7 +208,7 @@ impl Proxy {
     }
 }
 
-impl Answer for Proxy {
+impl Answer for Arc<Proxy> {
     async fn answer(&self, request: Request<Incoming>) -> Response<Body> {
         self.relay(request).await.unwrap_or_else(|refused| refused)
     }
@@ -179,12 +224,26 @@ async fn idle(is_active: &AtomicBool) {
 fn to_origin(
     mut request: Request<Incoming>,
     target: &Target,
+    via: Option<&Intercept>,
 ) -> Result<Request<Incoming>, Failure> {
     let query = request.uri().query().map(|query| format!("?{query}")).unwrap_or_default();
-    *request.uri_mut() = format!("{}{query}", request.uri().path()).parse()?;
+    let origin = via.map(|_| format!("http://{target}")).unwrap_or_default();
+    *request.uri_mut() = format!("{origin}{}{query}", request.uri().path()).parse()?;
     *request.version_mut() = Version::HTTP_11;
     upstream::strip_hop_by_hop(request.headers_mut());
     let host = if target.port() == 80 { target.host().to_owned() } else { target.to_string() };
     request.headers_mut().insert(header::HOST, HeaderValue::try_from(host)?);
+    let password = via.and_then(Intercept::basic_auth).cloned();
+    request.headers_mut().extend(password.map(|it| (header::PROXY_AUTHORIZATION, it)));
     Ok(request)
+}
+
+/// A connection to the company's proxy, or with `tunnel_to` through it.
+async fn dial_proxy(via: &Intercept, tunnel_to: Option<Uri>) -> Result<TcpStream, Failure> {
+    let mut tcp = HttpConnector::new();
+    tcp.set_nodelay(true);
+    let Some(url) = tunnel_to else { return Ok(tcp.call(via.uri().clone()).await?.into_inner()) };
+    let tunnel = Tunnel::new(via.uri().clone(), tcp);
+    let mut tunnel = via.basic_auth().cloned().into_iter().fold(tunnel, Tunnel::with_auth);
+    Ok(tunnel.call(url).await?.into_inner())
 }

@@ -35,6 +35,17 @@ const NOT_PUBLIC: [&str; 22] = [
     "3fff::/20",
 ];
 
+/// Where clouds hand out a machine's credentials.
+const METADATA: [&str; 7] = [
+    "169.254.0.0/16",
+    "168.63.129.16/32",   // Azure
+    "100.100.100.200/32", // Alibaba
+    "192.0.0.192/32",     // Oracle
+    "fd00:ec2::/32",      // AWS
+    "fd20:ce::254/128",   // Google
+    "fe80::/10",
+];
+
 /// How the proxy resolves names and dials addresses. Replace it in tests. It is never asked about
 /// a name that is denied or pending, and never dials an address that was not checked.
 #[async_trait]
@@ -55,7 +66,7 @@ pub trait Network: fmt::Debug + Send + Sync + 'static {
     async fn dial(&self, address: SocketAddr) -> io::Result<TcpStream>;
 }
 
-/// This machine's resolver and routes. It ignores the machine's own proxy variables.
+/// This machine's resolver and routes.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SystemNetwork;
 
@@ -98,6 +109,10 @@ pub(super) fn is_public(address: IpAddr) -> bool {
     NOT_PUBLIC
         .iter()
         .all(|range| range.parse::<IpNet>().is_ok_and(|range| !range.contains(&address)))
+}
+
+pub(crate) fn is_metadata(address: IpAddr) -> bool {
+    METADATA.iter().any(|range| range.parse::<IpNet>().is_ok_and(|range| range.contains(&address)))
 }
 
 #[cfg(test)]

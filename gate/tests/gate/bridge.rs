@@ -1,8 +1,6 @@
-//! The bridge, through its relay on the in-memory provider.
+//! The bridge's route.
 
-use std::sync::Arc;
-
-use sandlease_gate::{Bridge, OpenBridge};
+use sandlease_gate::{Bridge, Gate};
 use sandlease_paperclip::BridgePreset;
 use sandlease_sandbox_core::*;
 
@@ -10,30 +8,25 @@ use super::*;
 
 struct Rig {
     upstream: TcpListener,
-    open: OpenBridge,
-    _lease: Lease,
-}
-
-async fn lease() -> Lease {
-    let leases =
-        Leases::new(Arc::new(MemoryProvider::new()), Arc::new(MemoryStore::new().unwrap()));
-    let request = LeaseRequest::default().with_spec(Spec::default().unconfined());
-    leases.acquire(request.with_identity(Identity::default().with_run("run-1"))).await.unwrap()
+    gate: Gate,
 }
 
 impl Rig {
     async fn new(change: impl FnOnce(Bridge) -> Result<Bridge>) -> Self {
-        let ((upstream, address), lease) = (upstream().await, lease().await);
+        let (upstream, address) = upstream().await;
         let bridge =
             change(Bridge::paperclip(&format!("http://{address}/api/"), &"real".into()).unwrap());
-        let open = bridge.unwrap().open(&lease, Duration::from_secs(300)).await.unwrap();
-        // The check's own connection.
-        upstream.accept().await.unwrap();
-        Self { upstream, open, _lease: lease }
+        let mut provider = Capabilities::new(Place::new("own", ""), NameRule::LOCAL);
+        let (mut access, mut gate) = (Access::default(), Gate::new());
+        provider.routes = true;
+        bridge.unwrap().prepare(&mut access, &provider, "run-1").unwrap();
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        gate.serve_route(listener, access.routes.remove(0)).unwrap();
+        Self { upstream, gate }
     }
 
     async fn send(&self, request: &str, headers: &str, body: &[u8]) -> TcpStream {
-        let env = self.open.env();
+        let env = self.gate.env();
         let mut client =
             TcpStream::connect(&env["PAPERCLIP_API_URL"]["http://".len()..]).await.unwrap();
         let headers = headers.replace("TOKEN", &env["PAPERCLIP_API_KEY"]);
@@ -64,6 +57,7 @@ async fn the_upstream_gets_a_normal_path_a_binary_body_and_only_the_hosts_creden
     lines.sort_unstable();
     let expected = [
         "POST /api/issues/A/comments?a=b HTTP/1.1",
+        "accept: */*",
         "authorization: Bearer real",
         "content-length: 3000000",
         "x-paperclip-run-id: run-1",
@@ -125,9 +119,6 @@ async fn a_write_that_may_have_happened_is_sent_once_and_said_to_be_so() {
             async { read_until(&mut rig.upstream.accept().await.unwrap().0, "\r\n\r\n").await };
         assert_eq!(tokio::join!(rig.refusal(request, BEARER), hang_up).0, status);
     }
-    let url = rig.open.env()["PAPERCLIP_API_URL"].clone();
-    rig.open.close().await;
-    assert!(TcpStream::connect(&url["http://".len()..]).await.is_err());
     assert!(rig.upstream.into_std().unwrap().accept().is_err());
 }
 
@@ -135,8 +126,8 @@ async fn a_write_that_may_have_happened_is_sent_once_and_said_to_be_so() {
 async fn an_orchestrator_that_is_not_there_fails_the_check() {
     let socket = tokio::net::TcpSocket::new_v4().unwrap();
     socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
-    let bridge =
-        Bridge::new(&format!("http://{}", socket.local_addr().unwrap()), &"real".into()).unwrap();
-    let error = bridge.open(&lease().await, Duration::from_secs(300)).await.unwrap_err();
-    assert!(error.to_string().contains("Connection refused"), "{error}");
+    let url = format!("http://{}", socket.local_addr().unwrap());
+    let rig = Rig::new(|_| Bridge::paperclip(&url, &"real".into())).await;
+    let mut client = rig.send("GET /.sandlease/check", BEARER, b"").await;
+    assert!(read_until(&mut client, "}\n").await.contains("Connection refused"));
 }

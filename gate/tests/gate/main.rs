@@ -3,6 +3,7 @@
 
 mod bridge;
 mod grants;
+mod meter;
 mod proxy;
 mod route;
 

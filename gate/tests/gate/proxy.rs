@@ -219,7 +219,47 @@ async fn heads_and_tunnels_are_bounded() {
     for _ in 0..64 {
         tunnels.push(rig.tunnel("a.test").await);
     }
-    assert_eq!(rig.status("a.test:443").await, "503 sandlease too_many_connections");
+    let mut waiting = Box::pin(rig.status("a.test:443"));
+    assert!(tokio::time::timeout(Duration::from_millis(200), &mut waiting).await.is_err());
+    tunnels.pop();
+    assert_eq!(waiting.await, "200 OK");
+}
+
+#[tokio::test]
+async fn only_a_private_host_may_lead_to_a_private_address_and_none_to_metadata() {
+    let mut access = allowing("a.test").with_approver(async |_| Verdict::Allow, Duration::ZERO);
+    access.private_hosts.push("registry.test".parse().unwrap());
+    let (rig, shut) = (Rig::new(&access).await, "403 sandlease address_not_public");
+    let answer =
+        |address: &str| *rig.network.answers.lock().unwrap() = vec![address.parse().unwrap()];
+    answer("10.0.0.5");
+    assert_eq!(rig.status("registry.test:443").await, "200 OK");
+    rig.calls();
+    for target in ["a.test:443", "approved.test:443", "registry.test:8443"] {
+        assert_eq!(rig.status(target).await, shut);
+    }
+    for address in ["169.254.169.254", "::ffff:169.254.169.254", "fd00:ec2::254", "168.63.129.16"] {
+        answer(address);
+        assert_eq!(rig.status("registry.test:443").await, shut);
+    }
+    assert!(rig.calls().iter().all(|call| call.starts_with("resolve")));
+}
+
+#[tokio::test]
+async fn through_a_proxy_the_address_check_holds_and_the_password_is_the_hosts() {
+    let ((company, address), mut access) = (upstream().await, allowing("a.test:80"));
+    access.uplink.http_proxy = format!("u:p@{address}");
+    let rig = Rig::new(&access).await;
+    let answer = async {
+        let mut server = company.accept().await.unwrap().0;
+        let head = read_until(&mut server, "\r\n\r\n").await;
+        server.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await.map(|()| head).unwrap()
+    };
+    let request = "GET http://a.test/x HTTP/1.1\r\nproxy-authorization: theirs";
+    let (_, head) = tokio::join!(rig.send(request), answer);
+    assert!(head.starts_with("GET http://a.test:80/x ") && head.contains("Basic dTpw"), "{head}");
+    *rig.network.answers.lock().unwrap() = vec!["10.0.0.5".parse().unwrap()];
+    assert_eq!(rig.send(request).await.1, "403 sandlease address_not_public");
 }
 
 #[tokio::test]

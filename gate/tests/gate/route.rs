@@ -32,10 +32,11 @@ async fn the_upstream_sees_only_the_hosts_credential() {
     client.write_all(REQUEST).await.unwrap();
     let seen = read_until(&mut listener.accept().await.unwrap().0, "body").await;
     let mut lines: Vec<_> = seen.lines().collect();
-    lines[1..5].sort_unstable();
+    lines[1..6].sort_unstable();
     let host = format!("host: {address}");
     let expected = [
         "POST /base/v1/messages?beta=true HTTP/1.1",
+        "accept: */*",
         "anthropic-beta: kept",
         "content-length: 4",
         &host,

@@ -34,7 +34,9 @@ pub(super) async fn connect(held: &Held, env: &mut Variables) -> Answer<Option<A
     };
     let credential =
         if name == API_KEY { Credential::ApiKey(secret) } else { Credential::OAuthToken(secret) };
-    let attachment = provider.open_routes(sandbox, &[route(url.as_deref(), credential)?]).await?;
+    let route =
+        route(url.as_deref(), credential)?.with_uplink(backend.request.access.uplink.clone());
+    let attachment = provider.open_routes(sandbox, &[route]).await?;
     env.insert(name.to_owned(), PLACEHOLDER.to_owned());
     env.extend(attachment.env().get(BASE_URL).map(|url| (BASE_URL.to_owned(), url.clone())));
     Ok(Some(attachment))

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use sandlease_sandbox_core::{Documents, LeaseStore, StoreLock, Table, random_id};
+use sandlease_gate::{Account, Quote};
+use sandlease_sandbox_core::{
+    self as core, Documents, LeaseStore, StoreLock, Table, async_trait, random_id,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, ErrorKind, Result};
@@ -10,7 +13,7 @@ use crate::error::{Error, ErrorKind, Result};
 const BUDGETS: Table<Stored> = Table::new("budget");
 const MAX_NAME_BYTES: usize = 253;
 const MAX_USD: f64 = 1e9;
-/// So that a run whose cost is lost takes a part of the budget with it, not all.
+/// So that an unmetered run whose cost is lost takes a part of the budget with it, not all.
 const DEFAULT_SHARES: u64 = 4;
 
 #[derive(Clone, Default, Deserialize, PartialEq, Serialize)]
@@ -28,6 +31,9 @@ struct Hold {
     amount: u64,
     /// Whether its agent may have spent anything.
     is_started: bool,
+    /// What to book if its holder dies, in place of the whole amount.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    estimate: Option<u64>,
 }
 
 /// A budget as it stands.
@@ -39,13 +45,13 @@ pub struct Budget {
     pub name: String,
     /// The most that its runs may spend in all.
     pub limit_usd: f64,
-    /// What a run with no cap of its own reserves.
+    /// The cap of a run that has none of its own.
     pub per_run_usd: f64,
-    /// What ended runs have booked.
+    /// What has been booked.
     pub spent_usd: f64,
-    /// What active runs may still spend.
+    /// The most that the calls under way may still cost.
     pub reserved_usd: f64,
-    /// What is left for new runs.
+    /// What is left beside that.
     pub available_usd: f64,
 }
 
@@ -58,26 +64,31 @@ impl Stored {
         self.limit.saturating_sub(self.spent).saturating_sub(self.reserved())
     }
 
-    fn per_run(&self) -> u64 {
-        self.per_run.unwrap_or(self.limit.div_ceil(DEFAULT_SHARES))
+    fn spent_error(&self) -> Error {
+        let Budget { name, limit_usd, spent_usd, reserved_usd, .. } = self.view();
+        let message = format!(
+            "budget {name:?} of ${limit_usd} has ${spent_usd} spent and ${reserved_usd} \
+             reserved; raise its limit"
+        );
+        Error::new(ErrorKind::BudgetSpent, message)
     }
 
     fn view(&self) -> Budget {
         Budget {
             name: self.name.clone(),
             limit_usd: usd(self.limit),
-            per_run_usd: usd(self.per_run()),
+            per_run_usd: usd(self.per_run.unwrap_or(self.limit)),
             spent_usd: usd(self.spent),
             reserved_usd: usd(self.reserved()),
             available_usd: usd(self.available()),
         }
     }
 
-    /// Ends a hold. Without a cost, one that was started is spent whole.
+    /// Ends a hold. Without a cost, one that was started is spent by its estimate, or whole.
     fn book(&mut self, id: &str, cost: Option<u64>) {
         if let Some(at) = self.holds.iter().position(|hold| hold.id == id) {
             let hold = self.holds.remove(at);
-            let unknown = if hold.is_started { hold.amount } else { 0 };
+            let unknown = if hold.is_started { hold.estimate.unwrap_or(hold.amount) } else { 0 };
             self.spent = self.spent.saturating_add(cost.unwrap_or(unknown));
         }
     }
@@ -93,8 +104,8 @@ impl Budgets {
         Self(store)
     }
 
-    /// Makes a budget, or changes its limit. What was spent stays spent. `per_run_usd` is what a
-    /// run with no cap of its own reserves: as before, or at first a quarter of the limit.
+    /// Makes a budget, or changes its limit. What was spent stays spent. `per_run_usd` is the cap
+    /// of a run that has none of its own: as before, or at first none.
     ///
     /// # Errors
     ///
@@ -145,7 +156,23 @@ impl Budgets {
         Ok(budgets)
     }
 
-    /// Sets aside `wanted_usd`, or the budget's share for a run, or else all that is left.
+    /// The budget as a [`Meter`](sandlease_gate::Meter)'s account, which books call by call.
+    ///
+    /// # Errors
+    ///
+    /// [`BudgetSpent`](ErrorKind::BudgetSpent) if it is spent, and as [`get`](Self::get).
+    pub async fn account(&self, name: &str) -> Result<Arc<dyn Account>> {
+        let budget = self.load(name).await?.0.ok_or_else(|| missing(name))?;
+        if budget.spent >= budget.limit {
+            return Err(budget.spent_error());
+        }
+        let (budgets, name, id) = (self.clone(), budget.name, random_id()?);
+        let lock = self.0.try_lock(&lock_name(&id)).await?;
+        Ok(Arc::new(Calls(Reservation { budgets, name, id, amount: 0, _lock: lock })))
+    }
+
+    /// For a run with no meter: sets aside `wanted_usd`, or the budget's cap for a run, or a quarter
+    /// of its limit. If less is left, it sets that aside.
     ///
     /// # Errors
     ///
@@ -156,16 +183,12 @@ impl Budgets {
         let hold_id = id.clone();
         let amount = self.change(name, move |budget| {
             let budget = budget.as_mut().ok_or(missing)?;
-            let amount = wanted_usd.map_or(budget.per_run(), micros).max(1).min(budget.available());
+            let share = budget.per_run.unwrap_or(budget.limit.div_ceil(DEFAULT_SHARES));
+            let amount = wanted_usd.map_or(share, micros).max(1).min(budget.available());
             if amount == 0 {
-                let Budget { name, limit_usd, spent_usd, reserved_usd, .. } = budget.view();
-                let message = format!(
-                    "budget {name:?} of ${limit_usd} has ${spent_usd} spent and ${reserved_usd} \
-                     reserved; raise its limit"
-                );
-                return Err(Error::new(ErrorKind::BudgetSpent, message));
+                return Err(budget.spent_error());
             }
-            budget.holds.push(Hold { id: hold_id, amount, is_started: false });
+            budget.holds.push(Hold { id: hold_id, amount, is_started: false, estimate: None });
             Ok(amount)
         });
         let amount = amount.await?;
@@ -254,6 +277,52 @@ impl Reservation {
             Ok(())
         };
         self.budgets.change(&self.name, book).await
+    }
+}
+
+/// One meter's calls. Their holds share an id and its lock.
+#[derive(Debug)]
+struct Calls(Reservation);
+
+impl Calls {
+    async fn change<T: Send + 'static>(
+        &self,
+        quote: Quote,
+        change: impl FnOnce(&mut Stored, Hold) -> Result<T> + Send + 'static,
+    ) -> core::Result<T> {
+        let Reservation { budgets, name, id, .. } = &self.0;
+        let (amount, estimate) = (micros(quote.worst_usd), Some(micros(quote.input_usd)));
+        let (hold, missing) =
+            (Hold { id: id.clone(), amount, is_started: true, estimate }, missing(name));
+        let changed = budgets.change(name, |budget| change(budget.as_mut().ok_or(missing)?, hold));
+        changed.await.map_err(|error| match error.kind() {
+            ErrorKind::BudgetSpent => core::Error::new(core::ErrorKind::Denied, error.to_string()),
+            _ => core::Error::new(core::ErrorKind::Storage, error.to_string()),
+        })
+    }
+}
+
+#[async_trait]
+impl Account for Calls {
+    async fn reserve(&self, quote: Quote) -> core::Result<bool> {
+        let reserve = |budget: &mut Stored, hold: Hold| {
+            if budget.spent >= budget.limit {
+                return Err(budget.spent_error());
+            }
+            let fits = budget.holds.is_empty() || hold.amount <= budget.available();
+            budget.holds.extend(fits.then_some(hold));
+            Ok(fits)
+        };
+        self.change(quote, reserve).await
+    }
+
+    async fn settle(&self, quote: Quote, cost_usd: f64) -> core::Result<()> {
+        let settle = move |budget: &mut Stored, hold: Hold| {
+            budget.holds.iter().position(|it| *it == hold).map(|at| budget.holds.remove(at));
+            budget.spent = budget.spent.saturating_add(micros(cost_usd));
+            Ok(())
+        };
+        self.change(quote, settle).await
     }
 }
 

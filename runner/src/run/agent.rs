@@ -70,8 +70,7 @@ pub(super) async fn run(
     }
     let (lease, resumed) = (job.lease(), conversation.resumed());
     let time_left = deadline.saturating_duration_since(Instant::now());
-    let (command, opening) =
-        launch::command(task, lease.capabilities(), instructions, resumed, time_left);
+    let (command, opening) = launch::command(task, instructions, resumed, time_left);
     let execution =
         lease.exec(command.env(launch::MARK, lease.id()).timeout(time_left + BACKSTOP)).await?;
     let Execution { stdin, stdout, stderr, process } = execution;
@@ -126,7 +125,7 @@ pub(super) async fn run(
     let ending = ending.unwrap_or(Ending::Lost);
     let turns = agent.turns;
     let (mut outcome, stop) = agent.finish(ending, &String::from_utf8_lossy(&stderr));
-    conversation.close(&mut outcome, matches!(ending, Ending::Exited(_))).await;
+    conversation.close(&mut outcome).await;
     Ok(Ended { outcome, stop, turns })
 }
 
@@ -269,7 +268,7 @@ impl<'a> Agent<'a> {
         }
     }
 
-    /// SIGINT first, since an agent that is killed never reports its cost.
+    /// SIGINT first, since an agent that is killed neither reports nor saves its conversation.
     fn interrupt(&mut self, reason: Reason) {
         if self.reason.is_none() {
             self.reason = Some(reason);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sandlease_sandbox_core::{Capabilities, Command};
+use sandlease_sandbox_core::Command;
 use sandlease_stream_json::{Input, Outcome};
 
 use super::model_api::BASE_URL;
@@ -22,8 +22,9 @@ const SWITCHES: [&str; 3] = [
 ];
 
 /// A skill's front matter can hold hooks, and its text commands that run as it loads.
-const NOTHING_RUNS: &str =
-    r#"--settings={"disableAllHooks":true,"disableSkillShellExecution":true}"#;
+const NOTHING_RUNS: &str = r#"--settings={"disableAllHooks":true,"disableSkillShellExecution":true,"skipWebFetchPreflight":true}"#;
+/// WebFetch would first ask Anthropic about each host, which a sandbox cannot reach.
+const NO_PREFLIGHT: &str = r#"--settings={"skipWebFetchPreflight":true}"#;
 
 /// A longer timer would fire at once in JavaScript.
 const MAX_COMMAND_MINUTES: u64 = i32::MAX as u64 / 60_000;
@@ -49,7 +50,7 @@ impl Instructions {
     /// Never the source `user`: that is the sandbox's home, which an earlier run could write.
     fn flags(self) -> &'static [&'static str] {
         match self {
-            Self::WithSettings => &["--setting-sources=project,local"],
+            Self::WithSettings => &["--setting-sources=project,local", NO_PREFLIGHT],
             Self::WithoutSettings => {
                 &["--setting-sources=project,local", "--strict-mcp-config", NOTHING_RUNS]
             }
@@ -72,7 +73,6 @@ impl Instructions {
 /// The command, and what to write to its stdin first.
 pub(super) fn command(
     task: &Task,
-    provider: &Capabilities,
     instructions: Instructions,
     resume: Option<&str>,
     time_left: Duration,
@@ -84,7 +84,7 @@ pub(super) fn command(
     let switches = SWITCHES.into_iter().chain(instructions.switch()).map(|name| (name, "1"));
     let own = task.env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
     let env = switches.chain([("BASH_MAX_TIMEOUT_MS", longest.as_str())]).chain(own);
-    let (credential_variable, credential) = task.api.piped(provider).unzip();
+    let (credential_variable, credential) = task.api.piped().unzip();
     let credential = credential.unwrap_or_default();
     let identity = &task.lease.identity;
     let ids = [
@@ -101,7 +101,7 @@ pub(super) fn command(
         .args(flags(task, resume))
         .args(instructions.flags())
         .envs(ids.into_iter().filter_map(variable))
-        .envs(task.api.direct_url(provider).map(|url| (BASE_URL, url)))
+        .envs(task.api.direct_url().map(|url| (BASE_URL, url)))
         .envs(credential_variable.map(|name| (name, "3")));
     if task.permissions == Permissions::Bypass {
         // Some images run commands as root, where the flag is otherwise refused.
@@ -142,7 +142,10 @@ fn flags(task: &Task, resume: Option<&str>) -> Vec<String> {
         ("mcp-config", (!task.mcp_servers.is_empty()).then(|| "/dev/fd/5".to_owned())),
         ("model", task.model.clone()),
         ("max-turns", task.max_turns.map(|turns| turns.to_string())),
-        ("max-budget-usd", task.max_budget_usd.map(|usd| usd.to_string())),
+        (
+            "max-budget-usd",
+            task.max_budget_usd.filter(|_| !task.api.is_metered()).map(|usd| usd.to_string()),
+        ),
         ("json-schema", task.json_schema.as_ref().map(ToString::to_string)),
         ("resume", resume.map(str::to_owned)),
     ];

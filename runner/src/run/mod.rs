@@ -6,6 +6,7 @@ mod conversation;
 mod environment;
 mod events;
 mod full_disk;
+mod funds;
 mod job;
 mod kept;
 mod launch;

@@ -1,13 +1,13 @@
 //! Where the model is, and how its credential gets there.
 
+use sandlease_gate::Prices;
 use sandlease_sandbox_core::http::{HeaderName, Method, header::AUTHORIZATION};
-use sandlease_sandbox_core::{Access, Capabilities, HostRule, Route, SecretString};
+use sandlease_sandbox_core::{Route, SecretString, random_id};
 use secrecy::ExposeSecret;
 
 use crate::error::{Error, ErrorKind, Result};
 
 pub(super) const BASE_URL: &str = "ANTHROPIC_BASE_URL";
-const PLACEHOLDER: &str = "sandlease-placeholder";
 const MAX_CREDENTIAL_BYTES: usize = 8192;
 
 /// What pays for the model. `Debug` never shows it.
@@ -18,18 +18,25 @@ pub enum Credential {
     ApiKey(SecretString),
     /// A subscription's OAuth token, as `claude setup-token` gives.
     OAuthToken(SecretString),
+    /// A gateway's bearer token, as in `ANTHROPIC_AUTH_TOKEN`.
+    AuthToken {
+        /// Sent as `Authorization: Bearer`.
+        token: SecretString,
+        /// Sent beside it as `x-api-key`, as Claude Code does when it has both.
+        key: Option<SecretString>,
+    },
     /// None of ours: the sandbox's service gives it one, as an OpenShell provider does.
     FromSandbox,
 }
 
 /// The Messages API and its credential.
 ///
-/// Where the provider has routes, the credential stays on the host. Elsewhere it reaches Claude
-/// Code through a pipe, and is in no argument, variable or file.
+/// The credential stays on the host. Claude Code gets a token for one run, through a pipe.
 #[derive(Clone, Debug)]
 pub struct ModelApi {
     credential: Credential,
     route: Route,
+    pub(super) prices: Prices,
 }
 
 impl ModelApi {
@@ -48,31 +55,63 @@ impl ModelApi {
     ///
     /// [`InvalidInput`](ErrorKind::InvalidInput) unless the URL is a plain `http` or `https` one,
     /// and the credential is one word of printable ASCII, of up to 8 KiB.
-    pub fn at(base_url: &str, mut credential: Credential) -> Result<Self> {
-        let invalid = |error: sandlease_sandbox_core::Error| {
-            Error::new(ErrorKind::InvalidInput, error.to_string())
-        };
-        let route = Route::new(BASE_URL, base_url)
+    pub fn at(base_url: &str, credential: Credential) -> Result<Self> {
+        let mut route = Route::new(BASE_URL, base_url)
             .map_err(invalid)?
             .with_endpoint(Method::POST, "/v1/messages")
             .with_endpoint(Method::POST, "/v1/messages/count_tokens");
-        let (header, scheme, secret) = match &mut credential {
-            Credential::ApiKey(key) => (HeaderName::from_static("x-api-key"), "", key),
-            Credential::OAuthToken(token) => (AUTHORIZATION, "Bearer ", token),
-            Credential::FromSandbox => return Ok(Self { credential, route }),
+        let (key, bearer) = match &credential {
+            Credential::ApiKey(key) => (Some(key), None),
+            Credential::OAuthToken(token) => (None, Some(token)),
+            Credential::AuthToken { token, key } => (key.as_ref(), Some(token)),
+            Credential::FromSandbox => (None, None),
         };
-        *secret = secret.expose_secret().trim().into();
-        let text = secret.expose_secret();
-        if !(1..=MAX_CREDENTIAL_BYTES).contains(&text.len())
-            || !text.bytes().all(|byte| byte.is_ascii_graphic())
+        let key = key.map(|key| (HeaderName::from_static("x-api-key"), "", key));
+        for (header, scheme, secret) in
+            key.into_iter().chain(bearer.map(|it| (AUTHORIZATION, "Bearer ", it)))
         {
-            let message = "the model's credential is empty, too long, or holds a space or an \
-                           unusual character; copy it again";
-            return Err(Error::new(ErrorKind::InvalidInput, message));
+            let text = secret.expose_secret().trim();
+            if !(1..=MAX_CREDENTIAL_BYTES).contains(&text.len())
+                || !text.bytes().all(|byte| byte.is_ascii_graphic())
+            {
+                return Err(invalid(
+                    "the model's credential is empty, too long, or holds a space or an \
+                               unusual character; copy it again",
+                ));
+            }
+            route = route
+                .with_credential(header, &format!("{scheme}{text}").into())
+                .map_err(invalid)?;
         }
-        let route =
-            route.with_credential(header, &format!("{scheme}{text}").into()).map_err(invalid)?;
-        Ok(Self { credential, route })
+        Ok(Self { credential, route, prices: Prices::default() })
+    }
+
+    /// Adds headers on the host, given as in `ANTHROPIC_CUSTOM_HEADERS`: `Name: Value` on each line.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) for any other line, for over 64 KiB, and with
+    /// [`FromSandbox`](Credential::FromSandbox), whose calls do not pass the host.
+    pub fn with_headers(mut self, lines: &SecretString) -> Result<Self> {
+        if !self.is_metered() {
+            return Err(invalid("headers are added on the host, so they need a credential there"));
+        }
+        let lines = lines.expose_secret();
+        let wrong =
+            || invalid("write each header as `Name: Value` on its own line, in 64 KiB at most");
+        for line in lines.lines().filter(|line| !line.trim().is_empty()) {
+            let (name, value) =
+                line.split_once(':').filter(|_| lines.len() <= 64 << 10).ok_or_else(wrong)?;
+            let name = name.trim().parse().map_err(|_| wrong())?;
+            self.route = self.route.with_credential(name, &value.trim().into()).map_err(invalid)?;
+        }
+        Ok(self)
+    }
+
+    /// Prices its calls by these, in place of the published prices alone.
+    #[must_use]
+    pub fn with_prices(self, prices: Prices) -> Self {
+        Self { prices, ..self }
     }
 
     /// The route that adds the credential on the host, for a command that you start yourself.
@@ -80,27 +119,35 @@ impl ModelApi {
         &self.route
     }
 
-    /// Lets a sandbox of this provider reach the model.
-    pub(super) fn grant(&self, access: &mut Access, provider: &Capabilities) {
-        if provider.routes {
-            access.routes.push(self.route.clone());
-        } else if provider.egress_rules {
-            access.allowed_hosts.push(HostRule::for_upstream(&self.route.upstream));
-        }
+    /// Whether its calls pass the host.
+    pub(super) fn is_metered(&self) -> bool {
+        !matches!(self.credential, Credential::FromSandbox)
     }
 
-    /// The base URL for a provider that sets none through a route.
-    pub(super) fn direct_url(&self, provider: &Capabilities) -> Option<String> {
-        (!provider.routes).then(|| self.route.upstream.to_string().trim_end_matches('/').to_owned())
+    /// Makes this one run's own: the route then takes only the token that is piped.
+    pub(super) fn require_token(&mut self) -> Result<()> {
+        let token = ["sandlease-".to_owned(), random_id()?, random_id()?].concat();
+        self.route.token = self.is_metered().then(|| token.into());
+        Ok(())
     }
 
-    /// The variable that names the credential's pipe, and what goes down that pipe.
-    pub(super) fn piped(&self, provider: &Capabilities) -> Option<(&'static str, &str)> {
-        let (variable, secret) = match &self.credential {
-            Credential::ApiKey(key) => ("CLAUDE_CODE_API_KEY_FILE_DESCRIPTOR", key),
-            Credential::OAuthToken(token) => ("CLAUDE_CODE_OAUTH_TOKEN_FILE_DESCRIPTOR", token),
-            Credential::FromSandbox => return None,
+    /// The base URL, where no route sets it.
+    pub(super) fn direct_url(&self) -> Option<String> {
+        (!self.is_metered())
+            .then(|| self.route.upstream.to_string().trim_end_matches('/').to_owned())
+    }
+
+    /// The variable that names the token's pipe, and the token.
+    pub(super) fn piped(&self) -> Option<(&'static str, &str)> {
+        // Claude Code words its requests for the kind of credential that it believes it has.
+        let variable = match self.credential {
+            Credential::OAuthToken(_) => "CLAUDE_CODE_OAUTH_TOKEN_FILE_DESCRIPTOR",
+            _ => "CLAUDE_CODE_API_KEY_FILE_DESCRIPTOR",
         };
-        Some((variable, if provider.routes { PLACEHOLDER } else { secret.expose_secret() }))
+        Some((variable, self.route.token.as_ref()?.expose_secret()))
     }
+}
+
+fn invalid(cause: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidInput, cause.to_string())
 }

@@ -4,6 +4,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use futures::Stream;
+use sandlease_gate::Meter;
 use sandlease_sandbox_core::{Exceeded, Fate, LeaseId, Origin, RunId, SandboxName};
 use sandlease_stream_json::{FailureKind, Outcome};
 use tokio::task::JoinHandle;
@@ -11,11 +12,12 @@ use tokio::time::{Instant, sleep_until};
 use tracing::Instrument;
 
 use super::agent::{self, Reason};
+use super::funds::Funds;
 use super::work::Work;
 use super::{Canceller, FinishedJob, RunEvent, Runner, StepOutput, Task, events, job};
+use crate::ChangeSet;
 use crate::brief::Brief;
 use crate::error::{Error, ErrorKind, Result, blocking};
-use crate::{ChangeSet, Reservation};
 
 impl Runner {
     /// Starts a run on the current Tokio runtime. It goes on whether or not its events are read.
@@ -29,7 +31,8 @@ impl Runner {
         task.workspace = task.whole_workspace()?;
         task.lease.source = task.workspace.root().map(Into::into);
         let id = job::run_id(&mut task.lease)?;
-        task.api.grant(&mut task.lease.access, self.leases.provider().capabilities());
+        task.api.require_token()?;
+        let meter = task.api.is_metered().then(|| Meter::new(task.api.prices.clone()));
         if let Some(bridge) = &task.bridge {
             bridge.prepare(&mut task.lease.access, self.leases.provider().capabilities(), &id)?;
         }
@@ -38,30 +41,23 @@ impl Runner {
         let _counted = self.runs.token();
         self.check_open()?;
         let canceller = Canceller { work: self.late.child_token(), check: Default::default() };
-        let work = self.clone().run_on_budget(task, events, canceller.clone());
+        let work = self.clone().run_on_budget(task, meter.clone(), events, canceller.clone());
         let work = self.runs.spawn(work.instrument(tracing::info_span!("run", %id)));
-        Ok(Run { id, events: receiver, canceller, work })
+        Ok(Run { id, meter, events: receiver, canceller, work })
     }
 
     async fn run_on_budget(
         self,
         mut task: Task,
+        meter: Option<Meter>,
         events: events::Sender,
         cancelled: Canceller,
     ) -> Result<Report> {
-        let Some(budget) = &task.budget else {
-            return self.run(task, None, events, cancelled).await;
-        };
-        let reservation = self.budgets().reserve(budget, task.max_budget_usd).await?;
-        task.max_budget_usd = Some(reservation.usd());
-        let report = self.run(task, Some(&reservation), events, cancelled).await;
-        let outcome = report.as_ref().map_or_else(Error::outcome, |report| Some(&report.outcome));
-        // A last turn with no result may have spent all that it could.
-        let least =
-            |it: &Outcome| if it.tokens_at_least.is_some() { reservation.usd() } else { 0.0 };
-        let cost = outcome.and_then(|outcome| Some(outcome.cost_usd?.max(least(outcome))));
-        if let Err(error) = reservation.book(cost).await {
-            tracing::warn!(%error, "the whole reservation will be booked");
+        let funds = Funds::open(&mut task, meter, &self).await?;
+        let mut report = self.run(task, &funds, events, cancelled).await;
+        match &mut report {
+            Ok(report) => report.cost_is_estimate = funds.close(Some(&mut report.outcome)).await,
+            Err(error) => drop(funds.close(error.outcome_mut()).await),
         }
         report
     }
@@ -69,7 +65,7 @@ impl Runner {
     async fn run(
         self,
         task: Task,
-        reservation: Option<&Reservation>,
+        funds: &Funds,
         mut events: events::Sender,
         cancelled: Canceller,
     ) -> Result<Report> {
@@ -89,7 +85,7 @@ impl Runner {
         let deadline = Instant::now() + task.timeout;
         let mut work = Work {
             task,
-            reservation,
+            funds,
             events,
             cancelled,
             deadline,
@@ -144,6 +140,7 @@ impl Runner {
             sandbox,
             origin,
             outcome,
+            cost_is_estimate: false,
             check,
             exceeded,
             denied_hosts,
@@ -161,6 +158,7 @@ impl Runner {
 #[must_use = "dropping a run cancels it"]
 pub struct Run {
     id: RunId,
+    meter: Option<Meter>,
     events: events::Receiver,
     canceller: Canceller,
     work: JoinHandle<Result<Report>>,
@@ -172,12 +170,17 @@ impl Run {
         &self.id
     }
 
+    /// What its model calls have cost so far. `None` on a credential that the service holds.
+    pub fn cost_usd(&self) -> Option<f64> {
+        self.meter.as_ref().map(|meter| meter.reading().cost_usd)
+    }
+
     /// The next event, or `None` once the run has ended. Cancelling loses nothing.
     pub async fn event(&mut self) -> Option<RunEvent> {
         std::future::poll_fn(|context| self.events.poll(context)).await
     }
 
-    /// Interrupts the agent, so that it reports its cost, and kills it if it does not end. The
+    /// Interrupts the agent, and kills it if it does not end. The
     /// copy of the workspace, a set-up or a check is ended at once.
     pub fn cancel(&self) {
         self.canceller.cancel();
@@ -231,6 +234,9 @@ pub struct Report {
     pub origin: Origin,
     /// Whether the agent succeeded, and what this run cost.
     pub outcome: Outcome,
+    /// Whether that cost is Claude Code's own estimate: for a model with no price, or on a
+    /// credential that the service holds.
+    pub cost_is_estimate: bool,
     /// The check's last run, if it ran.
     pub check: Option<StepOutput>,
     /// The limit that ended the sandbox, if one did.

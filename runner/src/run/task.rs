@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use sandlease_gate::Bridge;
-use sandlease_sandbox_core::{Command, LeaseRequest, RunId};
+use sandlease_sandbox_core::{Command, LeaseRequest, Route, RunId};
 use serde_json::Value;
 
 use super::{ModelApi, Step};
@@ -24,8 +24,13 @@ const LOCAL_TOOLS: [&str; 9] =
     ["Read", "Edit", "Write", "NotebookEdit", "Glob", "Grep", "Bash", "Task", "Skill"];
 
 /// As variables, these would put a key in reach of the agent's shell, or send ours elsewhere.
-const MODEL_VARIABLES: [&str; 4] =
-    ["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_BASE_URL", "CLAUDE_CODE_OAUTH_TOKEN"];
+const MODEL_VARIABLES: [&str; 5] = [
+    "ANTHROPIC_API_KEY",
+    "ANTHROPIC_AUTH_TOKEN",
+    "ANTHROPIC_BASE_URL",
+    "ANTHROPIC_CUSTOM_HEADERS",
+    "CLAUDE_CODE_OAUTH_TOKEN",
+];
 
 /// Whether a repository may configure Claude Code. Its instructions, rules, skills and subagents
 /// are loaded either way.
@@ -163,9 +168,13 @@ impl Task {
         let own = &mut self.lease;
         join(&mut own.access.allowed_hosts, lease.access.allowed_hosts);
         join(&mut own.access.denied_hosts, lease.access.denied_hosts);
-        if !lease.access.routes.is_empty() {
-            own.access.routes = lease.access.routes;
-        }
+        join(&mut own.access.private_hosts, lease.access.private_hosts);
+        overlay(&mut own.access.uplink, lease.access.uplink);
+        let place = |route: &Route| (route.url_variable.clone(), route.forwarded_port);
+        own.access
+            .routes
+            .retain(|old| lease.access.routes.iter().all(|new| place(new) != place(old)));
+        own.access.routes.extend(lease.access.routes);
         own.access.approver = lease.access.approver.or(own.access.approver.take());
         overlay(&mut own.access.patience, lease.access.patience);
         overlay(&mut own.identity.company, lease.identity.company);
@@ -214,8 +223,7 @@ impl Task {
         Self { max_budget_usd: Some(usd), ..self }
     }
 
-    /// Reserves from this [budget](crate::Budgets) before any sandbox is made, takes the reserved
-    /// amount as its cap, and books what it spent.
+    /// Books each model call on this [budget](crate::Budgets), and stops once that is spent.
     #[must_use]
     pub fn with_budget(self, name: impl Into<String>) -> Self {
         Self { budget: Some(name.into()), ..self }
@@ -303,6 +311,7 @@ impl Task {
         let mut lease = LeaseRequest::default().with_spec(self.lease.spec.clone());
         (lease.identity.company, lease.labels) =
             (self.lease.identity.company.clone(), self.lease.labels.clone());
+        lease.access.uplink = self.lease.access.uplink.clone();
         let Self { timeout, max_budget_usd, .. } = *self;
         let (budget, env) = (self.budget.clone(), self.env.clone());
         let fresh =

@@ -6,16 +6,17 @@ use tokio::time::Instant;
 
 use super::agent::{self, Ended, Stop};
 use super::conversation::Conversation;
+use super::funds::Funds;
 use super::launch::{self, Instructions};
 use super::step::{limit_message, was_terminated};
 use super::{Canceller, FinishedJob, Job, RunEvent, Step, StepOutput, Task, Trust, events};
+use crate::ChangeSet;
 use crate::error::Result;
-use crate::{ChangeSet, Reservation};
 
 pub(super) struct Work<'a> {
     /// Its prompt and caps are those of the agent's next attempt.
     pub(super) task: Task,
-    pub(super) reservation: Option<&'a Reservation>,
+    pub(super) funds: &'a Funds,
     pub(super) events: events::Sender,
     pub(super) cancelled: Canceller,
     /// For the copy and all attempts together.
@@ -104,22 +105,15 @@ impl Work<'_> {
         }
     }
 
-    /// Runs the agent with its bridge open and its reservation started, if it has those.
+    /// Runs the agent, once its bridge is known to work.
     async fn attempt(&mut self, job: &Job, deadline: Instant) -> Result<Ended> {
-        let mut task = self.task.clone();
-        let open = match &task.bridge {
-            Some(it) => Some(it.open(job.lease(), task.timeout + agent::BACKSTOP * 2).await?),
-            None => None,
-        };
-        task.env.extend(open.iter().flat_map(|open| open.env().clone()));
-        if let Some(reservation) = self.reservation {
-            reservation.start().await?;
+        if let Some(bridge) = &self.task.bridge {
+            bridge.check(job.lease()).await?;
         }
-        let ended = self.converse(job, &task, deadline).await;
-        if let Some(open) = open {
-            open.close().await;
-        }
-        ended
+        self.funds.start().await?;
+        let mut ended = self.converse(job, &self.task.clone(), deadline).await?;
+        ended.outcome = self.funds.explain(ended.outcome).await;
+        Ok(ended)
     }
 
     /// Runs the agent, in the lease's earlier conversation if that is still there.
@@ -133,7 +127,7 @@ impl Work<'_> {
         loop {
             let lease = job.lease();
             let conversation =
-                if is_lost { Conversation::fresh(lease) } else { Conversation::of(lease).await };
+                if is_lost { Conversation::fresh(lease) } else { Conversation::of(lease) };
             let is_resumed = conversation.resumed().is_some();
             let ended =
                 agent::run(job, task, how, conversation, deadline, events, &cancelled.work).await?;
@@ -192,7 +186,7 @@ impl Work<'_> {
     fn may_retry(&mut self, deadline: Instant, cost: Option<f64>, turns: u32) -> bool {
         let task = &mut self.task;
         task.max_turns = task.max_turns.map(|most| most.saturating_sub(turns));
-        task.max_budget_usd = task.max_budget_usd.map(|most| most - cost.unwrap_or(most));
+        task.max_budget_usd = self.funds.left(task.max_budget_usd, cost);
         let (Some(retries), Some(checked)) = (task.check_retries.checked_sub(1), &self.check)
         else {
             return false;

@@ -14,6 +14,7 @@ const WINDOW: usize = 1 << 20;
 type Outbox = mpsc::UnboundedSender<Frame>;
 
 pub(super) struct Channel {
+    pub(super) is_socket: bool,
     outputs: [Stream; 2],
     input_credit: Arc<Semaphore>,
     ending: Option<oneshot::Sender<Ending>>,
@@ -29,6 +30,7 @@ impl Channel {
     pub(super) fn open(
         id: u32,
         command: &Command,
+        socket: &str,
         sandbox: &Sandbox,
         outbox: &Outbox,
     ) -> (Self, Frame, Execution) {
@@ -49,8 +51,9 @@ impl Channel {
             tokio::spawn(deliver(kind, id, queued, to, outbox.clone()));
             Stream { queue: Some(queue), unread: 0 }
         });
-        let frame = Frame::new(b'X', id, encode(command, &sandbox.workspace));
-        (Self { outputs, input_credit, ending: Some(ending) }, frame, execution)
+        let frame = Frame::new(b'X', id, encode(command, socket, &sandbox.workspace));
+        let is_socket = !socket.is_empty();
+        (Self { is_socket, outputs, input_credit, ending: Some(ending) }, frame, execution)
     }
 
     fn output(&mut self, kind: u8) -> Option<&mut Stream> {
@@ -95,11 +98,12 @@ impl Channel {
     }
 }
 
-/// NUL-ended fields: milliseconds, the folder, each variable's name and value, an empty field, argv.
-fn encode(command: &Command, workspace: &str) -> Vec<u8> {
+/// NUL-ended fields: the socket, milliseconds, the folder, each variable's name and value, an empty
+/// field, argv.
+fn encode(command: &Command, socket: &str, workspace: &str) -> Vec<u8> {
     let (millis, cwd) = (command.get_timeout().as_millis().to_string(), command.get_cwd(workspace));
     let env = command.get_env().iter().flat_map(|(name, value)| [name.as_ref(), value.as_os_str()]);
-    let fields = [millis.as_ref(), cwd.as_os_str()].into_iter().chain(env);
+    let fields = [socket.as_ref(), millis.as_ref(), cwd.as_os_str()].into_iter().chain(env);
     let fields = fields.chain([OsStr::new(""), command.get_program()]);
     let fields = fields.chain(command.get_args().iter().map(AsRef::as_ref));
     fields.flat_map(|field| field.as_encoded_bytes().iter().copied().chain([0])).collect()

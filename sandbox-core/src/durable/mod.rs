@@ -6,10 +6,13 @@
 //! ways. Arguments, variables and input travel on stdin and stay in memory: none is in the text
 //! of a command that the service sees, or on the sandbox's disk.
 //!
+//! The connections of [routes](crate::Route) travel the same way, through a [`Listener`].
+//!
 //! The sandbox needs `sh` and Perl 5, as in Debian's and Ubuntu's `perl-base`.
 
 mod channel;
 mod link;
+mod listener;
 mod session;
 
 use std::{
@@ -20,8 +23,8 @@ use std::{
 };
 
 use async_trait::async_trait;
+pub use listener::Listener;
 use session::{Session, Start};
-use tokio::sync::oneshot;
 
 use crate::{Command, Error, ErrorKind, Execution, Result, Sandbox, lock};
 
@@ -74,10 +77,14 @@ impl DurableExec {
     /// As [`Command::check`] and the transport, and `Setup` if the sandbox lacks Perl.
     pub async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {
         command.check()?;
+        self.start(sandbox, command, "").await
+    }
+
+    async fn start(&self, sandbox: &Sandbox, command: Command, socket: &str) -> Result<Execution> {
         // A session that ends before it takes the command has not started it.
         for _ in 0..3 {
-            let (reply, started) = oneshot::channel();
-            self.submit(sandbox, Start { command: command.clone(), reply })?;
+            let (start, started) = Start::new(command.clone(), socket);
+            self.submit(sandbox, start)?;
             if let Ok(started) = started.await {
                 return started;
             }

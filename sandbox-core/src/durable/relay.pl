@@ -63,6 +63,8 @@ sub become {
     my ($pipes, $cwd, @fields) = @_;
     POSIX::setpgid(0, 0);
     POSIX::dup2(fileno $pipes->[$_], $_) for 0 .. 2;
+    # Through a copy, since the socket may be number 3 already, and would then close at the exec.
+    POSIX::dup2(POSIX::dup(fileno $pipes->[3]), 3) if $pipes->[3];
     $SIG{$_} = 'DEFAULT' for qw(HUP INT QUIT PIPE TERM CHLD);
     while ((my $name = shift @fields) ne '') { $ENV{$name} = shift @fields }
     my $is_there = chdir $cwd;
@@ -73,11 +75,22 @@ sub become {
     POSIX::_exit($code);
 }
 
+# The listening socket of this name, which stays open while any command has it.
+sub listening {
+    my $name = shift;
+    return $_->{socket} for grep { $_->{socket_name} eq $name } values %commands;
+    socket my $socket, AF_INET, SOCK_STREAM, 0 or return;
+    setsockopt $socket, SOL_SOCKET, SO_REUSEADDR, 1;
+    bind $socket, pack_sockaddr_in((split /:/, $name)[0], INADDR_LOOPBACK) or return;
+    return listen($socket, 128) ? $socket : undef;
+}
+
 sub start {
     my ($id, $request) = @_;
-    my ($millis, @fields) = split /\0/, substr($request, 0, -1), -1;
+    my ($socket_name, $millis, @fields) = split /\0/, substr($request, 0, -1), -1;
     my (@theirs, @ours);
-    my $pid = pipe($theirs[0], $ours[0]) && pipe($ours[1], $theirs[1]) && pipe($ours[2], $theirs[2]) ? fork : undef;
+    my $has_socket = $socket_name eq '' || ($theirs[3] = listening($socket_name));
+    my $pid = $has_socket && pipe($theirs[0], $ours[0]) && pipe($ours[1], $theirs[1]) && pipe($ours[2], $theirs[2]) ? fork : undef;
     if (!defined $pid) {
         put('2', $id, "cannot start a process: $!\n");
         put($_, $id, '') for 1, 2;
@@ -88,6 +101,7 @@ sub start {
     binmode $_ and fcntl $_, F_SETFL, O_NONBLOCK for @ours;
     $commands{$id} = {
         id => $id, pid => $pid, deadline => now() + $millis / 1000, stdin => $ours[0], input => '',
+        socket_name => $socket_name, socket => $theirs[3],
         outputs => { map { $_ => { pipe => $ours[$_], credit => $WINDOW } } 1, 2 },
     };
 }
@@ -179,8 +193,9 @@ sub settle {
 }
 
 sub quit {
-    hang_up();
+    signal($_, 'KILL') for grep { $_->{socket} } values %commands;
     ($listener, %commands, @unconfirmed) = ();
+    hang_up();
 }
 
 # Closing a background process's pipe would kill it with SIGPIPE, so its output is read and dropped.
@@ -217,7 +232,7 @@ sub serve {
         settle($_) for values %{ {%commands} };
         # A terminal whose far end has gone may never say so.
         hang_up() if $link && now() - $heard_at > $SILENT_AFTER;
-        my $is_working = grep { !defined $_->{status} } values %commands;
+        my $is_working = grep { !defined $_->{status} && !$_->{socket} } values %commands;
         quit() if $listener && !$link && !$is_working && now() - $heard_at > $ABANDONED_AFTER;
     }
 }

@@ -28,8 +28,20 @@ const GOODBYE_TIME: Duration = Duration::from_secs(2);
 const ACK_EVERY: u64 = 16;
 
 pub(super) struct Start {
-    pub(super) command: Command,
-    pub(super) reply: oneshot::Sender<Result<Execution>>,
+    command: Command,
+    /// `PORT:NAME` of the listening socket that the command gets, or empty.
+    socket: String,
+    reply: oneshot::Sender<Result<Execution>>,
+}
+
+impl Start {
+    pub(super) fn new(
+        command: Command,
+        socket: &str,
+    ) -> (Self, oneshot::Receiver<Result<Execution>>) {
+        let (reply, started) = oneshot::channel();
+        (Self { command, socket: socket.to_owned(), reply }, started)
+    }
 }
 
 /// Dropping it ends the task, and with it the connection.
@@ -60,6 +72,10 @@ impl Session {
 
     pub(super) fn is_open(&self) -> bool {
         !self.starts.is_closed()
+    }
+
+    pub(super) fn downgrade(&self) -> mpsc::WeakUnboundedSender<Start> {
+        self.starts.downgrade()
     }
 
     pub(super) async fn close(mut self) {
@@ -195,7 +211,7 @@ impl State {
 
     async fn leave(&mut self, mut link: Link) -> Break {
         self.to_start.close();
-        if self.channels.is_empty() {
+        if self.channels.values().all(|channel| channel.is_socket) {
             let goodbye = async {
                 let _ = link.writer.write(Frame::new(b'Q', 0, "").encode()).await;
                 while link.reader.frame().await.is_some() {}
@@ -205,13 +221,14 @@ impl State {
         Break::Finished
     }
 
-    fn start(&mut self, Start { command, reply }: Start) {
+    fn start(&mut self, Start { command, socket, reply }: Start) {
         if reply.is_closed() {
             return;
         }
         self.last_channel = self.last_channel.wrapping_add(1);
         let id = self.last_channel;
-        let (channel, frame, execution) = Channel::open(id, &command, &self.sandbox, &self.outbox);
+        let (channel, frame, execution) =
+            Channel::open(id, &command, &socket, &self.sandbox, &self.outbox);
         self.channels.insert(id, channel);
         self.send(&frame);
         let _ = reply.send(Ok(execution));

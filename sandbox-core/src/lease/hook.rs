@@ -47,7 +47,8 @@ impl Engine {
         if access.routes.is_empty() {
             return Ok(egress);
         }
-        let routes = self.provider.open_routes(sandbox, &access.routes).await?;
+        let routes = access.routes.iter().map(|it| it.clone().with_uplink(access.uplink.clone()));
+        let routes = self.provider.open_routes(sandbox, &routes.collect::<Vec<_>>()).await?;
         Ok(Attachment::new(routes.env().clone(), (egress, routes)))
     }
 }

@@ -1,6 +1,7 @@
 //! The settings that programs under `/usr` need, and those that must stay out of sight.
 
 use std::{
+    ffi::OsString,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
@@ -53,6 +54,29 @@ pub(super) fn nodes() -> Vec<(PathBuf, Node)> {
     }
     nodes.extend(jvm_proxies(matches("/usr", "lib/jvm/* lib64/jvm/* java/* local/*jdk*")));
     nodes
+}
+
+type Variables = [(String, OsString); 7];
+
+/// One file with the system's certificates and these, and the variables that lead tools to it.
+pub(super) fn trust(pem: &str) -> Option<((PathBuf, Node), Variables)> {
+    const BUNDLE: &str = "/etc/sandlease/certificates.pem";
+    if pem.is_empty() {
+        return None;
+    }
+    let system = matches("/etc", "ssl/certs/ca-certificates.crt pki/tls/cert.pem ssl/cert.pem");
+    let mut bundle = system.flat_map(std::fs::read).next().unwrap_or_default();
+    bundle.extend(["\n", pem].concat().bytes());
+    let names = [
+        "SSL_CERT_FILE",
+        "NODE_EXTRA_CA_CERTS",
+        "CURL_CA_BUNDLE",
+        "REQUESTS_CA_BUNDLE",
+        "PIP_CERT",
+        "GIT_SSL_CAINFO",
+        "CARGO_HTTP_CAINFO",
+    ];
+    Some(((BUNDLE.into(), Node::File(bundle)), names.map(|name| (name.into(), BUNDLE.into()))))
 }
 
 fn matches(base: &str, patterns: &str) -> impl Iterator<Item = PathBuf> {

@@ -38,16 +38,18 @@ pub(super) struct Layout {
     programs: Vec<Mount>,
     mounts: Vec<Mount>,
     toolchains: Toolchains,
+    certificates: String,
 }
 
 impl Layout {
     /// `root` is the provider's folder.
     pub(super) fn new(builder: LocalBuilder, root: &Path) -> Result<Self> {
-        let LocalBuilder { bwrap, programs, mut hidden, mounts, toolchains, .. } = builder;
+        let LocalBuilder { bwrap, programs, mut hidden, mounts, toolchains, certificates, .. } =
+            builder;
         hidden.push(root.to_owned());
         let programs = programs.iter().map(|(name, path)| program(name, path));
         let programs = programs.collect::<Result<_>>()?;
-        Ok(Self { bwrap, hidden, programs, mounts, toolchains })
+        Ok(Self { bwrap, hidden, programs, mounts, toolchains, certificates })
     }
 
     pub(super) fn bwrap(&self) -> &Path {
@@ -87,6 +89,8 @@ impl Layout {
         nodes.extend(
             self.programs.iter().map(|it| (it.inside.clone(), Node::ReadOnly(it.host.clone()))),
         );
+        let (bundle, trust) = etc::trust(&self.certificates).unzip();
+        nodes.extend(bundle);
         // What the caller mounts replaces all that we would have put there.
         nodes.retain(|(at, _)| !self.mounts.iter().any(|mount| at.starts_with(&mount.inside)));
         let mounts = mounts::nodes(&self.mounts, self.bwrap(), &folder.path);
@@ -111,7 +115,7 @@ impl Layout {
         let path: Vec<_> = path.into_iter().map(PathBuf::into_os_string).collect();
         let mut env = Vec::from(ENV.map(|(name, value)| (name.to_owned(), value.into())));
         env.push(("PATH".to_owned(), path.join(":".as_ref())));
-        env.extend(tools.env);
+        env.extend(tools.env.into_iter().chain(trust.into_iter().flatten()));
         Ok((nodes, env))
     }
 

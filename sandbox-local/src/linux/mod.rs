@@ -187,7 +187,8 @@ impl SandboxProvider for LocalProvider {
     async fn open_routes(&self, sandbox: &Sandbox, routes: &[Route]) -> Result<Attachment> {
         let (running, mut gate) = (self.running(sandbox).await?, Gate::new());
         for route in routes {
-            let served = running.listen().await.and_then(|it| gate.serve_route(it, route.clone()));
+            let listener = running.listen(route.forwarded_port.unwrap_or(0)).await;
+            let served = listener.and_then(|it| gate.serve_route(it, route.clone()));
             served.map_err(|error| control_error(&sandbox.name, error))?;
         }
         Ok(Attachment::new(gate.env().clone(), gate))

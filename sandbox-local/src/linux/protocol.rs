@@ -35,7 +35,7 @@ pub(super) struct Confinement {
     pub(super) allocation: u64,
 }
 
-/// Where the first listener is, which is the proxy's: a JVM's settings must name it beforehand.
+/// Where the proxy listens: a JVM's settings must name it beforehand.
 pub(super) const PROXY_PORT: u16 = 61080;
 
 /// The first message in, with the `stop` FIFO; and the reply, with the sandbox's root folder.
@@ -43,7 +43,7 @@ pub(super) const HELLO: u8 = b'H';
 /// With the reply socket, a file holding the command, and its stdin, stdout and stderr. The reply
 /// socket then takes signal numbers, and gives the wait status.
 pub(super) const EXEC: u8 = b'E';
-/// With the reply socket; and the reply, with a listener on the sandbox's loopback.
+/// With the reply socket, which holds a port; and the reply, with a listener on the sandbox's loopback.
 pub(super) const LISTEN: u8 = b'L';
 
 const MAX_FDS: usize = 5;

@@ -154,12 +154,15 @@ impl Running {
     }
 
     /// A listener on the sandbox's own loopback, so that no relay is needed.
-    pub(super) async fn listen(&self) -> io::Result<TcpListener> {
+    pub(super) async fn listen(&self, port: u16) -> io::Result<TcpListener> {
         let (replies, theirs) = Socket::pair()?;
+        rustix::net::send(&replies.0, &port.to_ne_bytes(), SendFlags::NOSIGNAL)?;
         self.control.send(protocol::LISTEN, &[theirs.as_fd()]).await?;
         drop(theirs);
         let listener = replies.receive().await?.pop();
-        listener.map(TcpListener::from).ok_or_else(|| io::Error::other("it gave no listener"))
+        listener
+            .map(TcpListener::from)
+            .ok_or_else(|| io::Error::other(format!("its port {port} is taken")))
     }
 
     /// Replaces the proxy's rules, which closes its connections.
@@ -171,7 +174,7 @@ impl Running {
         let mut proxy = self.proxy.lock().await;
         let listener = match proxy.take() {
             Some((listener, _)) => listener,
-            None => self.listen().await?,
+            None => self.listen(protocol::PROXY_PORT).await?,
         };
         let mut gate = Gate::on(network);
         gate.serve_proxy(listener.try_clone()?, access)?;

@@ -13,8 +13,8 @@ use std::{
 use async_trait::async_trait;
 use futures::TryStreamExt;
 use sandlease_sandbox_core::{
-    Access, Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule, NewSandbox,
-    Place, Result, Sandbox, SandboxName, SandboxProvider, Status, Survived,
+    Access, Attachment, Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule,
+    NewSandbox, Place, Result, Route, Sandbox, SandboxName, SandboxProvider, Status, Survived,
     approvals::Approvals,
     durable::{DurableExec, EntryPoint},
     remote,
@@ -63,6 +63,7 @@ impl ShoreGuardProvider {
         capabilities.gpu = true;
         capabilities.service_credentials = true;
         capabilities.egress_rules = true;
+        capabilities.routes = true;
         capabilities.parking = Survived::Processes;
         capabilities.create_lag = CREATE_LAG;
         let durable = DurableExec::new(Arc::new(transport::Terminals(gateway.clone())));
@@ -149,6 +150,10 @@ impl SandboxProvider for ShoreGuardProvider {
         self.capabilities.check_access(access)?;
         let remote = find_ready(&self.gateway, sandbox).await?;
         Ok(egress::allow_only(&remote, &access.allowed_hosts).await?)
+    }
+
+    async fn open_routes(&self, sandbox: &Sandbox, routes: &[Route]) -> Result<Attachment> {
+        sandlease_gate::relay_routes(&self.durable, sandbox, routes).await
     }
 
     async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {

@@ -151,7 +151,8 @@ fn start(fds: Vec<OwnedFd>) -> Option<(Pid, OwnedFd)> {
 
 fn listen(fds: &[OwnedFd]) -> io::Result<()> {
     let socket = fds.first().ok_or(io::ErrorKind::InvalidData)?;
-    let addresses = [protocol::PROXY_PORT, 0].map(|port| (Ipv4Addr::LOCALHOST, port).into());
-    let listener = TcpListener::bind(&addresses[..])?;
+    let mut port = [0; 2];
+    rustix::io::read(socket, &mut port)?;
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, u16::from_ne_bytes(port)))?;
     protocol::send(socket, protocol::LISTEN, &[listener.as_fd()])
 }

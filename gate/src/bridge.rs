@@ -1,17 +1,14 @@
 //! The callback bridge: an agent's way to its orchestrator, with no host token in the sandbox.
 
-mod relay;
-
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
 use http::{HeaderName, Method, header::AUTHORIZATION};
 use sandlease_sandbox_core::{
-    Access, Bounds, Capabilities, Command, Error, ErrorKind, Lease, Process, Result, Route,
-    SecretString,
+    Access, Bounds, Capabilities, Command, Error, ErrorKind, Lease, Result, Route, SecretString,
 };
 use secrecy::ExposeSecret;
 
-use crate::{Gate, route::CHECK_PATH};
+use crate::route::CHECK_PATH;
 
 /// An attachment of 10 MiB in its envelope.
 const MAX_BODY_BYTES: usize = 10_551_296;
@@ -116,69 +113,35 @@ impl Bridge {
         [&self.route.url_variable, self.route.token_variable.as_deref().unwrap_or_default()]
     }
 
-    fn route_for(&self, run: &str) -> Result<Route> {
-        let add =
-            |route: Route, name: &HeaderName| route.with_credential(name.clone(), &run.into());
-        self.run_header.iter().try_fold(self.route.clone(), add)
-    }
-
-    /// Before the acquire: asks for the bridge as a route, if the provider has routes.
+    /// Before the acquire: asks for the bridge as a route.
     ///
     /// # Errors
-    /// `InvalidInput` if the run's id cannot be a header's value.
+    /// `InvalidInput` if the run's id cannot be a header's value, and `Unsupported` if the provider
+    /// has no routes.
     pub fn prepare(&self, access: &mut Access, provider: &Capabilities, run: &str) -> Result<()> {
-        let route = self.route_for(run)?;
-        access.routes.extend(provider.routes.then_some(route));
-        Ok(())
+        let add =
+            |route: Route, name: &HeaderName| route.with_credential(name.clone(), &run.into());
+        access.routes.push(self.run_header.iter().try_fold(self.route.clone(), add)?);
+        provider.check_access(access)
     }
 
-    /// After it: on a provider with no routes, starts a relay that lasts `life` at most. Then
-    /// checks from inside that the orchestrator can be reached. The sandbox needs `bash`.
+    /// After it: checks from inside that the orchestrator can be reached. The sandbox needs `bash`.
     ///
     /// # Errors
     /// `Unavailable` if it cannot, and as the lease's `exec`.
-    pub async fn open(&self, lease: &Lease, life: Duration) -> Result<OpenBridge> {
-        let mut open = OpenBridge { gate: Gate::new(), relay: None };
-        if !lease.capabilities().routes {
-            let route = self.route_for(&lease.record().holder().run)?;
-            open.relay = Some(relay::start(lease, life, &mut open.gate, route).await?);
-        }
+    pub async fn check(&self, lease: &Lease) -> Result<()> {
         let check = Command::new("bash").args(["--norc", "-c", CHECK, "check"]);
-        let check = check.args(self.variables()).arg(CHECK_PATH).envs(open.env());
+        let check = check.args(self.variables()).arg(CHECK_PATH);
         let said = lease.output(check.timeout(ANSWER_TIME * 2)).await?;
         let answer = String::from_utf8_lossy(&[said.stdout, said.stderr].concat()).into_owned();
         if answer.split(' ').nth(1) == Some("204") {
-            return Ok(open);
+            return Ok(());
         }
-        open.close().await;
         let why: String =
             answer.trim().lines().last().unwrap_or_default().chars().take(500).collect();
         let message =
             format!("the bridge does not work from inside the sandbox ({why}); check its URL");
         Err(Error::new(ErrorKind::Unavailable, message))
-    }
-}
-
-/// A bridge that has been checked. Where it has a relay, dropping it ends that.
-#[derive(Debug)]
-pub struct OpenBridge {
-    gate: Gate,
-    relay: Option<Process>,
-}
-
-impl OpenBridge {
-    /// The variables to add to a command. A provider with routes adds them itself.
-    pub fn env(&self) -> &BTreeMap<String, String> {
-        self.gate.env()
-    }
-
-    /// Ends the relay, and waits a moment for that.
-    pub async fn close(self) {
-        drop(self.gate);
-        if let Some(relay) = self.relay {
-            relay.kill();
-            let _ = tokio::time::timeout(Duration::from_secs(5), relay.wait()).await;
-        }
     }
 }
 
