@@ -181,7 +181,7 @@ fn meter() -> Result<()> {
                 [0, 1].map(|way| median(rounds.iter().map(|it| it[way][at]).collect()));
             let ratio = metered.div_duration_f64(direct);
             println!(
-                "a {pace} reply's {what}: {metered:.2?} against {direct:.2?}, {ratio:.2} times"
+                "{pace} replies, {what}: {metered:.2?} against {direct:.2?}, {ratio:.2} times"
             );
         }
     }

@@ -22,6 +22,10 @@ pub(crate) enum Refusal {
     Unbooked,
 }
 
+/// Marks the refusal of a request that the upstream may have acted on.
+#[derive(Clone, Copy)]
+pub(crate) struct WasSent;
+
 impl Refusal {
     pub(crate) fn because(self, why: &str) -> Response<Body> {
         let (status, code) = match self {

@@ -22,7 +22,7 @@ use tokio::{net::TcpStream, time::timeout};
 
 use crate::{
     Meter,
-    refusal::{Refusal, whole, without_retry},
+    refusal::{Refusal, WasSent, whole, without_retry},
     server::{Answer, Body, Failure},
     upstream::{self, Upstream},
 };
@@ -102,7 +102,11 @@ impl Forwarder {
         let host = self.route.upstream.authority().map_or("", |host| host.as_str());
         let why = format!("no answer from {host}: {}", upstream::describe(error));
         tracing::debug!("{why}");
-        let refusal = Refusal::Unreachable.because(&why);
+        let mut refusal = Refusal::Unreachable.because(&why);
+        if error.downcast_ref().is_some_and(|it: &reqwest::Error| !it.is_connect()) {
+            refusal.extensions_mut().insert(WasSent);
+            return refusal;
+        }
         // An outage passes, but a way that has never worked is set up wrong.
         if self.has_answered.load(Relaxed) { refusal } else { without_retry(refusal) }
     }

@@ -141,6 +141,9 @@ impl Config {
             );
             return Err(Error::config(message).about("forward"));
         }
+        if self.allow_hosts.is_empty() && self.private_hosts.is_empty() && !self.bridge.is_on {
+            return Ok(());
+        }
         Ok(self.uplink.check()?)
     }
 

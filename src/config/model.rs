@@ -28,6 +28,7 @@ impl Config {
                  API, or a gateway at ANTHROPIC_BASE_URL"
             )));
         }
+        self.uplink.check()?;
         let is_provided =
             self.provider == Provider::ShoreGuard && !self.shoreguard.providers.is_empty();
         let provided = is_provided.then_some(Credential::FromSandbox);
@@ -63,7 +64,6 @@ impl Config {
     /// # Errors
     /// As [`model_api`](Self::model_api), and with the cause if there is no answer.
     pub async fn reach_model(&self) -> Result<()> {
-        self.uplink.check()?;
         let url = self.model_api()?.route().upstream.clone();
         Upstream::new(url.clone(), self.uplink.clone()).reach().await.map_err(|error| {
             Error::config(format!(

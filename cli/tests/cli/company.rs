@@ -89,6 +89,9 @@ fn a_gateways_token_and_headers_are_added_on_the_host_and_a_cloud_is_refused() {
         finish(machine.agent(&model, &["Go"]).env(&cloud, "True")).refused(2, &cloud);
         machine.run(&model, &[&format!("--env={cloud}=1"), "Go"]).refused(2, &cloud);
     }
+    let socks = |mut it: std::process::Command| finish(it.env("HTTPS_PROXY", "socks5://a.test:1"));
+    socks(machine.agent(&model, &["Go"])).refused(2, "HTTPS_PROXY");
+    socks(machine.sandlease(&["exec", "true"])).success();
     assert!(model.requests().is_empty());
     finish(machine.agent(&model, &["Go"]).env("CLAUDE_CODE_USE_VERTEX", "0")).success();
     let request = model.requests().remove(0);

@@ -16,7 +16,7 @@ use super::{
     usage::{BYTES_PER_TOKEN, Request, Scanner, Usage},
 };
 use crate::{
-    refusal::{Refusal, without_retry},
+    refusal::{Refusal, WasSent, without_retry},
     server::{Body, Failure},
 };
 
@@ -28,7 +28,7 @@ type Frames = mpsc::Sender<Result<Frame<Bytes>, Failure>>;
 
 /// What is known of a reply so far.
 enum Seen {
-    /// It may be on its way.
+    /// It may be on its way, or lost, and its input is billed all the same.
     Nothing,
     /// The API bills no error.
     Error,
@@ -45,6 +45,7 @@ impl Seen {
         let mut scanner = Scanner::default();
         scanner.is_stream = says(header::CONTENT_TYPE, "text/event-stream");
         match (response.status().is_success(), says(header::CONTENT_ENCODING, "gzip")) {
+            _ if response.extensions().get::<WasSent>().is_some() => Self::Nothing,
             (false, _) => Self::Error,
             (true, false) => Self::Plain(scanner),
             (true, true) => Self::Gzip(MultiGzDecoder::new(scanner).into()),
@@ -113,7 +114,10 @@ impl Meter {
             let is_partial = matches!(seen, Seen::Nothing);
             let call = match seen.scanner() {
                 Some(scanner) => meter.read(scanner, &request, estimate),
-                None => Reading { is_partial, ..Reading::default() },
+                None if is_partial => {
+                    Reading { cost_usd: input_usd, is_partial, ..Reading::default() }
+                }
+                None => Reading::default(),
             };
             meter.book(quote, call).await;
             drop(cut);

@@ -6,6 +6,7 @@ mod usage;
 
 use std::{fmt, sync::Arc, time::Duration};
 
+use backon::{ExponentialBuilder, Retryable};
 pub use prices::{Price, Prices};
 use sandlease_sandbox_core::{Error, ErrorKind, Result, Route, async_trait};
 use tokio::sync::watch;
@@ -90,7 +91,7 @@ pub trait Account: fmt::Debug + Send + Sync + 'static {
     /// Books what a call cost, and frees what was set aside for it.
     ///
     /// # Errors
-    /// If that was not stored.
+    /// If that was not stored. It is tried three more times.
     async fn settle(&self, quote: Quote, cost_usd: f64) -> Result<()>;
 }
 
@@ -127,9 +128,10 @@ impl Meter {
 
     /// Ends the calls that are under way, and gives the totals once each is booked.
     pub async fn settle(&self) -> Reading {
-        self.cut.send_replace(());
-        // Each call holds a receiver to its very end.
-        self.cut.closed().await;
+        // Each call holds a receiver to its very end, and more may begin meanwhile.
+        while self.cut.send(()).is_ok() {
+            let _ = tokio::time::timeout(ASK_EVERY / 10, self.cut.closed()).await;
+        }
         self.reading()
     }
 
@@ -188,7 +190,8 @@ impl Meter {
 
     async fn book(&self, quote: Quote, call: Reading) {
         if let Some(account) = &self.account
-            && let Err(error) = account.settle(quote, call.cost_usd).await
+            && let Err(error) =
+                (|| account.settle(quote, call.cost_usd)).retry(ExponentialBuilder::new()).await
         {
             tracing::warn!(%error, "a call of ${} is booked by its estimate", call.cost_usd);
         }

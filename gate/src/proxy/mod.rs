@@ -13,7 +13,7 @@ use std::{
 };
 
 use futures::future::BoxFuture;
-use http::{HeaderValue, Method, Request, Response, Uri, Version, header};
+use http::{HeaderValue, Method, Request, Response, StatusCode, Uri, Version, header};
 use http_body_util::BodyExt;
 use hyper::{body::Incoming, client::conn::http1};
 use hyper_util::{
@@ -169,6 +169,11 @@ impl Proxy {
         let url = url.parse().map_err(|error| unusable(&error))?;
         let via =
             upstream::proxy_for(&self.access.uplink, &url).map_err(|error| unusable(&error))?;
+        // A proxy may quote the request, and with it the password: for TRACE, and in its error pages.
+        let has_password = via.as_ref().is_some_and(|via| via.basic_auth().is_some());
+        if has_password && request.method() == Method::TRACE {
+            return Err(Refusal::NotAllowed.because("TRACE is not forwarded"));
+        }
         let upstream = self.dial(&target, url, via.as_ref()).await?;
         let mut open = self.open.clone();
         let while_permitted = move |work: BoxFuture<'static, ()>| {
@@ -202,6 +207,9 @@ impl Proxy {
             let mut response =
                 sender.send_request(to_origin(request, &target, via.as_ref())?).await?;
             upstream::strip_hop_by_hop(response.headers_mut());
+            if has_password && response.status() >= StatusCode::BAD_REQUEST {
+                return Ok(Response::builder().status(response.status()).body(whole(""))?);
+            }
             Ok::<_, Failure>(response.map(|body| body.map_err(Into::into).boxed()))
         };
         forward.await.map_err(|error| Refusal::Unreachable.because(&format!("{target}: {error}")))

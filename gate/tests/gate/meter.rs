@@ -145,3 +145,14 @@ async fn an_unknown_model_counts_at_the_highest_rate_until_it_is_priced() {
     }
     assert!(Prices::default().with("own", Price::new(-1.0, f64::NAN)).is_err());
 }
+
+#[tokio::test]
+async fn a_call_whose_reply_is_lost_costs_its_input_and_may_be_retried() {
+    let rig = Rig::new(Meter::new(Prices::default())).await;
+    let mut client = rig.send(REQUEST).await;
+    read_until(&mut rig.api.accept().await.unwrap().0, "}").await;
+    let reply = read_until(&mut client, "}\n").await;
+    assert!(reply.contains(" 502 ") && !reply.contains("x-should-retry"), "{reply}");
+    // Eleven tokens at $3 a million.
+    assert_eq!((rig.booked().await, rig.meter.reading().is_partial), (0.000_033, true));
+}

@@ -253,10 +253,14 @@ async fn through_a_proxy_the_address_check_holds_and_the_password_is_the_hosts()
     let answer = async {
         let mut server = company.accept().await.unwrap().0;
         let head = read_until(&mut server, "\r\n\r\n").await;
-        server.write_all(b"HTTP/1.1 204 No Content\r\n\r\n").await.map(|()| head).unwrap()
+        let page = format!("HTTP/1.1 503 No\r\ncontent-length: {}\r\n\r\n{head}", head.len());
+        server.write_all(page.as_bytes()).await.map(|()| head).unwrap()
     };
-    let request = "GET http://a.test/x HTTP/1.1\r\nproxy-authorization: theirs";
-    let (_, head) = tokio::join!(rig.send(request), answer);
+    let request =
+        "GET http://a.test/x HTTP/1.1\r\nproxy-authorization: theirs\r\nconnection: close";
+    let ((mut client, status), head) = tokio::join!(rig.send(request), answer);
+    assert!(status.starts_with("503") && is_closed(&mut client).await);
+    assert_eq!(rig.send("TRACE http://a.test/ HTTP/1.1").await.1, DENIED);
     assert!(head.starts_with("GET http://a.test:80/x ") && head.contains("Basic dTpw"), "{head}");
     *rig.network.answers.lock().unwrap() = vec!["10.0.0.5".parse().unwrap()];
     assert_eq!(rig.send(request).await.1, "403 sandlease address_not_public");

@@ -1,7 +1,7 @@
 //! Gets a command to the model API and, where the provider has routes, keeps its key on the host.
 
 use sandlease_runner::{Credential, ModelApi};
-use sandlease_sandbox_core::{Attachment, Route};
+use sandlease_sandbox_core::{Attachment, Route, random_id};
 
 use super::{
     leases::Held,
@@ -13,9 +13,8 @@ const BASE_URL: &str = "ANTHROPIC_BASE_URL";
 const API_KEY: &str = "ANTHROPIC_API_KEY";
 /// In Claude Code's order of preference. All but the API key are bearer tokens.
 const CREDENTIALS: [&str; 3] = ["ANTHROPIC_AUTH_TOKEN", API_KEY, "CLAUDE_CODE_OAUTH_TOKEN"];
-const PLACEHOLDER: &str = "sandlease-placeholder";
 
-/// Swaps a credential in `env` for a placeholder and a route, which lasts as long as the result.
+/// Swaps a credential in `env` for a random token and a route, which lasts as long as the result.
 pub(super) async fn connect(held: &Held, env: &mut Variables) -> Answer<Option<Attachment>> {
     let (backend, sandbox) = (&held.backend, held.lease.sandbox());
     let is_set = |value: &String| !value.trim().is_empty();
@@ -34,18 +33,22 @@ pub(super) async fn connect(held: &Held, env: &mut Variables) -> Answer<Option<A
     };
     let credential =
         if name == API_KEY { Credential::ApiKey(secret) } else { Credential::OAuthToken(secret) };
-    let route =
-        route(url.as_deref(), credential)?.with_uplink(backend.request.access.uplink.clone());
+    let headers = env.remove("ANTHROPIC_CUSTOM_HEADERS").unwrap_or_default();
+    let token = ["sandlease-".to_owned(), random_id()?, random_id()?].concat();
+    let mut route = route(url.as_deref(), credential, headers)?;
+    (route.token, route.uplink) =
+        (Some(token.clone().into()), backend.request.access.uplink.clone());
     let attachment = provider.open_routes(sandbox, &[route]).await?;
-    env.insert(name.to_owned(), PLACEHOLDER.to_owned());
+    env.insert(name.to_owned(), token);
     env.extend(attachment.env().get(BASE_URL).map(|url| (BASE_URL.to_owned(), url.clone())));
     Ok(Some(attachment))
 }
 
-fn route(url: Option<&str>, credential: Credential) -> Answer<Route> {
+fn route(url: Option<&str>, credential: Credential, headers: String) -> Answer<Route> {
     let api = match url {
         Some(url) => ModelApi::at(url, credential),
         None => ModelApi::new(credential),
     };
+    let api = api.and_then(|api| api.with_headers(&headers.into()));
     Ok(api.map_err(|error| Fault::new(error.to_string()))?.route().clone())
 }
