@@ -26,6 +26,7 @@ use crate::server::Failure;
 const HELLO_TIME: Duration = Duration::from_secs(30);
 const MAX_HELLO_BYTES: usize = 64 * 1024;
 const BUFFER_BYTES: usize = 32 * 1024;
+const BULK_BYTES: usize = 512 * 1024;
 
 pub(super) async fn run(request: Request<Incoming>, target: Target, mut upstream: TcpStream) {
     let open = async {
@@ -82,37 +83,10 @@ async fn pump(
     while let read @ 1.. = from.read(&mut buffer).await? {
         is_active.store(true, Relaxed);
         to.write_all(&buffer[..read]).await?;
-        // A full buffer marks a bulk transfer, which is worth a pipe of its own.
-        #[cfg(target_os = "linux")]
-        if read == BUFFER_BYTES
-            && let Ok(pipe) = io::pipe()
-        {
-            splice(from.as_ref(), to.as_ref(), pipe, is_active).await?;
-            break;
+        // A full buffer marks a bulk transfer, which is worth a larger one.
+        if read == buffer.len() {
+            buffer.resize(BULK_BYTES, 0);
         }
     }
     to.shutdown().await
-}
-
-/// Moves bytes between sockets without copying them through this process.
-#[cfg(target_os = "linux")]
-async fn splice(
-    from: &TcpStream,
-    to: &TcpStream,
-    (reader, writer): (io::PipeReader, io::PipeWriter),
-    is_active: &AtomicBool,
-) -> io::Result<()> {
-    use rustix::pipe::{SpliceFlags, fcntl_setpipe_size, splice};
-    use tokio::io::Interest;
-    const PIPE_BYTES: usize = 1 << 20;
-    let _ = fcntl_setpipe_size(&writer, PIPE_BYTES);
-    let fill = || Ok(splice(from, None, &writer, None, PIPE_BYTES, SpliceFlags::NONBLOCK)?);
-    while let mut left @ 1.. = from.async_io(Interest::READABLE, fill).await? {
-        is_active.store(true, Relaxed);
-        while left > 0 {
-            let drain = || Ok(splice(&reader, None, to, None, left, SpliceFlags::NONBLOCK)?);
-            left -= to.async_io(Interest::WRITABLE, drain).await?;
-        }
-    }
-    Ok(())
 }
