@@ -32,7 +32,7 @@ enum Seen {
     Nothing,
     /// The API bills no error.
     Error,
-    Plain(Scanner),
+    Plain(Box<Scanner>),
     Gzip(Box<MultiGzDecoder<Scanner>>),
 }
 
@@ -47,7 +47,7 @@ impl Seen {
         match (response.status().is_success(), says(header::CONTENT_ENCODING, "gzip")) {
             _ if response.extensions().get::<WasSent>().is_some() => Self::Nothing,
             (false, _) => Self::Error,
-            (true, false) => Self::Plain(scanner),
+            (true, false) => Self::Plain(scanner.into()),
             (true, true) => Self::Gzip(MultiGzDecoder::new(scanner).into()),
         }
     }
