@@ -2,7 +2,7 @@
 #![cfg(target_os = "linux")]
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
-use std::{os::unix::fs::symlink, path::Path, sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use sandlease::{
     Config,
@@ -112,31 +112,16 @@ async fn a_dropped_run_is_cancelled_saved_and_released() {
 }
 
 #[tokio::test]
-async fn a_provider_with_no_routes_gets_the_key_through_a_pipe() {
-    let search = "env; cat /proc/$PPID/environ /proc/$PPID/cmdline; grep -r dummy-ke[y] ~ .";
-    let model = ScriptedModel::start([
-        Reply::bash(search),
-        Reply::error(401, "authentication_error", "no"),
-    ])
-    .unwrap();
-    let (state, config) = config(&model);
-    symlink(config.claude.as_ref().unwrap(), state.path().join("claude")).unwrap();
+async fn a_provider_with_no_routes_is_never_given_the_key() {
+    let (state, config) = config(&ScriptedModel::start([]).unwrap());
     let leases =
         Leases::new(Arc::new(MemoryProvider::new()), Arc::new(MemoryStore::new().unwrap()));
     let runner = Runner::new(leases, ChangeStore::new(state.path().join("changes")));
-    let task = Task::new("Search", config.model_api().unwrap())
-        .with_lease(LeaseRequest::default().with_spec(Spec::default().unconfined()))
-        .with_env("PATH", format!("{}:/usr/bin:/bin", state.path().display()))
-        .with_env("CLAUDE_CODE_TMPDIR", state.path().to_str().unwrap());
-    let outcome = runner.start(task).unwrap().finish().await.unwrap().outcome;
-
-    assert_eq!(outcome.error_kind, Some(FailureKind::Auth));
-    let mut requests = model.requests();
-    requests.retain(|request| request.body().is_object());
-    assert!(requests.len() < 7, "the 401 was tried {} times", requests.len() - 1);
-    assert_eq!(requests[1].header("x-api-key"), Some("dummy-key"));
-    let seen = requests[1].tool_results().remove(0);
-    assert!(seen.contains("--print") && !seen.contains("dummy-key"), "{seen}");
+    let task = Task::new("Work", config.model_api().unwrap())
+        .with_lease(LeaseRequest::default().with_spec(Spec::default().unconfined()));
+    let error = runner.start(task).unwrap().finish().await.unwrap_err();
+    assert!(error.to_string().contains("cannot add credentials on the host"), "{error}");
+    assert!(runner.leases().list(Query::All).await.unwrap().is_empty());
 }
 
 #[tokio::test]

@@ -88,6 +88,23 @@ async fn cancelling_a_drain_or_the_timeout_ends_a_copy_that_hangs() {
 }
 
 #[tokio::test]
+async fn a_run_on_the_services_credential_is_capped_and_booked_on_claude_codes_word() {
+    let home = TempDir::new().unwrap();
+    let usage = r#"{"m":{"inputTokens":1,"outputTokens":1,"costUSD":0.25}}"#;
+    let (runner, done) = (
+        runner(&home, |_| None),
+        DONE.replace("}'", &format!(r#","total_cost_usd":0.25,"modelUsage":{usage}}}'"#)),
+    );
+    runner.budgets().set("b", 4.0, None).await.unwrap();
+    let task = task(&home, &format!(r#"echo "$@" > "$TEST/args"; {INIT}; {done}"#));
+    let report = ends(runner.start(task.with_budget("b")).unwrap().finish()).await.unwrap();
+    assert_eq!((report.outcome.cost_usd, report.cost_is_estimate), (Some(0.25), true));
+    assert_eq!(runner.budgets().get("b").await.unwrap().spent_usd, 0.25);
+    let args = std::fs::read_to_string(home.path().join("args")).unwrap();
+    assert!(args.contains("--max-budget-usd=1 "), "{args}");
+}
+
+#[tokio::test]
 async fn a_job_can_be_given_up_in_a_copy_that_hangs() {
     let home = TempDir::new().unwrap();
     let runner = runner(&home, |call| (call == Call::Exec).then_some(Fault::Delay(FOREVER)));

@@ -202,7 +202,7 @@ fn ten_runs_fit_the_default_rate_limits_with_no_telemetry_host_and_one_survives_
     let mut requests = server.journal();
     requests.retain(|entry| entry["event"] == "request");
     let opens_nothing = |entry: &Value| entry["hosts"] == json!([]);
-    assert!(requests.len() >= 20 && requests.iter().all(opens_nothing), "{requests:#?}");
+    assert!(requests.len() == 10 && requests.iter().all(opens_nothing), "{requests:#?}");
 
     let script = format!("echo before; touch /tmp/began; {AWAIT_GO}; echo after");
     let child = machine.sandlease(&["exec", "sh", "-c", &script]).spawn().unwrap();

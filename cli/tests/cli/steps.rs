@@ -81,7 +81,7 @@ fn retries_share_the_runs_caps() {
     assert_eq!(calls, 2);
     assert_eq!(run(&["--check-retries=9", "--max-turns=2"], "check_failed").0, 2);
     let cap = format!("--max-budget-usd={}", cost * 1.25);
-    assert_eq!(run(&["--check-retries=9", &cap], "max_budget").0, 3);
+    assert_eq!(run(&["--check-retries=9", &cap], "check_failed").0, 3);
 }
 
 #[test]

@@ -5,8 +5,11 @@ use serde_json::json;
 
 use crate::fixture::*;
 
-const INIT: &str =
-    r#"echo '{"type":"system","subtype":"init","session_id":"s","claude_code_version":"2.1.280"}'"#;
+/// The meter's figure for a call to a model with no price.
+const UNPRICED_USD: f64 = 0.0225;
+/// Makes such a call, after which the run reports Claude Code's own cost where that is known.
+const INIT: &str = r#"curl -so /dev/null -H "x-api-key: $(cat <&3)" -d '{"model":"own"}' "$ANTHROPIC_BASE_URL/v1/messages"
+    echo '{"type":"system","subtype":"init","session_id":"s","claude_code_version":"2.1.280"}'"#;
 
 fn result(text: &str, cost: f64) -> String {
     let line = json!({"type": "result", "subtype": "success", "is_error": false, "result": text, "total_cost_usd": cost});
@@ -40,9 +43,9 @@ fn the_last_of_several_results_counts_once() {
 }
 
 #[test]
-fn exit_code_zero_with_a_cut_result_is_a_failure_of_unknown_cost() {
+fn exit_code_zero_with_a_cut_result_is_a_failure_at_the_meters_cost() {
     let script = format!("{INIT}; {} | head -c 40", result("Done.", 0.5));
-    assert_eq!(run(&script, &[]).failure(1, "no_result")["cost_usd"], json!(null));
+    assert_eq!(run(&script, &[]).failure(1, "no_result")["cost_usd"], UNPRICED_USD);
 }
 
 #[test]
@@ -87,8 +90,7 @@ fn a_version_that_reports_only_running_totals_is_not_billed_twice() {
     let spent = |_| {
         let finished = finish(&mut machine.agent_of(&claude, &model, &["--reuse", "k", "Go"]));
         let report: serde_json::Value = serde_json::from_str(&finished.stdout).unwrap();
-        (report["cost_usd"].as_f64(), report["tokens"]["input"].as_u64())
+        report["cost_usd"].as_f64().unwrap()
     };
-    let (one, unknown) = ((Some(1.0), Some(1)), (None, None));
-    assert_eq!([(); 5].map(spent), [one, one, unknown, unknown, one]);
+    assert_eq!([(); 4].map(spent), [1.0, UNPRICED_USD, UNPRICED_USD, UNPRICED_USD]);
 }
