@@ -151,7 +151,7 @@ impl ChangeStore {
     ///
     /// # Errors
     ///
-    /// [`TooLarge`](crate::ErrorKind::TooLarge) past the [`ChangeLimits`],
+    /// [`TooLarge`](crate::ErrorKind::TooLarge) past the [limits](crate::ChangeLimits),
     /// [`Sandbox`](crate::ErrorKind::Sandbox) if a command fails inside or sends what it should not, and
     /// [`Storage`](crate::ErrorKind::Storage) if the set cannot be saved.
     pub async fn bring_out(&self, lease: &Lease, run_id: &str) -> Result<ChangeSet> {

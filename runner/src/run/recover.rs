@@ -32,7 +32,7 @@ impl Runner {
     }
 
     /// As [`changes`](Self::changes), but it also fetches an incomplete set again, within this
-    /// runner's [limits](ChangeStore::with_limits).
+    /// runner's [limits](crate::ChangeStore::with_limits).
     ///
     /// # Errors
     ///
