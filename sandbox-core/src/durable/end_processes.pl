@@ -3,6 +3,9 @@
 use strict;
 use warnings;
 
+# Set by a line that the caller puts in front.
+our $spares_oldest;
+
 sub slurp {
     open my $file, '<', shift or return '';
     local $/;

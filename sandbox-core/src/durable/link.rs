@@ -164,7 +164,7 @@ pub(super) async fn end_processes(
     entry_point: EntryPoint,
 ) -> Result<()> {
     let spares_oldest = u8::from(entry_point == EntryPoint::OldestProcess);
-    let program = format!("my $spares_oldest = {spares_oldest};\n{END_PROCESSES}");
+    let program = format!("$::spares_oldest = {spares_oldest};\n{END_PROCESSES}");
     let (_, left) = Link::open(transport, sandbox, &program, "").await?;
     if left.count() == Some(0_u32) {
         return Ok(());
