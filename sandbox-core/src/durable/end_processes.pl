@@ -1,5 +1,4 @@
 # Kills this user's processes, and says in one frame how many are left.
-# The caller declares $spares_oldest ahead of this text.
 use strict;
 use warnings;
 
