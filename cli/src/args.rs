@@ -43,12 +43,18 @@ pub(crate) enum Command {
     Exec(Box<Exec>),
     /// Give the outcome of a saved stream-json file
     Parse(Parse),
+    /// List runs, live ones too, with their total cost
+    Runs(Runs),
+    /// Show a run's record
+    Show(OneRun),
+    /// Show a run's transcript; with --json, the raw stream
+    Logs(Logs),
     /// Show what a run changed, or with no run list the saved ones
     Diff(Diff),
     /// Make a run's changes in its workspace, all or none
     Apply(Apply),
     /// Take back a run's latest apply, all or nothing
-    Undo(Undo),
+    Undo(OneRun),
     /// Have another model review a saved run
     Review(Review),
     /// List leases
@@ -92,6 +98,9 @@ pub(crate) struct Run {
     /// What the agent should do; read from stdin if left out
     #[arg(allow_hyphen_values = true, value_parser = prompt)]
     pub(crate) prompt: Option<String>,
+    /// Go on from this run's changes and conversation, in a new sandbox; the prompt is optional
+    #[arg(long, value_name = "RUN", conflicts_with = "reuse")]
+    pub(crate) resume: Option<String>,
     /// The model, in place of Claude Code's default
     #[arg(long)]
     pub(crate) model: Option<String>,
@@ -264,8 +273,30 @@ pub(crate) struct Parse {
 }
 
 #[derive(Args)]
+pub(crate) struct Runs {
+    /// Only those that started in this time, such as 12h or 7d
+    #[arg(long, value_name = "TIME", value_parser = age)]
+    pub(crate) since: Option<Duration>,
+    /// Only those with this label
+    #[arg(long, value_name = "KEY[=VALUE]")]
+    pub(crate) label: Vec<String>,
+    /// Only those that failed or died
+    #[arg(long)]
+    pub(crate) failed: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct Logs {
+    /// The run's id, the start of it, or `last`
+    pub(crate) run: String,
+    /// Go on until the run has ended
+    #[arg(long, short)]
+    pub(crate) follow: bool,
+}
+
+#[derive(Args)]
 pub(crate) struct Diff {
-    /// The run's id
+    /// The run's id, the start of it, or `last`
     pub(crate) run: Option<String>,
     /// Fetch changes from a kept sandbox however large they are
     #[arg(long, requires = "run")]
@@ -274,7 +305,7 @@ pub(crate) struct Diff {
 
 #[derive(Args)]
 pub(crate) struct Apply {
-    /// The run's id
+    /// The run's id, the start of it, or `last`
     pub(crate) run: String,
     /// Commit the changes on this new branch, and touch no working file
     #[arg(long, value_name = "NAME")]
@@ -288,14 +319,14 @@ pub(crate) struct Apply {
 }
 
 #[derive(Args)]
-pub(crate) struct Undo {
-    /// The run's id
+pub(crate) struct OneRun {
+    /// The run's id, the start of it, or `last`
     pub(crate) run: String,
 }
 
 #[derive(Args)]
 pub(crate) struct Review {
-    /// The run's id
+    /// The run's id, the start of it, or `last`
     pub(crate) run: String,
     /// The reviewer's model, which must not be the builder's
     pub(crate) model: String,
@@ -347,6 +378,9 @@ pub(crate) struct Rm {
 
 #[derive(Args)]
 pub(crate) struct Gc {
+    /// Also delete the records and change sets, applied or not, of runs this old, such as 30d
+    #[arg(long, value_name = "TIME", value_parser = age)]
+    pub(crate) older_than: Option<Duration>,
     /// Say what would be done, and do nothing
     #[arg(long)]
     pub(crate) dry_run: bool,
@@ -459,6 +493,11 @@ fn duration(text: &str) -> Result<Duration, String> {
         return Err("it must be above zero and at most 30 days".to_owned());
     }
     Ok(duration)
+}
+
+/// A bare number is refused: taken for seconds where days were meant, it would delete every run.
+fn age(text: &str) -> Result<Duration, String> {
+    humantime::parse_duration(text).map_err(|error| format!("{error}; write it like 12h or 30d"))
 }
 
 fn label(text: &str) -> Result<(String, String), &'static str> {

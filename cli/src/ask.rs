@@ -29,6 +29,7 @@ pub(crate) fn ask(access: Access) -> Access {
                 return std::future::pending().await;
             }
             let mut terminal = answers.lock().await;
+            let _quiet = crate::progress::pause();
             let (answers, is_unanswered) = terminal.get_or_insert_with(|| (read_terminal(), false));
             // What was typed before this question does not answer it.
             tokio::time::sleep(Duration::from_millis(100)).await;

@@ -8,13 +8,13 @@ use std::{
 
 use sandlease::runner::{Applied, ApplyOptions, ChangeLimits, ChangeSet, Runner};
 use sandlease::sandbox::Query;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::{
-    args::{Apply, Diff, Global, Undo},
+    args::{Apply, Diff, Global, OneRun},
     config,
     failure::{Failure, Outcome, SUCCESS},
-    shield,
+    progress, runs, shield,
     terminal::{Harmless, note, print, print_json, print_table, quoted},
 };
 
@@ -22,19 +22,12 @@ const MAX_LISTED: usize = 50;
 
 pub(crate) async fn diff(args: Diff, global: &Global) -> Outcome {
     let Some(run) = args.run else { return list(global).await };
+    let run = runs::introduce(&run, global)?;
     let unlimited = ChangeLimits::default().with_entries(usize::MAX).with_bytes(u64::MAX / 4);
     let set = fetch(&run, global, if args.no_limit { unlimited } else { ChangeLimits::default() })
         .await?;
     if global.json {
-        let (changes, skipped, commits) = (set.changes(), set.skipped(), set.commits());
-        print_json(&json!({
-            "run_id": run,
-            "changes": changes,
-            "skipped": skipped,
-            "commits": commits,
-            "incomplete": set.is_incomplete(),
-            "left_behind": left_behind(&set),
-        }))?;
+        print_json(&set)?;
         return Ok(SUCCESS);
     }
     // Off a terminal it must stay byte for byte, for `git apply`.
@@ -84,7 +77,8 @@ async fn list(global: &Global) -> Outcome {
 }
 
 pub(crate) async fn apply(args: Apply, global: &Global) -> Outcome {
-    let set = fetch(&args.run, global, ChangeLimits::default()).await?;
+    let run = runs::introduce(&args.run, global)?;
+    let set = fetch(&run, global, ChangeLimits::default()).await?;
     if set.workspace().is_none() && args.workspace.is_none() {
         return Err(Failure::usage(
             "that run's workspace was empty; name a folder with --workspace",
@@ -98,7 +92,7 @@ pub(crate) async fn apply(args: Apply, global: &Global) -> Outcome {
     if global.json {
         print_json(&json!({
             "status": "success",
-            "run_id": args.run,
+            "run_id": run,
             "workspace": applied.target().to_string_lossy(),
             "changes": applied.changes(),
             "already_applied": applied.already_applied(),
@@ -124,14 +118,15 @@ pub(crate) async fn apply(args: Apply, global: &Global) -> Outcome {
     Ok(SUCCESS)
 }
 
-pub(crate) fn undo(args: &Undo, global: &Global) -> Outcome {
-    let set = config::load_to_manage(global)?.change_store()?.load(&args.run)?;
+pub(crate) fn undo(args: &OneRun, global: &Global) -> Outcome {
+    let config = config::load_to_manage(global)?;
+    let set = config.change_store()?.load(config.records()?.resolve(&args.run)?)?;
     shield::raise()?;
     let undone = set.undo()?;
     if global.json {
         print_json(&json!({
             "status": "success",
-            "run_id": args.run,
+            "run_id": set.run_id(),
             "workspace": undone.target.to_string_lossy(),
             "changes": undone.changes,
             "deleted_branches": undone.deleted_branches,
@@ -173,7 +168,11 @@ pub(crate) async fn fetch(
     global: &Global,
     limits: ChangeLimits,
 ) -> Result<ChangeSet, Failure> {
-    let config = config::load_to_manage(global)?;
+    let mut config = config::load_to_manage(global)?;
+    let _progress = progress::show("fetching the changes");
+    // Changes that are still in a sandbox are on that run's provider.
+    let own = config.records()?.get(run).ok().and_then(|it| it.provider?.parse().ok());
+    config.provider = own.unwrap_or(config.provider);
     let store = config.change_store()?.with_limits(limits);
     let is_default = limits == ChangeLimits::default();
     let fetched = async {
@@ -229,10 +228,6 @@ fn note_the_rest(set: &ChangeSet) {
     }
     set.skipped().iter().for_each(|skipped| note(format_args!("  skipped {skipped}")));
     note_left_behind(set);
-}
-
-pub(crate) fn left_behind(set: &ChangeSet) -> Value {
-    set.left_behind().iter().map(|path| path.to_string_lossy()).collect()
 }
 
 pub(crate) fn note_left_behind(set: &ChangeSet) {

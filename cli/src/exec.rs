@@ -15,8 +15,9 @@ use crate::{
     args::{Exec, Global},
     ask, changes,
     failure::{FAILED, Failure, Outcome, SUCCESS},
+    progress,
     signals::{self, INTERRUPTED},
-    terminal::note,
+    terminal::{note, quoted},
 };
 
 /// As `timeout` exits.
@@ -26,6 +27,7 @@ const KILLED: u8 = 137;
 
 pub(crate) async fn exec(args: Exec, global: &Global) -> Outcome {
     let config = args.sandbox.config(global)?;
+    let shown: Vec<_> = args.command.iter().map(|word| quoted(&word.to_string_lossy())).collect();
     let mut words = args.command.into_iter();
     let command = config.command(words.next().unwrap_or_default()).args(words);
     command.check()?;
@@ -59,27 +61,39 @@ pub(crate) async fn exec(args: Exec, global: &Global) -> Outcome {
         pass_through(lease, command, takes_stdin, signals).await
     };
     if workspace.root().is_none() && setup.is_none() && config.patch.is_none() {
-        let lease = runner.acquire(request).await?;
+        let lease = progress::during("starting the sandbox", runner.acquire(request)).await?;
         let exit_code = work(&lease, listen()?).await;
         lease.release().await?;
         return exit_code;
     }
-    let job = match runner.begin_until(request, &workspace, signalled).await {
+    let begin = runner.begin_until(request, &workspace, signalled);
+    let job = match progress::during("starting the sandbox and copying the workspace", begin).await
+    {
         Err(error) if error.kind() == sandlease::runner::ErrorKind::Cancelled => {
             return Ok(INTERRUPTED);
         }
         begun => begun?,
     };
+    job.record_command(&shown.join(" "));
     let exit_code = async {
         let signals = listen()?;
         if let Some(setup) = &setup {
-            set_up(&job, setup, &config, signals.clone()).await?;
+            progress::during("running the set-up", set_up(&job, setup, &config, signals.clone()))
+                .await?;
         }
         work(job.lease(), signals).await
     };
     let mut exit_code = exit_code.await;
+    match &exit_code {
+        Ok(SUCCESS) => job.record_exit(0, None),
+        Ok(code) => {
+            let message = format!("the command exited with code {code}");
+            job.record_exit((*code).into(), Some(("command_failed", &message)));
+        }
+        Err(it) => job.record_exit(it.exit_code.into(), Some((it.kind, &it.message))),
+    }
     approvals::note_denied(&job.denied_hosts().await);
-    let finished = job.finish().await?;
+    let finished = progress::during("saving the changes", job.finish()).await?;
     let set = &finished.changes;
     changes::write_patch(set, config.patch.as_deref())?;
     let is_idle = set.is_empty() && set.skipped().is_empty();

@@ -88,9 +88,8 @@ impl From<runner::Error> for Failure {
             Conflict | Held | Cancelled | BudgetSpent => FAILED,
             _ => SANDBOX,
         };
-        let kind = error.sandbox_kind().map_or(error.kind().code(), sandbox::ErrorKind::code);
         let how = error.remedy().map(how).unwrap_or_default();
-        Self { exit_code, kind, message: with_commands(format!("{error}{how}")) }
+        Self { exit_code, kind: error.code(), message: with_commands(format!("{error}{how}")) }
     }
 }
 

@@ -1,5 +1,7 @@
 //! `sandlease ls`, `stop`, `rm` and `gc`.
 
+use std::collections::BTreeMap;
+
 use sandlease::sandbox::{LeaseRecord, LeaseState, Leases, Query, Swept};
 use serde_json::{Value, json};
 
@@ -15,14 +17,10 @@ pub(crate) async fn ls(args: &Ls, global: &Global) -> Outcome {
     let mut records = leases.list(Query::All).await?;
     records.retain(|record| {
         let is = |wanted: &Option<String>, id: &Option<String>| wanted.is_none() || wanted == id;
-        let has_label = |label: &String| match label.split_once('=') {
-            Some((key, value)) => record.labels.get(key).is_some_and(|found| found == value),
-            None => record.labels.contains_key(label),
-        };
         is(&args.company, &record.identity.company)
             && is(&args.agent, &record.identity.agent)
             && is(&args.issue, &record.identity.issue)
-            && args.label.iter().all(has_label)
+            && has_labels(&record.labels, &args.label)
             && global.provider.is_none_or(|it| it.to_string() == record.place.provider)
     });
     let mut listed = Vec::new();
@@ -47,6 +45,14 @@ pub(crate) async fn ls(args: &Ls, global: &Global) -> Outcome {
     let header = ["ID", "STATE", "PROVIDER", "SANDBOX", "KEY", "AGENT", "ISSUE", "RUN", "EXPIRES"];
     print_table(header, &records.iter().zip(&listed).map(row).collect::<Vec<_>>())?;
     Ok(SUCCESS)
+}
+
+/// Whether it has each of `wanted`, which are keys or `KEY=VALUE`.
+pub(crate) fn has_labels(labels: &BTreeMap<String, String>, wanted: &[String]) -> bool {
+    wanted.iter().all(|label| match label.split_once('=') {
+        Some((key, value)) => labels.get(key).is_some_and(|found| found == value),
+        None => labels.contains_key(label),
+    })
 }
 
 fn describe(record: &LeaseRecord, is_held: bool) -> Value {
@@ -91,12 +97,13 @@ pub(crate) async fn stop(args: &Stop, global: &Global) -> Outcome {
 pub(crate) async fn rm(args: &Rm, global: &Global) -> Outcome {
     let config = config::load_to_manage(global)?;
     if args.changes {
-        let store = config.change_store()?;
-        if let Some(unknown) = args.ids.iter().find(|run| !store.contains(run)) {
+        let (store, records) = (config.change_store()?, config.records()?);
+        let ids = args.ids.iter().map(|it| records.resolve(it)).collect::<Result<Vec<_>, _>>()?;
+        if let Some(unknown) = ids.iter().find(|run| !store.contains(run)) {
             return Err(Failure::usage(format!("run {unknown:?} has no saved change set")));
         }
-        args.ids.iter().try_for_each(|run| store.remove(run))?;
-        let deleted = args.ids.iter().map(|run| json!({"id": run, "fate": "deleted"}));
+        ids.iter().try_for_each(|run| records.remove_changes(run))?;
+        let deleted = ids.iter().map(|run| json!({"id": run, "fate": "deleted"}));
         return report(&deleted.collect::<Vec<_>>(), global, "");
     }
     let runner = config.runner()?;
@@ -131,7 +138,17 @@ pub(crate) async fn gc(args: &Gc, global: &Global) -> Outcome {
             record.id, record.place
         ));
     }
-    let swept: Vec<_> = sweep.swept.iter().map(fate).collect();
+    let mut swept: Vec<_> = sweep.swept.iter().map(fate).collect();
+    let pruned = match args.older_than {
+        Some(age) if args.dry_run => runner.plan_prune(age).await?,
+        Some(age) => runner.prune(age).await?,
+        None => Vec::new(),
+    };
+    swept.extend(pruned.iter().map(|run| {
+        let mut run = json!(run);
+        run["fate"] = "deleted".into();
+        run
+    }));
     let exit_code = report(&swept, global, if args.dry_run { "would be " } else { "" })?;
     let Some(error) = sweep.listing_error else { return Ok(exit_code) };
     Ok(Failure::from(error).report(false))
@@ -147,9 +164,10 @@ fn fate(swept: &Swept) -> Value {
 fn report(fates: &[Value], global: &Global, mood: &str) -> Outcome {
     for fate in fates {
         let name = fate["sandbox"].as_str().or(fate["id"].as_str()).unwrap_or_default();
+        let loss = if fate["unapplied"] == true { ", with unapplied changes" } else { "" };
         match (fate["error"].as_str(), fate["fate"].as_str()) {
             (Some(error), _) => note(format_args!("error: {name}: {error}")),
-            (None, Some(fate)) if !global.json => print(format_args!("{name} {mood}{fate}"))?,
+            (None, Some(fate)) if !global.json => print(format_args!("{name} {mood}{fate}{loss}"))?,
             _ => {}
         }
     }

@@ -12,9 +12,11 @@ mod grants;
 mod leases;
 mod parse;
 mod probe;
+mod progress;
 mod render;
 mod review;
 mod run;
+mod runs;
 mod shield;
 mod signals;
 mod status;
@@ -58,6 +60,9 @@ async fn dispatch(Cli { command, global }: Cli) -> Outcome {
         Command::Run(args) => run::run(*args, &global).await,
         Command::Exec(args) => exec::exec(*args, &global).await,
         Command::Parse(args) => parse::parse(&args, &global),
+        Command::Runs(args) => runs::runs(&args, &global),
+        Command::Show(args) => runs::show(&args, &global),
+        Command::Logs(args) => runs::logs(&args, &global),
         Command::Diff(args) => changes::diff(args, &global).await,
         Command::Apply(args) => changes::apply(args, &global).await,
         Command::Undo(args) => changes::undo(&args, &global),

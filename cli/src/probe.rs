@@ -97,7 +97,7 @@ async fn survey(config: &Config, runner: &Runner) -> Result<Vec<Finding>, Failur
     let job = runner.begin(request(config), &workspace).await?;
     let findings = config.survey(job.lease(), &workspace).await;
     let finished = job.finish().await?;
-    runner.change_store().remove(finished.changes.run_id())?;
+    runner.records().remove(finished.changes.run_id())?;
     finished.released?;
     Ok(findings?)
 }

@@ -47,7 +47,7 @@ fn tool_call(call: ToolUse<'_>) -> String {
     format!("> {name} {}", subject.unwrap_or_default())
 }
 
-fn one_line(text: &str) -> String {
+pub(crate) fn one_line(text: &str) -> String {
     let mut words = text.split_whitespace().flat_map(|word| word.chars().chain([' ']));
     let start: String = words.by_ref().take(WIDTH).collect();
     if words.next().is_some() { format!("{start}…") } else { start.trim_end().to_owned() }

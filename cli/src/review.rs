@@ -13,12 +13,14 @@ use crate::{
 };
 
 pub(crate) async fn review(args: args::Review, global: &Global) -> Outcome {
-    let set = changes::fetch(&args.run, global, Default::default()).await?;
     let mut config = config::load(global)?;
+    let records = config.records()?;
+    let run = records.resolve(&args.run)?;
+    let set = changes::fetch(&run, global, Default::default()).await?;
     config.claude = args.claude;
     // The saved prompt takes the place of this one.
     let task = args.budget.iter().fold(config.task("Review")?, Task::with_budget);
-    let review = Review::of_saved(&task, set.clone(), &args.model)?;
+    let review = Review::of_saved(&task, &records.get(&run)?, set.clone(), &args.model)?;
     let (runner, mut signals) = (config.runner()?, signals::count(2)?);
     let draining = runner.clone();
     tokio::spawn(async move {
@@ -30,7 +32,7 @@ pub(crate) async fn review(args: args::Review, global: &Global) -> Outcome {
             note(format_args!("{} reviews the changes", args.model));
         }
     };
-    let mut json = json!({"status": "success", "run_id": args.run});
+    let mut json = json!({"status": "success", "run_id": run});
     let exit_code = match check_review(runner.review(review, show).await, &mut json) {
         Ok(()) => SUCCESS,
         Err(failure) => {

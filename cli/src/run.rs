@@ -8,7 +8,8 @@ use std::{
 
 use sandlease::{
     runner::{
-        Canceller, Report, Review, ReviewState, Reviewed, RunEvent, Runner, StepOutput, Task, Trust,
+        Canceller, Report, Review, ReviewState, Reviewed, RunEvent, Runner, StepOutput, Task,
+        Trust, Workspace,
     },
     sandbox::{Fate, Origin},
     stream_json::Outcome as AgentOutcome,
@@ -21,7 +22,7 @@ use crate::{
     args::{Global, Run},
     changes,
     failure::{FAILED, Failure, Outcome, SUCCESS},
-    parse, render, signals,
+    parse, progress, render, signals,
     terminal::{note, print, print_json},
 };
 
@@ -68,7 +69,14 @@ pub(crate) async fn run(args: Run, global: &Global) -> Outcome {
 async fn follow(args: &Run, global: &Global, known: &mut Known) -> Result<Report, Failure> {
     let config = args.config(global)?;
     known.patch = config.patch.clone();
-    let workspace = args.sandbox.workspace()?;
+    let records = config.records()?;
+    let resumed = args.resume.as_ref().map(|it| records.get(&records.resolve(it)?)).transpose()?;
+    let workspace = match &resumed {
+        Some(run) if args.sandbox.workspace.is_none() => {
+            run.workspace.as_ref().map_or(Ok(Workspace::empty()), Workspace::folder)?
+        }
+        _ => args.sandbox.workspace()?,
+    };
     if args.apply && workspace.root().is_none() {
         return Err(Failure::usage("--apply needs a workspace; name one with --workspace"));
     }
@@ -80,6 +88,12 @@ async fn follow(args: &Run, global: &Global, known: &mut Known) -> Result<Report
         task = task.with_max_budget_usd(usd);
     }
 
+    if let Some(run) = resumed {
+        // Its work may still be in a sandbox, which only its own provider reaches. The runner
+        // reports what is wrong.
+        let _ = changes::fetch(&run.id, global, Default::default()).await;
+        task = task.with_resume(run.id);
+    }
     task = args.budget.iter().fold(task, Task::with_budget);
     if args.no_loop_breaker {
         task = task.without_loop_breaker();
@@ -93,7 +107,10 @@ async fn follow(args: &Run, global: &Global, known: &mut Known) -> Result<Report
     let mut run = runner.start(task.clone())?;
     tokio::spawn(drain_on_signal(signals, runner.clone(), run.canceller(), args.drain));
     known.run_id = Some(run.id().into());
+    let mut waiting = Some(progress::show("starting the sandbox"));
     while let Some(event) = run.event().await {
+        drop(waiting.take());
+        waiting = wait_after(&event).map(progress::show);
         match event {
             RunEvent::Acquired { sandbox, origin } => {
                 let files = workspace.root().map(|root| format!("a copy of {}", root.display()));
@@ -120,6 +137,7 @@ async fn follow(args: &Run, global: &Global, known: &mut Known) -> Result<Report
             _ => {}
         }
     }
+    drop(waiting);
     let report = run.finish().await.map(crate::failure::advise);
     known.outcome =
         report.as_ref().map_or_else(|error| error.outcome(), |it| Some(&it.outcome)).cloned();
@@ -131,11 +149,25 @@ async fn follow(args: &Run, global: &Global, known: &mut Known) -> Result<Report
             }
         };
         known.review = Some(match Review::new(&task, &report, model) {
-            Ok(review) => Ok(runner.review(review, show).await),
+            Ok(review) => Ok(progress::during("reviewing", runner.review(review, show)).await),
             Err(error) => Err(error.into()),
         });
     }
     Ok(report)
+}
+
+/// What the user waits for from this event until the next.
+fn wait_after(event: &RunEvent) -> Option<&'static str> {
+    Some(match event {
+        RunEvent::Acquired { .. } => "copying the workspace",
+        RunEvent::SettingUp => "running the set-up",
+        RunEvent::Starting => "starting Claude Code",
+        RunEvent::Line(_) | RunEvent::ConversationLost => "the agent is working",
+        RunEvent::Saving => "saving the changes",
+        RunEvent::Checking => "running the check",
+        RunEvent::Checked(_) => "tidying up after the check",
+        _ => return None,
+    })
 }
 
 async fn drain_on_signal(
@@ -165,28 +197,18 @@ pub(crate) fn check_review(reviewed: Reviewed, json: &mut Value) -> Result<(), F
     json["review"] = json!(reviewed);
     let cost = reviewed.cost_usd.map_or_else(|| "unknown".to_owned(), |usd| format!("${usd:.4}"));
     note(format_args!("cost of the review: {cost}"));
-    let (kind, message) = match reviewed.state {
-        ReviewState::Approved { reasons } => {
-            note(format_args!("the reviewer approves: {}", reasons.join("; ")));
-            return Ok(());
-        }
-        ReviewState::ChangesRequested { reasons } => {
-            ("changes_requested", format!("the reviewer asks for changes: {}", reasons.join("; ")))
-        }
-        ReviewState::Blocked { evidence, next_action } => (
-            "review_blocked",
-            format!("the review is blocked ({}); {next_action}", evidence.join("; ")),
-        ),
-        ReviewState::Due { .. } | ReviewState::Running { .. } => {
-            ("review_blocked", "the review did not end".to_owned())
-        }
-    };
-    Err(Failure { exit_code: FAILED, kind, message })
+    if let ReviewState::Approved { reasons } = &reviewed.state {
+        note(format_args!("the reviewer approves: {}", reasons.join("; ")));
+    }
+    let refusal = reviewed.refusal();
+    refusal.map_or(Ok(()), |(kind, message)| Err(Failure { exit_code: FAILED, kind, message }))
 }
 
 fn prompt(args: &Run) -> Result<String, Failure> {
     let mut prompt = args.prompt.clone().unwrap_or_default();
-    if prompt == "-" || (args.prompt.is_none() && !io::stdin().is_terminal()) {
+    if args.resume.is_some() && prompt.trim().is_empty() {
+        prompt = "Go on with the task from where you stopped, and finish it.".to_owned();
+    } else if prompt == "-" || (args.prompt.is_none() && !io::stdin().is_terminal()) {
         prompt.clear();
         parse::open(Path::new("-"))?.take(MAX_PROMPT_BYTES).read_to_string(&mut prompt).map_err(
             |error| Failure::usage(format!("cannot read the prompt, of up to 16 MiB: {error}")),
@@ -211,14 +233,11 @@ fn conclude(
     json: &mut Value,
 ) -> Outcome {
     let Report { outcome, changes, .. } = report;
-    (json["changes"], json["skipped"]) = (json!(changes.changes()), json!(changes.skipped()));
-    (json["commits"], json["applied"]) = (json!(changes.commits()), json!(false));
-    json["left_behind"] = changes::left_behind(changes);
-    json["cost_is_estimate"] = json!(report.cost_is_estimate);
+    *json = json!(report);
+    json["applied"] = json!(false);
     if report.cost_is_estimate {
         note(format_args!("the cost is Claude Code's own estimate"));
     }
-    json["denied_hosts"] = json!(report.denied_hosts);
     approvals::note_denied(&report.denied_hosts);
     changes::summarize(changes);
     match &report.released {

@@ -5,6 +5,7 @@ use std::{
     io::{self, Write},
 };
 
+use console::{Alignment, measure_text_width, pad_str, truncate_str};
 use serde::Serialize;
 
 /// Shows control characters, and those that reorder text, as escapes.
@@ -27,7 +28,7 @@ fn is_dangerous(character: char) -> bool {
 
 /// Progress, on stderr. A closed stderr must not end a run.
 pub(crate) fn note(text: impl Display) {
-    let _ = io::stderr().write_all(harmless(&format!("{text}\n")).as_bytes());
+    crate::progress::write_above(&harmless(&format!("{text}\n")));
 }
 
 /// A result, on stdout.
@@ -52,14 +53,25 @@ pub(crate) fn print_table<const N: usize>(
     header: [&str; N],
     rows: &[[String; N]],
 ) -> io::Result<()> {
+    print_table_within(usize::MAX, header, rows)
+}
+
+/// Cuts each line to `columns`.
+pub(crate) fn print_table_within<const N: usize>(
+    columns: usize,
+    header: [&str; N],
+    rows: &[[String; N]],
+) -> io::Result<()> {
     let cell = |text: &String| harmless(&text.replace(['\n', '\t'], " "));
     let rows = rows.iter().map(|row| row.each_ref().map(cell));
     let rows: Vec<_> = [header.map(str::to_owned)].into_iter().chain(rows).collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|at| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0));
+    let widths: [usize; N] = std::array::from_fn(|at| {
+        rows.iter().map(|row| measure_text_width(&row[at])).max().unwrap_or(0)
+    });
     rows.iter().try_for_each(|row| {
-        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}"));
-        print(cells.collect::<Vec<_>>().join("  ").trim_end())
+        let cells =
+            row.iter().zip(widths).map(|(cell, width)| pad_str(cell, width, Alignment::Left, None));
+        print(truncate_str(cells.collect::<Vec<_>>().join("  ").trim_end(), columns, "…"))
     })
 }
 

@@ -26,6 +26,11 @@ impl Error {
         self.inner.sandbox_kind()
     }
 
+    /// The stable name of that, or else of its [`kind`](Self::kind).
+    pub fn code(&self) -> &'static str {
+        self.sandbox_kind().map_or(self.kind().code(), sandlease_sandbox_core::ErrorKind::code)
+    }
+
     /// The conflicting or held files, relative to the workspace.
     pub fn paths(&self) -> &[PathBuf] {
         self.inner.paths()
@@ -95,8 +100,8 @@ pub(crate) fn joined<T>(ended: Result<Result<T>, tokio::task::JoinError>) -> Res
 }
 
 /// Runs file and git work off the async threads.
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> sandlease_changes::Result<T> + Send + 'static,
+pub(crate) async fn blocking<T: Send + 'static, E: Into<Error>>(
+    work: impl FnOnce() -> Result<T, E> + Send + 'static,
 ) -> Result<T> {
-    joined(tokio::task::spawn_blocking(|| Ok(work()?)).await)
+    joined(tokio::task::spawn_blocking(|| work().map_err(Into::into)).await)
 }

@@ -20,15 +20,17 @@
 //!
 //! The agent works on a copy of a [`Workspace`]. A [`ChangeStore`] copies it in and saves what
 //! changed as a [`ChangeSet`], which reaches the host's files only on [`ChangeSet::apply`].
+//! Each run leaves a [`RunRecord`], which [`Records`] reads in any process.
 
-mod brief;
 mod error;
 mod guards;
+mod record;
 mod review;
 mod run;
 
 pub use error::{Error, ErrorKind, Remedy, Result};
 pub use guards::{Budget, Budgets, LoopBreaker, LoopEvidence, Reservation};
+pub use record::{Pruned, Records, RunList, RunRecord, RunStatus, Transcript};
 pub use review::{Review, ReviewDecision, ReviewEvent, ReviewState, Reviewed};
 pub use run::{
     Canceller, Credential, Drained, FinishedJob, Job, ModelApi, Permissions, Report, Run, RunEvent,

@@ -4,14 +4,19 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 type Source = Box<dyn std::error::Error + Send + Sync>;
 
 /// A failure of a provider, a store or a lease.
-#[derive(Debug, thiserror::Error)]
-#[error("{message}")]
+#[derive(Clone, Debug, derive_more::Display)]
+#[display("{message}")]
 pub struct Error {
     kind: ErrorKind,
     message: String,
     may_have_made: bool,
-    #[source]
-    source: Option<Source>,
+    source: Option<std::sync::Arc<dyn std::error::Error + Send + Sync>>,
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.source.as_deref().map(|it| it as _)
+    }
 }
 
 /// What went wrong, named for what the caller does next.
@@ -61,7 +66,7 @@ impl Error {
     /// Keeps the underlying cause.
     #[must_use]
     pub fn with_source(mut self, source: impl Into<Source>) -> Self {
-        self.source = Some(source.into());
+        self.source = Some(source.into().into());
         self
     }
 

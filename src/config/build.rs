@@ -9,7 +9,7 @@ use crate::{
     Error, Result,
     gate::Gatekeeper,
     naming::{NameRule, Namer},
-    runner::{Budgets, ChangeStore, Runner, Task, command_with_env},
+    runner::{Budgets, ChangeStore, Records, Runner, Task, command_with_env},
     sandbox::{
         self, Access, Command, LeaseRequest, Leases, Reuse, SandboxProvider, Spec, SqliteStore,
         random_id,
@@ -98,6 +98,14 @@ impl Config {
         let state = self.state()?;
         let store = ChangeStore::new(state.join("changes")).with_excluded(state);
         Ok(self.secret_files.iter().fold(store, ChangeStore::with_excluded))
+    }
+
+    /// The records of runs. Reading them needs no provider.
+    ///
+    /// # Errors
+    /// If there is no state folder.
+    pub fn records(&self) -> Result<Records> {
+        self.change_store().map(Records::new)
     }
 
     /// What sandboxes are made of.
@@ -193,6 +201,7 @@ impl Config {
             .with_lease(lease)
             .with_id_variables("PAPERCLIP")
             .with_timeout(self.timeout)
+            .with_transcript_life(self.transcripts.then_some(self.transcript_life))
             .with_permissions(self.permissions);
         if self.provider == Provider::Local {
             self.find_claude()?;

@@ -26,6 +26,7 @@ use crate::{
 
 const MAX_FILE_BYTES: usize = 1 << 20;
 const MAX_SECS: u32 = 30 * 24 * 3600;
+const DAY: Duration = Duration::from_secs(24 * 3600);
 const MAX_MILLIS: u32 = MAX_SECS * 1000;
 const STRATEGIES: [(&str, Reuse); 3] =
     [("per-run", Reuse::PerRun), ("per-agent", Reuse::PerAgent), ("per-issue", Reuse::PerIssue)];
@@ -79,6 +80,9 @@ struct Keys {
     mcp_config: Option<Value>,
     json_schema: Option<Value>,
     system_prompt: Option<String>,
+    transcripts: Option<bool>,
+    #[serde(deserialize_with = "at_most::<36_500, _>")]
+    transcript_days: Option<u32>,
 }
 
 impl Config {
@@ -165,6 +169,8 @@ impl Config {
         lay(&mut self.check_retries, keys.check_retries);
         lay(&mut self.tools, keys.tools);
         lay(&mut self.system_prompt, keys.system_prompt);
+        lay(&mut self.transcripts, keys.transcripts);
+        lay(&mut self.transcript_life, keys.transcript_days.map(|days| DAY * days));
 
         lay(&mut self.allow_hosts, under("allowHosts", keys.allow_hosts, host_rules)?);
         lay(&mut self.deny_hosts, under("denyHosts", keys.deny_hosts, host_rules)?);
@@ -226,6 +232,8 @@ impl Config {
             mcp_config: Some(self.mcp_servers.0.keys().cloned().collect()),
             json_schema: self.json_schema.clone(),
             system_prompt: self.system_prompt.clone(),
+            transcripts: Some(self.transcripts),
+            transcript_days: (self.transcript_life.as_secs() / DAY.as_secs()).try_into().ok(),
             ..Keys::default()
         });
         let own = match self.provider {

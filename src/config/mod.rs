@@ -36,7 +36,7 @@ pub use survey::Finding;
 use crate::{
     Error,
     gate::{Network, Prices, SystemNetwork},
-    runner::{Credential, Permissions},
+    runner::{Credential, Permissions, Task},
     sandbox::{
         Command, HostRule, Identity, Limits, Reuse, Route, SandboxProvider, SecretString, Uplink,
     },
@@ -114,6 +114,12 @@ pub struct Config {
     pub json_schema: Option<serde_json::Value>,
     /// An addition to Claude Code's system prompt.
     pub system_prompt: Option<String>,
+    /// Whether a run's transcript and conversation are kept.
+    #[default(true)]
+    pub transcripts: bool,
+    /// For how long.
+    #[default(Task::TRANSCRIPT_LIFE)]
+    pub transcript_life: Duration,
     /// How long an agent may run.
     #[default(Duration::from_secs(600))]
     pub timeout: Duration,

@@ -90,13 +90,14 @@ impl Environments for PaperclipEnvironments {
         }
         let state = config.state_dir.as_ref().map(|it| it.to_string_lossy());
         let place = [("backend", json!(config.provider.to_string())), ("stateDir", json!(state))];
-        let Config { env, base_url, command_timeout, .. } = config;
+        let Config { env, base_url, custom_headers, command_timeout, .. } = config;
         Ok(Backend {
             leases,
             gatekeeper,
             request,
             env,
             base_url,
+            custom_headers,
             acquire_timeout: if states_timeout(ours) { command_timeout } else { UNSTATED_TIMEOUT },
             command_timeout,
             board: keys.board_url.map(|url| (url, keys.board_token.map(Into::into))),
@@ -120,7 +121,7 @@ fn read(ours: &Settings) -> Result<(Config, Keys)> {
     // Paperclip gives a worker no HOME, and this then reads the user's passwd entry.
     let mut config = env::home_dir().into_iter().fold(Config::from_env(), Config::with_home);
     // Only what a command is given pays for its model, never the server's own key.
-    config.credential = None;
+    (config.credential, config.custom_headers) = (None, None);
     let mut config = config.with_json(&Value::Object(file).to_string())?;
     config.state_dir = absolute("stateDir", &keys.state_dir)?.or(config.state_dir);
     if config.state_dir.is_none() {

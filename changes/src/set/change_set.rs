@@ -3,19 +3,15 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::ser::{Serialize, SerializeStruct, Serializer};
 
 use sandlease_sandbox_core::RunId;
 
 use super::blobs::Blobs;
 use super::change::{Change, Commit, Skipped, branch_name};
-use super::format::{self, SetRecord};
+use super::format::{ObjectId, SetRecord};
 use super::path::Raw;
 use super::store::ChangeStore;
-use crate::error::Result;
-
-const NOTE: &str = "task.json";
 
 /// What one run changed in its copy of a workspace.
 ///
@@ -24,8 +20,8 @@ const NOTE: &str = "task.json";
 #[derive(Clone)]
 pub struct ChangeSet {
     pub(super) store: ChangeStore,
-    pub(super) record: SetRecord,
-    pub(super) blobs: Blobs,
+    pub(crate) record: SetRecord,
+    pub(crate) blobs: Blobs,
     pub(super) changes: Vec<Change>,
     pub(super) skipped: Vec<Skipped>,
     pub(super) left_behind: Vec<PathBuf>,
@@ -79,22 +75,24 @@ impl ChangeSet {
         self.changes.is_empty() && self.commits.is_empty() && self.record.undone.is_empty()
     }
 
-    /// Keeps a struct of your own beside the set, such as the task that led to it. This blocks.
-    ///
-    /// # Errors
-    ///
-    /// [`Storage`](crate::ErrorKind::Storage) if it cannot be written.
-    pub fn set_note(&self, note: &impl Serialize) -> Result<()> {
-        format::write(&self.store.run_folder(self.run_id()).join(NOTE), note, format::Flush::No)
+    /// The workspace's `HEAD` when it was copied in, if that is known.
+    pub fn base(&self) -> Option<&str> {
+        self.record.base.as_ref().map(ObjectId::as_str)
     }
+}
 
-    /// What [`set_note`](Self::set_note) kept, if anything. This blocks.
-    ///
-    /// # Errors
-    ///
-    /// [`Storage`](crate::ErrorKind::Storage) if it is damaged or is no `T`.
-    pub fn note<T: DeserializeOwned>(&self) -> Result<Option<T>> {
-        format::read(&self.store.run_folder(self.run_id()).join(NOTE))
+/// As what a person reviews: its paths and commits, with no contents.
+impl Serialize for ChangeSet {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let left_behind: Vec<_> = self.left_behind.iter().map(|it| it.to_string_lossy()).collect();
+        let mut set = serializer.serialize_struct("ChangeSet", 6)?;
+        set.serialize_field("run_id", self.run_id())?;
+        set.serialize_field("changes", &self.changes)?;
+        set.serialize_field("skipped", &self.skipped)?;
+        set.serialize_field("commits", &self.commits)?;
+        set.serialize_field("incomplete", &self.is_incomplete())?;
+        set.serialize_field("left_behind", &left_behind)?;
+        set.end()
     }
 }
 

@@ -19,7 +19,7 @@ const MAX_HEADER: u64 = 16 << 20;
 const MAX_SOUGHT: usize = 1000;
 
 /// A bundle, placed at the start of its pack.
-fn open_pack(path: &Path) -> io::Result<File> {
+pub(crate) fn open_pack(path: &Path) -> io::Result<File> {
     let (mut file, mut offset) = (File::open(path)?, 0);
     for line in BufReader::new((&file).take(MAX_HEADER)).split(b'\n') {
         let length = line?.len() as u64;

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::change_set::ChangeSet;
 use super::format::{self, ChangeRecord, Entry, Flush, identity};
 use super::path::{Raw, TreePath};
+use super::store::ChangeStore;
 use super::tree::Tree;
 use crate::error::{Context, Result};
 
@@ -134,6 +135,22 @@ impl Journal {
             return fs::remove_file(&self.path).on("remove", &self.path);
         }
         format::write(&self.path, &self.record, Flush::ToDisk)
+    }
+}
+
+impl ChangeStore {
+    /// Whether a run's saved changes were applied, to files or to a branch, and not undone.
+    pub fn is_applied(&self, run_id: &str) -> bool {
+        self.run_folder(run_id).join(JOURNAL).exists()
+    }
+}
+
+impl ChangeSet {
+    /// The paths that its applies wrote in `root`.
+    pub(crate) fn applied_files(&self, root: Option<&Path>) -> Result<BTreeSet<TreePath>> {
+        let applies = Journal::open(self)?.record.applies.into_iter();
+        let applies = applies.filter(|it| Some(it.target.as_path()) == root);
+        Ok(applies.flat_map(|it| it.files.into_keys()).collect())
     }
 }
 

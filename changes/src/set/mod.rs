@@ -6,7 +6,7 @@ pub(crate) mod blobs;
 mod branch;
 pub(crate) mod change;
 mod change_set;
-mod commits;
+pub(crate) mod commits;
 pub(crate) mod content;
 pub(crate) mod diff;
 pub(crate) mod format;

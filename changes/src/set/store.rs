@@ -118,6 +118,11 @@ impl ChangeStore {
         Self { limits, ..self }
     }
 
+    /// Its folder.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
     /// Whether a change set of this run is saved.
     pub fn contains(&self, run_id: &str) -> bool {
         self.run_folder(run_id).join(RECORD).exists()

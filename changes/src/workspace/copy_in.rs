@@ -19,20 +19,24 @@ use super::stamps::Stamps;
 use crate::blocking::blocking;
 use crate::error::Result;
 use crate::set::blobs::Blobs;
-use crate::set::format::{self, Entry};
+use crate::set::format::{self, Entry, ObjectId};
 use crate::set::store::ChangeStore;
 
 /// Up to these, reading the copied files once more costs less than a listing that stamps them.
 const MAX_REREAD_FILES: usize = 200;
 const MAX_REREAD_BYTES: u64 = 1 << 20;
 
-async fn copy_in(store: &ChangeStore, lease: &Lease, workspace: &Workspace) -> Result<()> {
+async fn copy_in(
+    store: &ChangeStore,
+    lease: &Lease,
+    workspace: &Workspace,
+) -> Result<Option<ObjectId>> {
     let before = settled(store, lease).await?;
     let held = before.as_ref().and_then(Baseline::root);
     if let Some(held) = held.filter(|&held| Some(held) != workspace.root()) {
         return Err(another_workspace(lease.id(), &held.display().to_string()));
     }
-    let Some(root) = workspace.root() else { return Ok(()) };
+    let Some(root) = workspace.root() else { return Ok(None) };
     let was_empty = held.is_none();
     let may_hold_files = before.is_some() || lease.origin().is_reused();
     let blobs = Blobs::of(&store.lease_folder(lease.id()));
@@ -70,7 +74,8 @@ async fn copy_in(store: &ChangeStore, lease: &Lease, workspace: &Workspace) -> R
     if is_current {
         let mut baseline = copy.baseline.save_if_changed(store, lease, &mut saved).await?;
         history::send(lease, history, &mut baseline).await?;
-        return baseline.save_if_changed(store, lease, &mut saved).await.map(drop);
+        let baseline = baseline.save_if_changed(store, lease, &mut saved).await?;
+        return Ok(baseline.git.and_then(|git| git.base()));
     }
     let (copy, payload, extras) = blocking(move || {
         let mut files = merge(&mut copy.baseline, &host, &inside);
@@ -100,7 +105,7 @@ async fn copy_in(store: &ChangeStore, lease: &Lease, workspace: &Workspace) -> R
     blocking(move || {
         let set_aside = baseline.disowned.contents();
         copy.blobs.retain(baseline.files.values().filter_map(Entry::content).chain(&set_aside));
-        Ok(())
+        Ok(baseline.git.and_then(|git| git.base()))
     })
     .await
 }
@@ -135,6 +140,7 @@ impl Transfer {
 impl ChangeStore {
     /// Copies `workspace` into the lease's sandbox, and marks the lease as having the changes of
     /// `run_id` inside. From then on any process can [`bring_out`](Self::bring_out) those changes.
+    /// It gives the workspace's `HEAD`, if it has one.
     ///
     /// If the sandbox has an earlier copy, what the host changed since goes in, except where the
     /// agent's own work is in the way. An empty workspace takes no command in the sandbox.
@@ -147,8 +153,14 @@ impl ChangeStore {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the lease holds another workspace,
     /// [`Sandbox`](crate::ErrorKind::Sandbox) if a command fails inside, and [`Git`](crate::ErrorKind::Git) or
     /// [`Storage`](crate::ErrorKind::Storage) if the host's files cannot be read or recorded.
-    pub async fn copy_in(&self, lease: &Lease, workspace: &Workspace, run_id: &str) -> Result<()> {
-        copy_in(self, lease, workspace).await?;
-        Ok(lease.mark_changes_inside(run_id).await?)
+    pub async fn copy_in(
+        &self,
+        lease: &Lease,
+        workspace: &Workspace,
+        run_id: &str,
+    ) -> Result<Option<String>> {
+        let base = copy_in(self, lease, workspace).await?;
+        lease.mark_changes_inside(run_id).await?;
+        Ok(base.map(|id| id.as_str().to_owned()))
     }
 }

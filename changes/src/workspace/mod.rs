@@ -25,6 +25,7 @@ mod preamble;
 mod quarantine;
 mod relocate;
 mod repository;
+mod restore;
 mod rewrite;
 mod scan;
 mod seen;

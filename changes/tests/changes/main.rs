@@ -13,6 +13,7 @@ mod fixture;
 mod history;
 mod hold;
 mod random;
+mod restore;
 mod reuse;
 mod store;
 mod undo;

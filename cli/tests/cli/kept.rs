@@ -206,7 +206,7 @@ fn a_copy_that_does_not_fit_removes_itself_and_names_what_is_large() {
         let machine = Machine::new();
         let script = format!(
             r#"head -c {mib}M /dev/urandom > data.bin; "$0" exec --reuse k true || echo $?
-            "$0" ls --json; find ../state/sandboxes -mindepth 1; find ../state/changes -type f"#
+            "$0" ls --json; find ../state/sandboxes -mindepth 1; find ../state/changes -name records -prune -o -type f -print"#
         );
         let finished = on_a_small_disk(&machine, &script);
         assert!(finished.stderr.contains(&format!(r#""data.bin" ({mib}.0 MiB)"#)), "{finished:#?}");
@@ -221,6 +221,13 @@ fn what_an_earlier_version_stored_still_opens_and_applies() {
         sed -i "s|/tmp/sandlease-fixture|$(pwd -P)|" state/changes/*/*/*.json"#;
     let archive = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/state-0e2afee.tar.gz");
     finish(sh(&machine, unpack).env("ARCHIVE", archive)).success();
+
+    let listed = machine.call(&["runs", "--since=100years", "--json"]).json();
+    let saved = listed.as_array().unwrap().iter().find(|it| it["id"] == "saved").unwrap();
+    assert_eq!((&saved["status"], &saved["cost_usd"]), (&json!("unknown"), &json!(null)));
+    assert_eq!(changed_paths(saved), ["README", "saved"]);
+    assert_eq!(saved["workspace"], json!(machine.path("repo").canonicalize().unwrap()));
+    assert_eq!(machine.call(&["runs", "--json"]).json(), listed);
 
     machine.call(&["gc"]).success();
     assert_eq!(machine.sandbox_folders().len(), 2);

@@ -14,6 +14,8 @@ mod kept;
 mod leases;
 mod money;
 mod network;
+mod records;
+mod resume;
 mod secrets;
 mod settings;
 mod shoreguard;

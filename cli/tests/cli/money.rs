@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::fixture::*;
 
-const MODEL: &str = "--model=claude-sonnet-4-5";
+pub(crate) const MODEL: &str = "--model=claude-sonnet-4-5";
 /// 1,000 tokens in at $3 a million, and 100 out at $15.
 const CALL: f64 = 0.0045;
 
@@ -27,7 +27,7 @@ fn budget(machine: &Machine, field: &str) -> Value {
 }
 
 #[track_caller]
-fn assert_calls(usd: &Value, calls: usize) {
+pub(crate) fn assert_calls(usd: &Value, calls: usize) {
     assert!((usd.as_f64().unwrap() - CALL * calls as f64).abs() < 1e-7, "{usd} for {calls} calls");
 }
 

@@ -239,7 +239,8 @@ fn no_timeout_signal_or_release_passes_for_a_success() {
 #[test]
 fn secrets_stay_on_the_host_and_nothing_given_is_logged() {
     let (machine, model) = (Machine::new(), ScriptedModel::start([Reply::text("Hi")]).unwrap());
-    let mut worker = Worker::start(&machine, &json!({}));
+    let headers = json!({"env": {"ANTHROPIC_CUSTOM_HEADERS": format!("X-Team: {KEY}")}});
+    let mut worker = Worker::start(&machine, &headers);
     let lease = worker.acquire("r1");
     let script = r#"curl -s "$ANTHROPIC_BASE_URL/v1/messages" -H "x-api-key: $ANTHROPIC_API_KEY" -d {}
         cat /proc/[0-9]*/environ 2> /dev/null"#;
@@ -249,6 +250,7 @@ fn secrets_stay_on_the_host_and_nothing_given_is_logged() {
     let seen = worker.call("environmentExecute", &merged(shell(&lease, script), &more)).to_string();
     assert!(seen.contains("OWN=env-marker") && !seen.contains(KEY), "{seen}");
     assert_eq!(model.requests()[0].header("x-api-key"), Some(KEY));
+    assert_eq!(model.requests()[0].header("x-team"), Some(KEY));
 
     let name = "PAPERCLIP_PROCESS_SESSION_COMMAND_B64";
     let launch = BASE64_STANDARD.encode(json!({"command": "acp", "env": env}).to_string());

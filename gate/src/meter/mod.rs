@@ -126,6 +126,12 @@ impl Meter {
         self.state.borrow().reading.clone()
     }
 
+    /// The totals, once they are no longer `seen`.
+    pub async fn next_reading(&self, seen: &Reading) -> Reading {
+        let _ = self.state.subscribe().wait_for(|state| state.reading != *seen).await;
+        self.reading()
+    }
+
     /// Ends the calls that are under way, and gives the totals once each is booked.
     pub async fn settle(&self) -> Reading {
         // Each call holds a receiver to its very end, and more may begin meanwhile.

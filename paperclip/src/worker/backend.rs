@@ -46,6 +46,8 @@ pub struct Backend {
     pub env: BTreeMap<String, SecretString>,
     /// The model API, for a command that names none.
     pub base_url: Option<String>,
+    /// Headers for it, likewise.
+    pub custom_headers: Option<SecretString>,
     /// How long an acquire may take. Paperclip must wait longer, or it never records the lease.
     pub acquire_timeout: Duration,
     /// For a command with no limit of its own.

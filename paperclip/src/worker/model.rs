@@ -2,6 +2,7 @@
 
 use sandlease_runner::{Credential, ModelApi};
 use sandlease_sandbox_core::{Attachment, Route, random_id};
+use secrecy::ExposeSecret;
 
 use super::{
     leases::Held,
@@ -10,6 +11,7 @@ use super::{
 };
 
 const BASE_URL: &str = "ANTHROPIC_BASE_URL";
+const HEADERS: &str = "ANTHROPIC_CUSTOM_HEADERS";
 const API_KEY: &str = "ANTHROPIC_API_KEY";
 /// In Claude Code's order of preference. All but the API key are bearer tokens.
 const CREDENTIALS: [&str; 3] = ["ANTHROPIC_AUTH_TOKEN", API_KEY, "CLAUDE_CODE_OAUTH_TOKEN"];
@@ -19,6 +21,9 @@ pub(super) async fn connect(held: &Held, env: &mut Variables) -> Answer<Option<A
     let (backend, sandbox) = (&held.backend, held.lease.sandbox());
     let is_set = |value: &String| !value.trim().is_empty();
     let url = env.remove(BASE_URL).filter(is_set).or(backend.base_url.clone());
+    if let Some(headers) = &backend.custom_headers {
+        env.entry(HEADERS.to_owned()).or_insert_with(|| headers.expose_secret().to_owned());
+    }
     let provider = backend.leases.provider();
     let mut found = None;
     if provider.capabilities().routes {
@@ -33,7 +38,7 @@ pub(super) async fn connect(held: &Held, env: &mut Variables) -> Answer<Option<A
     };
     let credential =
         if name == API_KEY { Credential::ApiKey(secret) } else { Credential::OAuthToken(secret) };
-    let headers = env.remove("ANTHROPIC_CUSTOM_HEADERS").unwrap_or_default();
+    let headers = env.remove(HEADERS).unwrap_or_default();
     let token = ["sandlease-".to_owned(), random_id()?, random_id()?].concat();
     let mut route = route(url.as_deref(), credential, headers)?;
     (route.token, route.uplink) =

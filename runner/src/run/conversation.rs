@@ -3,7 +3,7 @@
 use sandlease_sandbox_core::Lease;
 use sandlease_stream_json::{Event, FailureKind, Line, Outcome};
 
-const ID_NOTE: &str = "claude.conversation";
+pub(super) const ID_NOTE: &str = "claude.conversation";
 const MAX_ID_BYTES: usize = 128;
 /// From this version on, a resumed conversation's totals include its earlier runs.
 const TOTALS_CARRY_OVER: [u32; 3] = [2, 1, 277];

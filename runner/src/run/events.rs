@@ -6,19 +6,23 @@ use std::task::{Context, Poll};
 
 use sandlease_sandbox_core::{Origin, SandboxName};
 use sandlease_stream_json::Line;
+use serde::{Serialize, Serializer};
 use tokio::sync::mpsc;
 
 use super::StepOutput;
+use crate::record::TranscriptWriter;
 
 const MAX_UNREAD_BYTES: usize = 256 << 20;
 /// What a queued line costs beyond its text.
 const LINE_OVERHEAD: usize = 512;
 
-/// Something that happened in a run.
-#[derive(Clone, Debug)]
+/// Something that happened in a run. It serialises as `{"event": "setting_up"}`, with any content
+/// under `data`.
+#[derive(Clone, Debug, Serialize)]
+#[serde(tag = "event", content = "data", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum RunEvent {
-    /// The run has its sandbox.
+    /// The run has its sandbox, and the copy of its workspace starts.
     Acquired {
         /// The sandbox's name.
         sandbox: SandboxName,
@@ -27,13 +31,17 @@ pub enum RunEvent {
     },
     /// The set-up starts.
     SettingUp,
+    /// Claude Code starts.
+    Starting,
+    /// The agent has ended, and its changes are being saved.
+    Saving,
     /// The changes are saved, and the check starts.
     Checking,
     /// The check has ended. If it failed and may be retried, the agent goes on.
     Checked(StepOutput),
-    /// A line of Claude Code's output.
-    Line(Line),
-    /// The sandbox's earlier conversation is gone, so the agent starts a fresh one.
+    /// A line of Claude Code's output. It serialises as its JSON, or if it is bad as text.
+    Line(#[serde(serialize_with = "serialize_line")] Line),
+    /// The earlier conversation is gone, so the agent starts a fresh one.
     ConversationLost,
     /// This many lines were left out here, as 256 MiB were unread. The outcome counts them all.
     LinesSkipped(u64),
@@ -45,11 +53,18 @@ impl RunEvent {
     }
 }
 
-pub(super) fn channel() -> (Sender, Receiver) {
+fn serialize_line<S: Serializer>(line: &Line, serializer: S) -> Result<S::Ok, S::Error> {
+    match serde_json::from_slice::<serde_json::Value>(line.raw()) {
+        Ok(json) => json.serialize(serializer),
+        Err(_) => serializer.serialize_str(&String::from_utf8_lossy(line.raw())),
+    }
+}
+
+pub(super) fn channel(transcript: Option<TranscriptWriter>) -> (Sender, Receiver) {
     let (sender, receiver) = mpsc::unbounded_channel();
     let unread = Arc::new(AtomicUsize::new(0));
     (
-        Sender { queue: sender, unread: unread.clone(), skipped: 0 },
+        Sender { queue: sender, unread: unread.clone(), skipped: 0, transcript },
         Receiver { queue: receiver, unread },
     )
 }
@@ -58,10 +73,14 @@ pub(super) struct Sender {
     queue: mpsc::UnboundedSender<RunEvent>,
     unread: Arc<AtomicUsize>,
     skipped: u64,
+    transcript: Option<TranscriptWriter>,
 }
 
 impl Sender {
     pub(super) fn send(&mut self, event: RunEvent) {
+        if let (RunEvent::Line(line), Some(transcript)) = (&event, &mut self.transcript) {
+            transcript.push(line.raw());
+        }
         let size = event.size();
         if size > 0 && self.unread.load(Relaxed) + size > MAX_UNREAD_BYTES {
             self.skipped += 1;
@@ -116,7 +135,7 @@ mod tests {
     fn lines_past_the_limit_are_counted_in_their_place() {
         let text = format!(r#"{{"type":"x","text":"{}"}}"#, "a".repeat((1 << 20) - 1024));
         let line = Decoder::new().decode_bytes(text.into()).next().unwrap();
-        let (mut sender, mut receiver) = channel();
+        let (mut sender, mut receiver) = channel(None);
         (0..300).for_each(|_| sender.send(RunEvent::Line(line.clone())));
         drop(sender);
         let events: Vec<_> = std::iter::from_fn(|| receiver.queue.try_recv().ok()).collect();

@@ -1,5 +1,7 @@
 //! Where a run's money comes from, and how its cost is known.
 
+use std::convert::Infallible;
+
 use sandlease_gate::{Meter, Reading};
 use sandlease_sandbox_core::HostRule;
 use sandlease_stream_json::{FailureKind, Outcome, Tokens};
@@ -7,6 +9,7 @@ use sandlease_stream_json::{FailureKind, Outcome, Tokens};
 use super::{Runner, Task};
 use crate::Reservation;
 use crate::error::Result;
+use crate::record::Recorder;
 
 pub(super) enum Funds {
     /// Each call passes the gate, which holds it to this cap and to the budget.
@@ -89,6 +92,18 @@ impl Funds {
             tracing::warn!(%error, "the whole reservation will be booked");
         }
         true
+    }
+}
+
+/// Puts each call's cost on record as it is booked, for the case that this process dies.
+pub(super) async fn record_spending(meter: Option<Meter>, recorder: &Recorder) -> Infallible {
+    let Some(meter) = meter else { return std::future::pending().await };
+    let mut reading = Reading::default();
+    loop {
+        reading = meter.next_reading(&reading).await;
+        let mut so_far = Outcome::empty();
+        record(&reading, &mut so_far);
+        recorder.add(serde_json::json!({"cost_usd": so_far.cost_usd, "tokens": so_far.tokens}));
     }
 }
 

@@ -9,10 +9,12 @@ use sandlease_sandbox_core::{
 };
 
 use sandlease_stream_json::FailureKind;
+use serde_json::json;
 
 use super::step::{limit_message, was_terminated};
 use super::{Runner, Step, full_disk, kept};
 use crate::error::{Error, ErrorKind, Remedy, Result, blocking};
+use crate::record::{Recorder, Secrets};
 use crate::{ChangeSet, ChangeStore, Workspace};
 
 const SAVED: &str = "has a saved change set";
@@ -20,19 +22,21 @@ const SAVED: &str = "has a saved change set";
 /// A lease with a workspace copied in, for running commands of your own.
 ///
 /// If it is dropped, or the process dies, the sandbox is kept and [`Runner::changes`] fetches its
-/// changes.
+/// changes. It has a [record](crate::RunRecord), as a run does.
 #[derive(Debug)]
 #[must_use = "finish it to save its changes"]
 pub struct Job {
     runner: Runner,
     lease: Lease,
     run_id: RunId,
+    /// `None` while it only fetches the changes of an earlier holder.
+    recorder: Option<Recorder>,
     /// The requests that earlier holders left, as they stood.
     earlier_requests: Vec<AccessRequest>,
 }
 
 /// A [`Job`] whose changes are saved.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct FinishedJob {
     /// What changed in the workspace.
@@ -56,6 +60,13 @@ pub struct SetupFailure {
     pub message: String,
     /// The limit that ended it, if one did.
     pub exceeded: Option<Exceeded>,
+}
+
+/// What becomes of a job's background processes at its end.
+pub(super) enum Processes {
+    /// If the provider can park them.
+    MayStay,
+    End,
 }
 
 pub(super) fn run_id(request: &mut LeaseRequest) -> Result<RunId> {
@@ -91,7 +102,30 @@ impl Runner {
     ) -> Result<Job> {
         run_id(&mut request)?;
         request.source = workspace.root().map(Into::into);
-        let job = self.job(self.acquire(request).await?).await;
+        self.check_open()?;
+        let (place, keys) =
+            (&self.leases.provider().capabilities().place, json!({"cost_usd": 0.0}));
+        let recorder = self.records.start(&request, place, Secrets::default(), keys)?;
+        let begun = self.fill(request, workspace, &recorder, stop).await;
+        begun.inspect_err(|error| {
+            recorder.fail(error);
+            recorder.end();
+        })
+    }
+
+    async fn fill(
+        &self,
+        request: LeaseRequest,
+        workspace: &Workspace,
+        recorder: &Recorder,
+        stop: impl Future<Output = ()>,
+    ) -> Result<Job> {
+        let lease = self.admit(request).await.inspect_err(|_| recorder.withdraw())?;
+        let job = self.job(lease, recorder).await;
+        // Commands in an agent's kept sandbox do not change how that agent did.
+        if self.records.get(&job.run_id).is_ok_and(|run| run.prompt.is_none()) {
+            recorder.claim_id();
+        }
         let copied = tokio::select! {
             copied = job.copy_in(workspace) => Some(copied),
             () = stop => None,
@@ -143,17 +177,18 @@ impl Runner {
             return used(SAVED);
         }
         let Some(earlier) = inside.filter(|earlier| *earlier != run) else { return Ok(lease) };
-        let (error, workspace) = match self.changes.bring_out(&lease, &earlier).await {
-            Ok(set) if set.is_incomplete() => (
-                Error::new(ErrorKind::Sandbox, kept::what_is_missing(&set)),
-                set.workspace().map(Into::into),
-            ),
-            Ok(_) => return Ok(lease),
-            Err(error) => {
-                let message = format!("{error}; {}", kept::ADVICE);
-                (error.restate(ErrorKind::Sandbox, message).into(), None)
-            }
-        };
+        let (error, workspace) =
+            match kept::save(&self.records, &lease, &earlier, &Secrets::default()).await {
+                Ok(set) if set.is_incomplete() => (
+                    Error::new(ErrorKind::Sandbox, kept::what_is_missing(&set)),
+                    set.workspace().map(Into::into),
+                ),
+                Ok(_) => return Ok(lease),
+                Err(error) => {
+                    let message = format!("{error}; {}", kept::ADVICE);
+                    (error.restate(ErrorKind::Sandbox, message), None)
+                }
+            };
         let lease_id = lease.id().to_owned();
         let message = format!(
             "the sandbox holds unsaved changes of run {earlier:?} ({error}); removing lease \
@@ -165,9 +200,11 @@ impl Runner {
     }
 
     /// A job that has nothing copied in yet.
-    pub(super) async fn job(&self, lease: Lease) -> Job {
+    pub(super) async fn job(&self, lease: Lease, recorder: &Recorder) -> Job {
         let run_id = lease.record().identity.run.unwrap_or_default().into();
-        let mut job = Job::new(self, lease, run_id);
+        let (sandbox, reused) = (&lease.sandbox().name, lease.origin().is_reused());
+        recorder.add(json!({"lease_id": lease.id(), "sandbox": sandbox, "reused": reused}));
+        let mut job = Job { recorder: Some(recorder.clone()), ..Job::new(self, lease, run_id) };
         if job.lease.origin().is_reused() {
             job.earlier_requests = job.lease.access_requests().await.unwrap_or_default();
         }
@@ -177,7 +214,23 @@ impl Runner {
 
 impl Job {
     pub(super) fn new(runner: &Runner, lease: Lease, run_id: RunId) -> Self {
-        Self { runner: runner.clone(), lease, run_id, earlier_requests: Vec::new() }
+        Self { runner: runner.clone(), lease, run_id, recorder: None, earlier_requests: Vec::new() }
+    }
+
+    fn note(&self, keys: serde_json::Value) {
+        self.recorder.iter().for_each(|recorder| recorder.add(keys.clone()));
+    }
+
+    /// Puts on record what it runs.
+    pub fn record_command(&self, command: &str) {
+        self.note(json!({"command": command}));
+    }
+
+    /// Puts on record how that ended, and for a failure a stable name and a message. Without a
+    /// failure, a job that is finished counts as a success.
+    pub fn record_exit(&self, exit_code: i32, failure: Option<(&str, &str)>) {
+        let (kind, message) = failure.unzip();
+        self.note(json!({"exit_code": exit_code, "error_kind": kind, "error_message": message}));
     }
 
     /// The lease, to run commands in.
@@ -196,7 +249,9 @@ impl Job {
         let denied = requests.filter(|request| {
             request.status != RequestStatus::Approved && !self.earlier_requests.contains(request)
         });
-        denied.flat_map(|request| request.hosts).collect::<BTreeSet<_>>().into_iter().collect()
+        let hosts: BTreeSet<_> = denied.flat_map(|request| request.hosts).collect();
+        self.note(json!({"denied_hosts": hosts}));
+        hosts.into_iter().collect()
     }
 
     /// Runs a set-up with these variables, until it ends, `timeout` passes or `stop` is ready.
@@ -237,7 +292,9 @@ impl Job {
     }
 
     pub(super) async fn copy_in(&self, workspace: &Workspace) -> Result<()> {
-        Ok(self.store().copy_in(&self.lease, workspace, &self.run_id).await?)
+        let base = self.store().copy_in(&self.lease, workspace, &self.run_id).await?;
+        self.note(json!({"base": base}));
+        Ok(())
     }
 
     /// Ends a job whose copy is unfinished. A new sandbox holds nothing worth keeping.
@@ -256,7 +313,8 @@ impl Job {
         if limit.is_none() && !full_disk::is_cause_of(&error) {
             return error;
         }
-        let large = blocking(move || Ok(full_disk::what_is_large(&workspace, store.folder())));
+        let large =
+            blocking(move || Ok::<_, Error>(full_disk::what_is_large(&workspace, store.folder())));
         let cause = limit.map_or_else(|| error.to_string(), |limit| limit.to_string());
         let large = large.await.unwrap_or_default();
         Error::new(ErrorKind::Storage, format!("no room for the workspace ({cause}); {large}"))
@@ -269,7 +327,8 @@ impl Job {
     pub(super) async fn save(&self) -> Result<ChangeSet> {
         // This fails if the state folder has moved, which must not be made anew at its old place.
         self.runner.leases.list(Query::Id(self.lease.id().to_owned())).await?;
-        Ok(self.store().bring_out(&self.lease, &self.run_id).await?)
+        let secrets = self.recorder.as_ref().map(|it| it.secrets.clone()).unwrap_or_default();
+        kept::save(&self.runner.records, &self.lease, &self.run_id, &secrets).await
     }
 
     /// Takes back a [`save`](Self::save). If it stood, it would hide later work after a kill.
@@ -289,7 +348,7 @@ impl Job {
     /// Ends the job after `error`, saving any changes that are still inside.
     pub(super) async fn abandon(self, error: Error) -> Error {
         if self.lease.record().changes_inside.is_some() {
-            let Err(unsaved) = self.abort().await else { return error };
+            let Err(unsaved) = self.conclude(Processes::End).await else { return error };
             let (kind, message) = (unsaved.kind(), format!("{error}; also, {unsaved}"));
             return unsaved.restate(kind, message);
         }
@@ -305,10 +364,7 @@ impl Job {
     /// If the changes could not be brought out. The sandbox is kept, and the message says how to
     /// fetch them.
     pub async fn finish(self) -> Result<FinishedJob> {
-        match self.lease.capabilities().parking {
-            Survived::Processes => self.bring_out().await,
-            _ => self.abort().await,
-        }
+        self.conclude_on_record(Processes::MayStay).await
     }
 
     /// As [`finish`](Self::finish), but always ends every process first.
@@ -317,10 +373,30 @@ impl Job {
     ///
     /// As [`finish`](Self::finish).
     pub async fn abort(self) -> Result<FinishedJob> {
-        match self.lease.restart().await {
-            Ok(()) => self.bring_out().await,
-            Err(error) => Err(self.give_up(error.into()).await),
+        self.conclude_on_record(Processes::End).await
+    }
+
+    async fn conclude_on_record(self, processes: Processes) -> Result<FinishedJob> {
+        let recorder = self.recorder.clone();
+        let finished = self.conclude(processes).await;
+        let Some(recorder) = recorder else { return finished };
+        match &finished {
+            Ok(FinishedJob { changes, incomplete: None, .. }) => recorder.add(json!(changes)),
+            Ok(FinishedJob { incomplete, .. }) => recorder
+                .add(json!({"error_kind": FailureKind::Incomplete, "error_message": incomplete})),
+            Err(error) => recorder.fail(error),
         }
+        recorder.end();
+        finished
+    }
+
+    pub(super) async fn conclude(self, processes: Processes) -> Result<FinishedJob> {
+        let may_stay = matches!(processes, Processes::MayStay)
+            && self.lease.capabilities().parking == Survived::Processes;
+        if !may_stay && let Err(error) = self.lease.restart().await {
+            return Err(self.give_up(error.into()).await);
+        }
+        self.bring_out().await
     }
 
     pub(super) async fn bring_out(self) -> Result<FinishedJob> {

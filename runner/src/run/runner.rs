@@ -8,7 +8,7 @@ use tokio_util::task::TaskTracker;
 
 use super::kept;
 use crate::error::{Error, ErrorKind, Result};
-use crate::{Budgets, ChangeStore};
+use crate::{Budgets, ChangeStore, Records};
 
 /// What a [drain](Runner::drain) found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +25,7 @@ pub struct Drained {
 pub struct Runner {
     pub(super) leases: Leases,
     pub(super) changes: ChangeStore,
+    pub(super) records: Records,
     pub(super) runs: TaskTracker,
     /// Cancelled at the end of a drain's grace.
     pub(super) late: CancellationToken,
@@ -34,8 +35,9 @@ impl Runner {
     /// A runner that takes its sandboxes from `leases` and saves change sets in `changes`. That
     /// becomes their [saver](Leases::set_saver), so that no work expires with its sandbox.
     pub fn new(leases: Leases, changes: ChangeStore) -> Self {
-        leases.set_saver(kept::SaveTo(changes.clone()));
-        Self { leases, changes, runs: TaskTracker::new(), late: CancellationToken::new() }
+        let records = Records::new(changes.clone());
+        leases.set_saver(kept::SaveTo(records.clone()));
+        Self { leases, changes, records, runs: TaskTracker::new(), late: CancellationToken::new() }
     }
 
     /// Where its sandboxes come from.
@@ -46,6 +48,11 @@ impl Runner {
     /// Where its change sets are saved.
     pub fn change_store(&self) -> &ChangeStore {
         &self.changes
+    }
+
+    /// The records of its runs, and of any others on its change store.
+    pub fn records(&self) -> &Records {
+        &self.records
     }
 
     /// The budgets that are stored with its leases.
@@ -76,15 +83,15 @@ impl Runner {
         Ok(())
     }
 
-    /// Sweeps the leases, and removes what was kept on the host for those that are gone. Saved
-    /// change sets stay.
+    /// Sweeps the leases, and removes what was kept on the host for those that are gone, and
+    /// transcripts that have expired. Records and change sets stay.
     ///
     /// # Errors
     ///
     /// If the lease store or the change store cannot be read.
     pub async fn sweep(&self) -> Result<Sweep> {
         let sweep = self.leases.sweep().await?;
-        kept::tidy(&self.changes, &self.leases).await.map(|()| sweep)
+        kept::tidy(&self.records, &self.leases).await.map(|()| sweep)
     }
 
     /// The lease that has this run's changes inside.

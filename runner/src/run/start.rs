@@ -5,28 +5,31 @@ use std::task::{Context, Poll};
 
 use futures::Stream;
 use sandlease_gate::Meter;
-use sandlease_sandbox_core::{Exceeded, Fate, LeaseId, Origin, RunId, SandboxName};
-use sandlease_stream_json::{FailureKind, Outcome};
+use sandlease_sandbox_core::RunId;
+use sandlease_stream_json::FailureKind;
+use serde_json::json;
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep_until};
 use tracing::Instrument;
 
 use super::agent::{self, Reason};
-use super::funds::Funds;
+use super::funds::{self, Funds};
 use super::work::Work;
-use super::{Canceller, FinishedJob, RunEvent, Runner, StepOutput, Task, events, job};
-use crate::ChangeSet;
-use crate::brief::Brief;
-use crate::error::{Error, ErrorKind, Result, blocking};
+use super::{Canceller, FinishedJob, Report, RunEvent, Runner, Task, events, job};
+use crate::error::{Error, ErrorKind, Result};
+use crate::record::{Recorder, Secrets};
 
 impl Runner {
     /// Starts a run on the current Tokio runtime. It goes on whether or not its events are read.
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if the task is not valid, and
-    /// [`Cancelled`](ErrorKind::Cancelled) after a [`drain`](Self::drain). Nothing was made.
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the task is not valid,
+    /// [`NotFound`](ErrorKind::NotFound) if the run to resume is unknown,
+    /// [`Storage`](ErrorKind::Storage) if no record can be written, and
+    /// [`Cancelled`](ErrorKind::Cancelled) after a [`drain`](Self::drain). No sandbox was made.
     pub fn start(&self, mut task: Task) -> Result<Run> {
+        self.continue_task(&mut task)?;
         task.validate()?;
         task.workspace = task.whole_workspace()?;
         task.lease.source = task.workspace.root().map(Into::into);
@@ -36,25 +39,69 @@ impl Runner {
         if let Some(bridge) = &task.bridge {
             bridge.prepare(&mut task.lease.access, self.leases.provider().capabilities(), &id)?;
         }
-        let (events, receiver) = events::channel();
         // Counted before the check, so that a drain either sees this run or is seen by it.
         let _counted = self.runs.token();
         self.check_open()?;
+        let recorder = self.record(&task, &id)?;
+        let life = task.transcript_life.map(|life| life + task.timeout);
+        let transcript = life.map(|life| recorder.transcript(&self.records, life)).transpose()?;
+        let (events, receiver) = events::channel(transcript);
         let canceller = Canceller { work: self.late.child_token(), check: Default::default() };
-        let work = self.clone().run_on_budget(task, meter.clone(), events, canceller.clone());
+        let work =
+            self.clone().run_on_record(task, meter.clone(), recorder, events, canceller.clone());
         let work = self.runs.spawn(work.instrument(tracing::info_span!("run", %id)));
         Ok(Run { id, meter, events: receiver, canceller, work })
+    }
+
+    fn record(&self, task: &Task, id: &RunId) -> Result<Recorder> {
+        let secrets = Secrets::of(task.lease.access.routes.iter().chain([task.api.route()]), id);
+        // A reviewer's prompt is a copy of the diff.
+        let review = task.reviews.as_ref().map(|run| format!("Review run {run}"));
+        let keys = json!({
+            "prompt": review.as_ref().unwrap_or(&task.prompt),
+            "earlier_prompts": task.earlier_prompts,
+            "resumes": task.resumes,
+            "reviews": task.reviews,
+            "model": task.model,
+            "cost_usd": task.api.is_metered().then_some(0.0),
+        });
+        self.records.start(&task.lease, &self.leases.provider().capabilities().place, secrets, keys)
+    }
+
+    async fn run_on_record(
+        self,
+        task: Task,
+        meter: Option<Meter>,
+        recorder: Recorder,
+        events: events::Sender,
+        cancelled: Canceller,
+    ) -> Result<Report> {
+        let report = tokio::select! {
+            report = self.run_on_budget(task, meter.clone(), &recorder, events, cancelled) => report,
+            never = funds::record_spending(meter, &recorder) => match never {},
+        };
+        match &report {
+            Ok(report) => recorder.add(json!(report)),
+            Err(error) => {
+                error.outcome().into_iter().for_each(|outcome| recorder.add(json!(outcome)));
+                recorder.fail(error);
+            }
+        }
+        recorder.end();
+        report
     }
 
     async fn run_on_budget(
         self,
         mut task: Task,
         meter: Option<Meter>,
+        recorder: &Recorder,
         events: events::Sender,
         cancelled: Canceller,
     ) -> Result<Report> {
-        let funds = Funds::open(&mut task, meter, &self).await?;
-        let mut report = self.run(task, &funds, events, cancelled).await;
+        let funds =
+            Funds::open(&mut task, meter, &self).await.inspect_err(|_| recorder.withdraw())?;
+        let mut report = self.run(task, &funds, recorder, events, cancelled).await;
         match &mut report {
             Ok(report) => report.cost_is_estimate = funds.close(Some(&mut report.outcome)).await,
             Err(error) => drop(funds.close(error.outcome_mut()).await),
@@ -66,22 +113,25 @@ impl Runner {
         self,
         task: Task,
         funds: &Funds,
+        recorder: &Recorder,
         mut events: events::Sender,
         cancelled: Canceller,
     ) -> Result<Report> {
+        let inheritance = self.inheritance(task.resumes.as_ref()).await?;
         // Only a wait for a key is cut short: a start in progress is finished and then undone.
         let acquire = self.admit(task.lease.clone());
         let lease = tokio::select! {
-            lease = acquire => lease?,
+            lease = acquire => lease.inspect_err(|_| recorder.withdraw())?,
             () = cancelled.work.cancelled(), if !task.lease.wait.is_zero() => {
                 return Err(Error::new(ErrorKind::Cancelled, "cancelled before it had a sandbox"));
             }
         };
+        recorder.claim_id();
         let (sandbox, origin) = (lease.sandbox().name.clone(), lease.origin());
         let lease_id = lease.id().to_owned();
         events.send(RunEvent::Acquired { sandbox: sandbox.clone(), origin });
         let (outcome, check, exceeded, denied_hosts) = Default::default();
-        let mut brief = Brief { prompt: task.prompt.clone(), model: task.model.clone() };
+        let earlier_prompts = task.earlier_prompts.clone();
         let deadline = Instant::now() + task.timeout;
         let mut work = Work {
             task,
@@ -95,11 +145,15 @@ impl Runner {
             denied_hosts,
         };
 
-        let job = self.job(lease).await;
+        let job = self.job(lease, recorder).await;
         let run_id = job.run_id().to_owned();
+        let fill = async {
+            job.copy_in(&work.task.workspace).await?;
+            inheritance.hand_to(&job).await
+        };
         let copied = tokio::select! {
             biased;
-            copied = job.copy_in(&work.task.workspace) => Ok(copied),
+            copied = fill => Ok(copied),
             () = work.cancelled.work.cancelled() => Err(Reason::Cancelled),
             () = sleep_until(deadline) => Err(Reason::Timeout),
         };
@@ -115,19 +169,13 @@ impl Runner {
                 Ok(FinishedJob { changes, released, was_stopped: false, incomplete: None })
             }
         };
-        let Work { outcome, check, exceeded, denied_hosts, .. } = work;
+        let Work { task, outcome, check, exceeded, denied_hosts, .. } = work;
         let FinishedJob { changes, released, incomplete, .. } = match finished {
             Ok(finished) => finished,
             Err(error) => return Err(outcome.into_iter().fold(error, Error::with_outcome)),
         };
         let mut outcome = outcome.unwrap_or_else(agent::unstarted);
-        brief.model = outcome.model.clone().or(brief.model);
-        let set = changes.clone();
-        if self.changes.contains(&run_id)
-            && let Err(error) = blocking(move || set.set_note(&brief)).await
-        {
-            tracing::warn!(%error, "this run cannot be reviewed later");
-        }
+        outcome.model = outcome.model.or(task.model);
         if let Some(missing) = incomplete {
             let kind = outcome.error_kind.unwrap_or(FailureKind::Incomplete);
             let cause = outcome.cause().filter(|_| !outcome.is_success());
@@ -146,6 +194,7 @@ impl Runner {
             denied_hosts,
             changes,
             released,
+            earlier_prompts,
         })
     }
 }
@@ -217,34 +266,4 @@ impl Drop for Run {
     fn drop(&mut self) {
         self.cancel();
     }
-}
-
-/// How a run went.
-#[derive(Debug)]
-#[must_use = "the agent may have failed: check the outcome"]
-#[non_exhaustive]
-pub struct Report {
-    /// The id under which its changes are saved.
-    pub run_id: RunId,
-    /// The lease it ran in.
-    pub lease_id: LeaseId,
-    /// The sandbox it ran in.
-    pub sandbox: SandboxName,
-    /// Whether that sandbox was reused.
-    pub origin: Origin,
-    /// Whether the agent succeeded, and what this run cost.
-    pub outcome: Outcome,
-    /// Whether that cost is Claude Code's own estimate: for a model with no price, or on a
-    /// credential that the service holds.
-    pub cost_is_estimate: bool,
-    /// The check's last run, if it ran.
-    pub check: Option<StepOutput>,
-    /// The limit that ended the sandbox, if one did.
-    pub exceeded: Option<Exceeded>,
-    /// Each `host:port` that the sandbox asked for and did not get. The texts are the agent's.
-    pub denied_hosts: Vec<String>,
-    /// What the agent changed, also if it failed.
-    pub changes: ChangeSet,
-    /// What became of the sandbox. After an error it is on record for the next sweep.
-    pub released: sandlease_sandbox_core::Result<Fate>,
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 use sandlease_sandbox_core::{Command, Ending, Exceeded, Execution, Lease};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::command_with_env;
 use crate::error::{Error, ErrorKind, Result};
@@ -40,7 +40,8 @@ enum Kind {
 }
 
 /// How a [`Step`] ended.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "Stored")]
 #[non_exhaustive]
 pub struct StepOutput {
     /// As a shell gives it, and 0 or 1 for a closure. `None` if it timed out or was cut off.
@@ -50,6 +51,18 @@ pub struct StepOutput {
     pub output: String,
     #[serde(skip)]
     pub(super) ending: Ending,
+}
+
+#[derive(Deserialize)]
+struct Stored {
+    exit_code: Option<i32>,
+    output: String,
+}
+
+impl From<Stored> for StepOutput {
+    fn from(Stored { exit_code, output }: Stored) -> Self {
+        Self { exit_code, output, ending: exit_code.map_or(Ending::Lost, Ending::Exited) }
+    }
 }
 
 impl StepOutput {

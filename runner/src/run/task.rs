@@ -18,6 +18,7 @@ const MAX_SETTING_BYTES: usize = 1 << 20;
 const MAX_SCHEMA_BYTES: usize = 100 << 10;
 const MAX_CHECK_RETRIES: u32 = 100;
 const MAX_TIMEOUT: Duration = Duration::from_secs(30 * 24 * 3600);
+const MAX_TRANSCRIPT_LIFE: Duration = Duration::from_secs(36_525 * 24 * 3600);
 
 /// The tools that act only inside the sandbox.
 const LOCAL_TOOLS: [&str; 9] =
@@ -58,6 +59,10 @@ pub enum Permissions {
 #[derive(Clone)]
 pub struct Task {
     pub(crate) prompt: String,
+    pub(super) resumes: Option<RunId>,
+    pub(crate) earlier_prompts: Vec<String>,
+    pub(crate) reviews: Option<RunId>,
+    pub(super) transcript_life: Option<Duration>,
     pub(super) api: ModelApi,
     pub(super) workspace: Workspace,
     included: Vec<PathBuf>,
@@ -85,11 +90,18 @@ pub struct Task {
 }
 
 impl Task {
+    /// How long a transcript is kept by default: 30 days.
+    pub const TRANSCRIPT_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);
+
     /// A task in an empty workspace and a fresh sandbox, with ten minutes to finish. The prompt,
     /// of up to 16 MiB, reaches the model as text: no `/command` or `@path` in it is acted on.
     pub fn new(prompt: impl Into<String>, api: ModelApi) -> Self {
         Self {
             prompt: prompt.into(),
+            resumes: None,
+            earlier_prompts: Vec::new(),
+            reviews: None,
+            transcript_life: Some(Self::TRANSCRIPT_LIFE),
             api,
             workspace: Workspace::empty(),
             included: Vec::new(),
@@ -115,6 +127,20 @@ impl Task {
             trust: Trust::default(),
             permissions: Permissions::default(),
         }
+    }
+
+    /// Goes on from this run, in a new sandbox, with its unapplied changes and its conversation.
+    /// The task also gets that run's labels, and its workspace and model unless it has its own.
+    #[must_use]
+    pub fn with_resume(self, run: impl Into<RunId>) -> Self {
+        Self { resumes: Some(run.into()), ..self }
+    }
+
+    /// Keeps its transcript and its conversation for this long, of up to 100 years. With `None`,
+    /// neither is written.
+    #[must_use]
+    pub fn with_transcript_life(self, transcript_life: Option<Duration>) -> Self {
+        Self { transcript_life, ..self }
     }
 
     /// Sets the files that the agent gets a copy of.
@@ -312,11 +338,11 @@ impl Task {
         (lease.identity.company, lease.labels) =
             (self.lease.identity.company.clone(), self.lease.labels.clone());
         lease.access.uplink = self.lease.access.uplink.clone();
-        let Self { timeout, max_budget_usd, .. } = *self;
+        let Self { timeout, max_budget_usd, transcript_life, .. } = *self;
         let (budget, env) = (self.budget.clone(), self.env.clone());
         let fresh =
             Self { id_prefix: self.id_prefix.clone(), ..Self::new(prompt, self.api.clone()) };
-        Self { lease, timeout, max_budget_usd, budget, env, ..fresh }
+        Self { lease, timeout, max_budget_usd, transcript_life, budget, env, ..fresh }
     }
 
     pub(super) fn whole_workspace(&self) -> Result<Workspace> {
@@ -363,6 +389,8 @@ impl Task {
             invalid("the prompt is over 16 MiB; put large input in the workspace")
         } else if self.timeout.is_zero() || self.timeout > MAX_TIMEOUT {
             invalid("the timeout must be above zero and at most 30 days")
+        } else if self.transcript_life > Some(MAX_TRANSCRIPT_LIFE) {
+            invalid("a transcript is kept for 100 years at most")
         } else if self.check_retries > MAX_CHECK_RETRIES {
             invalid("a check is retried 100 times at most")
         } else if self.max_turns == Some(0) {

@@ -7,6 +7,7 @@ use tokio::time::Instant;
 use super::agent::{self, Ended, Stop};
 use super::conversation::Conversation;
 use super::funds::Funds;
+use super::job::Processes;
 use super::launch::{self, Instructions};
 use super::step::{limit_message, was_terminated};
 use super::{Canceller, FinishedJob, Job, RunEvent, Step, StepOutput, Task, Trust, events};
@@ -45,9 +46,12 @@ impl Work<'_> {
             end = Ok(End::Abort);
         }
         self.denied_hosts = job.denied_hosts().await;
+        if !matches!(end, Ok(End::Release(_))) {
+            self.events.send(RunEvent::Saving);
+        }
         let finished = match end {
-            Ok(End::Finish) => job.finish().await?,
-            Ok(End::Abort) => job.abort().await?,
+            Ok(End::Finish) => job.conclude(Processes::MayStay).await?,
+            Ok(End::Abort) => job.conclude(Processes::End).await?,
             Ok(End::Release(changes)) => job.close(*changes).await,
             Err(error) => return Err(job.abandon(error).await),
         };
@@ -97,6 +101,7 @@ impl Work<'_> {
             } else {
                 job.lease().output(launch::end_leftovers(job.lease().id())).await?;
             }
+            self.events.send(RunEvent::Saving);
             let changes = job.save().await?;
             if !(self.check(job, &check).await? && self.may_retry(deadline, cost, turns)) {
                 return Ok(End::Release(changes.into()));
@@ -111,14 +116,15 @@ impl Work<'_> {
             bridge.check(job.lease()).await?;
         }
         self.funds.start().await?;
-        let mut ended = self.converse(job, &self.task.clone(), deadline).await?;
+        let mut ended = self.converse(job, deadline).await?;
         ended.outcome = self.funds.explain(ended.outcome).await;
         Ok(ended)
     }
 
     /// Runs the agent, in the lease's earlier conversation if that is still there.
-    async fn converse(&mut self, job: &Job, task: &Task, deadline: Instant) -> Result<Ended> {
-        let Self { events, cancelled, .. } = self;
+    async fn converse(&mut self, job: &Job, deadline: Instant) -> Result<Ended> {
+        let Self { task, events, cancelled, .. } = self;
+        events.send(RunEvent::Starting);
         let mut how = match task.trust {
             Trust::Trusted => Instructions::WithSettings,
             Trust::Untrusted => Instructions::WithoutSettings,
@@ -129,6 +135,16 @@ impl Work<'_> {
             let conversation =
                 if is_lost { Conversation::fresh(lease) } else { Conversation::of(lease) };
             let is_resumed = conversation.resumed().is_some();
+            if !is_resumed && !task.earlier_prompts.is_empty() {
+                if !is_lost {
+                    events.send(RunEvent::ConversationLost);
+                }
+                let earlier = std::mem::take(&mut task.earlier_prompts).join("\n\n");
+                task.prompt = format!(
+                    "The workspace holds work that was begun on this task:\n\n{earlier}\n\nNow: {}",
+                    task.prompt
+                );
+            }
             let ended =
                 agent::run(job, task, how, conversation, deadline, events, &cancelled.work).await?;
             if let Some(older) = how.fallback(&ended.outcome) {

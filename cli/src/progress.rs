@@ -1,0 +1,79 @@
+//! One line on stderr that says what a wait is for, once it has lasted a second.
+
+use std::{
+    io::{self, IsTerminal, Write},
+    sync::{Mutex, MutexGuard, Once, PoisonError},
+    time::{Duration, Instant},
+};
+
+const DELAY: Duration = Duration::from_secs(1);
+const REDRAW_EVERY: Duration = Duration::from_millis(200);
+const ERASE: &str = "\r\x1b[K";
+
+struct Line {
+    wait: Option<(&'static str, Instant)>,
+    pauses: usize,
+    is_drawn: bool,
+}
+
+static LINE: Mutex<Line> = Mutex::new(Line { wait: None, pauses: 0, is_drawn: false });
+
+/// The line, taken off the screen.
+fn erased() -> MutexGuard<'static, Line> {
+    let mut line = LINE.lock().unwrap_or_else(PoisonError::into_inner);
+    if std::mem::take(&mut line.is_drawn) {
+        let _ = io::stderr().write_all(ERASE.as_bytes());
+    }
+    line
+}
+
+fn redraw_forever() {
+    loop {
+        std::thread::sleep(REDRAW_EVERY);
+        let mut line = LINE.lock().unwrap_or_else(PoisonError::into_inner);
+        let wait = line.wait.filter(|(_, since)| line.pauses == 0 && since.elapsed() >= DELAY);
+        if let Some((what, since)) = wait {
+            let time = humantime::format_duration(Duration::from_secs(since.elapsed().as_secs()));
+            line.is_drawn =
+                io::stderr().write_all(format!("{ERASE}{what}… {time}").as_bytes()).is_ok();
+        }
+    }
+}
+
+/// Takes back what made it, when it is dropped.
+pub(crate) struct Guard(fn(&mut Line));
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        (self.0)(&mut erased());
+    }
+}
+
+pub(crate) fn show(what: &'static str) -> Guard {
+    static DRAWING: Once = Once::new();
+    DRAWING.call_once(|| {
+        if io::stderr().is_terminal() && std::env::var_os("TERM").is_none_or(|it| it != "dumb") {
+            std::thread::spawn(redraw_forever);
+        }
+    });
+    erased().wait = Some((what, Instant::now()));
+    Guard(|line| line.wait = None)
+}
+
+pub(crate) async fn during<T>(what: &'static str, wait: impl Future<Output = T>) -> T {
+    let _shown = show(what);
+    wait.await
+}
+
+/// Keeps the line away while the user types.
+pub(crate) fn pause() -> Guard {
+    erased().pauses += 1;
+    Guard(|line| line.pauses -= 1)
+}
+
+/// Writes to stderr without mixing with the line.
+pub(crate) fn write_above(text: &str) {
+    // Not held while writing: stderr may be full, which must hold up only this thread.
+    let _quiet = pause();
+    let _ = io::stderr().write_all(text.as_bytes());
+}

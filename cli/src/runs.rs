@@ -1,0 +1,204 @@
+//! `sandlease runs`, `show` and `logs`.
+
+use std::{
+    io::{self, IsTerminal, Write},
+    time::{Duration, SystemTime},
+};
+
+use sandlease::{
+    runner::{Records, RunRecord, RunStatus},
+    sandbox::RunId,
+    stream_json::Decoder,
+};
+
+use crate::{
+    args::{Global, Logs, OneRun, Runs},
+    config,
+    failure::{Failure, Outcome, SUCCESS},
+    leases::has_labels,
+    render,
+    terminal::{Harmless, note, print, print_json, print_table_within, quoted},
+};
+
+const DEFAULT_COLUMNS: usize = 80;
+/// As much of a random id as tells it from the others.
+const SHORT_ID: usize = 8;
+
+fn open(global: &Global) -> Result<Records, Failure> {
+    Ok(config::load_to_manage(global)?.records()?)
+}
+
+pub(crate) fn runs(args: &Runs, global: &Global) -> Outcome {
+    let now = SystemTime::now();
+    let mut list = open(global)?.list(args.since.and_then(|age| now.checked_sub(age)))?;
+    list.damaged.iter().for_each(|error| note(format_args!("warning: {error}")));
+    list.runs.retain(|it| has_labels(&it.labels, &args.label) && (!args.failed || it.has_failed()));
+    let runs = list.runs;
+    if global.json {
+        print_json(&runs)?;
+        return Ok(SUCCESS);
+    }
+    let row = |run: &RunRecord| {
+        let is_random =
+            run.id.len() >= 16 && run.id.bytes().take(SHORT_ID).all(|it| it.is_ascii_hexdigit());
+        let id = run.id.get(..SHORT_ID).filter(|_| is_random).unwrap_or(&run.id);
+        let task = run.earlier_prompts.first().or(run.prompt.as_ref());
+        let task = task.map(|it| {
+            if run.resumes.is_some() { "(resumed) " } else { "" }.to_owned() + &render::one_line(it)
+        });
+        let command = run.command.as_ref().map(|it| format!("$ {}", render::one_line(it)));
+        let cells = [
+            Some(id.to_owned()),
+            Some(format!("{} ago", brief(now.duration_since(run.started_at).unwrap_or_default()))),
+            Some(status(run)),
+            run.cost_usd.map(|usd| format!("${usd:.2}")),
+            time_taken(run).map(brief),
+            run.files_changed().map(|files| files.to_string()),
+            task.or(command),
+        ];
+        cells.map(|cell| cell.unwrap_or_else(|| "-".to_owned()))
+    };
+    let columns = console::Term::stdout().size_checked().map_or(DEFAULT_COLUMNS, |it| it.1.into());
+    let header = ["RUN", "WHEN", "STATUS", "COST", "TIME", "FILES", "PROMPT"];
+    print_table_within(columns, header, &runs.iter().map(row).collect::<Vec<_>>())?;
+    let total = runs.iter().filter_map(|run| run.cost_usd).fold(0.0, |sum, usd| sum + usd);
+    let unknown = match runs.iter().filter(|run| run.cost_usd.is_none()).count() {
+        0 => String::new(),
+        count => format!(", and {count} of unknown cost"),
+    };
+    let noun = if runs.len() == 1 { "run" } else { "runs" };
+    print(format_args!("{} {noun}, ${total:.4} in all{unknown}", runs.len()))?;
+    Ok(SUCCESS)
+}
+
+fn status(run: &RunRecord) -> String {
+    let kind = run.error_kind.clone().filter(|_| run.status == RunStatus::Error);
+    kind.unwrap_or_else(|| run.status.to_string())
+}
+
+fn time_taken(run: &RunRecord) -> Option<Duration> {
+    let end = if run.status == RunStatus::Running { Some(SystemTime::now()) } else { run.ended_at };
+    end?.duration_since(run.started_at).ok()
+}
+
+/// In its largest unit that gives two or more, such as `90s`, `14m` or `3d`.
+fn brief(time: Duration) -> String {
+    let units = [(86_400, 'd'), (3600, 'h'), (60, 'm')];
+    let (size, unit) = units.into_iter().find(|it| time.as_secs() >= 2 * it.0).unwrap_or((1, 's'));
+    format!("{}{unit}", time.as_secs() / size)
+}
+
+/// How a run ended, and what its check and its review found.
+fn verdict(run: &RunRecord) -> Vec<(&'static str, String)> {
+    let why = run.error_message.as_deref().or(run.details.get("stderr").and_then(|it| it.as_str()));
+    let why = why.map(|why| format!(": {}", why.trim())).unwrap_or_default();
+    let check = run.check.as_ref().map(|check| match check.exit_code {
+        Some(0) => "passed".to_owned(),
+        Some(code) => format!("failed with code {code}"),
+        None => "did not finish".to_owned(),
+    });
+    let review = run.review.as_ref().map(|review| {
+        review.refusal().map_or_else(|| format!("approved by {}", review.model), |it| it.1)
+    });
+    let lines = [("status", Some(status(run) + &why)), ("check", check), ("review", review)];
+    lines.into_iter().filter_map(|(name, text)| Some((name, text?))).collect()
+}
+
+/// Further lines are indented, so that none can pass for a field of ours.
+fn field(name: &str, text: &str) -> String {
+    format!("{:11}{}", format!("{name}:"), text.trim_end().replace('\n', "\n           "))
+}
+
+/// Finds the run that `name` stands for, and says how it went.
+pub(crate) fn introduce(name: &str, global: &Global) -> Result<RunId, Failure> {
+    let records = open(global)?;
+    let id = records.resolve(name)?;
+    match records.get(&id) {
+        Ok(run) => {
+            note(field("run", &run.id));
+            verdict(&run).iter().for_each(|(name, text)| note(field(name, text)));
+        }
+        Err(error) if error.kind() == sandlease::runner::ErrorKind::NotFound => {}
+        Err(error) => note(format_args!("warning: {error}")),
+    }
+    Ok(id)
+}
+
+pub(crate) fn show(args: &OneRun, global: &Global) -> Outcome {
+    let records = open(global)?;
+    let run = records.get(&records.resolve(&args.run)?)?;
+    if global.json {
+        print_json(&run)?;
+        return Ok(SUCCESS);
+    }
+    let text = |key| Some(run.details.get(key)?.as_str()?.to_owned());
+    let labels: Vec<_> = run.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    let changes = run.details.get("changes").and_then(|it| it.as_array()).map(|all| {
+        let word = |it: &serde_json::Value| it.as_str().unwrap_or_default().replace('\n', "\\n");
+        let lines = all.iter().map(|it| format!("\n{} {}", word(&it["kind"]), word(&it["path"])));
+        let applied = match run.applied {
+            true => ", applied",
+            false if all.is_empty() || run.status == RunStatus::Unknown => "",
+            false => ", not applied",
+        };
+        format!("{}{applied}{}", all.len(), lines.collect::<String>())
+    });
+    let failed_check = run.check.as_ref().filter(|check| !check.is_success());
+    let fields = [
+        ("started", Some(humantime::format_rfc3339_seconds(run.started_at).to_string())),
+        ("time", time_taken(&run).map(brief)),
+        ("cost", Some(run.cost_usd.map_or_else(|| "unknown".into(), |usd| format!("${usd:.4}")))),
+        ("model", run.model.clone()),
+        ("provider", run.provider.clone()),
+        ("sandbox", text("sandbox")),
+        ("workspace", run.workspace.as_ref().map(|it| it.display().to_string())),
+        ("base", run.base.clone()),
+        ("company", text("company")),
+        ("agent", text("agent")),
+        ("issue", text("issue")),
+        ("labels", Some(labels.join(", "))),
+        ("resumes", run.resumes.as_ref().map(Into::into)),
+        ("denied", Some(run.denied_hosts.join(", "))),
+        ("logs", run.transcript_cut.then(|| "cut short".to_owned())),
+        ("changes", changes),
+        ("command", run.command.clone()),
+        ("prompt", run.prompt.clone()),
+        ("answer", text("summary")),
+        ("output", failed_check.map(|check| check.output.clone())),
+    ];
+    let fields = fields.into_iter().filter_map(|(name, text)| Some((name, text?)));
+    for (name, text) in [("run", run.id.to_string())].into_iter().chain(verdict(&run)).chain(fields)
+    {
+        if !text.is_empty() {
+            print(field(name, &text))?;
+        }
+    }
+    if run.has_failed() && run.prompt.is_some() && run.reviews.is_none() {
+        note(format_args!("go on with: sandlease run --resume {}", quoted(&run.id)));
+    }
+    Ok(SUCCESS)
+}
+
+pub(crate) fn logs(args: &Logs, global: &Global) -> Outcome {
+    let records = open(global)?;
+    let id = records.get(&records.resolve(&args.run)?)?.id;
+    let transcript = records.transcript(&id)?;
+    let transcript = if args.follow { transcript.follow() } else { transcript };
+    // Off a terminal the stream stays byte for byte.
+    let mut raw: Box<dyn Write> = match io::stdout().is_terminal() {
+        true => Box::new(Harmless::new(io::stdout())),
+        false => Box::new(io::stdout()),
+    };
+    for line in Decoder::new().decode_reader(transcript) {
+        let line =
+            line.map_err(|error| Failure::sandbox(format!("cannot read the transcript: {error}")))?;
+        match global.json {
+            true => raw.write_all(&[line.raw(), &b"\n"[..]].concat())?,
+            false => render::line(&line).iter().try_for_each(print)?,
+        }
+    }
+    if records.get(&id)?.transcript_cut {
+        note("the transcript is cut here; the run went on");
+    }
+    Ok(SUCCESS)
+}

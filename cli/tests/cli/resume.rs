@@ -1,0 +1,106 @@
+//! `run --resume`.
+
+use rustix::process::Signal;
+use sandlease::testing::{Reply, ScriptedModel};
+use sandlease_peers::Boxd;
+use serde_json::{Value, json};
+
+use crate::{
+    fixture::*,
+    money::{MODEL, assert_calls},
+};
+
+const FIRST: &str =
+    "echo one > one; git add one; git commit -qm one; echo two > two; echo first-$?";
+
+fn slow_model() -> ScriptedModel {
+    ScriptedModel::start([Reply::bash(FIRST), Reply::bash("sleep 621")]).unwrap()
+}
+
+fn next_model(file: &str) -> ScriptedModel {
+    ScriptedModel::start([Reply::bash(format!("cat one two > {file}")), Reply::text("Done.")])
+        .unwrap()
+}
+
+#[track_caller]
+fn assert_went_on(report: &Value, model: &ScriptedModel, file: &str) {
+    let first = &model.requests()[0];
+    assert!(first.user_texts().iter().any(|text| text.trim() == "Count"));
+    assert!(first.tool_results()[0].starts_with("first-0"));
+    assert!(first.body()["model"].to_string().contains("sonnet-4-5"));
+    assert_eq!(
+        (changed_paths(report), &report["commits"][0]["subject"]),
+        (vec![file, "one", "two"], &json!("one"))
+    );
+    assert_calls(&report["cost_usd"], 2);
+}
+
+#[test]
+fn a_run_that_timed_out_is_resumed_twice_at_once() {
+    let machine = Machine::new();
+    let args = [MODEL, "--timeout=15s", "--run-id=slow", "--label=a=b", "Count"];
+    machine.run(&slow_model(), &args).failure(1, "timeout");
+    machine.assert_nothing_is_left();
+    let both = ["a", "b"].map(|file| {
+        let model = next_model(file);
+        let mut command = machine.agent(&model, &["--resume=sl", "--run-id", file]);
+        (file, command.current_dir(machine.path("home")).spawn().unwrap(), model)
+    });
+    for (file, child, model) in both {
+        assert_went_on(&wait(child).json(), &model, file);
+    }
+    let shown = machine.call(&["show", "a", "--json"]).json();
+    assert_eq!((&shown["resumes"], &shown["labels"]), (&json!("slow"), &json!({"a": "b"})));
+    machine.call(&["apply", "a"]).success();
+    assert_eq!(machine.read("repo/a"), "one\ntwo\n");
+
+    let model = next_model("c");
+    assert_eq!(changed_paths(&machine.run(&model, &["--resume=a", "More"]).json()), ["c"]);
+    let earlier = model.requests()[0].body().to_string();
+    assert!(
+        earlier.contains("two > a") && !earlier.contains("two > b") && earlier.contains("More")
+    );
+}
+
+#[test]
+fn a_run_that_timed_out_or_was_killed_goes_on_with_another_provider() {
+    let machine = crate::boxd::machine_on(Boxd::shared(), json!({}));
+    let args = [MODEL, "--timeout=20s", "Count"];
+    finish(&mut machine.remote_agent(&slow_model(), &args)).failure(1, "timeout");
+    let model = next_model("a");
+    assert_went_on(
+        &machine.run(&model, &["--provider=local", "--resume=last"]).json(),
+        &model,
+        "a",
+    );
+
+    let slow = slow_model();
+    let child = machine.agent(&slow, &["--provider=local", MODEL, "Count"]).spawn().unwrap();
+    machine.wait_for_process("sleep 621");
+    machine.run(&slow, &["--provider=local", "--resume=last"]).refused(2, "in progress");
+    signal(&child, Signal::KILL);
+    wait(child);
+    let model = next_model("b");
+    assert_went_on(
+        &finish(&mut machine.remote_agent(&model, &["--resume=last"])).json(),
+        &model,
+        "b",
+    );
+    machine.assert_nothing_is_left();
+}
+
+#[test]
+fn without_its_conversation_the_agent_is_told_the_task_and_without_its_changes_nothing_starts() {
+    let machine = Machine::with_config(&json!({"transcripts": false}));
+    let first = ScriptedModel::start([Reply::bash(FIRST), Reply::text("Half.")]).unwrap();
+    machine.run(&first, &["--run-id=r", "Count to three"]).success();
+    let model = next_model("a");
+    let done = machine.run(&model, &["--resume=r"]);
+    assert!(done.stderr.contains("conversation is gone"), "{done:?}");
+    assert_eq!(changed_paths(&done.json()), ["a", "one", "two"]);
+    assert!(model.requests()[0].user_texts().concat().contains("Count to three"));
+
+    machine.call(&["rm", "--changes", "r"]).success();
+    machine.run(&model, &["--resume=r"]).failure(2, "not_found");
+    machine.run(&model, &["--resume=none"]).failure(2, "not_found");
+}

@@ -1,0 +1,132 @@
+//! Removes records, transcripts and change sets.
+
+use std::fs;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use sandlease_sandbox_core::{Query, RunId};
+use serde::Serialize;
+use serde_json::json;
+
+use super::layout::{self, TRANSCRIPTS, cannot, children};
+use super::{Records, RunStatus};
+use crate::Runner;
+use crate::error::{Result, blocking};
+
+/// A run that is removed for its age.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Pruned {
+    /// The run's id.
+    pub id: RunId,
+    /// Whether changes go with it that were never applied, as far as is known.
+    pub unapplied: bool,
+}
+
+impl Runner {
+    /// Removes the runs that nothing has happened to for `age`, each with its record, its
+    /// transcript and its change set, applied or not. A run that is live, or whose changes are
+    /// still in a sandbox, stays.
+    ///
+    /// # Errors
+    ///
+    /// If a store cannot be read, or a file cannot be removed. Those before it are gone.
+    pub async fn prune(&self, age: Duration) -> Result<Vec<Pruned>> {
+        self.visit_old(age, Records::delete).await
+    }
+
+    /// What [`prune`](Self::prune) would remove.
+    ///
+    /// # Errors
+    ///
+    /// If a store cannot be read.
+    pub async fn plan_prune(&self, age: Duration) -> Result<Vec<Pruned>> {
+        self.visit_old(age, |_, _, _| Ok(())).await
+    }
+
+    async fn visit_old(
+        &self,
+        age: Duration,
+        visit: fn(&Records, &str, &Path) -> Result<()>,
+    ) -> Result<Vec<Pruned>> {
+        let leases = self.leases().list(Query::All).await?;
+        let inside: Vec<_> = leases.into_iter().filter_map(|it| it.changes_inside).collect();
+        let (records, before) = (self.records().clone(), SystemTime::now().checked_sub(age));
+        blocking(move || -> Result<_> {
+            records.adopt_all()?;
+            let mut pruned = Vec::new();
+            for hour in records.hours(None)? {
+                for path in children(&hour)? {
+                    let Ok(Some(run)) = records.read(&path) else { continue };
+                    let is_old = Some(run.updated_at) < before && run.status != RunStatus::Running;
+                    if is_old && !inside.contains(&run.id) {
+                        let has_work = run.files_changed() > Some(0)
+                            || run.details.get("commits").is_some_and(|it| *it != json!([]));
+                        let unapplied =
+                            has_work && !run.applied && records.changes.contains(&run.id);
+                        visit(&records, &run.id, &path)?;
+                        pruned.push(Pruned { id: run.id, unapplied });
+                    }
+                }
+            }
+            Ok(pruned)
+        })
+        .await
+    }
+}
+
+impl Records {
+    /// Deletes a run's change set, and keeps its record.
+    ///
+    /// # Errors
+    ///
+    /// [`Storage`](crate::ErrorKind::Storage) if it cannot be removed.
+    pub fn remove_changes(&self, id: &str) -> Result<()> {
+        if self.changes.is_applied(id) {
+            self.add(id, json!({"applied": true}));
+        }
+        Ok(self.changes.remove(id)?)
+    }
+
+    /// Deletes a run's record, its transcript and its change set.
+    ///
+    /// # Errors
+    ///
+    /// [`Storage`](crate::ErrorKind::Storage) if one cannot be removed.
+    pub fn remove(&self, id: &str) -> Result<()> {
+        match self.link(id).canonicalize() {
+            Ok(path) => self.delete(id, &path),
+            Err(_) => Ok(self.changes.remove(id)?),
+        }
+    }
+
+    fn delete(&self, id: &str, path: &Path) -> Result<()> {
+        let (link, fields) = (self.link(id), layout::read(path).ok().flatten().unwrap_or_default());
+        let mut files = Vec::from(["jsonl", "tar"].map(|it| self.transcript_of(&fields, it)));
+        // The id may name a later run by now, and the changes are then that one's.
+        if link.canonicalize().ok() == path.canonicalize().ok() {
+            self.changes.remove(id)?;
+            files.push(Some(link));
+        }
+        for file in files.iter().flatten().map(AsRef::as_ref).chain([path]) {
+            match fs::remove_file(file) {
+                Err(error) if !layout::is_missing(&error) => Err(cannot("remove", file)(error))?,
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Deletes the transcripts and conversations whose last day is past.
+    pub(crate) fn expire_transcripts(&self) -> Result<()> {
+        let folder = self.folder.join(TRANSCRIPTS);
+        let today = folder.join(layout::day(SystemTime::now()));
+        for day in children(&folder)?.iter().filter(|day| **day < today) {
+            match fs::remove_dir_all(day) {
+                Err(error) if !layout::is_missing(&error) => Err(cannot("remove", day)(error))?,
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
