@@ -8,8 +8,8 @@ use std::{
 
 use sandlease::{
     runner::{
-        Canceller, Report, Review, ReviewState, Reviewed, RunEvent, Runner, StepOutput, Task,
-        Trust, Workspace,
+        Canceller, Records, Report, Review, ReviewState, Reviewed, RunEvent, Runner, StepOutput,
+        Task, Trust, Workspace,
     },
     sandbox::{Fate, Origin},
     stream_json::Outcome as AgentOutcome,
@@ -36,6 +36,7 @@ struct Known {
     sandbox: Option<String>,
     reused: bool,
     patch: Option<PathBuf>,
+    records: Option<Records>,
     outcome: Option<AgentOutcome>,
     check: Option<StepOutput>,
     review: Option<Result<Reviewed, Failure>>,
@@ -51,12 +52,20 @@ pub(crate) async fn run(args: Run, global: &Global) -> Outcome {
     if let Some(outcome) = &known.outcome {
         note(format_args!("\n{}", render::outcome(outcome)));
     }
+    let succeeded = report.as_ref().ok().filter(|it| it.outcome.is_success());
+    let (succeeded, records) = (succeeded.map(|it| it.run_id.clone()), known.records.take());
     let exit_code =
         match report.and_then(|report| conclude(&args, global, &report, known, &mut json)) {
             Ok(exit_code) => exit_code,
             Err(failure) => {
                 (json["status"], json["error_kind"]) = (json!("error"), json!(failure.kind));
                 json["error_message"] = json!(failure.message);
+                // A review's verdict is on record already, and a later review may replace it.
+                if let Some((id, records)) = succeeded.zip(records)
+                    && records.get(&id).is_ok_and(|run| !run.has_failed())
+                {
+                    records.fail(&id, failure.kind, &failure.message);
+                }
                 failure.report(false)
             }
         };
@@ -103,6 +112,7 @@ async fn follow(args: &Run, global: &Global, known: &mut Known) -> Result<Report
         .try_for_each(|model| Review::check_models(config.model.as_deref(), model))?;
 
     let runner = config.runner()?;
+    known.records = Some(runner.records().clone());
     let signals = signals::count(2)?;
     let mut run = runner.start(task.clone())?;
     tokio::spawn(drain_on_signal(signals, runner.clone(), run.canceller(), args.drain));
@@ -206,13 +216,14 @@ pub(crate) fn check_review(reviewed: Reviewed, json: &mut Value) -> Result<(), F
 
 fn prompt(args: &Run) -> Result<String, Failure> {
     let mut prompt = args.prompt.clone().unwrap_or_default();
-    if args.resume.is_some() && prompt.trim().is_empty() {
-        prompt = "Go on with the task from where you stopped, and finish it.".to_owned();
-    } else if prompt == "-" || (args.prompt.is_none() && !io::stdin().is_terminal()) {
+    if prompt == "-" || (args.prompt.is_none() && !io::stdin().is_terminal()) {
         prompt.clear();
         parse::open(Path::new("-"))?.take(MAX_PROMPT_BYTES).read_to_string(&mut prompt).map_err(
             |error| Failure::usage(format!("cannot read the prompt, of up to 16 MiB: {error}")),
         )?;
+    }
+    if args.resume.is_some() && prompt.trim().is_empty() {
+        prompt = "Go on with the task from where you stopped, and finish it.".to_owned();
     }
     Ok(prompt)
 }

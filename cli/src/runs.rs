@@ -39,8 +39,8 @@ pub(crate) fn runs(args: &Runs, global: &Global) -> Outcome {
         return Ok(SUCCESS);
     }
     let row = |run: &RunRecord| {
-        let is_random =
-            run.id.len() >= 16 && run.id.bytes().take(SHORT_ID).all(|it| it.is_ascii_hexdigit());
+        let is_random = matches!(run.id.len(), 16 | 32 | 36)
+            && run.id.bytes().all(|it| it.is_ascii_hexdigit() || it == b'-');
         let id = run.id.get(..SHORT_ID).filter(|_| is_random).unwrap_or(&run.id);
         let task = run.earlier_prompts.first().or(run.prompt.as_ref());
         let task = task.map(|it| {

@@ -9,7 +9,7 @@ use crate::{
     Error, Result,
     gate::Gatekeeper,
     naming::{NameRule, Namer},
-    runner::{Budgets, ChangeStore, Records, Runner, Task, command_with_env},
+    runner::{Budgets, ChangeStore, Credential, Records, Runner, Task, command_with_env},
     sandbox::{
         self, Access, Command, LeaseRequest, Leases, Reuse, SandboxProvider, Spec, SqliteStore,
         random_id,
@@ -47,6 +47,15 @@ impl Config {
         leases = self.owner.iter().fold(leases, |leases, owner| leases.with_owner(owner));
         leases = self.name_prefix.iter().fold(leases, |leases, it| leases.with_name_prefix(it));
         let runner = Runner::new(leases.build()?, self.change_store()?);
+        match &self.credential {
+            Some(Credential::ApiKey(key) | Credential::OAuthToken(key)) => {
+                runner.records().mask(key)
+            }
+            Some(Credential::AuthToken { token, key }) => {
+                key.iter().chain([token]).for_each(|secret| runner.records().mask(secret));
+            }
+            _ => {}
+        }
         Ok(Services { budgets: runner.budgets(), runner, gatekeeper })
     }
 

@@ -139,9 +139,9 @@ impl Journal {
 }
 
 impl ChangeStore {
-    /// Whether a run's saved changes were applied, to files or to a branch, and not undone.
-    pub fn is_applied(&self, run_id: &str) -> bool {
-        self.run_folder(run_id).join(JOURNAL).exists()
+    /// When a run's changes were last applied, unless that was undone.
+    pub fn applied_at(&self, run_id: &str) -> Option<std::time::SystemTime> {
+        self.run_folder(run_id).join(JOURNAL).metadata().and_then(|it| it.modified()).ok()
     }
 }
 

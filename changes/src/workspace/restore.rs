@@ -20,15 +20,31 @@ use crate::set::path::parents;
 use crate::set::{ChangeSet, ChangeStore};
 
 const ADD_PACK: &str = "GIT_CONFIG_GLOBAL=/dev/null git index-pack --stdin --fix-thin >/dev/null";
-/// `$1` is the commit for `HEAD`, if any. Pairs of a name and a commit follow.
+/// `$1` is the commit for `HEAD`, if any, and `$2` its base. Pairs of a name and a commit follow.
+/// If the host has moved on, going back to `$1` would show its commits as edits to be tidied away.
 const SET_REFS: &str = r#"set -e; export GIT_CONFIG_GLOBAL=/dev/null
 git() { command git -c core.hooksPath=/dev/null "$@"; }
-if [ -n "$1" ]; then git reset --quiet --mixed "$1"; fi
-shift
+tip=$1 base=$2 head=$(git rev-parse --quiet --verify HEAD) || true
+shift 2
+if [ -n "$tip" ] && [ "$head" != "$base" ] && ! git merge-base --is-ancestor "$head" "$tip"; then
+    tree=$(mktemp -d "$HOME/rebase.XXXXXX")
+    if git worktree add --quiet --detach "$tree" "$tip" &&
+        git -C "$tree" rebase --quiet --onto "$head" "${base:---root}"
+    then tip=$(git -C "$tree" rev-parse HEAD)
+    else set -- "$@" resumed "$tip"; tip=
+    fi >/dev/null 2>&1
+    rm -rf "$tree"; git worktree prune
+fi
+if [ -n "$tip" ]; then git reset --quiet --mixed "$tip"; fi
 while [ $# -gt 0 ]; do
     git branch --quiet -- "$1" "$2" 2>/dev/null || git update-ref "refs/resumed/$1" "$2"
     shift 2
 done"#;
+
+/// An ignored file is in a set only if it was added by force, and would otherwise stay behind.
+const TRACK_IGNORED: &str = r#"export GIT_CONFIG_GLOBAL=/dev/null
+if [ ! -d .git ]; then exec cat >/dev/null; fi
+git check-ignore -z --stdin | git update-index --add -z --stdin"#;
 
 impl ChangeStore {
     /// Puts the work of a saved set into a sandbox that has just had its first
@@ -49,9 +65,14 @@ impl ChangeStore {
             plan(&mut baseline, &own, &given).map(|files| (baseline, files))
         })
         .await?;
+        let paths = files.writes.iter().flat_map(|(path, _)| [path.as_bytes(), b"\0"]);
+        let paths = paths.collect::<Vec<_>>().concat();
         let payload = Payload { files, blobs: set.blobs.clone(), clears_way: true };
         payload.send(lease, "put the earlier changes in").await?;
         send_commits(lease, &mut baseline, set).await?;
+        let feed = move |out: &mut dyn Write| out.write_all(&paths).on("send", "the paths");
+        let doing = "track the earlier changes";
+        exchange(lease, doing, Command::shell(TRACK_IGNORED), feed, |_| Ok(())).await?;
         baseline.save(self, lease).await.map(drop)
     }
 }
@@ -130,6 +151,7 @@ async fn send_commits(lease: &Lease, baseline: &mut Baseline, set: &ChangeSet) -
     let branches = history.branches.iter().filter(|it| !taken.contains(&it.tip));
     let command = Command::shell(SET_REFS)
         .arg(head.map_or("", |tip| tip.as_str()))
+        .arg(set.record.base.as_ref().map_or("", |base| base.as_str()))
         .args(branches.flat_map(|it| [it.name.as_str(), it.tip.as_str()]));
     exchange(lease, doing, command, |_| Ok(()), |_| Ok(())).await
 }

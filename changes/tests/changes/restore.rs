@@ -61,7 +61,11 @@ async fn a_folder_of_the_users_in_a_files_place_is_never_taken_for_deleted() {
 
 #[tokio::test]
 async fn commits_and_stashes_go_on_even_if_their_base_was_amended() {
-    for host in ["true", "git commit -q --amend -m amended"] {
+    for (host, below) in [
+        ("true", "first"),
+        ("git commit -q --amend -m amended", "amended"),
+        ("echo mine >mine; git add mine; git commit -qm mine", "mine\nfirst"),
+    ] {
         let f = Fixture::new(REPO);
         let work =
             "echo 1 >a.txt; git commit -qam one; echo 2 >b.txt; git stash -qm kept; echo 3 >c";
@@ -71,7 +75,25 @@ async fn commits_and_stashes_go_on_even_if_their_base_was_amended() {
         let (next, seen) = resume(&f, &first, more).await.unwrap();
         assert_eq!((seen.as_str(), next.is_incomplete()), ("?? c\n", false));
         apply(&next).unwrap();
-        assert_eq!(f.host("git log --format=%s sandlease/next"), "two\none\nfirst\n");
+        assert_eq!(f.host("git log --format=%s sandlease/next"), format!("two\none\n{below}\n"));
         assert_eq!(f.host("git show sandlease/next-stash:b.txt"), "2\n");
     }
+}
+
+#[tokio::test]
+async fn commits_that_clash_with_the_hosts_go_on_a_branch() {
+    let f = Fixture::new(REPO);
+    let first = f.run("run", "echo agent >a.txt; git commit -qam one").await;
+    f.host("echo mine | tee a.txt >mine; git add .; git commit -qm mine");
+    let look = "git status -s; git log -1 --format=%s resumed";
+    assert_eq!(resume(&f, &first, look).await.unwrap().1, " M a.txt\none\n");
+}
+
+#[tokio::test]
+async fn an_ignored_file_that_was_added_by_force_stays_in_the_set() {
+    let f = Fixture::new(REPO);
+    f.host("echo '*.gen' >.gitignore; git add .; git commit -qm ignore");
+    let first = f.run("run", "echo x >a.gen; git add -f a.gen").await;
+    let (next, _) = resume(&f, &first, "true").await.unwrap();
+    assert_eq!((listed(&next), next.is_empty()), (listed(&first), false));
 }

@@ -280,3 +280,38 @@ fn a_long_wait_is_shown_only_on_a_terminal() {
     let shown = finish(machine.command("script").args(["-qec", &line, "/dev/null"])).success();
     assert!(shown.contains("running the set-up… 1s") && shown.ends_with("\r\x1b[K"), "{shown:?}");
 }
+
+#[test]
+fn a_run_whose_apply_is_refused_or_whose_review_is_cut_short_is_no_success() {
+    let machine = Machine::new();
+    let model = ScriptedModel::start([Reply::bash("touch .envrc"), Reply::text("Ok.")]).unwrap();
+    let refused = machine.run(&model, &["--apply", "Go"]);
+    let printed: Value = serde_json::from_str(&refused.stdout).unwrap();
+    assert_eq!(runs(&machine, &["--failed"])[0]["error_kind"], printed["error_kind"]);
+
+    let model = ScriptedModel::start_with(|request| {
+        if request.body()["model"].to_string().contains("opus") {
+            std::thread::sleep(std::time::Duration::from_secs(20));
+        }
+        Reply::text("Ok.")
+    });
+    let model = model.unwrap();
+    let child = machine.agent(&model, &[MODEL, "--run-id=r", "--review=opus", "Go"]).spawn();
+    let (child, shown) = (child.unwrap(), || machine.call(&["show", "r", "--json"]).json());
+    wait_until("the reviewer", || runs(&machine, &[]).len() == 3);
+    assert_eq!(shown()["status"], "running");
+    signal(&child, Signal::KILL);
+    wait(child);
+    assert_eq!(shown()["error_kind"], "review_blocked");
+}
+
+#[test]
+fn a_key_is_masked_in_a_command_and_a_plain_header_is_not_masked_in_an_id() {
+    let (id, model) = ("20270101-payments-service", ScriptedModel::start([Reply::text("Ok.")]));
+    let machine = Machine::new().with_env("ANTHROPIC_API_KEY", KEY);
+    let machine = machine.with_env("ANTHROPIC_CUSTOM_HEADERS", "X-Project: payments-service");
+    machine.call(&["exec", "true", KEY]).success();
+    machine.run(&model.unwrap(), &["--run-id", id, "Go"]).success();
+    assert!(!machine.call(&["runs", "--json"]).success().contains(KEY));
+    assert!(machine.call(&["runs"]).success().contains(id));
+}

@@ -104,3 +104,29 @@ fn without_its_conversation_the_agent_is_told_the_task_and_without_its_changes_n
     machine.run(&model, &["--resume=r"]).failure(2, "not_found");
     machine.run(&model, &["--resume=none"]).failure(2, "not_found");
 }
+
+#[test]
+fn a_killed_run_is_resumed_twice_at_once_and_through_a_resume_that_never_began() {
+    let (machine, slow) = (Machine::new(), slow_model());
+    let child = machine.agent(&slow, &[MODEL, "--run-id=k", "Count"]).spawn().unwrap();
+    machine.wait_for_process("sleep 621");
+    // Claude Code writes its conversation a moment after each turn.
+    let mut saved = machine.command("grep");
+    saved.args(["-rqsD", "skip", "first-0"]).arg(machine.path("state/sandboxes"));
+    wait_until("the saved turn", || finish(&mut saved).code == Some(0));
+    signal(&child, Signal::KILL);
+    wait(child);
+    let both = ["a", "b"].map(|file| {
+        let model = next_model(file);
+        (file, machine.agent(&model, &["--resume=k"]).spawn().unwrap(), model)
+    });
+    for (file, child, model) in both {
+        assert_went_on(&wait(child).json(), &model, file);
+    }
+
+    let model = next_model("c");
+    machine.run(&model, &["--resume=k", "--budget=absent"]).refused(2, "absent");
+    let report = finish_with_input(&mut machine.agent(&model, &["--resume=last"]), "Piped").json();
+    assert_went_on(&report, &model, "c");
+    assert!(model.requests()[0].user_texts().iter().any(|text| text.contains("Piped")));
+}

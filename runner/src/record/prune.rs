@@ -58,7 +58,8 @@ impl Runner {
             for hour in records.hours(None)? {
                 for path in children(&hour)? {
                     let Ok(Some(run)) = records.read(&path) else { continue };
-                    let is_old = Some(run.updated_at) < before && run.status != RunStatus::Running;
+                    let last = Some(run.updated_at).max(records.changes.applied_at(&run.id));
+                    let is_old = last < before && run.status != RunStatus::Running;
                     if is_old && !inside.contains(&run.id) {
                         let has_work = run.files_changed() > Some(0)
                             || run.details.get("commits").is_some_and(|it| *it != json!([]));
@@ -82,7 +83,7 @@ impl Records {
     ///
     /// [`Storage`](crate::ErrorKind::Storage) if it cannot be removed.
     pub fn remove_changes(&self, id: &str) -> Result<()> {
-        if self.changes.is_applied(id) {
+        if self.changes.applied_at(id).is_some() {
             self.add(id, json!({"applied": true}));
         }
         Ok(self.changes.remove(id)?)

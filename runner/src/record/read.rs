@@ -1,6 +1,7 @@
 //! Lists records, and finds one.
 
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use sandlease_sandbox_core::RunId;
@@ -8,7 +9,7 @@ use sandlease_stream_json::Outcome;
 use serde_json::{Value, json};
 
 use super::layout::{self, Fields, IDS, STARTED, TRANSCRIPT_KEY, children};
-use super::{Reviewed, RunRecord, RunStatus};
+use super::{Reviewed, RunRecord, RunStatus, Secrets};
 use crate::ChangeStore;
 use crate::error::{Error, ErrorKind, Result};
 
@@ -34,6 +35,7 @@ const CANDIDATES_IN_MESSAGE: usize = 5;
 pub struct Records {
     pub(crate) changes: ChangeStore,
     pub(super) folder: PathBuf,
+    pub(super) secrets: Arc<Mutex<Secrets>>,
 }
 
 /// What [`Records::list`] found.
@@ -49,7 +51,7 @@ pub struct RunList {
 impl Records {
     /// The records beside these change sets.
     pub fn new(changes: ChangeStore) -> Self {
-        Self { folder: changes.folder().join("records"), changes }
+        Self { folder: changes.folder().join("records"), changes, secrets: Arc::default() }
     }
 
     /// The runs that started at `since` or later, or all. Older ones cost no time.
@@ -182,7 +184,7 @@ impl Records {
         fields.extend(stored);
         let run = serde_json::from_value(fields.into());
         let mut run: RunRecord = run.map_err(|error| layout::damaged(path, error))?;
-        run.applied |= self.changes.is_applied(&run.id);
+        run.applied |= self.changes.applied_at(&run.id).is_some();
         if run.status != RunStatus::Unknown {
             run.judge(was_live || layout::is_live(path));
         }
@@ -200,6 +202,9 @@ fn blank() -> Fields {
 
 impl RunRecord {
     fn judge(&mut self, is_live: bool) {
+        if is_live && self.review.as_ref().is_some_and(|review| !review.state.is_final()) {
+            self.ended_at = None;
+        }
         let refusal = self.review.as_ref().and_then(Reviewed::refusal);
         let failure = match self.ended_at {
             None if is_live => None,

@@ -3,11 +3,11 @@
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use sandlease_sandbox_core::{LeaseRequest, Place, Route, RunId, random_id};
-use secrecy::{ExposeSecret, SecretSlice};
+use secrecy::{ExposeSecret, SecretSlice, SecretString};
 use serde_json::{Value, json};
 
 use super::layout::{self, IDS, STARTED, TRANSCRIPT_KEY, TRANSCRIPTS, VERSION, cannot, timestamp};
@@ -16,6 +16,9 @@ use crate::error::{Error, Result};
 
 /// A shorter value is no credential, and may be any word.
 const MIN_SECRET_BYTES: usize = 12;
+/// Other headers hold such things as a project's name, which paths and ids hold too.
+const SECRET_WORDS: [&str; 8] =
+    ["auth", "cookie", "credential", "jwt", "key", "pass", "secret", "token"];
 
 /// The credentials that a run's routes hold.
 #[derive(Clone, Debug, Default)]
@@ -24,12 +27,19 @@ pub(crate) struct Secrets(Arc<[SecretSlice<u8>]>);
 impl Secrets {
     pub(crate) fn of<'a>(routes: impl Iterator<Item = &'a Route>, run: &RunId) -> Self {
         let all = routes.flat_map(|route| {
-            let values = route.added_headers.iter().map(|(_, value)| value.as_bytes());
+            let is_secret = |name: &str| SECRET_WORDS.iter().any(|word| name.contains(word));
+            let headers =
+                route.added_headers.iter().filter(move |(name, _)| is_secret(name.as_str()));
+            let values = headers.map(|(_, value)| value.as_bytes());
             let values = values.map(|it| it.strip_prefix(b"Bearer ").unwrap_or(it));
             values.chain(route.token.iter().map(|it| it.expose_secret().as_bytes()))
         });
         let all = all.filter(|it| it.len() >= MIN_SECRET_BYTES && *it != run.as_bytes());
         Self(all.map(|it| it.to_vec().into()).collect())
+    }
+
+    pub(crate) fn and(&self, more: &Self) -> Self {
+        Self(self.0.iter().chain(more.0.iter()).cloned().collect())
     }
 
     /// Keeps the length, so that an archive stays whole.
@@ -52,6 +62,30 @@ pub(crate) struct Recorder {
 }
 
 impl Records {
+    /// Keeps this out of all that these records and their clones write from now on. A run's own
+    /// credentials are kept out of its record without this.
+    pub fn mask(&self, secret: &SecretString) {
+        let secret = secret.expose_secret().as_bytes();
+        if secret.len() >= MIN_SECRET_BYTES {
+            let mut known = self.secrets.lock().unwrap_or_else(PoisonError::into_inner);
+            *known = known.and(&Secrets([secret.to_vec().into()].into()));
+        }
+    }
+
+    pub(crate) fn secrets(&self) -> Secrets {
+        self.secrets.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    /// Marks a run as failed by a step of yours that followed it, such as an apply.
+    pub fn fail(&self, id: &str, kind: &str, message: &str) {
+        self.add(id, json!({"error_kind": kind, "error_message": message}));
+    }
+
+    /// Has a run that has ended count as live for as long as the result is kept.
+    pub(crate) fn hold(&self, id: &str) -> Option<File> {
+        File::open(self.link(id)).ok().filter(|file| file.try_lock().is_ok())
+    }
+
     /// Starts the record of a run or a job, with these further keys.
     pub(crate) fn start(
         &self,
@@ -81,6 +115,7 @@ impl Records {
         (keys["version"], keys["id"]) = (json!(VERSION), json!(id));
         keys["started_at"] = json!(timestamp(started_at));
         let file = layout::create(&path).map_err(cannot("create", &path))?;
+        let secrets = secrets.and(&self.secrets());
         let recorder = Recorder { file: file.into(), path, link, secrets };
         let written = recorder.file.lock().and_then(|()| {
             layout::append(&recorder.file, &recorder.secrets.mask(layout::line(keys)))?;
@@ -99,7 +134,9 @@ impl Records {
     /// Adds keys to the record that a run id names, if there is one.
     pub(crate) fn add(&self, id: &str, keys: Value) {
         let opened = File::options().append(true).open(self.link(id));
-        match opened.and_then(|file| layout::append(&file, &layout::line(keys))) {
+        match opened
+            .and_then(|file| layout::append(&file, &self.secrets().mask(layout::line(keys))))
+        {
             Err(error) if !layout::is_missing(&error) => warn(&error),
             _ => {}
         }

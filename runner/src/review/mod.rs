@@ -210,6 +210,11 @@ impl Runner {
     /// that a caller can store it. Dropping the future cancels the reviewer.
     pub async fn review(&self, review: Review, mut on_state: impl FnMut(&ReviewState)) -> Reviewed {
         let (mut state, mut runs, mut cost_usd) = (review.state.clone(), 0, Some(0.0));
+        // So that a run whose review is cut short does not read as a success.
+        let (id, model) = (review.changes.run_id(), review.model.clone());
+        let _live = self.records().hold(id);
+        let begun = Reviewed { state: state.clone(), model, runs, cost_usd: None };
+        self.records().add(id, json!({"review": begun}));
         let mut step = |state: &mut ReviewState, event| {
             *state = state.clone().next(event);
             on_state(state);
@@ -238,7 +243,7 @@ impl Runner {
             step(&mut state, event);
         }
         let reviewed = Reviewed { state, model: review.model, runs, cost_usd };
-        self.records().add(review.changes.run_id(), json!({"review": reviewed}));
+        self.records().add(id, json!({"review": reviewed}));
         reviewed
     }
 }

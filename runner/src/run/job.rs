@@ -100,12 +100,13 @@ impl Runner {
         workspace: &Workspace,
         stop: impl Future<Output = ()>,
     ) -> Result<Job> {
-        run_id(&mut request)?;
+        let id = run_id(&mut request)?;
         request.source = workspace.root().map(Into::into);
         self.check_open()?;
         let (place, keys) =
             (&self.leases.provider().capabilities().place, json!({"cost_usd": 0.0}));
-        let recorder = self.records.start(&request, place, Secrets::default(), keys)?;
+        let secrets = Secrets::of(request.access.routes.iter(), &id);
+        let recorder = self.records.start(&request, place, secrets, keys)?;
         let begun = self.fill(request, workspace, &recorder, stop).await;
         begun.inspect_err(|error| {
             recorder.fail(error);

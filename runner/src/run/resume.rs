@@ -1,15 +1,18 @@
 //! Takes a run's changes and conversation to a new sandbox.
 
 use std::path::Path;
+use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use sandlease_sandbox_core::{Command, Lease, Reuse, RunId};
+use sandlease_sandbox_core::{Command, ErrorKind::Busy, Lease, Reuse, RunId};
 
 use super::conversation::ID_NOTE;
 use super::{Job, Runner, Task, kept};
 use crate::error::{Error, ErrorKind, Result, blocking};
 use crate::record::Secrets;
 use crate::{ChangeSet, Records, RunStatus, Workspace};
+
+const FETCH_TIME: Duration = Duration::from_secs(300);
 
 /// Claude Code keeps a conversation, and a folder of what it refers to, under its working folder.
 const PACK: &str = r#"for file in "${CLAUDE_CONFIG_DIR:-$HOME/.claude}"/projects/*/"$1.jsonl"; do
@@ -48,7 +51,19 @@ impl Runner {
 
     pub(super) async fn inheritance(&self, from: Option<&RunId>) -> Result<Inheritance> {
         let Some(id) = from else { return Ok(Inheritance::default()) };
-        let changes = match self.changes(id).await {
+        let start = Instant::now();
+        let changes = loop {
+            match self.changes(id).await {
+                // Another resume is fetching them.
+                Err(error)
+                    if error.sandbox_kind() == Some(Busy) && start.elapsed() < FETCH_TIME =>
+                {
+                    tokio::time::sleep(Duration::from_millis(250)).await;
+                }
+                changes => break changes,
+            }
+        };
+        let changes = match changes {
             Ok(set) if set.is_incomplete() && self.lease_with(id).await?.is_some() => {
                 let message =
                     format!("run {id:?} cannot go on yet: {}", kept::what_is_missing(&set));
@@ -59,6 +74,13 @@ impl Runner {
                 let had_work = run.files_changed().map_or(run.cost_usd != Some(0.0), |it| it > 0);
                 if had_work && !run.applied {
                     return Err(error);
+                }
+                // It ended before it had taken over the work of the run that it resumed.
+                let is_older = |earlier: &RunId| {
+                    !self.records.get(earlier).is_ok_and(|it| it.started_at >= run.started_at)
+                };
+                if !run.applied && run.resumes.as_ref().is_some_and(is_older) {
+                    return Box::pin(self.inheritance(run.resumes.as_ref())).await;
                 }
                 None
             }
@@ -95,7 +117,8 @@ pub(super) async fn save_conversation(
 ) -> Result<()> {
     let Some(id) = lease.note(ID_NOTE).filter(|id| !id.is_empty()) else { return Ok(()) };
     let Some(path) = records.conversation_file(run_id) else { return Ok(()) };
-    let archive = secrets.mask(lease.output(Command::shell(PACK).arg(id)).await?.into_stdout()?);
+    let archive = lease.output(Command::shell(PACK).arg(id)).await?.into_stdout()?;
+    let archive = records.secrets().and(secrets).mask(archive);
     if archive.is_empty() {
         return Ok(());
     }
