@@ -39,7 +39,7 @@ const properties = {
   gpu: flag("GPU", "ShoreGuard: whether a sandbox needs one."),
   apiKey: secret("boxd key", "boxd: the API key."),
   boxdUrl: text("boxd URL", "boxd: a region's endpoint, in place of the home one."),
-  org: text("Org", "boxd: an org other than the key's own."),
+  org: text("Org", "boxd: the key's org."),
   snapshot: text("Snapshot", "boxd: what machines start from."),
   vcpu: field("number")("vCPUs", "boxd: 1, 2, 4 or 8. A snapshot has a size of its own."),
 };

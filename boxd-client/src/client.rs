@@ -52,7 +52,7 @@ impl ClientBuilder {
         Self { url: url.into(), ..self }
     }
 
-    /// The org to act in. The default, or an empty name, is the key's own.
+    /// The org to act in, which must be the key's. The default, or an empty name, is that one.
     pub fn with_org(self, org: impl Into<String>) -> Self {
         Self { org: org.into(), ..self }
     }
@@ -123,7 +123,7 @@ impl Client {
         &self.endpoint.url
     }
 
-    /// The org that it acts in, if not the key's own.
+    /// The org that it acts in, if one was named.
     pub fn org(&self) -> Option<&str> {
         Some(self.settings.org.as_str()).filter(|org| !org.is_empty())
     }

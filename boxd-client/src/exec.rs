@@ -60,7 +60,7 @@ impl Exec {
         Self { cwd: Some(folder.into()), ..self }
     }
 
-    /// Cancels it after this long. There is no limit by default.
+    /// Cancels it after this long. Whatever this is, boxd kills it after 30 minutes of silence.
     pub fn with_timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }

@@ -99,6 +99,8 @@ pub struct MachineInfo {
     pub labels: Labels,
     /// Whether it is cut off from its peers and from boxd's credentials.
     pub isolated: bool,
+    /// The networks whose machines it reaches, even if it is isolated and whatever its egress.
+    pub networks: Vec<String>,
     /// What it may connect to, in sorted order.
     pub egress: Egress,
     /// Its number of CPUs.
@@ -128,6 +130,7 @@ impl MachineInfo {
             state: State::read(vm.status),
             labels: vm.labels,
             isolated: vm.isolated,
+            networks: vm.networks,
             egress: Egress::read(vm.egress_allow),
             vcpu: vm.vcpu,
             memory_bytes: vm.memory_bytes,
@@ -396,6 +399,16 @@ impl Machine {
         let entries = egress.entries()?;
         let request = |vm| pb::SetVmEgressAllowRequest { vm, entries };
         self.send(pb::SET_VM_EGRESS_ALLOW, request).await.map(drop)
+    }
+
+    /// Replaces its networks, and gives those now in effect. With none, an isolated machine has no
+    /// peers, and any other is on the org's default network.
+    ///
+    /// # Errors
+    /// `NotFound` if it is gone.
+    pub async fn set_networks(&self, networks: Vec<String>) -> Result<Vec<String>> {
+        let request = |vm_id| pb::SetVmNetworksRequest { vm_id, networks };
+        Ok(self.send(pb::SET_VM_NETWORKS, request).await?.networks)
     }
 }
 

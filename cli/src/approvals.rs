@@ -69,13 +69,12 @@ pub(crate) async fn approvals(command: Approvals, global: &Global) -> Outcome {
     Ok(SUCCESS)
 }
 
-/// The requests of the sandboxes that are held now, and of parked ones where we keep them.
+/// The requests of the sandboxes that are held or parked.
 pub(crate) async fn asked(leases: &Leases) -> Result<Vec<Asked>, Failure> {
     let mut asked = Vec::new();
     let Some(approvals) = leases.approvals() else { return Ok(asked) };
     for record in leases.list(Query::All).await? {
-        let is_kept = record.state == LeaseState::Parked && leases.provider().capabilities().asks;
-        if (record.state == LeaseState::Held || is_kept)
+        if matches!(record.state, LeaseState::Held | LeaseState::Parked)
             && let Some(sandbox) = leases.sandbox_of(&record).await?
         {
             let requests = match approvals.requests(&sandbox).await {

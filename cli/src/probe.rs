@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use sandlease::{
     Config, Finding, Provider,
-    runner::{Runner, Workspace},
+    runner::{ClaudeVersion, Runner, Workspace},
     sandbox::{Command, LeaseRequest, Leases},
 };
 use serde_json::json;
@@ -129,7 +129,6 @@ async fn claude(config: &Config, leases: Option<&Leases>) -> Check {
     };
     let missing = stdout(Command::shell(TOOLS)).await;
     let version = stdout(Command::new("claude").arg("--version")).await;
-    let help = stdout(Command::new("claude").arg("--help")).await;
     lease.release().await?;
 
     let missing = missing?;
@@ -144,8 +143,8 @@ async fn claude(config: &Config, leases: Option<&Leases>) -> Check {
             failure.message
         ))
     })?;
-    if !help?.contains("--system-prompt-snapshot") {
-        return Err(Failure::usage(format!("{version} from {place} is too old; upgrade it")));
+    if let Some(too_old) = ClaudeVersion::parse(&version).and_then(ClaudeVersion::refusal) {
+        return Err(Failure::usage(format!("{too_old}; it is from {place}")));
     }
     Ok(format!("{version} from {place}"))
 }

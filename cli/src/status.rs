@@ -40,6 +40,8 @@ pub(crate) async fn status(global: &Global) -> Outcome {
         return Ok(Failure::sandbox(message).report(false));
     }
 
+    leases.provider().check(&config.spec()).await?;
+
     // From the provider, so that those of a lost store show too.
     let ours =
         Labels::from([(sandlease::naming::OWNER_LABEL.to_owned(), leases.owner().to_owned())]);

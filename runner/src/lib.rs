@@ -33,8 +33,8 @@ pub use guards::{Budget, Budgets, LoopBreaker, LoopEvidence, Reservation};
 pub use record::{Pruned, Records, RunList, RunRecord, RunStatus, Transcript};
 pub use review::{Review, ReviewDecision, ReviewEvent, ReviewState, Reviewed};
 pub use run::{
-    Canceller, Credential, Drained, FinishedJob, Job, ModelApi, Permissions, Report, Run, RunEvent,
-    Runner, SetupFailure, Step, StepOutput, Task, Trust, command_with_env,
+    Canceller, ClaudeVersion, Credential, Drained, FinishedJob, Job, ModelApi, Permissions, Report,
+    Run, RunEvent, Runner, SetupFailure, Step, StepOutput, Task, Trust, command_with_env,
 };
 pub use sandlease_changes::{
     Applied, ApplyOptions, Change, ChangeKind, ChangeLimits, ChangeSet, ChangeStore, Checkpoint,

@@ -33,7 +33,11 @@ fn request() -> LeaseRequest {
 /// A task whose agent is `script`, which finds `home` in `$TEST`.
 fn task(home: &TempDir, script: &str) -> Task {
     let (claude, project) = (home.path().join("claude"), home.path().join("project"));
-    std::fs::write(&claude, format!("#!/bin/sh\n{script}\n")).unwrap();
+    std::fs::write(
+        &claude,
+        format!("#!/bin/sh\n[ \"$1\" != --version ] || exec echo 2.1.358\n{script}\n"),
+    )
+    .unwrap();
     std::fs::set_permissions(claude, PermissionsExt::from_mode(0o755)).unwrap();
     std::fs::create_dir(&project).unwrap();
     std::fs::write(project.join("given"), "").unwrap();
@@ -118,9 +122,11 @@ async fn a_job_can_be_given_up_in_a_copy_that_hangs() {
 async fn if_the_start_and_the_export_both_fail_the_error_has_both_and_the_work_can_be_fetched() {
     let (home, is_down) = (TempDir::new().unwrap(), Arc::new(AtomicBool::new(true)));
     let (seen, outage) = (is_down.clone(), Fault::Fail(core::ErrorKind::Unavailable));
-    let runner =
-        runner(&home, move |call| (call == Call::Exec && seen.load(SeqCst)).then_some(outage));
-    // An empty workspace takes no command, so the agent's is the first.
+    // An empty workspace takes no command, so the agent's comes straight after the version's.
+    let has_begun = AtomicBool::new(false);
+    let runner = runner(&home, move |call| {
+        (call == Call::Exec && has_begun.swap(true, SeqCst) && seen.load(SeqCst)).then_some(outage)
+    });
     let task = task(&home, DONE).with_workspace(Workspace::empty()).with_run_id("x");
     let error = ends(runner.start(task).unwrap().finish()).await.unwrap_err();
 
@@ -142,6 +148,7 @@ async fn output_flows_while_a_renewal_hangs() {
     let wait = r#"touch "$TEST/started"; while [ -e "$TEST/started" ]; do sleep 0.05; done"#;
     let mut run = runner.start(task(&home, &format!("{wait}; {INIT}; {DONE}"))).unwrap();
     assert!(matches!(run.event().await, Some(RunEvent::Acquired { .. })));
+    assert!(matches!(run.event().await, Some(RunEvent::Starting)));
     for _ in [INIT, DONE] {
         assert!(matches!(ends(run.event()).await, Some(RunEvent::Line(_))));
     }

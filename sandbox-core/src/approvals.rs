@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
-use crate::{Result, Sandbox, Target};
+use crate::{Holder, Result, Sandbox, Target};
 
 /// The hosts that a sandbox was denied, and the means to let it through. Get one from
 /// [`Leases::approvals`](crate::Leases::approvals).
@@ -24,6 +24,33 @@ pub trait Approvals: fmt::Debug + Send + Sync {
     /// # Errors
     /// `NotFound` if there is no such request. `Busy` if the service wants more approvers first.
     async fn decide(&self, sandbox: &Sandbox, request: &str, decision: &Decision) -> Result<()>;
+
+    /// Has the service agree to an approval that the caller then puts in force, with
+    /// [`set_egress`](crate::SandboxProvider::set_egress). With no `holder` it opens nothing.
+    ///
+    /// # Errors
+    /// As [`decide`](Self::decide).
+    async fn endorse(
+        &self,
+        sandbox: &Sandbox,
+        request: &str,
+        holder: Option<&Holder>,
+    ) -> Result<()> {
+        match holder {
+            Some(_) => self.decide(sandbox, request, &Decision::Approve).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Returns once all that was denied so far is among the [requests](Self::requests), for a
+    /// service that reports them late.
+    ///
+    /// # Errors
+    /// As `requests`.
+    async fn flush(&self, sandbox: &Sandbox) -> Result<()> {
+        let _ = sandbox;
+        Ok(())
+    }
 }
 
 /// A host that a sandbox tried to reach. Its texts are the agent's: escape them for a terminal.

@@ -161,6 +161,10 @@ impl SandboxProvider for FaultyProvider {
         self.around(Call::Stop, self.inner.stop(sandbox)).await
     }
 
+    async fn check(&self, spec: &crate::Spec) -> Result<()> {
+        self.inner.check(spec).await
+    }
+
     async fn park(&self, sandbox: &Sandbox) -> Result<()> {
         self.around(Call::Park, self.inner.park(sandbox)).await
     }

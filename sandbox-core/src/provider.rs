@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use sandlease_naming::{Labels, SandboxName};
 
 use crate::{
-    Access, Attachment, Capabilities, Command, Execution, NewSandbox, Result, Route, Sandbox,
+    Access, Attachment, Capabilities, Command, Execution, NewSandbox, Result, Route, Sandbox, Spec,
     Survived, approvals::Approvals,
 };
 
@@ -63,6 +63,15 @@ pub trait SandboxProvider: fmt::Debug + Send + Sync + 'static {
     /// # Errors
     /// If the provider could not be reached or refused.
     async fn destroy(&self, sandbox: &Sandbox) -> Result<()>;
+
+    /// Asks the service whether it could make a sandbox of this spec as things stand, and makes
+    /// nothing. The default asks only the [`Capabilities`].
+    ///
+    /// # Errors
+    /// What [`create`](Self::create) would fail with, as far as that can be known beforehand.
+    async fn check(&self, spec: &Spec) -> Result<()> {
+        self.capabilities().check_spec(spec)
+    }
 
     /// Sets the sandbox aside, keeping as much as the provider can. The default stops it.
     ///

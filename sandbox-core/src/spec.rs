@@ -129,6 +129,8 @@ pub struct Capabilities {
     /// Whether it decides on each connection as it is made, and so can apply deny rules, ask an
     /// [`Approver`](crate::approvals::Approver) and wait for the answer.
     pub asks: bool,
+    /// Whether it honours [`Access::private_hosts`] though it does not [ask](Self::asks).
+    pub private_hosts: bool,
     /// Whether it serves [routes](crate::Route), so that credentials stay on the host.
     pub routes: bool,
     /// If it ends sandboxes that pass a [limit](crate::Limits): which limits and by what means, in
@@ -154,6 +156,7 @@ impl Capabilities {
             service_credentials: false,
             egress_rules: false,
             asks: false,
+            private_hosts: false,
             routes: false,
             limits: None,
             limit_values: crate::Limits::default(),
@@ -198,7 +201,7 @@ impl Capabilities {
         if !access.denied_hosts.is_empty() && !self.asks {
             return Err(self.cannot("apply deny rules", "allow only the hosts you want"));
         }
-        if !access.private_hosts.is_empty() && !self.asks {
+        if !access.private_hosts.is_empty() && !self.asks && !self.private_hosts {
             return Err(self.cannot("open a private address to a name", "forward its port"));
         }
         if access.private_hosts.iter().any(|rule| rule.pattern().starts_with('*')) {

@@ -74,7 +74,7 @@ impl ClientBuilder {
         Self { timeout, ..self }
     }
 
-    /// How often a request is repeated at most. The default is 4.
+    /// How often a request is repeated at most. The default is 4. Unless it is 0, a 429 does not count.
     pub fn with_retries(self, retries: u32) -> Self {
         Self { retries, ..self }
     }

@@ -72,13 +72,18 @@ impl Gateway {
     /// # Errors
     /// `UnknownGateway` if it is not registered.
     pub async fn info(&self) -> Result<GatewayInfo> {
-        // The list comes first, since this route answers an unknown name with a 500.
+        let info = self.client.call(Method::GET, &["api", "gateway", &self.name, "info"]);
+        let error = match info.json().await {
+            Err(error) if error.kind() != ErrorKind::Unauthenticated => error,
+            info => return info,
+        };
+        // That route answers an unknown name with a 500.
         let known = self.client.gateways().await?;
         if known.iter().all(|gateway| gateway.name != self.name) {
             let message = self.client.no_gateway(&self.name, &known);
             return Err(Error::new(ErrorKind::UnknownGateway, message));
         }
-        self.client.call(Method::GET, &["api", "gateway", &self.name, "info"]).json().await
+        Err(error)
     }
 
     pub(crate) fn call<'a>(&'a self, method: Method, path: &[&'a str]) -> Call<'a> {

@@ -116,7 +116,8 @@ impl<'a> Call<'a> {
                 uncertain = Some(error);
             }
             tokio::time::sleep(pause).await;
-            retries += 1;
+            // Other callers may take each opening of the rate limit, so only the time counts.
+            retries += u32::from(!limited);
         }
     }
 

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use crate::{Client, Error, ErrorKind, Result, Sandbox, Summary, check, wire::open_enum};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(4);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// What a sandbox may do. Whatever this client does not know survives a read and a write.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]

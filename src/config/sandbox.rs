@@ -88,7 +88,7 @@ impl Config {
         let has_sizes = self.provider == Provider::Boxd && self.boxd.snapshot.is_none();
         let asked = [
             ("mount", !self.mounts.is_empty()),
-            ("allow-private", !self.private_hosts.is_empty()),
+            ("allow-private", !self.private_hosts.is_empty() && self.provider == Provider::Boxd),
             ("memory", self.limits.memory.is_some()),
             ("cpus", self.limits.cpus.is_some() && !has_sizes),
             ("processes", self.limits.processes.is_some()),

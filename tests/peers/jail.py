@@ -17,6 +17,7 @@ from jail_proxy import Egress
 
 HERE = Path(__file__).resolve().parent
 CLAUDE = HERE.parents[1] / ".tools/claude/node_modules/.bin/claude"
+OLDEST_CLAUDE = HERE.parents[1] / ".tools/claude-oldest/node_modules/.bin/claude"
 PATH = "/usr/local/bin:/usr/bin:/bin"
 UID = "1000"
 
@@ -28,6 +29,8 @@ class Jail:
     """
 
     def __init__(self, disk: Path, home: str, egress: Egress, on_death: Callable[[], None]) -> None:
+        # What /usr/local/bin holds.
+        self.programs = {"claude": CLAUDE}
         self._disk = disk
         self._home = home
         self._user = Path(home).name
@@ -159,7 +162,8 @@ class Jail:
             args += ["--ro-bind-try", shared, shared]
         for file in (self._disk / "etc").iterdir():
             args += ["--ro-bind", str(file), f"/etc/{file.name}"]
-        args += ["--ro-bind", str(CLAUDE.resolve()), "/usr/local/bin/claude"]
+        for name, program in self.programs.items():
+            args += ["--ro-bind", str(program.resolve()), f"/usr/local/bin/{name}"]
         if node := shutil.which("node"):
             args += ["--ro-bind", os.path.realpath(node), "/usr/local/bin/node"]
         args += ["--ro-bind", sys.base_prefix, "/opt/python"]

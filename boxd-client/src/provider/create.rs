@@ -1,6 +1,6 @@
 //! A create that ends with one ready, confined machine, or with none.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use sandlease_sandbox_core::{
     Error, ErrorKind, NewSandbox, Result,
@@ -13,8 +13,10 @@ use super::{
 };
 use crate::{Client, CreateMachine, Egress, ErrorKind as Cause, Machine, MachineInfo};
 
+/// For this long, boxd may answer NOT_FOUND for a machine that it has made.
+pub(super) const YOUNG: Duration = Duration::from_secs(60);
 const ATTEMPTS: u32 = 3;
-const PAUSE: Duration = Duration::from_millis(500);
+pub(super) const PAUSE: Duration = Duration::from_millis(500);
 
 pub(super) async fn make(client: &Client, new: &NewSandbox) -> Result<MachineInfo> {
     let request = request(new).map_err(Error::nothing_made)?;
@@ -25,17 +27,30 @@ pub(super) async fn make(client: &Client, new: &NewSandbox) -> Result<MachineInf
     let timer = Timer::until(new.deadline);
     let info = send(client, new, &request).await?;
     let machine = client.machine(&info.id);
-    let start = async {
+    let born = Instant::now();
+    let start = async || {
         if info.delete_at.is_none() || !timer.is_in_time() {
             timer::set(&machine, new.deadline).await?;
         }
         confine(&machine, new).await?;
         power::wake(&machine).await
     };
-    match start.await {
-        Ok(_) => Ok(info),
-        Err(error) => Err(discard(&new.name, error, power::delete(&machine)).await),
-    }
+    let error = loop {
+        match start().await {
+            Ok(_) => return Ok(info),
+            Err(error) if error.kind() == Cause::NotFound && born.elapsed() < YOUNG => {}
+            Err(error) => break error,
+        }
+        tokio::time::sleep(PAUSE).await;
+    };
+    let delete = async {
+        // Asked outright, as a look might not find it. Nor does NOT_FOUND prove it gone.
+        match machine.delete().await {
+            Err(error) if error.kind() == Cause::NotFound => Err(error),
+            _ => power::delete(&machine).await,
+        }
+    };
+    Err(discard(&new.name, error, delete).await)
 }
 
 fn request(new: &NewSandbox) -> Result<CreateMachine> {
@@ -85,6 +100,10 @@ async fn send(client: &Client, new: &NewSandbox, request: &CreateMachine) -> Res
             }
             Some(_) => return Err(taken(&new.name)),
             None if error.is_passing() && attempt < ATTEMPTS => tokio::time::sleep(PAUSE).await,
+            // An earlier attempt made it, and it cannot be seen yet.
+            None if error.kind() == Cause::AlreadyExists && PAUSE * attempt < YOUNG => {
+                tokio::time::sleep(PAUSE).await;
+            }
             None => return Err(unsure(&new.name, error)),
         }
     }
@@ -108,7 +127,14 @@ async fn confine(machine: &Machine, new: &NewSandbox) -> crate::Result<()> {
                 false => machine.set_labels(&new.labels).await,
             }
         };
-        tokio::try_join!(egress::enforce(machine, &info, &Egress::Blocked), relabel)
+        let leave_networks = async {
+            if info.networks.is_empty() || machine.set_networks(Vec::new()).await?.is_empty() {
+                return Ok(());
+            }
+            let message = "boxd kept it on its snapshot's networks; use a snapshot that has none";
+            Err(crate::Error::new(Cause::Unsupported, message))
+        };
+        tokio::try_join!(leave_networks, egress::enforce(machine, &info, &Egress::Blocked), relabel)
             .map(|_| Some(()))
     };
     machine.watch("confined", power::READY_TIME, step).await

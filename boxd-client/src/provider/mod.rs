@@ -2,13 +2,14 @@
 
 mod create;
 mod egress;
+mod find;
 mod power;
 mod timer;
 mod transport;
 
 use std::{
     sync::Arc,
-    time::{Duration, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
 use async_trait::async_trait;
@@ -18,9 +19,8 @@ use sandlease_sandbox_core::{
     durable::DurableExec, remote,
 };
 
-use crate::{
-    Client, ErrorKind as Cause, Machine, MachineInfo, Selector, State, check, create::CPU_COUNTS,
-};
+use self::find::Finder;
+use crate::{Client, ErrorKind as Cause, MachineInfo, Selector, State, check, create::CPU_COUNTS};
 
 const HOME: &str = "/home/boxd";
 const WORKSPACE: &str = "/home/boxd/workspace";
@@ -44,6 +44,7 @@ pub struct BoxdProvider {
     client: Client,
     capabilities: Capabilities,
     durable: DurableExec,
+    finder: Finder,
 }
 
 impl BoxdProvider {
@@ -61,8 +62,9 @@ impl BoxdProvider {
         capabilities.parking = Survived::Processes;
         // The server is told each request's deadline, and may take a while to act on it.
         capabilities.create_lag = client.settings.timeout + Duration::from_secs(30);
-        let durable = DurableExec::new(Arc::new(transport::Execs(client.clone())));
-        Self { client, capabilities, durable }
+        let finder = Finder { client: client.clone(), born: Arc::default() };
+        let durable = DurableExec::new(Arc::new(transport::Execs(finder.clone())));
+        Self { client, capabilities, durable, finder }
     }
 }
 
@@ -93,12 +95,6 @@ fn is_same(info: &MachineInfo, sandbox: &Sandbox) -> bool {
     info.id == sandbox.id && info.name == sandbox.name.as_str()
 }
 
-async fn find(client: &Client, sandbox: &Sandbox) -> Result<(Machine, MachineInfo)> {
-    let machine = client.machine(&sandbox.id);
-    let is_it = |info: &MachineInfo| is_same(info, sandbox) && info.state != State::Destroying;
-    remote::find(sandbox, machine.get().await, is_it).map(|info| (machine, info))
-}
-
 #[async_trait]
 impl SandboxProvider for BoxdProvider {
     fn capabilities(&self) -> &Capabilities {
@@ -109,11 +105,13 @@ impl SandboxProvider for BoxdProvider {
         self.capabilities.check_spec(&new.spec)?;
         let mut sandbox = describe(new.name.clone(), create::make(&self.client, new).await?);
         (sandbox.status, sandbox.labels) = (Status::Running, new.labels.clone());
+        self.finder.young().insert(new.name.clone(), Instant::now());
         Ok(sandbox)
     }
 
     async fn inspect(&self, name: &SandboxName) -> Result<Option<Sandbox>> {
-        let found = remote::found(self.client.machine(name.as_str()).get().await)?;
+        let found =
+            remote::found(self.finder.get(name, &self.client.machine(name.as_str())).await)?;
         Ok(found.filter(|info| info.name == name.as_str()).map(|info| describe(name.clone(), info)))
     }
 
@@ -128,7 +126,7 @@ impl SandboxProvider for BoxdProvider {
     async fn set_egress(&self, sandbox: &Sandbox, access: &Access) -> Result<()> {
         self.capabilities.check_access(access)?;
         let wanted = egress::of_rules(&access.allowed_hosts)?;
-        let (machine, info) = find(&self.client, sandbox).await?;
+        let (machine, info) = self.finder.find(sandbox).await?;
         Ok(egress::enforce(&machine, &info, &wanted).await?)
     }
 
@@ -142,21 +140,21 @@ impl SandboxProvider for BoxdProvider {
 
     async fn stop(&self, sandbox: &Sandbox) -> Result<()> {
         self.durable.forget(sandbox);
-        Ok(power::stop(&find(&self.client, sandbox).await?.0).await?)
+        Ok(power::stop(&self.finder.find(sandbox).await?.0).await?)
     }
 
     async fn park(&self, sandbox: &Sandbox) -> Result<()> {
         self.durable.close(sandbox).await;
-        Ok(power::park(&find(&self.client, sandbox).await?.0).await?)
+        Ok(power::park(&self.finder.find(sandbox).await?.0).await?)
     }
 
     async fn wake(&self, sandbox: &Sandbox) -> Result<Survived> {
-        Ok(power::wake(&find(&self.client, sandbox).await?.0).await?)
+        Ok(power::wake(&self.finder.find(sandbox).await?.0).await?)
     }
 
     async fn renew(&self, sandbox: &Sandbox, labels: &Labels, deadline: SystemTime) -> Result<()> {
         check::labels(labels)?;
-        let (machine, _) = find(&self.client, sandbox).await?;
+        let (machine, _) = self.finder.find(sandbox).await?;
         timer::set(&machine, deadline).await?;
         Ok(machine.set_labels(labels).await?)
     }
@@ -164,8 +162,10 @@ impl SandboxProvider for BoxdProvider {
     async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {
         self.durable.forget(sandbox);
         let machine = self.client.machine(&sandbox.id);
-        if remote::found(machine.get().await)?.is_some_and(|info| is_same(&info, sandbox)) {
+        let found = remote::found(self.finder.get(&sandbox.name, &machine).await)?;
+        if found.is_some_and(|info| is_same(&info, sandbox)) {
             power::delete(&machine).await?;
+            self.finder.young().remove(&sandbox.name);
         }
         Ok(())
     }

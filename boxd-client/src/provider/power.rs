@@ -15,6 +15,7 @@ use crate::{ErrorKind, Exec, Machine, MachineInfo, Result, State};
 
 pub(super) const READY_TIME: Duration = Duration::from_secs(120);
 const CONFIRM_TIME: Duration = Duration::from_secs(60);
+const FLUSH_TIME: Duration = Duration::from_secs(30);
 /// Traffic from outside wakes a parked machine, which should then go back to sleep.
 const PARKED_SUSPEND: Duration = Duration::from_secs(30);
 const PARKED_HIBERNATE: Duration = Duration::from_secs(4 * 3600);
@@ -70,15 +71,30 @@ pub(super) async fn stop(machine: &Machine) -> Result<()> {
             State::Stopped | State::Failed if asked.load(Relaxed) => return Ok(Some(())),
             State::Suspended => machine.resume().await?,
             State::Hibernated => machine.wake().await?,
-            State::Stopping | State::Destroying => {}
-            _ => match machine.stop().await {
-                Err(error) if error.kind() != ErrorKind::Conflict => return Err(error),
-                _ => asked.store(true, Relaxed),
-            },
+            State::Stopping | State::Destroying | State::Migrating => {}
+            _ => {
+                if info.state == State::Running {
+                    flush(machine).await;
+                }
+                match machine.stop().await {
+                    Err(error) if error.kind() != ErrorKind::Conflict => return Err(error),
+                    _ => asked.store(true, Relaxed),
+                }
+            }
         }
         Ok(None)
     };
     machine.watch("stopped", CONFIRM_TIME, step).await
+}
+
+/// boxd promises no clean shutdown. A machine that cannot even flush must still be stopped.
+async fn flush(machine: &Machine) {
+    let sync = Exec::new(["sync"]).with_timeout(FLUSH_TIME);
+    let flushed =
+        crate::machine::poll("it did not flush", FLUSH_TIME, || machine.output(&sync, &[]));
+    if let Err(error) = flushed.await {
+        tracing::warn!(%error, "the last edits may be lost");
+    }
 }
 
 /// Suspends the machine, once it is up if it is still starting.

@@ -5,17 +5,17 @@ use sandlease_sandbox_core::{
     Ending, Error, ErrorKind, Execution, Input, Output, Result, Sandbox, Status, durable::Transport,
 };
 
-use super::{find, status};
-use crate::{Client, Exec, ExecEvent, ExecEvents, ExecInput};
+use super::{Finder, status};
+use crate::{Exec, ExecEvent, ExecEvents, ExecInput};
 
 #[derive(Debug)]
-pub(super) struct Execs(pub(super) Client);
+pub(super) struct Execs(pub(super) Finder);
 
 #[async_trait]
 impl Transport for Execs {
     async fn open(&self, sandbox: &Sandbox, argv: &[&str]) -> Result<Execution> {
         // Exec would wake a parked machine behind its lease's back.
-        let (machine, info) = find(&self.0, sandbox).await?;
+        let (machine, info) = self.0.find(sandbox).await?;
         let kind = match status(&info.state) {
             Status::Running => {
                 let (input, events) = machine.exec(&Exec::new(argv.iter().copied())).await?;

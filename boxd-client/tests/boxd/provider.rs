@@ -20,6 +20,7 @@ use crate::{
     connect, ready, runs, until,
 };
 
+const NOT_FOUND: i32 = 5;
 const LIFE: Duration = Duration::from_secs(900);
 const BACKGROUND: &str = "sleep 303 > /dev/null 2>&1 &";
 
@@ -143,6 +144,7 @@ async fn a_restore_has_the_files_but_not_the_labels_or_the_open_network() {
     let source = ready(&client, "source").await;
     source.set_labels(&Labels::from([("theirs".to_owned(), "1".to_owned())])).await.unwrap();
     source.write_file("/home/boxd/tool", b"kept", None).await.unwrap();
+    server.join("source", "office");
     let version = source.save_snapshot("golden").await.unwrap();
     client.wait_for_snapshot("golden", version, PATIENCE).await.unwrap();
 
@@ -151,6 +153,7 @@ async fn a_restore_has_the_files_but_not_the_labels_or_the_open_network() {
     let sandbox = provider.create(&new).await.unwrap();
     let sent = &calls(&server, "CreateVmFromSnapshot")[0]["request"];
     assert_eq!(sent["spec"]["egress"], json!(["none"]));
+    assert_eq!(server.networks("restored"), [""; 0]);
     let seen = info(&server, "restored").await;
     assert_eq!((seen.labels, seen.isolated, seen.delete_at.is_some()), (new.labels, true, true));
     assert_eq!(provider.download(&sandbox, "/home/boxd/tool".as_ref()).await.unwrap(), b"kept");
@@ -272,4 +275,31 @@ async fn a_cut_connection_loses_no_output() {
     let output = execution.capture(input.clone()).await.unwrap();
     assert_eq!(output.ending, Ending::Exited(3));
     assert!(output.stdout == input && proxy.cuts() >= 3);
+}
+
+#[tokio::test]
+async fn a_young_machine_that_is_not_found_is_waited_for() {
+    let server = Boxd::start(Mode::Current);
+    server.hide_young_machines(Duration::from_secs(2));
+    let provider = provide(&server);
+    let sandbox = provider.create(&new("young")).await.unwrap();
+    server.fail_next("GetVm", When::Before, NOT_FOUND);
+    assert!(provider.inspect(&sandbox.name).await.unwrap().is_some());
+    provider.destroy(&sandbox).await.unwrap();
+
+    // One that fails before it can be seen is deleted all the same.
+    server.fail_next("GetVm", When::Before, NOT_FOUND);
+    server.fail_next("GetVm", When::Before, PERMISSION_DENIED);
+    provider.create(&new("unseen")).await.unwrap_err();
+    until("no machine", async || server.machine_names().is_empty()).await;
+}
+
+#[tokio::test]
+async fn the_last_edits_outlast_a_stop() {
+    let provider = provide(Boxd::shared());
+    let sandbox = provider.create(&new("flushed")).await.unwrap();
+    provider.output(&sandbox, Command::shell("echo last > edit")).await.unwrap();
+    provider.stop(&sandbox).await.unwrap();
+    provider.wake(&sandbox).await.unwrap();
+    assert_eq!(provider.download(&sandbox, "edit".as_ref()).await.unwrap(), b"last\n");
 }

@@ -72,6 +72,11 @@ impl Machine {
         path
     }
 
+    /// A stand-in for Claude Code.
+    pub(crate) fn claude_script(&self, body: &str) -> PathBuf {
+        self.script("bin/claude", &format!("[ \"$1\" != --version ] || exec echo 2.1.358\n{body}"))
+    }
+
     pub(crate) fn read(&self, path: &str) -> String {
         fs::read_to_string(self.path(path)).unwrap()
     }

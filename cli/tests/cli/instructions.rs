@@ -137,12 +137,10 @@ fn a_version_that_cannot_keep_settings_apart_gets_the_top_instructions_and_no_se
         ("CLAUDE.md", "MARK_ROOT"),
         (".claude/settings.json", r#"{"env": {"FROM_SETTINGS": "leaked"}}"#),
     ]);
-    let old = r#"case "$*" in *--project-config-root*)
-        echo "error: unknown option '--project-config-root=x'" >&2; exit 1; esac
-        exec /mnt/claude "$@""#;
-    let (old, model) = (machine.script("bin/claude", old), tour());
-    let mount = format!("--mount={}:/mnt/claude", claude().display());
-    let report = finish(&mut machine.agent_of(&old, &model, &[&mount, "Go"])).json();
+    let old = std::path::Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("../.tools/claude-oldest/node_modules/.bin/claude");
+    let model = tour();
+    let report = finish(&mut machine.agent_of(&old, &model, &["Go"])).json();
     assert_eq!(changed_paths(&report), ["allowed"]);
     assert!(sent(&model.requests()).contains("MARK_ROOT"));
 }

@@ -48,7 +48,7 @@ fn an_incomplete_run_applies_nothing_and_its_message_gives_a_command_that_works(
 #[test]
 fn another_failure_keeps_its_kind_and_no_limit_fetches_again() {
     let machine = Machine::new();
-    let claude = machine.script("bin/claude", &format!("{TOO_LARGE}; exit 1"));
+    let claude = machine.claude_script(&format!("{TOO_LARGE}; exit 1"));
     let model = ScriptedModel::start([]).unwrap();
     let failed = finish(&mut machine.agent_of(&claude, &model, &["--run-id", "r", "Go"]));
     let message = failed.failure(1, "startup")["error_message"].to_string();

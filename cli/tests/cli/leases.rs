@@ -31,7 +31,7 @@ fn two_hundred_killed_processes_leak_nothing_and_lose_nothing() {
             .success();
     }
     let edit = r#"echo edited > "$PAPERCLIP_RUN_ID"; echo '{"type":"assistant","message":{"content":"edited"}}'"#;
-    let claude = machine.script("bin/claude", &format!("setsid sleep 600 & {edit}; sleep 0.03"));
+    let claude = machine.claude_script(&format!("setsid sleep 600 & {edit}; sleep 0.03"));
     let model = ScriptedModel::start([]).unwrap();
     let command = |number: usize| {
         let (run, key) = (format!("run{number}"), keys[number / 5 % 3]);
@@ -127,7 +127,7 @@ fn stop_ends_work_in_another_process_and_keeps_the_files() {
 #[test]
 fn a_stopped_run_is_interrupted_and_its_changes_are_saved() {
     let machine = Machine::new();
-    let claude = machine.script("bin/claude", "touch begun; sleep 600");
+    let claude = machine.claude_script("touch begun; sleep 600");
     let model = ScriptedModel::start([]).unwrap();
     let child = machine
         .agent_of(&claude, &model, &["--run-id", "r", "--agent", "a", "Go"])

@@ -9,6 +9,7 @@ mod changes;
 mod company;
 mod exec;
 mod fixture;
+mod gateway;
 mod instructions;
 mod kept;
 mod leases;

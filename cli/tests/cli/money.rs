@@ -59,7 +59,7 @@ fn eight_subagents_pass_the_cap_by_one_call_at_most() {
 #[test]
 fn a_shell_needs_the_token_and_with_it_is_metered_and_capped() {
     let (machine, model) = (with_budget(Machine::new(), "9"), ScriptedModel::start([]).unwrap());
-    let thief = machine.script("thief", r#"token=$(cat <&3)
+    let thief = machine.claude_script(r#"token=$(cat <&3)
         call() { curl -s -H "x-api-key: $1" -d '{"model":"claude-sonnet-4-5","max_tokens":100}' "$ANTHROPIC_BASE_URL/v1/messages"; }
         call made-up > refused
         for _ in $(seq 20); do call "$token" > /dev/null & done; wait

@@ -213,3 +213,36 @@ fn ten_runs_fit_the_default_rate_limits_with_no_telemetry_host_and_one_survives_
     assert_eq!(wait(child).success(), "before\nafter\n");
     assert_eq!(server.sandbox_names(), [""; 0]);
 }
+
+/// docs/shoreguard.md says how to run this.
+#[test]
+#[ignore = "needs a ShoreGuard server, named in the environment"]
+fn live() {
+    let optional = |name| std::env::var(name).ok();
+    let variable = |name| optional(name).unwrap_or_else(|| panic!("set {name}"));
+    let mut settings = json!({
+        "shoreguardUrl": variable("SHOREGUARD_URL"),
+        "shoreguardApiKey": variable("SHOREGUARD_API_KEY"),
+        "gateway": variable("SHOREGUARD_GATEWAY"),
+        "sandboxImage": optional("SHOREGUARD_IMAGE").unwrap_or_default(),
+    });
+    let machine = Machine::with_config(&settings);
+    let mut config = sandlease::Config::default().with_file(machine.path("config.json")).unwrap();
+    config.state_dir = Some(machine.path("state"));
+    let provider = config.runner().unwrap().leases().provider().clone();
+    let suite = sandlease::sandbox::conformance::run(provider, config.spec());
+    let report = tokio::runtime::Runtime::new().unwrap().block_on(suite);
+    assert!(report.passed(), "{report}");
+
+    let args = ["--apply", "--check=test -s live", "Write the word ok into a file named live."];
+    let model = ScriptedModel::start([Reply::bash("echo ok > live"), Reply::text("Ok.")]).unwrap();
+    finish(&mut machine.remote_agent(&model, &args)).success();
+    assert_eq!((machine.read("repo/live").trim(), machine.leases()), ("ok", vec![]));
+
+    if let Some(name) = optional("SHOREGUARD_PROVIDER") {
+        settings["providers"] = json!([name]);
+        let machine = Machine::with_config(&settings);
+        machine.call(&[&["run", "--max-budget-usd=0.5"], &args[..]].concat()).success();
+        assert_eq!((machine.read("repo/live").trim(), machine.leases()), ("ok", vec![]));
+    }
+}

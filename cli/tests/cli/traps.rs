@@ -18,7 +18,7 @@ fn result(text: &str, cost: f64) -> String {
 
 fn run(script: &str, args: &[&str]) -> Finished {
     let machine = Machine::new();
-    let claude = machine.script("bin/claude", script);
+    let claude = machine.claude_script(script);
     let finished =
         finish(machine.agent_of(&claude, &ScriptedModel::start([]).unwrap(), args).arg("Go"));
     machine.assert_nothing_is_left();
@@ -57,9 +57,12 @@ fn an_agent_that_ignores_the_interrupt_is_killed() {
 
 #[test]
 fn an_old_version_is_named_as_such() {
-    let script = r#"echo "error: unknown option '--system-prompt-snapshot=off'" >&2; exit 1"#;
-    let report = run(script, &[]).failure(1, "startup");
-    assert!(report["error_message"].as_str().unwrap().contains("too old"));
+    let (machine, model) = (Machine::new(), ScriptedModel::start([]).unwrap());
+    let old = machine.script("bin/claude", "echo '2.1.155 (Claude Code)'");
+    let report = finish(&mut machine.agent_of(&old, &model, &["Go"])).failure(1, "startup");
+    assert!(report["error_message"].as_str().unwrap().contains("2.1.155 is too old"));
+    assert!(machine.call(&["show", "last", "--json"]).json()["base"].is_null(), "it was copied");
+    machine.assert_nothing_is_left();
 }
 
 #[test]
@@ -67,7 +70,7 @@ fn a_reader_that_does_not_read_holds_nothing_up() {
     let machine = Machine::new();
     let line = json!({"type": "assistant", "message": {"content": [{"type": "text", "text": "x".repeat(1000)}]}});
     let script = format!("{INIT}; yes '{line}' | head -n 20000; {}", result("Done.", 0.5));
-    let claude = machine.script("bin/claude", &script);
+    let claude = machine.claude_script(&script);
     let model = ScriptedModel::start([]).unwrap();
     let child = machine.agent_of(&claude, &model, &["--run-id", "slow", "Go"]).spawn().unwrap();
     // Its stderr is unread and full by now, and yet the run ends.
@@ -85,7 +88,7 @@ fn a_version_that_reports_only_running_totals_is_not_billed_twice() {
     let script = format!(
         "{INIT}; echo >> ~/runs; n=$(wc -l < ~/runs); [ $n = 3 ] && kill -KILL $$; printf '{line}' $n $n $n"
     );
-    let claude = machine.script("bin/claude", &script);
+    let claude = machine.claude_script(&script);
     let model = ScriptedModel::start([]).unwrap();
     let spent = |_| {
         let finished = finish(&mut machine.agent_of(&claude, &model, &["--reuse", "k", "Go"]));

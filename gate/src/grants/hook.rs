@@ -1,6 +1,6 @@
 //! The gatekeeper as a hook on leases.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use sandlease_sandbox_core::{
     Access, Attachment, Documents, EgressHook, Holder, Result, Sandbox,
@@ -14,29 +14,6 @@ use super::{
     desk::Desk,
     ledger::{self, Asked, HOLDINGS, Holding},
 };
-
-/// How soon a remote sandbox's holder notices that a grant has ended.
-const WATCH_EVERY: Duration = Duration::from_secs(1);
-const RETRY_AFTER: Duration = Duration::from_secs(5);
-
-impl Gatekeeper {
-    /// Whether the provider is given a list of hosts, as it cannot ask on each connection.
-    fn lists_hosts(&self) -> bool {
-        self.inner.capabilities().egress_rules && !self.inner.capabilities().asks
-    }
-
-    async fn watch(self, sandbox: Sandbox) {
-        loop {
-            tokio::time::sleep(WATCH_EVERY).await;
-            if self.is_stale(&sandbox.id).await.unwrap_or(false)
-                && let Err(error) = self.apply(&sandbox).await
-            {
-                tracing::warn!(sandbox = %sandbox.name, %error, "its hosts are out of date");
-                tokio::time::sleep(RETRY_AFTER).await;
-            }
-        }
-    }
-}
 
 #[async_trait]
 impl EgressHook for Gatekeeper {
@@ -55,6 +32,8 @@ impl EgressHook for Gatekeeper {
             sandbox_id: sandbox.id.to_string(),
             holder,
             hosts: access.allowed_hosts,
+            private_hosts: access.private_hosts,
+            is_released: false,
             applied: None,
         };
         self.store.write(move |it| HOLDINGS.put(it, &holding.sandbox_id, &holding)).await?;
@@ -68,8 +47,9 @@ impl EgressHook for Gatekeeper {
         if !self.lists_hosts() {
             return Ok(());
         }
-        let id = sandbox.id.clone();
-        self.store.write(move |it| HOLDINGS.remove(it, &id)).await
+        self.edit_holding(sandbox, |holding| holding.is_released = true).await?;
+        // Whoever is changing its hosts sees that and stops. The caller then closes them.
+        self.turn(sandbox).await.map(drop)
     }
 
     async fn forget(&self, sandbox_id: &str) -> Result<()> {
@@ -88,10 +68,17 @@ impl Approvals for Gatekeeper {
         let requests = service.requests(sandbox).await?;
         let (own_id, seen) = (id.clone(), requests.clone());
         if !self.store.read(move |it| unnoted(it, &own_id, &seen)).await?.is_empty() {
-            let seen = requests.clone();
+            let (id, seen) = (id.clone(), requests.clone());
             self.store.write(move |it| note_requests(it, &id, &seen)).await?;
         }
-        Ok(requests)
+        self.store.read(move |it| with_grants(it, &id, requests)).await
+    }
+
+    async fn flush(&self, sandbox: &Sandbox) -> Result<()> {
+        match self.inner.approvals() {
+            Some(service) => service.flush(sandbox).await,
+            None => Ok(()),
+        }
     }
 
     async fn decide(&self, sandbox: &Sandbox, request: &str, decision: &Decision) -> Result<()> {
@@ -109,8 +96,8 @@ impl Approvals for Gatekeeper {
         let (asked, id) = (self.asked(sandbox, request).await?, sandbox.id.clone());
         self.store.write(move |it| ledger::deny(it, &id, asked, reason.as_deref())).await?;
         if let Some(service) = self.inner.approvals() {
-            let told = service.decide(sandbox, request, decision).await;
-            return self.apply(sandbox).await.and(told);
+            let closed = self.apply(sandbox).await;
+            return service.decide(sandbox, request, decision).await.and(closed);
         }
         Ok(())
     }
@@ -132,6 +119,28 @@ fn own_requests(documents: &dyn Documents, sandbox_id: &str) -> Result<Vec<Acces
         Ok(request)
     };
     all.into_iter().map(describe).collect()
+}
+
+/// Marks as approved what a grant opens without the service's knowing. Where the service has
+/// approved a host for one program, another program's request for it is still open.
+fn with_grants(
+    documents: &dyn Documents,
+    sandbox_id: &str,
+    mut requests: Vec<AccessRequest>,
+) -> Result<Vec<AccessRequest>> {
+    let Some(holding) = HOLDINGS.get(documents, sandbox_id)? else { return Ok(requests) };
+    let grants = ledger::grants_of(documents, &holding.holder)?;
+    let approved = requests.iter().filter(|it| it.status == RequestStatus::Approved);
+    let approved: Vec<_> = approved.flat_map(|it| it.hosts.clone()).collect();
+    let is_granted = |host: &String| {
+        !approved.contains(host) && grants.iter().any(|grant| grant.host.allows_text(host))
+    };
+    for request in &mut requests {
+        if request.status == RequestStatus::Pending && request.hosts.iter().any(is_granted) {
+            request.status = RequestStatus::Approved;
+        }
+    }
+    Ok(requests)
 }
 
 /// The service's requests that the ledger does not have under the sandbox's present holder, each

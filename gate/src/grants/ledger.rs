@@ -210,6 +210,11 @@ pub(super) struct Holding {
     pub(super) sandbox_id: String,
     pub(super) holder: Holder,
     pub(super) hosts: Vec<HostRule>,
+    #[serde(default)]
+    pub(super) private_hosts: Vec<HostRule>,
+    /// A released sandbox has no hosts, but its requests are still this holder's.
+    #[serde(default)]
+    pub(super) is_released: bool,
     /// The whole list as the service last took it, unless a change is under way or failed.
     pub(super) applied: Option<Vec<HostRule>>,
 }

@@ -3,14 +3,14 @@
 mod desk;
 mod hook;
 mod ledger;
+mod lists;
 
 use std::{sync::Arc, time::Duration};
 
-use ledger::{AUDIT, Asked, HOLDINGS, Holding};
+use ledger::{AUDIT, Asked};
 pub use ledger::{AuditAction, AuditEntry, Filing, Grant, Scope};
 use sandlease_sandbox_core::{
-    Access, Documents, Error, ErrorKind, HostRule, LeaseStore, Query, Result, Sandbox,
-    SandboxProvider,
+    Documents, Error, ErrorKind, HostRule, LeaseStore, Query, Result, Sandbox, SandboxProvider,
     approvals::{AccessRequest, Approvals, Decision, RequestStatus},
 };
 
@@ -93,11 +93,15 @@ impl Gatekeeper {
             }
         };
         let (id, own_asked, own_scope) = (sandbox.id.clone(), asked.clone(), scope.clone());
+        // A release waits for this, and so closes whatever the service has opened.
+        let turn = self.turn(sandbox).await?;
         if let Some(service) = self.inner.approvals() {
             // The service may want more approvers, and a grant made first would go round them.
             let logged = asked.clone();
             self.store.write(move |it| logged.log(it, AuditAction::Forwarded, "")).await?;
-            service.decide(sandbox, request, &Decision::Approve).await?;
+            let holder = self.held(&sandbox.id).await?.map(|(holding, _)| holding.holder);
+            self.edit_holding(sandbox, |holding| holding.applied = None).await?;
+            service.endorse(sandbox, request, holder.as_ref()).await?;
         }
         let record =
             move |it: &mut dyn Documents| ledger::approve(it, &id, own_asked, &own_scope, life);
@@ -106,6 +110,7 @@ impl Gatekeeper {
             service.decide(sandbox, request, &Decision::Undo).await?;
         }
         let grants = grants?;
+        drop(turn);
         self.enforce_new(&grants).await.map(|()| grants)
     }
 
@@ -221,63 +226,6 @@ impl Gatekeeper {
             }
         }
         enforced
-    }
-
-    /// Brings each remote sandbox's list of hosts up to date. One that fails holds up no other.
-    async fn enforce(&self) -> Result<()> {
-        let all = self.store.read(|it| HOLDINGS.scan(it, "")).await?;
-        let mut enforced = Ok(());
-        for holding in all.iter().filter(|it| it.place == self.inner.capabilities().place) {
-            let update = async {
-                if self.is_stale(&holding.sandbox_id).await?
-                    && let Some(sandbox) = self.inner.inspect(&holding.sandbox).await?
-                    && sandbox.id == holding.sandbox_id
-                {
-                    self.apply(&sandbox).await?;
-                }
-                Ok(())
-            };
-            enforced = enforced.and(update.await);
-        }
-        enforced
-    }
-
-    async fn is_stale(&self, sandbox_id: &str) -> Result<bool> {
-        let id = sandbox_id.to_owned();
-        let compare = move |documents: &dyn Documents| match HOLDINGS.get(documents, &id)? {
-            Some(holding) => Ok(Some(holding.wanted(documents)?) != holding.applied),
-            None => Ok(false),
-        };
-        self.store.read(compare).await
-    }
-
-    /// Records what the service has, and gives what it should have: nothing unless it is held.
-    async fn note_applied(
-        &self,
-        sandbox: &Sandbox,
-        applied: Option<Vec<HostRule>>,
-    ) -> Result<Vec<HostRule>> {
-        let id = sandbox.id.clone();
-        let note = move |documents: &mut dyn Documents| {
-            let Some(holding) = HOLDINGS.get(documents, &id)? else {
-                return Ok(Vec::new());
-            };
-            let holding = Holding { applied, ..holding };
-            HOLDINGS.put(documents, &id, &holding).and_then(|()| holding.wanted(documents))
-        };
-        self.store.write(note).await
-    }
-
-    /// Goes on until the list is the same after as before, since another process may be at it too.
-    async fn apply(&self, sandbox: &Sandbox) -> Result<()> {
-        loop {
-            let hosts = self.note_applied(sandbox, None).await?;
-            let access = hosts.iter().cloned().fold(Access::default(), Access::with_host);
-            self.inner.set_egress(sandbox, &access).await?;
-            if self.note_applied(sandbox, Some(hosts.clone())).await? == hosts {
-                return Ok(());
-            }
-        }
     }
 }
 

@@ -16,9 +16,8 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::conversation::{self, Conversation};
-use super::launch::{self, Instructions};
 use super::step::was_terminated;
-use super::{Job, RunEvent, Task, events};
+use super::{ClaudeVersion, Job, RunEvent, Task, events, launch};
 use crate::LoopEvidence;
 use crate::error::Result;
 use crate::guards::progress::{LoopWatch, Verdict};
@@ -58,7 +57,7 @@ pub(super) fn unstarted() -> Outcome {
 pub(super) async fn run(
     job: &Job,
     task: &Task,
-    instructions: Instructions,
+    version: Option<ClaudeVersion>,
     mut conversation: Conversation<'_>,
     deadline: Instant,
     events: &mut events::Sender,
@@ -70,7 +69,7 @@ pub(super) async fn run(
     }
     let (lease, resumed) = (job.lease(), conversation.resumed());
     let time_left = deadline.saturating_duration_since(Instant::now());
-    let (command, opening) = launch::command(task, instructions, resumed, time_left);
+    let (command, opening) = launch::command(task, version, resumed, time_left);
     let execution =
         lease.exec(command.env(launch::MARK, lease.id()).timeout(time_left + BACKSTOP)).await?;
     let Execution { stdin, stdout, stderr, process } = execution;
@@ -129,13 +128,14 @@ pub(super) async fn run(
     Ok(Ended { outcome, stop, turns })
 }
 
-/// Why we interrupted the agent.
+/// Why we interrupted the agent, or never started it.
 #[derive(Clone, Debug)]
 pub(super) enum Reason {
     Cancelled,
     Timeout,
     Unauthorized,
     Loop(LoopEvidence),
+    TooOld(String),
 }
 
 impl Reason {
@@ -147,6 +147,7 @@ impl Reason {
                 (FailureKind::Timeout, format!("the agent did not finish in {timeout}"))
             }
             Self::Loop(evidence) => (FailureKind::Loop, evidence.to_string()),
+            Self::TooOld(message) => (FailureKind::Startup, message.clone()),
             Self::Unauthorized => {
                 (FailureKind::Auth, "the model API refused the credential (401)".to_owned())
             }

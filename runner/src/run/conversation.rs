@@ -3,10 +3,10 @@
 use sandlease_sandbox_core::Lease;
 use sandlease_stream_json::{Event, FailureKind, Line, Outcome};
 
+use super::ClaudeVersion;
+
 pub(super) const ID_NOTE: &str = "claude.conversation";
 const MAX_ID_BYTES: usize = 128;
-/// From this version on, a resumed conversation's totals include its earlier runs.
-const TOTALS_CARRY_OVER: [u32; 3] = [2, 1, 277];
 
 pub(super) struct Conversation<'a> {
     lease: &'a Lease,
@@ -37,8 +37,8 @@ impl<'a> Conversation<'a> {
         let id = match line.event() {
             Event::Init(init) => {
                 let version = init.version().unwrap_or_default().decode();
-                let numbers = version.split('.').map_while(|number| number.parse::<u32>().ok());
-                self.totals_carry_over = numbers.ge(TOTALS_CARRY_OVER);
+                self.totals_carry_over =
+                    ClaudeVersion::parse(&version) >= Some(ClaudeVersion::CONFIG_ROOT);
                 init.session_id().map(|id| id.decode().into_owned())
             }
             Event::Result(result) => {

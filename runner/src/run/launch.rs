@@ -3,16 +3,17 @@
 use std::time::Duration;
 
 use sandlease_sandbox_core::Command;
-use sandlease_stream_json::{Input, Outcome};
+use sandlease_stream_json::Input;
 
 use super::model_api::BASE_URL;
-use super::{Permissions, Task, command_with_env};
+use super::{ClaudeVersion, Permissions, Task, Trust, command_with_env};
 
 const SCRIPT: &str = include_str!("launch.sh");
 
-/// Without the snapshot, a resumed conversation gets the system prompt of today.
 const FLAGS: &str = "--print --verbose --output-format=stream-json --input-format=stream-json \
-    --system-prompt-snapshot=off --append-system-prompt-file=/dev/fd/4";
+    --append-system-prompt-file=/dev/fd/4";
+/// So that a resumed conversation gets the system prompt of today, as it does in older versions.
+const NO_SNAPSHOT: &str = "--system-prompt-snapshot=off";
 
 /// Background tasks would keep the process alive after its result, and then call the model again.
 const SWITCHES: [&str; 3] = [
@@ -31,7 +32,7 @@ const MAX_COMMAND_MINUTES: u64 = i32::MAX as u64 / 60_000;
 
 /// How Claude Code comes by the repository's instructions.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Instructions {
+enum Instructions {
     WithSettings,
     /// Settings are read from a folder that has none, so no key in them needs to be known here.
     WithoutSettings,
@@ -40,13 +41,6 @@ pub(super) enum Instructions {
 }
 
 impl Instructions {
-    /// The way to try next, if Claude Code is too old for this one.
-    pub(super) fn fallback(self, outcome: &Outcome) -> Option<Self> {
-        let is_unknown = |said: &str| said.contains("unknown option '--project-config-root");
-        let is_too_old = outcome.lines == 0 && outcome.cause().is_some_and(is_unknown);
-        (self == Self::WithoutSettings && is_too_old).then_some(Self::TopOnly)
-    }
-
     /// Never the source `user`: that is the sandbox's home, which an earlier run could write.
     fn flags(self) -> &'static [&'static str] {
         match self {
@@ -73,10 +67,16 @@ impl Instructions {
 /// The command, and what to write to its stdin first.
 pub(super) fn command(
     task: &Task,
-    instructions: Instructions,
+    version: Option<ClaudeVersion>,
     resume: Option<&str>,
     time_left: Duration,
 ) -> (Command, String) {
+    let is_from = |first| version.is_none_or(|version| version >= first);
+    let instructions = match task.trust {
+        Trust::Trusted => Instructions::WithSettings,
+        Trust::Untrusted if is_from(ClaudeVersion::CONFIG_ROOT) => Instructions::WithoutSettings,
+        Trust::Untrusted => Instructions::TopOnly,
+    };
     let mode = if instructions == Instructions::WithoutSettings { "without-settings" } else { "" };
     // The model is shown this figure, so it is rounded to keep the prompt cache valid.
     let minutes = time_left.as_secs().div_ceil(60).clamp(1, MAX_COMMAND_MINUTES);
@@ -99,6 +99,7 @@ pub(super) fn command(
     let mut command = command_with_env("bash", env)
         .args(["--norc", "-c", SCRIPT, "launch", mode])
         .args(flags(task, resume))
+        .args(is_from(ClaudeVersion::SNAPSHOTS).then_some(NO_SNAPSHOT))
         .args(instructions.flags())
         .envs(ids.into_iter().filter_map(variable))
         .envs(task.api.direct_url().map(|url| (BASE_URL, url)))

@@ -18,6 +18,7 @@ mod runner;
 mod start;
 mod step;
 mod task;
+mod version;
 mod work;
 
 pub use self::cancel::Canceller;
@@ -30,3 +31,4 @@ pub use self::runner::{Drained, Runner};
 pub use self::start::Run;
 pub use self::step::{Step, StepOutput};
 pub use self::task::{Permissions, Task, Trust};
+pub use self::version::ClaudeVersion;

@@ -15,7 +15,7 @@ use tracing::Instrument;
 use super::agent::{self, Reason};
 use super::funds::{self, Funds};
 use super::work::Work;
-use super::{Canceller, FinishedJob, Report, RunEvent, Runner, Task, events, job};
+use super::{Canceller, ClaudeVersion, FinishedJob, Report, RunEvent, Runner, Task, events, job};
 use crate::error::{Error, ErrorKind, Result};
 use crate::record::{Recorder, Secrets};
 
@@ -136,6 +136,7 @@ impl Runner {
         let mut work = Work {
             task,
             funds,
+            version: None,
             events,
             cancelled,
             deadline,
@@ -148,12 +149,21 @@ impl Runner {
         let job = self.job(lease, recorder).await;
         let run_id = job.run_id().to_owned();
         let fill = async {
+            if work.task.setup.is_none() {
+                work.version = ClaudeVersion::of(job.lease(), work.task.env.get("PATH")).await?;
+            }
+            if let Some(too_old) = work.version.and_then(ClaudeVersion::refusal) {
+                return Ok(Some(too_old));
+            }
             job.copy_in(&work.task.workspace).await?;
-            inheritance.hand_to(&job).await
+            inheritance.hand_to(&job).await.map(|()| None)
         };
         let copied = tokio::select! {
             biased;
-            copied = fill => Ok(copied),
+            copied = fill => match copied {
+                Ok(Some(too_old)) => Err(Reason::TooOld(too_old)),
+                copied => Ok(copied.map(drop)),
+            },
             () = work.cancelled.work.cancelled() => Err(Reason::Cancelled),
             () = sleep_until(deadline) => Err(Reason::Timeout),
         };

@@ -8,9 +8,9 @@ use super::agent::{self, Ended, Stop};
 use super::conversation::Conversation;
 use super::funds::Funds;
 use super::job::Processes;
-use super::launch::{self, Instructions};
 use super::step::{limit_message, was_terminated};
-use super::{Canceller, FinishedJob, Job, RunEvent, Step, StepOutput, Task, Trust, events};
+use super::{Canceller, FinishedJob, Job, RunEvent, Step, StepOutput, Task, events};
+use super::{ClaudeVersion, launch};
 use crate::ChangeSet;
 use crate::error::Result;
 
@@ -18,6 +18,7 @@ pub(super) struct Work<'a> {
     /// Its prompt and caps are those of the agent's next attempt.
     pub(super) task: Task,
     pub(super) funds: &'a Funds,
+    pub(super) version: Option<ClaudeVersion>,
     pub(super) events: events::Sender,
     pub(super) cancelled: Canceller,
     /// For the copy and all attempts together.
@@ -79,6 +80,12 @@ impl Work<'_> {
                 self.fail(failed.kind, failed.message);
                 return Ok(End::Abort);
             }
+            // It may have installed another.
+            self.version = ClaudeVersion::of(job.lease(), self.task.env.get("PATH")).await?;
+            if let Some(too_old) = self.version.and_then(ClaudeVersion::refusal) {
+                self.fail(FailureKind::Startup, too_old);
+                return Ok(End::Abort);
+            }
         }
         let deadline = self.deadline;
         loop {
@@ -123,12 +130,8 @@ impl Work<'_> {
 
     /// Runs the agent, in the lease's earlier conversation if that is still there.
     async fn converse(&mut self, job: &Job, deadline: Instant) -> Result<Ended> {
-        let Self { task, events, cancelled, .. } = self;
+        let Self { task, events, cancelled, version, .. } = self;
         events.send(RunEvent::Starting);
-        let mut how = match task.trust {
-            Trust::Trusted => Instructions::WithSettings,
-            Trust::Untrusted => Instructions::WithoutSettings,
-        };
         let mut is_lost = false;
         loop {
             let lease = job.lease();
@@ -146,10 +149,9 @@ impl Work<'_> {
                 );
             }
             let ended =
-                agent::run(job, task, how, conversation, deadline, events, &cancelled.work).await?;
-            if let Some(older) = how.fallback(&ended.outcome) {
-                how = older;
-            } else if is_resumed && ended.outcome.error_kind == Some(FailureKind::SessionNotFound) {
+                agent::run(job, task, *version, conversation, deadline, events, &cancelled.work)
+                    .await?;
+            if is_resumed && ended.outcome.error_kind == Some(FailureKind::SessionNotFound) {
                 events.send(RunEvent::ConversationLost);
                 is_lost = true;
             } else {

@@ -119,7 +119,7 @@ async fn input_and_output_flow_while_the_command_runs(bench: &Bench) -> Verdict 
 }
 
 async fn waiting_does_not_block_on_unread_output(bench: &Bench) -> Verdict {
-    let script = "head -c 3000000 /dev/zero && head -c 3000000 /dev/zero >&2";
+    let script = "head -c 3000000 /dev/urandom && head -c 3000000 /dev/urandom >&2";
     let execution = bench.exec(Command::shell(script)).await?;
     ensure_eq!(tokio::time::timeout(PATIENCE, execution.wait()).await?, Ending::Exited(0));
     Ok(())

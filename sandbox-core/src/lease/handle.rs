@@ -235,7 +235,10 @@ impl Lease {
     pub async fn access_requests(&self) -> Result<Vec<AccessRequest>> {
         let held = &self.handle.held;
         match held.engine.approvals() {
-            Some(approvals) => approvals.requests(&held.sandbox).await,
+            Some(approvals) => {
+                approvals.flush(&held.sandbox).await?;
+                approvals.requests(&held.sandbox).await
+            }
             None => Ok(Vec::new()),
         }
     }

@@ -4,11 +4,11 @@
 //! between, the sandbox has none. So we check first that the name is free, and after any failure
 //! take an unmarked sandbox of that name for our own.
 
-use std::time::Duration;
+use std::{error::Error as _, time::Duration};
 
 use backon::{ConstantBuilder, Retryable};
 use sandlease_sandbox_core::{
-    Error, ErrorKind, NewSandbox, Result,
+    Access, Error, ErrorKind, NewSandbox, Result,
     remote::{self, found, taken},
 };
 use tokio::time::{Instant, sleep};
@@ -44,9 +44,13 @@ impl ShoreGuardProvider {
             Ok(info) => (info, Err(broke(not_ready(remote.name())))),
             Err(error) => self.recover(&remote, new, error).await?,
         };
-        let confine = || egress::allow_only(&remote, &[]);
+        let (nothing, start) = (Access::default(), Instant::now());
+        let confine = (|| egress::allow_only(&remote, &nothing)).retry(POLLS).when(|error| {
+            let cause = error.source().and_then(|it| it.downcast_ref::<crate::Error>());
+            cause.is_some_and(crate::Error::is_passing) && start.elapsed() < RESTART_TIME
+        });
         let confined = match started {
-            Ok(()) => through_restart(confine).await.map_err(broke),
+            Ok(()) => confine.await,
             failed => failed,
         };
         match confined {

@@ -1,55 +1,77 @@
 //! Makes a sandbox's network rules exactly one holder's.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::time::Duration;
 
-use sandlease_sandbox_core::HostRule;
+use reqwest::Method;
+use sandlease_sandbox_core::{Access, Result as CoreResult};
+use serde::de::IgnoredAny;
 use tokio::time::{Instant, sleep};
 
-use super::approvals;
-use crate::{ChunkStatus, Error, ErrorKind, NetworkRule, Policy, PolicyState, Result, Sandbox};
+use super::{
+    approvals, preflight,
+    rules::{self, Plan},
+};
+use crate::{Chunk, ChunkStatus, Error, ErrorKind, Policy, PolicyState, Result, Sandbox};
 
-const RULE: &str = "sandlease";
-/// An empty list of programs would match none.
-const ANY_PROGRAM: &str = "/**";
-pub(super) const LOAD_TIME: Duration = Duration::from_secs(90);
+const PROVIDER_RULE: &str = "_provider_";
+const LOAD_TIME: Duration = Duration::from_secs(90);
 const POLL_EVERY: Duration = Duration::from_secs(2);
 const ROUNDS: usize = 3;
 
-/// Returns once the sandbox has loaded a policy that allows `hosts` and nothing else.
-pub(super) async fn allow_only(remote: &Sandbox, hosts: &[HostRule]) -> Result<()> {
-    let wanted = rules(hosts);
+/// Returns once the sandbox has loaded a policy that allows the hosts of `access` and no others.
+pub(super) async fn allow_only(remote: &Sandbox, access: &Access) -> CoreResult<()> {
+    let mut effective = preflight::effective_policy(remote).await?;
+    let is_closed = access.allowed_hosts.is_empty() && access.private_hosts.is_empty();
+    let providers = remote.call(Method::GET, &["providers"]);
+    let has_providers = !is_closed && !providers.json::<Vec<IgnoredAny>>().await?.is_empty();
+    let choices: &[fn(u16) -> bool] = match has_providers {
+        true => &[|port| matches!(port, 80 | 443), |_| true],
+        false => &[|_| false],
+    };
     for _ in 0..ROUNDS {
         let (mut state, mut policy) = current(remote).await?;
-        if policy.network != wanted {
-            // The first version is the image's, so nothing has been approved.
-            if state.revision.version > 1 {
-                take_back_approvals(remote, hosts).await?;
+        if effective.other.is_empty() {
+            // There was no policy yet for the providers' rules to join.
+            effective = preflight::effective_policy(remote).await?;
+        }
+        let brought = effective.network.iter().filter(|(name, _)| name.starts_with(PROVIDER_RULE));
+        let brought = brought.flat_map(|(_, rule)| rule.endpoints.clone()).collect();
+        // The first version is the image's, so nothing has been approved.
+        let approved = match state.revision.version {
+            1 if is_closed => Vec::new(),
+            _ => keep_approvals(remote, access).await?,
+        };
+        let plan = Plan { access, approved, brought };
+        let mut wanted = choices.iter().map(|is_read| plan.rules(*is_read));
+        if !wanted.clone().any(|wanted| rules::are_stored(&wanted, &policy.network)) {
+            while let Some(rules) = wanted.next() {
+                policy.network = rules;
+                match remote.set_policy(&policy).await {
+                    Err(error) if error.kind() == ErrorKind::Conflict && wanted.len() > 0 => {}
+                    set => {
+                        state = set?;
+                        break;
+                    }
+                }
             }
-            policy.network.clone_from(&wanted);
-            state = remote.set_policy(&policy).await?;
         }
         let ours = state.revision.version;
-        if remote.wait_for_policy(state, LOAD_TIME).await?.revision.version == ours {
+        if until_loaded(remote, state).await? == ours {
             return Ok(());
         }
     }
     let message =
         format!("someone else keeps changing the policy of sandbox {}; try again", remote.name());
-    Err(Error::new(ErrorKind::Conflict, message))
+    Err(Error::new(ErrorKind::Conflict, message).into())
 }
 
-fn rules(hosts: &[HostRule]) -> BTreeMap<String, NetworkRule> {
-    if hosts.is_empty() {
-        return BTreeMap::new();
+/// Gives the version that is in force.
+pub(super) async fn until_loaded(remote: &Sandbox, state: PolicyState) -> Result<u64> {
+    // The sandbox starts on the first, though gateways before 0.0.80 call it pending for ever.
+    if state.revision.version == 1 {
+        return Ok(1);
     }
-    let hosts: BTreeSet<_> = hosts.iter().collect();
-    let rule = NetworkRule::new(RULE).with_binary(ANY_PROGRAM);
-    let rule =
-        hosts.iter().fold(rule, |rule, host| rule.with_endpoint(host.pattern(), host.port()));
-    BTreeMap::from([(RULE.to_owned(), rule)])
+    Ok(remote.wait_for_policy(state, LOAD_TIME).await?.revision.version)
 }
 
 /// A new sandbox reports its image's policy by itself, which may be after it is ready.
@@ -72,17 +94,19 @@ async fn current(remote: &Sandbox) -> Result<(PolicyState, Policy)> {
     Err(Error::new(ErrorKind::Failed, message))
 }
 
-/// Replacing the rules closes the other hosts, but their chunks would still read as approved, and
-/// so could never be approved again.
-async fn take_back_approvals(remote: &Sandbox, open: &[HostRule]) -> Result<()> {
-    let stays_open = |host: String| open.iter().any(|rule| rule.allows_text(&host));
-    for chunk in remote.chunks().await? {
-        if chunk.status == ChunkStatus::Approved
-            && !chunk.proposed_rule.endpoints.iter().flat_map(approvals::hosts).all(stays_open)
-            && let Err(error) = remote.undo(&chunk.id).await
-        {
+/// Gives the approvals of hosts that stay open, and takes back the rest. Replacing the rules closes
+/// their hosts, but they would still read as approved, and so could never be approved again.
+async fn keep_approvals(remote: &Sandbox, access: &Access) -> Result<Vec<Chunk>> {
+    let stays_open = |host: String| access.allowed_hosts.iter().any(|it| it.allows_text(&host));
+    let mut kept = Vec::new();
+    for chunk in remote.chunks().await?.into_iter().filter(|it| it.status == ChunkStatus::Approved)
+    {
+        if chunk.proposed_rule.endpoints.iter().flat_map(approvals::hosts).all(stays_open) {
+            kept.push(chunk);
+        } else if let Err(error) = remote.undo(&chunk.id).await {
             tracing::warn!(sandbox = remote.name(), %error, "cannot undo an approval");
         }
     }
-    Ok(())
+    kept.sort_by(|a, b| a.id.cmp(&b.id));
+    Ok(kept)
 }

@@ -3,6 +3,8 @@
 mod approvals;
 mod create;
 mod egress;
+mod preflight;
+mod rules;
 mod transport;
 
 use std::{
@@ -14,7 +16,8 @@ use async_trait::async_trait;
 use futures::TryStreamExt;
 use sandlease_sandbox_core::{
     Access, Attachment, Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule,
-    NewSandbox, Place, Result, Route, Sandbox, SandboxName, SandboxProvider, Status, Survived,
+    NewSandbox, Place, Result, Route, Sandbox, SandboxName, SandboxProvider, Spec, Status,
+    Survived,
     approvals::Approvals,
     durable::{DurableExec, EntryPoint},
     remote,
@@ -63,6 +66,7 @@ impl ShoreGuardProvider {
         capabilities.gpu = true;
         capabilities.service_credentials = true;
         capabilities.egress_rules = true;
+        capabilities.private_hosts = true;
         capabilities.routes = true;
         capabilities.parking = Survived::Processes;
         capabilities.create_lag = CREATE_LAG;
@@ -119,12 +123,18 @@ impl SandboxProvider for ShoreGuardProvider {
     }
 
     async fn create(&self, new: &NewSandbox) -> Result<Sandbox> {
-        self.capabilities.check_spec(&new.spec)?;
+        self.check(&new.spec).await.map_err(Error::nothing_made)?;
         Ok(Self::describe(new.name.clone(), self.make(new).await?))
     }
 
+    async fn check(&self, spec: &Spec) -> Result<()> {
+        self.capabilities.check_spec(spec)?;
+        preflight::check(&self.gateway, spec).await
+    }
+
     async fn inspect(&self, name: &SandboxName) -> Result<Option<Sandbox>> {
-        let found = remote::found(self.gateway.sandbox(name.as_str()).get().await)?;
+        let found = self.gateway.sandbox(name.as_str()).get().await;
+        let found = remote::found(preflight::look_up(&self.gateway, found))?;
         let Some(info) = found else { return Ok(None) };
         // Passed on as it is, a lease would take it for a stranger's and drop its only record.
         if is_unmarked(&info) && info.phase != Phase::Deleting {
@@ -143,13 +153,13 @@ impl SandboxProvider for ShoreGuardProvider {
             let sandbox = name.map(|name| Self::describe(name, info));
             std::future::ready(Ok(sandbox.filter(|sandbox| sandbox.has_labels(labels))))
         });
-        Ok(wanted.try_collect().await?)
+        preflight::look_up(&self.gateway, wanted.try_collect().await)
     }
 
     async fn set_egress(&self, sandbox: &Sandbox, access: &Access) -> Result<()> {
         self.capabilities.check_access(access)?;
         let remote = find_ready(&self.gateway, sandbox).await?;
-        Ok(egress::allow_only(&remote, &access.allowed_hosts).await?)
+        egress::allow_only(&remote, access).await
     }
 
     async fn open_routes(&self, sandbox: &Sandbox, routes: &[Route]) -> Result<Attachment> {

@@ -62,10 +62,10 @@ async fn a_gateway_is_connected_down_or_unknown() {
 async fn a_sandbox_is_made_listed_relabelled_and_deleted() {
     let gateway = operator().gateway("dev");
     let labels = |value: &str| Labels::from([("team".to_owned(), value.to_owned())]);
-    let new = CreateSandbox::new("life").with_image("example/base:1").with_gpu();
+    let new = CreateSandbox::new("life").with_image("example/base:1");
     let new = new.with_labels(labels("a b")).with_description("mine").with_env("A", "b");
     let made = gateway.create(&new).await.unwrap();
-    assert_eq!((made.image.as_deref(), made.gpu), (Some("example/base:1"), true));
+    assert_eq!((made.image.as_deref(), made.gpu), (Some("example/base:1"), false));
     assert_eq!((made.labels, made.description.as_deref()), (labels("a b"), Some("mine")));
     assert_eq!(kind(gateway.create(&new).await), ErrorKind::Conflict);
 

@@ -46,9 +46,10 @@ fn limited(seconds: &str) -> ResponseTemplate {
 
 #[tokio::test]
 async fn a_429_is_waited_out_even_for_a_write() {
-    let (server, client) = script([limited("1"), reply(200, json!({}))]).await;
+    let [a, b, c, d, e] = ["1", "0", "0", "0", "0"].map(limited);
+    let (server, client) = script([a, b, c, d, e, reply(200, json!({}))]).await;
     sandbox(&client).delete().await.unwrap();
-    assert_eq!(seen(&server).await.len(), 2);
+    assert_eq!(seen(&server).await.len(), 6);
 }
 
 #[tokio::test]

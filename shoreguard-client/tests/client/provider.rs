@@ -75,6 +75,7 @@ async fn only_this_holders_hosts_and_approvals_are_open() {
     };
     assert!(reaches("a.test").await && !reaches("b.test").await);
     let approvals = provider.approvals().unwrap();
+    approvals.flush(&sandbox).await.unwrap();
     let request = approvals.requests(&sandbox).await.unwrap().remove(0);
     assert_eq!(request.hosts, [format!("b.test:{port}")]);
     let (yes, no) = (Decision::Approve, Decision::Reject { reason: "no".to_owned() });

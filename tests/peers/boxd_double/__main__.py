@@ -42,6 +42,12 @@ async def answer(org: Org, service: Service, question: dict[str, Any]) -> list[s
             return await machine.jail.processes() if machine else []
         case "fail_next":
             return service.fail_next(question["method"], question["after"], question["code"])
+        case "set_delay":
+            org.delays[question["delay"]] = question["seconds"]
+        case "networks":
+            return machine.traits.networks if machine else ["no such machine"]
+        case "join" if machine:
+            machine.traits.networks.append(question["network"])
         case "expire_tokens":
             org.tokens.clear()
         case "skip_ahead":

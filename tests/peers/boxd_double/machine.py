@@ -50,6 +50,7 @@ class Traits:
     egress: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
     secrets: list[str] = field(default_factory=list)
+    networks: list[str] = field(default_factory=list)
 
 
 class Machine:
@@ -74,6 +75,7 @@ class Machine:
         self.delete_at = 0.0
         self.created_at = self.active_at = time.time()
         self.jail = Jail(disk, HOME, Egress(self._allows, self._swap), self._died)
+        self.jail.programs["sync"] = Path(__file__).with_name("sync.sh")
         # Which boot is alive; 0 while the machine is off.
         self.boot = 0
         self._variables = variables
@@ -95,6 +97,7 @@ class Machine:
             memory_bytes=self.traits.vcpu * 4 * GIB,
             created_at=int(self.created_at),
             isolated=self.traits.isolated,
+            networks=self.traits.networks,
             egress_allow=self.traits.egress,
             delete_at_ms=int(self.delete_at * 1000),
             labels=self.traits.labels,
@@ -118,6 +121,14 @@ class Machine:
         if state in NEXT:
             asyncio.get_running_loop().call_later(hold, self._move_on, self._changes)
         return asyncio.shield(in_background(self._settle(state, self._changes)))
+
+    def lose_unflushed(self, writeback_secs: float) -> None:
+        """Empties the files that a power cut would find only in memory."""
+        mark = self.disk / "tmp/.synced"
+        flushed = max(time.time() - writeback_secs, mark.stat().st_mtime if mark.exists() else 0)
+        for file in (self.disk / "home/workspace").glob("*"):
+            if file.is_file() and not file.is_symlink() and file.stat().st_mtime > flushed:
+                file.write_bytes(b"")
 
     async def reboot(self) -> None:
         await self.enter("stopped")

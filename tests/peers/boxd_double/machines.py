@@ -1,6 +1,9 @@
 """The calls that read a machine or change its state and settings."""
 
+import time
+
 from boxd._generated import api_pb2 as pb
+from grpc import StatusCode
 
 from . import rules
 from .machine import BOOTING
@@ -9,7 +12,10 @@ from .org import Region
 
 class Machines(Region):
     async def GetVm(self, request: pb.GetVmRequest) -> pb.GetVmResponse:
-        return self.machine(request.vm_id).describe()
+        machine = self.machine(request.vm_id)
+        if time.time() - machine.created_at < self.org.delays["visible_secs"]:
+            raise rules.RefusalError(StatusCode.NOT_FOUND, "VM not found")
+        return machine.describe()
 
     async def ListVms(self, request: pb.ListVmsRequest) -> pb.ListVmsResponse:
         selectors = [] if self.org.old else request.label_selector
@@ -38,6 +44,7 @@ class Machines(Region):
         machine = self.machine(request.vm_id)
         machine.expect("stop", "running", "failed", *BOOTING)
         await machine.enter("stopping")
+        machine.lose_unflushed(self.org.delays["writeback_secs"])
         return pb.StopVmResponse()
 
     async def RebootVm(self, request: pb.RebootVmRequest) -> pb.RebootVmResponse:
@@ -94,6 +101,10 @@ class Machines(Region):
     ) -> pb.SetAutoHibernateTimeoutResponse:
         self.machine(request.vm_id).auto_hibernate = request.timeout_secs
         return pb.SetAutoHibernateTimeoutResponse()
+
+    async def SetVmNetworks(self, request: pb.SetVmNetworksRequest) -> pb.SetVmNetworksResponse:
+        self.machine(request.vm_id).traits.networks = list(request.networks)
+        return pb.SetVmNetworksResponse(networks=request.networks)
 
     async def SetVmEgressAllow(
         self, request: pb.SetVmEgressAllowRequest

@@ -41,6 +41,7 @@ def copy_disk(source: Path, target: Path) -> None:
 class Org:
     def __init__(self, folder: Path, *, old: bool) -> None:
         self.folder = folder
+        self.delays = {"visible_secs": 0.0, "writeback_secs": 30.0}
         self.old = old
         self.key = f"bxd_dummy{secrets.token_hex(12)}"
         self.exchanges = 0

@@ -15,11 +15,13 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import grpc
 
 from .gateway import Gateway
 from .service import handler
+from .settings import SETTINGS, Settings
 
 
 def hold_port(*, shared: bool) -> socket.socket:
@@ -30,7 +32,10 @@ def hold_port(*, shared: bool) -> socket.socket:
     return held
 
 
-async def answer(gateway: Gateway, question: dict[str, str]) -> list[str]:
+async def answer(gateway: Gateway, question: dict[str, Any]) -> list[str]:
+    if question["ask"] == "play":
+        vars(SETTINGS).update(vars(Settings(**question["settings"])))
+        return []
     if question["ask"] == "names":
         return sorted(gateway.sandboxes)
     sandbox = gateway.sandboxes.get(question["name"])

@@ -1,5 +1,6 @@
 """Denied requests, as draft rules that await a decision."""
 
+import asyncio
 import re
 import uuid
 
@@ -9,6 +10,7 @@ from shoreguard.client._proto import openshell_pb2 as pb
 from .events import Events, now_ms
 from .policy import CLAUDE, Policies, rule
 from .rules import find, require
+from .settings import SETTINGS
 
 # A draft for one of these carries a security note, so approve-all skips it.
 FLAGGED_PORTS = {22, 3306, 5432, 6379}
@@ -21,17 +23,28 @@ class Drafts:
         self.version = 0
         self._events = events
         self._policies = policies
+        self._unsent: list[tuple[str, int, int]] = []
 
     def with_status(self, status: str) -> list[pb.PolicyChunk]:
         return [chunk for chunk in self.chunks.values() if status in ("", chunk.status)]
 
     def denied(self, host: str, port: int) -> None:
+        self._unsent.append((host, port, now_ms()))
+
+    async def flush(self) -> None:
+        while True:
+            await asyncio.sleep(SETTINGS.flush_secs)
+            while self._unsent:
+                self._propose(*self._unsent.pop(0))
+
+    def _propose(self, host: str, port: int, seen_ms: int) -> None:
         name = f"allow_{re.sub(r'[^a-z0-9]', '_', host)}_{port}"
         proposed = rule(name, CLAUDE, [host], port)
+        proposed.endpoints[0].advisor_proposed = True
         for chunk in self.chunks.values():
             if chunk.proposed_rule == proposed:
                 chunk.hit_count += 1
-                chunk.last_seen_ms = now_ms()
+                chunk.last_seen_ms = seen_ms
                 return
         chunk = pb.PolicyChunk(
             id=str(uuid.uuid4()),
@@ -42,8 +55,8 @@ class Drafts:
             confidence=0.5,
             stage="initial",
             created_at_ms=now_ms(),
-            first_seen_ms=now_ms(),
-            last_seen_ms=now_ms(),
+            first_seen_ms=seen_ms,
+            last_seen_ms=seen_ms,
             hit_count=1,
             binary=CLAUDE,
         )
@@ -93,6 +106,8 @@ class Drafts:
         policy = self._policies.draft()
         for chunk in chunks:
             policy.network_policies[chunk.rule_name].CopyFrom(chunk.proposed_rule)
+        self._policies.check(policy)
+        for chunk in chunks:
             self._move(chunk, "approved", "approved")
         return self._policies.submit(policy)
 

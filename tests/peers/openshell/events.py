@@ -7,6 +7,9 @@ from pathlib import Path
 
 from shoreguard.client._proto import openshell_pb2 as pb
 
+# The supervisor sends its log twice a second.
+LOG_DELAY = 0.4
+
 
 def now_ms() -> int:
     return time.time_ns() // 1_000_000
@@ -37,6 +40,10 @@ class Events:
             source=source,
             fields=fields,
         )
+        delay = LOG_DELAY if level == "OCSF" else 0
+        asyncio.get_running_loop().call_later(delay, self._push, line)
+
+    def _push(self, line: pb.SandboxLogLine) -> None:
         self.logs.append(line)
         self.publish(pb.SandboxStreamEvent(log=line))
 

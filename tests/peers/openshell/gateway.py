@@ -9,13 +9,16 @@ from pathlib import Path
 from grpc import StatusCode
 from shoreguard.client._proto import datamodel_pb2 as dm
 from shoreguard.client._proto import openshell_pb2 as pb
+from shoreguard.client._proto import sandbox_pb2 as sb
 
 from .events import now_ms
 from .execs import feed_once, feed_stream, relay
+from .profiles import PROFILES
 from .rules import check_environment, check_name, find, require
 from .sandbox import Sandbox
+from .settings import SETTINGS
 
-LEVELS = {"ERROR": 4, "WARN": 3, "INFO": 2, "DEBUG": 1}
+LEVELS = {"ERROR": 4, "WARN": 3, "OCSF": 2, "INFO": 2, "DEBUG": 1}
 
 
 def page[T](items: Iterable[T], offset: int, limit: int) -> list[T]:
@@ -43,19 +46,21 @@ class Gateway:
         return find({each.meta.id: each for each in self.sandboxes.values()}, sandbox_id, "sandbox")
 
     def Health(self, _: pb.HealthRequest) -> pb.HealthResponse:
-        return pb.HealthResponse(status=pb.SERVICE_STATUS_HEALTHY, version="0.0.57")
+        version = SETTINGS.reported_version or SETTINGS.version
+        return pb.HealthResponse(status=pb.SERVICE_STATUS_HEALTHY, version=version)
 
     def CreateSandbox(self, request: pb.CreateSandboxRequest) -> pb.SandboxResponse:
         name = request.name = request.name or f"sandbox-{uuid.uuid4().hex[:8]}"
         check_name(name)
         check_environment(request.spec.environment)
         require(name not in self.sandboxes, "sandbox already exists", StatusCode.ALREADY_EXISTS)
-        credentials: dict[str, str] = {}
+        misread = request.spec.gpu and SETTINGS.is_at_least(0, 0, 69)
+        require(not misread, "failed to decode Protobuf message", StatusCode.INTERNAL)
         for provider in request.spec.providers:
             known = provider in self._providers
             require(known, "provider not found", StatusCode.FAILED_PRECONDITION)
-            credentials.update(self._providers[provider].credentials)
-        self.sandboxes[name] = Sandbox(self._folder, request, credentials)
+        providers = [self._providers[each] for each in request.spec.providers]
+        self.sandboxes[name] = Sandbox(self._folder, request, providers)
         return pb.SandboxResponse(sandbox=self.sandboxes[name].message())
 
     def GetSandbox(self, request: pb.GetSandboxRequest) -> pb.SandboxResponse:
@@ -147,10 +152,18 @@ class Gateway:
         listed = page(newest_first, request.offset, request.limit)
         return pb.ListSandboxPoliciesResponse(revisions=listed)
 
+    def GetSandboxConfig(self, request: sb.GetSandboxConfigRequest) -> sb.GetSandboxConfigResponse:
+        policies = self._with_id(request.sandbox_id).policies
+        source = sb.POLICY_SOURCE_GLOBAL if SETTINGS.global_policy else sb.POLICY_SOURCE_SANDBOX
+        return sb.GetSandboxConfigResponse(
+            policy=policies.effective(policies.latest.policy), policy_source=source
+        )
+
     def UpdateConfig(self, request: pb.UpdateConfigRequest) -> pb.UpdateConfigResponse:
         policies = self._named(request.name).policies
         whole = request.HasField("policy")
         require(whole, "the double takes whole policies only", StatusCode.UNIMPLEMENTED)
+        policies.check(request.policy)
         revision = policies.submit(request.policy)
         return pb.UpdateConfigResponse(version=revision.version, policy_hash=revision.policy_hash)
 
@@ -190,6 +203,18 @@ class Gateway:
 
     def GetDraftHistory(self, request: pb.GetDraftHistoryRequest) -> pb.GetDraftHistoryResponse:
         return pb.GetDraftHistoryResponse(entries=self._named(request.name).drafts.history)
+
+    def GetProviderProfile(
+        self, request: pb.GetProviderProfileRequest
+    ) -> pb.ProviderProfileResponse:
+        find(PROFILES, request.id, "provider profile")
+        return pb.ProviderProfileResponse(profile=pb.ProviderProfile(id=request.id))
+
+    def ListSandboxProviders(
+        self, request: pb.ListSandboxProvidersRequest
+    ) -> pb.ListSandboxProvidersResponse:
+        providers = self._named(request.sandbox_name).providers
+        return pb.ListSandboxProvidersResponse(providers=map(redacted, providers))
 
     def CreateProvider(self, request: pb.CreateProviderRequest) -> pb.ProviderResponse:
         provider, meta = request.provider, request.provider.metadata

@@ -9,10 +9,11 @@ from grpc import StatusCode
 from shoreguard.client._proto import datamodel_pb2 as dm
 from shoreguard.client._proto import openshell_pb2 as pb
 
-from jail import Jail
+from jail import OLDEST_CLAUDE, Jail
 from jail_command import Command, JailDownError
 from jail_proxy import Egress
 
+from . import profiles
 from .drafts import Drafts
 from .events import Events, now_ms
 from .policy import Policies, base_policy
@@ -25,7 +26,7 @@ PLACEHOLDER = "openshell:resolve:env:"
 
 class Sandbox:
     def __init__(
-        self, folder: Path, request: pb.CreateSandboxRequest, credentials: dict[str, str]
+        self, folder: Path, request: pb.CreateSandboxRequest, providers: list[dm.Provider]
     ) -> None:
         self.meta = dm.ObjectMeta(
             id=str(uuid.uuid4()), name=request.name, created_at_ms=now_ms(), labels=request.labels
@@ -35,15 +36,20 @@ class Sandbox:
         self.events.record(
             "create", image=spec.template.image, gpu=spec.gpu, providers=list(spec.providers)
         )
-        self.policies = Policies(
-            self.events, spec.policy if spec.HasField("policy") else base_policy()
-        )
+        first = spec.policy if spec.HasField("policy") else base_policy()
+        if spec.template.image == "offline":
+            first.ClearField("network_policies")
+        self.policies = Policies(self.events, first, profiles.rules(providers))
         self.drafts = Drafts(self.events, self.policies)
-        self._credentials = credentials
+        self.providers = providers
+        self._credentials = profiles.credentials(providers)
+        self._supervisor = asyncio.gather(self.policies.poll(), self.drafts.flush())
         disk = folder / "disks" / request.name
         # A disk outlives its sandbox, for tests to search, until the name is used again.
         shutil.rmtree(disk, ignore_errors=True)
         self.jail = Jail(disk, "/sandbox", Egress(self._judge, self._resolve), self._fail)
+        if not spec.template.image:
+            self.jail.programs["claude"] = OLDEST_CLAUDE
         self.phase = pb.SANDBOX_PHASE_PROVISIONING
         self._provisioning = asyncio.create_task(self._provision())
 
@@ -70,6 +76,7 @@ class Sandbox:
 
     def begin_deleting(self) -> None:
         self.events.record("delete")
+        self._supervisor.cancel()
         self._enter(pb.SANDBOX_PHASE_DELETING)
 
     async def finish_deleting(self) -> None:
@@ -114,9 +121,8 @@ class Sandbox:
         verdict = "allow" if allowed else "deny"
         hosts = self.policies.hosts()
         self.events.record("request", host=host, port=port, verdict=verdict, hosts=hosts)
-        level = "INFO" if allowed else "WARN"
-        fields = {"action": verdict, "dst_host": host, "dst_port": str(port)}
-        self.events.log("sandbox", level, f"{verdict} {host}:{port}", **fields)
+        said = "[INFO] ALLOWED" if allowed else "[MED] DENIED"
+        self.events.log("sandbox", "OCSF", f"NET:OPEN {said} claude(7) -> {host}:{port} [policy:-]")
         if not allowed:
             self.drafts.denied(host, port)
         return allowed

@@ -9,7 +9,8 @@ from google.protobuf.message_factory import GetMessageClass
 from shoreguard.client._proto import openshell_pb2 as pb
 
 from .gateway import Gateway
-from .rules import RefusalError
+from .rules import RefusalError, require
+from .settings import SETTINGS
 
 
 def handler(gateway: Gateway) -> grpc.GenericRpcHandler:
@@ -35,6 +36,8 @@ def handler(gateway: Gateway) -> grpc.GenericRpcHandler:
 def _adapt(method: Callable[[Any], Any], streams: bool) -> Callable[[Any, Any], Any]:
     async def call(request: Any, context: Any) -> Any:
         try:
+            is_scoped = SETTINGS.is_at_least(0, 1, 0) and method.__name__ != "Health"
+            require(not is_scoped, "workspace_scope is required")
             if not streams:
                 return method(request)
             async with contextlib.aclosing(method(request)) as replies:

@@ -118,6 +118,22 @@ impl Boxd {
         self.order(&json!({ "ask": "fail_next", "method": method, "after": after, "code": code }));
     }
 
+    /// Has `GetVm` answer `NOT_FOUND` for any machine that is younger than this.
+    pub fn hide_young_machines(&self, age: Duration) {
+        let seconds = age.as_secs_f64();
+        self.order(&json!({ "ask": "set_delay", "delay": "visible_secs", "seconds": seconds }));
+    }
+
+    /// Puts a machine on a network.
+    pub fn join(&self, name: &str, network: &str) {
+        self.order(&json!({ "ask": "join", "name": name, "network": network }));
+    }
+
+    /// The networks that a machine is on.
+    pub fn networks(&self, name: &str) -> Vec<String> {
+        self.ask(&json!({ "ask": "networks", "name": name }))
+    }
+
     /// Makes every token issued so far an `invalid token`.
     pub fn expire_tokens(&self) {
         self.order(&json!({ "ask": "expire_tokens" }));

@@ -114,6 +114,11 @@ impl ShoreGuard {
         files.iter().rev().flat_map(|path| fs::read(path).unwrap_or_default()).collect()
     }
 
+    /// Has the double play another gateway: `openshell/settings.py` with these keys changed.
+    pub fn play(&self, settings: &Value) {
+        self.double.lock().unwrap().ask(&json!({ "ask": "play", "settings": settings }));
+    }
+
     /// The double's sandboxes, sorted. A deleted one stays for about half a second.
     pub fn sandbox_names(&self) -> Vec<String> {
         self.double.lock().unwrap().ask(&json!({ "ask": "names" }))

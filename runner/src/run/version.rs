@@ -1,0 +1,52 @@
+//! Which Claude Code a sandbox has.
+
+use std::fmt;
+use std::time::Duration;
+
+use sandlease_sandbox_core::Lease;
+
+use super::command_with_env;
+use crate::error::Result;
+
+const ASK: &str = r#"exec "${SANDLEASE_CLAUDE:-claude}" --version"#;
+const ASK_TIME: Duration = Duration::from_secs(60);
+
+/// A version of Claude Code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ClaudeVersion([u32; 3]);
+
+impl ClaudeVersion {
+    /// The oldest that a run can use.
+    pub const OLDEST: Self = Self([2, 1, 156]);
+    /// It has `--system-prompt-snapshot`.
+    pub(super) const SNAPSHOTS: Self = Self([2, 1, 257]);
+    /// It has `--project-config-root`, and a resumed conversation's totals include earlier runs.
+    pub(super) const CONFIG_ROOT: Self = Self([2, 1, 277]);
+
+    /// Reads the start of a text such as `2.1.358 (Claude Code)`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut numbers = text.trim_start().split(|it: char| !it.is_ascii_digit());
+        let mut next = || numbers.next()?.parse().ok();
+        Some(Self([next()?, next()?, next()?]))
+    }
+
+    /// If it is too old for a run: a message that says so.
+    pub fn refusal(self) -> Option<String> {
+        let oldest = Self::OLDEST;
+        (self < oldest).then(|| format!("Claude Code {self} is too old; use {oldest} or later"))
+    }
+
+    /// `None` if there is none yet, or it does not say. A run then finds out for itself.
+    pub(super) async fn of(lease: &Lease, path: Option<&String>) -> Result<Option<Self>> {
+        let ask = command_with_env("sh", path.map(|path| ("PATH", path))).args(["-c", ASK]);
+        let said = lease.output(ask.timeout(ASK_TIME)).await?.stdout;
+        Ok(String::from_utf8_lossy(&said).lines().find_map(Self::parse))
+    }
+}
+
+impl fmt::Display for ClaudeVersion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [major, minor, patch] = self.0;
+        write!(f, "{major}.{minor}.{patch}")
+    }
+}
