@@ -34,6 +34,9 @@ RUN mkdir -p /etc/openshell && printf '%s\n' \
     '  read_write: [/sandbox, /tmp, /dev/null]' \
     'landlock: {compatibility: best_effort}' \
     'process: {run_as_user: sandbox, run_as_group: sandbox}' > /etc/openshell/policy.yaml
+# OpenShell clears the image's variables and starts a login shell, in which only /sandbox is writable.
+RUN { export -p | grep -viE '^export ([a-z]*_proxy|home|hostname|gopath|(old)?pwd|shlvl)='; \
+      echo 'export CARGO_HOME=/sandbox/.cargo'; } > /etc/profile.d/image.sh
 COPY --from=claude /claude /usr/local/bin/claude
 # By default OpenShell takes up to 10 seconds to load a host, and as long to report a denied one.
 ENV OPENSHELL_POLICY_POLL_INTERVAL_SECS=1 OPENSHELL_DENIAL_FLUSH_INTERVAL_SECS=1

@@ -34,6 +34,8 @@
 //! | `paperclip` | The crate of that name: a worker, a board and a preset for the bridge |
 //! | `local` (default) | The bubblewrap provider |
 //! | `config` (default) | `Config`, and leases in SQLite |
+//! | `docker` | The Docker and Podman provider |
+//! | `kubernetes` | The Kubernetes provider |
 //! | `shoreguard` | The ShoreGuard client and provider |
 //! | `boxd` | The boxd client and provider |
 //! | `testing` | A scripted stand-in for the model API |
@@ -47,8 +49,8 @@ pub mod testing;
 
 #[cfg(feature = "config")]
 pub use config::{
-    BoxdConfig, BridgeConfig, Config, Finding, PaperclipEnvironments, Provider, Services,
-    ShoreGuardConfig, parse_size,
+    BoxdConfig, BridgeConfig, Config, DockerConfig, Finding, KubernetesConfig,
+    PaperclipEnvironments, Provider, Services, ShoreGuardConfig, parse_size,
 };
 #[cfg(feature = "config")]
 pub use error::{Error, ErrorKind, Result};
@@ -64,6 +66,10 @@ pub use sandlease_paperclip as paperclip;
 #[cfg(feature = "runner")]
 pub use sandlease_runner as runner;
 pub use sandlease_sandbox_core as sandbox;
+#[cfg(feature = "docker")]
+pub use sandlease_sandbox_docker as docker;
+#[cfg(feature = "kubernetes")]
+pub use sandlease_sandbox_kubernetes as kubernetes;
 #[cfg(feature = "local")]
 pub use sandlease_sandbox_local as local;
 #[cfg(feature = "shoreguard")]

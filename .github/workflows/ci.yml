@@ -17,7 +17,7 @@ jobs:
       fail-fast: false
       matrix:
         # .ci/run calls scripts/test.
-        command: [.ci/run, scripts/test --paperclip, scripts/check-release]
+        command: [.ci/run, scripts/test --paperclip, scripts/test --kubernetes, scripts/check-release]
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2

@@ -186,12 +186,14 @@ impl Selector {
 pub struct Machine {
     pub(crate) client: Client,
     pub(crate) id: String,
+    /// How often NOT_FOUND is asked again, for a machine that boxd has only just made.
+    pub(crate) second_looks: u32,
 }
 
 impl Client {
     /// The machine of this id or name. It makes no request.
     pub fn machine(&self, id: impl Into<String>) -> Machine {
-        Machine { client: self.clone(), id: id.into() }
+        Machine { client: self.clone(), id: id.into(), second_looks: 0 }
     }
 
     /// The machines of this region that match.
@@ -225,7 +227,16 @@ impl Machine {
     /// # Errors
     /// `NotFound` once it is deleted.
     pub async fn get(&self) -> Result<MachineInfo> {
-        self.send(pb::GET_VM, |vm_id| pb::GetVmRequest { vm_id }).await.map(MachineInfo::read)
+        let look = || self.send(pb::GET_VM, |vm_id| pb::GetVmRequest { vm_id });
+        for _ in 0..self.second_looks {
+            match look().await {
+                Err(error) if error.kind() == ErrorKind::NotFound => {
+                    sleep(Duration::from_millis(500)).await
+                }
+                found => return found.map(MachineInfo::read),
+            }
+        }
+        look().await.map(MachineInfo::read)
     }
 
     /// Boots a stopped machine.

@@ -3,49 +3,19 @@
 //! `cargo bench -p sandlease-cli --bench overhead`
 #![allow(clippy::print_stdout)]
 
-use std::{
-    error::Error,
-    process::{self, Stdio},
-    time::{Duration, Instant},
-};
+mod turns;
+
+use std::process;
 
 use sandlease::{
     Config,
     sandbox::{Command, LeaseRequest},
 };
-
-type Result<T> = std::result::Result<T, Box<dyn Error>>;
+use turns::{Result, compare, run};
 
 const ROUNDS: usize = 300;
 const BARE_BWRAP: &str = "--unshare-all --ro-bind /usr /usr --symlink usr/lib /lib \
     --symlink usr/lib64 /lib64 --proc /proc --dev /dev /usr/bin/true";
-
-fn run(command: &mut process::Command) -> Result<()> {
-    let status = command.stdin(Stdio::null()).status()?;
-    status.success().then_some(()).ok_or_else(|| format!("{command:?}: {status}").into())
-}
-
-/// Takes turns, so that both see the same machine, and compares medians.
-fn compare(
-    what: &str,
-    mut ours: impl FnMut() -> Result<()>,
-    mut peer: impl FnMut() -> Result<()>,
-) -> Result<()> {
-    let mut times = [Vec::new(), Vec::new()];
-    for _ in 0..ROUNDS {
-        for (times, step) in times.iter_mut().zip([&mut ours as &mut dyn FnMut() -> _, &mut peer]) {
-            let start = Instant::now();
-            step()?;
-            times.push(start.elapsed());
-        }
-    }
-    let [ours, peer] = times.map(|mut times: Vec<Duration>| {
-        times.sort_unstable();
-        times[ROUNDS / 2]
-    });
-    println!("{what}: {ours:.2?} against {peer:.2?}, {:.1} times", ours.div_duration_f64(peer));
-    Ok(())
-}
 
 fn main() -> Result<()> {
     // Not in /tmp, which may be memory and would make the store's commits free.
@@ -60,7 +30,12 @@ fn main() -> Result<()> {
     cold.envs(names.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
     let mut bwrap = process::Command::new("bwrap");
     bwrap.args(BARE_BWRAP.split_whitespace());
-    compare("cold `sandlease exec -- true`, bare bwrap", || run(&mut cold), || run(&mut bwrap))?;
+    compare(
+        "cold `sandlease exec -- true`, bare bwrap",
+        ROUNDS,
+        || run(&mut cold),
+        || run(&mut bwrap),
+    )?;
 
     let runtime = tokio::runtime::Runtime::new()?;
     let mut config = Config::default();
@@ -72,7 +47,7 @@ fn main() -> Result<()> {
     };
     let mut sh = process::Command::new("/bin/sh");
     sh.args(["-c", "true"]).env_clear();
-    compare("`sh -c true` in a live lease, bare", live, || run(&mut sh))?;
+    compare("`sh -c true` in a live lease, bare", ROUNDS, live, || run(&mut sh))?;
     runtime.block_on(lease.release())?;
     Ok(())
 }

@@ -21,7 +21,7 @@ pub(crate) struct Cli {
 #[derive(Args)]
 #[command(next_help_heading = "Global options")]
 pub(crate) struct Global {
-    /// Where sandboxes are made
+    /// Where sandboxes are made: local, docker, kubernetes, shoreguard or boxd
     #[arg(long, global = true, value_name = "NAME")]
     pub(crate) provider: Option<Provider>,
     /// A JSON file of settings; flags beat it, and it beats the environment [default: $SANDLEASE_CONFIG]
@@ -183,6 +183,9 @@ pub(crate) struct Sandbox {
     /// Also copy in this ignored path of the workspace; it never comes back
     #[arg(long, value_name = "PATH")]
     pub(crate) include: Vec<PathBuf>,
+    /// The image to start from; on boxd, a snapshot
+    #[arg(long, value_name = "NAME")]
+    pub(crate) image: Option<String>,
     /// Show a host path in the sandbox, read-only
     #[arg(long, value_name = "HOST[:INSIDE]")]
     pub(crate) mount: Vec<String>,
@@ -388,6 +391,9 @@ pub(crate) struct Gc {
 
 #[derive(Args)]
 pub(crate) struct Probe {
+    /// The image to try
+    #[arg(long, value_name = "NAME")]
+    pub(crate) image: Option<String>,
     /// Claude Code's executable, in place of the one that is found
     #[arg(long, value_name = "PATH")]
     pub(crate) claude: Option<PathBuf>,

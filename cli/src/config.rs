@@ -17,6 +17,7 @@ use crate::{
 pub(crate) fn load(global: &Global) -> Result<Config, Failure> {
     let mut config = Config::load(global.config.as_deref())?;
     config.provider = global.provider.unwrap_or(config.provider);
+    config.docker.progress = Some(crate::progress::set_detail);
     Ok(config)
 }
 
@@ -77,6 +78,7 @@ impl Sandbox {
             let (name, value) = variable.split_once('=').ok_or_else(wrong)?;
             config = config.with_env(name, value)?;
         }
+        config.image = self.image.clone().or(config.image);
         config.include.extend(self.include.iter().cloned());
         config.no_toolchains |= self.no_toolchains;
         config.clean |= self.clean;
@@ -136,6 +138,8 @@ pub(crate) fn check(args: args::Config, mut global: Global) -> Outcome {
 fn template(provider: Provider) -> &'static str {
     match provider {
         Provider::ShoreGuard => include_str!("templates/shoreguard.json"),
+        Provider::Docker => include_str!("templates/docker.json"),
+        Provider::Kubernetes => include_str!("templates/kubernetes.json"),
         Provider::Boxd => include_str!("templates/boxd.json"),
         _ => include_str!("templates/local.json"),
     }

@@ -24,7 +24,7 @@ type Check = Result<String, Failure>;
 
 pub(crate) async fn probe(args: Probe, global: &Global) -> Outcome {
     let mut config = config::load(global)?;
-    config.claude = args.claude;
+    (config.claude, config.image) = (args.claude, args.image.or(config.image));
     let mut checks = Vec::new();
     let spec = config.spec();
     let runner = async {
@@ -115,6 +115,7 @@ fn request(config: &Config) -> LeaseRequest {
 async fn claude(config: &Config, leases: Option<&Leases>) -> Check {
     let place = match config.provider {
         Provider::Local => config.find_claude()?.display().to_string(),
+        Provider::Docker => "the image, or else this machine".to_owned(),
         _ => "the sandbox's image".to_owned(),
     };
     let Some(leases) = leases else {
@@ -137,9 +138,13 @@ async fn claude(config: &Config, leases: Option<&Leases>) -> Check {
             "the sandbox lacks {missing}; install that under /usr"
         )));
     }
+    let advice = match config.provider {
+        Provider::Local => "name its executable itself",
+        _ => "add it to the image, as sandlease's Containerfile does",
+    };
     let version = version.map_err(|failure| {
         Failure::sandbox(format!(
-            "{place} does not run in the sandbox: {}; name its executable itself",
+            "Claude Code from {place} does not run in the sandbox: {}; {advice}",
             failure.message
         ))
     })?;

@@ -12,11 +12,13 @@ const ERASE: &str = "\r\x1b[K";
 
 struct Line {
     wait: Option<(&'static str, Instant)>,
+    detail: String,
     pauses: usize,
     is_drawn: bool,
 }
 
-static LINE: Mutex<Line> = Mutex::new(Line { wait: None, pauses: 0, is_drawn: false });
+static LINE: Mutex<Line> =
+    Mutex::new(Line { wait: None, detail: String::new(), pauses: 0, is_drawn: false });
 
 /// The line, taken off the screen.
 fn erased() -> MutexGuard<'static, Line> {
@@ -34,6 +36,7 @@ fn redraw_forever() {
         let wait = line.wait.filter(|(_, since)| line.pauses == 0 && since.elapsed() >= DELAY);
         if let Some((what, since)) = wait {
             let time = humantime::format_duration(Duration::from_secs(since.elapsed().as_secs()));
+            let what = if line.detail.is_empty() { what } else { &line.detail };
             line.is_drawn =
                 io::stderr().write_all(format!("{ERASE}{what}… {time}").as_bytes()).is_ok();
         }
@@ -63,6 +66,11 @@ pub(crate) fn show(what: &'static str) -> Guard {
 pub(crate) async fn during<T>(what: &'static str, wait: impl Future<Output = T>) -> T {
     let _shown = show(what);
     wait.await
+}
+
+/// Says more exactly what the wait is for, until it is given an empty text.
+pub(crate) fn set_detail(detail: &str) {
+    detail.clone_into(&mut LINE.lock().unwrap_or_else(PoisonError::into_inner).detail);
 }
 
 /// Keeps the line away while the user types.

@@ -33,54 +33,31 @@ mod grants;
 mod meter;
 mod proxy;
 mod refusal;
+mod relay;
 mod route;
 mod server;
 mod upstream;
 
-use std::{collections::BTreeMap, fmt, io, net::TcpListener, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    fmt, io,
+    net::{SocketAddr, TcpListener},
+    sync::Arc,
+};
 
 pub use bridge::Bridge;
-use futures::{Stream, StreamExt, stream};
+use futures::{Stream, StreamExt};
 pub use grants::{AuditAction, AuditEntry, Filing, Gatekeeper, Grant, Reach, Scope};
 pub use meter::{Account, Meter, Price, Prices, Quote, Reading, TokenCounts};
 pub use proxy::{Network, SystemNetwork};
-use sandlease_sandbox_core::{
-    Access, Attachment, Execution, Result, Route, Sandbox, durable::DurableExec,
-};
+pub use relay::{Relay, relay_routes};
+use sandlease_sandbox_core::{Access, Result, Route};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     sync::watch,
     task::JoinSet,
 };
 pub use upstream::Upstream;
-
-/// How long a relayed connection gets to deliver its last bytes.
-const CLOSE_TIME: Duration = Duration::from_secs(60);
-
-/// Serves routes in a sandbox that is not on this machine, over the relay that carries its
-/// commands. It is all that [`open_routes`](sandlease_sandbox_core::SandboxProvider::open_routes)
-/// needs there.
-///
-/// # Errors
-/// As [`DurableExec::listen`].
-pub async fn relay_routes(
-    relay: &DurableExec,
-    sandbox: &Sandbox,
-    routes: &[Route],
-) -> Result<Attachment> {
-    let mut gate = Gate::new();
-    for route in routes {
-        let listener = relay.listen(sandbox, route.forwarded_port.unwrap_or(0)).await?;
-        let port = listener.port();
-        let connections = stream::unfold(listener, async |listener| {
-            let Execution { stdin, stdout, process, .. } = listener.accept().await?;
-            let close = async move { drop(tokio::time::timeout(CLOSE_TIME, process.wait()).await) };
-            Some(((tokio::io::join(stdout, stdin), close), listener))
-        });
-        gate.serve(connections, port, route.clone())?;
-    }
-    Ok(Attachment::new(gate.env.clone(), gate))
-}
 
 /// Serves one sandbox. Dropping it closes its listeners and all their connections.
 pub struct Gate {
@@ -146,22 +123,7 @@ impl Gate {
     /// If the listener cannot be registered with the runtime.
     pub fn serve_proxy(&mut self, listener: TcpListener, access: &Access) -> io::Result<()> {
         let address = listener.local_addr()?;
-        let url = format!("http://{address}");
-        let direct = "localhost,127.0.0.1,::1";
-        for (name, value) in [("HTTP_PROXY", &*url), ("HTTPS_PROXY", &url), ("NO_PROXY", direct)] {
-            // Tools disagree on the case that they read.
-            self.env
-                .extend([name.to_owned(), name.to_lowercase()].map(|it| (it, value.to_owned())));
-        }
-        self.env.insert("NODE_USE_ENV_PROXY".to_owned(), "1".to_owned());
-        // These read none of the variables above.
-        self.env.extend(["YARN_HTTP_PROXY", "YARN_HTTPS_PROXY"].map(|it| (it.into(), url.clone())));
-        let (host, port) = (address.ip(), address.port());
-        let jvm = format!(
-            "-Dhttp.proxyHost={host} -Dhttp.proxyPort={port} -Dhttps.proxyHost={host} \
-             -Dhttps.proxyPort={port} -Daether.connector.http.useSystemProperties=true"
-        );
-        self.env.extend(["MAVEN_OPTS", "GRADLE_OPTS"].map(|it| (it.into(), jvm.clone())));
+        self.env.extend(proxy_variables(address));
         let proxy = proxy::Proxy::new(access.clone(), self.network.clone(), self.open.subscribe());
         let (proxy, connections) = (Arc::new(proxy), server::accept(listener)?);
         self.tasks.spawn(server::serve(connections, move |it| server::converse(it, proxy.clone())));
@@ -172,6 +134,25 @@ impl Gate {
     pub fn env(&self) -> &BTreeMap<String, String> {
         &self.env
     }
+}
+
+fn proxy_variables(address: SocketAddr) -> BTreeMap<String, String> {
+    let (mut env, url) = (BTreeMap::new(), format!("http://{address}"));
+    let direct = "localhost,127.0.0.1,::1";
+    for (name, value) in [("HTTP_PROXY", &*url), ("HTTPS_PROXY", &url), ("NO_PROXY", direct)] {
+        // Tools disagree on the case that they read.
+        env.extend([name.to_owned(), name.to_lowercase()].map(|it| (it, value.to_owned())));
+    }
+    env.insert("NODE_USE_ENV_PROXY".to_owned(), "1".to_owned());
+    // These read none of the variables above.
+    env.extend(["YARN_HTTP_PROXY", "YARN_HTTPS_PROXY"].map(|it| (it.into(), url.clone())));
+    let (host, port) = (address.ip(), address.port());
+    let jvm = format!(
+        "-Dhttp.proxyHost={host} -Dhttp.proxyPort={port} -Dhttps.proxyHost={host} \
+         -Dhttps.proxyPort={port} -Daether.connector.http.useSystemProperties=true"
+    );
+    env.extend(["MAVEN_OPTS", "GRADLE_OPTS"].map(|it| (it.into(), jvm.clone())));
+    env
 }
 
 impl Default for Gate {

@@ -1,4 +1,9 @@
-use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    sync::Arc,
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +19,9 @@ pub struct Access {
     pub allowed_hosts: Vec<HostRule>,
     /// Allowed hosts whose names may lead to private addresses, though never to a cloud's metadata.
     pub private_hosts: Vec<HostRule>,
+    /// For some of the allowed hosts, the only programs that were approved for them. It has an
+    /// effect where the provider's [requests](crate::approvals::AccessRequest::program) name one.
+    pub programs: BTreeMap<HostRule, BTreeSet<String>>,
     /// Hosts that neither a rule nor an approval opens, on any port.
     pub denied_hosts: Vec<HostRule>,
     /// Who is asked about any other host. With none, it is denied.

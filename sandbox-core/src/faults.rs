@@ -149,6 +149,14 @@ impl SandboxProvider for FaultyProvider {
         self.around(Call::SetEgress, self.inner.set_egress(sandbox, access)).await
     }
 
+    async fn submit_egress(
+        &self,
+        sandbox: &Sandbox,
+        access: &Access,
+    ) -> Result<futures::future::BoxFuture<'static, Result<()>>> {
+        self.around(Call::SetEgress, self.inner.submit_egress(sandbox, access)).await
+    }
+
     async fn open_routes(&self, sandbox: &Sandbox, routes: &[Route]) -> Result<Attachment> {
         self.around(Call::OpenRoutes, self.inner.open_routes(sandbox, routes)).await
     }

@@ -1,5 +1,7 @@
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Error, Result};
 
 const MIN_MEMORY: u64 = 16 << 20;
@@ -9,7 +11,8 @@ const MIN_PROCESSES: u32 = 8;
 const MAX_PROCESSES: u32 = 1 << 22;
 
 /// What one sandbox may use. `None` leaves the choice to the provider.
-#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Limits {
     /// Bytes of memory.
@@ -23,6 +26,14 @@ pub struct Limits {
 }
 
 impl Limits {
+    /// The names of those that are set: `memory`, `cpus`, `processes` and `disk`.
+    pub fn names(&self) -> impl Iterator<Item = &'static str> + use<> {
+        let Self { memory, cpus, processes, disk } = self;
+        let are_set = [memory.is_some(), cpus.is_some(), processes.is_some(), disk.is_some()];
+        let names = ["memory", "cpus", "processes", "disk"].into_iter().zip(are_set);
+        names.filter_map(|(name, is_set)| is_set.then_some(name))
+    }
+
     /// Refuses limits under which no sandbox could work.
     ///
     /// # Errors

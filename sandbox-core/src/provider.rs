@@ -1,6 +1,7 @@
 use std::{fmt, time::SystemTime};
 
 use async_trait::async_trait;
+use futures::future::BoxFuture;
 use sandlease_naming::{Labels, SandboxName};
 
 use crate::{
@@ -109,6 +110,21 @@ pub trait SandboxProvider: fmt::Debug + Send + Sync + 'static {
     async fn set_egress(&self, sandbox: &Sandbox, access: &Access) -> Result<()> {
         let _ = sandbox;
         self.capabilities().check_access(access)
+    }
+
+    /// As [`set_egress`](Self::set_egress), in two steps, for a service that takes a while to put
+    /// rules in force. It returns once the service has them, and gives the rest of the wait, which
+    /// changes nothing and may be dropped. The default does it all at once.
+    ///
+    /// # Errors
+    /// As `set_egress`.
+    async fn submit_egress(
+        &self,
+        sandbox: &Sandbox,
+        access: &Access,
+    ) -> Result<BoxFuture<'static, Result<()>>> {
+        self.set_egress(sandbox, access).await?;
+        Ok(Box::pin(async { Ok(()) }))
     }
 
     /// Opens routes beside any that are open, until the result is dropped or the sandbox stops.

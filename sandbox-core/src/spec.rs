@@ -3,7 +3,7 @@ use std::{collections::BTreeSet, time::Duration};
 use sandlease_naming::NameRule;
 use serde::{Deserialize, Serialize};
 
-use crate::{Access, Error, ErrorKind, Result};
+use crate::{Access, Error, ErrorKind, Limits, Result};
 
 const MAX_RULES: usize = 1000;
 
@@ -18,6 +18,8 @@ pub struct Spec {
     pub image: Option<String>,
     /// The number of CPUs, if not the provider's default.
     pub cpus: Option<u32>,
+    /// Its limits, on a provider that sets them [for each sandbox](Capabilities::spec_limits).
+    pub limits: Limits,
     /// Whether the sandbox needs a GPU.
     pub gpu: bool,
     /// The names of credentials that the service keeps and gives the sandbox, such as OpenShell
@@ -39,6 +41,13 @@ impl Spec {
     #[must_use]
     pub fn with_cpus(mut self, cpus: u32) -> Self {
         self.cpus = Some(cpus);
+        self
+    }
+
+    /// Asks for these limits.
+    #[must_use]
+    pub fn with_limits(mut self, limits: Limits) -> Self {
+        self.limits = limits;
         self
     }
 
@@ -120,6 +129,8 @@ pub struct Capabilities {
     pub images: bool,
     /// The values of [`Spec::cpus`] that it honours.
     pub cpu_counts: Vec<u32>,
+    /// The [names](Limits::names) of the [`Spec::limits`] that it honours.
+    pub spec_limits: &'static [&'static str],
     /// Whether it honours [`Spec::gpu`].
     pub gpu: bool,
     /// Whether it honours [`Spec::service_credentials`].
@@ -137,7 +148,7 @@ pub struct Capabilities {
     /// words.
     pub limits: Option<String>,
     /// The values of those limits, where they are fixed. The conformance suite passes them.
-    pub limit_values: crate::Limits,
+    pub limit_values: Limits,
 }
 
 impl Capabilities {
@@ -152,6 +163,7 @@ impl Capabilities {
             relabels: false,
             images: false,
             cpu_counts: Vec::new(),
+            spec_limits: &[],
             gpu: false,
             service_credentials: false,
             egress_rules: false,
@@ -159,7 +171,7 @@ impl Capabilities {
             private_hosts: false,
             routes: false,
             limits: None,
-            limit_values: crate::Limits::default(),
+            limit_values: Limits::default(),
         }
     }
 
@@ -181,6 +193,10 @@ impl Capabilities {
             };
             return Err(self.cannot(&format!("give a sandbox {cpus} CPUs"), &remedy));
         }
+        if let Some(name) = spec.limits.names().find(|name| !self.spec_limits.contains(name)) {
+            return Err(self.cannot(&format!("limit a sandbox's {name}"), "leave that limit out"));
+        }
+        spec.limits.check().map_err(Error::nothing_made)?;
         if !spec.service_credentials.is_empty() && !self.service_credentials {
             return Err(self.cannot("give a sandbox credentials of its own", "leave them out"));
         }

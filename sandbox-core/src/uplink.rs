@@ -26,6 +26,17 @@ pub struct Uplink {
 }
 
 impl Uplink {
+    /// The variables that lead common tools to a file of certificates.
+    pub const BUNDLE_VARIABLES: [&str; 7] = [
+        "SSL_CERT_FILE",
+        "NODE_EXTRA_CA_CERTS",
+        "CURL_CA_BUNDLE",
+        "REQUESTS_CA_BUNDLE",
+        "PIP_CERT",
+        "GIT_SSL_CAINFO",
+        "CARGO_HTTP_CAINFO",
+    ];
+
     /// Reads `HTTP_PROXY`, `HTTPS_PROXY` and `NO_PROXY`, in either case, and `SSL_CERT_FILE` and
     /// `NODE_EXTRA_CA_CERTS`.
     pub fn from_variables(get: impl Fn(&str) -> Option<OsString>) -> Self {

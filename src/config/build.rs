@@ -106,7 +106,8 @@ impl Config {
     pub fn change_store(&self) -> Result<ChangeStore> {
         let state = self.state()?;
         let store = ChangeStore::new(state.join("changes")).with_excluded(state);
-        Ok(self.secret_files.iter().fold(store, ChangeStore::with_excluded))
+        let secrets = self.secret_files.iter().chain(&self.kubernetes.kubeconfig);
+        Ok(secrets.fold(store, ChangeStore::with_excluded))
     }
 
     /// The records of runs. Reading them needs no provider.
@@ -126,7 +127,10 @@ impl Config {
         } else if self.provider == Provider::Boxd {
             (spec.image, spec.cpus) =
                 (self.boxd.snapshot.clone(), self.limits.cpus.or(self.boxd.vcpu));
+        } else if self.provider != Provider::Local {
+            spec.limits = self.limits;
         }
+        spec.image = self.image.clone().or(spec.image);
         spec
     }
 
@@ -258,6 +262,10 @@ impl Config {
         match self.provider {
             Provider::Custom => (self.custom.clone())
                 .ok_or_else(|| Error::config("give the provider with `Config::with_provider`")),
+            #[cfg(feature = "docker")]
+            Provider::Docker => Ok(Arc::new(self.docker_provider()?)),
+            #[cfg(feature = "kubernetes")]
+            Provider::Kubernetes => Ok(Arc::new(self.kubernetes_provider()?)),
             #[cfg(feature = "shoreguard")]
             Provider::ShoreGuard => {
                 let (client, gateway) = self.shoreguard.client()?;

@@ -13,9 +13,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{
-    Config, Provider, boxd,
+    Config, Provider, boxd, docker,
     json::{Object, at_most, lay, lay_limit, paths, size},
-    shoreguard,
+    kubernetes, shoreguard,
 };
 use crate::{
     Error, Result,
@@ -36,6 +36,7 @@ const STRATEGIES: [(&str, Reuse); 3] =
 #[serde(default, rename_all = "camelCase")]
 struct Keys {
     provider: Option<String>,
+    image: Option<String>,
     model: Option<String>,
     max_turns_per_run: Option<u32>,
     env: Option<Value>,
@@ -117,6 +118,8 @@ impl Config {
         let mut object = inner.map_or(Ok(outer), Object::parse)?;
         let (keys, shoreguard, boxd): (Keys, shoreguard::Keys, boxd::Keys) =
             (object.take()?, object.take()?, object.take()?);
+        let (docker, kubernetes): (docker::Keys, kubernetes::Keys) =
+            (object.take()?, object.take()?);
         object.finish()?;
 
         let may_be_secret = [&keys.env, &keys.bridge, &keys.mcp_config, &keys.claude_credentials];
@@ -127,24 +130,32 @@ impl Config {
             self.secret_files.extend(file.canonicalize());
             self.secret_files.push(file.to_owned());
         }
-        let has_keys = (shoreguard != Default::default(), boxd != Default::default());
-        self.provider = match (&keys.provider, has_keys) {
-            (Some(name), _) => name.parse().map_err(|it: Error| it.within("provider"))?,
-            (None, (true, true)) => {
-                let message = "it has keys of both shoreguard and boxd; choose with \"provider\"";
+        let has_keys = [
+            (Provider::Docker, docker != Default::default()),
+            (Provider::Kubernetes, kubernetes != Default::default()),
+            (Provider::ShoreGuard, shoreguard != Default::default()),
+            (Provider::Boxd, boxd != Default::default()),
+        ];
+        let mut meant = has_keys.into_iter().filter_map(|(provider, has)| has.then_some(provider));
+        self.provider = match (&keys.provider, meant.next(), meant.next()) {
+            (Some(name), ..) => name.parse().map_err(|it: Error| it.within("provider"))?,
+            (None, Some(a), Some(b)) => {
+                let message = format!("it has keys of both {a} and {b}; choose with \"provider\"");
                 return Err(Error::config(message));
             }
-            (None, (true, false)) => Provider::ShoreGuard,
-            (None, (false, true)) => Provider::Boxd,
-            (None, (false, false)) => self.provider,
+            (None, only, _) => only.unwrap_or(self.provider),
         };
+        let base = file.and_then(Path::parent).unwrap_or(Path::new(""));
+        self.docker.apply(docker);
+        self.apply_kubernetes(kubernetes, base);
         self.shoreguard.apply(shoreguard);
         self.boxd.apply(boxd);
-        self.apply(keys, file.and_then(Path::parent).unwrap_or(Path::new("")))
+        self.apply(keys, base)
     }
 
     fn apply(mut self, keys: Keys, base: &Path) -> Result<Self> {
         lay(&mut self.reuse, keys.reuse()?);
+        lay(&mut self.image, keys.image);
         lay(&mut self.model, keys.model);
         lay_limit(&mut self.max_turns, keys.max_turns_per_run);
         lay(&mut self.identity.company_name, keys.company_name);
@@ -199,6 +210,7 @@ impl Config {
         let strategy = STRATEGIES.into_iter().find(|(_, reuse)| *reuse == self.reuse);
         let mut settings = json!(Keys {
             provider: Some(self.provider.to_string()),
+            image: self.image.clone(),
             model: self.model.clone(),
             max_turns_per_run: self.max_turns,
             env: Some(self.env.keys().cloned().collect()),
@@ -238,6 +250,8 @@ impl Config {
         });
         let own = match self.provider {
             Provider::ShoreGuard => json!(self.shoreguard.keys()),
+            Provider::Docker => json!(self.docker.keys()),
+            Provider::Kubernetes => json!(self.kubernetes.keys()),
             Provider::Boxd => json!(self.boxd.keys()),
             _ => Value::Null,
         };

@@ -5,8 +5,10 @@ mod boxd;
 mod bridge;
 mod build;
 mod claude;
+mod docker;
 mod file;
 mod json;
+mod kubernetes;
 mod model;
 mod paperclip;
 mod prompt;
@@ -27,6 +29,8 @@ use std::{
 pub use boxd::BoxdConfig;
 pub use bridge::BridgeConfig;
 pub use build::Services;
+pub use docker::DockerConfig;
+pub use kubernetes::KubernetesConfig;
 pub use paperclip::PaperclipEnvironments;
 pub use sandbox::parse_size;
 pub use shoreguard::ShoreGuardConfig;
@@ -65,6 +69,8 @@ pub struct Config {
     pub provider: Provider,
     /// Where leases, change sets and local sandboxes are kept.
     pub state_dir: Option<PathBuf>,
+    /// The image that sandboxes start from. On boxd, a snapshot.
+    pub image: Option<String>,
     /// The owner label, in place of the store's own id.
     pub owner: Option<String>,
     /// What sandbox names start with, in place of `pc`.
@@ -83,7 +89,7 @@ pub struct Config {
     pub uplink: Uplink,
     /// Hosts that neither a rule nor an approval opens.
     pub deny_hosts: Vec<HostRule>,
-    /// How the local provider's proxy resolves and dials. Tests replace it.
+    /// How the proxy resolves and dials. Tests replace it.
     #[default(Arc::new(SystemNetwork))]
     pub network: Arc<dyn Network>,
     /// The settings of the callback bridge.
@@ -98,7 +104,7 @@ pub struct Config {
     pub no_toolchains: bool,
     /// Whether a sandbox starts from `HEAD`, without uncommitted work.
     pub clean: bool,
-    /// A local sandbox's limits, in place of those chosen from this machine's size.
+    /// A sandbox's limits, in place of the provider's defaults.
     pub limits: Limits,
     /// A command that runs first. Its changes are not the agent's.
     pub setup: Option<String>,
@@ -142,10 +148,14 @@ pub struct Config {
     pub custom_headers: Option<SecretString>,
     /// What model calls cost.
     pub prices: Prices,
-    /// Claude Code's executable for the local provider, in place of the one that is found.
+    /// Claude Code's executable for the local and Docker providers, in place of the one that is found.
     pub claude: Option<PathBuf>,
-    /// Other executables of this machine for the local provider, by their names in a sandbox.
+    /// Other executables of this machine for those two, by their names in a sandbox.
     pub programs: BTreeMap<String, PathBuf>,
+    /// The settings of the Docker provider.
+    pub docker: DockerConfig,
+    /// The settings of the Kubernetes provider.
+    pub kubernetes: KubernetesConfig,
     /// The settings of the ShoreGuard provider.
     pub shoreguard: ShoreGuardConfig,
     /// The settings of the boxd provider.
@@ -269,6 +279,10 @@ pub enum Provider {
     /// Bubblewrap on this machine.
     #[default]
     Local,
+    /// Containers of Docker or Podman.
+    Docker,
+    /// Pods in a Kubernetes cluster.
+    Kubernetes,
     /// OpenShell sandboxes, through a ShoreGuard server.
     ShoreGuard,
     /// Virtual machines rented from boxd.
@@ -281,9 +295,11 @@ impl FromStr for Provider {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        let all = [Self::Local, Self::ShoreGuard, Self::Boxd];
+        let all = [Self::Local, Self::Docker, Self::Kubernetes, Self::ShoreGuard, Self::Boxd];
         let found = all.into_iter().find(|it| it.to_string().eq_ignore_ascii_case(name.trim()));
-        found.ok_or_else(|| Error::config("the provider is one of local, shoreguard and boxd"))
+        found.ok_or_else(|| {
+            Error::config("the provider is one of local, docker, kubernetes, shoreguard and boxd")
+        })
     }
 }
 

@@ -11,9 +11,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    Config, Provider, Services, boxd,
+    Config, Provider, Services, boxd, docker,
     json::{Object, is_blank},
-    shoreguard,
+    kubernetes, shoreguard,
 };
 use crate::{
     Error, Result,
@@ -24,7 +24,7 @@ use crate::{
 
 /// These and the providers' keys mean what they do in a file.
 const FILE_KEYS: &str =
-    "reuseLease timeoutMs env allowHosts denyHosts companyName namePrefix owner";
+    "reuseLease timeoutMs env allowHosts denyHosts companyName namePrefix owner image memory cpus";
 const DEFAULT_TIMEOUT_MS: u64 = 300_000;
 /// Without `timeoutMs`, Paperclip waits 30 seconds for a lease.
 const UNSTATED_TIMEOUT: Duration = Duration::from_secs(25);
@@ -63,6 +63,8 @@ impl Environments for PaperclipEnvironments {
             Object::keys::<Keys>(),
             Object::keys::<shoreguard::Keys>(),
             Object::keys::<boxd::Keys>(),
+            Object::keys::<docker::Keys>(),
+            Object::keys::<kubernetes::Keys>(),
         ];
         FILE_KEYS.split(' ').chain(keys.concat()).filter_map(filled_in).collect()
     }

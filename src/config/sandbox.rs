@@ -83,25 +83,29 @@ impl Config {
         if self.no_toolchains { Default::default() } else { self.host.toolchains.clone() }
     }
 
-    /// Refuses, by name, what only the local provider can do.
+    /// Refuses, by name, the settings that the provider cannot honour.
     pub(super) fn check_remote(&self) -> Result<()> {
-        let has_sizes = self.provider == Provider::Boxd && self.boxd.snapshot.is_none();
-        let asked = [
-            ("mount", !self.mounts.is_empty()),
-            ("allow-private", !self.private_hosts.is_empty() && self.provider == Provider::Boxd),
-            ("memory", self.limits.memory.is_some()),
-            ("cpus", self.limits.cpus.is_some() && !has_sizes),
-            ("processes", self.limits.processes.is_some()),
-            ("disk", self.limits.disk.is_some()),
-        ];
-        match asked.into_iter().find(|(_, is_asked)| *is_asked) {
-            Some((name, _)) if self.provider != Provider::Local => {
+        let has_snapshot = self.boxd.snapshot.is_some() || self.image.is_some();
+        let honoured: &[&str] = match self.provider {
+            Provider::Local => return Ok(()),
+            Provider::Docker => &["allow-private", "memory", "cpus", "processes"],
+            Provider::Kubernetes => &["allow-private", "memory", "cpus", "disk"],
+            Provider::ShoreGuard => &["allow-private"],
+            Provider::Boxd if has_snapshot => &[],
+            Provider::Boxd => &["cpus"],
+            // Its capabilities decide.
+            Provider::Custom => &["allow-private", "memory", "cpus", "processes", "disk"],
+        };
+        let others = [("mount", self.mounts.len()), ("allow-private", self.private_hosts.len())];
+        let others = others.into_iter().filter_map(|(name, count)| (count > 0).then_some(name));
+        others.chain(self.limits.names()).find(|name| !honoured.contains(name)).map_or(
+            Ok(()),
+            |name| {
                 let message = format!("the {} provider cannot honour {name:?}", self.provider);
                 let remedy = "use the local provider, or leave it out";
                 Err(Error::unsupported(format!("{message}; {remedy}")).about(name))
-            }
-            _ => Ok(()),
-        }
+            },
+        )
     }
 }
 

@@ -43,14 +43,7 @@ pub(super) async fn make(client: &Client, new: &NewSandbox) -> Result<MachineInf
         }
         tokio::time::sleep(PAUSE).await;
     };
-    let delete = async {
-        // Asked outright, as a look might not find it. Nor does NOT_FOUND prove it gone.
-        match machine.delete().await {
-            Err(error) if error.kind() == Cause::NotFound => Err(error),
-            _ => power::delete(&machine).await,
-        }
-    };
-    Err(discard(&new.name, error, delete).await)
+    Err(discard(&new.name, error, power::delete(&machine)).await)
 }
 
 fn request(new: &NewSandbox) -> Result<CreateMachine> {

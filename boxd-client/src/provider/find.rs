@@ -9,9 +9,9 @@ use std::{
 use sandlease_sandbox_core::{Result, Sandbox, SandboxName, remote};
 
 use super::{create, is_same};
-use crate::{Client, ErrorKind as Cause, Machine, MachineInfo, State};
+use crate::{Client, Machine, MachineInfo, State};
 
-const YOUNG_LOOKS: u32 = 5;
+const SECOND_LOOKS: u32 = 6;
 
 #[derive(Clone, Debug)]
 pub(super) struct Finder {
@@ -27,28 +27,15 @@ impl Finder {
         born
     }
 
-    /// Looks again for a young machine, which one of boxd's servers may know and another not.
-    pub(super) async fn get(
-        &self,
-        name: &SandboxName,
-        machine: &Machine,
-    ) -> crate::Result<MachineInfo> {
-        let looks = if self.young().contains_key(name) { YOUNG_LOOKS } else { 1 };
-        for _ in 1..looks {
-            match machine.get().await {
-                Err(error) if error.kind() == Cause::NotFound => {
-                    tokio::time::sleep(create::PAUSE).await
-                }
-                found => return found,
-            }
-        }
-        machine.get().await
+    /// One of boxd's servers may know a young machine, and another not.
+    pub(super) fn machine(&self, name: &SandboxName, name_or_id: &str) -> Machine {
+        let second_looks = if self.young().contains_key(name) { SECOND_LOOKS } else { 0 };
+        Machine { second_looks, ..self.client.machine(name_or_id) }
     }
 
     pub(super) async fn find(&self, sandbox: &Sandbox) -> Result<(Machine, MachineInfo)> {
-        let machine = self.client.machine(&sandbox.id);
+        let machine = self.machine(&sandbox.name, &sandbox.id);
         let is_it = |info: &MachineInfo| is_same(info, sandbox) && info.state != State::Destroying;
-        remote::find(sandbox, self.get(&sandbox.name, &machine).await, is_it)
-            .map(|info| (machine, info))
+        remote::find(sandbox, machine.get().await, is_it).map(|info| (machine, info))
     }
 }

@@ -110,8 +110,7 @@ impl SandboxProvider for BoxdProvider {
     }
 
     async fn inspect(&self, name: &SandboxName) -> Result<Option<Sandbox>> {
-        let found =
-            remote::found(self.finder.get(name, &self.client.machine(name.as_str())).await)?;
+        let found = remote::found(self.finder.machine(name, name.as_str()).get().await)?;
         Ok(found.filter(|info| info.name == name.as_str()).map(|info| describe(name.clone(), info)))
     }
 
@@ -161,8 +160,8 @@ impl SandboxProvider for BoxdProvider {
 
     async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {
         self.durable.forget(sandbox);
-        let machine = self.client.machine(&sandbox.id);
-        let found = remote::found(self.finder.get(&sandbox.name, &machine).await)?;
+        let machine = self.finder.machine(&sandbox.name, &sandbox.id);
+        let found = remote::found(machine.get().await)?;
         if found.is_some_and(|info| is_same(&info, sandbox)) {
             power::delete(&machine).await?;
             self.finder.young().remove(&sandbox.name);

@@ -113,8 +113,14 @@ pub(super) async fn park(machine: &Machine) -> Result<()> {
     machine.watch("suspended", READY_TIME, step).await
 }
 
-/// Deletes the machine, and waits until boxd no longer knows it.
+/// Deletes the machine, and waits until boxd no longer knows it. It asks before it looks, as a
+/// look may miss a young machine.
 pub(super) async fn delete(machine: &Machine) -> Result<()> {
+    match crate::machine::poll("it was not deleted", CONFIRM_TIME, || machine.delete()).await {
+        Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+        _ => {}
+    }
+    let machine = &Machine { second_looks: 0, ..machine.clone() };
     let step = |info: MachineInfo| async move {
         if info.state != State::Destroying {
             machine.delete().await?;

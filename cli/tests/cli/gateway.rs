@@ -110,8 +110,9 @@ fn a_providers_host_can_be_allowed() {
 #[test]
 fn the_hosts_that_a_provider_brings_stay_shut_unless_allowed() {
     let server = playing(json!({"providers_v2": true}));
-    add_provider(&server, "key", "claude");
-    let machine = machine_on(&server, json!({"providers": ["key"]}));
+    let kinds = ["claude", "github", "pypi"];
+    kinds.iter().for_each(|kind| add_provider(&server, kind, kind));
+    let machine = machine_on(&server, json!({"providers": kinds}));
     machine.call(&["exec", "--reuse=k", "--allow=api.anthropic.com", "true"]).success();
     let loaded: Vec<_> = events(&server, "policy").iter().map(|it| it["hosts"].clone()).collect();
     assert_eq!(loaded[1..], [json!([]), json!(["api.anthropic.com"]), json!([])]);
@@ -167,6 +168,8 @@ fn a_short_runs_denied_host_is_reported_and_can_be_approved_for_the_next() {
     assert_eq!(machine.call(&["approvals", "list", "--json"]).json(), json!([]));
     assert_eq!(events(&server, "policy").len(), loaded);
     assert!(fetch().success().contains("scripted"));
+    let grants = machine.call(&["grants", "list", "--json"]).json();
+    assert_eq!(grants[0]["programs"], json!(["/usr/local/bin/claude"]));
 }
 
 #[test]
@@ -186,10 +189,8 @@ fn neither_a_rule_nor_an_approval_opens_a_private_address_or_another_program() {
     let (_, stored) = server.request(&format!("GET /api/gateways/dev/{path}"), &Value::Null);
     let rules: Vec<_> =
         stored["policy"]["network_policies"].as_object().unwrap().values().collect();
-    assert_eq!(
-        (rules.len(), &rules[0]["binaries"][0]["path"]),
-        (1, &json!("/usr/local/bin/claude"))
-    );
+    let program = rules[0]["binaries"][0]["path"].as_str().unwrap().trim_end_matches('*');
+    assert_eq!((rules.len(), program), (1, "/usr/local/bin/claude"));
     assert!(rules[0]["endpoints"][0]["allowed_ips"].is_array(), "{stored}");
     wait(end()).success();
 }
@@ -200,5 +201,8 @@ fn a_request_for_a_host_that_has_a_rule_can_be_approved() {
     let machine = machine_on(server, json!({"allowHosts": ["b.private.test:80"]}));
     let (request, end) = asking(server, &machine, "b.private.test");
     machine.call(&["approvals", "approve", &request]).success();
+    let path = format!("sandboxes/{}/policy", machine.leases()[0]["sandbox"].as_str().unwrap());
+    let (_, stored) = server.request(&format!("GET /api/gateways/dev/{path}"), &Value::Null);
+    assert_eq!(stored["policy"]["network_policies"]["sandlease"]["binaries"][0]["path"], "/**");
     wait(end()).success();
 }

@@ -344,7 +344,7 @@ fn settings_are_checked_and_a_probe_leaves_nothing() {
     let read = worker.call("environmentValidateConfig", &json!({}))["normalizedConfig"].clone();
     assert_eq!((&read["backend"], &read["timeoutMs"]), (&json!("local"), &json!(300_000)));
     for (config, saying) in [
-        (json!({"backend": "docker"}), "backend"),
+        (json!({"backend": "cloud"}), "backend"),
         (json!({"backend": "boxd"}), "apiKey"),
         (json!({"stateDir": "here"}), "absolute"),
         (json!({"stateDir": machine.path("log")}), "a file"),

@@ -192,7 +192,14 @@ impl Shared {
                 && view.requests.len() < MAX_REQUESTS
             {
                 let (id, holder) = (random_id()?, self.holder.clone());
-                let asked = Asked { id, hosts: hosts.clone(), holder, hits: 0, is_rejected: false };
+                let asked = Asked {
+                    id,
+                    hosts: hosts.clone(),
+                    holder,
+                    program: None,
+                    hits: 0,
+                    is_rejected: false,
+                };
                 asked.log(documents, AuditAction::Requested, "")?;
                 view.requests.push(asked);
             }

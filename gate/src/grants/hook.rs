@@ -35,6 +35,7 @@ impl EgressHook for Gatekeeper {
             private_hosts: access.private_hosts,
             is_released: false,
             applied: None,
+            applied_programs: Default::default(),
         };
         self.store.write(move |it| HOLDINGS.put(it, &holding.sandbox_id, &holding)).await?;
         self.apply(sandbox).await?;
@@ -121,8 +122,7 @@ fn own_requests(documents: &dyn Documents, sandbox_id: &str) -> Result<Vec<Acces
     all.into_iter().map(describe).collect()
 }
 
-/// Marks as approved what a grant opens without the service's knowing. Where the service has
-/// approved a host for one program, another program's request for it is still open.
+/// Marks as approved what a grant opens without the service's knowing.
 fn with_grants(
     documents: &dyn Documents,
     sandbox_id: &str,
@@ -130,13 +130,11 @@ fn with_grants(
 ) -> Result<Vec<AccessRequest>> {
     let Some(holding) = HOLDINGS.get(documents, sandbox_id)? else { return Ok(requests) };
     let grants = ledger::grants_of(documents, &holding.holder)?;
-    let approved = requests.iter().filter(|it| it.status == RequestStatus::Approved);
-    let approved: Vec<_> = approved.flat_map(|it| it.hosts.clone()).collect();
-    let is_granted = |host: &String| {
-        !approved.contains(host) && grants.iter().any(|grant| grant.host.allows_text(host))
-    };
     for request in &mut requests {
-        if request.status == RequestStatus::Pending && request.hosts.iter().any(is_granted) {
+        let mut grants = grants.iter().filter(|grant| grant.is_for(request.program.as_ref()));
+        let is_granted =
+            grants.any(|it| request.hosts.iter().any(|host| it.host.allows_text(host)));
+        if request.status == RequestStatus::Pending && is_granted {
             request.status = RequestStatus::Approved;
         }
     }
@@ -157,7 +155,14 @@ fn unnoted(
     let unnoted = |request: &AccessRequest| {
         let earlier = known.iter().find(|asked| asked.id == request.id);
         let (id, hosts, hits) = (request.id.clone(), request.hosts.clone(), request.hits);
-        let asked = Asked { id, hosts, holder: holder.clone(), hits, is_rejected: false };
+        let asked = Asked {
+            id,
+            hosts,
+            holder: holder.clone(),
+            program: request.program.clone(),
+            hits,
+            is_rejected: false,
+        };
         earlier.is_none_or(|it| it.holder != holder).then_some((asked, earlier.is_none()))
     };
     Ok(requests.iter().filter_map(unnoted).collect())

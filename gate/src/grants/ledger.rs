@@ -2,7 +2,7 @@
 //! what enforces a grant reads it from here, so nothing applies before it is logged.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     fmt,
     time::{Duration, SystemTime},
 };
@@ -67,12 +67,19 @@ pub struct Grant {
     pub scope: Scope,
     /// The host and port.
     pub host: HostRule,
+    /// The only programs that it is for, where the service's request named one. Empty for all.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub programs: BTreeSet<String>,
     /// When it ends.
     #[serde(with = "rfc3339")]
     pub expires_at: SystemTime,
 }
 
 impl Grant {
+    pub(super) fn is_for(&self, program: Option<&String>) -> bool {
+        self.programs.is_empty() || program.is_some_and(|it| self.programs.contains(it))
+    }
+
     fn key(&self) -> String {
         format!("{}{}", self.scope.prefix(), self.host)
     }
@@ -134,6 +141,8 @@ pub(super) struct Asked {
     pub(super) id: String,
     pub(super) hosts: Vec<String>,
     pub(super) holder: Holder,
+    #[serde(default)]
+    pub(super) program: Option<String>,
     pub(super) hits: u64,
     pub(super) is_rejected: bool,
 }
@@ -217,14 +226,29 @@ pub(super) struct Holding {
     pub(super) is_released: bool,
     /// The whole list as the service last took it, unless a change is under way or failed.
     pub(super) applied: Option<Vec<HostRule>>,
+    #[serde(default)]
+    pub(super) applied_programs: Programs,
 }
+
+pub(super) type Programs = BTreeMap<HostRule, BTreeSet<String>>;
 
 impl Holding {
     /// The hosts that its sandbox should have now.
-    pub(super) fn wanted(&self, documents: &dyn Documents) -> Result<Vec<HostRule>> {
-        let granted = grants_of(documents, &self.holder)?.into_iter().map(|grant| grant.host);
-        let all: BTreeSet<_> = self.hosts.iter().cloned().chain(granted).collect();
-        Ok(all.into_iter().collect())
+    pub(super) fn wanted(&self, documents: &dyn Documents) -> Result<(Vec<HostRule>, Programs)> {
+        let (grants, mut programs) = (grants_of(documents, &self.holder)?, Programs::new());
+        let for_all = grants.iter().filter(|it| it.programs.is_empty()).map(|it| &it.host);
+        let for_all: Vec<_> = for_all.chain(&self.hosts).chain(&self.private_hosts).collect();
+        for Grant { host, programs: some, .. } in &grants {
+            if !for_all.iter().any(|rule| *rule == host || rule.allows_text(&host.to_string())) {
+                programs.entry(host.clone()).or_default().extend(some.iter().cloned());
+            }
+        }
+        let all: BTreeSet<_> = self.hosts.iter().chain(grants.iter().map(|it| &it.host)).collect();
+        Ok((all.into_iter().cloned().collect(), programs))
+    }
+
+    pub(super) fn has(&self, (hosts, programs): &(Vec<HostRule>, Programs)) -> bool {
+        self.applied.as_ref() == Some(hosts) && self.applied_programs == *programs
     }
 }
 
@@ -273,18 +297,29 @@ pub(super) fn grant(
     documents: &mut dyn Documents,
     scope: Scope,
     host: HostRule,
+    program: Option<String>,
     life: Duration,
 ) -> Result<Grant> {
     // To the millisecond, as it is stored.
     let end = (SystemTime::now() + life).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
     let expires_at =
         SystemTime::UNIX_EPOCH + Duration::new(end.as_secs(), end.subsec_millis() * 1_000_000);
-    let mut grant = Grant { id: random_id()?, scope, host, expires_at };
+    let mut grant = Grant {
+        id: random_id()?,
+        scope,
+        host,
+        programs: program.into_iter().collect(),
+        expires_at,
+    };
     for earlier in GRANTS.scan(documents, "")? {
         if earlier.expires_at <= SystemTime::now() {
             GRANTS.remove(documents, &earlier.key())?;
         } else if earlier.key() == grant.key() {
             grant.id = earlier.id;
+            match earlier.programs.is_empty() || grant.programs.is_empty() {
+                true => grant.programs.clear(),
+                false => grant.programs.extend(earlier.programs),
+            }
         }
     }
     let until = format!("until {}", humantime::format_rfc3339_seconds(grant.expires_at));
@@ -308,14 +343,17 @@ pub(super) fn approve(
     let hosts: Vec<HostRule> =
         asked.hosts.iter().map(|host| host.parse()).collect::<Result<_>>()?;
     let mut standing = unexpired(documents, &scope.prefix())?;
-    standing.retain(|grant| hosts.contains(&grant.host));
+    standing.retain(|grant| hosts.contains(&grant.host) && grant.is_for(asked.program.as_ref()));
     if standing.len() == hosts.len() {
         return Ok(standing);
     }
     asked.is_rejected = false;
     asked.log(documents, AuditAction::Approved, "")?;
     asked.save(documents, sandbox_id)?;
-    hosts.into_iter().map(|host| grant(documents, scope.clone(), host, life)).collect()
+    hosts
+        .into_iter()
+        .map(|host| grant(documents, scope.clone(), host, asked.program.clone(), life))
+        .collect()
 }
 
 /// Revokes whatever opens the request's hosts, and with a reason marks it as rejected.

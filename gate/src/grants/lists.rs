@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     Gatekeeper,
-    ledger::{HOLDINGS, Holding},
+    ledger::{HOLDINGS, Holding, Programs},
 };
 
 /// How soon a sandbox's holder notices that a grant has ended.
@@ -69,7 +69,10 @@ impl Gatekeeper {
     }
 
     /// The sandbox's holding and the hosts that it should have, unless nobody holds it.
-    pub(super) async fn held(&self, sandbox_id: &str) -> Result<Option<(Holding, Vec<HostRule>)>> {
+    pub(super) async fn held(
+        &self,
+        sandbox_id: &str,
+    ) -> Result<Option<(Holding, (Vec<HostRule>, Programs))>> {
         let id = sandbox_id.to_owned();
         let read = move |documents: &dyn Documents| {
             let holding = HOLDINGS.get(documents, &id)?.filter(|it| !it.is_released);
@@ -79,7 +82,7 @@ impl Gatekeeper {
     }
 
     async fn is_stale(&self, sandbox_id: &str) -> Result<bool> {
-        Ok(self.held(sandbox_id).await?.is_some_and(|(it, hosts)| it.applied != Some(hosts)))
+        Ok(self.held(sandbox_id).await?.is_some_and(|(it, wanted)| !it.has(&wanted)))
     }
 
     pub(super) async fn edit_holding(
@@ -96,26 +99,40 @@ impl Gatekeeper {
         self.store.write(write).await
     }
 
-    /// A service can take seconds to load a list, so one that is overtaken is not waited for.
+    /// It goes on if the future is dropped: a write that was given up could land after a later one.
     pub(super) async fn apply(&self, sandbox: &Sandbox) -> Result<()> {
+        let (own, sandbox) = (self.clone(), sandbox.clone());
+        let applied = tokio::spawn(async move { own.apply_in_turn(&sandbox).await }).await;
+        applied.unwrap_or_else(|error| Err(Error::new(ErrorKind::Unavailable, error.to_string())))
+    }
+
+    async fn apply_in_turn(&self, sandbox: &Sandbox) -> Result<()> {
         let _turn = self.turn(sandbox).await?;
-        while let Some((holding, hosts)) = self.held(&sandbox.id).await?
-            && holding.applied.as_ref() != Some(&hosts)
+        while let Some((holding, wanted)) = self.held(&sandbox.id).await?
+            && !holding.has(&wanted)
         {
             self.edit_holding(sandbox, |it| it.applied = None).await?;
             let mut access = Access::default();
-            (access.allowed_hosts, access.private_hosts) = (hosts.clone(), holding.private_hosts);
+            (access.allowed_hosts, access.programs) = wanted.clone();
+            access.private_hosts = holding.private_hosts;
+            let in_force = self.inner.submit_egress(sandbox, &access).await?;
+            // A service can take seconds to load a list, so one that is overtaken is not waited for.
             let overtaken = async {
-                while self.held(&sandbox.id).await?.is_some_and(|(_, now)| now == hosts) {
+                while self.held(&sandbox.id).await?.is_some_and(|(_, now)| now == wanted) {
                     sleep(POLL_EVERY).await;
                 }
                 Ok::<_, Error>(false)
             };
             let is_set = tokio::select! {
-                set = self.inner.set_egress(sandbox, &access) => set.map(|()| true)?,
+                biased;
+                set = in_force => set.map(|()| true)?,
                 overtaken = overtaken => overtaken?,
             };
-            self.edit_holding(sandbox, move |it| it.applied = is_set.then_some(hosts)).await?;
+            let (hosts, programs) = wanted;
+            let note = move |it: &mut Holding| {
+                (it.applied, it.applied_programs) = (is_set.then_some(hosts), programs)
+            };
+            self.edit_holding(sandbox, note).await?;
         }
         Ok(())
     }

@@ -63,7 +63,7 @@ impl Gatekeeper {
             Scope::Key(key) => Scope::Key(self.stored_key(key).await?),
             run => run,
         };
-        let grant = self.store.write(move |it| ledger::grant(it, scope, host, life)).await?;
+        let grant = self.store.write(move |it| ledger::grant(it, scope, host, None, life)).await?;
         self.enforce_new(std::slice::from_ref(&grant)).await.map(|()| grant)
     }
 

@@ -325,8 +325,10 @@ fn diagnose(outcome: Outcome, task: &Task) -> Outcome {
         let message = format!("this Claude Code is too old ({}); upgrade it", said.trim());
         outcome.into_failure(FailureKind::Startup, message)
     } else if never_began && outcome.exit_code == Some(127) {
-        let message =
-            format!("the sandbox needs `bash` and `claude` on its PATH ({})", said.trim());
+        let message = format!(
+            "the sandbox needs `bash` and `claude` on its PATH ({}); for an image, see sandlease's Containerfile",
+            said.trim()
+        );
         outcome.into_failure(FailureKind::Startup, message)
     } else {
         outcome

@@ -28,12 +28,13 @@ const END_PROCESSES: &str = include_str!("end_processes.pl");
 
 const READY: &[u8] = b"\0sandlease\0";
 /// Says that the terminal is raw, then runs a program from stdin: its length, a newline, its text.
-/// On a terminal, anything written to stderr would land among the frames.
+/// On a terminal, anything written to stderr would land among the frames. Elsewhere it stays open,
+/// or containerd would close stdin too.
 const ARGV: [&str; 4] = [
     "sh",
     "-c",
     r#"test -t 0 && stty raw -echo -iexten; exec perl -e "$0""#,
-    r#"binmode $_ for STDIN, STDOUT; open STDERR, ">", "/dev/null"; syswrite STDOUT, "\0sandlease\0"; sysread STDIN, $n, 1, length $n or exit until $n =~ /\n/; sysread STDIN, $s, $n - length $s, length $s or exit while length $s < $n; eval $s"#,
+    r#"binmode $_ for STDIN, STDOUT; open STDERR, ">", "/dev/null" if -t STDERR; syswrite STDOUT, "\0sandlease\0"; sysread STDIN, $n, 1, length $n or exit until $n =~ /\n/; sysread STDIN, $s, $n - length $s, length $s or exit while length $s < $n; eval $s"#,
 ];
 
 #[derive(Debug)]

@@ -56,7 +56,7 @@ pub enum Replacement {
     Failed,
     /// Its life was over.
     Expired,
-    /// Another image or size was asked for.
+    /// Another image, size or limit was asked for.
     SpecChanged,
 }
 
@@ -66,7 +66,7 @@ impl fmt::Display for Replacement {
             Self::Vanished => "its sandbox is gone",
             Self::Failed => "its sandbox failed",
             Self::Expired => "its sandbox expired",
-            Self::SpecChanged => "another image or size was asked for",
+            Self::SpecChanged => "another image, size or limit was asked for",
         })
     }
 }

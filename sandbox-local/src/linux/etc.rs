@@ -67,15 +67,7 @@ pub(super) fn trust(pem: &str) -> Option<((PathBuf, Node), Variables)> {
     let system = matches("/etc", "ssl/certs/ca-certificates.crt pki/tls/cert.pem ssl/cert.pem");
     let mut bundle = system.flat_map(std::fs::read).next().unwrap_or_default();
     bundle.extend(["\n", pem].concat().bytes());
-    let names = [
-        "SSL_CERT_FILE",
-        "NODE_EXTRA_CA_CERTS",
-        "CURL_CA_BUNDLE",
-        "REQUESTS_CA_BUNDLE",
-        "PIP_CERT",
-        "GIT_SSL_CAINFO",
-        "CARGO_HTTP_CAINFO",
-    ];
+    let names = sandlease_sandbox_core::Uplink::BUNDLE_VARIABLES;
     Some(((BUNDLE.into(), Node::File(bundle)), names.map(|name| (name.into(), BUNDLE.into()))))
 }
 

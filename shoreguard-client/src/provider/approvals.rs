@@ -79,6 +79,10 @@ impl Approvals for ShoreGuardProvider {
         let is_recent =
             |it: &&LogEntry| Duration::from_millis(newest - it.timestamp_ms) < FLUSH_TIME;
         let mut denials: Vec<_> = log.iter().filter(is_recent).collect();
+        if denials.len() >= LOG_LINES {
+            // The log has dropped recent lines, and perhaps a denial.
+            sleep(FLUSH_TIME).await;
+        }
         denials.retain(|entry| entry.message.contains("] DENIED "));
         // Some never become requests, such as one for a metadata address.
         while !denials.is_empty() && start.elapsed() < FLUSH_TIME {

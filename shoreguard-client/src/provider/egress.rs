@@ -11,7 +11,7 @@ use super::{
     approvals, preflight,
     rules::{self, Plan},
 };
-use crate::{Chunk, ChunkStatus, Error, ErrorKind, Policy, PolicyState, Result, Sandbox};
+use crate::{ChunkStatus, Error, ErrorKind, Policy, PolicyState, Result, Sandbox};
 
 const PROVIDER_RULE: &str = "_provider_";
 const LOAD_TIME: Duration = Duration::from_secs(90);
@@ -20,49 +20,64 @@ const ROUNDS: usize = 3;
 
 /// Returns once the sandbox has loaded a policy that allows the hosts of `access` and no others.
 pub(super) async fn allow_only(remote: &Sandbox, access: &Access) -> CoreResult<()> {
-    let mut effective = preflight::effective_policy(remote).await?;
-    let is_closed = access.allowed_hosts.is_empty() && access.private_hosts.is_empty();
-    let providers = remote.call(Method::GET, &["providers"]);
-    let has_providers = !is_closed && !providers.json::<Vec<IgnoredAny>>().await?.is_empty();
-    let choices: &[fn(u16) -> bool] = match has_providers {
-        true => &[|port| matches!(port, 80 | 443), |_| true],
-        false => &[|_| false],
-    };
-    for _ in 0..ROUNDS {
-        let (mut state, mut policy) = current(remote).await?;
-        if effective.other.is_empty() {
-            // There was no policy yet for the providers' rules to join.
-            effective = preflight::effective_policy(remote).await?;
-        }
-        let brought = effective.network.iter().filter(|(name, _)| name.starts_with(PROVIDER_RULE));
-        let brought = brought.flat_map(|(_, rule)| rule.endpoints.clone()).collect();
-        // The first version is the image's, so nothing has been approved.
-        let approved = match state.revision.version {
-            1 if is_closed => Vec::new(),
-            _ => keep_approvals(remote, access).await?,
-        };
-        let plan = Plan { access, approved, brought };
-        let mut wanted = choices.iter().map(|is_read| plan.rules(*is_read));
-        if !wanted.clone().any(|wanted| rules::are_stored(&wanted, &policy.network)) {
-            while let Some(rules) = wanted.next() {
-                policy.network = rules;
-                match remote.set_policy(&policy).await {
-                    Err(error) if error.kind() == ErrorKind::Conflict && wanted.len() > 0 => {}
-                    set => {
-                        state = set?;
-                        break;
-                    }
-                }
-            }
-        }
-        let ours = state.revision.version;
-        if until_loaded(remote, state).await? == ours {
-            return Ok(());
+    for _ in 1..ROUNDS {
+        match in_force(remote.clone(), submit(remote, access).await?).await {
+            Err(error) if error.kind() == ErrorKind::Conflict => {}
+            loaded => return Ok(loaded?),
         }
     }
+    Ok(in_force(remote.clone(), submit(remote, access).await?).await?)
+}
+
+/// Stores that policy, unless it is stored already.
+pub(super) async fn submit(remote: &Sandbox, access: &Access) -> CoreResult<PolicyState> {
+    let mut effective = preflight::effective_policy(remote).await?;
+    let (state, mut policy) = current(remote).await?;
+    if effective.other.is_empty() {
+        // There was no policy yet for the providers' rules to join.
+        effective = preflight::effective_policy(remote).await?;
+    }
+    let is_closed = access.allowed_hosts.is_empty() && access.private_hosts.is_empty();
+    // The first version is the image's, so nothing has been approved.
+    if state.revision.version > 1 {
+        take_back_approvals(remote, access).await?;
+    }
+    let providers = remote.call(Method::GET, &["providers"]);
+    let has_providers = !is_closed && !providers.json::<Vec<IgnoredAny>>().await?.is_empty();
+    let brought = effective.network.into_iter().filter(|(name, _)| name.starts_with(PROVIDER_RULE));
+    let plan = Plan { access, brought: brought.flat_map(|(_, rule)| rule.endpoints).collect() };
+    let (wanted, otherwise) = match has_providers {
+        true => (plan.rules(|port| matches!(port, 80 | 443)), Some(plan.rules(|_| true))),
+        false => (plan.rules(|_| false), None),
+    };
+    if otherwise.iter().chain([&wanted]).any(|it| rules::are_stored(it, &policy.network)) {
+        return Ok(state);
+    }
+    policy.network = wanted;
+    let mut state = match (remote.set_policy(&policy).await, otherwise) {
+        (Err(error), Some(all_read)) if error.kind() == ErrorKind::Conflict => {
+            policy.network = all_read;
+            remote.set_policy(&policy).await?
+        }
+        (set, _) => set?,
+    };
+    if state
+        .policy
+        .as_ref()
+        .is_some_and(|it| rules::keep_programs(&mut policy.network, &it.network))
+    {
+        state = remote.set_policy(&policy).await?;
+    }
+    Ok(state)
+}
+
+pub(super) async fn in_force(remote: Sandbox, state: PolicyState) -> Result<()> {
+    if state.revision.version == until_loaded(&remote, state).await? {
+        return Ok(());
+    }
     let message =
-        format!("someone else keeps changing the policy of sandbox {}; try again", remote.name());
-    Err(Error::new(ErrorKind::Conflict, message).into())
+        format!("someone else is changing the policy of sandbox {}; try again", remote.name());
+    Err(Error::new(ErrorKind::Conflict, message))
 }
 
 /// Gives the version that is in force.
@@ -94,19 +109,17 @@ async fn current(remote: &Sandbox) -> Result<(PolicyState, Policy)> {
     Err(Error::new(ErrorKind::Failed, message))
 }
 
-/// Gives the approvals of hosts that stay open, and takes back the rest. Replacing the rules closes
-/// their hosts, but they would still read as approved, and so could never be approved again.
-async fn keep_approvals(remote: &Sandbox, access: &Access) -> Result<Vec<Chunk>> {
+/// Replacing the rules closes the other hosts, but their chunks would still read as approved, and
+/// so could never be approved again.
+async fn take_back_approvals(remote: &Sandbox, access: &Access) -> Result<()> {
     let stays_open = |host: String| access.allowed_hosts.iter().any(|it| it.allows_text(&host));
-    let mut kept = Vec::new();
-    for chunk in remote.chunks().await?.into_iter().filter(|it| it.status == ChunkStatus::Approved)
-    {
-        if chunk.proposed_rule.endpoints.iter().flat_map(approvals::hosts).all(stays_open) {
-            kept.push(chunk);
-        } else if let Err(error) = remote.undo(&chunk.id).await {
+    for chunk in remote.chunks().await? {
+        if chunk.status == ChunkStatus::Approved
+            && !chunk.proposed_rule.endpoints.iter().flat_map(approvals::hosts).all(stays_open)
+            && let Err(error) = remote.undo(&chunk.id).await
+        {
             tracing::warn!(sandbox = remote.name(), %error, "cannot undo an approval");
         }
     }
-    kept.sort_by(|a, b| a.id.cmp(&b.id));
-    Ok(kept)
+    Ok(())
 }

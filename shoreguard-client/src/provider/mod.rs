@@ -13,7 +13,7 @@ use std::{
 };
 
 use async_trait::async_trait;
-use futures::TryStreamExt;
+use futures::{TryStreamExt, future::BoxFuture};
 use sandlease_sandbox_core::{
     Access, Attachment, Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule,
     NewSandbox, Place, Result, Route, Sandbox, SandboxName, SandboxProvider, Spec, Status,
@@ -160,6 +160,17 @@ impl SandboxProvider for ShoreGuardProvider {
         self.capabilities.check_access(access)?;
         let remote = find_ready(&self.gateway, sandbox).await?;
         egress::allow_only(&remote, access).await
+    }
+
+    async fn submit_egress(
+        &self,
+        sandbox: &Sandbox,
+        access: &Access,
+    ) -> Result<BoxFuture<'static, Result<()>>> {
+        self.capabilities.check_access(access)?;
+        let remote = find_ready(&self.gateway, sandbox).await?;
+        let state = egress::submit(&remote, access).await?;
+        Ok(Box::pin(async { Ok(egress::in_force(remote, state).await?) }))
     }
 
     async fn open_routes(&self, sandbox: &Sandbox, routes: &[Route]) -> Result<Attachment> {

@@ -6,9 +6,9 @@ use std::{
 };
 
 use sandlease_sandbox_core::{Access, HostRule};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use crate::{Chunk, Endpoint, NetworkRule};
+use crate::{Endpoint, NetworkRule};
 
 pub(super) type Rules = BTreeMap<String, NetworkRule>;
 
@@ -36,8 +36,6 @@ const INTERNAL: [([u8; 4], u32); 13] = [
 /// What a sandbox's rules are made from.
 pub(super) struct Plan<'a> {
     pub(super) access: &'a Access,
-    /// The requests that are approved and stay so.
-    pub(super) approved: Vec<Chunk>,
     /// What its providers add to the policy, which no edit of ours removes.
     pub(super) brought: Vec<Endpoint>,
 }
@@ -46,71 +44,84 @@ impl Plan<'_> {
     /// The gateway refuses a host that has a credential unless it may read the requests, and does
     /// not say which hosts those are. `is_read` picks them by port.
     pub(super) fn rules(&self, is_read: fn(u16) -> bool) -> Rules {
-        let all: BTreeSet<_> =
-            self.access.allowed_hosts.iter().chain(&self.access.private_hosts).collect();
+        let Access { allowed_hosts, private_hosts, programs, .. } = self.access;
+        let all: BTreeSet<_> = allowed_hosts.iter().chain(private_hosts).collect();
         let wildcards: Vec<_> = all.iter().filter(|it| it.pattern().starts_with('*')).collect();
-        let mut rules = Rules::new();
-        let mut add = |name: &str, program: &str, endpoint: Endpoint| {
-            let new = || NetworkRule::new(name).with_binary(program);
+        let (mut rules, public) = (Rules::new(), json!(public_networks()));
+        let any_program = BTreeSet::from([ANY_PROGRAM.to_owned()]);
+        let mut add = |name: &str, programs: &BTreeSet<String>, endpoint: Endpoint| {
+            let new = || programs.iter().fold(NetworkRule::new(name), NetworkRule::with_binary);
             rules.entry(name.to_owned()).or_insert_with(new).endpoints.push(endpoint);
         };
-        // The gateway trusts a name that is spelled out to lead anywhere, unless it lists addresses.
-        let public = json!(public_networks());
-        for host in &all {
-            let (name, text) = (host.pattern(), host.to_string());
-            let is_private = self.access.private_hosts.contains(host);
-            if !is_private && wildcards.iter().any(|it| it.allows_text(&text)) {
+        for (number, host) in all.iter().enumerate() {
+            let (name, port, is_private) =
+                (host.pattern(), host.port(), private_hosts.contains(host));
+            if !is_private && wildcards.iter().any(|it| it.allows_text(&host.to_string())) {
                 continue;
             }
             // Two endpoints for one host must agree on how it is reached.
-            let brought = self.brought.iter().find(|it| is(it, host));
-            let finish = |mut endpoint: Endpoint| {
-                let is_named = !name.starts_with(['*', '[']) && name.parse::<IpAddr>().is_err();
-                if is_named && !is_private {
-                    endpoint.other.insert("allowed_ips".into(), public.clone());
+            let mut endpoints: Vec<_> =
+                self.brought.iter().filter(|it| is(it, host)).cloned().collect();
+            if endpoints.is_empty() {
+                let mut other = Map::from_iter([("ports".into(), json!([port]))]);
+                // The gateway trusts a name that is spelled out to lead anywhere, unless it has these.
+                if !is_private && !name.starts_with(['*', '[']) && name.parse::<IpAddr>().is_err() {
+                    other.insert("allowed_ips".into(), public.clone());
                 }
-                if is_read(host.port()) && !endpoint.other.contains_key("protocol") {
-                    let read =
-                        [("protocol", "rest"), ("access", "full"), ("enforcement", "enforce")];
-                    endpoint.other.extend(read.map(|(key, value)| (key.into(), value.into())));
+                if is_read(port) {
                     // npm asks for `@scope%2fname`.
-                    endpoint.other.insert("allow_encoded_slash".into(), true.into());
+                    other.insert("allow_encoded_slash".into(), true.into());
                 }
-                brought.cloned().unwrap_or(endpoint)
-            };
-            // An approval is for the program that asked, as the gateway proposed it.
-            let mut is_approved = false;
-            for (number, chunk) in self.approved.iter().enumerate() {
-                let NetworkRule { endpoints, binaries, .. } = &chunk.proposed_rule;
-                let program = binaries.first().map_or(ANY_PROGRAM, |it| &it.path);
-                for endpoint in endpoints.iter().filter(|it| is(it, host)) {
-                    add(&format!("{OPEN}_approved_{number}"), program, finish(endpoint.clone()));
-                    is_approved = true;
-                }
+                endpoints.push(Endpoint { host: name.into(), port, other });
             }
-            if !is_approved {
-                let other = [("ports".into(), json!([host.port()]))].into_iter().collect();
-                add(
-                    OPEN,
-                    ANY_PROGRAM,
-                    finish(Endpoint { host: name.into(), port: host.port(), other }),
-                );
+            for endpoint in endpoints {
+                let is_read = is_read(port) || endpoint.other.contains_key("protocol");
+                let endpoint = if is_read { read_in_full(endpoint) } else { endpoint };
+                match programs.get(host) {
+                    Some(programs) => add(&format!("{OPEN}_approved_{number}"), programs, endpoint),
+                    None => add(OPEN, &any_program, endpoint),
+                }
             }
         }
         // A deny rule wins over any other rule's permission.
         for endpoint in &self.brought {
             let text = format!("{}:{}", endpoint.host, endpoint.port);
             if !all.iter().any(|host| is(endpoint, host) || host.allows_text(&text)) {
-                let mut endpoint = endpoint.clone();
-                endpoint.other.insert(
-                    "deny_rules".into(),
-                    json!([{"method": "*", "path": "**", "command": ""}]),
-                );
-                add(SHUT, ANY_PROGRAM, endpoint);
+                let mut endpoint = read_in_full(endpoint.clone());
+                let everything = match endpoint.other["protocol"] == "graphql" {
+                    true => json!({"method": "", "path": "", "command": "", "operation_type": "*"}),
+                    false => json!({"method": "*", "path": "**", "command": ""}),
+                };
+                endpoint.other.insert("deny_rules".into(), json!([everything]));
+                add(SHUT, &any_program, endpoint);
             }
         }
         rules
     }
+}
+
+fn read_in_full(mut endpoint: Endpoint) -> Endpoint {
+    if !endpoint.other.contains_key("protocol") {
+        endpoint.other.insert("protocol".into(), "rest".into());
+        endpoint.other.insert("enforcement".into(), "enforce".into());
+    }
+    endpoint.other.remove("rules");
+    endpoint.other.insert("access".into(), "full".into());
+    endpoint
+}
+
+/// The server replaces a program's path if that is a link on its own host. A pattern is left alone.
+/// Says whether any had been replaced.
+pub(super) fn keep_programs(wanted: &mut Rules, stored: &Rules) -> bool {
+    let mut is_changed = false;
+    for (name, rule) in wanted {
+        let kept = stored.get(name).map(|it| &it.binaries[..]).unwrap_or_default();
+        for program in rule.binaries.iter_mut().filter(|it| !kept.contains(it)) {
+            program.path.push('*');
+            is_changed = true;
+        }
+    }
+    is_changed
 }
 
 fn is(endpoint: &Endpoint, host: &HostRule) -> bool {

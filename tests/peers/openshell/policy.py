@@ -107,7 +107,11 @@ class Policies:
             agree = set(one.allowed_ips) == set(other.allowed_ips)
             require(agree or not _overlap(one, other), "ambiguous endpoints", refused)
         bound = [end for each in self._of_providers.values() for end in each.endpoints]
-        for end in ends if SETTINGS.is_at_least(0, 0, 110) else []:
+        for end in ends:
+            require(end.protocol or not end.deny_rules, "deny_rules require protocol")
+            is_typed = all(each.operation_type for each in end.deny_rules)
+            require(is_typed or end.protocol != "graphql", "operation_type is required")
+        for end in _endpoints(policy) if SETTINGS.is_at_least(0, 0, 110) else []:
             is_credentialed = any(_overlap(end, each) for each in bound)
             require(end.protocol or not is_credentialed, "endpoint is L4-only", refused)
             require(not end.protocol or end.access or end.rules, "protocol needs access or rules")

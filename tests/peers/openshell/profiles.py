@@ -8,6 +8,7 @@ from .settings import SETTINGS
 PROFILES = {
     "claude-code": ["api.anthropic.com", "statsig.anthropic.com", "sentry.io"],
     "github": ["api.github.com", "github.com"],
+    "pypi": ["pypi.org"],
 }
 ALIASES = {"claude": "claude-code", "gh": "github"}
 
@@ -23,16 +24,20 @@ def credentials(providers: list[dm.Provider]) -> dict[str, str]:
     return {key: each.credentials[key] for each in providers for key in each.credentials}
 
 
+def _endpoint(host: str) -> sb.NetworkEndpoint:
+    if host == "pypi.org":
+        return sb.NetworkEndpoint(host=host, port=443)
+    protocol = "graphql" if host == "api.github.com" else "rest"
+    return sb.NetworkEndpoint(
+        host=host, port=443, protocol=protocol, access="read-only", enforcement="enforce"
+    )
+
+
 def rules(providers: list[dm.Provider]) -> dict[str, sb.NetworkPolicyRule]:
     return {
         f"_provider_{each.metadata.name}": sb.NetworkPolicyRule(
             name=f"_provider_{each.metadata.name}",
-            endpoints=[
-                sb.NetworkEndpoint(
-                    host=host, port=443, protocol="rest", access="read-write", enforcement="enforce"
-                )
-                for host in hosts_of(each)
-            ],
+            endpoints=[_endpoint(host) for host in hosts_of(each)],
             binaries=[sb.NetworkBinary(path="/usr/local/bin/claude")],
         )
         for each in providers

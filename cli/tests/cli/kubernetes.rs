@@ -1,0 +1,172 @@
+//! A real cluster of one node. Only the enforcer of its NetworkPolicies is a stand-in.
+
+use std::{io::Read, sync::RwLock, time::Duration};
+
+use sandlease::sandbox::{Command, Fate, Leases, MemoryStore};
+use serde_json::{Value, json};
+use tokio::{runtime::Runtime, task::JoinSet};
+
+use crate::{engines::*, fixture::*};
+
+const KUBECTL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../.tools/kubernetes/bin/kubectl");
+const KUBECONFIG: &str = "/var/lib/cluster/config";
+/// Written by the tests that would disturb others.
+static CLUSTER: RwLock<()> = RwLock::new(());
+
+fn with(more: Value) -> Machine {
+    let config =
+        json!({"kubeconfig": KUBECONFIG, "context": "runner", "image": "localhost/agent:1"});
+    machine_for("kubernetes", &config, more)
+}
+
+fn kubectl(args: &str, input: &str) -> String {
+    let mut kubectl = std::process::Command::new(KUBECTL);
+    kubectl
+        .env_clear()
+        .env("KUBECONFIG", KUBECONFIG)
+        .current_dir("/var/lib/cluster")
+        .args(args.split(' '));
+    kubectl.stdout(std::process::Stdio::piped()).stderr(std::process::Stdio::piped());
+    finish_with_input(&mut kubectl, input).success()
+}
+
+#[test]
+#[ignore = "needs scripts/test --kubernetes"]
+fn it_conforms() {
+    let _shared = CLUSTER.read();
+    conforms(&with(json!({})));
+}
+
+#[test]
+#[ignore = "needs scripts/test --kubernetes"]
+fn a_run_is_checked_approved_and_resumed_and_the_cluster_sees_no_secret() {
+    let _shared = CLUSTER.read();
+    let says = format!("{KUBECTL} --kubeconfig {KUBECONFIG} get pods,events -o json");
+    runs_checks_approves_and_resumes(&with(json!({})), &says);
+}
+
+#[test]
+#[ignore = "needs scripts/test --kubernetes"]
+fn a_cluster_that_ignores_the_policy_or_undoes_it_is_refused_and_no_pod_is_left() {
+    let _shared = CLUSTER.read();
+    let machine = with(json!({"namespace": "ignored"}));
+    machine.call(&["exec", "true"]).refused(2, "does not enforce NetworkPolicies");
+    assert_eq!(
+        (kubectl("-n ignored get pods -o name", ""), machine.leases()),
+        (String::new(), vec![])
+    );
+
+    let policy = json!({
+        "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "dns"},
+        "spec": {"podSelector": {}, "egress": [{"ports": [{"port": 53, "protocol": "UDP"}]}]},
+    });
+    kubectl("-n opened apply -f -", &policy.to_string());
+    with(json!({"namespace": "opened"}))
+        .call(&["exec", "true"])
+        .refused(2, r#"NetworkPolicy "dns""#);
+}
+
+#[test]
+#[ignore = "needs scripts/test --kubernetes"]
+fn each_obstacle_has_its_own_error() {
+    let _shared = CLUSTER.read();
+    kubectl("-n limited create quota none --hard pods=0", "");
+    wait_until("the quota", || kubectl("-n limited get quota -o json", "").contains("used"));
+    for (setting, code, saying) in [
+        (json!({"image": "localhost/absent:1"}), 2, "image cannot be pulled"),
+        (json!({"image": "localhost/pause:1"}), 2, "needs Perl"),
+        (json!({"nodeSelector": {"a": "b"}, "scheduleTimeoutSec": 1}), 3, "no node takes it"),
+        (json!({"namespace": "limited"}), 3, "exceeded quota"),
+        (json!({"context": "stranger"}), 3, "rbac.yaml"),
+        (json!({"runtimeClass": "absent"}), 2, "RuntimeClass"),
+    ] {
+        let machine = with(setting);
+        machine.call(&["exec", "true"]).refused(code, saying);
+        assert_eq!(machine.leases(), [""; 0]);
+    }
+    let filled = with(json!({"disk": "8M"})).call(&[
+        "exec",
+        "sh",
+        "-c",
+        "head -c 20M /dev/zero > /tmp/f; sleep 200",
+    ]);
+    filled.refused(3, "was evicted");
+}
+
+#[test]
+#[ignore = "needs scripts/test --kubernetes"]
+fn a_pod_has_its_settings_and_no_token_and_ends_when_nobody_renews_it() {
+    let _shared = CLUSTER.read();
+    let taints = json!(["a=b:NoSchedule", {"key": "c", "operator": "Exists"}]);
+    let machine = with(
+        json!({"tolerations": taints, "imagePullSecrets": "s", "memory": "1G", "nodeSelector": ["kubernetes.io/os=linux"]}),
+    );
+    let config = config_of(&machine);
+    let provider = config.runner().unwrap().leases().provider().clone();
+    let leases = Leases::builder(provider, std::sync::Arc::new(MemoryStore::new().unwrap()));
+    let leases = leases.with_held_life(Duration::from_secs(20)).build().unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let lease = runtime.block_on(async {
+        let lease = leases.acquire(config.lease_request().unwrap()).await.unwrap();
+        // It outlives its first deadline.
+        let script = "sleep 22; ls /var/run/secrets 2> /dev/null; echo alive";
+        assert_eq!(lease.output(Command::shell(script)).await.unwrap().stdout, b"alive\n");
+        lease
+    });
+    let pod = || -> Value {
+        serde_json::from_str(&kubectl(&format!("get pod {} -o json", lease.sandbox().name), ""))
+            .unwrap()
+    };
+    let spec = &pod()["spec"];
+    assert_eq!(spec["tolerations"][0], json!({"key": "a", "value": "b", "effect": "NoSchedule"}));
+    assert_eq!(spec["tolerations"][1], json!({"key": "c", "operator": "Exists"}));
+    assert_eq!(spec["containers"][0]["resources"]["limits"]["memory"], "1073741824");
+    assert_eq!(spec["imagePullSecrets"], json!([{"name": "s"}]));
+    // Nothing drives the runtime now, as if the caller had died.
+    wait_until("its end", || {
+        std::thread::sleep(Duration::from_secs(2));
+        pod()["status"]["phase"] == "Succeeded"
+    });
+    assert_eq!(runtime.block_on(lease.release()).unwrap(), Fate::Destroyed);
+}
+
+#[test]
+#[ignore = "needs scripts/test --kubernetes"]
+fn a_restart_of_the_api_server_loses_no_output() {
+    let (_alone, machine) = (CLUSTER.write(), with(json!({})));
+    let script = "for n in $(seq 300); do echo $n; sleep 0.05; done";
+    let mut child = machine.sandlease(&["exec", "sh", "-c", script]).spawn().unwrap();
+    child.stdout.as_mut().unwrap().read_exact(&mut [0; 2]).unwrap();
+    finish(machine.command("pkill").args(["-KILL", "kube-apiserver"])).success();
+    assert_eq!(wait(child).success(), (2..=300).map(|n| format!("{n}\n")).collect::<String>());
+}
+
+#[test]
+#[ignore = "needs scripts/test --kubernetes"]
+fn fifty_killed_callers_leave_nothing() {
+    let _alone = CLUSTER.write();
+    killed_callers_leave_nothing(&with(json!({})));
+    wait_until("no probe", || !kubectl("get pods -o name", "").contains("probe"));
+}
+
+#[test]
+#[ignore = "needs scripts/test --kubernetes"]
+fn one_process_holds_fifty_pods() {
+    let (_alone, machine) =
+        (CLUSTER.write(), with(json!({"requests": {"memory": "32Mi", "cpu": "10m"}})));
+    let config = config_of(&machine);
+    let leases = config.runner().unwrap().leases().clone();
+    Runtime::new().unwrap().block_on(async {
+        let acquire = |_| {
+            let (leases, request) = (leases.clone(), config.lease_request().unwrap());
+            async move { leases.acquire(request).await.unwrap() }
+        };
+        let held = JoinSet::from_iter((0..50).map(acquire)).join_all().await;
+        for lease in &held {
+            let name = lease.output(Command::new("uname").arg("-n")).await.unwrap().stdout;
+            assert_eq!(name.trim_ascii(), lease.sandbox().name.as_str().as_bytes());
+        }
+        let fates = JoinSet::from_iter(held.into_iter().map(|it| it.release())).join_all().await;
+        assert!(fates.into_iter().all(|fate| fate.unwrap() == Fate::Destroyed));
+    });
+}

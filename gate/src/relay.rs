@@ -1,0 +1,182 @@
+//! The gate for a sandbox that is not on this machine, over the relay that carries its commands.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    fmt,
+    net::Ipv4Addr,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use futures::{Stream, stream};
+use sandlease_sandbox_core::{
+    Access, Attachment, Capabilities, Command, Execution, Result, Route, Sandbox, SandboxId,
+    Uplink,
+    durable::{DurableExec, EntryPoint, Listener, Transport},
+};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    sync::{oneshot, watch},
+    task::JoinSet,
+};
+use tokio_util::io::InspectReader;
+
+use crate::{Gate, Network, proxy::Proxy, proxy_variables, server};
+
+/// How long a relayed connection gets to deliver its last bytes.
+const CLOSE_TIME: Duration = Duration::from_secs(60);
+const WRITE_BUNDLE: &str = r#"{
+    for system in /etc/ssl/certs/ca-certificates.crt /etc/pki/tls/cert.pem /etc/ssl/cert.pem; do
+        cat "$system" 2> /dev/null && break
+    done; echo; cat; } > "$1""#;
+
+/// Serves routes in a sandbox that is not on this machine, over the relay that carries its
+/// commands. It is all that [`open_routes`](sandlease_sandbox_core::SandboxProvider::open_routes)
+/// needs there.
+///
+/// # Errors
+/// As [`DurableExec::listen`].
+pub async fn relay_routes(
+    relay: &DurableExec,
+    sandbox: &Sandbox,
+    routes: &[Route],
+) -> Result<Attachment> {
+    let mut gate = Gate::new();
+    for route in routes {
+        let listener = relay.listen(sandbox, route.forwarded_port.unwrap_or(0)).await?;
+        let port = listener.port();
+        gate.serve(connections(listener), port, route.clone())?;
+    }
+    Ok(Attachment::new(gate.env.clone(), gate))
+}
+
+fn connections(
+    listener: Listener,
+) -> impl Stream<Item = (impl AsyncRead + AsyncWrite + Unpin, impl Future<Output = ()>)> {
+    stream::unfold(listener, async |listener| {
+        let Execution { stdin, stdout, process, .. } = listener.accept().await?;
+        // A tunnel takes the connection with it, and may last for hours after its request.
+        let (in_use, unused) = oneshot::channel::<()>();
+        let stdout = InspectReader::new(stdout, move |_: &[u8]| _ = in_use.is_closed());
+        let close = async move {
+            let _ = unused.await;
+            let _ = tokio::time::timeout(CLOSE_TIME, process.wait()).await;
+        };
+        Some(((tokio::io::join(stdout, stdin), close), listener))
+    })
+}
+
+/// Commands, host rules and routes for sandboxes that have no network of their own, all over one
+/// plain exec. A provider passes its calls of the same names on to it.
+pub struct Relay {
+    durable: DurableExec,
+    network: Arc<dyn Network>,
+    proxies: Mutex<HashMap<SandboxId, Served>>,
+}
+
+/// A sandbox's proxy. Its port outlasts a change of rules, and its connections do not.
+struct Served {
+    env: BTreeMap<String, String>,
+    rules: watch::Sender<Rules>,
+    task: JoinSet<()>,
+}
+
+/// Dropping the sender ends the proxy's tunnels.
+type Rules = (Arc<Proxy>, watch::Sender<()>);
+
+impl Relay {
+    /// Connects to nothing yet. The proxy resolves and dials through `network`.
+    pub fn new(transport: Arc<dyn Transport>, network: Arc<dyn Network>) -> Self {
+        Self { durable: DurableExec::new(transport), network, proxies: Mutex::default() }
+    }
+
+    /// Adds what a provider can do by means of a relay.
+    pub fn claim(capabilities: &mut Capabilities) {
+        (capabilities.egress_rules, capabilities.asks, capabilities.routes) = (true, true, true);
+    }
+
+    fn proxies(&self) -> MutexGuard<'_, HashMap<SandboxId, Served>> {
+        self.proxies.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Starts a command, with the variables that lead it to the proxy.
+    ///
+    /// # Errors
+    /// As [`DurableExec::exec`].
+    pub async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {
+        let env = self.proxies().get(&sandbox.id).map(|it| it.env.clone()).unwrap_or_default();
+        self.durable.exec(sandbox, command.with_default_env(&env)).await
+    }
+
+    /// Serves the proxy with these rules, in place of any others, and has commands trust the
+    /// host's own certificates.
+    ///
+    /// # Errors
+    /// As [`DurableExec::listen`].
+    pub async fn set_egress(&self, sandbox: &Sandbox, access: &Access) -> Result<()> {
+        let (open, closed) = watch::channel(());
+        let rules = (Arc::new(Proxy::new(access.clone(), self.network.clone(), closed)), open);
+        {
+            let mut proxies = self.proxies();
+            // A proxy's task ends with its sandbox's processes, whoever stopped them.
+            proxies.retain(|_, served| served.task.try_join_next().is_none());
+            if let Some(served) = proxies.get(&sandbox.id) {
+                served.rules.send_replace(rules);
+                return Ok(());
+            }
+        }
+        let listener = self.durable.listen(sandbox, 0).await?;
+        let mut env = proxy_variables((Ipv4Addr::LOCALHOST, listener.port()).into());
+        // A bad file stops runs, but must not stop the tidying up after them.
+        let pem = access.uplink.certificates().unwrap_or_default();
+        if !pem.is_empty() {
+            let bundle = format!("{}/.sandlease-certificates.pem", sandbox.home);
+            let write = self.durable.exec(sandbox, Command::shell(WRITE_BUNDLE).arg(&bundle));
+            write.await?.capture(pem).await?.into_stdout()?;
+            env.extend(Uplink::BUNDLE_VARIABLES.map(|name| (name.to_owned(), bundle.clone())));
+        }
+        let ((rules, current), mut task) = (watch::channel(rules), JoinSet::new());
+        task.spawn(server::serve(connections(listener), move |(connection, close)| {
+            let mut current = current.clone();
+            let proxy = current.borrow_and_update().0.clone();
+            async move {
+                tokio::select! {
+                    () = server::converse(connection, proxy) => {}
+                    _ = current.changed() => return,
+                }
+                close.await;
+            }
+        }));
+        self.proxies().insert(sandbox.id.clone(), Served { env, rules, task });
+        Ok(())
+    }
+
+    /// As [`relay_routes`].
+    ///
+    /// # Errors
+    /// As that.
+    pub async fn open_routes(&self, sandbox: &Sandbox, routes: &[Route]) -> Result<Attachment> {
+        relay_routes(&self.durable, sandbox, routes).await
+    }
+
+    /// Closes the proxy, and ends every process but process 1.
+    ///
+    /// # Errors
+    /// As [`DurableExec::end_processes`].
+    pub async fn stop(&self, sandbox: &Sandbox) -> Result<()> {
+        self.forget(sandbox);
+        self.durable.end_processes(sandbox, EntryPoint::Init).await
+    }
+
+    /// Drops all that is open to a sandbox which is being stopped or destroyed by other means.
+    pub fn forget(&self, sandbox: &Sandbox) {
+        self.proxies().remove(&sandbox.id);
+        self.durable.forget(sandbox);
+    }
+}
+
+impl fmt::Debug for Relay {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Relay").field("durable", &self.durable).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,194 @@
+//! A create that ends with a running container that has its limits, or with none.
+
+use std::collections::HashMap;
+
+use bollard::{
+    body_full,
+    errors::Error as Refusal,
+    models::{
+        ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountType,
+    },
+    query_parameters::{CreateContainerOptions, CreateImageOptions, UploadToContainerOptions},
+};
+use futures::StreamExt;
+use sandlease_sandbox_core::{
+    Error, ErrorKind, Limits, NewSandbox, Result, Sandbox, SandboxProvider,
+    remote::{discard, refused, taken, unsure},
+};
+
+use crate::{DockerProvider, HOME, PROGRAMS, WORKSPACE, engine::LABELS};
+
+const USER: u64 = 1000;
+const DEFAULT_MEMORY: u64 = 8 << 30;
+const DEFAULT_PROCESSES: u32 = 4096;
+/// It reaps orphans. With no handlers, no process inside can signal it.
+const INIT: [&str; 3] = ["perl", "-e", "$SIG{CHLD} = 'IGNORE'; sleep while 1"];
+
+impl DockerProvider {
+    pub(crate) async fn make(&self, new: &NewSandbox) -> Result<Sandbox> {
+        self.capabilities.check_spec(&new.spec)?;
+        let image = new.spec.image.as_deref().filter(|it| !it.is_empty()).ok_or_else(|| {
+            refused(Error::new(ErrorKind::InvalidInput, "name an image, such as rust:1 or node:22"))
+        })?;
+        let mut sandbox =
+            Sandbox::new(new.name.clone(), self.add(new, image).await?, WORKSPACE, HOME);
+        sandbox.labels.clone_from(&new.labels);
+        match self.start(&sandbox, new.spec.limits).await {
+            Ok(()) => Ok(sandbox),
+            Err(error) => Err(discard(&new.name, error, self.destroy(&sandbox)).await),
+        }
+    }
+
+    /// Gives the id of a container that is not started yet.
+    async fn add(&self, new: &NewSandbox, image: &str) -> Result<String> {
+        let mount = |(name, path): &(String, std::path::PathBuf)| Mount {
+            typ: Some(MountType::BIND),
+            source: Some(path.display().to_string()),
+            target: Some(format!("{PROGRAMS}/{name}")),
+            read_only: Some(true),
+            ..Default::default()
+        };
+        let (mut mounts, mut is_pulled) = (Vec::from_iter(self.programs.iter().map(mount)), false);
+        loop {
+            let name = Some(new.name.to_string());
+            let options = Some(CreateContainerOptions { name, ..Default::default() });
+            let created = self.engine.docker.create_container(options, body(new, image, &mounts));
+            let error = match created.await {
+                Ok(created) => return Ok(created.id),
+                Err(error) => error,
+            };
+            let Refusal::DockerResponseServerError { status_code, message } = &error else {
+                let is_unsent =
+                    matches!(&error, Refusal::HyperLegacyError { err } if err.is_connect());
+                let error = self.engine.error(error);
+                return Err(if is_unsent { refused(error) } else { unsure(&new.name, error) });
+            };
+            if mounts.iter().flat_map(|it| &it.source).any(|path| message.contains(path)) {
+                // The socket leads to an engine with other files than ours.
+                mounts.clear();
+            } else if message.contains("already in use") {
+                return Err(taken(&new.name));
+            } else if *status_code == 404 && !is_pulled {
+                self.pull(image).await.map_err(refused)?;
+                is_pulled = true;
+            } else {
+                return Err(refused(self.engine.error(error)));
+            }
+        }
+    }
+
+    async fn pull(&self, image: &str) -> Result<()> {
+        // With no tag, the engine would pull them all.
+        let has_tag = image.rsplit('/').next().is_some_and(|name| name.contains([':', '@']));
+        let from_image = Some(if has_tag { image.to_owned() } else { format!("{image}:latest") });
+        let options = CreateImageOptions { from_image, ..Default::default() };
+        let mut steps = self.engine.docker.create_image(Some(options), None, None);
+        let mut layers = HashMap::new();
+        let failure = loop {
+            (self.progress)(&format!(
+                "pulling the image, {} MB",
+                layers.values().sum::<i64>() / 1_000_000
+            ));
+            match steps.next().await {
+                Some(Ok(step)) if step.status.as_deref() == Some("Downloading") => {
+                    layers.extend(step.id.zip(step.progress_detail.and_then(|it| it.current)));
+                }
+                Some(Ok(_)) => {}
+                Some(Err(error)) => break Some(error),
+                None => break None,
+            }
+        };
+        (self.progress)("");
+        failure.map_or(Ok(()), |error| {
+            let why = match &error {
+                Refusal::DockerStreamError { error } => error.clone(),
+                error => error.to_string(),
+            };
+            let message = format!(
+                "cannot pull the image {image:?} ({why}); check its name, and if it needs a login, \
+                 pull it yourself first"
+            );
+            Err(Error::new(ErrorKind::InvalidInput, message).with_source(error))
+        })
+    }
+
+    async fn start(&self, sandbox: &Sandbox, asked: Limits) -> Result<()> {
+        let (engine, root) = (&self.engine, "/".to_owned());
+        let options = Some(UploadToContainerOptions { path: root, ..Default::default() });
+        let home = home().map_err(|error| Error::new(ErrorKind::Storage, error.to_string()))?;
+        let uploaded =
+            engine.docker.upload_to_container(&sandbox.id, options, body_full(home.into()));
+        uploaded.await.map_err(|error| engine.error(error))?;
+        engine.start(&sandbox.id).await.map_err(|error| {
+            match error.to_string().contains("perl") {
+                true => error.restate(
+                    ErrorKind::InvalidInput,
+                    "its image needs Perl; see the Containerfile",
+                ),
+                false => error,
+            }
+        })?;
+
+        // An engine that cannot enforce a limit may take it all the same.
+        let got = engine.inspect(&sandbox.id).await?.host_config.unwrap_or_default();
+        let wanted = host_config(asked, &[]);
+        let is_kept = |name: &&str| match *name {
+            "memory" => got.memory == wanted.memory,
+            "cpus" => got.nano_cpus == wanted.nano_cpus,
+            _ => got.pids_limit == wanted.pids_limit,
+        };
+        asked.names().find(|name| !is_kept(name)).map_or(Ok(()), |name| {
+            let message = format!(
+                "the engine does not enforce the {name} limit, as when it is rootless on cgroup v1; \
+                 leave that limit out, or use cgroup v2"
+            );
+            Err(Error::new(ErrorKind::Unsupported, message))
+        })
+    }
+}
+
+fn body(new: &NewSandbox, image: &str, mounts: &[Mount]) -> ContainerCreateBody {
+    let env = [&format!("HOME={HOME}"), "USER=sandbox", "LOGNAME=sandbox"];
+    ContainerCreateBody {
+        image: Some(image.to_owned()),
+        entrypoint: Some(INIT.map(Into::into).into()),
+        user: Some(format!("{USER}:{USER}")),
+        env: Some(env.map(Into::into).into()),
+        working_dir: Some("/".to_owned()),
+        labels: Some([(LABELS.to_owned(), serde_json::json!(new.labels).to_string())].into()),
+        healthcheck: Some(HealthConfig { test: Some(vec!["NONE".into()]), ..Default::default() }),
+        stop_signal: Some("SIGKILL".to_owned()),
+        host_config: Some(host_config(new.spec.limits, mounts)),
+        ..Default::default()
+    }
+}
+
+fn host_config(limits: Limits, mounts: &[Mount]) -> HostConfig {
+    let memory = i64::try_from(limits.memory.unwrap_or(DEFAULT_MEMORY)).ok();
+    HostConfig {
+        network_mode: Some("none".to_owned()),
+        cap_drop: Some(vec!["ALL".to_owned()]),
+        security_opt: Some(vec!["no-new-privileges".to_owned()]),
+        memory,
+        memory_swap: memory,
+        nano_cpus: limits.cpus.map(|cpus| i64::from(cpus) * 1_000_000_000),
+        pids_limit: Some(limits.processes.unwrap_or(DEFAULT_PROCESSES).into()),
+        // A process could fill the host's disk through process 1's output.
+        log_config: Some(HostConfigLogConfig { typ: Some("none".to_owned()), config: None }),
+        mounts: Some(mounts.to_vec()),
+        ..Default::default()
+    }
+}
+
+/// An archive of the home folder, which most images lack and only the engine may make.
+fn home() -> std::io::Result<Vec<u8>> {
+    let mut header = tar::Header::new_ustar();
+    header.set_entry_type(tar::EntryType::Directory);
+    header.set_mode(0o755);
+    header.set_uid(USER);
+    header.set_gid(USER);
+    header.set_size(0);
+    let mut archive = tar::Builder::new(Vec::new());
+    archive.append_data(&mut header, HOME.trim_start_matches('/'), std::io::empty())?;
+    archive.into_inner()
+}

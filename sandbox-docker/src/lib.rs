@@ -1,0 +1,134 @@
+//! Sandboxes as Docker or Podman containers.
+//!
+//! A container has no network, no capabilities and no root. Its commands and all its traffic go
+//! over one exec to the gate in this process, so the engine may be on another machine.
+//!
+//! ```no_run
+//! use std::sync::Arc;
+//!
+//! use sandlease_sandbox_core::{Command, LeaseRequest, Leases, MemoryStore, Spec};
+//! use sandlease_sandbox_docker::{DockerProvider, find_host};
+//!
+//! # async fn example() -> sandlease_sandbox_core::Result<()> {
+//! let provider = DockerProvider::builder(find_host()?).build()?;
+//! let leases = Leases::new(Arc::new(provider), Arc::new(MemoryStore::new()?));
+//! let spec = Spec::default().with_image("rust:1");
+//! let lease = leases.acquire(LeaseRequest::default().with_spec(spec)).await?;
+//! assert_eq!(lease.output(Command::new("id").arg("-u")).await?.stdout, b"1000\n");
+//! lease.release().await?;
+//! # Ok(())
+//! # }
+//! ```
+
+mod builder;
+mod create;
+mod engine;
+
+use std::{collections::HashMap, path::PathBuf, time::Duration};
+
+use bollard::query_parameters::{
+    ListContainersOptions, RemoveContainerOptions, StopContainerOptions,
+};
+pub use builder::{DockerBuilder, find_host};
+use engine::{Engine, describe};
+use sandlease_gate::Relay;
+use sandlease_sandbox_core::{
+    Access, Attachment, Capabilities, Command, Execution, Labels, NewSandbox, Result, Route,
+    Sandbox, SandboxName, SandboxProvider, Spec, Status, Survived, async_trait, remote::found,
+};
+
+const HOME: &str = "/sandbox";
+const WORKSPACE: &str = "/sandbox/workspace";
+/// Where the host's programs show. It comes last in `PATH`, so the image's own win.
+const PROGRAMS: &str = "/opt/sandlease/bin";
+const CREATE_LAG: Duration = Duration::from_secs(10);
+
+/// Makes containers on one Docker or Podman engine. A spec must name an image that has bash, Perl,
+/// git and the GNU tools. A parked container is stopped.
+///
+/// The engine has no timer, so a dead caller's container stays until the next sweep.
+#[derive(Debug)]
+pub struct DockerProvider {
+    engine: Engine,
+    capabilities: Capabilities,
+    relay: Relay,
+    programs: Vec<(String, PathBuf)>,
+    progress: fn(&str),
+}
+
+#[async_trait]
+impl SandboxProvider for DockerProvider {
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    async fn check(&self, spec: &Spec) -> Result<()> {
+        self.capabilities.check_spec(spec)?;
+        self.engine.docker.ping().await.map(drop).map_err(|error| self.engine.error(error))
+    }
+
+    async fn create(&self, new: &NewSandbox) -> Result<Sandbox> {
+        self.make(new).await
+    }
+
+    async fn inspect(&self, name: &SandboxName) -> Result<Option<Sandbox>> {
+        // The engine also takes the start of an id for a name.
+        let container = found(self.engine.inspect(name.as_str()).await)?;
+        Ok(container.and_then(engine::sandbox_of).filter(|it| it.name == *name))
+    }
+
+    async fn list(&self, labels: &Labels) -> Result<Vec<Sandbox>> {
+        let ours = vec![engine::LABELS.to_owned()];
+        let filters = Some(HashMap::from([("label".to_owned(), ours)]));
+        let options = ListContainersOptions { all: true, filters, ..Default::default() };
+        let listed = self.engine.docker.list_containers(Some(options)).await;
+        let listed = listed.map_err(|error| self.engine.error(error))?.into_iter();
+        let sandboxes = listed
+            .filter_map(|it| describe(it.names?.first()?, it.id?, it.labels?, it.state?.as_ref()));
+        Ok(sandboxes.filter(|sandbox| sandbox.has_labels(labels)).collect())
+    }
+
+    async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {
+        self.relay.exec(sandbox, command).await
+    }
+
+    async fn set_egress(&self, sandbox: &Sandbox, access: &Access) -> Result<()> {
+        self.capabilities.check_access(access)?;
+        self.relay.set_egress(sandbox, access).await
+    }
+
+    async fn open_routes(&self, sandbox: &Sandbox, routes: &[Route]) -> Result<Attachment> {
+        self.relay.open_routes(sandbox, routes).await
+    }
+
+    async fn stop(&self, sandbox: &Sandbox) -> Result<()> {
+        self.relay.forget(sandbox);
+        let now = StopContainerOptions { t: Some(0), ..Default::default() };
+        let Err(error) = self.engine.docker.stop_container(&sandbox.id, Some(now)).await else {
+            return Ok(());
+        };
+        // Podman refuses while another caller is stopping it.
+        match self.engine.status(sandbox).await? {
+            Status::Running => Err(self.engine.error(error)),
+            _ => Ok(()),
+        }
+    }
+
+    async fn wake(&self, sandbox: &Sandbox) -> Result<Survived> {
+        self.engine.start(&sandbox.id).await.map(|()| Survived::Files)
+    }
+
+    async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {
+        self.relay.forget(sandbox);
+        // `v` takes the volumes that the image declares.
+        let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
+        let Err(error) = self.engine.docker.remove_container(&sandbox.id, Some(options)).await
+        else {
+            return Ok(());
+        };
+        match found(self.engine.status(sandbox).await)? {
+            None | Some(Status::Deleting) => Ok(()),
+            Some(_) => Err(self.engine.error(error)),
+        }
+    }
+}

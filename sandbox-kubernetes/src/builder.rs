@@ -1,0 +1,148 @@
+//! Finds a cluster, and sets a provider up for it.
+
+use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
+
+use futures::FutureExt;
+use kube::{
+    Config,
+    config::{KubeConfigOptions, Kubeconfig},
+};
+use sandlease_gate::{Network, Relay, SystemNetwork};
+use sandlease_sandbox_core::{Capabilities, Error, ErrorKind, NameRule, Place, Result};
+use serde_json::json;
+
+use crate::{KubernetesProvider, cluster::Cluster, pod::Template};
+
+const CREATE_LAG: Duration = Duration::from_secs(10);
+const SCHEDULE_TIME: Duration = Duration::from_secs(10);
+
+/// The settings of a [`KubernetesProvider`].
+#[must_use]
+pub struct KubernetesBuilder {
+    kubeconfig: Option<PathBuf>,
+    context: Option<String>,
+    namespace: Option<String>,
+    template: Template,
+    schedule_time: Duration,
+    network: Arc<dyn Network>,
+}
+
+impl KubernetesProvider {
+    /// For the cluster that `kubectl` would use, or else the one that this process runs in.
+    pub fn builder() -> KubernetesBuilder {
+        let (kubeconfig, context, namespace, template) = Default::default();
+        let (schedule_time, network) = (SCHEDULE_TIME, Arc::new(SystemNetwork));
+        KubernetesBuilder { kubeconfig, context, namespace, template, schedule_time, network }
+    }
+}
+
+impl KubernetesBuilder {
+    /// Reads this file, in place of those in `KUBECONFIG` or `~/.kube/config`.
+    pub fn with_kubeconfig(self, path: impl Into<PathBuf>) -> Self {
+        Self { kubeconfig: Some(path.into()), ..self }
+    }
+
+    /// Uses this context, in place of the current one.
+    pub fn with_context(self, name: impl Into<String>) -> Self {
+        Self { context: Some(name.into()), ..self }
+    }
+
+    /// Uses this namespace, in place of the context's.
+    pub fn with_namespace(self, name: impl Into<String>) -> Self {
+        Self { namespace: Some(name.into()), ..self }
+    }
+
+    /// Runs pods under this RuntimeClass, such as gVisor's.
+    pub fn with_runtime_class(mut self, name: impl Into<String>) -> Self {
+        self.template.runtime_class = Some(name.into());
+        self
+    }
+
+    /// Runs pods only on nodes that have this label.
+    pub fn with_node_label(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
+        self.template.node_selector.insert(key.into(), value.into());
+        self
+    }
+
+    /// Tolerates a taint, written as `KEY[=VALUE][:EFFECT]`. A part that is left out matches any.
+    pub fn with_toleration(mut self, taint: &str) -> Self {
+        let (rest, effect) = taint.split_once(':').unwrap_or((taint, ""));
+        self.template.tolerations.push(match rest.split_once('=') {
+            Some((key, value)) => json!({"key": key, "value": value, "effect": effect}),
+            None => json!({"key": rest, "operator": "Exists", "effect": effect}),
+        });
+        self
+    }
+
+    /// Pulls images with this Secret.
+    pub fn with_pull_secret(mut self, name: impl Into<String>) -> Self {
+        self.template.pull_secrets.push(json!({"name": name.into()}));
+        self
+    }
+
+    /// Has a pod request this quantity of a resource, in place of `25m` of `cpu` and `256Mi` of
+    /// `memory`.
+    pub fn with_request(
+        mut self,
+        resource: impl Into<String>,
+        quantity: impl Into<String>,
+    ) -> Self {
+        self.template.requests.insert(resource.into(), quantity.into());
+        self
+    }
+
+    /// How long a pod may wait for a node; 10 seconds by default. An autoscaler needs minutes.
+    pub fn with_schedule_timeout(self, schedule_time: Duration) -> Self {
+        Self { schedule_time, ..self }
+    }
+
+    /// Has the proxy resolve and dial through `network`.
+    pub fn with_network(self, network: Arc<dyn Network>) -> Self {
+        Self { network, ..self }
+    }
+
+    /// Reads the kubeconfig, and makes no request.
+    ///
+    /// # Errors
+    /// `Setup` if there is no usable kubeconfig or no such context.
+    pub fn build(self) -> Result<KubernetesProvider> {
+        let mut config = self.load().map_err(|why| {
+            let message =
+                format!("cannot use the kubeconfig ({why}); check it with `kubectl config view`");
+            Error::new(ErrorKind::Setup, message)
+        })?;
+        config.default_namespace = self.namespace.unwrap_or(config.default_namespace);
+        let location = format!("{}, namespace {}", config.cluster_url, config.default_namespace);
+        let mut capabilities =
+            Capabilities::new(Place::new("kubernetes", location), NameRule::LOCAL);
+        Relay::claim(&mut capabilities);
+        (capabilities.confines, capabilities.images, capabilities.relabels) = (true, true, true);
+        capabilities.spec_limits = &["memory", "cpus", "disk"];
+        capabilities.create_lag = CREATE_LAG;
+        let cluster = Arc::new(Cluster::new(config));
+        let relay = Relay::new(cluster.clone(), self.network);
+        let Self { template, schedule_time, .. } = self;
+        Ok(KubernetesProvider { cluster, capabilities, relay, template, schedule_time })
+    }
+
+    fn load(&self) -> Result<Config, Box<dyn std::error::Error>> {
+        let file =
+            match self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from) {
+                Err(error) if self.kubeconfig.is_none() && self.context.is_none() => {
+                    return Config::incluster().map_err(|_| error.into());
+                }
+                file => file?,
+            };
+        let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
+        // It waits for nothing.
+        Ok(Config::from_custom_kubeconfig(file, &options).now_or_never().ok_or("it blocks")??)
+    }
+}
+
+impl fmt::Debug for KubernetesBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("KubernetesBuilder")
+            .field("template", &self.template)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,159 @@
+//! The cluster's pods, errors and exec in our terms.
+
+use std::{
+    error::Error as _,
+    fmt,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::{
+    Api, Client, Config,
+    api::{AttachParams, DeleteParams, Preconditions},
+};
+use sandlease_sandbox_core::{
+    Ending, Error, ErrorKind, Execution, Result, Sandbox, Status, async_trait, durable::Transport,
+};
+use tokio::{
+    io::{BufReader, copy, copy_buf},
+    sync::OnceCell,
+};
+
+use crate::pod;
+
+const BUFFER_BYTES: usize = 256 << 10;
+/// Longer than the pauses between pings on an exec.
+const READ_TIME: Duration = Duration::from_secs(90);
+
+pub(crate) struct Cluster {
+    config: Config,
+    /// Made on first use, as that needs a runtime and may run the kubeconfig's login program.
+    client: OnceCell<Client>,
+    has_connected: AtomicBool,
+}
+
+pub(crate) fn error(error: kube::Error) -> Error {
+    let (kind, message) = match &error {
+        kube::Error::Api(status) => {
+            let said = status.message.trim();
+            let (kind, advice) = match status.code {
+                403 if said.contains("exceeded quota") => (
+                    ErrorKind::Unavailable,
+                    "raise the quota, lower the limits or remove sandboxes",
+                ),
+                403 if said.contains(" cannot ") => {
+                    (ErrorKind::Denied, "bind the Role in sandlease's rbac.yaml to that user")
+                }
+                401 => (ErrorKind::Denied, "log in to the cluster again"),
+                404 => (ErrorKind::NotFound, "check the namespace"),
+                409 => (ErrorKind::AlreadyExists, "use another name"),
+                400 | 403 | 422 => (ErrorKind::InvalidInput, "change the pod's settings"),
+                _ => (ErrorKind::Unavailable, "try again"),
+            };
+            (kind, format!("Kubernetes answered: {said}; {advice}"))
+        }
+        kube::Error::Auth(why) => (
+            ErrorKind::Denied,
+            format!("cannot log in to the cluster ({why}); try `kubectl get pods`"),
+        ),
+        _ => {
+            let cause = std::iter::successors(error.source(), |it| (*it).source()).last();
+            let cause = cause.map_or_else(|| error.to_string(), ToString::to_string);
+            (
+                ErrorKind::Unavailable,
+                format!("cannot reach the cluster ({cause}); try `kubectl get pods`"),
+            )
+        }
+    };
+    Error::new(kind, message).with_source(error)
+}
+
+impl Cluster {
+    pub(crate) fn new(mut config: Config) -> Self {
+        config.read_timeout = Some(READ_TIME);
+        Self { config, client: OnceCell::new(), has_connected: AtomicBool::new(false) }
+    }
+
+    pub(crate) async fn client(&self) -> Result<Client> {
+        let connect = async || Client::try_from(self.config.clone()).map_err(error);
+        self.client.get_or_try_init(connect).await.cloned()
+    }
+
+    pub(crate) async fn pods(&self) -> Result<Api<Pod>> {
+        self.client().await.map(Api::default_namespaced)
+    }
+
+    pub(crate) async fn find(&self, sandbox: &Sandbox) -> Result<Pod> {
+        let found = self.pods().await?.get_opt(sandbox.name.as_str()).await.map_err(error)?;
+        found.filter(|pod| pod.metadata.uid.as_deref() == Some(&sandbox.id)).ok_or_else(|| {
+            let message =
+                format!("pod {} was deleted or evicted, and its files are gone", sandbox.name);
+            Error::new(ErrorKind::NotFound, message)
+        })
+    }
+
+    pub(crate) async fn find_running(&self, sandbox: &Sandbox) -> Result<()> {
+        let pod = self.find(sandbox).await?;
+        match pod::status(&pod) {
+            Status::Failed | Status::Deleting => Err(pod::ended(&pod)),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) async fn delete(&self, name: &str, uid: &str, grace_secs: u32) -> Result<()> {
+        let only_it = Preconditions { uid: Some(uid.to_owned()), resource_version: None };
+        let options = DeleteParams::background().grace_period(grace_secs).preconditions(only_it);
+        match self.pods().await?.delete(name, &options).await {
+            // 409 says that the name has passed to another.
+            Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => Ok(()),
+            deleted => deleted.map(drop).map_err(error),
+        }
+    }
+}
+
+#[async_trait]
+impl Transport for Cluster {
+    async fn open(&self, sandbox: &Sandbox, argv: &[&str]) -> Result<Execution> {
+        let options = AttachParams::default().container(pod::CONTAINER).stdin(true).stderr(false);
+        let options = options.max_stdin_buf_size(BUFFER_BYTES).max_stdout_buf_size(BUFFER_BYTES);
+        let attach = async {
+            // An exec goes by name alone.
+            self.find_running(sandbox).await?;
+            let pods = self.pods().await?;
+            pods.exec(sandbox.name.as_str(), argv.to_vec(), &options).await.map_err(error)
+        };
+        let mut process = attach.await.map_err(|error| match error.kind() {
+            // An API server that has just restarted does not know the roles yet.
+            ErrorKind::Denied if self.has_connected.load(Relaxed) => {
+                Error::new(ErrorKind::Unavailable, error.to_string())
+            }
+            _ => error,
+        })?;
+        self.has_connected.store(true, Relaxed);
+        let streams = process.stdin().zip(process.stdout()).zip(process.take_status());
+        let ((mut input, output), status) =
+            streams.ok_or_else(|| Error::new(ErrorKind::Unavailable, "the exec has no streams"))?;
+        Ok(Execution::over_connection(
+            |mut stdin| async move { copy(&mut stdin, &mut input).await },
+            |mut stdout, _| async move {
+                let mut output = BufReader::with_capacity(BUFFER_BYTES, output);
+                // After a cut the stream is never closed, and no status comes.
+                let cut = async {
+                    if status.await.is_some() {
+                        std::future::pending::<()>().await;
+                    }
+                };
+                tokio::select! { _ = copy_buf(&mut output, &mut stdout) => {}, () = cut => {} }
+                drop(process);
+                Ending::Lost
+            },
+        ))
+    }
+}
+
+impl fmt::Debug for Cluster {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Cluster").field(&self.config.cluster_url).finish()
+    }
+}

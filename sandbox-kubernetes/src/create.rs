@@ -1,0 +1,123 @@
+//! A create that ends with a running pod that is cut off, or with none.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::PostParams;
+use sandlease_sandbox_core::{
+    Error, ErrorKind, NewSandbox, Result, Sandbox, SandboxProvider, Status,
+    remote::{discard, refused, taken, unsure},
+};
+use serde_json::Value;
+use tokio::time::{Instant, sleep};
+
+use crate::{KubernetesProvider, cluster::error, pod};
+
+/// A large image can take this long to pull.
+const START_TIME: Duration = Duration::from_secs(600);
+const DELETE_TIME: Duration = Duration::from_secs(60);
+
+impl KubernetesProvider {
+    pub(crate) async fn make(&self, new: &NewSandbox) -> Result<Sandbox> {
+        self.capabilities.check_spec(&new.spec)?;
+        let image = new.spec.image.as_deref().filter(|it| !it.is_empty()).ok_or_else(|| {
+            let message = "name an image, such as one built from sandlease's Containerfile";
+            refused(Error::new(ErrorKind::InvalidInput, message))
+        })?;
+        self.deny_all().await.map_err(refused)?;
+        let mut sandbox = match self.add(self.template.sandbox(new, image)).await {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => return Err(taken(&new.name)),
+            Err(error) if error.may_have_made() => return Err(unsure(&new.name, error)),
+            added => added.map_err(refused)?,
+        };
+        if let Err(error) = self.prove_cut_off(&sandbox, image).await {
+            return Err(discard(&new.name, error, self.remove(&sandbox)).await);
+        }
+        sandbox.status = Status::Running;
+        Ok(sandbox)
+    }
+
+    pub(crate) async fn add(&self, pod: Value) -> Result<Sandbox> {
+        let invalid = |why: String| Error::new(ErrorKind::InvalidInput, why).nothing_made();
+        let pod: Pod = serde_json::from_value(pod).map_err(|it| invalid(it.to_string()))?;
+        let added = self.cluster.pods().await?.create(&PostParams::default(), &pod).await;
+        let added = added.map_err(|refusal| match &refusal {
+            kube::Error::Api(status) if status.code < 500 => error(refusal).nothing_made(),
+            _ => error(refusal),
+        })?;
+        pod::describe(&added).ok_or_else(|| Error::new(ErrorKind::Unavailable, "the pod has no id"))
+    }
+
+    async fn remove(&self, sandbox: &Sandbox) -> Result<()> {
+        self.destroy(sandbox).await?;
+        let start = Instant::now();
+        while self.inspect(&sandbox.name).await?.is_some_and(|left| left.id == sandbox.id) {
+            if start.elapsed() > DELETE_TIME {
+                return Err(Error::new(ErrorKind::Unavailable, "it is still being deleted"));
+            }
+            sleep(pause(start)).await;
+        }
+        Ok(())
+    }
+
+    /// Waits until a pod has the condition `kind`, or shows that it never will.
+    pub(crate) async fn until(&self, sandbox: &Sandbox, kind: &str) -> Result<Pod> {
+        let start = Instant::now();
+        loop {
+            let pod = self.cluster.find(sandbox).await?;
+            if let Some(error) = self.obstacle(&pod, start.elapsed()) {
+                return Err(error);
+            } else if pod::condition(&pod, kind).is_some_and(|it| it.status == "True") {
+                return Ok(pod);
+            }
+            sleep(pause(start)).await;
+        }
+    }
+
+    fn obstacle(&self, pod: &Pod, waited: Duration) -> Option<Error> {
+        if matches!(pod::status(pod), Status::Failed | Status::Deleting) {
+            return Some(Error::new(ErrorKind::Unavailable, pod::ended(pod).to_string()));
+        }
+        let unplaced = pod::condition(pod, "PodScheduled").filter(|it| it.status == "False");
+        let container = pod.status.as_ref().and_then(|it| it.container_statuses.as_ref()?.first());
+        let state = container.and_then(|it| it.state.clone()).unwrap_or_default();
+        let waiting = state.waiting.unwrap_or_default();
+        let (reason, said) =
+            (waiting.reason.unwrap_or_default(), waiting.message.unwrap_or_default());
+        let crash = state.terminated.or(container.and_then(|it| it.last_state.clone()?.terminated));
+        let (kind, message) = if let Some(it) = unplaced.filter(|_| waited > self.schedule_time) {
+            let why = it.message.as_deref().unwrap_or_default();
+            (
+                ErrorKind::Unavailable,
+                format!(
+                    "no node takes it ({why}); change its node selector or requests, or let it wait longer"
+                ),
+            )
+        } else if reason.contains("Image") {
+            (
+                ErrorKind::InvalidInput,
+                format!("its image cannot be pulled ({said}); check the name and the pull secrets"),
+            )
+        } else if crash.is_some() || reason.ends_with("Error") {
+            let said = crash.and_then(|it| it.message).unwrap_or(said);
+            (
+                ErrorKind::InvalidInput,
+                format!(
+                    "its container did not start ({said}); its image needs Perl, as in the Containerfile"
+                ),
+            )
+        } else if waited > START_TIME {
+            (
+                ErrorKind::Unavailable,
+                "it did not start in 10 minutes; see `kubectl get events`".to_owned(),
+            )
+        } else {
+            return None;
+        };
+        Some(Error::new(kind, message))
+    }
+}
+
+fn pause(since: Instant) -> Duration {
+    (since.elapsed() / 10).clamp(Duration::from_millis(100), Duration::from_secs(2))
+}

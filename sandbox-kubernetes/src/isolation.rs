@@ -1,0 +1,114 @@
+//! Cuts pods off from the network, and proves it: many clusters take a policy and ignore it.
+
+use k8s_openapi::api::networking::v1::NetworkPolicy;
+use kube::{
+    Api, ResourceExt,
+    api::{ListParams, PostParams},
+    core::{Selector, SelectorExt},
+};
+use sandlease_sandbox_core::{Command, Error, ErrorKind, Result, Sandbox};
+use serde_json::json;
+
+use crate::{
+    KubernetesProvider,
+    cluster::error,
+    pod::{MANAGER, SANDBOX},
+};
+
+const POLICY: &str = "sandlease-deny-all";
+const PORT: u16 = 8080;
+const LISTEN: &str = r#"use Socket; socket L, AF_INET6, SOCK_STREAM, 0 and bind L, pack_sockaddr_in6 8080, Socket::IN6ADDR_ANY
+    or socket L, AF_INET, SOCK_STREAM, 0 and bind L, pack_sockaddr_in 8080, INADDR_ANY or die $!;
+    listen L, 16; close C while accept C, L"#;
+/// A plugin may need some seconds to learn of a new pod. A slow network must not pass for a closed
+/// one, so a wait outlasts TCP's first retry.
+const TRY: &str = r#"use IO::Socket::IP; my ($port, @hosts) = @ARGV;
+    for (1 .. 20) {
+        print "closed" and exit if !grep { IO::Socket::IP->new(PeerHost => $_, PeerPort => $port, Timeout => 1.5) } @hosts;
+        select undef, undef, undef, 0.25;
+    } print "open""#;
+
+impl KubernetesProvider {
+    /// Refuses any policy that opens something to our pods, since policies add up. Says whether one
+    /// closes them both ways.
+    pub(crate) async fn check_policies(&self) -> Result<bool> {
+        let policies = Api::<NetworkPolicy>::default_namespaced(self.cluster.client().await?);
+        let (ours, mut is_closed) = ([(MANAGER.to_owned(), SANDBOX.to_owned())].into(), false);
+        for policy in policies.list(&ListParams::default()).await.map_err(error)? {
+            let (name, spec) = (policy.name_any(), policy.spec.unwrap_or_default());
+            if Selector::try_from(spec.pod_selector.unwrap_or_default())
+                .is_ok_and(|it| !it.matches(&ours))
+            {
+                continue;
+            }
+            if spec.egress.iter().any(|it| !it.is_empty())
+                || spec.ingress.iter().any(|it| !it.is_empty())
+            {
+                let message = format!(
+                    "the NetworkPolicy {name:?} lets traffic reach or leave sandboxes; use a namespace \
+                     of their own, or have its podSelector leave out {MANAGER}={SANDBOX}"
+                );
+                return Err(Error::new(ErrorKind::Unsupported, message));
+            }
+            is_closed |= spec.policy_types.is_some_and(|types| types.len() == 2);
+        }
+        Ok(is_closed)
+    }
+
+    pub(crate) async fn deny_all(&self) -> Result<()> {
+        if self.check_policies().await? {
+            return Ok(());
+        }
+        let spec = json!({"podSelector": {"matchLabels": {MANAGER: SANDBOX}}, "policyTypes": ["Ingress", "Egress"]});
+        let policy = serde_json::from_value(json!({"metadata": {"name": POLICY}, "spec": spec}));
+        let policy: NetworkPolicy = policy.map_err(|it| error(kube::Error::SerdeError(it)))?;
+        let policies = Api::default_namespaced(self.cluster.client().await?);
+        match policies.create(&PostParams::default(), &policy).await.map_err(error) {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
+            Err(_) if !self.check_policies().await? => {
+                let message = format!("the NetworkPolicy {POLICY} was changed; delete it");
+                Err(Error::new(ErrorKind::Unsupported, message))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Starts a second pod that no policy of ours covers. Its node can reach it, and the sandbox
+    /// must not. Failing to reach some other address would prove nothing: it might be down.
+    pub(crate) async fn prove_cut_off(&self, sandbox: &Sandbox, image: &str) -> Result<()> {
+        let placed = self.until(sandbox, "PodScheduled").await?;
+        let mut pod = self.template.restricted(image, LISTEN);
+        let owner =
+            json!({"apiVersion": "v1", "kind": "Pod", "name": sandbox.name, "uid": sandbox.id});
+        pod["metadata"] = json!({
+            "generateName": "sandlease-probe-", "labels": {MANAGER: "sandlease-probe"}, "ownerReferences": [owner],
+        });
+        // The same node has the image.
+        pod["spec"]["nodeName"] = json!(placed.spec.and_then(|spec| spec.node_name));
+        pod["spec"]["activeDeadlineSeconds"] = json!(900);
+        let container = &mut pod["spec"]["containers"][0];
+        container["readinessProbe"] = json!({"tcpSocket": {"port": PORT}, "periodSeconds": 1});
+        container["resources"] = json!({"requests": {"cpu": "1m", "memory": "16Mi"}, "limits": {"cpu": "1", "memory": "256Mi"}});
+        let probe = self.add(pod).await?;
+        let attempt = async {
+            self.until(sandbox, "Ready").await?;
+            let addresses = self.until(&probe, "Ready").await?.status.and_then(|it| it.pod_ips);
+            let addresses: Vec<_> = addresses.into_iter().flatten().map(|it| it.ip).collect();
+            if addresses.is_empty() {
+                return Err(Error::new(ErrorKind::Unavailable, "its probe has no address"));
+            }
+            let command = Command::new("perl").args(["-e", TRY, &PORT.to_string()]).args(addresses);
+            self.relay.exec(sandbox, command).await?.capture(Vec::new()).await?.into_stdout()
+        };
+        let said = attempt.await;
+        if let Err(error) = self.cluster.delete(probe.name.as_str(), &probe.id, 0).await {
+            tracing::warn!(pod = %probe.name, %error, "it goes with its sandbox");
+        }
+        if said? == b"closed" {
+            return Ok(());
+        }
+        let message = "it reached another pod, so this cluster does not enforce NetworkPolicies; \
+                       use a network plugin that does, such as Calico or Cilium";
+        Err(Error::new(ErrorKind::Unsupported, message))
+    }
+}

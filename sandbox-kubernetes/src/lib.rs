@@ -1,0 +1,123 @@
+//! Sandboxes as Kubernetes pods.
+//!
+//! A pod meets the `restricted` Pod Security level, and a NetworkPolicy denies it all traffic. That
+//! is proved from inside before any command runs. Its commands and its traffic go over one exec to
+//! the gate in this process.
+//!
+//! ```no_run
+//! use std::sync::Arc;
+//!
+//! use sandlease_sandbox_core::{Command, LeaseRequest, Leases, MemoryStore, Spec};
+//! use sandlease_sandbox_kubernetes::KubernetesProvider;
+//!
+//! # async fn example() -> sandlease_sandbox_core::Result<()> {
+//! let provider = KubernetesProvider::builder().with_namespace("agents").build()?;
+//! let leases = Leases::new(Arc::new(provider), Arc::new(MemoryStore::new()?));
+//! let spec = Spec::default().with_image("rust:1");
+//! let lease = leases.acquire(LeaseRequest::default().with_spec(spec)).await?;
+//! assert_eq!(lease.output(Command::new("id").arg("-u")).await?.stdout, b"1000\n");
+//! lease.release().await?;
+//! # Ok(())
+//! # }
+//! ```
+
+mod builder;
+mod cluster;
+mod create;
+mod isolation;
+mod pod;
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+pub use builder::KubernetesBuilder;
+use cluster::{Cluster, error};
+use kube::api::{ListParams, Patch, PatchParams};
+use sandlease_gate::Relay;
+use sandlease_sandbox_core::{
+    Access, Attachment, Capabilities, Command, Execution, Labels, NewSandbox, Result, Route,
+    Sandbox, SandboxName, SandboxProvider, Spec, Survived, async_trait,
+};
+use serde_json::json;
+
+/// Makes pods in one namespace. A spec must name an image that has bash, Perl, git and the GNU
+/// tools. `rbac.yaml` in this crate has the rights that it needs.
+///
+/// A parked pod keeps its files and its share of a node. A pod ends by itself at its lease's
+/// deadline, and its files go with it.
+#[derive(Debug)]
+pub struct KubernetesProvider {
+    cluster: Arc<Cluster>,
+    capabilities: Capabilities,
+    relay: Relay,
+    template: pod::Template,
+    schedule_time: Duration,
+}
+
+#[async_trait]
+impl SandboxProvider for KubernetesProvider {
+    fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    async fn check(&self, spec: &Spec) -> Result<()> {
+        self.capabilities.check_spec(spec)?;
+        self.check_policies().await.map(drop)
+    }
+
+    async fn create(&self, new: &NewSandbox) -> Result<Sandbox> {
+        self.make(new).await
+    }
+
+    async fn inspect(&self, name: &SandboxName) -> Result<Option<Sandbox>> {
+        let found = self.cluster.pods().await?.get_opt(name.as_str()).await.map_err(error)?;
+        Ok(found.as_ref().and_then(pod::describe))
+    }
+
+    async fn list(&self, labels: &Labels) -> Result<Vec<Sandbox>> {
+        let ours = ListParams::default().labels(&format!("{}={}", pod::MANAGER, pod::SANDBOX));
+        let pods = self.cluster.pods().await?.list(&ours).await.map_err(error)?;
+        Ok(pods.iter().filter_map(pod::describe).filter(|it| it.has_labels(labels)).collect())
+    }
+
+    async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {
+        self.relay.exec(sandbox, command).await
+    }
+
+    async fn set_egress(&self, sandbox: &Sandbox, access: &Access) -> Result<()> {
+        self.capabilities.check_access(access)?;
+        self.relay.set_egress(sandbox, access).await
+    }
+
+    async fn open_routes(&self, sandbox: &Sandbox, routes: &[Route]) -> Result<Attachment> {
+        self.relay.open_routes(sandbox, routes).await
+    }
+
+    async fn stop(&self, sandbox: &Sandbox) -> Result<()> {
+        self.relay.stop(sandbox).await
+    }
+
+    async fn wake(&self, sandbox: &Sandbox) -> Result<Survived> {
+        self.cluster.find_running(sandbox).await?;
+        // The policies may have changed while it was parked.
+        self.deny_all().await.map(|()| Survived::Files)
+    }
+
+    async fn renew(&self, sandbox: &Sandbox, labels: &Labels, deadline: SystemTime) -> Result<()> {
+        self.cluster.find(sandbox).await?;
+        let patch = json!({"metadata": {"uid": sandbox.id, "annotations": pod::annotations(labels, deadline)}});
+        let (pods, name) = (self.cluster.pods().await?, sandbox.name.as_str());
+        pods.patch(name, &PatchParams::default(), &Patch::Merge(patch))
+            .await
+            .map(drop)
+            .map_err(error)
+    }
+
+    async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {
+        self.relay.forget(sandbox);
+        // With no grace the pod would vanish before its node had ended it.
+        self.cluster.delete(sandbox.name.as_str(), &sandbox.id, 1).await
+    }
+}

@@ -1,0 +1,137 @@
+//! A sandbox as a pod, and back.
+
+use std::{collections::BTreeMap, time::SystemTime};
+
+use k8s_openapi::api::core::v1::{Pod, PodCondition};
+use sandlease_sandbox_core::{Error, ErrorKind, Labels, NewSandbox, Sandbox, Status};
+use serde_json::{Value, json};
+
+pub(crate) const MANAGER: &str = "app.kubernetes.io/managed-by";
+pub(crate) const SANDBOX: &str = "sandlease";
+pub(crate) const CONTAINER: &str = "sandbox";
+/// Kubernetes restricts the values of labels, so ours are one annotation, in JSON.
+const LABELS: &str = "sandlease.labels";
+const DEADLINE: &str = "sandlease.deadline";
+const HOME: &str = "/sandbox";
+const WORKSPACE: &str = "/sandbox/workspace";
+const DEFAULT_CPUS: u32 = 4;
+const DEFAULT_MEMORY: u64 = 8 << 30;
+const MEMORY_REQUEST: u64 = 256 << 20;
+/// It reaps orphans, and ends the pod at the deadline, which the node copies into a read-only file.
+/// `activeDeadlineSeconds` would not do, as that can only be lowered.
+const INIT: &str = r#"$SIG{CHLD} = "IGNORE";
+    while (1) { open my $file, "<", "/etc/sandlease/deadline"; my $end = <$file>; exit if $end && $end < time; sleep 2 }"#;
+
+/// What all of a provider's pods have in common.
+#[derive(Debug, Default)]
+pub(crate) struct Template {
+    pub(crate) runtime_class: Option<String>,
+    pub(crate) node_selector: BTreeMap<String, String>,
+    pub(crate) tolerations: Vec<Value>,
+    pub(crate) pull_secrets: Vec<Value>,
+    pub(crate) requests: BTreeMap<String, String>,
+}
+
+impl Template {
+    /// A pod at the `restricted` level that runs a Perl program.
+    pub(crate) fn restricted(&self, image: &str, program: &str) -> Value {
+        json!({"spec": {
+            "automountServiceAccountToken": false,
+            "enableServiceLinks": false,
+            "terminationGracePeriodSeconds": 1,
+            // A container that is killed for its memory comes back, with its volumes.
+            "restartPolicy": "OnFailure",
+            "runtimeClassName": self.runtime_class,
+            "nodeSelector": self.node_selector,
+            "tolerations": self.tolerations,
+            "imagePullSecrets": self.pull_secrets,
+            "securityContext": {
+                "runAsNonRoot": true, "runAsUser": 1000, "runAsGroup": 1000,
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+            "containers": [{
+                "name": CONTAINER, "image": image, "command": ["perl", "-e", program], "workingDir": "/",
+                "securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}},
+            }],
+        }})
+    }
+
+    pub(crate) fn sandbox(&self, new: &NewSandbox, image: &str) -> Value {
+        let mut pod = self.restricted(image, INIT);
+        let annotations = annotations(&new.labels, new.deadline);
+        pod["metadata"] =
+            json!({"name": new.name, "labels": {MANAGER: SANDBOX}, "annotations": annotations});
+        let deadline = json!({"fieldPath": format!("metadata.annotations['{DEADLINE}']")});
+        pod["spec"]["volumes"] = json!([
+            {"name": "home", "emptyDir": {}},
+            {"name": "tmp", "emptyDir": {}},
+            {"name": "deadline", "downwardAPI": {"items": [{"path": "deadline", "fieldRef": deadline}]}},
+        ]);
+        let (container, asked) = (&mut pod["spec"]["containers"][0], new.spec.limits);
+        let mounts = [("home", HOME), ("tmp", "/tmp"), ("deadline", "/etc/sandlease")];
+        container["volumeMounts"] =
+            mounts.map(|(name, at)| json!({"name": name, "mountPath": at})).into();
+        let env = [("HOME", HOME), ("USER", "sandbox"), ("LOGNAME", "sandbox")];
+        container["env"] = env.map(|(name, value)| json!({"name": name, "value": value})).into();
+        let (cpus, memory) =
+            (asked.cpus.unwrap_or(DEFAULT_CPUS), asked.memory.unwrap_or(DEFAULT_MEMORY));
+        let resources = &mut container["resources"];
+        resources["limits"] = json!({"cpu": cpus.to_string(), "memory": memory.to_string()});
+        resources["requests"] =
+            json!({"cpu": "25m", "memory": memory.min(MEMORY_REQUEST).to_string()});
+        if let Some(bytes) = asked.disk {
+            resources["limits"]["ephemeral-storage"] = bytes.to_string().into();
+        }
+        self.requests.iter().for_each(|(name, amount)| resources["requests"][name] = json!(amount));
+        pod
+    }
+}
+
+pub(crate) fn annotations(labels: &Labels, deadline: SystemTime) -> Value {
+    let seconds = deadline.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
+    json!({
+        LABELS: json!(labels).to_string(),
+        DEADLINE: seconds.max(1).to_string(),
+        // Its volumes hold work that is nowhere else.
+        "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+        "karpenter.sh/do-not-disrupt": "true",
+    })
+}
+
+pub(crate) fn describe(pod: &Pod) -> Option<Sandbox> {
+    let name = pod.metadata.name.as_ref()?.parse().ok()?;
+    let mut sandbox = Sandbox::new(name, pod.metadata.uid.clone()?, WORKSPACE, HOME);
+    let labels = pod.metadata.annotations.as_ref().and_then(|all| all.get(LABELS));
+    sandbox.labels = labels.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
+    sandbox.status = status(pod);
+    Some(sandbox)
+}
+
+pub(crate) fn status(pod: &Pod) -> Status {
+    match pod.status.as_ref().and_then(|status| status.phase.as_deref()) {
+        _ if pod.metadata.deletion_timestamp.is_some() => Status::Deleting,
+        Some("Running") => Status::Running,
+        Some("Succeeded" | "Failed") => Status::Failed,
+        _ => Status::Starting,
+    }
+}
+
+pub(crate) fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {
+    pod.status.as_ref()?.conditions.as_ref()?.iter().find(|it| it.type_ == kind)
+}
+
+/// Why a pod has ended, or is ending.
+pub(crate) fn ended(pod: &Pod) -> Error {
+    let status = pod.status.clone().unwrap_or_default();
+    let disruption = condition(pod, "DisruptionTarget").and_then(|it| it.message.clone());
+    let is_evicted = disruption.is_some() || status.reason.as_deref() == Some("Evicted");
+    let said = status.message.or(disruption).unwrap_or_default();
+    let why = match status.phase.as_deref() {
+        _ if is_evicted => format!("was evicted ({}); raise its requests or limits", said.trim()),
+        _ if pod.metadata.deletion_timestamp.is_some() => "is being deleted".to_owned(),
+        Some("Succeeded") => "ended at its lease's deadline, which nobody had renewed".to_owned(),
+        _ => format!("failed ({}); see `kubectl describe pod`", said.trim()),
+    };
+    let name = pod.metadata.name.as_deref().unwrap_or_default();
+    Error::new(ErrorKind::NotRunning, format!("pod {name} {why}"))
+}

@@ -1,0 +1,51 @@
+//! The settings of the Docker provider.
+
+use serde::{Deserialize, Serialize};
+
+use super::json::lay;
+
+/// Which Docker or Podman engine makes the containers.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct DockerConfig {
+    /// Its address, in place of the one that its own command would find.
+    pub host: Option<String>,
+    /// Is told how far the pull of an image has come. At its end the text is empty.
+    pub progress: Option<fn(&str)>,
+}
+
+#[derive(Default, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Keys {
+    docker_host: Option<String>,
+}
+
+impl DockerConfig {
+    pub(super) fn apply(&mut self, keys: Keys) {
+        lay(&mut self.host, keys.docker_host);
+    }
+
+    pub(super) fn keys(&self) -> Keys {
+        Keys { docker_host: self.host.clone() }
+    }
+}
+
+#[cfg(feature = "docker")]
+impl super::Config {
+    pub(super) fn docker_provider(&self) -> crate::Result<crate::docker::DockerProvider> {
+        use crate::docker::{DockerBuilder, DockerProvider, find_host};
+        let host = self.docker.host.clone().map_or_else(find_host, Ok)?;
+        let mut builder = DockerProvider::builder(host).with_network(self.network.clone());
+        builder = self.docker.progress.into_iter().fold(builder, DockerBuilder::with_progress);
+        for (name, path) in &self.programs {
+            builder = builder.with_program(name, path);
+        }
+        match self.find_claude() {
+            Ok(claude) => builder = builder.with_program("claude", claude),
+            Err(error) if self.claude.is_some() => return Err(error),
+            // The image may have its own.
+            Err(_) => {}
+        }
+        Ok(builder.build()?)
+    }
+}
