@@ -34,36 +34,32 @@ pub(crate) struct Cluster {
 }
 
 pub(crate) fn error(error: kube::Error) -> Error {
+    use ErrorKind::{AlreadyExists, Denied, InvalidInput, NotFound, Unavailable};
     let (kind, message) = match &error {
         kube::Error::Api(status) => {
             let said = status.message.trim();
             let (kind, advice) = match status.code {
-                403 if said.contains("exceeded quota") => (
-                    ErrorKind::Unavailable,
-                    "raise the quota, lower the limits or remove sandboxes",
-                ),
-                403 if said.contains(" cannot ") => {
-                    (ErrorKind::Denied, "bind the Role in sandlease's rbac.yaml to that user")
+                403 if said.contains("exceeded quota") => {
+                    (Unavailable, "raise the quota, lower the limits or remove sandboxes")
                 }
-                401 => (ErrorKind::Denied, "log in to the cluster again"),
-                404 => (ErrorKind::NotFound, "check the namespace"),
-                409 => (ErrorKind::AlreadyExists, "use another name"),
-                400 | 403 | 422 => (ErrorKind::InvalidInput, "change the pod's settings"),
-                _ => (ErrorKind::Unavailable, "try again"),
+                403 if said.contains(" cannot ") => {
+                    (Denied, "bind the Role in sandlease's rbac.yaml to that user")
+                }
+                401 => (Denied, "log in to the cluster again"),
+                404 => (NotFound, "check the namespace"),
+                409 => (AlreadyExists, "use another name"),
+                400 | 403 | 422 => (InvalidInput, "change the pod's settings"),
+                _ => (Unavailable, "try again"),
             };
             (kind, format!("Kubernetes answered: {said}; {advice}"))
         }
-        kube::Error::Auth(why) => (
-            ErrorKind::Denied,
-            format!("cannot log in to the cluster ({why}); try `kubectl get pods`"),
-        ),
+        kube::Error::Auth(why) => {
+            (Denied, format!("cannot log in to the cluster ({why}); try `kubectl get pods`"))
+        }
         _ => {
             let cause = std::iter::successors(error.source(), |it| (*it).source()).last();
             let cause = cause.map_or_else(|| error.to_string(), ToString::to_string);
-            (
-                ErrorKind::Unavailable,
-                format!("cannot reach the cluster ({cause}); try `kubectl get pods`"),
-            )
+            (Unavailable, format!("cannot reach the cluster ({cause}); try `kubectl get pods`"))
         }
     };
     Error::new(kind, message).with_source(error)
