@@ -89,6 +89,12 @@ pub(crate) enum Command {
     },
     /// Check the settings, or write a template of them
     Config(Config),
+    /// Install the plugin in a Paperclip on this machine, or repair it
+    PaperclipInstall {
+        /// The server. Its key, if it needs one, is read from PAPERCLIP_API_KEY
+        #[arg(long, default_value = "http://127.0.0.1:3100")]
+        url: String,
+    },
     /// Serve Paperclip as its sandbox provider, on stdio; the plugin starts this
     PaperclipWorker,
 }

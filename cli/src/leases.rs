@@ -19,7 +19,12 @@ pub(crate) async fn ls(args: &Ls, global: &Global) -> Outcome {
         let is = |wanted: &Option<String>, id: &Option<String>| wanted.is_none() || wanted == id;
         is(&args.company, &record.identity.company)
             && is(&args.agent, &record.identity.agent)
-            && is(&args.issue, &record.identity.issue)
+            && (is(&args.issue, &record.identity.issue)
+                || args
+                    .issue
+                    .as_ref()
+                    .zip(record.labels.get(sandlease::paperclip::ISSUE_LABEL))
+                    .is_some_and(|(a, b)| a.eq_ignore_ascii_case(b)))
             && has_labels(&record.labels, &args.label)
             && global.provider.is_none_or(|it| it.to_string() == record.place.provider)
     });

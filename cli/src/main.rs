@@ -79,6 +79,18 @@ async fn dispatch(Cli { command, global }: Cli) -> Outcome {
         Command::Budget { command } => budget::budget(command, &global).await,
         Command::Completions { shell } => completions(shell),
         Command::Config(args) => config::check(args, global),
+        Command::PaperclipInstall { url } => {
+            let config = config::load_to_manage(&global)?;
+            let missing =
+                || Failure::usage("there is no state folder; set SANDLEASE_STATE_DIR or HOME");
+            let folder = config.state_dir.ok_or_else(missing)?.join("paperclip-plugin");
+            let (token, own) = (config.bridge.token.as_ref(), std::env::current_exe()?);
+            sandlease::paperclip::install(&url, token, &folder, &own).await?;
+            terminal::print(format_args!(
+                "installed; go on at {url} under Settings, Plugins, sandlease"
+            ))?;
+            Ok(failure::SUCCESS)
+        }
         Command::PaperclipWorker => {
             let (mut signals, environments) =
                 (signals::count(2)?, sandlease::PaperclipEnvironments);

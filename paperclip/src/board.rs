@@ -1,29 +1,27 @@
 //! Files a sandbox's network requests on Paperclip's board, so that people decide where they
 //! already do.
 
-use std::{convert::Infallible, io, sync::Arc, time::Duration};
+use std::{convert::Infallible, time::Duration};
 
-use http::{HeaderValue, Method, Request, header};
-use sandlease_gate::{Filing, Gatekeeper, Upstream};
+use http::Method;
+use sandlease_gate::{Filing, Gatekeeper};
 use sandlease_sandbox_core::{
-    Error, ErrorKind, Result, Route, Sandbox, SecretString,
-    approvals::{AccessRequest, Approvals, Decision},
+    Error, ErrorKind, Result, Sandbox, SecretString, approvals::Decision,
 };
-use secrecy::ExposeSecret;
 use serde_json::{Value, json};
 
+use crate::{
+    ISSUE_LABEL,
+    api::{Api, is_id},
+};
+
 /// Slow enough for ShoreGuard's rate limit with several sandboxes.
-const LOOK_EVERY: Duration = Duration::from_secs(3);
-const ANSWER_TIME: Duration = Duration::from_secs(30);
-const MAX_REPLY_BYTES: usize = 32 << 20;
-/// For each run, so that an agent cannot bury the board. More wait for `sandlease approvals`.
-const MAX_FILINGS: usize = 20;
+pub(crate) const LOOK_EVERY: Duration = Duration::from_secs(3);
 
 /// One company's board on a Paperclip server. Clones share its connections.
 #[derive(Clone, Debug)]
 pub struct Board {
-    server: Arc<Upstream>,
-    bearer: Option<HeaderValue>,
+    api: Api,
     company: String,
 }
 
@@ -34,28 +32,23 @@ impl Board {
     /// # Errors
     /// `InvalidInput` for a malformed URL, token or company id.
     pub fn new(url: &str, token: Option<&SecretString>, company: &str) -> Result<Self> {
-        let url = url.trim().trim_end_matches('/');
-        let mut route = Route::new("the board", url.strip_suffix("/api").unwrap_or(url))?;
-        if let Some(token) = token {
-            let bearer = format!("Bearer {}", token.expose_secret().trim());
-            route = route.with_credential(header::AUTHORIZATION, &bearer.into())?;
-        }
         if !is_id(company) {
-            return Err(Error::new(
-                ErrorKind::InvalidInput,
-                "a company's id has only letters, digits and `-`",
-            ));
+            let message = "a company's id has only letters, digits and `-`";
+            return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        let bearer = route.added_headers.pop().map(|(_, value)| value);
-        Ok(Self {
-            server: Arc::new(Upstream::new(route.upstream, route.uplink)),
-            bearer,
-            company: company.to_owned(),
-        })
+        Ok(Self { api: Api::new(url, token)?, company: company.to_owned() })
+    }
+
+    /// Tries its URL and its token.
+    ///
+    /// # Errors
+    /// `Unavailable`, with what the server said.
+    pub async fn check(&self) -> Result<()> {
+        self.approvals("?status=pending").await.map(drop)
     }
 
     /// Files each of the sandbox's pending requests once, on `issue` if given, and applies the
-    /// answers for this run. It outlasts errors and never ends: drop it when the lease does.
+    /// answers. It outlasts errors and never ends: drop it when the lease does.
     pub async fn follow(
         self,
         gatekeeper: Gatekeeper,
@@ -82,46 +75,27 @@ impl Board {
         sandbox: &Sandbox,
         issue: Option<&str>,
     ) -> Result<()> {
-        let requests = gatekeeper.pending(sandbox).await?;
-        let mut filings = gatekeeper.filings(sandbox).await?;
         let mut looked = Ok(());
-        for (request, run) in requests {
-            // A service keeps a request from run to run, and an answer was for one of them.
-            filings.retain(|it| !(it.request == request.id && it.is_applied && it.run != run));
-            if filings.iter().filter(|it| it.run == run).count() < MAX_FILINGS
-                && !filings.iter().any(|it| it.request == request.id)
-            {
-                filings.push(Filing::new(&request.id, run)?);
-            }
-            if let Some(filing) =
-                filings.iter().find(|it| it.request == request.id && !it.is_applied)
-            {
-                looked = looked
-                    .and(self.pursue(gatekeeper, sandbox, issue, &request, filing.clone()).await);
-            }
+        for filing in gatekeeper.file(sandbox).await? {
+            looked = looked.and(match filing.approval {
+                Some(_) => self.settle(gatekeeper, &filing).await,
+                None => self.post(gatekeeper, filing, issue).await,
+            });
         }
         looked
     }
 
-    async fn pursue(
-        &self,
-        gatekeeper: &Gatekeeper,
-        sandbox: &Sandbox,
-        issue: Option<&str>,
-        request: &AccessRequest,
-        mut filing: Filing,
-    ) -> Result<()> {
-        let save = |filing: &Filing| gatekeeper.save_filing(sandbox, filing.clone());
-        let Some(approval) = &filing.approval else {
-            save(&filing).await?;
-            filing.approval = Some(self.file(sandbox, issue, request, &filing.mark).await?);
-            return save(&filing).await;
-        };
+    /// Applies the board's answer to a filing, if it has one. Its sandbox may be gone.
+    ///
+    /// # Errors
+    /// If the board, the store or the provider fails. Calling again is safe.
+    pub async fn settle(&self, gatekeeper: &Gatekeeper, filing: &Filing) -> Result<()> {
+        let Some(approval) = &filing.approval else { return Ok(()) };
         let answer = self.call(Method::GET, &format!("approvals/{approval}"), None).await?;
         let decision = match answer["status"].as_str() {
             Some("approved")
-                if answer["payload"]["hosts"] == json!(shown_hosts(request))
-                    && answer["payload"]["title"] == title(request) =>
+                if answer["payload"]["hosts"] == json!(shown_hosts(filing))
+                    && answer["payload"]["title"] == title(filing) =>
             {
                 Decision::Approve
             }
@@ -136,80 +110,85 @@ impl Board {
             }
             _ => return Ok(()),
         };
-        gatekeeper.decide(sandbox, &request.id, &decision).await?;
-        // Applied once, so that a later revocation stands.
-        filing.is_applied = true;
-        save(&filing).await
+        gatekeeper.answer(filing, &decision).await
     }
 
-    /// Gives the approval's id, whether it is filed now or was before.
-    async fn file(
+    /// Puts a filing on the board, unless it is there already.
+    async fn post(
         &self,
-        sandbox: &Sandbox,
+        gatekeeper: &Gatekeeper,
+        mut filing: Filing,
         issue: Option<&str>,
-        request: &AccessRequest,
-        mark: &str,
-    ) -> Result<String> {
-        let path = format!("companies/{}/approvals", self.company);
-        let listed = self.call(Method::GET, &path, None).await?;
-        let all = listed.as_array().ok_or_else(|| failed("its list of approvals is no list"))?;
+    ) -> Result<()> {
         // The oldest, since a copy of the mark can only come later.
-        let ours = all.iter().filter(|it| it["payload"]["sandleaseMark"] == mark);
-        let filed = match ours.min_by_key(|it| it["createdAt"].as_str()) {
-            Some(filed) => filed.clone(),
+        let all = self.approvals("").await?;
+        let ours = all.iter().filter(|it| it["payload"]["sandleaseMark"] == filing.mark);
+        let posted = match ours.min_by_key(|it| it["createdAt"].as_str()) {
+            Some(posted) => posted.clone(),
             None => {
-                let summary = format!(
-                    "Sandbox {} was denied this host. Approving opens it for the rest of this run, \
-                     and the agent can then send data there.",
-                    sandbox.name
-                );
-                let payload = json!({"title": title(request), "summary": summary, "hosts": shown_hosts(request), "risks": Vec::from_iter(&request.warning), "sandleaseMark": mark});
-                let body = json!({"type": "request_board_approval", "payload": payload, "issueIds": Vec::from_iter(issue)});
-                self.call(Method::POST, &path, Some(body)).await?
+                let payload = json!({
+                    "title": title(&filing), "summary": summary(&filing), "hosts": shown_hosts(&filing),
+                    "risks": Vec::from_iter(&filing.warning), "sandleaseMark": filing.mark,
+                });
+                let mut body = json!({"type": "request_board_approval", "payload": payload, "issueIds": Vec::from_iter(issue)});
+                // Paperclip wakes the agent in whose name it was filed.
+                if let Some(agent) =
+                    filing.identity.agent.as_ref().filter(|_| filing.identity.agent_name.is_some())
+                {
+                    body["requestedByAgentId"] = json!(agent);
+                }
+                self.call(
+                    Method::POST,
+                    &format!("companies/{}/approvals", self.company),
+                    Some(body),
+                )
+                .await?
             }
         };
-        filed["id"]
-            .as_str()
-            .filter(|id| is_id(id))
-            .map(Into::into)
-            .ok_or_else(|| failed("an approval has no id"))
+        let id = posted["id"].as_str().filter(|id| is_id(id));
+        filing.approval = Some(id.ok_or_else(|| failed("an approval has no id"))?.into());
+        gatekeeper.save_filing(filing).await
+    }
+
+    async fn approvals(&self, query: &str) -> Result<Vec<Value>> {
+        match self
+            .call(Method::GET, &format!("companies/{}/approvals{query}", self.company), None)
+            .await?
+        {
+            Value::Array(all) => Ok(all),
+            _ => Err(failed("its list of approvals is no list")),
+        }
     }
 
     async fn call(&self, method: Method, path: &str, body: Option<Value>) -> Result<Value> {
-        let call = async {
-            let url = self.server.url().to_string();
-            let url = format!("{}/api/{path}", url.trim_end_matches('/'));
-            let request = Request::builder().method(method).uri(url);
-            let request = request.header(header::CONTENT_TYPE, "application/json");
-            let body = body.map(|it| it.to_string()).unwrap_or_default();
-            let mut request = request.body(body).map_err(io::Error::other)?;
-            request.headers_mut().extend(self.bearer.clone().map(|it| (header::AUTHORIZATION, it)));
-            let reply = self.server.fetch(request, MAX_REPLY_BYTES).await?;
-            io::Result::Ok(serde_json::from_slice(&reply)?)
-        };
-        let answered =
-            tokio::time::timeout(ANSWER_TIME, call).await.unwrap_or_else(|late| Err(late.into()));
-        answered.map_err(|error| failed(&error.to_string()))
+        self.api.call(method, path, body).await.map_err(|error| failed(&error.to_string()))
     }
 }
 
-fn title(request: &AccessRequest) -> String {
-    format!("Network access to {}", shown_hosts(request).join(", "))
+fn title(filing: &Filing) -> String {
+    format!("Network access to {}", shown_hosts(filing).join(", "))
+}
+
+fn summary(filing: &Filing) -> String {
+    let agent = filing.identity.agent_name.as_deref().unwrap_or("An agent");
+    let reach = match (filing.labels.get(ISSUE_LABEL), &filing.identity.issue) {
+        (Some(name), _) => format!("runs on {name} for 24 hours"),
+        (None, Some(_)) => "runs on this issue for 24 hours".to_owned(),
+        (None, None) => "the rest of this run".to_owned(),
+    };
+    format!(
+        "{agent} was denied this host. Approving opens it to {reach}. The agent can then send data there."
+    )
 }
 
 /// Paperclip hides three long labels in a row, as many of AWS's hosts have, for being like a JWT.
-fn shown_hosts(request: &AccessRequest) -> Vec<String> {
+fn shown_hosts(filing: &Filing) -> Vec<String> {
     let show = |host: &String| {
         let is_long: Vec<_> = host.split(['.', ':']).map(|label| label.len() >= 8).collect();
         let would_be_hidden = is_long.windows(3).any(|three| three == [true; 3]);
         if would_be_hidden { host.replace('.', "[.]") } else { host.clone() }
     };
-    request.hosts.iter().map(show).collect()
-}
-
-fn is_id(text: &str) -> bool {
-    (1..=64).contains(&text.len())
-        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+    filing.hosts.iter().map(show).collect()
 }
 
 fn failed(why: &str) -> Error {

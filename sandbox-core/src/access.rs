@@ -79,6 +79,9 @@ pub struct Holder {
     pub run: String,
     /// The lease's [key](crate::LeaseRecord::key), if it is reused.
     pub key: Option<String>,
+    /// The issue that it works on, as `COMPANY/ISSUE` if it has a company.
+    #[serde(default)]
+    pub issue: Option<String>,
 }
 
 /// Open routes, or whatever else a holder keeps going. Dropping it closes them.

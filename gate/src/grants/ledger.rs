@@ -16,8 +16,6 @@ use serde::{Deserialize, Serialize};
 const GRANTS: Table<Grant> = Table::new("grant");
 /// By sandbox and request.
 const REQUESTS: Table<Asked> = Table::new("request");
-/// By sandbox and request.
-const FILINGS: Table<Filing> = Table::new("filing");
 /// By sandbox.
 pub(super) const HOLDINGS: Table<Holding> = Table::new("holding");
 pub(super) const AUDIT: Log<AuditEntry> = Log::new("audit");
@@ -35,11 +33,15 @@ pub enum Scope {
     /// Every holder of this reuse key: as given to [`Reuse::Key`](sandlease_sandbox_core::Reuse),
     /// or as a [`LeaseRecord`](sandlease_sandbox_core::LeaseRecord) has it. A grant has the latter.
     Key(String),
+    /// Every run on this issue, as a [`Holder`] has it.
+    Issue(String),
 }
 
 impl Scope {
-    pub(super) fn of(holder: &Holder) -> impl Iterator<Item = Self> {
-        [Self::Run(holder.run.clone())].into_iter().chain(holder.key.clone().map(Self::Key))
+    /// The scopes whose grants a holder has.
+    pub fn of(holder: &Holder) -> impl Iterator<Item = Self> + use<> {
+        let Holder { run, key, issue, .. } = holder.clone();
+        [Some(Self::Run(run)), key.map(Self::Key), issue.map(Self::Issue)].into_iter().flatten()
     }
 
     /// Ends in a quote, so that it starts no other scope's.
@@ -52,6 +54,7 @@ impl fmt::Display for Scope {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Run(run) => write!(f, "run {run}"),
+            Self::Issue(issue) => write!(f, "issue {issue}"),
             Self::Key(key) => write!(f, "key {}", key.strip_prefix("key:").unwrap_or(key)),
         }
     }
@@ -175,42 +178,6 @@ impl Asked {
     }
 }
 
-/// That a request was put before people in another system, such as an orchestrator's board. It is
-/// stored before it is sent, so that after a lost reply it is found and not sent again.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-#[non_exhaustive]
-pub struct Filing {
-    /// The request's id.
-    pub request: String,
-    /// The run that an approval would be for.
-    pub run: String,
-    /// Random, so that an agent cannot file a harmless-looking approval that passes for ours.
-    pub mark: String,
-    /// Its id in the other system, once known.
-    pub approval: Option<String>,
-    /// Whether the answer has been put in force.
-    pub is_applied: bool,
-}
-
-impl Filing {
-    /// One that has not been sent.
-    ///
-    /// # Errors
-    /// If the system has no source of random numbers.
-    pub fn new(request: impl Into<String>, run: impl Into<String>) -> Result<Self> {
-        let (request, run) = (request.into(), run.into());
-        Ok(Self { request, run, mark: random_id()?, approval: None, is_applied: false })
-    }
-
-    pub(super) fn save(&self, documents: &mut dyn Documents, sandbox_id: &str) -> Result<()> {
-        FILINGS.put(documents, &format!("{sandbox_id}/{}", self.request), self)
-    }
-
-    pub(super) fn all(documents: &dyn Documents, sandbox_id: &str) -> Result<Vec<Self>> {
-        FILINGS.scan(documents, &format!("{sandbox_id}/"))
-    }
-}
-
 /// A remote sandbox's holder and its own hosts, so that any process can work out the whole list.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(super) struct Holding {
@@ -264,14 +231,11 @@ fn log(
     AUDIT.append(documents, &AuditEntry { id: 0, at, action, subject, host, scope, detail })
 }
 
-/// Drops all that is kept for a sandbox, but for the audit log.
+/// Drops all that is kept for a sandbox, but for the audit log and its filings.
 pub(super) fn forget(documents: &mut dyn Documents, sandbox_id: &str) -> Result<()> {
     Asked::all(documents, sandbox_id)?
         .iter()
         .try_for_each(|it| it.remove(documents, sandbox_id))?;
-    for filing in Filing::all(documents, sandbox_id)? {
-        FILINGS.remove(documents, &format!("{sandbox_id}/{}", filing.request))?;
-    }
     HOLDINGS.remove(documents, sandbox_id)
 }
 

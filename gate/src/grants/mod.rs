@@ -1,14 +1,16 @@
 //! Network access by a person's word: requests, grants and the audit log, on any provider.
 
 mod desk;
+mod filings;
 mod hook;
 mod ledger;
 mod lists;
 
 use std::{sync::Arc, time::Duration};
 
+pub use filings::Filing;
 use ledger::{AUDIT, Asked};
-pub use ledger::{AuditAction, AuditEntry, Filing, Grant, Scope};
+pub use ledger::{AuditAction, AuditEntry, Grant, Scope};
 use sandlease_sandbox_core::{
     Documents, Error, ErrorKind, HostRule, LeaseStore, Query, Result, Sandbox, SandboxProvider,
     approvals::{AccessRequest, Approvals, Decision, RequestStatus},
@@ -32,11 +34,14 @@ pub struct Gatekeeper {
 
 /// How far an approval reaches.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
 pub enum Reach {
     /// The run that asked.
     Run,
     /// Every holder of its reuse key.
     Key,
+    /// Every run on its issue.
+    Issue,
 }
 
 impl Gatekeeper {
@@ -54,7 +59,7 @@ impl Gatekeeper {
     /// `InvalidInput` for a bad life or scope. A grant that the service refuses is revoked. If a
     /// running sandbox could not be reached, it stands all the same, and its holder goes on trying.
     pub async fn grant(&self, scope: Scope, host: HostRule, life: Duration) -> Result<Grant> {
-        let (Scope::Run(name) | Scope::Key(name)) = &scope;
+        let (Scope::Run(name) | Scope::Key(name) | Scope::Issue(name)) = &scope;
         check(life, name)?;
         if name.is_empty() {
             return Err(Error::new(ErrorKind::InvalidInput, "a grant needs a run's id or a key"));
@@ -82,16 +87,13 @@ impl Gatekeeper {
         check(life, request)?;
         let asked = self.asked(sandbox, request).await?;
         asked.hosts.iter().try_for_each(|host| host.parse::<HostRule>().map(drop))?;
-        let scope = match (reach, &asked.holder.key) {
-            (Reach::Run, _) => Scope::Run(asked.holder.run.clone()),
-            (Reach::Key, Some(key)) => Scope::Key(key.clone()),
-            (Reach::Key, None) => {
-                return Err(Error::new(
-                    ErrorKind::InvalidInput,
-                    "that sandbox has no reuse key; approve it for the run",
-                ));
-            }
+        let scope = match reach {
+            Reach::Run => Some(Scope::Run(asked.holder.run.clone())),
+            Reach::Key => asked.holder.key.clone().map(Scope::Key),
+            Reach::Issue => asked.holder.issue.clone().map(Scope::Issue),
         };
+        let message = "that sandbox has no reuse key or no issue; approve it for the run";
+        let scope = scope.ok_or_else(|| Error::new(ErrorKind::InvalidInput, message))?;
         let (id, own_asked, own_scope) = (sandbox.id.clone(), asked.clone(), scope.clone());
         // A release waits for this, and so closes whatever the service has opened.
         let turn = self.turn(sandbox).await?;
@@ -146,22 +148,20 @@ impl Gatekeeper {
         Ok(entries.into_iter().map(|(id, entry)| AuditEntry { id, ..entry }).collect())
     }
 
-    /// The sandbox's filings, which last as long as it does.
+    /// The last `limit` entries of the audit log, oldest first.
     ///
     /// # Errors
     /// If the store cannot be read.
-    pub async fn filings(&self, sandbox: &Sandbox) -> Result<Vec<Filing>> {
-        let id = sandbox.id.clone();
-        self.store.read(move |it| Filing::all(it, &id)).await
-    }
-
-    /// Stores a filing, in place of any other for its request.
-    ///
-    /// # Errors
-    /// If the store cannot be written.
-    pub async fn save_filing(&self, sandbox: &Sandbox, filing: Filing) -> Result<()> {
-        let id = sandbox.id.clone();
-        self.store.write(move |it| filing.save(it, &id)).await
+    pub async fn recent_audit(&self, limit: usize) -> Result<Vec<AuditEntry>> {
+        // The highest id that has an entry after it, bit by bit.
+        let find_end = |documents: &dyn Documents| {
+            (0..48).rev().try_fold(0, |found: u64, bit| {
+                let is_below = !AUDIT.read(documents, found | 1 << bit, 1)?.is_empty();
+                Ok(found | u64::from(is_below) << bit)
+            })
+        };
+        let end = self.store.read(find_end).await? + 1;
+        self.audit(end.saturating_sub(limit as u64), limit).await
     }
 
     /// The requests that wait for an answer, each with the run that it would be for.

@@ -12,7 +12,9 @@ use sandlease_sandbox_core::{LeaseRecord, LeaseRequest, Leases, Query, SecretStr
 use serde_json::{Map, Value};
 
 use super::params::Params;
+use super::request::PROVIDER_LABEL;
 use super::wire::{Answer, Fault};
+use crate::Board;
 
 const SWEEP_EVERY: Duration = Duration::from_secs(600);
 
@@ -62,6 +64,20 @@ impl Backend {
     pub(super) async fn record(&self, id: &str) -> Answer<Option<LeaseRecord>> {
         Ok(self.leases.list(Query::Id(id.into())).await?.pop())
     }
+
+    /// Paperclip's leases in its place.
+    pub(super) async fn records(&self) -> Answer<Vec<LeaseRecord>> {
+        let mut records = self.leases.list(Query::All).await?;
+        let place = &self.leases.provider().capabilities().place;
+        records.retain(|it| it.place == *place && it.labels.contains_key(PROVIDER_LABEL));
+        Ok(records)
+    }
+
+    pub(super) fn board(&self, params: &Params) -> Answer<Option<Board>> {
+        let given = self.board.as_ref().zip(params.company_id.as_ref());
+        let board = given.map(|((url, token), company)| Board::new(url, token.as_ref(), company));
+        board.transpose().map_err(|error| Fault::new(format!("boardUrl or boardToken: {error}")))
+    }
 }
 
 pub(super) struct Backends {
@@ -94,13 +110,17 @@ impl Backends {
         self.environments.open(settings).map_err(|error| Fault::new(error.to_string()))
     }
 
+    /// One for each place that this worker has served.
+    pub(super) fn all(&self) -> Vec<Arc<Backend>> {
+        self.latest().values().map(|it| it.1.clone()).collect()
+    }
+
     /// Paperclip forgets some stopped sandboxes, and an idle server makes no acquire to sweep.
     pub(super) async fn sweep_forever(self: Arc<Self>) {
         loop {
             tokio::time::sleep(SWEEP_EVERY).await;
-            let all = Vec::from_iter(self.latest().values().map(|it| it.1.leases.clone()));
-            for leases in all {
-                match leases.sweep().await {
+            for backend in self.all() {
+                match backend.leases.sweep().await {
                     Ok(sweep) if sweep.is_clean() => {}
                     Ok(_) => tracing::warn!("a sweep left something; `sandlease gc` says what"),
                     Err(error) => tracing::warn!(%error, "a sweep failed"),

@@ -16,6 +16,7 @@ use super::{
 
 /// The server sets this for itself, and never for an agent.
 const SERVERS_MARK: &str = "PAPERCLIP_LISTEN_PORT";
+const RUN: &str = "PAPERCLIP_RUN_ID";
 /// The ACP engine starts a wrapper, and gives it the agent's command and variables in this.
 const LAUNCH: &str = "PAPERCLIP_PROCESS_SESSION_COMMAND_B64";
 
@@ -35,6 +36,13 @@ pub(super) fn check_arguments(args: &[String]) -> Answer<()> {
         ));
     }
     Ok(())
+}
+
+/// The run whose agent this command is, or prepares for.
+pub(super) fn run_of(env: &Variables) -> Option<String> {
+    let launch =
+        || serde_json::from_slice::<Launch>(&BASE64_STANDARD.decode(env.get(LAUNCH)?).ok()?).ok();
+    env.get(RUN).cloned().or_else(|| launch()?.env.remove(RUN))
 }
 
 /// Makes `env` fit to enter the sandbox. The command needs the result for as long as it runs.

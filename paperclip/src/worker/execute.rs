@@ -11,6 +11,7 @@ use super::{
     environment,
     leases::Holdings,
     params::Params,
+    seed,
     wire::{Answer, Fault, Host},
 };
 
@@ -18,6 +19,8 @@ use super::{
 const MAX_OUTPUT_BYTES: usize = 60 << 20;
 /// Paperclip drops a notification of over a million characters.
 const MAX_CHUNK_BYTES: usize = 256 << 10;
+/// How long a cancelled agent gets to end by itself.
+const GRACE: Duration = Duration::from_secs(3);
 const MAX_TIMEOUT: Duration = Duration::from_secs(30 * 24 * 3600);
 
 const DEFAULT_ENV: [(&str, &str); 2] = [
@@ -27,16 +30,16 @@ const DEFAULT_ENV: [(&str, &str); 2] = [
     ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1"),
 ];
 
-pub(super) async fn execute(
-    holdings: &Holdings,
-    host: &Host,
-    mut params: Params,
-    invocation: Option<String>,
-) -> Answer {
+pub(super) async fn execute(holdings: &Holdings, host: &Host, mut params: Params) -> Answer {
     environment::check_arguments(params.args.as_deref().unwrap_or_default())?;
     let held = holdings.held(&params).await?;
     let mut env = params.env.take().unwrap_or_default();
-    let _routes = environment::prepare(&held, &mut env).await?;
+    let (run, invocation) = (environment::run_of(&env), params.invocation.take());
+    if run.as_deref().is_some_and(|run| holdings.is_cancelled(run)) {
+        return Err(Fault::new("the run was cancelled"));
+    }
+    let _in_use = held.start_command(run.clone(), seed::clean(&mut params)?);
+    let routes = environment::prepare(&held, &mut env).await?;
     let shared = held.backend.env.iter().map(|(name, it)| (name.as_str(), it.expose_secret()));
     let own = env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
     let all = DEFAULT_ENV.into_iter().chain(shared).chain(own);
@@ -65,12 +68,24 @@ pub(super) async fn execute(
         }
         Ok(())
     };
-    let ((), stdout, stderr) = tokio::try_join!(
-        feed,
-        collect(host, stdout, "stdout", invocation.as_deref()),
-        collect(host, stderr, "stderr", invocation.as_deref()),
-    )?;
-    let ending = process.wait().await;
+    let work = async {
+        let ((), stdout, stderr) = tokio::try_join!(
+            feed,
+            collect(host, stdout, "stdout", invocation.as_deref()),
+            collect(host, stderr, "stderr", invocation.as_deref()),
+        )?;
+        Ok::<_, Fault>((stdout, stderr, process.wait().await))
+    };
+    let cancel = async {
+        holdings.cancelled(run.as_deref()).await;
+        // First, so that it spends nothing more, whatever it makes of the signal.
+        drop(routes);
+        process.interrupt();
+        tokio::time::sleep(GRACE).await;
+        process.kill();
+        std::future::pending().await
+    };
+    let (stdout, stderr, ending) = tokio::select! { done = work => done?, never = cancel => never };
     let (code, signal) = match ending {
         Ending::Exited(code) => (Some(code), None),
         // With no code, Paperclip would take it for a success.

@@ -1,44 +1,93 @@
 //! Acquires, holds and ends leases for Paperclip, which names them by id.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, VecDeque},
     convert::Infallible,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
 
-use sandlease_sandbox_core::{
-    self as sandbox, ErrorKind, Fate, Lease, LeaseRequest, LeaseState, Reuse, random_id,
-};
+use sandlease_gate::{Filing, Gatekeeper};
+use sandlease_sandbox_core::{self as sandbox, ErrorKind, Fate, Lease, LeaseState, Sandbox};
 use serde_json::{Value, json};
 use tokio::{
-    sync::{OwnedRwLockReadGuard, RwLock},
+    sync::{OwnedRwLockReadGuard, RwLock, watch},
     task::JoinSet,
+    time::{sleep, timeout},
 };
 
 use super::{
     backend::{Backend, Backends},
-    params::Params,
-    wire::{Answer, Fault},
+    events,
+    health::Health,
+    params::{Params, Variables},
+    probe,
+    request::lease_request,
+    wire::{Answer, Fault, Host},
 };
-use crate::Board;
+use crate::{Board, board::LOOK_EVERY};
+
+mod cancel;
 
 /// Paperclip waits a minute for a resume, whatever `timeoutMs` is.
 const RESUME_TIMEOUT: Duration = Duration::from_secs(55);
+const BOARD_TIME: Duration = Duration::from_secs(10);
+const LAST_LOOK_TIME: Duration = Duration::from_secs(15);
 
 /// Commands share it while they start. Whatever begins or ends the holding has it alone.
 type Slot = Arc<RwLock<Option<Held>>>;
 
 pub(super) struct Holdings {
     pub(super) backends: Arc<Backends>,
+    pub(super) health: Health,
     slots: Mutex<HashMap<String, Slot>>,
+    /// The latest runs that were cancelled. Their agents may not have started yet.
+    cancellations: watch::Sender<VecDeque<String>>,
 }
 
 pub(super) struct Held {
     pub(super) lease: Lease,
     pub(super) backend: Arc<Backend>,
-    /// Follows the board until it is dropped.
+    filer: Filer,
+    /// Files its requests until it is dropped.
     follower: JoinSet<Infallible>,
+    usage: Mutex<Usage>,
+}
+
+/// What a lease's commands have shown.
+#[derive(Default)]
+pub(super) struct Usage {
+    /// Paperclip's id of the run, which a resume does not give.
+    pub(super) run: Option<String>,
+    /// The variables that were kept out of the sandbox's Claude Code settings.
+    pub(super) seeded: Variables,
+    started: u64,
+    /// Each running command has a clone.
+    running: Arc<()>,
+}
+
+#[derive(Clone)]
+struct Filer {
+    gatekeeper: Gatekeeper,
+    sandbox: Sandbox,
+    board: Option<Board>,
+    issue: Option<String>,
+}
+
+impl Filer {
+    /// Files the sandbox's requests for the pages, and on the board if there is one.
+    async fn look(&self) -> bool {
+        let looked = match &self.board {
+            Some(board) => board.look(&self.gatekeeper, &self.sandbox, self.issue.as_deref()).await,
+            None => self.gatekeeper.file(&self.sandbox).await.map(drop),
+        };
+        let name = &self.sandbox.name;
+        looked
+            .inspect_err(
+                |error| tracing::warn!(sandbox = %name, %error, "its requests are not filed"),
+            )
+            .is_ok()
+    }
 }
 
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -50,7 +99,8 @@ pub(super) enum End {
 
 impl Holdings {
     pub(super) fn new(backends: Backends) -> Self {
-        Self { backends: Arc::new(backends), slots: Mutex::default() }
+        let (health, slots, cancellations) = Default::default();
+        Self { backends: Arc::new(backends), health, slots, cancellations }
     }
 
     fn slot(&self, id: &str) -> Slot {
@@ -78,12 +128,31 @@ impl Holdings {
 
 impl Held {
     fn new(lease: Lease, backend: Arc<Backend>, board: Option<Board>, params: &Params) -> Self {
-        let mut follower = JoinSet::new();
-        if let Some(board) = board {
-            let (gatekeeper, sandbox) = (backend.gatekeeper.clone(), lease.sandbox().clone());
-            follower.spawn(board.follow(gatekeeper, sandbox, params.issue_id.clone()));
-        }
-        Self { lease, backend, follower }
+        let (gatekeeper, sandbox) = (backend.gatekeeper.clone(), lease.sandbox().clone());
+        let filer = Filer { gatekeeper, sandbox, board, issue: params.issue_id.clone() };
+        // A service reports its requests late, and limits how often it is asked.
+        let pause =
+            LOOK_EVERY * if lease.capabilities().asks || filer.board.is_some() { 1 } else { 4 };
+        let (mut follower, own) = (JoinSet::new(), filer.clone());
+        follower.spawn(async move {
+            loop {
+                sleep(if own.look().await { pause } else { pause * 3 }).await;
+            }
+        });
+        Self { lease, backend, filer, follower, usage: Mutex::default() }
+    }
+
+    pub(super) fn usage(&self) -> MutexGuard<'_, Usage> {
+        self.usage.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The command counts as running until the result is dropped.
+    pub(super) fn start_command(&self, run: Option<String>, seeded: Option<Variables>) -> Arc<()> {
+        let mut usage = self.usage();
+        usage.run = run.or(usage.run.take());
+        seeded.into_iter().for_each(|seeded| usage.seeded = seeded);
+        usage.started += 1;
+        usage.running.clone()
     }
 
     /// Anyone who can read Paperclip's API can read this.
@@ -102,8 +171,16 @@ impl Held {
 
     /// Running commands end either way: a receipt says that nothing runs any more.
     async fn end(self, end: End) -> Answer<Fate> {
-        let Self { lease, backend, mut follower } = self;
+        let Self { lease, backend, filer, mut follower, usage } = self;
         follower.shutdown().await;
+        // A denial is often the last thing that a run does.
+        let last_look = async {
+            if usage.into_inner().is_ok_and(|usage| usage.started > 0) {
+                let _ = lease.access_requests().await;
+                filer.look().await;
+            }
+        };
+        let _ = timeout(LAST_LOOK_TIME, last_look).await;
         let id = lease.id().to_owned();
         // Some providers park a sandbox with its processes.
         let is_parked = end == End::Release && lease.record().key.is_some();
@@ -142,33 +219,6 @@ fn found<T>(result: sandbox::Result<T>) -> sandbox::Result<Option<T>> {
     }
 }
 
-fn board(backend: &Backend, params: &Params) -> Answer<Option<Board>> {
-    let given = backend.board.as_ref().zip(params.company_id.as_ref());
-    let board = given.map(|((url, token), company)| Board::new(url, token.as_ref(), company));
-    board.transpose().map_err(|error| Fault::new(format!("boardUrl or boardToken: {error}")))
-}
-
-fn lease_request(backend: &Backend, params: &Params) -> Answer<LeaseRequest> {
-    let run = params.run_id.clone().map_or_else(random_id, Ok)?;
-    let mut request = backend
-        .request
-        .clone()
-        .with_label("paperclip-provider", "sandlease")
-        .with_label("paperclip-run", &run);
-    let identity = &mut request.identity;
-    (identity.run, identity.company) = (Some(run.clone()), params.company_id.clone());
-    (identity.agent, identity.issue) = (params.agent_id.clone(), params.issue_id.clone());
-    if let Some(environment) = &params.environment_id {
-        request = request.with_label("paperclip-environment", environment);
-    }
-    if request.reuse != Reuse::PerRun {
-        // Paperclip decides who gets it back, and asks by id, so no two acquires share a key.
-        request = request.with_reuse(Reuse::Key(format!("paperclip-{run}")));
-    }
-    request.expires_at = params.requested_expires_at;
-    Ok(request)
-}
-
 /// Paperclip never releases a lease that it stopped waiting for, so a late one is ended here.
 async fn keep_if_in_time(slot: &mut Option<Held>, held: Held, start: Instant, end: End) -> Answer {
     let timeout = held.backend.acquire_timeout;
@@ -190,31 +240,63 @@ async fn keep_if_in_time(slot: &mut Option<Held>, held: Held, start: Instant, en
 }
 
 impl Holdings {
-    pub(super) async fn acquire(&self, params: &Params) -> Answer {
-        let start = Instant::now();
-        let backend = self.backends.of(params)?;
-        let board = board(&backend, params)?;
-        let lease = backend.leases.acquire(lease_request(&backend, params)?).await?;
-        let mut slot = self.slot(lease.id()).write_owned().await;
-        if let Some(held) = &*slot {
-            return Ok(held.describe());
-        }
-        let held = Held::new(lease, backend, board, params);
-        keep_if_in_time(&mut slot, held, start, End::Destroy).await
+    pub(super) async fn acquire(&self, host: &Host, params: &Params) -> Answer {
+        let (start, mut board) = (Instant::now(), None);
+        let acquire = async {
+            let backend = self.backends.of(params)?;
+            board = backend.board(params)?;
+            let request = lease_request(&backend, host, params).await?;
+            self.catch_up(&backend, &board, params).await;
+            let lease = backend.leases.acquire(request).await?;
+            if params.is_test()
+                && let Err(fault) = probe::examine(&lease, board.as_ref()).await
+            {
+                return lease.discard().await.map_err(Fault::from).and(Err(fault));
+            }
+            let mut slot = self.slot(lease.id()).write_owned().await;
+            if let Some(held) = &*slot {
+                return Ok(held.describe());
+            }
+            let held = Held::new(lease, backend, board.clone(), params);
+            keep_if_in_time(&mut slot, held, start, End::Destroy).await
+        };
+        let acquired = acquire.await;
+        self.health.note(params, board, acquired.as_ref().err().map(|it| it.message.clone()));
+        acquired
     }
 
-    pub(super) async fn resume(&self, params: &Params) -> Answer {
+    /// An approval wakes the agent, whose run may get here before the news of that approval.
+    async fn catch_up(&self, backend: &Backend, board: &Option<Board>, params: &Params) {
+        self.health.note(params, board.clone(), None);
+        let is_for_it =
+            |filing: &Filing| params.issue_id.is_some() && filing.identity.issue == params.issue_id;
+        let _ = timeout(BOARD_TIME, events::settle(self, backend, is_for_it)).await;
+    }
+
+    pub(super) async fn resume(&self, host: &Host, params: &Params) -> Answer {
         let (start, id) = (Instant::now(), params.lease_id()?);
         let mut slot = self.slot(id).write_owned().await;
         if let Some(held) = slot.take() {
             // Its release never came, and what the last run left running must not meet the next.
             held.end(End::Release).await?;
         }
-        // Paperclip does not say which run it is for, but the last run's grants must not last.
-        let run = params.run_id.clone().map_or_else(random_id, Ok)?;
-        match self.hold(id, Some(&run), params).await? {
-            Some(held) => keep_if_in_time(&mut slot, held, start, End::Release).await,
-            None => Ok(json!({"providerLeaseId": null, "metadata": {"expired": true}})),
+        let backend = self.backends.of(params)?;
+        let (board, request) =
+            (backend.board(params)?, lease_request(&backend, host, params).await?);
+        self.catch_up(&backend, &board, params).await;
+        let Some(lease) = found(backend.leases.resume_as(id, request).await)? else {
+            return Ok(json!({"providerLeaseId": null, "metadata": {"expired": true}}));
+        };
+        keep_if_in_time(&mut slot, Held::new(lease, backend, board, params), start, End::Release)
+            .await
+    }
+
+    /// Ends a lease that Paperclip did not ask to end.
+    pub(super) async fn end_in(&self, backend: &Backend, id: &str, end: End) -> Answer<Fate> {
+        let mut slot = self.slot(id).write_owned().await;
+        match slot.take() {
+            Some(held) => held.end(end).await,
+            None => end_stored(backend, id, end).await,
         }
     }
 
@@ -248,23 +330,15 @@ impl Holdings {
         let mut slot = slot.write_owned().await;
         if slot.is_none() {
             // A straggling command must not wake what was released: nobody would release it again.
-            let record = self.backends.of(params)?.record(id).await?;
-            if record.is_some_and(|record| record.state == LeaseState::Held) {
-                *slot = self.hold(id, None, params).await?;
+            let backend = self.backends.of(params)?;
+            if backend.record(id).await?.is_some_and(|record| record.state == LeaseState::Held) {
+                let board = backend.board(params)?;
+                let lease = found(backend.leases.resume(id, backend.request.access.clone()).await)?;
+                *slot = lease.map(|lease| Held::new(lease, backend, board, params));
             }
         }
         OwnedRwLockReadGuard::try_map(slot.downgrade(), Option::as_ref).map_err(|_| {
             Fault::new(format!("lease {id:.64} was released or has expired; acquire another"))
         })
-    }
-
-    async fn hold(&self, id: &str, run: Option<&str>, params: &Params) -> Answer<Option<Held>> {
-        let backend = self.backends.of(params)?;
-        let board = board(&backend, params)?;
-        let lease = found(match run {
-            Some(run) => backend.leases.resume_for(id, run, backend.request.access.clone()).await,
-            None => backend.leases.resume(id, backend.request.access.clone()).await,
-        })?;
-        Ok(lease.map(|lease| Held::new(lease, backend, board, params)))
     }
 }

@@ -2,11 +2,16 @@
 
 mod backend;
 mod environment;
+mod events;
 mod execute;
+mod health;
 mod leases;
 mod model;
+mod pages;
 mod params;
 mod probe;
+mod request;
+mod seed;
 mod wire;
 
 use std::{
@@ -45,6 +50,7 @@ pub async fn serve(
     let (host, holdings) = (Arc::new(host), Arc::new(Holdings::new(Backends::new(environments))));
     let (mut stop, mut sweeper) = (pin!(stop), JoinSet::new());
     sweeper.spawn(holdings.backends.clone().sweep_forever());
+    sweeper.spawn(events::check_agents_forever(holdings.clone(), host.clone()));
     let (mut commands, mut others) = (JoinSet::new(), JoinSet::new());
     let shutdown = loop {
         let request = tokio::select! {
@@ -56,14 +62,21 @@ pub async fn serve(
         };
         let Some(request) = request else { break None };
         let tasks = match request.method.as_str() {
-            "shutdown" => break Some(request.id),
-            "environmentExecute" => &mut commands,
+            "shutdown" => break request.id,
+            "environmentExecute" | "onEvent" => &mut commands,
             _ => &mut others,
         };
         let (host, holdings) = (host.clone(), holdings.clone());
         tasks.spawn(async move {
             let id = request.id.clone();
-            host.reply(&id, answer(&holdings, &host, request).await).await;
+            let is_first = request.method == "initialize";
+            let answer = answer(&holdings, &host, request).await;
+            if let Some(id) = id {
+                host.reply(&id, answer).await;
+            }
+            if is_first {
+                events::subscribe(&host).await;
+            }
         });
     };
     // Dropping a command kills it. An acquire must finish, or its sandbox would be missed.
@@ -76,18 +89,29 @@ pub async fn serve(
     host.flush().await;
 }
 
-async fn answer(holdings: &Holdings, host: &Host, request: Request) -> Answer {
+async fn answer(holdings: &Arc<Holdings>, host: &Arc<Host>, request: Request) -> Answer {
     let Request { method, params, invocation, .. } = request;
-    let read = || params::read(params);
     match method.as_str() {
-        "initialize" => Ok(json!({"ok": true, "supportedMethods": METHODS})),
-        "health" => Ok(json!({"status": "ok"})),
+        "initialize" => return Ok(json!({"ok": true, "supportedMethods": METHODS})),
+        "health" => return Ok(holdings.health.summary().await),
+        "configChanged" => return Ok(Value::Null),
+        "onEvent" => return events::handle(holdings, host, &params["event"], invocation).await,
+        "getData" => return pages::data(holdings, host, &params, invocation).await,
+        "performAction" => return pages::act(holdings, &params).await,
+        _ => {}
+    }
+    let read = || {
+        let mut params = params::read(params)?;
+        params.invocation = invocation;
+        Ok::<_, Fault>(params)
+    };
+    match method.as_str() {
         "environmentValidateConfig" => Ok(validate(&holdings.backends, read()?.config)),
         "environmentProbe" => Ok(probe::probe(&holdings.backends, &read()?).await),
-        "environmentAcquireLease" => holdings.acquire(&read()?).await,
-        "environmentResumeLease" => holdings.resume(&read()?).await,
+        "environmentAcquireLease" => holdings.acquire(host, &read()?).await,
+        "environmentResumeLease" => holdings.resume(host, &read()?).await,
         "environmentRealizeWorkspace" => holdings.realize(&read()?).await,
-        "environmentExecute" => execute::execute(holdings, host, read()?, invocation).await,
+        "environmentExecute" => execute::execute(holdings, host, read()?).await,
         "environmentReleaseLease" => holdings.end(&read()?, End::Release).await,
         "environmentDestroyLease" => holdings.end(&read()?, End::Destroy).await,
         _ => Err(Fault::not_implemented(&method)),

@@ -20,6 +20,19 @@ const CREDENTIALS: [&str; 3] = ["ANTHROPIC_AUTH_TOKEN", API_KEY, "CLAUDE_CODE_OA
 pub(super) async fn connect(held: &Held, env: &mut Variables) -> Answer<Option<Attachment>> {
     let (backend, sandbox) = (&held.backend, held.lease.sandbox());
     let is_set = |value: &String| !value.trim().is_empty();
+    if env.contains_key("CLAUDE_CONFIG_DIR")
+        && !CREDENTIALS.iter().any(|it| env.get(*it).is_some_and(is_set))
+    {
+        // An agent with no key of its own would have found one in its settings.
+        let seeded = held.usage().seeded.clone();
+        if CREDENTIALS.iter().any(|it| seeded.contains_key(*it))
+            && backend.leases.provider().capabilities().routes
+        {
+            let is_for_model =
+                |name: &str| CREDENTIALS.contains(&name) || [BASE_URL, HEADERS].contains(&name);
+            env.extend(seeded.into_iter().filter(|(name, _)| is_for_model(name)));
+        }
+    }
     let url = env.remove(BASE_URL).filter(is_set).or(backend.base_url.clone());
     if let Some(headers) = &backend.custom_headers {
         env.entry(HEADERS.to_owned()).or_insert_with(|| headers.expose_secret().to_owned());

@@ -25,6 +25,9 @@ pub(super) struct Params {
     provider_lease_id: Option<String>,
     lease_metadata: Value,
     lease: Value,
+    /// What Paperclip's own methods must be called on behalf of.
+    #[serde(skip)]
+    pub(super) invocation: Option<String>,
     pub(super) command: String,
     pub(super) args: Option<Vec<String>>,
     pub(super) cwd: Option<String>,
@@ -46,6 +49,11 @@ impl Params {
     pub(super) fn lease_id(&self) -> Answer<&str> {
         let id = self.provider_lease_id.as_deref().or(self.lease["providerLeaseId"].as_str());
         id.ok_or_else(|| Fault::params("there is no providerLeaseId; acquire a lease first"))
+    }
+
+    /// Whether this acquire is the Test of a saved environment, which calls no probe.
+    pub(super) fn is_test(&self) -> bool {
+        self.agent_id.is_none() && self.config.get("archiveOnRelease") == Some(&Value::Bool(true))
     }
 
     /// What the acquire said about the lease.

@@ -1,8 +1,14 @@
 //! JSON-RPC 2.0, one message to a line. No message is ever logged or quoted.
 
 use std::{
+    collections::HashMap,
     io::{self, BufRead, BufReader, Read, Write},
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     thread,
+    time::Duration,
 };
 
 use sandlease_sandbox_core as sandbox;
@@ -11,6 +17,7 @@ use tokio::sync::{mpsc, oneshot};
 
 /// Paperclip's own limit, in both directions.
 const MAX_LINE_BYTES: usize = 128 << 20;
+const ASK_TIME: Duration = Duration::from_secs(5);
 const LINES_IN_FLIGHT: usize = 16;
 
 pub(super) type Answer<T = Value> = Result<T, Fault>;
@@ -46,7 +53,8 @@ impl From<sandbox::Error> for Fault {
 }
 
 pub(super) struct Request {
-    pub(super) id: Value,
+    /// `None` for a notification.
+    pub(super) id: Option<Value>,
     pub(super) method: String,
     pub(super) params: Value,
     /// What notifications about this request must quote.
@@ -59,7 +67,22 @@ enum Outgoing {
 }
 
 /// The way to Paperclip.
-pub(super) struct Host(mpsc::Sender<Outgoing>);
+pub(super) struct Host {
+    lines: mpsc::Sender<Outgoing>,
+    waiting: Arc<Waiting>,
+    /// It takes no questions before its `initialize`.
+    is_listening: AtomicBool,
+}
+
+/// Who waits for the answer to which question.
+#[derive(Default)]
+struct Waiting(Mutex<HashMap<String, oneshot::Sender<Value>>>);
+
+impl Waiting {
+    fn lock(&self) -> MutexGuard<'_, HashMap<String, oneshot::Sender<Value>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
 
 /// The streams block, so each direction has a thread.
 pub(super) fn connect(
@@ -68,12 +91,13 @@ pub(super) fn connect(
 ) -> (Host, mpsc::Receiver<Request>) {
     let (lines, outgoing) = mpsc::channel(LINES_IN_FLIGHT);
     let (incoming, requests) = mpsc::channel(LINES_IN_FLIGHT);
-    let refusals = lines.clone();
+    let (refusals, waiting) = (lines.clone(), Arc::<Waiting>::default());
+    let answers = waiting.clone();
     thread::spawn(move || write_lines(outgoing, output));
     thread::spawn(move || {
         let mut input = BufReader::new(input);
         while let Some(line) = read_line(&mut input, MAX_LINE_BYTES) {
-            let is_sent = match line.and_then(|line| parse(&line)) {
+            let is_sent = match line.and_then(|line| parse(&line, &answers)) {
                 Ok(Some(request)) => incoming.blocking_send(request).is_ok(),
                 Ok(None) => true,
                 Err(fault) => {
@@ -86,7 +110,7 @@ pub(super) fn connect(
             }
         }
     });
-    (Host(lines), requests)
+    (Host { lines, waiting, is_listening: AtomicBool::new(false) }, requests)
 }
 
 impl Host {
@@ -96,7 +120,7 @@ impl Host {
             let message = "the output is over 128 MiB as JSON; write it to a file instead";
             line = response(id, Err(Fault::new(message)));
         }
-        let _ = self.0.send(Outgoing::Line(line)).await;
+        let _ = self.lines.send(Outgoing::Line(line)).await;
     }
 
     pub(super) async fn log(&self, invocation: &str, stream: &str, chunk: &str) {
@@ -106,19 +130,41 @@ impl Host {
             "paperclipInvocationId": invocation,
             "params": {"stream": stream, "chunk": chunk},
         });
-        let _ = self.0.send(Outgoing::Line(message.to_string())).await;
+        let _ = self.lines.send(Outgoing::Line(message.to_string())).await;
+    }
+
+    pub(super) fn start_asking(&self) {
+        self.is_listening.store(true, Relaxed);
+    }
+
+    /// Calls one of Paperclip's methods, on behalf of an invocation. `None` if it gives no result.
+    pub(super) async fn ask(
+        &self,
+        method: &str,
+        params: Value,
+        invocation: Option<&str>,
+    ) -> Option<Value> {
+        let id = sandbox::random_id().ok().filter(|_| self.is_listening.load(Relaxed))?;
+        let (answer, answered) = oneshot::channel();
+        self.waiting.lock().insert(id.clone(), answer);
+        let mut message = json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params});
+        invocation.into_iter().for_each(|it| message["paperclipInvocationId"] = it.into());
+        let _ = self.lines.send(Outgoing::Line(message.to_string())).await;
+        let result = tokio::time::timeout(ASK_TIME, answered).await;
+        self.waiting.lock().remove(&id);
+        result.ok()?.ok()
     }
 
     /// Waits until all that was sent is written.
     pub(super) async fn flush(&self) {
         let (done, written) = oneshot::channel();
-        let _ = self.0.send(Outgoing::Flush(done)).await;
+        let _ = self.lines.send(Outgoing::Flush(done)).await;
         let _ = written.await;
     }
 
     /// Waits until a write fails, as it does once Paperclip has ended.
     pub(super) async fn gone(&self) {
-        self.0.closed().await;
+        self.lines.closed().await;
     }
 }
 
@@ -145,16 +191,21 @@ fn read_line(input: &mut impl BufRead, limit: usize) -> Option<Answer<Vec<u8>>> 
     Some(Ok(line))
 }
 
-/// `None` for what needs no answer: a blank line, a notification or a response.
-fn parse(line: &[u8]) -> Answer<Option<Request>> {
+/// `None` for a blank line, and for a response, which goes to whoever waits for it.
+fn parse(line: &[u8], waiting: &Waiting) -> Answer<Option<Request>> {
     if line.trim_ascii().is_empty() {
         return Ok(None);
     }
     let Ok(Value::Object(mut message)) = serde_json::from_slice(line) else {
         return Err(Fault::unreadable("expected one JSON-RPC object on each line"));
     };
-    let (Some(id), Some(Value::String(method))) = (message.remove("id"), message.remove("method"))
-    else {
+    let id = message.remove("id");
+    let Some(Value::String(method)) = message.remove("method") else {
+        let asker = id.and_then(|id| waiting.lock().remove(id.as_str()?));
+        asker
+            .zip(message.remove("result"))
+            .into_iter()
+            .for_each(|(asker, it)| drop(asker.send(it)));
         return Ok(None);
     };
     let invocation = message.get("paperclipInvocation").and_then(|it| it["id"].as_str());

@@ -70,7 +70,7 @@ impl Leases {
     /// `NotFound` if the lease or its sandbox is gone, or has expired with no changes inside.
     /// `Busy` if it is held.
     pub async fn resume(&self, id: impl Into<LeaseId>, access: Access) -> Result<Lease> {
-        self.hold_again(&id.into(), None, access).await
+        self.hold_again(&id.into(), None, access, |_| {}).await
     }
 
     /// As [`resume`](Self::resume), for another run: the earlier run's grants do not apply to it.
@@ -85,10 +85,29 @@ impl Leases {
     ) -> Result<Lease> {
         let run = String::from(run.into());
         Identity::default().with_run(&run).check()?;
-        self.hold_again(&id.into(), Some(run), access).await
+        self.hold_again(&id.into(), Some(run), access, |_| {}).await
     }
 
-    async fn hold_again(&self, id: &str, run: Option<String>, access: Access) -> Result<Lease> {
+    /// As [`resume_for`](Self::resume_for), with the identity, labels and access of `request`.
+    ///
+    /// # Errors
+    /// As [`resume`](Self::resume), and `InvalidInput` for a request that is not valid.
+    pub async fn resume_as(&self, id: impl Into<LeaseId>, request: LeaseRequest) -> Result<Lease> {
+        request.check(self.0.now())?;
+        let LeaseRequest { identity, labels, access, .. } = request;
+        let run = identity.run.clone();
+        let rename =
+            |record: &mut LeaseRecord| (record.identity, record.labels) = (identity, labels);
+        self.hold_again(&id.into(), run, access, rename).await
+    }
+
+    async fn hold_again(
+        &self,
+        id: &str,
+        run: Option<String>,
+        access: Access,
+        rename: impl FnOnce(&mut LeaseRecord) + Send + 'static,
+    ) -> Result<Lease> {
         let engine = self.0.clone();
         engine.provider.capabilities().check_access(&access)?;
         let seen = engine.get_here(id).await?;
@@ -106,6 +125,7 @@ impl Leases {
                 record.state = LeaseState::Held;
             }
             let take_over = |record: &mut LeaseRecord| {
+                rename(record);
                 record.identity.run = run.or(record.identity.run.take());
             };
             match engine.revive(record, &access, take_over).await? {

@@ -91,6 +91,10 @@ impl LeaseRecord {
         Holder {
             run: self.identity.run.clone().unwrap_or_else(|| self.id.to_string()),
             key: self.key.clone(),
+            issue: self.identity.issue.as_ref().map(|issue| match &self.identity.company {
+                Some(company) => format!("{company}/{issue}"),
+                None => issue.clone(),
+            }),
         }
     }
 

@@ -1,0 +1,106 @@
+//! What Paperclip announces, and what it does not: that an idle agent is gone.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use sandlease_gate::Filing;
+use serde_json::{Value, json};
+
+use super::{
+    backend::Backend,
+    leases::{End, Holdings},
+    request::ENVIRONMENT_LABEL,
+    wire::{Answer, Host},
+};
+
+const CHECK_AGENTS_EVERY: Duration = Duration::from_secs(30);
+
+/// Each may come more than once, and is safe to repeat.
+pub(super) async fn subscribe(host: &Host) {
+    host.start_asking();
+    let subscribe =
+        |name| host.ask("events.subscribe", json!({"eventPattern": name, "filter": null}), None);
+    if let (None, _) | (_, None) =
+        tokio::join!(subscribe("agent.run.cancelled"), subscribe("approval.decided"))
+    {
+        tracing::warn!("Stop will not reach an agent; run `sandlease paperclip-install` again");
+    }
+}
+
+pub(super) async fn handle(
+    holdings: &Arc<Holdings>,
+    host: &Host,
+    event: &Value,
+    invocation: Option<String>,
+) -> Answer {
+    let company = event["companyId"].as_str();
+    match (event["eventType"].as_str(), event["payload"]["runId"].as_str()) {
+        (Some("agent.run.cancelled"), Some(run)) => {
+            holdings.cancel(run);
+            holdings.release_when_idle(run).await;
+            check_agents(holdings, host, company, invocation.as_deref()).await;
+        }
+        (Some("approval.decided"), _) => {
+            let is_it = |filing: &Filing| filing.approval.as_deref() == event["entityId"].as_str();
+            for backend in holdings.backends.all() {
+                settle(holdings, &backend, is_it).await;
+            }
+        }
+        _ => {}
+    }
+    Ok(Value::Null)
+}
+
+/// Applies the board's answers to those undecided filings that are wanted.
+pub(super) async fn settle(
+    holdings: &Holdings,
+    backend: &Backend,
+    is_wanted: impl Fn(&Filing) -> bool,
+) {
+    let filings = backend.gatekeeper.filings().await.unwrap_or_default();
+    for filing in filings.iter().filter(|it| !it.is_applied && is_wanted(it)) {
+        let place = filing.identity.company.as_ref().zip(filing.labels.get(ENVIRONMENT_LABEL));
+        if let Some(board) = place.and_then(|(company, it)| holdings.health.board(company, it))
+            && let Err(error) = board.settle(&backend.gatekeeper, filing).await
+        {
+            tracing::warn!(%error, "an answer of the board's is not in force yet");
+        }
+    }
+}
+
+pub(super) async fn check_agents_forever(holdings: Arc<Holdings>, host: Arc<Host>) {
+    loop {
+        tokio::time::sleep(CHECK_AGENTS_EVERY).await;
+        check_agents(&holdings, &host, None, None).await;
+    }
+}
+
+/// Removes the sandboxes of agents that were terminated or deleted: in one company, or in all.
+pub(super) async fn check_agents(
+    holdings: &Holdings,
+    host: &Host,
+    only: Option<&str>,
+    invocation: Option<&str>,
+) {
+    for backend in holdings.backends.all() {
+        let mut records = backend.records().await.unwrap_or_default();
+        // A held one's run is still bringing its work out.
+        records.retain(|it| !holdings.is_held(&it.id));
+        let agents = records
+            .iter()
+            .filter_map(|it| it.identity.company.as_ref().zip(it.identity.agent.as_ref()));
+        for (company, agent) in
+            agents.filter(|it| only.is_none_or(|only| only == it.0)).collect::<BTreeSet<_>>()
+        {
+            let found =
+                host.ask("agents.get", json!({"companyId": company, "agentId": agent}), invocation);
+            if !found.await.is_some_and(|it| it.is_null() || it["status"] == "terminated") {
+                continue;
+            }
+            for record in records.iter().filter(|it| it.identity.agent.as_ref() == Some(agent)) {
+                if let Err(fault) = holdings.end_in(&backend, &record.id, End::Destroy).await {
+                    tracing::warn!("a gone agent's lease {} is left: {}", record.id, fault.message);
+                }
+            }
+        }
+    }
+}

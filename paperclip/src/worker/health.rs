@@ -1,0 +1,78 @@
+//! What this worker has last seen of each company's environments.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
+};
+
+use serde_json::{Value, json};
+use tokio::task::JoinSet;
+
+use super::params::Params;
+use crate::Board;
+
+/// A board's key can expire at any time.
+const CHECK_BOARD_EVERY: Duration = Duration::from_secs(30);
+
+/// By company and environment.
+type Environments = BTreeMap<(String, String), Environment>;
+
+#[derive(Default)]
+pub(super) struct Health(Mutex<Environments>);
+
+#[derive(Default)]
+struct Environment {
+    /// Why its last sandbox could not be had.
+    problem: Option<String>,
+    board: Option<Board>,
+    board_problem: Option<String>,
+    board_checked_at: Option<Instant>,
+}
+
+impl Health {
+    fn lock(&self) -> MutexGuard<'_, Environments> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn note(&self, params: &Params, board: Option<Board>, problem: Option<String>) {
+        if let Some(key) = params.company_id.clone().zip(params.environment_id.clone()) {
+            self.lock().insert(key, Environment { problem, board, ..Environment::default() });
+        }
+    }
+
+    pub(super) fn board(&self, company: &str, environment: &str) -> Option<Board> {
+        self.lock().get(&(company.to_owned(), environment.to_owned()))?.board.clone()
+    }
+
+    /// The problem of each environment, by id: of one company, or of all.
+    pub(super) async fn problems(&self, company: Option<&str>) -> BTreeMap<String, Option<String>> {
+        let is_wanted = |key: &(String, String)| company.is_none_or(|it| it == key.0);
+        let mut checks = JoinSet::new();
+        for (key, known) in self.lock().iter_mut().filter(|(key, _)| is_wanted(key)) {
+            let is_due = known.board_checked_at.is_none_or(|at| at.elapsed() > CHECK_BOARD_EVERY);
+            if let Some(board) = known.board.clone().filter(|_| is_due) {
+                known.board_checked_at = Some(Instant::now());
+                let key = key.clone();
+                checks.spawn(async move { (key, board.check().await.err()) });
+            }
+        }
+        for (key, error) in checks.join_all().await {
+            self.lock().entry(key).or_default().board_problem = error.map(|it| it.to_string());
+        }
+        let mut problems = BTreeMap::<_, Option<_>>::new();
+        for (key, known) in self.lock().iter().filter(|(key, _)| is_wanted(key)) {
+            let problem = problems.entry(key.1.clone()).or_default();
+            *problem = problem.take().or(known.problem.clone()).or(known.board_problem.clone());
+        }
+        problems
+    }
+
+    /// The answer to `health`.
+    pub(super) async fn summary(&self) -> Value {
+        match self.problems(None).await.into_values().flatten().next() {
+            Some(problem) => json!({"status": "degraded", "message": problem}),
+            None => json!({"status": "ok"}),
+        }
+    }
+}
