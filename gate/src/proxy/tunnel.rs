@@ -12,11 +12,8 @@ use hyper_util::rt::TokioIo;
 use rustls::server::Acceptor;
 use sandlease_sandbox_core::Target;
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::{
-        TcpStream,
-        tcp::{ReadHalf, WriteHalf},
-    },
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    net::TcpStream,
     time::timeout,
 };
 
@@ -30,9 +27,8 @@ const BULK_BYTES: usize = 512 * 1024;
 
 pub(super) async fn run(request: Request<Incoming>, target: Target, mut upstream: TcpStream) {
     let open = async {
-        let upgraded = hyper::upgrade::on(request).await?;
-        let parts = upgraded.downcast::<TokioIo<TcpStream>>().map_err(|_| "it is not a socket")?;
-        let (mut client, mut hello) = (parts.io.into_inner(), parts.read_buf.to_vec());
+        let (mut client, mut hello) =
+            (TokioIo::new(hyper::upgrade::on(request).await?), Vec::new());
         let name = read_server_name(&mut client, &mut hello).await?;
         if !name.trim_end_matches('.').eq_ignore_ascii_case(target.host()) {
             return Err("its TLS hello names another host".into());
@@ -40,14 +36,14 @@ pub(super) async fn run(request: Request<Incoming>, target: Target, mut upstream
         upstream.write_all(&hello).await?;
         Ok::<_, Failure>(client)
     };
-    let mut client = match timeout(HELLO_TIME, open).await.unwrap_or_else(|late| Err(late.into())) {
+    let client = match timeout(HELLO_TIME, open).await.unwrap_or_else(|late| Err(late.into())) {
         Ok(client) => client,
         Err(error) => return tracing::debug!(%target, %error, "tunnel closed"),
     };
 
     let is_active = AtomicBool::new(true);
     let ((from_client, to_client), (from_upstream, to_upstream)) =
-        (client.split(), upstream.split());
+        (tokio::io::split(client), upstream.split());
     let both = async {
         tokio::try_join!(
             pump(from_client, to_upstream, &is_active),
@@ -61,7 +57,10 @@ pub(super) async fn run(request: Request<Incoming>, target: Target, mut upstream
 }
 
 /// Reads until `bytes` holds a whole ClientHello.
-async fn read_server_name(client: &mut TcpStream, bytes: &mut Vec<u8>) -> Result<String, Failure> {
+async fn read_server_name(
+    client: &mut (impl AsyncRead + Unpin),
+    bytes: &mut Vec<u8>,
+) -> Result<String, Failure> {
     let (mut acceptor, mut fed) = (Acceptor::default(), 0);
     loop {
         if fed == bytes.len() && (fed > MAX_HELLO_BYTES || client.read_buf(bytes).await? == 0) {
@@ -75,14 +74,15 @@ async fn read_server_name(client: &mut TcpStream, bytes: &mut Vec<u8>) -> Result
 }
 
 async fn pump(
-    mut from: ReadHalf<'_>,
-    mut to: WriteHalf<'_>,
+    mut from: impl AsyncRead + Unpin,
+    mut to: impl AsyncWrite + Unpin,
     is_active: &AtomicBool,
 ) -> io::Result<()> {
     let mut buffer = vec![0; BUFFER_BYTES];
     while let read @ 1.. = from.read(&mut buffer).await? {
         is_active.store(true, Relaxed);
         to.write_all(&buffer[..read]).await?;
+        to.flush().await?;
         // A full buffer marks a bulk transfer, which is worth a larger one.
         if read == buffer.len() {
             buffer.resize(BULK_BYTES, 0);
