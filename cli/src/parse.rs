@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::{self, IsTerminal, Read},
+    io::{self, BufWriter, IsTerminal, Read, Write},
     path::Path,
 };
 
@@ -13,7 +13,7 @@ use crate::{
     args::{Global, Parse},
     failure::{FAILED, Failure, Outcome, SUCCESS},
     render,
-    terminal::{print, print_json},
+    terminal::{harmless, print_json},
 };
 
 const MAX_STDERR_BYTES: u64 = 1 << 20;
@@ -25,20 +25,28 @@ pub(crate) fn parse(args: &Parse, global: &Global) -> Outcome {
         read.map_err(|error| unreadable(path, &error))?;
     }
     let path = args.file.as_deref().unwrap_or(Path::new("-"));
-    let mut fold = Fold::new();
+    let (mut fold, mut out) = (Fold::new(), BufWriter::new(io::stdout()));
+    // Someone may be watching what comes down a pipe.
+    let is_live = !path.is_file();
+    let mut show = |text: &str| {
+        writeln!(out, "{}", harmless(text))?;
+        if is_live { out.flush() } else { Ok(()) }
+    };
     for line in Decoder::new().decode_reader(open(path)?) {
         let line = line.map_err(|error| unreadable(path, &error))?;
         fold.push(&line);
         if !global.json {
-            render::line(&line).iter().try_for_each(print)?;
+            let ended = fold.ended_run().map(|run| render::earlier_run(&run));
+            ended.iter().chain(&render::line(&line)).try_for_each(|text| show(text))?;
         }
     }
     let outcome = fold.finish(args.exit_code, &String::from_utf8_lossy(&stderr));
     if global.json {
         print_json(&outcome)?;
     } else {
-        print(format_args!("\n{}", render::outcome(&outcome)))?;
+        show(&format!("\n{}", render::outcome(&outcome)))?;
     }
+    out.flush()?;
     Ok(if outcome.is_success() { SUCCESS } else { FAILED })
 }
 

@@ -65,9 +65,11 @@ pub(crate) fn outcome(outcome: &Outcome) -> String {
             ]
         }
     };
-    let cost = outcome.cost_usd.map_or_else(|| "unknown".to_owned(), |usd| format!("${usd:.4}"));
-    let is_partial = outcome.cost_usd.is_some() && outcome.tokens_at_least.is_some();
-    lines.push(format!("cost: {}{cost}", if is_partial { "at least " } else { "" }));
+    if outcome.runs > 1 {
+        let failed = outcome.earlier_failures + u64::from(!outcome.is_success());
+        lines.push(format!("runs: {}, of which {failed} failed", outcome.runs));
+    }
+    lines.push(format!("cost: {}", cost(outcome)));
     match (outcome.tokens, outcome.tokens_at_least) {
         (_, Some(at_least)) => lines.push(format!("tokens: at least {}", tokens(at_least))),
         (Some(exactly), None) => lines.push(format!("tokens: {}", tokens(exactly))),
@@ -82,6 +84,17 @@ pub(crate) fn outcome(outcome: &Outcome) -> String {
         lines.push(format!("bad lines: {} of {}", outcome.bad_lines, outcome.lines));
     }
     lines.join("\n")
+}
+
+/// One line on a run that another follows in the same log.
+pub(crate) fn earlier_run(run: &Outcome) -> String {
+    let verdict = run.error_kind.map_or("success", |kind| kind.code());
+    format!("-- a run ended: {verdict}, cost {}", cost(run))
+}
+
+fn cost(outcome: &Outcome) -> String {
+    let bound = if outcome.tokens_at_least.is_some() { "at least " } else { "" };
+    outcome.cost_usd.map_or_else(|| "unknown".to_owned(), |usd| format!("{bound}${usd:.4}"))
 }
 
 fn tokens(Tokens { input, output, cache_read, cache_creation, .. }: Tokens) -> String {

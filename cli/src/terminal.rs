@@ -10,6 +10,9 @@ use serde::Serialize;
 
 /// Shows control characters, and those that reorder text, as escapes.
 pub(crate) fn harmless(text: &str) -> String {
+    if text.bytes().fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~' | b'\n')) {
+        return text.to_owned();
+    }
     let mut shown = String::with_capacity(text.len());
     for character in text.replace("\r\n", "\n").chars() {
         if is_dangerous(character) {

@@ -1,7 +1,8 @@
-//! A line that serde_json accepts reads the same through our accessors.
+//! We accept what serde_json accepts, and it reads the same through our accessors.
 #![no_main]
 
 use sandlease_stream_json::{Block, Decoder, Event, Json};
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
 fn rebuild(json: Json<'_>) -> Value {
@@ -26,7 +27,12 @@ fn has_repeated_keys(json: Json<'_>) -> bool {
 }
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+    // Shorter text cannot pass our limit on nesting, which serde_json does not have here.
+    if let Ok(text) = str::from_utf8(data) && text.len() <= 2048 {
+        assert_eq!(Json::parse(text).is_ok(), serde_json::from_str::<IgnoredAny>(text).is_ok());
+    }
     for line in Decoder::new().decode_slice(data) {
+        assert!(line.json().is_none() || serde_json::from_slice::<IgnoredAny>(line.raw()).is_ok());
         let Ok(value) = serde_json::from_slice::<Value>(line.raw()) else { continue };
         assert_eq!(line.json().is_some(), value["type"].is_string());
         let Some(json) = line.json() else { continue };

@@ -11,6 +11,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
 
     assert_eq!(outcome.lines, lines.len() as u64);
     assert_eq!(outcome.is_success(), outcome.error_kind.is_none());
+    assert_eq!(outcome.is_success(), outcome.error_message.is_none());
     assert!(outcome.cost_usd.is_none_or(|usd| usd.is_finite() && usd >= 0.0));
     assert!(outcome.results > 0 || (outcome.cost_usd.is_none() && !outcome.is_success()));
 

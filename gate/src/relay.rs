@@ -76,6 +76,7 @@ pub struct Relay {
 
 /// A sandbox's proxy. Its port outlasts a change of rules, and its connections do not.
 struct Served {
+    access: Access,
     env: BTreeMap<String, String>,
     rules: watch::Sender<Rules>,
     task: JoinSet<()>,
@@ -99,11 +100,22 @@ impl Relay {
         self.proxies.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// A proxy's task ends with its sandbox's processes, whoever stopped them.
+    fn take_ended(&self, sandbox: &Sandbox) -> Option<Served> {
+        let mut proxies = self.proxies();
+        let _ended = proxies.get_mut(&sandbox.id)?.task.try_join_next()?;
+        proxies.remove(&sandbox.id)
+    }
+
     /// Starts a command, with the variables that lead it to the proxy.
     ///
     /// # Errors
     /// As [`DurableExec::exec`].
     pub async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {
+        // The container was restarted, as after a kill for its memory.
+        if let Some(ended) = self.take_ended(sandbox) {
+            self.set_egress(sandbox, &ended.access).await?;
+        }
         let env = self.proxies().get(&sandbox.id).map(|it| it.env.clone()).unwrap_or_default();
         self.durable.exec(sandbox, command.with_default_env(&env)).await
     }
@@ -116,14 +128,11 @@ impl Relay {
     pub async fn set_egress(&self, sandbox: &Sandbox, access: &Access) -> Result<()> {
         let (open, closed) = watch::channel(());
         let rules = (Arc::new(Proxy::new(access.clone(), self.network.clone(), closed)), open);
-        {
-            let mut proxies = self.proxies();
-            // A proxy's task ends with its sandbox's processes, whoever stopped them.
-            proxies.retain(|_, served| served.task.try_join_next().is_none());
-            if let Some(served) = proxies.get(&sandbox.id) {
-                served.rules.send_replace(rules);
-                return Ok(());
-            }
+        self.take_ended(sandbox);
+        if let Some(served) = self.proxies().get_mut(&sandbox.id) {
+            served.access = access.clone();
+            served.rules.send_replace(rules);
+            return Ok(());
         }
         let listener = self.durable.listen(sandbox, 0).await?;
         let mut env = proxy_variables((Ipv4Addr::LOCALHOST, listener.port()).into());
@@ -147,7 +156,8 @@ impl Relay {
                 close.await;
             }
         }));
-        self.proxies().insert(sandbox.id.clone(), Served { env, rules, task });
+        self.proxies()
+            .insert(sandbox.id.clone(), Served { access: access.clone(), env, rules, task });
         Ok(())
     }
 

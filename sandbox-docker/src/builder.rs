@@ -42,6 +42,7 @@ pub fn find_host() -> Result<String> {
 pub struct DockerBuilder {
     host: String,
     programs: Vec<(String, PathBuf)>,
+    state_dir: Option<PathBuf>,
     network: Arc<dyn Network>,
     progress: fn(&str),
 }
@@ -50,7 +51,13 @@ impl DockerProvider {
     /// For the engine at `host`, written as in `DOCKER_HOST`. See [`find_host`].
     pub fn builder(host: impl Into<String>) -> DockerBuilder {
         let network = Arc::new(SystemNetwork);
-        DockerBuilder { host: host.into(), programs: Vec::new(), network, progress: |_| {} }
+        DockerBuilder {
+            host: host.into(),
+            programs: Vec::new(),
+            state_dir: None,
+            network,
+            progress: |_| {},
+        }
     }
 }
 
@@ -60,6 +67,12 @@ impl DockerBuilder {
     pub fn with_program(mut self, name: impl Into<String>, path: impl Into<PathBuf>) -> Self {
         self.programs.push((name.into(), path.into()));
         self
+    }
+
+    /// Mounts programs through links in this folder, so that a parked container still starts after
+    /// an update has removed the file that it was made with.
+    pub fn with_state_dir(self, folder: impl Into<PathBuf>) -> Self {
+        Self { state_dir: Some(folder.into()), ..self }
     }
 
     /// Has the proxy resolve and dial through `network`.
@@ -77,7 +90,7 @@ impl DockerBuilder {
     /// # Errors
     /// `Setup` if the socket does not exist, or the host is no `unix://` or `tcp://` one.
     pub fn build(self) -> Result<DockerProvider> {
-        let Self { host, mut programs, network, progress } = self;
+        let Self { host, mut programs, state_dir, network, progress } = self;
         let docker = Docker::connect_with_host(&host).map_err(|error| {
             let message = format!(
                 "cannot use a Docker or Podman engine ({error}); start one, as with `systemctl \
@@ -86,6 +99,16 @@ impl DockerBuilder {
             Error::new(ErrorKind::Setup, message)
         })?;
         programs.retain(|_| cfg!(target_os = "linux") && host.starts_with("unix://"));
+        if let Some(folder) = state_dir {
+            std::path::absolute(&folder)
+                .and_then(|it| crate::links::link(&it, &mut programs))
+                .map_err(|error| {
+                    Error::new(
+                        ErrorKind::Storage,
+                        format!("cannot write {}: {error}", folder.display()),
+                    )
+                })?;
+        }
         // A socket has several names, and a lease is swept only under the one that it was made under.
         let socket = host.strip_prefix("unix://").and_then(|it| Path::new(it).canonicalize().ok());
         let host = socket.map_or(host, |socket| format!("unix://{}", socket.display()));

@@ -180,7 +180,8 @@ fn host_config(limits: Limits, mounts: &[Mount]) -> HostConfig {
     }
 }
 
-/// An archive of the home folder, which most images lack and only the engine may make.
+/// An archive of the home folder, which most images lack and only the engine may make, and of a
+/// script for login shells, which reset `PATH`.
 fn home() -> std::io::Result<Vec<u8>> {
     let mut header = tar::Header::new_ustar();
     header.set_entry_type(tar::EntryType::Directory);
@@ -190,5 +191,11 @@ fn home() -> std::io::Result<Vec<u8>> {
     header.set_size(0);
     let mut archive = tar::Builder::new(Vec::new());
     archive.append_data(&mut header, HOME.trim_start_matches('/'), std::io::empty())?;
+    let (mut header, script) = (tar::Header::new_ustar(), format!("PATH=$PATH:{PROGRAMS}\n"));
+    header.set_mode(0o644);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_size(script.len() as u64);
+    archive.append_data(&mut header, "etc/profile.d/sandlease.sh", script.as_bytes())?;
     archive.into_inner()
 }

@@ -23,6 +23,7 @@
 mod builder;
 mod create;
 mod engine;
+mod links;
 
 use std::{collections::HashMap, path::PathBuf, time::Duration};
 

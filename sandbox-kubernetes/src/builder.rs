@@ -1,11 +1,11 @@
 //! Finds a cluster, and sets a provider up for it.
 
-use std::{fmt, path::PathBuf, sync::Arc, time::Duration};
+use std::{env, fmt, io, path::PathBuf, sync::Arc, time::Duration};
 
 use futures::FutureExt;
 use kube::{
     Config,
-    config::{KubeConfigOptions, Kubeconfig},
+    config::{KubeConfigOptions, Kubeconfig, KubeconfigError::*},
 };
 use sandlease_gate::{Network, Relay, SystemNetwork};
 use sandlease_sandbox_core::{Capabilities, Error, ErrorKind, NameRule, Place, Result};
@@ -126,16 +126,20 @@ impl KubernetesBuilder {
     }
 
     fn load(&self) -> Result<Config, Box<dyn std::error::Error>> {
-        let file =
-            match self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from) {
-                Err(error) if self.kubeconfig.is_none() && self.context.is_none() => {
-                    return Config::incluster().map_err(|_| error.into());
-                }
-                file => file?,
-            };
+        let file = self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from);
+        let is_named = self.kubeconfig.is_some() || env::var_os("KUBECONFIG").is_some();
+        let is_absent = matches!(&file, Err(FindPath))
+            || matches!(&file, Err(ReadConfig(why, _)) if why.kind() == io::ErrorKind::NotFound);
+        if is_absent
+            && !is_named
+            && self.context.is_none()
+            && let Ok(own) = Config::incluster()
+        {
+            return Ok(own);
+        }
         let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
         // It waits for nothing.
-        Ok(Config::from_custom_kubeconfig(file, &options).now_or_never().ok_or("it blocks")??)
+        Ok(Config::from_custom_kubeconfig(file?, &options).now_or_never().ok_or("it blocks")??)
     }
 }
 

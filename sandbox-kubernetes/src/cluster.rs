@@ -91,10 +91,7 @@ impl Cluster {
 
     pub(crate) async fn find_running(&self, sandbox: &Sandbox) -> Result<()> {
         let pod = self.find(sandbox).await?;
-        match pod::status(&pod) {
-            Status::Failed | Status::Deleting => Err(pod::ended(&pod)),
-            _ => Ok(()),
-        }
+        if pod::status(&pod) == Status::Deleting { Err(pod::ended(&pod)) } else { Ok(()) }
     }
 
     pub(crate) async fn delete(&self, name: &str, uid: &str, grace_secs: u32) -> Result<()> {

@@ -75,7 +75,8 @@ impl KubernetesProvider {
     }
 
     fn obstacle(&self, pod: &Pod, waited: Duration) -> Option<Error> {
-        if matches!(pod::status(pod), Status::Failed | Status::Deleting) {
+        use ErrorKind::{InvalidInput, Unavailable};
+        if pod::status(pod) == Status::Deleting {
             return Some(Error::new(ErrorKind::Unavailable, pod::ended(pod).to_string()));
         }
         let unplaced = pod::condition(pod, "PodScheduled").filter(|it| it.status == "False");
@@ -85,36 +86,22 @@ impl KubernetesProvider {
         let (reason, said) =
             (waiting.reason.unwrap_or_default(), waiting.message.unwrap_or_default());
         let crash = state.terminated.or(container.and_then(|it| it.last_state.clone()?.terminated));
-        let (kind, message) = if let Some(it) = unplaced.filter(|_| waited > self.schedule_time) {
-            let why = it.message.as_deref().unwrap_or_default();
-            (
-                ErrorKind::Unavailable,
-                format!(
-                    "no node takes it ({why}); change its node selector or requests, or let it wait longer"
-                ),
-            )
+        let fault = |kind, what: &str, advice| Some(Error::new(kind, format!("{what}; {advice}")));
+        if let Some(it) = unplaced.filter(|_| waited > self.schedule_time) {
+            let what = format!("no node takes it ({})", it.message.as_deref().unwrap_or_default());
+            fault(Unavailable, &what, "change its node selector or requests, or let it wait longer")
         } else if reason.contains("Image") {
-            (
-                ErrorKind::InvalidInput,
-                format!("its image cannot be pulled ({said}); check the name and the pull secrets"),
-            )
+            let what = format!("its image cannot be pulled ({said})");
+            fault(InvalidInput, &what, "check the name and the pull secrets")
         } else if crash.is_some() || reason.ends_with("Error") {
             let said = crash.and_then(|it| it.message).unwrap_or(said);
-            (
-                ErrorKind::InvalidInput,
-                format!(
-                    "its container did not start ({said}); its image needs Perl, as in the Containerfile"
-                ),
-            )
+            let what = format!("its container did not start ({said})");
+            fault(InvalidInput, &what, "its image needs Perl, as in the Containerfile")
         } else if waited > START_TIME {
-            (
-                ErrorKind::Unavailable,
-                "it did not start in 10 minutes; see `kubectl get events`".to_owned(),
-            )
+            fault(Unavailable, "it did not start in 10 minutes", "see `kubectl get events`")
         } else {
-            return None;
-        };
-        Some(Error::new(kind, message))
+            None
+        }
     }
 }
 

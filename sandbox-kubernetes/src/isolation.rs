@@ -15,16 +15,16 @@ use crate::{
     pod::{MANAGER, SANDBOX},
 };
 
-const POLICY: &str = "sandlease-deny-all";
+const PROBE: &str = "sandlease-probe";
 const PORT: u16 = 8080;
 const LISTEN: &str = r#"use Socket; socket L, AF_INET6, SOCK_STREAM, 0 and bind L, pack_sockaddr_in6 8080, Socket::IN6ADDR_ANY
     or socket L, AF_INET, SOCK_STREAM, 0 and bind L, pack_sockaddr_in 8080, INADDR_ANY or die $!;
     listen L, 16; close C while accept C, L"#;
 /// A plugin may need some seconds to learn of a new pod. A slow network must not pass for a closed
-/// one, so a wait outlasts TCP's first retry.
+/// one, so each is tried twice, and past TCP's first retry.
 const TRY: &str = r#"use IO::Socket::IP; my ($port, @hosts) = @ARGV;
     for (1 .. 20) {
-        print "closed" and exit if !grep { IO::Socket::IP->new(PeerHost => $_, PeerPort => $port, Timeout => 1.5) } @hosts;
+        print "closed" and exit if !grep { IO::Socket::IP->new(PeerHost => $_, PeerPort => $port, Timeout => 1.2) } @hosts, @hosts;
         select undef, undef, undef, 0.25;
     } print "open""#;
 
@@ -56,40 +56,48 @@ impl KubernetesProvider {
     }
 
     pub(crate) async fn deny_all(&self) -> Result<()> {
-        if self.check_policies().await? {
-            return Ok(());
-        }
-        let spec = json!({"podSelector": {"matchLabels": {MANAGER: SANDBOX}}, "policyTypes": ["Ingress", "Egress"]});
-        let policy = serde_json::from_value(json!({"metadata": {"name": POLICY}, "spec": spec}));
-        let policy: NetworkPolicy = policy.map_err(|it| error(kube::Error::SerdeError(it)))?;
-        let policies = Api::default_namespaced(self.cluster.client().await?);
-        match policies.create(&PostParams::default(), &policy).await.map_err(error) {
-            Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
-            Err(_) if !self.check_policies().await? => {
-                let message = format!("the NetworkPolicy {POLICY} was changed; delete it");
-                Err(Error::new(ErrorKind::Unsupported, message))
+        let policies = Api::<NetworkPolicy>::default_namespaced(self.cluster.client().await?);
+        let on = |kind| json!({"matchLabels": {MANAGER: kind}});
+        let deny = json!({"podSelector": on(SANDBOX), "policyTypes": ["Ingress", "Egress"]});
+        // Under a namespace's default deny, a closed probe would prove nothing about the sandbox.
+        let open = json!({"podSelector": on(PROBE), "ingress": [{"ports": [{"port": PORT}]}]});
+        for (name, spec) in [("sandlease-deny-all", deny), (PROBE, open)] {
+            let policy = serde_json::from_value(json!({"metadata": {"name": name}, "spec": spec}));
+            let policy = policy.map_err(|it| error(kube::Error::SerdeError(it)))?;
+            match policies.create(&PostParams::default(), &policy).await.map_err(error) {
+                Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
+                _ => {}
             }
-            _ => Ok(()),
         }
+        let changed = "the NetworkPolicy sandlease-deny-all was changed; delete it";
+        self.check_policies()
+            .await?
+            .then_some(())
+            .ok_or(Error::new(ErrorKind::Unsupported, changed))
     }
 
-    /// Starts a second pod that no policy of ours covers. Its node can reach it, and the sandbox
+    /// Starts a second pod that is open to all. Its node can reach it, and the sandbox
     /// must not. Failing to reach some other address would prove nothing: it might be down.
     pub(crate) async fn prove_cut_off(&self, sandbox: &Sandbox, image: &str) -> Result<()> {
-        let placed = self.until(sandbox, "PodScheduled").await?;
+        let placed = json!(self.until(sandbox, "PodScheduled").await?);
         let mut pod = self.template.restricted(image, LISTEN);
         let owner =
             json!({"apiVersion": "v1", "kind": "Pod", "name": sandbox.name, "uid": sandbox.id});
         pod["metadata"] = json!({
-            "generateName": "sandlease-probe-", "labels": {MANAGER: "sandlease-probe"}, "ownerReferences": [owner],
+            "generateName": "sandlease-probe-", "labels": {MANAGER: PROBE}, "ownerReferences": [owner],
         });
-        // The same node has the image.
-        pod["spec"]["nodeName"] = json!(placed.spec.and_then(|spec| spec.node_name));
         pod["spec"]["activeDeadlineSeconds"] = json!(900);
         let container = &mut pod["spec"]["containers"][0];
         container["readinessProbe"] = json!({"tcpSocket": {"port": PORT}, "periodSeconds": 1});
         container["resources"] = json!({"requests": {"cpu": "1m", "memory": "16Mi"}, "limits": {"cpu": "1", "memory": "256Mi"}});
-        let probe = self.add(pod).await?;
+        let mut probe = self.add(pod.clone()).await;
+        // A LimitRange may refuse so small a pod.
+        if probe.as_ref().is_err_and(|error| error.kind() == ErrorKind::InvalidInput) {
+            pod["spec"]["containers"][0]["resources"] =
+                placed["spec"]["containers"][0]["resources"].clone();
+            probe = self.add(pod).await;
+        }
+        let probe = probe?;
         let attempt = async {
             self.until(sandbox, "Ready").await?;
             let addresses = self.until(&probe, "Ready").await?.status.and_then(|it| it.pod_ips);

@@ -111,7 +111,8 @@ pub(crate) fn status(pod: &Pod) -> Status {
     match pod.status.as_ref().and_then(|status| status.phase.as_deref()) {
         _ if pod.metadata.deletion_timestamp.is_some() => Status::Deleting,
         Some("Running") => Status::Running,
-        Some("Succeeded" | "Failed") => Status::Failed,
+        // Its files have gone, so there is nothing to keep it for.
+        Some("Succeeded" | "Failed") => Status::Deleting,
         _ => Status::Starting,
     }
 }

@@ -252,7 +252,7 @@ impl Config {
         access
     }
 
-    fn state(&self) -> Result<&Path> {
+    pub(super) fn state(&self) -> Result<&Path> {
         let missing = || Error::config("there is no state folder; set SANDLEASE_STATE_DIR or HOME");
         self.state_dir.as_deref().ok_or_else(missing)
     }

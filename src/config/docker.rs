@@ -36,6 +36,7 @@ impl super::Config {
         use crate::docker::{DockerBuilder, DockerProvider, find_host};
         let host = self.docker.host.clone().map_or_else(find_host, Ok)?;
         let mut builder = DockerProvider::builder(host).with_network(self.network.clone());
+        builder = builder.with_state_dir(self.state()?.join("programs"));
         builder = self.docker.progress.into_iter().fold(builder, DockerBuilder::with_progress);
         for (name, path) in &self.programs {
             builder = builder.with_program(name, path);

@@ -5,14 +5,19 @@ use bytes::{Buf, Bytes};
 use memchr::memchr;
 
 use crate::Line;
+use crate::document::{Document, Piece};
 use crate::json::Indexer;
+use crate::line::skip_noise;
 
 /// Offsets are 32 bits, and mending invalid UTF-8 can triple a line.
 const HIGHEST_LIMIT: usize = 1 << 30;
-/// How much of a line over the limit is kept, to show what it was.
+/// How much of a line is looked at to tell what it starts, and kept if it is over the limit.
 const HEAD_LEN: usize = 256;
 
 /// Turns chunks of bytes, cut anywhere, into [`Line`]s.
+///
+/// It also reads `--output-format json` and pretty-printed events. Each event is then one
+/// `Line`, however many lines it takes.
 ///
 /// Time is linear in the input. A line is copied only if it spans chunks.
 ///
@@ -38,6 +43,7 @@ pub struct Decoder {
     finished: bool,
     /// The current line's number.
     number: u64,
+    document: Option<Document>,
     indexer: Indexer,
 }
 
@@ -54,6 +60,7 @@ impl Decoder {
             skipping: false,
             finished: false,
             number: 1,
+            document: None,
             indexer: Indexer::default(),
         }
     }
@@ -86,23 +93,59 @@ impl Decoder {
 
     /// The next line, or `None` until more is pushed.
     pub fn next_line(&mut self) -> Option<Line> {
-        loop {
-            let chunk = self.chunks.front_mut()?;
-            let line = match memchr(b'\n', chunk) {
-                Some(len) => {
-                    let piece = chunk.split_to(len);
-                    chunk.advance(1);
-                    self.end_line(piece)
-                }
+        while let Some(chunk) = self.chunks.front_mut() {
+            let piece = match &mut self.document {
+                _ if chunk.is_empty() => Piece::Middle,
+                Some(document) => document.read(chunk),
                 None => {
-                    let piece = self.chunks.pop_front()?;
-                    self.extend_line(&piece)
+                    let is_plain = self.partial.is_empty() && chunk.starts_with(b"{\"");
+                    if !is_plain && self.start_document() {
+                        continue;
+                    }
+                    memchr(b'\n', self.chunks.front()?).map_or(Piece::Middle, Piece::End)
                 }
+            };
+            let line = match piece {
+                Piece::End(len) => self.end_line(len),
+                Piece::Middle => self.chunks.pop_front().and_then(|it| self.extend_line(&it)),
+                Piece::Gap { line_ends } => {
+                    self.chunks.front_mut()?.advance(1);
+                    self.number += line_ends;
+                    None
+                }
+                Piece::Lines => self.document.take().and(None),
             };
             if line.is_some() {
                 return line;
             }
         }
+        // An event that the end of the input cut off.
+        let cut_off =
+            self.document.take_if(|_| self.finished).map(|_| mem::take(&mut self.partial));
+        Line::parse(cut_off?.into(), self.number, &mut self.indexer)
+    }
+
+    /// Starts a document if the current line does, as soon as its head has arrived.
+    #[cold]
+    fn start_document(&mut self) -> bool {
+        let wanted = HEAD_LEN.min(self.max_line_len).saturating_sub(self.partial.len());
+        let Some(chunk) = self.chunks.front_mut().filter(|_| wanted > 0 && !self.skipping) else {
+            return false;
+        };
+        let more = chunk.get(..wanted).unwrap_or(chunk);
+        let Some(len) = memchr(b'\n', more).or((more.len() == wanted).then_some(wanted)) else {
+            return false;
+        };
+        let head = [&self.partial, &more[..len]].concat();
+        let head = skip_noise(&head);
+        if !Document::starts_at(head) {
+            return false;
+        }
+        chunk.advance(len);
+        self.partial.clear();
+        self.chunks.push_front(Bytes::copy_from_slice(head));
+        self.document = Some(Document::default());
+        true
     }
 
     /// Gives a line only to report that it has become too long.
@@ -121,8 +164,18 @@ impl Decoder {
         Some(Line::too_long(&head, self.number, self.max_line_len))
     }
 
-    fn end_line(&mut self, piece: Bytes) -> Option<Line> {
-        let whole = !self.skipping && self.partial.is_empty() && piece.len() <= self.max_line_len;
+    /// Ends the line with the next `len` bytes.
+    fn end_line(&mut self, len: usize) -> Option<Line> {
+        let chunk = self.chunks.front_mut()?;
+        let piece = chunk.split_to(len);
+        let line_ends = match &mut self.document {
+            Some(document) => mem::take(&mut document.line_ends),
+            None => {
+                chunk.advance(1);
+                1
+            }
+        };
+        let whole = !self.skipping && self.partial.is_empty() && len <= self.max_line_len;
         let line = if whole {
             Line::parse(piece, self.number, &mut self.indexer)
         } else {
@@ -131,7 +184,7 @@ impl Decoder {
             })
         };
         self.skipping = false;
-        self.number += 1;
+        self.number += line_ends;
         line
     }
 }

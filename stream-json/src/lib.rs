@@ -39,6 +39,7 @@
 
 mod adapters;
 mod decoder;
+mod document;
 mod error;
 pub mod event;
 mod input;

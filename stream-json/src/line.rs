@@ -9,7 +9,7 @@ use crate::json::{Index, Indexer, Json, SharedText, Text};
 
 const BOM: &[u8] = "\u{feff}".as_bytes();
 
-/// One non-blank line of the stream, good or bad.
+/// One non-blank line of the stream, or one event of a JSON document, good or bad.
 ///
 /// It shares the chunk it came in, so cloning it or sending it to another thread
 /// copies no text, and keeping it keeps that chunk in memory.
@@ -28,7 +28,7 @@ impl Line {
             return None;
         }
         raw.advance(raw.len() - skip_noise(&raw).len());
-        let index = match str::from_utf8(&raw) {
+        let index = match simdutf8::basic::from_utf8(&raw) {
             Ok(text) => indexer.index(text),
             Err(_) => {
                 let text = String::from_utf8_lossy(&raw).into_owned();
@@ -93,7 +93,7 @@ impl Line {
         &self.raw
     }
 
-    /// Its place in the stream, from 1. Blank lines count, as in an editor.
+    /// The line that it starts on, from 1. Blank lines count, as in an editor.
     pub fn number(&self) -> u64 {
         self.number
     }
@@ -106,7 +106,7 @@ impl fmt::Debug for Line {
 }
 
 /// Skips what editors and terminals leave in front of a line.
-fn skip_noise(mut line: &[u8]) -> &[u8] {
+pub(crate) fn skip_noise(mut line: &[u8]) -> &[u8] {
     loop {
         line = line.trim_ascii_start();
         match line.strip_prefix(BOM).or_else(|| skip_escape(line)) {

@@ -34,7 +34,8 @@ fn a_bad_line_is_reported_and_the_stream_goes_on() {
         (r#"{"type":"a"}{"type":"b"}"#, ErrorKind::NotJson),
         (r#"{"type":"a","x":"\q"}"#, ErrorKind::NotJson),
         ("42", ErrorKind::NoType),
-        (r#"[{"type":"a"}]"#, ErrorKind::NoType),
+        (r#"["a", {"type":"a"}]"#, ErrorKind::NoType),
+        ("[debug] ready", ErrorKind::NotJson),
         (r#"{"type":7,"message":{"type":"a"}}"#, ErrorKind::NoType),
     ] {
         assert_eq!(faults(format!("{line}\n{PING}")), [Some(kind), None], "{line}");

@@ -42,6 +42,8 @@ fn fixtures_give_their_outcomes() {
                 _ => assert_eq!(&got[key], want, "{file}: {key}"),
             }
         }
+        assert_eq!(outcome.error_message.is_none(), outcome.is_success(), "{file}");
+        assert_eq!(outcome.runs, 1, "{file}");
         assert_eq!(serde_json::from_value::<Outcome>(got).unwrap(), outcome, "{file}");
     }
 }
@@ -131,6 +133,11 @@ fn failures_that_have_only_text_are_named() {
         ("Credit balance is too low", FailureKind::Billing),
         ("API Error: 429 rate limit reached", FailureKind::RateLimit),
         ("Claude AI usage limit reached|1900000000", FailureKind::UsageLimit),
+        ("API Error: 429 You have reached your monthly spend cap", FailureKind::UsageLimit),
+        (
+            "API Error: 400 You have reached your specified API usage limits",
+            FailureKind::UsageLimit,
+        ),
         ("API Error: 500 upstream connect error", FailureKind::ServerError),
         ("API Error: Repeated 529 Overloaded errors", FailureKind::Overloaded),
         ("API Error: Connection error.", FailureKind::Connection),
@@ -173,7 +180,7 @@ fn an_empty_stream_is_named_by_exit_code_and_stderr() {
     ] {
         let outcome = Fold::new().finish(exit_code, stderr);
         assert_eq!((outcome.error_kind, outcome.cause()), (Some(kind), Some(stderr)));
-        assert_eq!(outcome.error_message, None);
+        assert_eq!(outcome.error_message.as_deref(), Some(stderr));
     }
     assert_eq!(Outcome::empty().error_kind, Some(FailureKind::NoResult));
     assert_eq!(Fold::new().finish(None, &"€".repeat(5000)).stderr.unwrap().len(), 4095);
@@ -209,4 +216,26 @@ fn totals_from_before_a_reset_are_kept() {
     let total = |usd| format!(r#"{{"type":"result","subtype":"success","total_cost_usd":{usd}}}"#);
     let reset = r#"{"type":"conversation_reset"}"#;
     assert_eq!(outcome(&[&total(1.0), reset, &total(0.25), &total(0.5)]).cost_usd, Some(1.5));
+}
+
+#[test]
+fn zeroed_totals_after_paid_messages_are_an_unknown_cost() {
+    let crash = r#"{"type":"result","subtype":"error_during_execution","total_cost_usd":0,
+        "usage":{"output_tokens":0},"modelUsage":{}}"#
+        .replace('\n', "");
+    let paid = outcome(&[INIT, &said("1", "abc", None), &crash]);
+    assert_eq!((paid.cost_usd, paid.tokens), (None, None));
+    assert_eq!(paid.tokens_at_least.unwrap().output, 3);
+    assert_eq!(outcome(&[INIT, &crash]).cost_usd, Some(0.0));
+    let later = outcome(&[INIT, GOOD, INIT, &said("1", "abc", None), &crash]);
+    assert_eq!((later.cost_usd, later.runs), (Some(0.5), 1));
+    assert!(later.tokens_at_least.is_some());
+}
+
+#[test]
+fn a_failure_caused_by_bad_lines_names_the_first() {
+    for (lines, number) in [(&["a,b", "c,d"][..], 1), (&[INIT, &GOOD[..30], "more"], 2)] {
+        let message = outcome(lines).error_message.unwrap();
+        assert!(message.contains(&format!("line {number} is not")), "{message}");
+    }
 }

@@ -7,6 +7,7 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 use sandlease_stream_json::{Block, Decoder, Event, Fold, Json, Line};
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 const STREAM: &[u8] = concat!(
@@ -107,6 +108,11 @@ const RUNS: [&str; 5] = [
     include_str!("fixtures/several-results.jsonl"),
 ];
 
+const PIECES: [&str; 26] = [
+    "", "\"", "\\", "\\u", "\\u12", "\\/", "{", "}", "[", "]", ",", ":", " ", "\t", "\r", "\0",
+    "\x1f", "\x7f", "0", "1", "-", "+", ".", "e", "null", "é",
+];
+
 fn describe(line: Line) -> String {
     format!("{line:?} {:?}", line.raw())
 }
@@ -121,10 +127,13 @@ proptest! {
     #[test]
     fn any_chunking_gives_the_same_lines(len in 1..400_usize, limit in 0..1200_usize) {
         let decoder = || Decoder::new().with_max_line_len(limit);
-        let whole: Vec<_> = decoder().decode_bytes(STREAM.into()).map(describe).collect();
+        let event = json!({"type": "a", "text": ["]}\"\\", {}]});
+        let documents = format!("{:#}\n{event:#}\n[{event},{event}]\n", json!([event, event]));
+        let stream = [documents.as_bytes(), STREAM].concat();
+        let whole: Vec<_> = decoder().decode_slice(&stream).map(describe).collect();
         let (mut decoder, mut chunked) = (decoder(), Vec::new());
-        for chunk in STREAM.chunks(len) {
-            decoder.push(chunk);
+        for chunk in stream.chunks(len) {
+            decoder.push(chunk.to_vec());
             chunked.extend(iter::from_fn(|| decoder.next_line()).map(describe));
         }
         prop_assert_eq!(chunked, whole);
@@ -138,6 +147,25 @@ proptest! {
             let text = if spaced { format!("{value:#}").replace('\n', "\t") } else { value.to_string() };
             let line = Decoder::new().decode_bytes(text.into()).next().unwrap();
             prop_assert_eq!(rebuild(line.json().unwrap()), value);
+        }
+    }
+
+    #[test]
+    fn the_scanner_accepts_what_serde_json_accepts(
+        value in values(),
+        text in r#"([a-z ]{0,40}(\\n|\\\\|\\"|\\u00e9|\\ud83e|é)?){0,5}"#,
+        edits in prop::collection::vec((any::<Index>(), select(&PIECES[..]), 0..2_usize), 40),
+    ) {
+        let valid = format!(r#"{{"type":"a","n":[-0.5e+10,0,12],"message":{value},"t":"{text}"}}"#);
+        for (at, piece, replaced) in edits {
+            let mut chars: Vec<_> = valid.chars().collect();
+            // The type stays, so that the line is good exactly if it is JSON.
+            let at = 11 + at.index(chars.len() - 11);
+            chars.splice(at..at + replaced, piece.chars());
+            let text = String::from_iter(chars);
+            let is_json = serde_json::from_str::<IgnoredAny>(&text).is_ok();
+            let line = Decoder::new().decode_slice(text.as_bytes()).next().unwrap();
+            prop_assert_eq!((Json::parse(&text).is_ok(), line.json().is_some()), (is_json, is_json), "{}", text);
         }
     }
 

@@ -59,12 +59,14 @@ pub(crate) fn runs_checks_approves_and_resumes(machine: &Machine, engine_says: &
 
     let request = machine.wait_for_request("site.test");
     let said = finish(machine.command("bash").args(["-ec", engine_says])).success();
-    assert!(said.contains(machine.leases()[0]["sandbox"].as_str().unwrap()), "{said}");
+    let name = machine.leases()[0]["sandbox"].as_str().unwrap().to_owned();
+    assert!(said.contains(&name), "{said}");
     assert!(!said.contains("marker-5f1c"), "{said}");
-    // Claude Code's program is large, and is no file of the engine's.
-    let search = r#"find /var/lib /var/log /run -type f -size -20M -mmin -5 -not -path '*/proc/*' \
-        -exec grep -lsF -e "$0" -e "$1" {} + 2> /dev/null; true"#;
-    assert_eq!(finish(machine.command("sh").args(["-c", search, KEY, VARIABLE])).success(), "");
+    // Only Claude Code's program and the images' layers are larger.
+    let search = r#"find /var/lib /var/log /run -type f -size -100M -mmin -5 -not -path '*/proc/*' \
+        -exec grep -ahosF -e "$0" -e "$1" -e "$2" {} + 2> /dev/null | sort -u"#;
+    let found = finish(machine.command("sh").args(["-c", search, KEY, VARIABLE, &name]));
+    assert_eq!(found.success().trim(), name);
     machine.call(&["approvals", "approve", &request]).success();
     let report = runtime.block_on(run.finish()).unwrap();
     site.kill().and_then(|()| site.wait()).unwrap();

@@ -50,6 +50,16 @@ fn a_run_is_checked_approved_and_resumed_and_the_cluster_sees_no_secret() {
 fn a_cluster_that_ignores_the_policy_or_undoes_it_is_refused_and_no_pod_is_left() {
     let _shared = CLUSTER.read();
     let machine = with(json!({"namespace": "ignored"}));
+    // Neither a default deny nor a least size may keep the probe from showing it.
+    let deny = json!({
+        "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "all"},
+        "spec": {"podSelector": {}, "policyTypes": ["Ingress", "Egress"]},
+    });
+    let least = json!({
+        "apiVersion": "v1", "kind": "LimitRange", "metadata": {"name": "least"},
+        "spec": {"limits": [{"type": "Container", "min": {"memory": "64Mi"}}]},
+    });
+    kubectl("-n ignored apply -f -", &format!("{deny}{least}"));
     machine.call(&["exec", "true"]).refused(2, "does not enforce NetworkPolicies");
     assert_eq!(
         (kubectl("-n ignored get pods -o name", ""), machine.leases()),
@@ -127,6 +137,7 @@ fn a_pod_has_its_settings_and_no_token_and_ends_when_nobody_renews_it() {
         std::thread::sleep(Duration::from_secs(2));
         pod()["status"]["phase"] == "Succeeded"
     });
+    runtime.block_on(lease.mark_changes_inside("lost")).unwrap();
     assert_eq!(runtime.block_on(lease.release()).unwrap(), Fate::Destroyed);
 }
 

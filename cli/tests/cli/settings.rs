@@ -126,6 +126,15 @@ fn parse_gives_the_outcome_of_a_stream_however_it_was_saved() {
     for variant in [format!("\u{feff}{}", stream.replace('\n', "\r\n")).into(), utf16(&stream)] {
         assert_eq!(parse(&["parse", "--json"], variant).json(), clean);
     }
+    let run = |usd: u32| {
+        let mut result = result.clone();
+        (result["total_cost_usd"], result["session_id"]) = (json!(usd), json!(usd.to_string()));
+        format!("{result:#}\n")
+    };
+    machine.write("repo/log", run(4) + &run(3));
+    let shown = machine.call(&["parse", "log"]).success();
+    assert!(shown.starts_with("-- a run ended: success, cost at least $4.0000\n"), "{shown}");
+    assert!(shown.contains("runs: 2, of which 0 failed\ncost: at least $7.0000"), "{shown}");
     assert!(parse(&["parse"], stream.into()).success().starts_with("é\\u{1b}[2J\n"));
 
     machine.write("repo/stderr", "No conversation found with session ID: x");

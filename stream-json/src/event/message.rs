@@ -18,8 +18,9 @@ view! {
 
 impl<'a> Assistant<'a> {
     /// The content on this line.
+    #[inline]
     pub fn blocks(self) -> impl Iterator<Item = Block<'a>> + use<'a> {
-        blocks(self.0.get("message").and_then(|message| message.get("content")))
+        blocks(content(self.0))
     }
 
     /// A lower bound on the message's tokens: `output` is often the count at the
@@ -48,8 +49,9 @@ view! {
 
 impl<'a> User<'a> {
     /// The content. A bare string is one [`Block::Text`].
+    #[inline]
     pub fn blocks(self) -> impl Iterator<Item = Block<'a>> + use<'a> {
-        blocks(self.0.get("message").and_then(|message| message.get("content")))
+        blocks(content(self.0))
     }
 }
 
@@ -71,13 +73,13 @@ pub enum Block<'a> {
 
 impl<'a> Block<'a> {
     pub(super) fn new(json: Json<'a>) -> Self {
-        let block = match &*json.text("type").unwrap_or_default().bytes() {
+        let block = json.text("type").unwrap_or_default().look_up(|kind| match kind {
             b"text" => json.text("text").map(Self::Text),
             b"thinking" => json.text("thinking").map(Self::Thinking),
             b"tool_use" => Some(Self::ToolUse(ToolUse(json))),
             b"tool_result" => Some(Self::ToolResult(ToolResult(json))),
             _ => None,
-        };
+        });
         block.unwrap_or(Self::Other(json))
     }
 
@@ -87,10 +89,17 @@ impl<'a> Block<'a> {
     }
 }
 
+fn content(line: Json<'_>) -> Option<Json<'_>> {
+    line.get("message")?.get("content")
+}
+
 /// Content is a string or an array of blocks.
+#[inline]
 fn blocks<'a>(content: Option<Json<'a>>) -> impl Iterator<Item = Block<'a>> + use<'a> {
-    let bare = content.and_then(Json::as_text).map(Block::Text);
-    bare.into_iter().chain(items(content).map(Block::new))
+    let (mut bare, mut items) = (content.and_then(Json::as_text), items(content));
+    std::iter::from_fn(move || {
+        bare.take().map(Block::Text).or_else(|| items.next().map(Block::new))
+    })
 }
 
 view! {

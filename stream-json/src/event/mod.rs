@@ -77,12 +77,14 @@ macro_rules! events {
 
         impl Type {
             pub(crate) fn of(line: Json<'_>) -> Option<Self> {
-                let kind = line.text("type")?.bytes();
-                let subtype = if *kind == *b"system" { line.text("subtype") } else { None };
-                Some(match (&*kind, &*subtype.unwrap_or_default().bytes()) {
-                    $($tags => Self::$variant,)*
-                    _ => Self::Other,
-                })
+                let kind = line.text("type")?;
+                let subtype = if kind == "system" { line.text("subtype")} else { None };
+                let subtype = subtype.unwrap_or_default();
+                let found = kind.look_up(|kind| subtype.look_up(|subtype| match (kind, subtype) {
+                    $($tags => Some(Self::$variant),)*
+                    _ => None,
+                }));
+                Some(found.unwrap_or(Self::Other))
             }
 
             #[inline]
@@ -209,6 +211,7 @@ impl Field<'_> for Duration {
 }
 
 /// The items of a field that should be an array.
+#[inline]
 fn items<'a>(array: Option<Json<'a>>) -> impl Iterator<Item = Json<'a>> + use<'a> {
-    array.into_iter().flat_map(Json::items)
+    array.unwrap_or(Json::NULL).items()
 }

@@ -1,10 +1,11 @@
 //! Borrowed JSON.
 //!
-//! serde_json validates a line once, and on the way `index` notes where the
+//! `scan` validates a line once, and on the way `index` notes where the
 //! members that events read begin and end. Everything else is found on demand
 //! by `walk`. The index is only a cache: both give the same answers.
 
 mod index;
+mod scan;
 mod text;
 mod walk;
 
@@ -17,7 +18,7 @@ pub(crate) use index::{Index, Indexer};
 pub use text::{SharedText, Text};
 
 use crate::error::{Cause, Error};
-use index::{Node, Record, Span};
+use index::{Node, Record};
 
 /// Far beyond what tools produce, and within what a recursive reader survives.
 pub(crate) const MAX_DEPTH: usize = 1024;
@@ -38,14 +39,15 @@ pub(crate) const MAX_DEPTH: usize = 1024;
 pub struct Json<'a> {
     /// Valid UTF-8 and valid JSON, with no space around it.
     raw: &'a [u8],
-    /// The whole line's index.
+    /// The line's index, up to this value's last child.
     index: &'a [Record],
-    children: Span,
 }
 
 impl<'a> Json<'a> {
+    pub(crate) const NULL: Self = Self { raw: b"null", index: &[] };
+
     fn unindexed(raw: &'a [u8]) -> Self {
-        Self { raw, index: &[], children: Span::default() }
+        Self { raw, index: &[] }
     }
 
     /// Validates JSON text of your own.
@@ -54,10 +56,15 @@ impl<'a> Json<'a> {
     ///
     /// If `text` is not one JSON value, or nests more than 1,024 deep.
     pub fn parse(text: &'a str) -> Result<Self, Error> {
-        serde_json::from_str::<IgnoredAny>(text)
-            .map_err(|source| Error::new(Cause::NotJson).with_source(source))?;
-        check_depth(text)?;
-        Ok(Self::unindexed(text.as_bytes().trim_ascii()))
+        let raw = text.trim_matches([' ', '\t', '\r', '\n']).as_bytes();
+        if let Some([]) = scan::value(raw, 0) {
+            return Ok(Self::unindexed(raw));
+        }
+        // serde_json says where and why. It has no limit on the depth of what it skips.
+        Err(match serde_json::from_str::<IgnoredAny>(text) {
+            Ok(_) => Error::new(Cause::TooDeep),
+            Err(source) => Error::new(Cause::NotJson).with_source(source),
+        })
     }
 
     /// The value's JSON text, as it was written.
@@ -75,15 +82,14 @@ impl<'a> Json<'a> {
         }
         // Indexed keys have no escapes, so their bytes can be compared.
         // A plain loop: an iterator's search is not inlined with its key.
-        let mut at = nodes.len();
+        let mut earlier = nodes;
         loop {
-            at = at.checked_sub(1)?;
-            let node = Node::read(nodes.get(at)?);
-            if node.key_len == key.len()
-                && self.raw.get(node.start + 1..node.start + 1 + key.len()) == Some(key.as_bytes())
-            {
-                return self.indexed_child(at).map(|(_, value)| value);
+            let (last, rest) = earlier.split_last()?;
+            let node = Node::read(last);
+            if node.key_len == key.len() && self.raw.get(node.key..)?.starts_with(key.as_bytes()) {
+                return self.indexed_value(node);
             }
+            earlier = rest;
         }
     }
 
@@ -118,6 +124,7 @@ impl<'a> Json<'a> {
     }
 
     /// A number written as a whole number from zero up.
+    #[inline]
     pub fn as_u64(self) -> Option<u64> {
         self.raw.iter().try_fold(0_u64, |number, &byte| {
             number.checked_mul(10)?.checked_add(char::from(byte).to_digit(10)?.into())
@@ -155,37 +162,23 @@ impl<'a> Json<'a> {
         self.get(key)?.as_text()
     }
 
-    #[inline]
+    #[inline(always)]
     fn nodes(self) -> &'a [Record] {
-        self.index.get(self.children.from.into()..self.children.to.into()).unwrap_or_default()
+        let len = self.index.last().map_or(0, |last| usize::from(Node::read(last).place) + 1);
+        self.index.get(self.index.len().saturating_sub(len)..).unwrap_or_default()
     }
 
     #[inline(always)]
-    fn indexed_child(self, at: usize) -> Option<(Text<'a>, Self)> {
-        let nodes = self.nodes();
-        let node = Node::read(nodes.get(at)?);
-        let end = nodes.get(at + 1).map_or(self.raw.len() - 1, |next| Node::read(next).start);
-        let child = self.raw.get(node.start..end)?;
-        let (key, value) = if self.is_object() {
-            (child.get(1..=node.key_len)?, child.get(node.key_len + 2..)?)
-        } else {
-            (&[][..], child)
-        };
-        let raw = walk::trim_separators(value);
-        Some((Text::new(key), Self { raw, index: self.index, children: node.children }))
+    fn indexed_value(self, node: Node) -> Option<Self> {
+        let index = self.index.get(..node.index_len.into())?;
+        Some(Self { raw: self.raw.get(node.value..node.end)?, index })
     }
 
+    #[inline]
     fn children(self, opener: u8) -> Children<'a> {
         let at = if self.raw.first() == Some(&opener) { 0 } else { usize::MAX };
         Children { parent: self, at }
     }
-}
-
-fn check_depth(json: &str) -> Result<(), Error> {
-    if walk::nests_deeper(json.as_bytes(), MAX_DEPTH) {
-        return Err(Error::new(Cause::TooDeep));
-    }
-    Ok(())
 }
 
 impl fmt::Display for Json<'_> {
@@ -211,15 +204,17 @@ struct Children<'a> {
 impl<'a> Iterator for Children<'a> {
     type Item = (Text<'a>, Json<'a>);
 
+    #[inline]
     fn next(&mut self) -> Option<Self::Item> {
         let raw = self.parent.raw;
-        if self.parent.nodes().is_empty() {
+        if self.parent.index.is_empty() {
             let (key, value) = walk::child_after(raw, self.at)?;
             self.at = value.end;
             return Some((Text::new(raw.get(key)?), Json::unindexed(raw.get(value)?)));
         }
-        let child = self.parent.indexed_child(self.at)?;
+        let node = Node::read(self.parent.nodes().get(self.at)?);
         self.at += 1;
-        Some(child)
+        let key = Text::new(raw.get(node.key..node.key + node.key_len)?);
+        Some((key, self.parent.indexed_value(node)?))
     }
 }

@@ -47,15 +47,24 @@ impl<'a> Text<'a> {
         self.escaped.is_empty()
     }
 
+    pub(crate) fn escaped_len(self) -> usize {
+        self.escaped.len()
+    }
+
     /// Like `decode`, for ids and tags: it spares them a second UTF-8 check.
     #[inline]
     pub(crate) fn bytes(self) -> Cow<'a, [u8]> {
-        // With no early exit this vectorises, which suits short text.
-        if self.escaped.iter().fold(false, |found, &byte| found | (byte == b'\\')) {
+        if has_backslash(self.escaped) {
             Cow::Owned(self.decode().into_owned().into_bytes())
         } else {
             Cow::Borrowed(self.escaped)
         }
+    }
+
+    /// Looks a tag up as it is written, and decodes it only if that finds nothing.
+    #[inline(always)]
+    pub(crate) fn look_up<T>(self, find: impl Fn(&[u8]) -> Option<T>) -> Option<T> {
+        find(self.escaped).or_else(|| find(&self.bytes()))
     }
 
     /// Shares `line` if the text lies in it, and copies the text otherwise.
@@ -100,6 +109,12 @@ impl fmt::Debug for SharedText {
     }
 }
 
+/// With no early exit this vectorises, which suits short text.
+#[inline(always)]
+fn has_backslash(text: &[u8]) -> bool {
+    text.iter().fold(false, |found, &byte| found | (byte == b'\\'))
+}
+
 /// Reads the escape that follows a backslash. Gives its character, or `None` for
 /// an unpaired surrogate, and its length.
 fn unescape(escape: &str) -> (Option<char>, usize) {
@@ -137,10 +152,15 @@ pub(super) fn mend_surrogates(json: &str) -> Cow<'_, str> {
 }
 
 impl PartialEq<&str> for Text<'_> {
+    #[inline(always)]
     fn eq(&self, other: &&str) -> bool {
-        // An escape is one to six times as long as what it stands for.
-        (other.len()..=other.len().saturating_mul(6)).contains(&self.escaped.len())
-            && *self.bytes() == *other.as_bytes()
+        // An escape is longer than what it stands for, by up to six times.
+        if self.escaped.len() <= other.len() {
+            return self.escaped == other.as_bytes() && !has_backslash(other.as_bytes());
+        }
+        self.escaped.len() <= other.len().saturating_mul(6)
+            && memchr(b'\\', self.escaped).is_some()
+            && self.decode() == *other
     }
 }
 

@@ -20,35 +20,13 @@ pub(super) fn child_after(container: &[u8], at: usize) -> Option<(Range<usize>, 
     Some((key, start..value_end(container, start)?))
 }
 
-/// Takes the colon, comma and space from around a value.
-#[inline]
-pub(super) fn trim_separators(mut json: &[u8]) -> &[u8] {
-    // In valid JSON, a byte up to a space that is outside strings is space.
-    while let [b':' | ..=b' ', rest @ ..] = json {
-        json = rest;
-    }
-    while let [rest @ .., b',' | ..=b' '] = json {
-        json = rest;
-    }
-    json
-}
-
 /// Where the next key, value or closing bracket starts.
 #[inline]
-pub(super) fn skip_separators(json: &[u8], mut at: usize) -> usize {
+fn skip_separators(json: &[u8], mut at: usize) -> usize {
     while let Some(b',' | b':' | b' ' | b'\t' | b'\r' | b'\n') = json.get(at) {
         at += 1;
     }
     at
-}
-
-pub(super) fn nests_deeper(json: &[u8], limit: usize) -> bool {
-    // Nearly every value has too few brackets to need a closer look.
-    // Summing in bytes lets the compiler vectorise it.
-    let count = |part: &[u8]| part.iter().map(|b| u8::from(matches!(b, b'{' | b'['))).sum::<u8>();
-    json.len() > 2 * limit
-        && json.chunks(128).map(|part| usize::from(count(part))).sum::<usize>() > limit
-        && depths(json, 0).any(|(_, depth)| depth > limit)
 }
 
 fn value_end(json: &[u8], start: usize) -> Option<usize> {

@@ -6,6 +6,16 @@ use crate::Text;
 use crate::event::TurnResult;
 
 const NO_SESSION: &str = "No conversation found";
+const SPEND_CAP: [&str; 8] = [
+    "spend_limit_reached",
+    "spend limit reached",
+    "spend cap",
+    "spending cap",
+    "api usage limit",
+    "monthly spend",
+    "monthly usage",
+    "monthly limit",
+];
 
 /// What the lines before a result say about its failure.
 #[derive(Clone, Debug, Default)]
@@ -60,7 +70,10 @@ fn api_failure(result: TurnResult<'_>, message: &str, clues: &Clues) -> Kind {
     if result.stop_reason().is_some_and(|reason| reason == "refusal") {
         return Kind::Refusal;
     }
-    if result.api_error().is_some_and(|error| error == "usage_limit_reached") {
+    // A spend cap comes as a 429 or a 400, and waiting a minute does not lift it.
+    let code = result.api_error().unwrap_or_default().decode();
+    let is_cap = |words| code.contains(words) || message.contains(words);
+    if code == "usage_limit_reached" || SPEND_CAP.into_iter().any(is_cap) {
         return Kind::UsageLimit;
     }
     let status = result.api_error_status().or_else(|| status_in(message));

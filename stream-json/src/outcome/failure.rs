@@ -45,8 +45,8 @@ kinds! {
     Billing = "billing", "check the account's credit and billing";
     /// The API's rate limit was reached.
     RateLimit = "rate_limit", "wait a minute, or run fewer agents at once";
-    /// A subscription's allowance is used up.
-    UsageLimit = "usage_limit", "wait until the limit resets, or use an API key";
+    /// A subscription's allowance is used up, or a spend cap was reached.
+    UsageLimit = "usage_limit", "wait until the limit resets, raise it, or use another account";
     /// The API is at capacity.
     Overloaded = "overloaded", "try again shortly, or use another model";
     /// The API failed.
@@ -77,6 +77,8 @@ kinds! {
     /// The stream ends without a whole result for its last turn.
     NoResult = "no_result",
         "check whether Claude Code was killed, and that its output was read to the end";
+    /// The input is one of Claude Code's own session logs, which has no result.
+    SessionLog = "session_log", "save the output of `claude -p --output-format stream-json --verbose`";
     /// The caller's time limit passed. Only [`Outcome::into_failure`](crate::Outcome::into_failure) gives it.
     Timeout = "timeout", "raise the timeout, or split the task";
     /// The caller saw the agent repeat itself. Only [`Outcome::into_failure`](crate::Outcome::into_failure) gives it.

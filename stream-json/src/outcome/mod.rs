@@ -4,6 +4,7 @@ mod classify;
 mod failure;
 mod fold;
 mod recent;
+mod run;
 mod spend;
 
 use serde::{Deserialize, Serialize};
@@ -23,6 +24,8 @@ pub enum Status {
 }
 
 /// How a run ended and what it spent. It serialises as one flat object.
+///
+/// Of several runs in one log, the cost and the counts are sums, and the rest is the last run's.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Outcome {
@@ -30,8 +33,8 @@ pub struct Outcome {
     pub status: Status,
     /// What went wrong; `None` on success.
     pub error_kind: Option<FailureKind>,
-    /// The result's `errors` joined with `; `, else its text. `None` when the
-    /// stream gives no reason: see [`cause`](Self::cause).
+    /// On failure, the result's `errors` joined with `; `, else its text. Where
+    /// there is neither, stderr or a description of how the stream ends.
     pub error_message: Option<String>,
     /// On success, the result's text, or if that is empty the text of the last
     /// main-thread message.
@@ -48,6 +51,12 @@ pub struct Outcome {
     pub session_id: Option<String>,
     /// The main thread's model.
     pub model: Option<String>,
+    /// Runs in the stream: more than one if they were appended to one log.
+    #[serde(default = "one")]
+    pub runs: u64,
+    /// Runs before the last one that failed.
+    #[serde(default)]
+    pub earlier_failures: u64,
     /// Non-blank lines, bad ones included.
     pub lines: u64,
     /// Lines that could not be read.
@@ -71,6 +80,10 @@ pub struct Outcome {
     pub exit_code: Option<i32>,
     /// On failure, the first 4 KiB of the stderr given to [`Fold::finish`].
     pub stderr: Option<String>,
+}
+
+fn one() -> u64 {
+    1
 }
 
 impl Outcome {
@@ -101,5 +114,24 @@ impl Outcome {
     /// The best account of a failure: its message, else stderr.
     pub fn cause(&self) -> Option<&str> {
         self.error_message.as_deref().filter(|text| !text.is_empty()).or(self.stderr.as_deref())
+    }
+
+    /// Adds the cost and the counts of the runs before this one.
+    fn add_earlier(&mut self, earlier: Self) {
+        let at_least = |it: &Self| it.tokens_at_least.or(it.tokens).unwrap_or_default();
+        if self.tokens_at_least.or(earlier.tokens_at_least).is_some() {
+            self.tokens_at_least = Some(at_least(self) + at_least(&earlier));
+        }
+        self.cost_usd = spend::total(self.cost_usd, earlier.cost_usd);
+        self.tokens = spend::total(self.tokens, earlier.tokens);
+        self.runs += earlier.runs;
+        self.earlier_failures += earlier.earlier_failures + u64::from(!earlier.is_success());
+        self.lines += earlier.lines;
+        self.bad_lines += earlier.bad_lines;
+        self.results += earlier.results;
+        self.tool_calls += earlier.tool_calls;
+        self.permission_denials += earlier.permission_denials;
+        let later = std::mem::replace(&mut self.denied_tools, earlier.denied_tools);
+        later.iter().for_each(|name| run::add_denied(&mut self.denied_tools, name));
     }
 }

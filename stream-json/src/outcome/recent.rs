@@ -1,6 +1,7 @@
-use std::collections::HashMap;
 use std::hash::BuildHasher;
 use std::mem;
+
+use foldhash::HashMap;
 
 use crate::Text;
 
@@ -16,10 +17,15 @@ pub(super) struct Recent<V> {
 }
 
 impl<V: Default> Recent<V> {
+    pub(super) fn clear(&mut self) {
+        self.newer.clear();
+        self.older.clear();
+    }
+
     pub(super) fn entry(&mut self, id: Text<'_>) -> &mut V {
         let key = self.newer.hasher().hash_one(id.bytes());
         if self.newer.len() == WINDOW {
-            let fresh = HashMap::with_hasher(self.newer.hasher().clone());
+            let fresh = HashMap::with_hasher(*self.newer.hasher());
             self.older = mem::replace(&mut self.newer, fresh);
         }
         self.newer.entry(key).or_insert_with(|| self.older.remove(&key).unwrap_or_default())

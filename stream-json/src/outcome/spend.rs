@@ -2,8 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::recent::Recent;
-use crate::Text;
+use crate::Json;
 use crate::event::{ModelUsage, TurnResult};
 
 /// Token counts.
@@ -40,7 +39,7 @@ impl std::ops::Add for Tokens {
     }
 }
 
-trait Amount: Copy + Default {
+pub(super) trait Amount: Copy + Default {
     fn plus(self, other: Self) -> Self;
     /// Never below zero.
     fn minus(self, other: Self) -> Self;
@@ -64,6 +63,11 @@ impl Amount for f64 {
     fn minus(self, other: Self) -> Self {
         (self - other).max(0.0)
     }
+}
+
+/// The sum of what is known.
+pub(super) fn total<A: Amount>(a: Option<A>, b: Option<A>) -> Option<A> {
+    a.into_iter().chain(b).reduce(A::plus)
 }
 
 /// Follows one figure through the results.
@@ -103,16 +107,27 @@ pub(super) struct Spend {
     tokens: Meter<Tokens>,
     /// A result's counts were unreadable, and no running total has made up for it.
     tokens_lost: bool,
-    /// Each message's largest usage so far, and the sum of those.
-    by_message: Recent<Tokens>,
+    /// The sum of each message's largest usage.
     in_messages: Tokens,
+    /// Messages have had usage, and no result has accounted for it.
+    is_owed: bool,
+    was_zeroed: bool,
 }
 
 impl Spend {
     pub(super) fn add_result(&mut self, result: TurnResult<'_>) {
         let step = result.model_usage_since_last_result().map(sum);
         let total = result.model_usage().map(sum);
-        self.cost.record(result.total_cost_usd(), step.and_then(|(cost, _)| cost));
+        let usd = result.total_cost_usd();
+        // A crash's result has zeros for totals.
+        let tokens = total.and_then(|(_, tokens)| tokens).unwrap_or_default();
+        let is_zero = |usd| usd == 0.0 && tokens == Tokens::default() && turn_output(result) == 0;
+        self.was_zeroed = self.is_owed && usd.is_some_and(is_zero);
+        if self.was_zeroed {
+            return;
+        }
+        self.is_owed = false;
+        self.cost.record(usd, step.and_then(|(cost, _)| cost));
         let reported = total.is_some() || step.is_some();
         let [total, step] = [total, step].map(|sum| sum.and_then(|(_, tokens)| tokens));
         if reported && step.is_none() {
@@ -121,17 +136,30 @@ impl Spend {
         self.tokens.record(total, step);
     }
 
+    /// Whether `result`'s totals are too low to include those so far.
+    pub(super) fn starts_again(&self, result: TurnResult<'_>) -> bool {
+        let Some(usd) = result.total_cost_usd().filter(|&usd| usd > 0.0) else { return false };
+        let tokens = result.model_usage().and_then(|models| sum(models).1);
+        let least = self.tokens.last_total.output.saturating_add(turn_output(result));
+        usd < self.cost.last_total || tokens.is_some_and(|tokens| tokens.output < least)
+    }
+
+    /// What was spent after `before`, an earlier state with as many results.
+    pub(super) fn since(&self, before: &Self) -> Self {
+        let in_messages = self.in_messages.minus(before.in_messages);
+        Self { in_messages, is_owed: in_messages != Tokens::default(), ..Self::default() }
+    }
+
     pub(super) fn restart_totals(&mut self) {
         self.cost.restart();
         self.tokens.restart();
     }
 
-    pub(super) fn add_message(&mut self, id: Option<Text<'_>>, usage: Option<Tokens>) {
-        let Some(usage) = usage else { return };
-        let largest = self.by_message.entry(id.unwrap_or_default());
+    pub(super) fn add_message(&mut self, largest: &mut Tokens, usage: Tokens) {
         let growth = usage.minus(*largest);
         *largest = largest.plus(growth);
         self.in_messages = self.in_messages.plus(growth);
+        self.is_owed |= growth != Tokens::default();
     }
 
     pub(super) fn cost_usd(&self) -> Option<f64> {
@@ -142,10 +170,25 @@ impl Spend {
         self.tokens.spent.filter(|_| !self.tokens_lost)
     }
 
+    /// Whether the last result accounted for all that came before it.
+    pub(super) fn is_whole(&self) -> bool {
+        self.tokens().is_some() && !self.was_zeroed
+    }
+
     /// Results and messages overlap, so the bound is the larger, not the sum.
     pub(super) fn tokens_at_least(&self) -> Tokens {
         self.in_messages.zip(self.tokens.spent.unwrap_or_default(), u64::max)
     }
+}
+
+/// The main thread's output in the turn.
+fn turn_output(result: TurnResult<'_>) -> u64 {
+    result
+        .json()
+        .get("usage")
+        .and_then(|it| it.get("output_tokens"))
+        .and_then(Json::as_u64)
+        .unwrap_or(0)
 }
 
 /// Cost and tokens, each known only if it is for every model.

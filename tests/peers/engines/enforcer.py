@@ -1,4 +1,6 @@
-"""Stands in for a network plugin: drops the packets of pods that a deny-all policy selects.
+"""Stands in for a network plugin: drops the packets of pods that policies close.
+
+In the namespace `ignored`, it enforces ingress alone.
 
 Usage: enforcer.py SERVER CERTIFICATE
 """
@@ -14,11 +16,13 @@ import urllib.request
 from typing import Any
 
 RULES = """table ip policies {
-    set denied { type ipv4_addr; }
+    set Egress { type ipv4_addr; }
+    set Ingress { type ipv4_addr; }
     chain forward {
         type filter hook forward priority 0;
-        ip saddr @denied drop
-        ip daddr @denied drop
+        ct state established accept
+        ip saddr @Egress drop
+        ip daddr @Ingress drop
     }
 }"""
 CONTEXT = ssl.create_default_context(cafile=sys.argv[2])
@@ -29,12 +33,15 @@ def get(path: str) -> Any:
     return urllib.request.urlopen(request, context=CONTEXT)
 
 
-def is_denied(meta: dict[str, Any]) -> bool:
+def is_denied(meta: dict[str, Any], way: str) -> bool:
     path = f"/apis/networking.k8s.io/v1/namespaces/{meta['namespace']}/networkpolicies"
-    return meta["namespace"] != "ignored" and any(
-        each["spec"]["podSelector"].get("matchLabels", {}).items() <= meta.get("labels", {}).items()
-        for each in json.load(get(path))["items"]
-    )
+    rules = [
+        spec.get(way.lower())
+        for spec in (each["spec"] for each in json.load(get(path))["items"])
+        if way in spec["policyTypes"]
+        and spec["podSelector"].get("matchLabels", {}).items() <= meta.get("labels", {}).items()
+    ]
+    return (meta["namespace"], way) != ("ignored", "Egress") and bool(rules) and not any(rules)
 
 
 subprocess.run(["nft", "--file", "-"], input=RULES, text=True, check=True)
@@ -45,8 +52,9 @@ while True:
             pod = json.loads(line)["object"]
             address = pod["status"].get("podIP") if pod["kind"] == "Pod" else None
             if address and pod["metadata"]["uid"] not in seen:
-                verb = "add" if is_denied(pod["metadata"]) else "delete"
-                command = f"{verb} element ip policies denied {{ {address} }}"
-                subprocess.run(["nft", command], check=False, stderr=subprocess.DEVNULL)
+                for way in "Ingress", "Egress":
+                    verb = "add" if is_denied(pod["metadata"], way) else "delete"
+                    command = f"{verb} element ip policies {way} {{ {address} }}"
+                    subprocess.run(["nft", command], check=False, stderr=subprocess.DEVNULL)
                 seen.add(pod["metadata"]["uid"])
     time.sleep(0.2)

@@ -1,0 +1,370 @@
+//! Follows one run, which is the output of one process.
+
+use std::hash::BuildHasher;
+use std::mem;
+
+use foldhash::fast::FixedState;
+
+use super::classify::{self, Clues};
+use super::recent::Recent;
+use super::spend::Spend;
+use super::{FailureKind, Outcome, Status, Tokens};
+use crate::event::{Assistant, TurnResult};
+use crate::{Block, Decoder, ErrorKind, Event, Json, Line, Text};
+
+const MAX_DENIED_TOOLS: usize = 64;
+/// For session ids and the names of models and tools. Longer ones are not kept.
+const MAX_NAME_LEN: usize = 1024;
+const MAX_STDERR_LEN: usize = 4096;
+/// As a `Value` it can take 90 times the memory. No model writes this much in one answer.
+const MAX_ANSWER_LEN: usize = 1 << 20;
+const MAX_MESSAGE_LINES: usize = 128;
+
+/// The ids that have been counted.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Seen {
+    calls: Recent<bool>,
+    /// Each message's largest usage so far.
+    messages: Recent<Tokens>,
+}
+
+impl Seen {
+    pub(super) fn clear(&mut self) {
+        self.calls.clear();
+        self.messages.clear();
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Run {
+    lines: u64,
+    bad_lines: u64,
+    results: u64,
+    tool_calls: u64,
+    permission_denials: u64,
+    denied_tools: Vec<String>,
+    session_id: Option<String>,
+    model: Option<String>,
+    /// The session of the last `init` or result. The next run's hooks speak before its `init`.
+    session: Option<String>,
+    is_session_log: bool,
+    first_bad: Option<String>,
+    spend: Spend,
+    last_message: LastMessage,
+    clues: Clues,
+    phase: Phase,
+}
+
+#[derive(Clone, Debug, Default)]
+enum Phase {
+    #[default]
+    Unstarted,
+    InTurn,
+    /// Holds the result, and the clues that led up to it.
+    Ended(Line, Clues),
+}
+
+impl Run {
+    #[inline]
+    pub(super) fn push(&mut self, line: &Line, event: Event<'_>, seen: &mut Seen) {
+        self.lines += 1;
+        // Partial messages are most of a stream's lines, and never change the session.
+        let is_known = matches!(event, Event::Partial(_)) && self.session.is_some();
+        let session_id = if is_known { None } else { line.session_id() };
+        remember(&mut self.session_id, session_id);
+        if self.session.is_none()
+            && let Some(id) = line.json().and_then(|json| json.text("sessionId"))
+        {
+            self.is_session_log = true;
+            remember(&mut self.session_id, Some(id));
+        }
+        match event {
+            Event::Init(init) => {
+                (self.phase, self.is_session_log) = (Phase::InTurn, false);
+                remember(&mut self.session, session_id);
+                remember(&mut self.model, init.model());
+            }
+            Event::Assistant(message) => self.push_message(line, message, seen),
+            Event::User(user) if user.parent_tool_use_id().is_none() => {
+                let mut texts = user.blocks().filter_map(Block::as_text);
+                self.clues.interrupted |= texts.any(|t| t.starts_with("[Request interrupted"));
+            }
+            // Both are paid for, and can come before their turn's `init`.
+            Event::Activity(it) if it.status().is_some_and(|it| it == "compacting") => {
+                self.phase = Phase::InTurn;
+            }
+            Event::Partial(it)
+                if !matches!(self.phase, Phase::InTurn)
+                    && it.parent_tool_use_id().is_none()
+                    && it.kind().is_some_and(|it| it == "message_start") =>
+            {
+                self.phase = Phase::InTurn;
+            }
+            Event::RateLimit(limit) => {
+                self.clues.limit_reached = limit.is_rejected();
+                self.clues.limit_resets_at = limit.resets_at().filter(|_| limit.is_rejected());
+            }
+            Event::Result(result) => {
+                remember(&mut self.session, session_id);
+                self.push_result(line, result);
+            }
+            Event::ConversationReset(_) => {
+                self.session = None;
+                self.spend.restart_totals();
+            }
+            Event::Bad(error) => {
+                self.bad_lines += 1;
+                self.first_bad.get_or_insert_with(|| error.to_string());
+                if error.kind() != ErrorKind::NoType && may_belong_to_turn(line.raw()) {
+                    self.phase = Phase::InTurn;
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn push_message(&mut self, line: &Line, message: Assistant<'_>, seen: &mut Seen) {
+        let id = message.message_id();
+        if let Some(usage) = message.usage() {
+            self.spend.add_message(seen.messages.entry(id.unwrap_or_default()), usage);
+        }
+        let mut has_text = false;
+        for block in message.blocks() {
+            match block {
+                Block::Text(_) => has_text = true,
+                Block::ToolUse(call) => {
+                    let seen = |id| mem::replace(seen.calls.entry(id), true);
+                    self.tool_calls += u64::from(!call.id().is_some_and(seen));
+                }
+                _ => {}
+            }
+        }
+        // A background subagent speaks between turns without starting one.
+        if message.parent_tool_use_id().is_some() {
+            return;
+        }
+        self.phase = Phase::InTurn;
+        self.clues.tag = message.error().and_then(classify::from_tag);
+        self.last_message.push(id, has_text.then_some(line));
+        if self.model.is_none() {
+            remember(&mut self.model, message.model().filter(|model| *model != "<synthetic>"));
+        }
+    }
+
+    fn push_result(&mut self, line: &Line, result: TurnResult<'_>) {
+        self.results += 1;
+        self.spend.add_result(result);
+        for denial in result.permission_denials() {
+            self.permission_denials += 1;
+            if let Some(name) = denial.tool_name().filter(|it| it.escaped_len() <= MAX_NAME_LEN) {
+                add_denied(&mut self.denied_tools, &name.decode());
+            }
+        }
+        self.last_message.id = None;
+        // A limit is announced when it changes, so it outlasts the turn.
+        let next = Clues { tag: None, interrupted: false, ..self.clues };
+        self.phase = Phase::Ended(line.clone(), mem::replace(&mut self.clues, next));
+    }
+
+    pub(super) fn has_result(&self) -> bool {
+        self.results > 0
+    }
+
+    pub(super) fn is_settled(&self) -> bool {
+        matches!(self.phase, Phase::Ended(..))
+    }
+
+    pub(super) fn session_id(&self) -> Option<&str> {
+        self.session_id.as_deref()
+    }
+
+    pub(super) fn is_other_session(&self, line: &Line) -> bool {
+        self.session.as_deref().zip(line.session_id()).is_some_and(|(ours, id)| id != ours)
+    }
+
+    /// Whether this run has its result, and the next one is another process's.
+    pub(super) fn is_over_by(&self, line: &Line, result: TurnResult<'_>) -> bool {
+        self.is_settled()
+            && match result.json().get("result_index").and_then(Json::as_u64) {
+                Some(index) => index == 0,
+                None => self.is_other_session(line) || self.spend.starts_again(result),
+            }
+    }
+
+    /// Keeps only what came after `before`, an earlier state with as many results.
+    pub(super) fn forget(&mut self, before: &Self) {
+        self.lines -= before.lines;
+        self.bad_lines -= before.bad_lines;
+        self.tool_calls -= before.tool_calls;
+        (self.results, self.permission_denials, self.denied_tools) = (0, 0, Vec::new());
+        self.first_bad.take_if(|_| before.bad_lines > 0);
+        self.spend = self.spend.since(&before.spend);
+    }
+
+    fn result(&self) -> Option<(TurnResult<'_>, &Clues)> {
+        let Phase::Ended(line, clues) = &self.phase else { return None };
+        let Event::Result(result) = line.event() else { return None };
+        Some((result, clues))
+    }
+
+    /// The verdict, the cost and the counts, which take no text to be copied.
+    pub(super) fn figures(&self) -> Outcome {
+        let is_success = self.result().is_some_and(|(result, _)| result.is_success());
+        let accounted = self.is_settled() && self.spend.is_whole();
+        Outcome {
+            status: if is_success { Status::Success } else { Status::Error },
+            error_kind: None,
+            error_message: None,
+            summary: None,
+            cost_usd: self.spend.cost_usd(),
+            tokens: self.spend.tokens(),
+            tokens_at_least: (!accounted).then(|| self.spend.tokens_at_least()),
+            session_id: None,
+            model: None,
+            runs: 1,
+            earlier_failures: 0,
+            lines: self.lines,
+            bad_lines: self.bad_lines,
+            results: self.results,
+            tool_calls: self.tool_calls,
+            permission_denials: self.permission_denials,
+            denied_tools: self.denied_tools.clone(),
+            structured_output: None,
+            limit_resets_at: None,
+            exit_code: None,
+            stderr: None,
+        }
+    }
+
+    pub(super) fn outcome_before_another(&self) -> Outcome {
+        Outcome { session_id: self.session.clone(), ..self.outcome(None, "") }
+    }
+
+    pub(super) fn outcome(&self, exit_code: Option<i32>, stderr: &str) -> Outcome {
+        let (session_id, model) = (self.session_id.clone(), self.model.clone());
+        let mut outcome = Outcome { session_id, model, exit_code, ..self.figures() };
+        if !outcome.is_success() && !stderr.is_empty() {
+            let start = (0..=MAX_STDERR_LEN).rev().find_map(|end| stderr.get(..end));
+            outcome.stderr = start.map(str::to_owned);
+        }
+        match self.result() {
+            Some((result, _)) if outcome.is_success() => {
+                succeed(&mut outcome, result, &self.last_message);
+            }
+            Some((result, clues)) => fail(&mut outcome, result, clues),
+            None if self.is_session_log && !self.has_result() => {
+                outcome.tokens = outcome.tokens_at_least;
+                let message = "this is a session log, which records neither a result nor a cost";
+                return outcome.into_failure(FailureKind::SessionLog, message);
+            }
+            None => {
+                outcome.error_kind = Some(match self.phase {
+                    Phase::Unstarted => classify::unstarted(exit_code, stderr),
+                    _ => FailureKind::NoResult,
+                });
+                outcome.error_message = Some(self.why_no_result(outcome.stderr.as_deref()));
+            }
+        }
+        outcome
+    }
+
+    fn why_no_result(&self, stderr: Option<&str>) -> String {
+        const CUT: &str = "the stream ends without a result for its last turn";
+        match (&self.first_bad, stderr) {
+            (Some(bad), Some(stderr)) => format!("{stderr}; and {bad}"),
+            (Some(bad), None) if self.bad_lines == self.lines => bad.clone(),
+            (Some(bad), None) => format!("{CUT}, and {bad}"),
+            (None, Some(stderr)) => stderr.to_owned(),
+            (None, None) if self.lines == 0 => "the stream is empty".to_owned(),
+            (None, None) => CUT.to_owned(),
+        }
+    }
+}
+
+pub(super) fn add_denied(tools: &mut Vec<String>, name: &str) {
+    if tools.len() < MAX_DENIED_TOOLS && !tools.iter().any(|known| known == name) {
+        tools.push(name.to_owned());
+    }
+}
+
+fn succeed(outcome: &mut Outcome, result: TurnResult<'_>, last_message: &LastMessage) {
+    let text = result.text().filter(|text| !text.is_empty());
+    outcome.summary = Some(text.map_or_else(|| last_message.text(), String::from));
+    outcome.structured_output = result
+        .structured_output()
+        .filter(|json| json.raw().len() <= MAX_ANSWER_LEN)
+        .and_then(|json| json.deserialize().ok());
+}
+
+fn fail(outcome: &mut Outcome, result: TurnResult<'_>, clues: &Clues) {
+    let errors = result.errors().map(Text::decode).collect::<Vec<_>>().join("; ");
+    let text = || result.text().filter(|text| !text.is_empty()).map(String::from);
+    let message = if errors.is_empty() { text() } else { Some(errors) };
+    let kind = classify::failed_result(result, message.as_deref().unwrap_or_default(), clues);
+    outcome.error_kind = Some(kind);
+    outcome.error_message = message.or_else(|| {
+        let subtype = result.subtype().filter(|it| it.escaped_len() <= MAX_NAME_LEN);
+        Some(format!("the run ended with {:?} and gave no reason", subtype.unwrap_or_default()))
+    });
+    outcome.limit_resets_at = clues.limit_resets_at.filter(|_| kind == FailureKind::UsageLimit);
+}
+
+/// Copies `name` only when it changes.
+fn remember(slot: &mut Option<String>, name: Option<Text<'_>>) {
+    if let Some(name) = name
+        && slot.as_deref().is_none_or(|known| name != known)
+        && (1..=MAX_NAME_LEN).contains(&name.escaped_len())
+    {
+        *slot = Some(name.into());
+    }
+}
+
+/// Whether an unreadable line may have been a result or the start of a turn, in
+/// which case an earlier result is not the last word. A result's `type` comes late,
+/// so only log text and lines that open with some other type are ruled out.
+fn may_belong_to_turn(raw: &[u8]) -> bool {
+    if memchr::memmem::find(raw, br#""type":"result""#).is_some() {
+        return true;
+    }
+    let Some(rest) = raw.strip_prefix(br#"{"type":""#) else {
+        return raw.strip_prefix(b"{").is_some_and(|it| it.trim_ascii_start().starts_with(b"\""));
+    };
+    let starts: [&[u8]; 3] = [br#"result""#, br#"assistant""#, br#"system","subtype":"init""#];
+    starts.iter().any(|start| rest.starts_with(start) || start.starts_with(rest))
+}
+
+/// The lines with text of the last main-thread message, decoded only if the
+/// result turns out to have none.
+#[derive(Clone, Debug, Default)]
+struct LastMessage {
+    /// `None` once the message is known to be over.
+    id: Option<u64>,
+    lines: Vec<Line>,
+    len: usize,
+}
+
+impl LastMessage {
+    fn push(&mut self, id: Option<Text<'_>>, line: Option<&Line>) {
+        let id = id.map(|id| FixedState::default().hash_one(id.bytes()));
+        if id.is_none() || id != self.id {
+            self.id = id;
+            self.lines.clear();
+            self.len = 0;
+        }
+        if let Some(line) = line
+            && self.lines.len() < MAX_MESSAGE_LINES
+            && self.len < Decoder::DEFAULT_MAX_LINE_LEN
+        {
+            self.len += line.raw().len();
+            self.lines.push(line.clone());
+        }
+    }
+
+    fn text(&self) -> String {
+        let messages = self.lines.iter().filter_map(|line| match line.event() {
+            Event::Assistant(message) => Some(message),
+            _ => None,
+        });
+        messages.flat_map(Assistant::blocks).filter_map(Block::as_text).map(Text::decode).collect()
+    }
+}
