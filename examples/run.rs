@@ -1,6 +1,6 @@
 //! A full run on the repository you stand in, with your own key. It spends up to about a dollar.
 //!
-//! `cargo run --example run -- "Mend the failing test"`
+//! `cargo run --example run -- "Fix the failing test"`
 #![allow(clippy::print_stdout)]
 
 use std::error::Error;

@@ -1,6 +1,6 @@
-//! Runs a command against a scripted model that mends `examples/sample`. `scripts/demo` uses it.
+//! Runs a command against a scripted model that fixes `examples/sample`. `scripts/demo` uses it.
 //!
-//! `cargo run --example scripted_model -- sandlease run "Mend the test"`
+//! `cargo run --example scripted_model -- sandlease run "Fix the test"`
 
 use std::{
     error::Error,

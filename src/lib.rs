@@ -1,27 +1,118 @@
 //! Run Claude Code unattended in a leased sandbox, and trust the outcome.
 //!
+//! Start from a [`Config`]. [`Config::from_env`] has your key, and finds Claude Code and your
+//! toolchains. The examples here run with the real Claude Code and a scripted model.
+//!
+//! # Run an agent and apply its work
+//!
+//! The agent works on a copy. A check decides whether it succeeded, and nothing reaches your files
+//! until you apply it.
+//!
 //! ```
-//! use sandlease::{Config, runner::Workspace};
+//! use sandlease::runner::{ApplyOptions, Workspace};
 //!
-//! // `Config::from_env()` gives one with your key, and finds Claude Code.
-//! async fn mend(config: Config) -> Result<(), Box<dyn std::error::Error>> {
-//!     let workspace = Workspace::folder("examples/sample")?;
-//!     let task = config.task("Mend the failing test")?.with_workspace(workspace);
-//!     let report = config.runner()?.start(task)?.finish().await?;
-//!
-//!     assert!(report.outcome.is_success());
-//!     report.changes.write_diff(std::io::stdout())?;
-//!     Ok(())
-//! }
-//! # use sandlease::{runner::Credential, testing::{Reply, ScriptedModel}};
-//! # let (model, state) = (ScriptedModel::start([Reply::text("Ok.")])?, tempfile::tempdir()?);
+//! # use sandlease::{Config, runner::Credential, testing::{Reply, ScriptedModel}};
+//! # #[tokio::main]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let (state, project) = (tempfile::tempdir()?, tempfile::tempdir()?);
 //! # let mut config = Config::default().with_home(state.path());
 //! # config.claude = Some(std::fs::canonicalize(".tools/claude/node_modules/.bin/claude")?);
-//! # config.credential = Some(Credential::ApiKey("dummy".into()));
-//! # config.base_url = Some(model.url());
-//! # tokio::runtime::Runtime::new()?.block_on(mend(config))?;
-//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! # let model = ScriptedModel::start([Reply::bash("echo hello > greeting"), Reply::text("Ok.")])?;
+//! # (config.credential, config.base_url) = (Some(Credential::ApiKey("dummy".into())), Some(model.url()));
+//! let task = config.task("Write a greeting")?.with_workspace(Workspace::folder(&project)?);
+//! let report = config.runner()?.start(task.with_check("test -s greeting"))?.finish().await?;
+//! assert!(report.outcome.is_success());
+//! assert!(!project.path().join("greeting").exists());
+//!
+//! report.changes.apply(ApplyOptions::new())?;
+//! assert_eq!(std::fs::read_to_string(project.path().join("greeting"))?, "hello\n");
+//! # Ok(())
+//! # }
 //! ```
+//!
+//! # Limit what it spends
+//!
+//! A budget spans runs and processes. An agent that fails is no `Err`: its report says why.
+//!
+//! ```
+//! use sandlease::stream_json::FailureKind;
+//!
+//! # use sandlease::{Config, runner::Credential, testing::{Reply, ScriptedModel}};
+//! # #[tokio::main]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let (state, project) = (tempfile::tempdir()?, tempfile::tempdir()?);
+//! # let mut config = Config::default().with_home(state.path());
+//! # config.claude = Some(std::fs::canonicalize(".tools/claude/node_modules/.bin/claude")?);
+//! # let model = ScriptedModel::start([Reply::bash("true"), Reply::text("Ok.")])?;
+//! # (config.credential, config.base_url) = (Some(Credential::ApiKey("dummy".into())), Some(model.url()));
+//! let runner = config.runner()?;
+//! runner.budgets().set("nightly", 0.0001, None).await?;
+//! let report = runner.start(config.task("Tidy up")?.with_budget("nightly"))?.finish().await?;
+//! assert_eq!(report.outcome.error_kind, Some(FailureKind::MaxBudget));
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! # Read a run later, and go on from it
+//!
+//! Any process that shares the state folder can read a run's record, or resume the run.
+//!
+//! ```
+//! # use sandlease::{Config, runner::Credential, testing::{Reply, ScriptedModel}};
+//! # #[tokio::main]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let (state, project) = (tempfile::tempdir()?, tempfile::tempdir()?);
+//! # let mut config = Config::default().with_home(state.path());
+//! # config.claude = Some(std::fs::canonicalize(".tools/claude/node_modules/.bin/claude")?);
+//! # let model = ScriptedModel::start([Reply::text("Part one."), Reply::text("Part two.")])?;
+//! # (config.credential, config.base_url) = (Some(Credential::ApiKey("dummy".into())), Some(model.url()));
+//! let runner = config.runner()?;
+//! runner.start(config.task("Begin")?.with_run_id("first"))?.finish().await?;
+//! assert!(!runner.records().get("first")?.has_failed());
+//!
+//! let report = runner.start(config.task("Go on")?.with_resume("first"))?.finish().await?;
+//! assert_eq!(report.outcome.summary.as_deref(), Some("Part two."));
+//! assert_eq!(runner.records().list(None)?.runs.len(), 2);
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! # Run a command of your own in a sandbox
+//!
+//! A sandbox reaches no host but those that you allow.
+//!
+//! ```
+//! use sandlease::sandbox::Command;
+//!
+//! # use sandlease::{Config, runner::Credential, testing::{Reply, ScriptedModel}};
+//! # #[tokio::main]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let (state, project) = (tempfile::tempdir()?, tempfile::tempdir()?);
+//! # let mut config = Config::default().with_home(state.path());
+//! # config.claude = Some(std::fs::canonicalize(".tools/claude/node_modules/.bin/claude")?);
+//! let config = config.with_json(r#"{"allowHosts": ["@cargo"]}"#)?;
+//! let lease = config.runner()?.leases().acquire(config.lease_request()?).await?;
+//! let refusal = lease.output(Command::shell("curl -s http://other.test")).await?.stdout;
+//! assert!(String::from_utf8(refusal)?.contains("approval_pending"));
+//! lease.release().await?;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! # Choose a provider
+//!
+//! The same code runs on each. Turn on the provider's feature, and name it in the settings.
+//! [`Config::with_provider`] takes one of your own.
+//!
+//! ```
+//! use sandlease::{Config, Provider};
+//!
+//! let config = Config::default().with_json(r#"{"provider": "docker", "image": "rust:1"}"#)?;
+//! assert_eq!(config.provider, Provider::Docker);
+//! # Ok::<(), sandlease::Error>(())
+//! ```
+//!
+//! # Features
 //!
 //! Each module is a crate of its own, which you can depend on alone.
 //!
@@ -44,6 +135,8 @@
 mod config;
 #[cfg(feature = "config")]
 mod error;
+#[cfg(all(doctest, feature = "boxd", feature = "shoreguard"))]
+mod manual;
 #[cfg(feature = "testing")]
 pub mod testing;
 

@@ -150,8 +150,12 @@ async fn a_config_opens_on_a_provider_of_ones_own_and_its_errors_name_no_flag() 
     assert_eq!(lease.capabilities().place.provider, "memory");
     lease.release().await.unwrap();
 
-    let error = config.clone().with_json(r#"{"memory": "1G"}"#).unwrap().open().unwrap_err();
-    assert!(error.setting() == Some("memory") && !error.to_string().contains("--"), "{error}");
+    let limited = config.clone().with_json(r#"{"memory": "1G"}"#).unwrap().lease_request().unwrap();
+    let spec = limited.spec.clone().unconfined();
+    let error = services.runner.leases().acquire(limited.with_spec(spec)).await.unwrap_err();
+    assert!(error.to_string().contains("memory"), "{error}");
+    let error = config.clone().with_json(r#"{"mount": ["/usr"]}"#).unwrap().open().unwrap_err();
+    assert!(error.setting() == Some("mount") && !error.to_string().contains("--"), "{error}");
     let error = config.with_json(r#"{"allowHosts": "a b"}"#).unwrap_err();
     assert!(std::error::Error::source(&error).is_none(), "the message would show twice");
 }

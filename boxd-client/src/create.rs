@@ -168,8 +168,9 @@ impl Client {
             Ok(info) => return Ok(info),
             Err(error) => error,
         };
-        let fate = if machine.delete().await.is_ok() { "was deleted" } else { "may still exist" };
-        let prefix = format!("machine {} could not be set up, and {fate}: ", new.name);
+        let disposition =
+            if machine.delete().await.is_ok() { "was deleted" } else { "may still exist" };
+        let prefix = format!("machine {} could not be set up, and {disposition}: ", new.name);
         Err(error.restate(ErrorKind::Unavailable, &prefix))
     }
 

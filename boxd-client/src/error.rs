@@ -95,7 +95,7 @@ impl Error {
         std::mem::replace(&mut self.message, format!("boxd error `{}`", self.kind.code()))
     }
 
-    pub(crate) fn is_passing(&self) -> bool {
+    pub(crate) fn is_transient(&self) -> bool {
         matches!(self.kind, ErrorKind::Unavailable | ErrorKind::TimedOut)
     }
 

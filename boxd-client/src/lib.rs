@@ -34,7 +34,7 @@
 //!
 //! Any call can fail with the [kinds](ErrorKind) that concern the key and the connection; a
 //! call's own docs name only what it adds. A call that is safe to repeat is repeated after a
-//! passing failure. Creating, rebooting and saving a snapshot are not.
+//! transient failure. Creating, rebooting and saving a snapshot are not.
 //!
 //! A write whose future is dropped, or that fails with [`ErrorKind::Unavailable`] or
 //! [`ErrorKind::TimedOut`], may have taken effect. Unknown fields are ignored, and unknown states
@@ -66,3 +66,7 @@ pub use machine::{Egress, Labels, Machine, MachineInfo, Selector, State};
 pub use provider::BoxdProvider;
 pub use secrecy::{ExposeSecret, SecretString};
 pub use snapshot::{Snapshot, SnapshotStatus};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

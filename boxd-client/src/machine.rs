@@ -6,7 +6,7 @@ use std::{
 };
 
 use serde::Serialize;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use crate::{
     Client, Error, ErrorKind, Exec, Result, check,
@@ -309,9 +309,9 @@ impl Machine {
     /// `stopped` does not end the wait, since it may be stale just after a start.
     ///
     /// # Errors
-    /// `Failed` if it broke, and `TimedOut` after `patience`.
-    pub async fn wait_until_ready(&self, patience: Duration) -> Result<MachineInfo> {
-        self.watch("ready", patience, |info| async move {
+    /// `Failed` if it broke, and `TimedOut` after `timeout`.
+    pub async fn wait_until_ready(&self, timeout: Duration) -> Result<MachineInfo> {
+        self.watch("ready", timeout, |info| async move {
             match info.state {
                 State::Running => self.output(&Exec::new(["true"]), &[]).await.map(|_| Some(info)),
                 State::Failed => Err(self.broken()),
@@ -327,16 +327,16 @@ impl Machine {
     }
 
     /// Looks at the machine until `step` gives a value. A conflict means that the state moved
-    /// under the step, so it is outwaited like a passing failure.
+    /// under the step, so it is outwaited like a transient failure.
     pub(crate) async fn watch<T, F: Future<Output = Result<Option<T>>>>(
         &self,
         goal: &str,
-        patience: Duration,
+        timeout: Duration,
         step: impl Fn(MachineInfo) -> F,
     ) -> Result<T> {
         let goal = format!("machine {:?} was not {goal}", self.id);
         let step = &step;
-        poll(&goal, patience, || async move {
+        poll(&goal, timeout, || async move {
             let info = self.get().await?;
             let waiting = Error::new(ErrorKind::Conflict, format!("it is {}", info.state));
             step(info).await?.ok_or(waiting)
@@ -423,10 +423,10 @@ impl Machine {
     }
 }
 
-/// Repeats `step` through conflicts and passing failures. `missed` starts the timeout's message.
+/// Repeats `step` through conflicts and transient failures. `missed` starts the timeout's message.
 pub(crate) async fn poll<T, F: Future<Output = Result<T>>>(
     missed: &str,
-    patience: Duration,
+    timeout: Duration,
     step: impl Fn() -> F,
 ) -> Result<T> {
     let mut last = Error::new(ErrorKind::TimedOut, "boxd did not answer");
@@ -434,7 +434,7 @@ pub(crate) async fn poll<T, F: Future<Output = Result<T>>>(
         let mut pause = Duration::from_millis(100);
         loop {
             match step().await {
-                Err(error) if error.is_passing() || error.kind() == ErrorKind::Conflict => {
+                Err(error) if error.is_transient() || error.kind() == ErrorKind::Conflict => {
                     last = error;
                 }
                 Err(error) if error.kind() == ErrorKind::RateLimited => {
@@ -447,8 +447,8 @@ pub(crate) async fn poll<T, F: Future<Output = Result<T>>>(
             pause = Duration::from_millis(500).min(pause * 2);
         }
     };
-    let done = timeout(patience, wait).await;
+    let done = tokio::time::timeout(timeout, wait).await;
     done.unwrap_or_else(|_| {
-        Err(last.restate(ErrorKind::TimedOut, &format!("{missed} in {patience:?}: ")))
+        Err(last.restate(ErrorKind::TimedOut, &format!("{missed} in {timeout:?}: ")))
     })
 }

@@ -98,14 +98,14 @@ impl Client {
     /// Waits until this version of a snapshot is saved.
     ///
     /// # Errors
-    /// `Failed` if it could not be, and `TimedOut` after `patience`.
+    /// `Failed` if it could not be, and `TimedOut` after `timeout`.
     pub async fn wait_for_snapshot(
         &self,
         name: &str,
         version: u64,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Snapshot> {
-        poll(&format!("snapshot {name:?} was not saved"), patience, || async move {
+        poll(&format!("snapshot {name:?} was not saved"), timeout, || async move {
             let found = self.snapshot(name).await?;
             if found.version >= version && found.status == SnapshotStatus::Ready {
                 return Ok(found);

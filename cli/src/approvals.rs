@@ -44,10 +44,10 @@ pub(crate) async fn approvals(command: Approvals, global: &Global) -> Outcome {
         )));
     };
     let mut grants = Vec::new();
-    if let Approvals::Approve { scope, life, .. } = command {
+    if let Approvals::Approve { scope, ttl, .. } = command {
         let is_for_key = scope.map_or(asked.record.state == LeaseState::Parked, |it| it == "key");
         let reach = if is_for_key { Reach::Key } else { Reach::Run };
-        grants = gatekeeper.approve(&asked.sandbox, &id, reach, life).await?;
+        grants = gatekeeper.approve(&asked.sandbox, &id, reach, ttl).await?;
         asked.request.status = RequestStatus::Approved;
     } else if let Approvals::Reject { reason, .. } = command {
         gatekeeper.decide(&asked.sandbox, &id, &Decision::Reject { reason }).await?;

@@ -65,7 +65,7 @@ pub(crate) enum Command {
     Rm(Rm),
     /// Tidy up after dead processes, and destroy what has expired
     Gc(Gc),
-    /// Start a real sandbox, and say how to mend what fails
+    /// Start a real sandbox, and say how to fix what fails
     Probe(Probe),
     /// Show the provider's health, its sandboxes by agent, and pending approvals
     Status,
@@ -422,7 +422,7 @@ pub(crate) enum Approvals {
         scope: Option<String>,
         /// For how long
         #[arg(long = "for", value_name = "TIME", value_parser = duration, default_value = "24h")]
-        life: Duration,
+        ttl: Duration,
     },
     /// Deny a request, or take back its approval
     Reject {
@@ -456,7 +456,7 @@ pub(crate) enum Grants {
         reuse: Option<String>,
         /// For how long
         #[arg(long = "for", value_name = "TIME", value_parser = duration, default_value = "24h")]
-        life: Duration,
+        ttl: Duration,
     },
     /// End a grant, and close the connections that it opened
     Revoke {

@@ -17,14 +17,14 @@ pub(crate) async fn grants(command: Grants, global: &Global) -> Outcome {
     let gatekeeper = config.gatekeeper()?;
     let grants = match command {
         Grants::List => gatekeeper.grants().await?,
-        Grants::Add { host, run_id, reuse, life } => {
+        Grants::Add { host, run_id, reuse, ttl } => {
             let scope = match reuse {
                 Some(key) => Scope::Key(key),
                 None => Scope::Run(run_id.unwrap_or_default()),
             };
             let mut grants = Vec::new();
             for rule in host.0 {
-                grants.push(gatekeeper.grant(scope.clone(), rule, life).await?);
+                grants.push(gatekeeper.grant(scope.clone(), rule, ttl).await?);
             }
             grants
         }

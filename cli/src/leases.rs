@@ -115,7 +115,9 @@ pub(crate) async fn rm(args: &Rm, global: &Global) -> Outcome {
     let leases = runner.leases();
     let mut removed = Vec::new();
     if let Some(agent) = &args.agent {
-        removed.extend(leases.end_agent(args.company.as_deref(), agent).await?.iter().map(fate));
+        removed.extend(
+            leases.end_agent(args.company.as_deref(), agent).await?.iter().map(disposition),
+        );
     }
     let all = leases.list(Query::All).await?;
     let named: Result<Vec<_>, _> = args.ids.iter().map(|id| resolve(&all, id)).collect();
@@ -143,7 +145,7 @@ pub(crate) async fn gc(args: &Gc, global: &Global) -> Outcome {
             record.id, record.place
         ));
     }
-    let mut swept: Vec<_> = sweep.swept.iter().map(fate).collect();
+    let mut swept: Vec<_> = sweep.swept.iter().map(disposition).collect();
     let pruned = match args.older_than {
         Some(age) if args.dry_run => runner.plan_prune(age).await?,
         Some(age) => runner.prune(age).await?,
@@ -159,29 +161,36 @@ pub(crate) async fn gc(args: &Gc, global: &Global) -> Outcome {
     Ok(Failure::from(error).report(false))
 }
 
-fn fate(swept: &Swept) -> Value {
-    match &swept.fate {
-        Ok(fate) => json!({"id": swept.id, "sandbox": swept.sandbox, "fate": fate}),
+fn disposition(swept: &Swept) -> Value {
+    match &swept.disposition {
+        Ok(disposition) => json!({"id": swept.id, "sandbox": swept.sandbox, "fate": disposition}),
         Err(error) => json!({"id": swept.id, "sandbox": swept.sandbox, "error": error.to_string()}),
     }
 }
 
-fn report(fates: &[Value], global: &Global, mood: &str) -> Outcome {
-    for fate in fates {
-        let name = fate["sandbox"].as_str().or(fate["id"].as_str()).unwrap_or_default();
-        let loss = if fate["unapplied"] == true { ", with unapplied changes" } else { "" };
-        match (fate["error"].as_str(), fate["fate"].as_str()) {
+fn report(dispositions: &[Value], global: &Global, mood: &str) -> Outcome {
+    for disposition in dispositions {
+        let name =
+            disposition["sandbox"].as_str().or(disposition["id"].as_str()).unwrap_or_default();
+        let loss = if disposition["unapplied"] == true { ", with unapplied changes" } else { "" };
+        match (disposition["error"].as_str(), disposition["fate"].as_str()) {
             (Some(error), _) => note(format_args!("error: {name}: {error}")),
-            (None, Some(fate)) if !global.json => print(format_args!("{name} {mood}{fate}{loss}"))?,
+            (None, Some(disposition)) if !global.json => {
+                print(format_args!("{name} {mood}{disposition}{loss}"))?
+            }
             _ => {}
         }
     }
     if global.json {
-        print_json(&fates)?;
-    } else if fates.is_empty() {
+        print_json(&dispositions)?;
+    } else if dispositions.is_empty() {
         note("nothing to do");
     }
-    Ok(if fates.iter().all(|fate| fate["error"].is_null()) { SUCCESS } else { SANDBOX })
+    Ok(if dispositions.iter().all(|disposition| disposition["error"].is_null()) {
+        SUCCESS
+    } else {
+        SANDBOX
+    })
 }
 
 fn open(global: &Global) -> Result<Leases, Failure> {

@@ -16,7 +16,7 @@ use crate::{
     terminal::{print, print_json, quoted},
 };
 
-const LIFE: Duration = Duration::from_secs(15 * 60);
+const TTL: Duration = Duration::from_secs(15 * 60);
 const TOOLS: &str =
     r#"for tool in bash git tar find; do command -v "$tool" > /dev/null || echo "$tool"; done"#;
 
@@ -109,7 +109,7 @@ fn advise(finding: &Finding) -> String {
 }
 
 fn request(config: &Config) -> LeaseRequest {
-    LeaseRequest::default().with_spec(config.spec()).with_expiry(SystemTime::now() + LIFE)
+    LeaseRequest::default().with_spec(config.spec()).with_expiry(SystemTime::now() + TTL)
 }
 
 async fn claude(config: &Config, leases: Option<&Leases>) -> Check {

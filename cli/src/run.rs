@@ -11,7 +11,7 @@ use sandlease::{
         Canceller, Records, Report, Review, ReviewState, Reviewed, RunEvent, Runner, StepOutput,
         Task, Trust, Workspace,
     },
-    sandbox::{Fate, Origin},
+    sandbox::{Disposition, Origin},
     stream_json::Outcome as AgentOutcome,
 };
 use serde_json::{Value, json};
@@ -252,8 +252,8 @@ fn conclude(
     approvals::note_denied(&report.denied_hosts);
     changes::summarize(changes);
     match &report.released {
-        Ok(Fate::Destroyed) => {}
-        Ok(fate) => note(format_args!("sandbox {} is {fate}", report.sandbox)),
+        Ok(Disposition::Destroyed) => {}
+        Ok(disposition) => note(format_args!("sandbox {} is {disposition}", report.sandbox)),
         Err(error) => note(format_args!("warning: {error}; run `sandlease gc` to try again")),
     }
     changes::write_patch(changes, patch.as_deref())?;

@@ -4,6 +4,8 @@
 //! reach, and the gate serves on them an allowlisting proxy, and routes that add a credential on
 //! the way. Everything else gets a 403.
 //!
+//! # Serve a proxy and a route
+//!
 //! ```
 //! use sandlease_gate::Gate;
 //! use sandlease_sandbox_core::{Access, Route, http::{HeaderName, Method}};
@@ -23,6 +25,8 @@
 //! # Ok(())
 //! # }
 //! ```
+//!
+//! # Meter, approve and call back
 //!
 //! A [`Meter`] prices a route's model calls, a [`Gatekeeper`] adds grants and an audit log to any
 //! provider, and a [`Bridge`] lets an agent's shell call its orchestrator.
@@ -166,3 +170,7 @@ impl fmt::Debug for Gate {
         f.debug_struct("Gate").field("env", &self.env.keys()).finish_non_exhaustive()
     }
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

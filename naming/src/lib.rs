@@ -31,3 +31,7 @@ pub use identity::Identity;
 pub use labels::{Labels, OWNER_LABEL, Ownership, check_label};
 pub use name::{NameRule, SandboxName};
 pub use namer::Namer;
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

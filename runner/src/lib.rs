@@ -8,7 +8,7 @@
 //! # async fn example(leases: sandlease_sandbox_core::Leases) -> sandlease_runner::Result<()> {
 //! let runner = Runner::new(leases, ChangeStore::new("changes"));
 //! let api = ModelApi::new(Credential::ApiKey("the key".into()))?;
-//! let task = Task::new("Mend the failing test", api).with_workspace(Workspace::folder(".")?);
+//! let task = Task::new("Fix the failing test", api).with_workspace(Workspace::folder(".")?);
 //!
 //! let report = runner.start(task)?.finish().await?;
 //! if report.outcome.is_success() {
@@ -21,6 +21,17 @@
 //! The agent works on a copy of a [`Workspace`]. A [`ChangeStore`] copies it in and saves what
 //! changed as a [`ChangeSet`], which reaches the host's files only on [`ChangeSet::apply`].
 //! Each run leaves a [`RunRecord`], which [`Records`] reads in any process.
+//!
+//! | To | Use |
+//! |---|---|
+//! | Install dependencies first, or test the work | [`Task::with_setup`], [`Task::with_check`] |
+//! | Limit the cost | [`Task::with_budget`], [`Runner::budgets`] |
+//! | Go on from an earlier run | [`Task::with_resume`] |
+//! | Have another model read the diff | [`Runner::review`] |
+//! | Shut down with all work saved | [`Runner::drain`] |
+//! | Run commands of your own in place of an agent | [`Runner::begin`] |
+//!
+//! The `sandlease` crate builds a runner from settings, and its docs have examples that run.
 
 mod error;
 mod guards;
@@ -40,3 +51,7 @@ pub use sandlease_changes::{
     Applied, ApplyOptions, Change, ChangeKind, ChangeLimits, ChangeSet, ChangeStore, Checkpoint,
     Commit, HoldReason, SavedRun, SkipReason, Skipped, Undone, Workspace,
 };
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

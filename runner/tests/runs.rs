@@ -22,7 +22,7 @@ fn runner(home: &TempDir, plan: impl Fn(Call) -> Option<Fault> + Send + Sync + '
     let plan = move |call, moment| if moment == Moment::Before { plan(call) } else { None };
     let provider = FaultyProvider::new(Arc::new(core::MemoryProvider::new()), plan);
     let leases = Leases::builder(Arc::new(provider), Arc::new(core::MemoryStore::new().unwrap()));
-    let leases = leases.with_held_life(Duration::from_secs(10)).build().unwrap();
+    let leases = leases.with_held_ttl(Duration::from_secs(10)).build().unwrap();
     Runner::new(leases, ChangeStore::new(home.path().join("changes")))
 }
 

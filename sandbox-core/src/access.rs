@@ -27,7 +27,7 @@ pub struct Access {
     /// Who is asked about any other host. With none, it is denied.
     pub approver: Option<Arc<dyn Approver>>,
     /// How long a connection to such a host waits for a decision. No answer means no.
-    pub patience: Duration,
+    pub approval_timeout: Duration,
     /// Upstreams that commands reach through the host.
     pub routes: Vec<Route>,
     /// How the host reaches all of these, where it is the one that connects.
@@ -51,16 +51,16 @@ impl Access {
 
     /// Has a connection to an unknown host wait this long for a decision.
     #[must_use]
-    pub fn with_patience(mut self, patience: Duration) -> Self {
-        self.patience = patience;
+    pub fn with_approval_timeout(mut self, approval_timeout: Duration) -> Self {
+        self.approval_timeout = approval_timeout;
         self
     }
 
-    /// Asks `approver` about unknown hosts, and waits up to `patience` for each answer.
+    /// Asks `approver` about unknown hosts, and waits up to `approval_timeout` for each answer.
     #[must_use]
-    pub fn with_approver(mut self, approver: impl Approver, patience: Duration) -> Self {
+    pub fn with_approver(mut self, approver: impl Approver, approval_timeout: Duration) -> Self {
         self.approver = Some(Arc::new(approver));
-        self.with_patience(patience)
+        self.with_approval_timeout(approval_timeout)
     }
 
     /// Adds a route.

@@ -113,7 +113,7 @@ pub enum Decision {
 /// A closure will do: `|target: Target| async move { Verdict::Deny }`.
 #[async_trait]
 pub trait Approver: Send + Sync + 'static {
-    /// The future is dropped, and the host denied, once the holder's patience has run out.
+    /// The future is dropped, and the host denied, once the holder's timeout has run out.
     async fn ask(&self, target: &Target) -> Verdict;
 }
 

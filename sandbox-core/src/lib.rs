@@ -1,5 +1,9 @@
 //! One trait for sandbox providers, and leases that never leak a sandbox or hand one out twice.
 //!
+//! [`Leases`] states the flow, the guarantees and the assumptions.
+//!
+//! # Reuse a sandbox
+//!
 //! ```
 //! use std::sync::Arc;
 //!
@@ -26,6 +30,47 @@
 //! # Ok(())
 //! # }
 //! ```
+//!
+//! # Tell how a command ended
+//!
+//! An exit code, a signal, a timeout and a lost connection are never confused.
+//!
+//! ```
+//! # use std::sync::Arc;
+//! # use sandlease_sandbox_core::*;
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<()> {
+//! # let leases = Leases::new(Arc::new(MemoryProvider::new()), Arc::new(MemoryStore::new()?));
+//! # let request = LeaseRequest::default().with_spec(Spec::default().unconfined());
+//! let lease = leases.acquire(request).await?;
+//! assert_eq!(lease.output(Command::shell("exit 3")).await?.ending, Ending::Exited(3));
+//! let slow = Command::shell("sleep 60").timeout(std::time::Duration::from_millis(50));
+//! assert_eq!(lease.output(slow).await?.ending, Ending::TimedOut);
+//! assert_eq!(lease.release().await?, Disposition::Destroyed);
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! # Share a key between callers
+//!
+//! A key has one holder. Another caller fails at once, or waits with [`LeaseRequest::with_wait`].
+//!
+//! ```
+//! # use std::sync::Arc;
+//! # use sandlease_sandbox_core::*;
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<()> {
+//! # let leases = Leases::new(Arc::new(MemoryProvider::new()), Arc::new(MemoryStore::new()?));
+//! # let request = LeaseRequest::default().with_spec(Spec::default().unconfined());
+//! let request = request.with_reuse(Reuse::Key("nightly".into()));
+//! let first = leases.acquire(request.clone()).await?;
+//! assert_eq!(leases.acquire(request).await.unwrap_err().kind(), ErrorKind::Busy);
+//! assert_eq!(first.release().await?, Disposition::Parked);
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! # Write a provider
 //!
 //! To write a provider, implement [`SandboxProvider`] and run the `conformance` suite. It comes
 //! with the `testing` feature, as do `faults` and `MemoryProvider`. The `sqlite` feature adds
@@ -76,8 +121,8 @@ pub use host::{HostRule, Target};
 pub use http;
 pub use id::{LeaseId, RunId, SandboxId, random_id};
 pub use lease::{
-    EgressHook, Fate, Lease, LeaseRecord, LeaseRequest, LeaseState, Leases, LeasesBuilder, Origin,
-    Replacement, Reuse, Saver, Sweep, Swept,
+    Disposition, EgressHook, Lease, LeaseRecord, LeaseRequest, LeaseState, Leases, LeasesBuilder,
+    Origin, Replacement, Reuse, Saver, Sweep, Swept,
 };
 pub use limits::{Exceeded, Limits};
 #[cfg(all(unix, feature = "testing"))]
@@ -108,3 +153,7 @@ async fn joined<T>(task: tokio::task::JoinHandle<Result<T>>) -> Result<T> {
         Err(_) => Err(Error::new(ErrorKind::Unavailable, "the runtime is shutting down")),
     })
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -19,6 +19,7 @@ pub struct Spec {
     /// The number of CPUs, if not the provider's default.
     pub cpus: Option<u32>,
     /// Its limits, on a provider that sets them [for each sandbox](Capabilities::spec_limits).
+    #[serde(skip_serializing_if = "is_unlimited")]
     pub limits: Limits,
     /// Whether the sandbox needs a GPU.
     pub gpu: bool,
@@ -27,6 +28,10 @@ pub struct Spec {
     pub service_credentials: BTreeSet<String>,
     /// Whether commands may run with no protection at all, as in a test.
     pub unconfined: bool,
+}
+
+fn is_unlimited(limits: &Limits) -> bool {
+    limits.names().next().is_none()
 }
 
 impl Spec {
@@ -223,7 +228,7 @@ impl Capabilities {
         if access.private_hosts.iter().any(|rule| rule.pattern().starts_with('*')) {
             return Err(Error::invalid("a private host takes no wildcard; name each one"));
         }
-        if (access.approver.is_some() || !access.patience.is_zero()) && !self.asks {
+        if (access.approver.is_some() || !access.approval_timeout.is_zero()) && !self.asks {
             return Err(self.cannot(
                 "hold a connection for a decision",
                 "approve or grant hosts as the run goes",

@@ -133,3 +133,7 @@ impl SandboxProvider for DockerProvider {
         }
     }
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -121,3 +121,7 @@ impl SandboxProvider for KubernetesProvider {
         self.cluster.delete(sandbox.name.as_str(), &sandbox.id, 1).await
     }
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

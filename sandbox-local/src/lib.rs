@@ -79,3 +79,7 @@ impl LocalBuilder {
         LocalProvider::open(self)
     }
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -34,7 +34,7 @@ pub enum ErrorKind {
     Conflict,
     /// The sandbox's policy is pinned.
     Pinned,
-    /// The rate limit outlasted the client's patience. Nothing was done.
+    /// The rate limit outlasted the client's timeout. Nothing was done.
     RateLimited,
     /// No gateway of that name is registered.
     UnknownGateway,
@@ -120,7 +120,7 @@ impl Error {
         std::mem::replace(&mut self.message, format!("ShoreGuard error `{}`", self.kind.code()))
     }
 
-    pub(crate) fn is_passing(&self) -> bool {
+    pub(crate) fn is_transient(&self) -> bool {
         matches!(self.kind, ErrorKind::Unavailable | ErrorKind::GatewayDown)
     }
 }

@@ -106,10 +106,10 @@ impl<'a> Call<'a> {
             let pause = pause.saturating_add(error.retry_after().unwrap_or_default());
             waited = waited.saturating_add(pause);
             let limited = error.kind() == ErrorKind::RateLimited;
-            let may_repeat = limited || error.is_passing() && (harmless || repeatable);
+            let may_repeat = limited || error.is_transient() && (harmless || repeatable);
             if !may_repeat || retries >= settings.retries || waited > settings.retry_time {
                 // A refusal says that nothing was done, which an earlier try may have.
-                return Err(uncertain.filter(|_| !error.is_passing()).unwrap_or(error));
+                return Err(uncertain.filter(|_| !error.is_transient()).unwrap_or(error));
             }
             tracing::debug!(%error, ?pause, "trying again");
             if !harmless && self.method != Method::GET {

@@ -29,7 +29,7 @@
 //!
 //! Any call can fail with the [kinds](ErrorKind) that concern the key, the gateway and the
 //! connection; a call's own docs name only what it adds. Reads, and writes that carry an
-//! idempotency key, are repeated after a passing failure. Other writes are repeated only when
+//! idempotency key, are repeated after a transient failure. Other writes are repeated only when
 //! they certainly had no effect: no connection was made, or the answer was 429.
 //!
 //! A write whose future is dropped, or that fails with [`ErrorKind::Unavailable`], may have taken
@@ -70,3 +70,7 @@ pub use sandbox::{CreateSandbox, Labels, LogEntry, Phase, Sandbox, SandboxInfo};
 pub use secrecy::{ExposeSecret, SecretString};
 pub use template::{Summary, Template};
 pub use webhook::{Delivery, Webhook};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -114,26 +114,25 @@ impl Client {
     /// server, of up to 90 seconds. Cancelling leaves the operation running.
     ///
     /// # Errors
-    /// `TimedOut` if it is still at work after `patience`.
-    pub async fn wait_for_operation(&self, id: &str, patience: Duration) -> Result<Operation> {
+    /// `TimedOut` if it is still at work after `timeout`.
+    pub async fn wait_for_operation(&self, id: &str, timeout: Duration) -> Result<Operation> {
         let (start, mut away_since) = (Instant::now(), None);
         loop {
             let asked = Instant::now();
             let wait =
-                patience.saturating_sub(start.elapsed()).as_secs().clamp(1, LONG_POLL_SECONDS);
+                timeout.saturating_sub(start.elapsed()).as_secs().clamp(1, LONG_POLL_SECONDS);
             let call = self.call(Method::GET, &["api", "operations", id]).query("wait", wait);
             match call.held_for(Duration::from_secs(wait)).json::<Operation>().await {
                 Ok(operation) if operation.is_finished() => return Ok(self.tidy(operation)),
-                Ok(_) if start.elapsed() < patience => away_since = None,
+                Ok(_) if start.elapsed() < timeout => away_since = None,
                 Ok(_) => {
-                    let message = format!(
-                        "operation {id} is not over after {patience:?}; wait, or cancel it"
-                    );
+                    let message =
+                        format!("operation {id} is not over after {timeout:?}; wait, or cancel it");
                     return Err(Error::new(ErrorKind::TimedOut, message));
                 }
                 Err(error) => {
                     let away = away_since.get_or_insert_with(Instant::now).elapsed();
-                    if !error.is_passing() || away >= RESTART_TIME || start.elapsed() >= patience {
+                    if !error.is_transient() || away >= RESTART_TIME || start.elapsed() >= timeout {
                         return Err(error);
                     }
                 }

@@ -180,18 +180,18 @@ impl Sandbox {
     /// edit gave. That is a later version than the one in `state` if someone else has made one.
     ///
     /// # Errors
-    /// `Failed` if the sandbox refused it. `TimedOut` after `patience`.
+    /// `Failed` if the sandbox refused it. `TimedOut` after `timeout`.
     pub async fn wait_for_policy(
         &self,
         mut state: PolicyState,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<PolicyState> {
         let (start, mut pause) = (Instant::now(), FIRST_PAUSE);
         loop {
             let (kind, fault) = match state.revision.status {
                 RevisionStatus::Loaded => return Ok(state),
                 RevisionStatus::Failed => (ErrorKind::Failed, "refused"),
-                _ if start.elapsed() >= patience => (ErrorKind::TimedOut, "has still not loaded"),
+                _ if start.elapsed() >= timeout => (ErrorKind::TimedOut, "has still not loaded"),
                 _ => {
                     tokio::time::sleep(pause).await;
                     pause = LONGEST_PAUSE.min(pause * 2);

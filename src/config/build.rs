@@ -214,7 +214,7 @@ impl Config {
             .with_lease(lease)
             .with_id_variables("PAPERCLIP")
             .with_timeout(self.timeout)
-            .with_transcript_life(self.transcripts.then_some(self.transcript_life))
+            .with_transcript_ttl(self.transcripts.then_some(self.transcript_ttl))
             .with_permissions(self.permissions);
         if self.provider == Provider::Local {
             self.find_claude()?;

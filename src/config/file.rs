@@ -181,7 +181,7 @@ impl Config {
         lay(&mut self.tools, keys.tools);
         lay(&mut self.system_prompt, keys.system_prompt);
         lay(&mut self.transcripts, keys.transcripts);
-        lay(&mut self.transcript_life, keys.transcript_days.map(|days| DAY * days));
+        lay(&mut self.transcript_ttl, keys.transcript_days.map(|days| DAY * days));
 
         lay(&mut self.allow_hosts, under("allowHosts", keys.allow_hosts, host_rules)?);
         lay(&mut self.deny_hosts, under("denyHosts", keys.deny_hosts, host_rules)?);
@@ -245,7 +245,7 @@ impl Config {
             json_schema: self.json_schema.clone(),
             system_prompt: self.system_prompt.clone(),
             transcripts: Some(self.transcripts),
-            transcript_days: (self.transcript_life.as_secs() / DAY.as_secs()).try_into().ok(),
+            transcript_days: (self.transcript_ttl.as_secs() / DAY.as_secs()).try_into().ok(),
             ..Keys::default()
         });
         let own = match self.provider {

@@ -124,8 +124,8 @@ pub struct Config {
     #[default(true)]
     pub transcripts: bool,
     /// For how long.
-    #[default(Task::TRANSCRIPT_LIFE)]
-    pub transcript_life: Duration,
+    #[default(Task::TRANSCRIPT_TTL)]
+    pub transcript_ttl: Duration,
     /// How long an agent may run.
     #[default(Duration::from_secs(600))]
     pub timeout: Duration,

@@ -44,7 +44,7 @@ pub struct Finding {
     pub is_ok: bool,
     /// Its version, or what is wrong and what to do. It may hold a program's own words.
     pub detail: String,
-    /// Arguments to `run` or `exec` that would mend it, if any would.
+    /// Arguments to `run` or `exec` that would fix it, if any would.
     pub flags: Vec<String>,
 }
 

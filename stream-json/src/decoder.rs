@@ -9,7 +9,7 @@ use crate::document::{Document, Piece};
 use crate::json::Indexer;
 use crate::line::skip_noise;
 
-/// Offsets are 32 bits, and mending invalid UTF-8 can triple a line.
+/// Offsets are 32 bits, and replacing invalid UTF-8 can triple a line.
 const HIGHEST_LIMIT: usize = 1 << 30;
 /// How much of a line is looked at to tell what it starts, and kept if it is over the limit.
 const HEAD_LEN: usize = 256;

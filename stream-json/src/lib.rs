@@ -3,6 +3,8 @@
 //! A [`Decoder`] turns chunks of bytes into [`Line`]s, each line gives a borrowed
 //! [`Event`], and a [`Fold`] turns the lines into one [`Outcome`].
 //!
+//! # Follow a run
+//!
 //! ```
 //! use sandlease_stream_json::{Block, Decoder, Event, Fold};
 //!
@@ -31,6 +33,33 @@
 //! assert_eq!((outcome.cost_usd, outcome.bad_lines), (Some(0.01), 1));
 //! ```
 //!
+//! # Find out why a saved run failed
+//!
+//! The same calls read `--output-format json`, and [a log of several runs](Fold).
+//!
+//! ```
+//! use sandlease_stream_json::{Decoder, FailureKind, Fold};
+//!
+//! let saved = br#"[
+//!   {"type": "system", "subtype": "init", "session_id": "s1"},
+//!   {"type": "result", "subtype": "success", "is_error": true, "result": "Credit balance is too low"}
+//! ]"#;
+//! let outcome = Fold::from_iter(Decoder::new().decode_slice(saved)).finish(Some(1), "");
+//! assert_eq!(outcome.error_kind, Some(FailureKind::Billing));
+//! assert_eq!(outcome.cause(), Some("Credit balance is too low"));
+//! ```
+//!
+//! # Read a field that has no method
+//!
+//! ```
+//! use sandlease_stream_json::{Decoder, Json};
+//!
+//! let line = Decoder::new().decode_slice(br#"{"type":"novel","count":3}"#).next().unwrap();
+//! assert_eq!(line.json().and_then(|json| json.get("count")).and_then(Json::as_u64), Some(3));
+//! ```
+//!
+//! # Bad lines and other sources
+//!
 //! Nothing in a stream ends it. A line that cannot be read is an [`Event::Bad`],
 //! and whatever has no type here is reachable as [`Json`]. [`Input`] writes the
 //! lines that go the other way.
@@ -57,3 +86,7 @@ pub use input::Input;
 pub use json::{Json, SharedText, Text};
 pub use line::Line;
 pub use outcome::{FailureKind, Fold, Outcome, Status, Tokens};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

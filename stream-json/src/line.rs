@@ -88,7 +88,7 @@ impl Line {
 
     /// The line's bytes, without its ending or any BOM, space or terminal escapes
     /// in front, and with U+FFFD for invalid UTF-8. Of a line over the limit, only
-    /// the first 256 bytes, unmended.
+    /// the first 256 bytes, as they came.
     pub fn raw(&self) -> &Bytes {
         &self.raw
     }

@@ -43,7 +43,7 @@ fn a_bad_line_is_reported_and_the_stream_goes_on() {
 }
 
 #[test]
-fn invalid_utf8_is_mended() {
+fn invalid_utf8_is_fixed() {
     let line = Decoder::new().decode_slice(b"{\"type\":\"a\",\"x\":\"b\xffc\"}").next().unwrap();
     assert_eq!(line.json().unwrap().get("x").unwrap().as_text().unwrap(), "b\u{fffd}c");
 }

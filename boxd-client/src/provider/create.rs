@@ -75,7 +75,7 @@ async fn send(client: &Client, new: &NewSandbox, request: &CreateMachine) -> Res
         let request = request.clone().with_delete_after(Timer::until(new.deadline).after);
         let error = match client.create(&request).await {
             Ok(info) => return Ok(info),
-            Err(error) if attempt > 1 || error.is_passing() => error,
+            Err(error) if attempt > 1 || error.is_transient() => error,
             Err(error) if error.kind() == Cause::Protocol => error,
             Err(error) if error.kind() == Cause::AlreadyExists => return Err(taken(&new.name)),
             Err(error) => return Err(refused(error)),
@@ -92,7 +92,7 @@ async fn send(client: &Client, new: &NewSandbox, request: &CreateMachine) -> Res
                 return Err(Error::new(ErrorKind::AlreadyExists, message));
             }
             Some(_) => return Err(taken(&new.name)),
-            None if error.is_passing() && attempt < ATTEMPTS => tokio::time::sleep(PAUSE).await,
+            None if error.is_transient() && attempt < ATTEMPTS => tokio::time::sleep(PAUSE).await,
             // An earlier attempt made it, and it cannot be seen yet.
             None if error.kind() == Cause::AlreadyExists && PAUSE * attempt < YOUNG => {
                 tokio::time::sleep(PAUSE).await;

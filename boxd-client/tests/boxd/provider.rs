@@ -10,7 +10,7 @@ use sandlease_boxd_client::{
 };
 use sandlease_peers::{Boxd, CuttingProxy, Mode, When};
 use sandlease_sandbox_core::{
-    Access, Command, Ending, ErrorKind, Fate, LeaseRequest, Leases, MemoryStore, NewSandbox,
+    Access, Command, Disposition, Ending, ErrorKind, LeaseRequest, Leases, MemoryStore, NewSandbox,
     Origin, Replacement, Reuse, SandboxProvider, SandboxProviderExt, Spec, Survived,
 };
 use serde_json::json;
@@ -21,7 +21,7 @@ use crate::{
 };
 
 const NOT_FOUND: i32 = 5;
-const LIFE: Duration = Duration::from_secs(900);
+const TTL: Duration = Duration::from_secs(900);
 const BACKGROUND: &str = "sleep 303 > /dev/null 2>&1 &";
 
 fn provide(server: &Boxd) -> BoxdProvider {
@@ -30,7 +30,7 @@ fn provide(server: &Boxd) -> BoxdProvider {
 
 fn new(name: &str) -> NewSandbox {
     let name = name.to_owned().try_into().unwrap();
-    let mut new = NewSandbox::new(name, Spec::default(), SystemTime::now() + LIFE);
+    let mut new = NewSandbox::new(name, Spec::default(), SystemTime::now() + TTL);
     new.labels.insert("owner".to_owned(), "us".to_owned());
     new
 }
@@ -88,7 +88,7 @@ async fn a_caller_that_dies_after_create_leaves_a_machine_that_deletes_itself() 
     }
     drop(provider);
     assert_eq!(server.machine_names(), ["orphan"]);
-    server.skip_ahead(LIFE);
+    server.skip_ahead(TTL);
     until("the deletion", async || server.machine_names().is_empty()).await;
     assert!(calls(&server, "DestroyVm").is_empty());
 }
@@ -220,7 +220,7 @@ async fn reuse_renews_checks_the_owner_and_replaces_a_failed_machine() {
     };
     let lease = acquire("1").await;
     let name = lease.sandbox().name.to_string();
-    assert_eq!(lease.release().await.unwrap(), Fate::Parked);
+    assert_eq!(lease.release().await.unwrap(), Disposition::Parked);
     let parked_until = info(&server, &name).await.delete_at.unwrap();
 
     let lease = acquire("2").await;

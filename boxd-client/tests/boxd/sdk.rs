@@ -21,13 +21,13 @@ fn every_field_and_method_of_our_schema_is_the_sdks() {
 
 /// The steps of the peers' `boxd_sdk/lifecycle.py`.
 async fn lifecycle(server: &Boxd) -> sandlease_boxd_client::Result<()> {
-    let (client, life) = (connect(server), Duration::from_secs(900));
+    let (client, ttl) = (connect(server), Duration::from_secs(900));
     let label = |key: &str, value: &str| Labels::from([(key.to_owned(), value.to_owned())]);
     let egress = Egress::Only(vec!["api.example.com".to_owned()]);
     let new = |name| CreateMachine::new(name).isolated();
     let whole = |name| {
         let sized = new(name).with_vcpu(2).with_labels(label("app", "demo"));
-        sized.with_auto_suspend(None).with_delete_after(life)
+        sized.with_auto_suspend(None).with_delete_after(ttl)
     };
 
     let id = client.create(&whole("demo-1").without_ssh()).await?.id;
@@ -54,7 +54,7 @@ async fn lifecycle(server: &Boxd) -> sandlease_boxd_client::Result<()> {
 
     client.wait_for_snapshot("golden", machine.save_snapshot("golden").await?, PATIENCE).await?;
     let restored =
-        client.create(&new("demo-2").with_snapshot("golden").with_delete_after(life)).await?;
+        client.create(&new("demo-2").with_snapshot("golden").with_delete_after(ttl)).await?;
     let fork = client.create(&new("demo-3").with_fork_of(&id)).await?;
 
     let scope = SecretScope::Unattached;

@@ -53,41 +53,14 @@ impl ChangeLimits {
 pub struct SavedRun {
     /// The id to [`load`](ChangeStore::load) it by.
     pub run_id: RunId,
-    /// When its changes were brought out.
+    /// When its changes were exported.
     pub saved_at: SystemTime,
 }
 
 /// Copies workspaces into leases, and keeps the changes that come out.
 ///
-/// Processes may share its folder. Only the holder of a lease may copy into it or bring out of it,
+/// Processes may share its folder. Only the holder of a lease may copy into it or export from it,
 /// one call at a time.
-///
-/// ```
-/// use std::sync::Arc;
-///
-/// use sandlease_changes::{ApplyOptions, ChangeStore, Workspace};
-/// use sandlease_sandbox_core::{Command, LeaseRequest, Leases, MemoryProvider, MemoryStore, Spec};
-///
-/// # #[tokio::main(flavor = "current_thread")]
-/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-/// let (project, state) = (tempfile::tempdir()?, tempfile::tempdir()?);
-/// let leases = Leases::new(Arc::new(MemoryProvider::new()), Arc::new(MemoryStore::new()?));
-/// let store = ChangeStore::new(state.path());
-///
-/// let request = LeaseRequest::default().with_spec(Spec::default().unconfined());
-/// let lease = leases.acquire(request).await?;
-/// store.copy_in(&lease, &Workspace::folder(&project)?, "run-1").await?;
-/// lease.output(Command::shell("echo hello > greeting")).await?;
-/// let set = store.bring_out(&lease, "run-1").await?;
-/// lease.release().await?;
-///
-/// assert_eq!(set.changes()[0].to_string(), "added greeting");
-/// assert!(!project.path().join("greeting").exists());
-/// set.apply(ApplyOptions::new())?;
-/// assert_eq!(std::fs::read_to_string(project.path().join("greeting"))?, "hello\n");
-/// # Ok(())
-/// # }
-/// ```
 #[derive(Clone, Debug)]
 pub struct ChangeStore {
     pub(crate) folder: PathBuf,

@@ -181,7 +181,7 @@ impl<'a> Swap<'a> {
             return cause;
         }
         self.keep_stage = true;
-        let advice = format!("the old files are in {STAGE}; mend the cause and apply again");
+        let advice = format!("the old files are in {STAGE}; fix the cause and apply again");
         let what = format!("{cause}; and these could not be put back");
         Error::naming(ErrorKind::Storage, &what, stuck, &advice).with_source(cause)
     }

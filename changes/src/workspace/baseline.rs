@@ -31,8 +31,9 @@ pub(super) struct Baseline {
     /// The paths that an unfinished copy was writing. They held none of the agent's work, so
     /// whatever they hold now is no change.
     pub(super) unsettled: BTreeSet<TreePath>,
-    /// The agent's versions that were brought out, by which we know one that the host has taken.
-    pub(super) brought_out: BTreeMap<TreePath, Vec<Option<Entry>>>,
+    /// The agent's versions that were exported, by which we know one that the host has taken.
+    #[serde(rename = "brought_out")]
+    pub(super) exported: BTreeMap<TreePath, Vec<Option<Entry>>>,
     pub(super) excluded: Vec<Raw>,
     pub(super) outer_rules: Vec<OuterRules>,
     pub(super) git: Option<Given>,
@@ -97,8 +98,8 @@ impl Baseline {
 
     /// All that can change while the files stay the same.
     pub(super) fn outline(&self) -> Vec<u8> {
-        let Self { brought_out, excluded, outer_rules, git, .. } = self;
-        serde_json::to_vec(&(brought_out, excluded, outer_rules, git)).unwrap_or_default()
+        let Self { exported, excluded, outer_rules, git, .. } = self;
+        serde_json::to_vec(&(exported, excluded, outer_rules, git)).unwrap_or_default()
     }
 
     /// Spares the rewriting of a long record, if its outline is still the `saved` one.

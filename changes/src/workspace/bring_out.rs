@@ -51,7 +51,7 @@ async fn bring_out(store: &ChangeStore, lease: &Lease, run_id: &str) -> Result<C
     // not bring up another workspace's content.
     let known = wanted.iter().filter_map(|path| {
         let entry = scan.entries.get(path.as_bytes())?.entry();
-        baseline.brought_out.get(path)?.contains(&entry).then_some((path.clone(), entry?))
+        baseline.exported.get(path)?.contains(&entry).then_some((path.clone(), entry?))
     });
     let (mut known, pool, own): (Vec<_>, _, _) = (known.collect(), store.pool(), blobs.clone());
     let known = blocking(move || {

@@ -61,9 +61,9 @@ pub(super) async fn agents_scan(
     let mut paths = Paths { known, hashed: BTreeSet::new() };
     // A rule that the host has added since must not hide the agent's earlier work.
     let mut outer = Ignores::new(&baseline.outer_rules);
-    paths.known.extend(
-        baseline.brought_out.keys().filter(|it| outer.ignores(it.as_bytes(), false)).cloned(),
-    );
+    paths
+        .known
+        .extend(baseline.exported.keys().filter(|it| outer.ignores(it.as_bytes(), false)).cloned());
     for (path, versions) in &baseline.disowned.paths {
         let list = if versions.own.is_some() { &mut paths.known } else { &mut paths.hashed };
         list.extend(TreePath::new(&path.0));

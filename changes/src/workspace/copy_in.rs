@@ -146,7 +146,7 @@ impl ChangeStore {
     /// agent's own work is in the way. An empty workspace takes no command in the sandbox.
     ///
     /// After an error or a cancellation, do not let an agent work there: call this again, which
-    /// mends the half-made copy.
+    /// fixes the half-made copy.
     ///
     /// # Errors
     ///

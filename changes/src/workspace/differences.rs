@@ -82,7 +82,7 @@ impl Differences {
         self.skipped.push(SkipRecord { path: Raw(path.to_vec()), reason, detail });
     }
 
-    /// The changes, which `baseline` then remembers as brought out.
+    /// The changes, which `baseline` then remembers as exported.
     pub(super) fn changes(&mut self, baseline: &mut Baseline, scan: &Scan) -> Vec<ChangeRecord> {
         self.skipped.sort_by(|a, b| a.path.cmp(&b.path));
         let skipped: BTreeSet<_> = self.skipped.iter().map(|it| it.path.0.as_slice()).collect();
@@ -98,7 +98,7 @@ impl Differences {
                 changes.push(ChangeRecord { path, old, new, earlier: Vec::new() });
                 continue;
             }
-            let versions = baseline.brought_out.entry(path.clone()).or_default();
+            let versions = baseline.exported.entry(path.clone()).or_default();
             versions.retain(|version| *version != new);
             versions.drain(..versions.len().saturating_sub(VERSIONS_KEPT));
             let earlier = versions.clone();
@@ -108,7 +108,7 @@ impl Differences {
         changes
     }
 
-    /// The paths that were brought out changed before, and are as they were given again.
+    /// The paths that were exported changed before, and are as they were given again.
     pub(super) fn undone(
         &self,
         baseline: &Baseline,
@@ -121,7 +121,7 @@ impl Differences {
                 && !baseline.unsettled.contains(path)
                 && !parents(bytes).chain([bytes]).any(|part| skipped.contains(part))
         };
-        let back = baseline.brought_out.iter().filter(|(path, _)| is_back(path));
+        let back = baseline.exported.iter().filter(|(path, _)| is_back(path));
         let undo = |(path, earlier): (&TreePath, &Vec<_>)| {
             let given = baseline.files.get(path).cloned();
             ChangeRecord {
@@ -135,5 +135,5 @@ impl Differences {
     }
 }
 
-/// How many of a path's versions are remembered as brought out.
+/// How many of a path's versions are remembered as exported.
 const VERSIONS_KEPT: usize = 16;

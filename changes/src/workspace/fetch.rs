@@ -35,7 +35,7 @@ pub(super) async fn fetch(
     let names = name_list(&paths);
     exchange(
         lease,
-        "bring the changed files out",
+        "export the changed files",
         Command::shell(SCRIPT),
         bytes(names),
         move |stdout| read_archive(stdout, paths, &blobs, max_bytes),

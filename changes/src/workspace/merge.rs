@@ -32,7 +32,7 @@ pub(super) fn merge(baseline: &mut Baseline, host: &Snapshot, inside: &Scan) -> 
             _ => false,
         };
         let was_applied = || {
-            let mut versions = baseline.brought_out.get(&path).into_iter().flatten();
+            let mut versions = baseline.exported.get(&path).into_iter().flatten();
             versions.any(|version| version.as_ref() == ours)
         };
         if !unsettled.contains(&path) && ours == base {
@@ -71,7 +71,7 @@ pub(super) fn merge(baseline: &mut Baseline, host: &Snapshot, inside: &Scan) -> 
 }
 
 fn advance(baseline: &mut Baseline, path: &TreePath, entry: Option<&Entry>) {
-    baseline.brought_out.remove(path);
+    baseline.exported.remove(path);
     match entry {
         Some(entry) => baseline.files.insert(path.clone(), entry.clone()),
         None => baseline.files.remove(path),

@@ -94,7 +94,7 @@ fn plan(baseline: &mut Baseline, set: &ChangeSet, given: &Blobs) -> Result<Merge
             baseline.files.remove(path);
             baseline.files.extend(old.clone().map(|old| (path.clone(), old)));
         }
-        baseline.brought_out.insert(path.clone(), earlier.iter().chain([new]).cloned().collect());
+        baseline.exported.insert(path.clone(), earlier.iter().chain([new]).cloned().collect());
         remaining.remove(path);
         match new {
             Some(entry) => files.writes.push((path.clone(), entry.clone())),

@@ -36,8 +36,8 @@ fn an_incomplete_run_applies_nothing_and_its_message_gives_a_command_that_works(
         assert!(machine.call(&["diff", "--json"]).json()[0]["sandbox"].is_string());
 
         let message = report["error_message"].as_str().unwrap();
-        let mend = message.split('`').find(|it| it.ends_with("CMD")).unwrap();
-        finish(&mut sh(&machine, &format!("cd; {}", mend.replace("CMD", "truncate -s 1 huge"))))
+        let fix = message.split('`').find(|it| it.ends_with("CMD")).unwrap();
+        finish(&mut sh(&machine, &format!("cd; {}", fix.replace("CMD", "truncate -s 1 huge"))))
             .success();
         assert_eq!(changes_of(&machine, "it's"), "huge small");
         assert_eq!(machine.leases().len(), reuse.len() / 2);

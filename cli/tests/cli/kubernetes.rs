@@ -2,7 +2,7 @@
 
 use std::{io::Read, sync::RwLock, time::Duration};
 
-use sandlease::sandbox::{Command, Fate, Leases, MemoryStore};
+use sandlease::sandbox::{Command, Disposition, Leases, MemoryStore};
 use serde_json::{Value, json};
 use tokio::{runtime::Runtime, task::JoinSet};
 
@@ -114,7 +114,7 @@ fn a_pod_has_its_settings_and_no_token_and_ends_when_nobody_renews_it() {
     let config = config_of(&machine);
     let provider = config.runner().unwrap().leases().provider().clone();
     let leases = Leases::builder(provider, std::sync::Arc::new(MemoryStore::new().unwrap()));
-    let leases = leases.with_held_life(Duration::from_secs(20)).build().unwrap();
+    let leases = leases.with_held_ttl(Duration::from_secs(20)).build().unwrap();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let lease = runtime.block_on(async {
         let lease = leases.acquire(config.lease_request().unwrap()).await.unwrap();
@@ -138,7 +138,7 @@ fn a_pod_has_its_settings_and_no_token_and_ends_when_nobody_renews_it() {
         pod()["status"]["phase"] == "Succeeded"
     });
     runtime.block_on(lease.mark_changes_inside("lost")).unwrap();
-    assert_eq!(runtime.block_on(lease.release()).unwrap(), Fate::Destroyed);
+    assert_eq!(runtime.block_on(lease.release()).unwrap(), Disposition::Destroyed);
 }
 
 #[test]
@@ -177,7 +177,12 @@ fn one_process_holds_fifty_pods() {
             let name = lease.output(Command::new("uname").arg("-n")).await.unwrap().stdout;
             assert_eq!(name.trim_ascii(), lease.sandbox().name.as_str().as_bytes());
         }
-        let fates = JoinSet::from_iter(held.into_iter().map(|it| it.release())).join_all().await;
-        assert!(fates.into_iter().all(|fate| fate.unwrap() == Fate::Destroyed));
+        let dispositions =
+            JoinSet::from_iter(held.into_iter().map(|it| it.release())).join_all().await;
+        assert!(
+            dispositions
+                .into_iter()
+                .all(|disposition| disposition.unwrap() == Disposition::Destroyed)
+        );
     });
 }

@@ -12,6 +12,7 @@ mod engines;
 mod exec;
 mod fixture;
 mod gateway;
+mod guide;
 mod instructions;
 mod kept;
 mod kubernetes;

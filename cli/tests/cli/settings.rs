@@ -95,7 +95,7 @@ fn a_remote_provider_refuses_mounts_and_limits_by_name() {
 }
 
 #[test]
-fn probe_passes_on_a_working_machine_and_says_how_to_mend_one_that_is_not() {
+fn probe_passes_on_a_working_machine_and_says_how_to_fix_one_that_is_not() {
     let machine = Machine::new();
     let mut working = machine.sandlease(&["probe", "--claude"]);
     let model = sandlease::testing::ScriptedModel::start([]).unwrap();

@@ -167,11 +167,8 @@ fn an_owner_who_lost_the_record_still_removes_an_expired_sandbox() {
         provider,
         std::sync::Arc::new(sandlease::sandbox::MemoryStore::new().unwrap()),
     );
-    let leases = leases
-        .with_owner("ci")
-        .with_parked_life(std::time::Duration::from_secs(1))
-        .build()
-        .unwrap();
+    let leases =
+        leases.with_owner("ci").with_parked_ttl(std::time::Duration::from_secs(1)).build().unwrap();
     let name = tokio::runtime::Runtime::new().unwrap().block_on(async {
         let lease = leases.acquire(request).await.unwrap();
         let name = lease.sandbox().name.to_string();

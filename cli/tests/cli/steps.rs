@@ -169,7 +169,7 @@ async fn closures_stand_in_for_commands_and_a_task_keeps_its_configs_includes() 
 #[test]
 fn a_check_tests_only_what_would_be_applied() {
     let machine = Machine::new();
-    // It mends the file as a formatter does, and so would pass the second time.
+    // It fixes the file as a formatter does, and so would pass the second time.
     let check = "--check=grep -q good README || { echo good > README; touch made; false; }";
     let script = |second| {
         let replies = [Reply::bash("echo bad > README"), Reply::text("Ok."), Reply::bash(second)];

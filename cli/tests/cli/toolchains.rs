@@ -38,7 +38,7 @@ fn sysroot() -> PathBuf {
 }
 
 /// The sample, with this machine's rustup, and in cargo's cache the one crate that it needs.
-fn rust(machine: &Machine) {
+pub(crate) fn rust(machine: &Machine) {
     let home = env::home_dir().unwrap().join(".cargo");
     let registry = env::var_os("CARGO_HOME").map_or(home, PathBuf::from).join("registry");
     let sample = Path::new(env!("CARGO_MANIFEST_DIR")).join("../examples/sample");
@@ -106,7 +106,7 @@ fn as_nobody(machine: &Machine, call: &Command) -> Command {
 }
 
 /// Runs as whoever started the tests. Started as root, it runs again as `nobody`.
-fn mends(set_up: fn(&Machine), bin: &str, test: &str, file: &str, edit: &str) {
+fn fixes(set_up: fn(&Machine), bin: &str, test: &str, file: &str, edit: &str) {
     let machine = with_path(Machine::new(), &[bin]);
     set_up(&machine);
     let run = |wrap: fn(&Machine, Command) -> Command| {
@@ -116,7 +116,7 @@ fn mends(set_up: fn(&Machine), bin: &str, test: &str, file: &str, edit: &str) {
             Reply::text("Mended."),
         ])
         .unwrap();
-        let call = machine.agent(&model, &["--check", test, "Mend the test"]);
+        let call = machine.agent(&model, &["--check", test, "Fix the test"]);
         let report = finish(&mut wrap(&machine, call)).json();
         let before = &tool_results(&model)[0];
         assert!(
@@ -133,19 +133,19 @@ fn mends(set_up: fn(&Machine), bin: &str, test: &str, file: &str, edit: &str) {
 }
 
 #[test]
-fn a_rust_test_is_mended_under_rustup_with_a_cached_crate() {
-    mends(rust, "home/.cargo/bin", "cargo test --lib", "src/lib.rs", "s/Train/Kebab/");
+fn a_rust_test_is_fixed_under_rustup_with_a_cached_crate() {
+    fixes(rust, "home/.cargo/bin", "cargo test --lib", "src/lib.rs", "s/Train/Kebab/");
 }
 
 #[test]
-fn a_node_test_is_mended_under_nvm_with_its_node_modules() {
-    mends(node, &format!("{NODE}/bin"), "node_modules/.bin/tester", "sum.js", "s/ - / + /");
+fn a_node_test_is_fixed_under_nvm_with_its_node_modules() {
+    fixes(node, &format!("{NODE}/bin"), "node_modules/.bin/tester", "sum.js", "s/ - / + /");
 }
 
 #[test]
-fn a_python_test_is_mended_in_a_virtualenv_with_an_editable_install() {
+fn a_python_test_is_fixed_in_a_virtualenv_with_an_editable_install() {
     // Python trusts its cache of a file whose size and second are unchanged.
-    mends(python, "repo/.venv/bin", "tester", "src/adder.py", "s/a - b/sum([a, b])/");
+    fixes(python, "repo/.venv/bin", "tester", "src/adder.py", "s/a - b/sum([a, b])/");
 }
 
 #[test]

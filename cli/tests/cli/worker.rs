@@ -1,5 +1,7 @@
 //! `sandlease paperclip-worker`, driven over stdio as Paperclip drives it.
 
+mod pages;
+
 use std::{
     collections::HashMap,
     fs::File,
@@ -22,6 +24,8 @@ struct Worker {
     sent: u64,
     answers: HashMap<u64, Value>,
     logs: Vec<Value>,
+    /// What Paperclip answers to each of the worker's own calls, by method.
+    facts: Value,
 }
 
 fn merged(mut base: Value, more: &Value) -> Value {
@@ -39,7 +43,8 @@ impl Worker {
         let ours = json!({"stateDir": machine.path("state"), "claudePath": claude()});
         // Paperclip adds keys of its own.
         let config = merged(merged(ours, &json!({"archiveOnRelease": true})), config);
-        Self { process, lines, config, sent: 0, answers: HashMap::new(), logs: Vec::new() }
+        let (answers, logs) = Default::default();
+        Self { process, lines, config, sent: 0, answers, logs, facts: json!({}) }
     }
 
     fn write(&mut self, line: impl std::fmt::Display) {
@@ -66,6 +71,10 @@ impl Worker {
         let message: Value = serde_json::from_str(&self.lines.next().unwrap().unwrap()).unwrap();
         if message["method"] == "execute.log" {
             self.logs.push(message);
+        } else if let Some(method) = message["method"].as_str() {
+            self.write(
+                json!({"jsonrpc": "2.0", "id": message["id"], "result": self.facts[method]}),
+            );
         } else {
             self.answers.insert(message["id"].as_u64().unwrap_or(0), message);
         }

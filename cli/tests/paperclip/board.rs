@@ -60,3 +60,28 @@ fn on_shoreguard_an_approved_host_is_fetched_and_a_rejected_one_is_not() {
     assert_eq!(decide_during(on_shoreguard(&shoreguard), &command).trim(), "403 403 403 404");
     assert_eq!(site.requests().len(), 2);
 }
+
+#[test]
+#[ignore = "needs a real Paperclip: run scripts/test --paperclip"]
+fn a_host_approved_after_its_run_is_fetched_by_the_run_that_is_woken() {
+    let (shoreguard, site) = (ShoreGuard::start(), ScriptedModel::start([]).unwrap());
+    let url = site.url().replace("127.0.0.1", "late.test");
+    let model = model_running(format!(
+        "[ $(curl -so /dev/null -w '%{{http_code}}' {url}) = 404 ] && {CLOSE}; true"
+    ));
+    let mut config = on_shoreguard(&shoreguard);
+    config["boardUrl"] = json!(Paperclip::URL);
+    let company = Company::new(config, &model);
+    let issue = company.assign("shared_workspace");
+    company.wait_for("the request", || !company.list("approvals").is_empty());
+    company.wait_until_idle();
+    assert_eq!(site.requests().len(), 0);
+
+    let approval = company.list("approvals").remove(0);
+    assert!(approval["payload"]["summary"].as_str().unwrap().starts_with("Builder was denied"));
+    company.server.call("POST", &format!("approvals/{}/approve", id(&approval)), &json!({}));
+    company.wait_for("the work", || company.get(&format!("issues/{issue}"))["status"] == "done");
+    assert!(!site.requests().is_empty());
+    company.wait_until_idle();
+    assert_eq!(company.list("approvals").len(), 1);
+}

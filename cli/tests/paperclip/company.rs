@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    path::Path,
+    process::Command,
     sync::{LazyLock, Mutex, MutexGuard, PoisonError},
     time::{Duration, Instant},
 };
@@ -21,9 +21,13 @@ static SERVER: LazyLock<Mutex<Paperclip>> = LazyLock::new(|| {
     // A copy, so that a build during the tests does not swap it.
     let programs = tempfile::tempdir().unwrap().keep();
     fs::copy(env!("CARGO_BIN_EXE_sandlease"), programs.join("sandlease")).unwrap();
-    let server = Paperclip::start(&programs);
-    let plugin = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("paperclip-plugin");
-    server.call("POST", "plugins/install", &json!({"packageName": plugin, "isLocalPath": true}));
+    let server = Paperclip::start();
+    let mut install = Command::new(programs.join("sandlease"));
+    install.arg("paperclip-install").env_clear().env("SANDLEASE_STATE_DIR", &programs);
+    // The second call repairs.
+    for _ in 0..2 {
+        assert!(install.status().unwrap().success(), "{}", server.server_log());
+    }
     server.call(
         "PATCH",
         "instance/settings/experimental",
@@ -40,13 +44,18 @@ pub(crate) fn model_running(command: String) -> ScriptedModel {
     .unwrap()
 }
 
+/// A model that keeps a run going, with a call every five seconds.
+pub(crate) fn endless_model() -> ScriptedModel {
+    ScriptedModel::start_with(|_| Reply::bash("echo tick; sleep 5")).unwrap()
+}
+
 /// One agent in one sandlease environment, and a project on the machine's repository.
 pub(crate) struct Company {
     pub(crate) machine: Machine,
     pub(crate) server: MutexGuard<'static, Paperclip>,
-    id: String,
-    environment: String,
-    agent: String,
+    pub(crate) id: String,
+    pub(crate) environment: String,
+    pub(crate) agent: String,
     project: String,
 }
 
@@ -151,6 +160,21 @@ impl Company {
             assert!(start.elapsed() < limit, "gave up waiting for {what}");
             std::thread::sleep(Duration::from_millis(500));
         }
+    }
+
+    pub(crate) fn wait_until_idle(&self) {
+        self.wait_for("the end of every run", || {
+            let has_ended = |run: &Value| run["finishedAt"].is_string();
+            self.list("heartbeat-runs").iter().all(has_ended) && self.machine.leases().is_empty()
+        });
+    }
+
+    /// For a run on [`endless_model`] that was stopped just now.
+    #[track_caller]
+    pub(crate) fn assert_stops(&self, model: &ScriptedModel) {
+        let calls = model.requests().len();
+        self.assert_nothing_is_left();
+        assert_eq!(model.requests().len(), calls);
     }
 
     #[track_caller]

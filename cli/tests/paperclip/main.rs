@@ -3,9 +3,11 @@
 #![allow(clippy::unwrap_used, clippy::panic, clippy::print_stdout)]
 
 mod board;
+mod browser;
 mod company;
 #[allow(dead_code, reason = "the rest is for the `cli` tests")]
 #[path = "../cli/fixture.rs"]
 mod fixture;
 mod leases;
+mod pages;
 mod runs;

@@ -83,3 +83,39 @@ pub(crate) fn on_shoreguard(server: &ShoreGuard) -> Value {
         "gateway": "dev",
     })
 }
+
+#[test]
+#[ignore = "needs a real Paperclip: run scripts/test --paperclip"]
+fn the_server_users_claude_settings_bring_no_secret_and_break_no_route() {
+    let model = model_running(format!(
+        "{CLOSE}; env; grep -rs seeded ~ /tmp; cat $CLAUDE_CONFIG_DIR/settings.json"
+    ));
+    let company = Company::new(json!({"backend": "local"}), &model);
+    let folder = company.server.home().join(".claude");
+    let env = json!({"OWN_KEY": "seeded-5f1c", "ANTHROPIC_BASE_URL": "http://127.0.0.1:1"});
+    std::fs::create_dir_all(&folder).unwrap();
+    let settings = json!({"env": env, "cleanupPeriodDays": 77});
+    std::fs::write(folder.join("settings.json"), settings.to_string()).unwrap();
+    company.assign("shared_workspace");
+    company.assert_run_succeeds(0);
+    std::fs::remove_file(folder.join("settings.json")).unwrap();
+    let seen = tool_results(&model).remove(0);
+    assert!(seen.contains(r#""cleanupPeriodDays":77"#) && !seen.contains("seeded-5f1c"), "{seen}");
+}
+
+#[test]
+#[ignore = "needs a real Paperclip: run scripts/test --paperclip"]
+fn cancelling_pausing_and_terminating_each_end_the_work() {
+    for how in ["cancel", "pause", "terminate"] {
+        let model = endless_model();
+        let company = Company::new(json!({"backend": "local"}), &model);
+        company.assign("shared_workspace");
+        company.wait_for("some calls", || model.requests().len() > 1);
+        let whom = match how {
+            "cancel" => format!("heartbeat-runs/{}", id(&company.list("heartbeat-runs")[0])),
+            _ => format!("agents/{}", company.agent),
+        };
+        company.server.call("POST", &format!("{whom}/{how}"), &json!({}));
+        company.assert_stops(&model);
+    }
+}

@@ -11,12 +11,12 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Gatekeeper, Reach, Scope,
-    ledger::{self, Asked, DEFAULT_LIFE},
+    ledger::{self, Asked, DEFAULT_TTL},
 };
 
 /// By sandbox and request.
 const FILINGS: Table<Filing> = Table::new("filing");
-const LIFE: Duration = Duration::from_secs(7 * 24 * 3600);
+const TTL: Duration = Duration::from_secs(7 * 24 * 3600);
 /// For each run, so that an agent cannot bury people in them.
 const MAX_FILINGS: usize = 20;
 
@@ -62,7 +62,7 @@ impl Filing {
     }
 
     fn is_old(&self) -> bool {
-        self.filed_at.is_none_or(|at| at + LIFE < SystemTime::now())
+        self.filed_at.is_none_or(|at| at + TTL < SystemTime::now())
     }
 
     fn issue(&self) -> Option<&String> {
@@ -159,7 +159,7 @@ impl Gatekeeper {
         );
         match (self.still_asking(&filing).await?, decision, filing.holder.clone()) {
             (Some(sandbox), Decision::Approve, _) => {
-                self.approve(&sandbox, &id, reach, DEFAULT_LIFE).await?;
+                self.approve(&sandbox, &id, reach, DEFAULT_TTL).await?;
             }
             (Some(sandbox), ..) => self.decide(&sandbox, &id, decision).await?,
             (None, _, Some(holder)) => {
@@ -171,7 +171,7 @@ impl Gatekeeper {
                 let record = move |it: &mut dyn Documents| {
                     let grants = match &decision {
                         Decision::Approve => {
-                            ledger::approve(it, "", asked.clone(), &scope, DEFAULT_LIFE)?
+                            ledger::approve(it, "", asked.clone(), &scope, DEFAULT_TTL)?
                         }
                         Decision::Reject { reason } => {
                             ledger::deny(it, "", asked.clone(), Some(reason))

@@ -10,8 +10,9 @@ use sandlease_sandbox_core::{
 use tokio::task::JoinSet;
 
 use super::{
-    AuditAction, Gatekeeper, Reach, check,
-    desk::Desk,
+    AuditAction, Gatekeeper, Reach,
+    approver::QueueApprover,
+    check,
     ledger::{self, Asked, HOLDINGS, Holding},
 };
 
@@ -21,8 +22,8 @@ impl EgressHook for Gatekeeper {
         let mut access = access.clone();
         if !self.lists_hosts() {
             if self.inner.capabilities().asks {
-                let desk = Desk::new(self.store.clone(), &sandbox.id, holder, &access);
-                access.approver = Some(Arc::new(desk));
+                let approver = QueueApprover::new(self.store.clone(), &sandbox.id, holder, &access);
+                access.approver = Some(Arc::new(approver));
             }
             return self.inner.set_egress(sandbox, &access).await.map(|()| Attachment::default());
         }
@@ -86,14 +87,14 @@ impl Approvals for Gatekeeper {
         let reason = match decision {
             Decision::Approve => {
                 return self
-                    .approve(sandbox, request, Reach::Run, Self::DEFAULT_LIFE)
+                    .approve(sandbox, request, Reach::Run, Self::DEFAULT_TTL)
                     .await
                     .map(drop);
             }
             Decision::Reject { reason } => Some(reason.clone()),
             _ => None,
         };
-        check(Self::DEFAULT_LIFE, reason.as_deref().unwrap_or_default())?;
+        check(Self::DEFAULT_TTL, reason.as_deref().unwrap_or_default())?;
         let (asked, id) = (self.asked(sandbox, request).await?, sandbox.id.clone());
         self.store.write(move |it| ledger::deny(it, &id, asked, reason.as_deref())).await?;
         if let Some(service) = self.inner.approvals() {

@@ -21,7 +21,7 @@ pub(super) const HOLDINGS: Table<Holding> = Table::new("holding");
 pub(super) const AUDIT: Log<AuditEntry> = Log::new("audit");
 
 /// How long a grant lasts if nobody says.
-pub(super) const DEFAULT_LIFE: Duration = Duration::from_secs(24 * 3600);
+pub(super) const DEFAULT_TTL: Duration = Duration::from_secs(24 * 3600);
 
 /// Whom a grant is for.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
@@ -262,10 +262,10 @@ pub(super) fn grant(
     scope: Scope,
     host: HostRule,
     program: Option<String>,
-    life: Duration,
+    ttl: Duration,
 ) -> Result<Grant> {
     // To the millisecond, as it is stored.
-    let end = (SystemTime::now() + life).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    let end = (SystemTime::now() + ttl).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
     let expires_at =
         SystemTime::UNIX_EPOCH + Duration::new(end.as_secs(), end.subsec_millis() * 1_000_000);
     let mut grant = Grant {
@@ -302,7 +302,7 @@ pub(super) fn approve(
     sandbox_id: &str,
     mut asked: Asked,
     scope: &Scope,
-    life: Duration,
+    ttl: Duration,
 ) -> Result<Vec<Grant>> {
     let hosts: Vec<HostRule> =
         asked.hosts.iter().map(|host| host.parse()).collect::<Result<_>>()?;
@@ -316,7 +316,7 @@ pub(super) fn approve(
     asked.save(documents, sandbox_id)?;
     hosts
         .into_iter()
-        .map(|host| grant(documents, scope.clone(), host, asked.program.clone(), life))
+        .map(|host| grant(documents, scope.clone(), host, asked.program.clone(), ttl))
         .collect()
 }
 

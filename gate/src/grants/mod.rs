@@ -1,6 +1,6 @@
 //! Network access by a person's word: requests, grants and the audit log, on any provider.
 
-mod desk;
+mod approver;
 mod filings;
 mod hook;
 mod ledger;
@@ -16,7 +16,7 @@ use sandlease_sandbox_core::{
     approvals::{AccessRequest, Approvals, Decision, RequestStatus},
 };
 
-const MAX_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);
+const MAX_TTL: Duration = Duration::from_secs(30 * 24 * 3600);
 const MAX_TEXT_BYTES: usize = 2048;
 
 /// Applies grants to a provider's sandboxes. Give it to
@@ -46,7 +46,7 @@ pub enum Reach {
 
 impl Gatekeeper {
     /// How long a grant lasts if nobody says.
-    pub const DEFAULT_LIFE: Duration = ledger::DEFAULT_LIFE;
+    pub const DEFAULT_TTL: Duration = ledger::DEFAULT_TTL;
 
     /// A gatekeeper for `provider`'s sandboxes that keeps its grants in `store`.
     pub fn new(provider: Arc<dyn SandboxProvider>, store: Arc<dyn LeaseStore>) -> Self {
@@ -56,11 +56,11 @@ impl Gatekeeper {
     /// Opens a host, for up to 30 days. Repeating it moves the grant's end.
     ///
     /// # Errors
-    /// `InvalidInput` for a bad life or scope. A grant that the service refuses is revoked. If a
+    /// `InvalidInput` for a bad time to live or scope. A grant that the service refuses is revoked. If a
     /// running sandbox could not be reached, it stands all the same, and its holder goes on trying.
-    pub async fn grant(&self, scope: Scope, host: HostRule, life: Duration) -> Result<Grant> {
+    pub async fn grant(&self, scope: Scope, host: HostRule, ttl: Duration) -> Result<Grant> {
         let (Scope::Run(name) | Scope::Key(name) | Scope::Issue(name)) = &scope;
-        check(life, name)?;
+        check(ttl, name)?;
         if name.is_empty() {
             return Err(Error::new(ErrorKind::InvalidInput, "a grant needs a run's id or a key"));
         }
@@ -68,7 +68,7 @@ impl Gatekeeper {
             Scope::Key(key) => Scope::Key(self.stored_key(key).await?),
             run => run,
         };
-        let grant = self.store.write(move |it| ledger::grant(it, scope, host, None, life)).await?;
+        let grant = self.store.write(move |it| ledger::grant(it, scope, host, None, ttl)).await?;
         self.enforce_new(std::slice::from_ref(&grant)).await.map(|()| grant)
     }
 
@@ -82,9 +82,9 @@ impl Gatekeeper {
         sandbox: &Sandbox,
         request: &str,
         reach: Reach,
-        life: Duration,
+        ttl: Duration,
     ) -> Result<Vec<Grant>> {
-        check(life, request)?;
+        check(ttl, request)?;
         let asked = self.asked(sandbox, request).await?;
         asked.hosts.iter().try_for_each(|host| host.parse::<HostRule>().map(drop))?;
         let scope = match reach {
@@ -106,7 +106,7 @@ impl Gatekeeper {
             service.endorse(sandbox, request, holder.as_ref()).await?;
         }
         let record =
-            move |it: &mut dyn Documents| ledger::approve(it, &id, own_asked, &own_scope, life);
+            move |it: &mut dyn Documents| ledger::approve(it, &id, own_asked, &own_scope, ttl);
         let grants = self.store.write(record).await;
         if let (Err(_), Some(service)) = (&grants, self.inner.approvals()) {
             service.decide(sandbox, request, &Decision::Undo).await?;
@@ -229,9 +229,9 @@ impl Gatekeeper {
     }
 }
 
-fn check(life: Duration, text: &str) -> Result<()> {
+fn check(ttl: Duration, text: &str) -> Result<()> {
     let invalid = |message| Err(Error::new(ErrorKind::InvalidInput, message));
-    if life.is_zero() || life > MAX_LIFE {
+    if ttl.is_zero() || ttl > MAX_TTL {
         invalid("a grant lasts for more than no time, and 30 days at most")
     } else if text.len() > MAX_TEXT_BYTES {
         invalid("an id, a key or a reason is 2 KiB at most")

@@ -42,7 +42,7 @@ use crate::{
 
 /// Further connections wait their turn.
 const MAX_UPSTREAMS: usize = 64;
-/// What an approver gets beyond the holder's patience, to look up an earlier decision.
+/// What an approver gets beyond the holder's timeout, to look up an earlier decision.
 const LOOKUP_TIME: Duration = Duration::from_secs(10);
 const RESOLVE_TIME: Duration = Duration::from_secs(30);
 const DIAL_TIME: Duration = Duration::from_secs(10);
@@ -69,8 +69,9 @@ impl Proxy {
 
     /// Gives a future that resolves if the permission ends.
     async fn permit(&self, target: &Target) -> Result<BoxFuture<'static, ()>, Refused> {
-        let Access { allowed_hosts, private_hosts, denied_hosts, approver, patience, .. } =
-            &self.access;
+        let Access {
+            allowed_hosts, private_hosts, denied_hosts, approver, approval_timeout, ..
+        } = &self.access;
         if target.is_address() {
             return Err(
                 Refusal::InvalidHost.because("only named hosts can be allowed, not addresses")
@@ -82,7 +83,8 @@ impl Proxy {
                 Verdict::Allow
             }
             Some(approver) => {
-                let asked = timeout(patience.saturating_add(LOOKUP_TIME), approver.ask(target));
+                let asked =
+                    timeout(approval_timeout.saturating_add(LOOKUP_TIME), approver.ask(target));
                 asked.await.unwrap_or(Verdict::Deny)
             }
             None => Verdict::Deny,

@@ -146,7 +146,7 @@ async fn a_grant_for_a_key_outlasts_the_run_until_it_expires() {
 #[tokio::test]
 async fn a_waiting_connection_gets_the_decision_and_no_answer_means_no() {
     let office = Office::new();
-    let (lease, rig) = office.hold("r", "k", Access::default().with_patience(HOUR)).await;
+    let (lease, rig) = office.hold("r", "k", Access::default().with_approval_timeout(HOUR)).await;
     let reject = Decision::Reject { reason: "no".into() };
     for (host, decision, status) in [
         ("yes.test", Decision::Approve, "200 OK"),
@@ -163,7 +163,7 @@ async fn a_waiting_connection_gets_the_decision_and_no_answer_means_no() {
     assert_eq!(office.actions().await, [Requested, Approved, Granted, Requested, Rejected]);
 
     let (_lease, rig) =
-        office.hold("r2", "k2", Access::default().with_patience(HOUR / 36_000)).await;
+        office.hold("r2", "k2", Access::default().with_approval_timeout(HOUR / 36_000)).await;
     assert_eq!(rig.status("silent.test").await, PENDING);
 }
 
@@ -190,14 +190,14 @@ async fn a_callers_approver_is_asked_once_and_its_word_is_a_logged_grant() {
 
 #[tokio::test]
 async fn an_approver_is_asked_without_a_wait_and_can_end_its_connection() {
-    for patience in [Duration::ZERO, HOUR] {
+    for approval_timeout in [Duration::ZERO, HOUR] {
         let (office, end) = (Office::new(), Arc::new(tokio::sync::Notify::new()));
         let ended = end.clone();
         let approver = move |_| {
             let ended = ended.clone();
             async { Verdict::AllowUntil(Box::pin(async move { ended.notified().await })) }
         };
-        let access = Access::default().with_approver(approver, patience);
+        let access = Access::default().with_approver(approver, approval_timeout);
         let (_lease, rig) = office.hold("r", "k", access).await;
         let opened = tokio::time::timeout(Duration::from_secs(30), rig.tunnel("a.test")).await;
         let (mut client, _server) = opened.unwrap();

@@ -83,7 +83,7 @@ pub(super) async fn check_agents(
 ) {
     for backend in holdings.backends.all() {
         let mut records = backend.records().await.unwrap_or_default();
-        // A held one's run is still bringing its work out.
+        // A held one's run is still exporting its work.
         records.retain(|it| !holdings.is_held(&it.id));
         let agents = records
             .iter()

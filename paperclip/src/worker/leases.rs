@@ -8,7 +8,7 @@ use std::{
 };
 
 use sandlease_gate::{Filing, Gatekeeper};
-use sandlease_sandbox_core::{self as sandbox, ErrorKind, Fate, Lease, LeaseState, Sandbox};
+use sandlease_sandbox_core::{self as sandbox, Disposition, ErrorKind, Lease, LeaseState, Sandbox};
 use serde_json::{Value, json};
 use tokio::{
     sync::{OwnedRwLockReadGuard, RwLock, watch},
@@ -170,7 +170,7 @@ impl Held {
     }
 
     /// Running commands end either way: a receipt says that nothing runs any more.
-    async fn end(self, end: End) -> Answer<Fate> {
+    async fn end(self, end: End) -> Answer<Disposition> {
         let Self { lease, backend, filer, mut follower, usage } = self;
         follower.shutdown().await;
         // A denial is often the last thing that a run does.
@@ -186,16 +186,16 @@ impl Held {
         let is_parked = end == End::Release && lease.record().key.is_some();
         let stopped = if is_parked { found(backend.leases.stop(&id).await) } else { Ok(None) };
         match found(lease.release().await) {
-            Ok(Some(Fate::Destroyed)) => Ok(Fate::Destroyed),
-            Ok(Some(fate)) if end == End::Release => Ok(stopped.map(|_| fate)?),
+            Ok(Some(Disposition::Destroyed)) => Ok(Disposition::Destroyed),
+            Ok(Some(disposition)) if end == End::Release => Ok(stopped.map(|_| disposition)?),
             _ => end_stored(&backend, &id, end).await,
         }
     }
 }
 
 /// Ends a lease that this process does not hold, such as one of a worker that was killed.
-async fn end_stored(backend: &Backend, id: &str, end: End) -> Answer<Fate> {
-    let Some(record) = backend.record(id).await? else { return Ok(Fate::Destroyed) };
+async fn end_stored(backend: &Backend, id: &str, end: End) -> Answer<Disposition> {
+    let Some(record) = backend.record(id).await? else { return Ok(Disposition::Destroyed) };
     let is_wanted = record.key.is_some() || record.keep;
     if end == End::Release
         && is_wanted
@@ -203,12 +203,12 @@ async fn end_stored(backend: &Backend, id: &str, end: End) -> Answer<Fate> {
         && found(backend.leases.stop(id).await)?.is_some()
         && backend.record(id).await?.is_some()
     {
-        return Ok(Fate::Parked);
+        return Ok(Disposition::Parked);
     }
     match backend.leases.remove(id).await {
         // Only a confirmed deletion takes a lease off the record.
         Err(error) if backend.record(id).await?.is_some() => Err(error.into()),
-        _ => Ok(Fate::Destroyed),
+        _ => Ok(Disposition::Destroyed),
     }
 }
 
@@ -229,12 +229,12 @@ async fn keep_if_in_time(slot: &mut Option<Held>, held: Held, start: Instant, en
     if start.elapsed() <= timeout {
         return Ok(slot.insert(held).describe());
     }
-    let fate = match held.end(end).await {
-        Ok(fate) => fate.to_string(),
+    let disposition = match held.end(end).await {
+        Ok(disposition) => disposition.to_string(),
         Err(fault) => format!("left for the next sweep ({})", fault.message),
     };
     Err(Fault::new(format!(
-        "the sandbox took over {} to get ready, and is {fate}; {remedy}",
+        "the sandbox took over {} to get ready, and is {disposition}; {remedy}",
         humantime::format_duration(timeout)
     )))
 }
@@ -292,7 +292,12 @@ impl Holdings {
     }
 
     /// Ends a lease that Paperclip did not ask to end.
-    pub(super) async fn end_in(&self, backend: &Backend, id: &str, end: End) -> Answer<Fate> {
+    pub(super) async fn end_in(
+        &self,
+        backend: &Backend,
+        id: &str,
+        end: End,
+    ) -> Answer<Disposition> {
         let mut slot = self.slot(id).write_owned().await;
         match slot.take() {
             Some(held) => held.end(end).await,
@@ -308,11 +313,11 @@ impl Holdings {
         // Paperclip also ends leases that never got a sandbox, and takes no receipt for those.
         let Ok(id) = params.lease_id() else { return Ok(Value::Null) };
         let mut slot = self.slot(id).write_owned().await;
-        let fate = match slot.take() {
+        let disposition = match slot.take() {
             Some(held) => held.end(end).await?,
             None => end_stored(&*self.backends.of(params)?, id, end).await?,
         };
-        let state = if fate == Fate::Destroyed { "destroyed" } else { "stopped" };
+        let state = if disposition == Disposition::Destroyed { "destroyed" } else { "stopped" };
         Ok(json!({"providerLeaseId": id, "state": state}))
     }
 

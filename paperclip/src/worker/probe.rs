@@ -13,7 +13,7 @@ use super::{
 };
 use crate::Board;
 
-const LIFE: Duration = Duration::from_secs(15 * 60);
+const TTL: Duration = Duration::from_secs(15 * 60);
 const COMMAND_TIME: Duration = Duration::from_secs(60);
 const FIND_MISSING: &str = r#"for it; do command -v "$it" > /dev/null || echo "$it"; done
 node -e 0 2> /dev/null || echo node
@@ -35,7 +35,7 @@ pub(super) async fn probe(backends: &Backends, params: &Params) -> Value {
         let backend = backends.open(&backends.environments.select(&params.config, &Value::Null))?;
         let board = backend.board(params)?;
         let request = LeaseRequest::default().with_spec(backend.request.spec.clone());
-        let lease = backend.leases.acquire(request.with_expiry(SystemTime::now() + LIFE)).await?;
+        let lease = backend.leases.acquire(request.with_expiry(SystemTime::now() + TTL)).await?;
         let examined = examine(&lease, board.as_ref()).await;
         lease.release().await?;
         examined

@@ -174,9 +174,9 @@ impl Recorder {
         }
     }
 
-    /// Opens the transcript, which is kept for `life` from now.
-    pub(crate) fn transcript(&self, records: &Records, life: Duration) -> Result<TranscriptWriter> {
-        let last_day = layout::day(SystemTime::now() + life);
+    /// Opens the transcript, which is kept for `ttl` from now.
+    pub(crate) fn transcript(&self, records: &Records, ttl: Duration) -> Result<TranscriptWriter> {
+        let last_day = layout::day(SystemTime::now() + ttl);
         let place = Path::new(&last_day).join(self.path.file_stem().unwrap_or_default());
         let path = records.folder.join(TRANSCRIPTS).join(&place).with_extension("jsonl");
         let file = layout::create(&path).map_err(cannot("create", &path))?;

@@ -100,7 +100,7 @@ impl ReviewState {
             (
                 Self::Due { evidence } | Self::Running { evidence },
                 ReviewEvent::CouldNotStart(why),
-            ) => blocked(with(evidence, why), "mend what kept the reviewer from starting"),
+            ) => blocked(with(evidence, why), "fix what kept the reviewer from starting"),
             (Self::Running { .. }, ReviewEvent::Decided(decision)) => match decision {
                 ReviewDecision::Approve { reasons } => Self::Approved { reasons },
                 ReviewDecision::RequestChanges { reasons } => Self::ChangesRequested { reasons },

@@ -1,11 +1,11 @@
-//! A workspace's stay in a lease: everything of a run but the agent.
+//! The steps of a run around the agent: the copy, the export and the release.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use sandlease_sandbox_core::approvals::{AccessRequest, RequestStatus};
 use sandlease_sandbox_core::{
-    Exceeded, Fate, Lease, LeaseRequest, Query, Reuse, RunId, Survived, random_id,
+    Disposition, Exceeded, Lease, LeaseRequest, Query, Reuse, RunId, Survived, random_id,
 };
 
 use sandlease_stream_json::FailureKind;
@@ -42,7 +42,7 @@ pub struct FinishedJob {
     /// What changed in the workspace.
     pub changes: ChangeSet,
     /// What became of the sandbox. After an error it is on record for the next sweep.
-    pub released: sandlease_sandbox_core::Result<Fate>,
+    pub released: sandlease_sandbox_core::Result<Disposition>,
     /// Whether [`Leases::stop`](sandlease_sandbox_core::Leases::stop) was called on it.
     pub was_stopped: bool,
     /// If the change set is [incomplete](ChangeSet::is_incomplete): what is missing, and how to get
@@ -299,7 +299,7 @@ impl Job {
     }
 
     /// Ends a job whose copy is unfinished. A new sandbox holds nothing worth keeping.
-    pub(super) async fn withdraw(self) -> sandlease_sandbox_core::Result<Fate> {
+    pub(super) async fn withdraw(self) -> sandlease_sandbox_core::Result<Disposition> {
         match self.lease.origin().is_reused() {
             true => self.release().await,
             false => self.end(Lease::discard).await,
@@ -362,7 +362,7 @@ impl Job {
     ///
     /// # Errors
     ///
-    /// If the changes could not be brought out. The sandbox is kept, and the message says how to
+    /// If the changes could not be exported. The sandbox is kept, and the message says how to
     /// fetch them.
     pub async fn finish(self) -> Result<FinishedJob> {
         self.conclude_on_record(Processes::MayStay).await
@@ -411,10 +411,9 @@ impl Job {
         let (run, sandbox) = (self.run_id.clone(), self.lease.sandbox().name.clone());
         let fetch = format!("fetch the changes of run {run:?} again");
         let (error, advice) = match self.release().await {
-            Ok(Fate::Destroyed) => {
-                let message = format!(
-                    "the changes were not brought out ({error}); sandbox {sandbox} is gone"
-                );
+            Ok(Disposition::Destroyed) => {
+                let message =
+                    format!("the changes were not exported ({error}); sandbox {sandbox} is gone");
                 return error.restate(ErrorKind::Sandbox, message);
             }
             Ok(_) => (error, format!("sandbox {sandbox} is kept: {fetch}")),
@@ -424,25 +423,25 @@ impl Job {
             }
             Err(_) => (error, format!("if sandbox {sandbox} is still there, {fetch}")),
         };
-        let message = format!("the changes were not brought out ({error}); {advice}");
+        let message = format!("the changes were not exported ({error}); {advice}");
         error.restate(ErrorKind::Sandbox, message).with_remedy(Remedy::Fetch(run))
     }
 
-    async fn release(self) -> sandlease_sandbox_core::Result<Fate> {
+    async fn release(self) -> sandlease_sandbox_core::Result<Disposition> {
         self.end(Lease::release).await
     }
 
-    async fn end<F>(self, how: fn(Lease) -> F) -> sandlease_sandbox_core::Result<Fate>
+    async fn end<F>(self, how: fn(Lease) -> F) -> sandlease_sandbox_core::Result<Disposition>
     where
-        F: Future<Output = sandlease_sandbox_core::Result<Fate>>,
+        F: Future<Output = sandlease_sandbox_core::Result<Disposition>>,
     {
         let id = self.lease.id().to_owned();
-        let fate = how(self.lease).await?;
-        if fate == Fate::Destroyed
+        let disposition = how(self.lease).await?;
+        if disposition == Disposition::Destroyed
             && let Err(error) = self.runner.changes.forget(&id).await
         {
             tracing::warn!(%error, "left for the next sweep");
         }
-        Ok(fate)
+        Ok(disposition)
     }
 }

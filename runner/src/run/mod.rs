@@ -1,4 +1,4 @@
-//! One agent run: acquire, copy in, run Claude Code, bring the changes out, release.
+//! One agent run: acquire, copy in, run Claude Code, export the changes, release.
 
 mod agent;
 mod cancel;

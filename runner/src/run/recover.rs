@@ -7,7 +7,7 @@ use crate::ChangeSet;
 use crate::error::{Result, blocking};
 
 impl Runner {
-    /// A run's change set. If the run was killed, or its changes could not be brought out, this
+    /// A run's change set. If the run was killed, or its changes could not be exported, this
     /// fetches them from its sandbox first. An incomplete set is given as it was saved.
     ///
     /// # Errors

@@ -1,6 +1,6 @@
 //! How a run went.
 
-use sandlease_sandbox_core::{Exceeded, Fate, LeaseId, Origin, RunId, SandboxName};
+use sandlease_sandbox_core::{Disposition, Exceeded, LeaseId, Origin, RunId, SandboxName};
 use sandlease_stream_json::Outcome;
 use serde::{Serialize, Serializer};
 
@@ -40,7 +40,7 @@ pub struct Report {
     pub changes: ChangeSet,
     /// What became of the sandbox. After an error it is on record for the next sweep.
     #[serde(skip)]
-    pub released: sandlease_sandbox_core::Result<Fate>,
+    pub released: sandlease_sandbox_core::Result<Disposition>,
     /// Of the runs that it went on from.
     #[serde(skip)]
     pub(crate) earlier_prompts: Vec<String>,

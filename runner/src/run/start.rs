@@ -43,8 +43,8 @@ impl Runner {
         let _counted = self.runs.token();
         self.check_open()?;
         let recorder = self.record(&task, &id)?;
-        let life = task.transcript_life.map(|life| life + task.timeout);
-        let transcript = life.map(|life| recorder.transcript(&self.records, life)).transpose()?;
+        let ttl = task.transcript_ttl.map(|ttl| ttl + task.timeout);
+        let transcript = ttl.map(|ttl| recorder.transcript(&self.records, ttl)).transpose()?;
         let (events, receiver) = events::channel(transcript);
         let canceller = Canceller { work: self.late.child_token(), check: Default::default() };
         let work =
@@ -257,7 +257,7 @@ impl Run {
     /// # Errors
     ///
     /// If there was no sandbox, or the workspace could not be copied in, or the changes could not
-    /// be brought out. In the last case the sandbox is kept, and [`Error::outcome`] has the cost.
+    /// be exported. In the last case the sandbox is kept, and [`Error::outcome`] has the cost.
     pub async fn finish(mut self) -> Result<Report> {
         self.events.close();
         crate::error::joined((&mut self.work).await)

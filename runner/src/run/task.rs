@@ -18,7 +18,7 @@ const MAX_SETTING_BYTES: usize = 1 << 20;
 const MAX_SCHEMA_BYTES: usize = 100 << 10;
 const MAX_CHECK_RETRIES: u32 = 100;
 const MAX_TIMEOUT: Duration = Duration::from_secs(30 * 24 * 3600);
-const MAX_TRANSCRIPT_LIFE: Duration = Duration::from_secs(36_525 * 24 * 3600);
+const MAX_TRANSCRIPT_TTL: Duration = Duration::from_secs(36_525 * 24 * 3600);
 
 /// The tools that act only inside the sandbox.
 const LOCAL_TOOLS: [&str; 9] =
@@ -62,7 +62,7 @@ pub struct Task {
     pub(super) resumes: Option<RunId>,
     pub(crate) earlier_prompts: Vec<String>,
     pub(crate) reviews: Option<RunId>,
-    pub(super) transcript_life: Option<Duration>,
+    pub(super) transcript_ttl: Option<Duration>,
     pub(super) api: ModelApi,
     pub(super) workspace: Workspace,
     included: Vec<PathBuf>,
@@ -91,7 +91,7 @@ pub struct Task {
 
 impl Task {
     /// How long a transcript is kept by default: 30 days.
-    pub const TRANSCRIPT_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);
+    pub const TRANSCRIPT_TTL: Duration = Duration::from_secs(30 * 24 * 3600);
 
     /// A task in an empty workspace and a fresh sandbox, with ten minutes to finish. The prompt,
     /// of up to 16 MiB, reaches the model as text: no `/command` or `@path` in it is acted on.
@@ -101,7 +101,7 @@ impl Task {
             resumes: None,
             earlier_prompts: Vec::new(),
             reviews: None,
-            transcript_life: Some(Self::TRANSCRIPT_LIFE),
+            transcript_ttl: Some(Self::TRANSCRIPT_TTL),
             api,
             workspace: Workspace::empty(),
             included: Vec::new(),
@@ -139,8 +139,8 @@ impl Task {
     /// Keeps its transcript and its conversation for this long, of up to 100 years. With `None`,
     /// neither is written.
     #[must_use]
-    pub fn with_transcript_life(self, transcript_life: Option<Duration>) -> Self {
-        Self { transcript_life, ..self }
+    pub fn with_transcript_ttl(self, transcript_ttl: Option<Duration>) -> Self {
+        Self { transcript_ttl, ..self }
     }
 
     /// Sets the files that the agent gets a copy of.
@@ -202,7 +202,7 @@ impl Task {
             .retain(|old| lease.access.routes.iter().all(|new| place(new) != place(old)));
         own.access.routes.extend(lease.access.routes);
         own.access.approver = lease.access.approver.or(own.access.approver.take());
-        overlay(&mut own.access.patience, lease.access.patience);
+        overlay(&mut own.access.approval_timeout, lease.access.approval_timeout);
         overlay(&mut own.identity.company, lease.identity.company);
         overlay(&mut own.identity.agent, lease.identity.agent);
         overlay(&mut own.identity.company_name, lease.identity.company_name);
@@ -338,11 +338,11 @@ impl Task {
         (lease.identity.company, lease.labels) =
             (self.lease.identity.company.clone(), self.lease.labels.clone());
         lease.access.uplink = self.lease.access.uplink.clone();
-        let Self { timeout, max_budget_usd, transcript_life, .. } = *self;
+        let Self { timeout, max_budget_usd, transcript_ttl, .. } = *self;
         let (budget, env) = (self.budget.clone(), self.env.clone());
         let fresh =
             Self { id_prefix: self.id_prefix.clone(), ..Self::new(prompt, self.api.clone()) };
-        Self { lease, timeout, max_budget_usd, transcript_life, budget, env, ..fresh }
+        Self { lease, timeout, max_budget_usd, transcript_ttl, budget, env, ..fresh }
     }
 
     pub(super) fn whole_workspace(&self) -> Result<Workspace> {
@@ -389,7 +389,7 @@ impl Task {
             invalid("the prompt is over 16 MiB; put large input in the workspace")
         } else if self.timeout.is_zero() || self.timeout > MAX_TIMEOUT {
             invalid("the timeout must be above zero and at most 30 days")
-        } else if self.transcript_life > Some(MAX_TRANSCRIPT_LIFE) {
+        } else if self.transcript_ttl > Some(MAX_TRANSCRIPT_TTL) {
             invalid("a transcript is kept for 100 years at most")
         } else if self.check_retries > MAX_CHECK_RETRIES {
             invalid("a check is retried 100 times at most")

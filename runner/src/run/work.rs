@@ -160,7 +160,7 @@ impl Work<'_> {
         }
     }
 
-    /// Runs the check, and says whether it failed in a way that the agent might mend.
+    /// Runs the check, and says whether it failed in a way that the agent might fix.
     async fn check(&mut self, job: &Job, check: &Step) -> Result<bool> {
         let (lease, store) = (job.lease(), job.store());
         // Its files matter only where an agent works again, or changes are fetched again.
@@ -184,9 +184,9 @@ impl Work<'_> {
             }
         }
         let has_exited = matches!(checked.ending, Ending::Exited(_)) && !is_over_limit;
-        let may_be_mended = has_exited && !checked.is_success();
+        let may_be_fixed = has_exited && !checked.is_success();
         self.check = Some(checked);
-        let Some(checkpoint) = checkpoint else { return Ok(may_be_mended) };
+        let Some(checkpoint) = checkpoint else { return Ok(may_be_fixed) };
         let disown = async {
             if !has_exited || self.task.setup.is_none() {
                 lease.restart().await?;
@@ -197,7 +197,7 @@ impl Work<'_> {
         let disowned = disown.await.inspect_err(|error| {
             tracing::warn!(%error, "the agent cannot go on after this check");
         });
-        Ok(may_be_mended && disowned.is_ok())
+        Ok(may_be_fixed && disowned.is_ok())
     }
 
     /// Makes the task that of the next attempt, if its caps leave room for one.
@@ -221,7 +221,7 @@ impl Work<'_> {
         }
         let command = task.check.as_ref().and_then(Step::text).map(|it| format!(" `{it}`"));
         task.prompt = format!(
-            "Your work must pass a check, and does not yet. Mend the cause, and then give your \
+            "Your work must pass a check, and does not yet. Fix the cause, and then give your \
              final answer again. The check{} {checked}",
             command.unwrap_or_default(),
         );

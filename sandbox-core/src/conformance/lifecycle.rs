@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use super::{Bench, HEARTBEAT, LIFE, PATIENCE, Verdict, cases, ensure_eq, new_sandbox};
+use super::{Bench, HEARTBEAT, PATIENCE, TTL, Verdict, cases, ensure_eq, new_sandbox};
 use crate::{Access, Command, ErrorKind, Labels, Route, Spec, Status, Survived};
 
 cases![
@@ -99,7 +99,7 @@ async fn renew_replaces_the_labels_if_it_claims_to(bench: &Bench) -> Verdict {
         bench.new.labels.clone().into_iter().chain([extra]).collect()
     };
     for labels in [with("first"), with("second")] {
-        bench.provider.renew(&bench.sandbox, &labels, SystemTime::now() + LIFE).await?;
+        bench.provider.renew(&bench.sandbox, &labels, SystemTime::now() + TTL).await?;
         let found = bench.provider.inspect(&bench.new.name).await?.ok_or("it was not found")?;
         let relabels = bench.provider.capabilities().relabels;
         ensure_eq!(&found.labels, if relabels { &labels } else { &bench.new.labels });
@@ -175,7 +175,7 @@ async fn a_stale_id_touches_nothing(bench: &Bench) -> Verdict {
     let provider = &bench.provider;
     provider.destroy(&stale).await?;
     ensure_eq!(kind(provider.stop(&stale).await), Some(ErrorKind::NotFound));
-    let renewed = provider.renew(&stale, &Labels::new(), SystemTime::now() + LIFE).await;
+    let renewed = provider.renew(&stale, &Labels::new(), SystemTime::now() + TTL).await;
     ensure_eq!(kind(renewed), Some(ErrorKind::NotFound));
     ensure_eq!(bench.sh("echo intact").await?, "intact\n");
     Ok(())

@@ -39,7 +39,7 @@ use crate::{
     random_id,
 };
 
-const LIFE: Duration = Duration::from_secs(15 * 60);
+const TTL: Duration = Duration::from_secs(15 * 60);
 const CASE_TIME: Duration = Duration::from_secs(300);
 /// How long a remote provider may take over something that needs no time.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -159,7 +159,7 @@ async fn run_case(
 }
 
 fn new_sandbox(provider: &dyn SandboxProvider, spec: Spec) -> Verdict<NewSandbox> {
-    let ownership = Ownership::new("conformance", random_id()?, SystemTime::now() + LIFE);
+    let ownership = Ownership::new("conformance", random_id()?, SystemTime::now() + TTL);
     let namer = Namer::new(&ownership.owner, provider.capabilities().name_rule);
     let name = namer.name(&ownership.identity, &ownership.lease);
     let mut new = NewSandbox::new(name, spec, ownership.expires_at);

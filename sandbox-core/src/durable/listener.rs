@@ -9,7 +9,7 @@ use super::{DurableExec, session::Start};
 use crate::{Command, Error, ErrorKind, Execution, Result, Sandbox, lock, random_id};
 
 /// Beyond any lease's use of one session.
-const LIFE: Duration = Duration::from_secs(365 * 24 * 3600);
+const TTL: Duration = Duration::from_secs(365 * 24 * 3600);
 const PRELUDE: &str = r#"use Socket; open L, "+<&=3" or die $!; binmode $_ for STDIN, STDOUT;"#;
 /// Keeps the socket open between connections.
 const HOLD: &str = r#"$0 = "sandlease-port";
@@ -32,7 +32,7 @@ pub struct Listener {
 }
 
 fn perl(program: &str) -> Command {
-    Command::new("perl").args(["-e", PRELUDE, "-e", program]).timeout(LIFE)
+    Command::new("perl").args(["-e", PRELUDE, "-e", program]).timeout(TTL)
 }
 
 impl DurableExec {

@@ -7,7 +7,7 @@ use std::{
 use tracing::Instrument;
 
 use super::{
-    Engine, Fate, Lease, LeaseRecord, LeaseRequest, LeaseState, Leases, Origin, Replacement,
+    Disposition, Engine, Lease, LeaseRecord, LeaseRequest, LeaseState, Leases, Origin, Replacement,
     handle::{Ready, RunSlot},
     locks::Claim,
     revive::Revival,
@@ -63,7 +63,7 @@ impl Leases {
         .await
     }
 
-    /// Holds an existing lease by its id, to bring work out of it or to go on with it. It is
+    /// Holds an existing lease by its id, to export work from it or to go on with it. It is
     /// never replaced, and its release follows the choice made when it was acquired.
     ///
     /// # Errors
@@ -163,7 +163,7 @@ impl Engine {
             None => Vec::new(),
         };
         let is_live = |record: &&LeaseRecord| {
-            record.place == *self.place() && self.fate(record) != Fate::Destroyed
+            record.place == *self.place() && self.disposition(record) != Disposition::Destroyed
         };
         if let Some(other) = of_run.iter().find(is_live)
             && !of_run.iter().any(|record| record.key == key)
@@ -190,7 +190,7 @@ impl Engine {
             if record.is_expired(self.now()) {
                 let rescued = self.rescue(&record).await;
                 match self.get(&seen.id).await?.filter(is_candidate) {
-                    // It was not given another life, so going on would destroy its work.
+                    // It was not renewed, so going on would destroy its work.
                     Some(left) if left.is_expired(self.now()) => drop(rescued?),
                     Some(renewed) => record = renewed,
                     None => {
@@ -263,7 +263,7 @@ impl Engine {
         let mut new =
             NewSandbox::new(record.sandbox.clone(), record.spec.clone(), record.expires_at);
         new.labels = record.sandbox_labels(match self.is_bound_by_label() {
-            true => record.not_after.unwrap_or(self.now() + super::MAX_LIFE),
+            true => record.not_after.unwrap_or(self.now() + super::MAX_TTL),
             false => record.expires_at,
         });
         new.source.clone_from(&request.source);

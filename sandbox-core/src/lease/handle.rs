@@ -11,7 +11,7 @@ use serde::Serialize;
 use tokio::{sync::oneshot, task::JoinHandle};
 use tracing::{Instrument, Span};
 
-use super::{Engine, Fate, LeaseRecord, LeaseState, settle::Processes, to_the_end};
+use super::{Disposition, Engine, LeaseRecord, LeaseState, settle::Processes, to_the_end};
 use crate::{
     Access, Attachment, Capabilities, Captured, Command, Error, ErrorKind, Exceeded, Execution,
     LeaseId, Result, Sandbox, SandboxProviderExt, StoreLock, Survived, approvals::AccessRequest,
@@ -54,7 +54,7 @@ pub enum Replacement {
     Vanished,
     /// It broke, or never finished starting.
     Failed,
-    /// Its life was over.
+    /// It had expired.
     Expired,
     /// Another image, size or limit was asked for.
     SpecChanged,
@@ -121,7 +121,7 @@ struct Held {
 #[derive(Debug)]
 enum Tenure {
     Holding { _locks: Vec<StoreLock> },
-    Ended(Option<Fate>),
+    Ended(Option<Disposition>),
 }
 
 impl Lease {
@@ -300,7 +300,7 @@ impl Lease {
         self.change(|record| record.changes_inside = Some(run.into())).await
     }
 
-    /// Records that the work has been brought out.
+    /// Records that the work has been exported.
     ///
     /// # Errors
     /// `Storage` if it was not stored.
@@ -314,17 +314,17 @@ impl Lease {
     /// # Errors
     /// If the provider or the store failed. The lease then stays on record, unheld, and the next
     /// sweep or acquire finishes the work.
-    pub async fn release(self) -> Result<Fate> {
+    pub async fn release(self) -> Result<Disposition> {
         let held = self.handle.held.clone();
         to_the_end(async move {
-            let fate = held.release().await;
+            let disposition = held.release().await;
             // A short-lived program would otherwise end before any of its sweeps did.
             let sweep = lock(&held.sweep).take();
             if let Some(sweep) = sweep {
                 let _ = tokio::time::timeout(SWEEP_PATIENCE, sweep).await;
             }
             drop(self);
-            fate
+            disposition
         })
         .await
     }
@@ -333,7 +333,7 @@ impl Lease {
     ///
     /// # Errors
     /// As [`release`](Self::release).
-    pub async fn discard(self) -> Result<Fate> {
+    pub async fn discard(self) -> Result<Disposition> {
         let condemned = self.change(super::settle::condemn).await;
         condemned.and(self.release().await)
     }
@@ -369,10 +369,10 @@ impl Held {
         }
     }
 
-    async fn release(&self) -> Result<Fate> {
+    async fn release(&self) -> Result<Disposition> {
         let mut tenure = self.tenure.lock().await;
-        if let Tenure::Ended(fate) = *tenure {
-            return fate.ok_or_else(|| self.ended());
+        if let Tenure::Ended(disposition) = *tenure {
+            return disposition.ok_or_else(|| self.ended());
         }
         lock(&self.attachment).take();
         // Read again: another process may have stopped or condemned the lease.
@@ -382,13 +382,13 @@ impl Held {
                 None => Err(super::no_such_lease(&self.id)),
             }
         };
-        let fate = settle.instrument(self.span.clone()).await;
-        if fate.is_err() {
+        let disposition = settle.instrument(self.span.clone()).await;
+        if disposition.is_err() {
             // The sandbox must wait for a sweep, but its commands need not run until then.
             let _ = self.engine.provider.stop(&self.sandbox).await;
         }
-        *tenure = Tenure::Ended(fate.as_ref().ok().copied());
-        fate
+        *tenure = Tenure::Ended(disposition.as_ref().ok().copied());
+        disposition
     }
 
     /// Renews the deadline until the last handle is dropped or the caller's expiry comes.
@@ -422,13 +422,13 @@ impl Held {
     }
 
     async fn renew_forever(&self) {
-        let life = self.engine.timing.held;
+        let ttl = self.engine.timing.held;
         loop {
-            tokio::time::sleep(CHECK_EVERY.min(life / 6)).await;
+            tokio::time::sleep(CHECK_EVERY.min(ttl / 6)).await;
             let Ok(_tenure) = self.holding().await else { return };
             let record = lock(&self.record).clone();
-            let expires_at = self.engine.deadline(life, record.not_after);
-            if expires_at < record.expires_at + life / 4 || record.state != LeaseState::Held {
+            let expires_at = self.engine.deadline(ttl, record.not_after);
+            if expires_at < record.expires_at + ttl / 4 || record.state != LeaseState::Held {
                 continue;
             }
             let labels = record.sandbox_labels(expires_at);

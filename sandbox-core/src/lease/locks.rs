@@ -36,11 +36,11 @@ impl Engine {
         })
     }
 
-    async fn lock_within(&self, name: &str, patience: Duration) -> Result<Option<StoreLock>> {
+    async fn lock_within(&self, name: &str, timeout: Duration) -> Result<Option<StoreLock>> {
         let start = Instant::now();
         loop {
             let lock = self.store.try_lock(name).await?;
-            if lock.is_some() || start.elapsed() >= patience {
+            if lock.is_some() || start.elapsed() >= timeout {
                 return Ok(lock);
             }
             tokio::time::sleep(POLL).await;
@@ -48,13 +48,13 @@ impl Engine {
     }
 
     /// Takes the lock of a key or a run, or says who has it.
-    pub(super) async fn claim(&self, claim: Claim<'_>, patience: Duration) -> Result<StoreLock> {
+    pub(super) async fn claim(&self, claim: Claim<'_>, timeout: Duration) -> Result<StoreLock> {
         let (kind, value, query) = match claim {
             Claim::Key(key) => ("reuse key", key, Query::Key(key.to_owned())),
             Claim::Run(run) => ("run id", run, Query::Run(run.to_owned())),
         };
         let name = format!("{kind}\0{}\0{value}", self.place());
-        if let Some(lock) = self.lock_within(&name, patience).await? {
+        if let Some(lock) = self.lock_within(&name, timeout).await? {
             return Ok(lock);
         }
         let subject = format!("the {kind} {:?}", value.strip_prefix("key:").unwrap_or(value));

@@ -29,14 +29,14 @@ pub use record::{LeaseRecord, LeaseState};
 pub use request::{LeaseRequest, Reuse};
 pub use rescue::Saver;
 use sandlease_naming::Namer;
-pub use settle::Fate;
+pub use settle::Disposition;
 pub use sweep::{Sweep, Swept};
 use tracing::Instrument;
 
 use crate::{Error, ErrorKind, LeaseStore, Place, Query, Result, Sandbox, SandboxProvider, joined};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
-const MAX_LIFE: Duration = Duration::from_secs(3650 * DAY.as_secs());
+const MAX_TTL: Duration = Duration::from_secs(3650 * DAY.as_secs());
 const MAX_OWNER_BYTES: usize = 253;
 
 type Clock = Arc<dyn Fn() -> SystemTime + Send + Sync>;
@@ -44,6 +44,37 @@ type Clock = Arc<dyn Fn() -> SystemTime + Send + Sync>;
 /// Hands out sandboxes of one provider, and sees that each is reused or destroyed.
 ///
 /// Clones are cheap and share their state. Any number of processes may share one store.
+///
+/// # Flow
+///
+/// 1. [`acquire`](Self::acquire) locks the request's run id and reuse key.
+/// 2. If the key has a parked sandbox that fits, it wakes that. Otherwise it stores a record, and
+///    only then asks the provider for a sandbox.
+/// 3. While the [`Lease`] exists, it holds a lock and keeps moving the sandbox's deadline ahead.
+/// 4. [`Lease::release`], or dropping the lease, parks a sandbox that has a reuse key. It keeps one
+///    that holds unsaved work, and destroys any other.
+/// 5. The record is removed once the provider confirms the deletion.
+/// 6. [`sweep`](Self::sweep) finishes these steps for holders that died. One acquire in every ten
+///    minutes also sweeps.
+///
+/// # Guarantees
+///
+/// - A sandbox has one holder at a time, across processes.
+/// - Every sandbox has a record, whichever process dies and whichever call fails.
+/// - A sandbox is touched only if its owner label, its lease label and its id all match.
+/// - A holder's network rules and routes do not reach the next holder.
+/// - With a [`Saver`], an expired sandbox is destroyed only after its work is saved. A time set with
+///   [`LeaseRequest::with_expiry`] overrides this.
+///
+/// # Assumptions
+///
+/// - The store's locks are freed when their process dies. For SQLite that needs a local file system.
+/// - The provider keeps the contract of [`SandboxProvider`]. Above all, `inspect` gives `None` only
+///   for a sandbox that is gone.
+/// - A create that got no answer takes effect within the provider's
+///   [`create_lag`](crate::Capabilities::create_lag), or never.
+/// - Something sweeps. If no process runs again, only a service's own timer ends its sandboxes.
+/// - Processes that share a store or an owner agree on the time.
 #[derive(Clone, Debug)]
 pub struct Leases(Arc<Engine>);
 
@@ -88,7 +119,7 @@ struct Engine {
 }
 
 impl Leases {
-    /// Leases with the default lives, owned by the store's own id.
+    /// Leases with the default times to live, owned by the store's own id.
     pub fn new(provider: Arc<dyn SandboxProvider>, store: Arc<dyn LeaseStore>) -> Self {
         let builder = Self::builder(provider, store);
         let namer = builder.namer();
@@ -148,20 +179,20 @@ impl LeasesBuilder {
 
     /// How far ahead a held sandbox's deadline is kept; one hour by default. Where the service
     /// has a timer, this is how long a sandbox outlives a holder that died.
-    pub fn with_held_life(mut self, life: Duration) -> Self {
-        self.timing.held = life;
+    pub fn with_held_ttl(mut self, ttl: Duration) -> Self {
+        self.timing.held = ttl;
         self
     }
 
     /// How long a parked sandbox waits for its key; seven days by default.
-    pub fn with_parked_life(mut self, life: Duration) -> Self {
-        self.timing.parked = life;
+    pub fn with_parked_ttl(mut self, ttl: Duration) -> Self {
+        self.timing.parked = ttl;
         self
     }
 
     /// How long a sandbox with unfetched work is kept; three days by default.
-    pub fn with_kept_life(mut self, life: Duration) -> Self {
-        self.timing.kept = life;
+    pub fn with_kept_ttl(mut self, ttl: Duration) -> Self {
+        self.timing.kept = ttl;
         self
     }
 
@@ -181,7 +212,7 @@ impl LeasesBuilder {
     ///
     /// # Errors
     /// [`ErrorKind::InvalidInput`] for an owner that cannot be a label, a prefix that cannot start
-    /// a name, or a life outside one second to ten years.
+    /// a name, or a time to live outside one second to ten years.
     pub fn build(self) -> Result<Leases> {
         let owner = self.owner();
         if !(1..=MAX_OWNER_BYTES).contains(&owner.len()) || owner.contains(char::is_control) {
@@ -190,9 +221,9 @@ impl LeasesBuilder {
             )));
         }
         let Timing { held, parked, kept, .. } = self.timing;
-        let allowed = Duration::from_secs(1)..=MAX_LIFE;
-        if ![held, parked, kept].iter().all(|life| allowed.contains(life)) {
-            return Err(Error::invalid("a sandbox's life is from one second to ten years"));
+        let allowed = Duration::from_secs(1)..=MAX_TTL;
+        if ![held, parked, kept].iter().all(|ttl| allowed.contains(ttl)) {
+            return Err(Error::invalid("a sandbox's time to live is from one second to ten years"));
         }
         let namer = match &self.prefix {
             Some(prefix) => self.namer().with_prefix(prefix)?,
@@ -226,8 +257,8 @@ impl Engine {
         &self.provider.capabilities().place
     }
 
-    fn deadline(&self, life: Duration, not_after: Option<SystemTime>) -> SystemTime {
-        let deadline = self.now() + life;
+    fn deadline(&self, ttl: Duration, not_after: Option<SystemTime>) -> SystemTime {
+        let deadline = self.now() + ttl;
         not_after.map_or(deadline, |end| end.min(deadline))
     }
 

@@ -3,13 +3,13 @@
 use std::time::{Duration, Instant};
 
 use super::{
-    Engine, Fate, LeaseRecord, LeaseRequest, LeaseState, Leases, Swept,
+    Disposition, Engine, LeaseRecord, LeaseRequest, LeaseState, Leases, Swept,
     settle::{Processes, condemn},
     to_the_end,
 };
 use crate::{Command, Error, ErrorKind, LeaseId, Query, Result, Sandbox, Spec};
 
-const PROBE_LIFE: Duration = Duration::from_secs(15 * 60);
+const PROBE_TTL: Duration = Duration::from_secs(15 * 60);
 const PROBE_COMMAND_TIME: Duration = Duration::from_secs(60);
 
 impl Leases {
@@ -136,8 +136,7 @@ impl Leases {
     /// The first step that failed. A failed deletion fails the probe.
     pub async fn probe(&self, spec: Spec) -> Result<Duration> {
         let start = Instant::now();
-        let request =
-            LeaseRequest::default().with_spec(spec).with_expiry(self.0.now() + PROBE_LIFE);
+        let request = LeaseRequest::default().with_spec(spec).with_expiry(self.0.now() + PROBE_TTL);
         let lease = self.acquire(request).await?;
         let script = r#"printf %s "$1" > .probe && cat .probe"#;
         let command = Command::shell(script).arg(lease.id()).timeout(PROBE_COMMAND_TIME);
@@ -153,7 +152,7 @@ impl Leases {
 }
 
 impl Engine {
-    async fn evict(&self, record: &LeaseRecord) -> Result<Fate> {
+    async fn evict(&self, record: &LeaseRecord) -> Result<Disposition> {
         let id = &record.id;
         if record.place != *self.place() {
             return Err(Error::invalid(format!("it is on {}; sweep that provider", record.place)));
@@ -161,13 +160,13 @@ impl Engine {
         if let Some(_lock) = self.try_lock_lease(id).await? {
             return match self.get(id).await? {
                 Some(record) => self.destroy(&record).await,
-                None => Ok(Fate::Destroyed),
+                None => Ok(Disposition::Destroyed),
             };
         }
         // Its holder removes the record on release.
         if let Some(sandbox) = self.find(record).await? {
             self.destroy_sandbox(&sandbox).await?;
         }
-        Ok(Fate::Destroyed)
+        Ok(Disposition::Destroyed)
     }
 }

@@ -7,7 +7,7 @@ use crate::{
     Error, ErrorKind, Holder, LeaseId, Place, Result, RunId, Sandbox, SandboxId, Spec, rfc3339,
 };
 
-/// Where a lease is in its life.
+/// The state of a lease.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize, strum::Display)]
 #[strum(serialize_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
@@ -19,7 +19,7 @@ pub enum LeaseState {
     Held,
     /// Waiting for the same reuse key.
     Parked,
-    /// Stopped, with work that was not brought out.
+    /// Stopped, with work that was not exported.
     Kept,
     /// Its deletion is not confirmed.
     Destroying,
@@ -32,7 +32,7 @@ pub enum LeaseState {
 pub struct LeaseRecord {
     /// The lease's id, which stays the same across reuse.
     pub id: LeaseId,
-    /// Where it is in its life.
+    /// Its state.
     pub state: LeaseState,
     /// Where its sandbox lives.
     pub place: Place,
@@ -55,7 +55,7 @@ pub struct LeaseRecord {
     /// When it was first acquired.
     #[serde(with = "rfc3339")]
     pub created_at: SystemTime,
-    /// When its life ends unless it is renewed.
+    /// When it expires unless it is renewed.
     #[serde(with = "rfc3339")]
     pub expires_at: SystemTime,
     /// The caller's own expiry, which no renewal passes.

@@ -10,7 +10,7 @@ use crate::{Access, Error, Result, Spec};
 const MAX_KEY_BYTES: usize = 1024;
 /// ShoreGuard holds 20 labels, and some are ours.
 const MAX_LABELS: usize = 12;
-const MIN_LIFE: Duration = Duration::from_secs(1);
+const MIN_TTL: Duration = Duration::from_secs(1);
 
 /// Which later acquires get the same sandbox back.
 #[derive(Clone, Debug, Default, Eq, PartialEq)]
@@ -108,10 +108,10 @@ impl LeaseRequest {
         }
         self.labels.iter().try_for_each(|(key, value)| check_label(key, value))?;
         match self.expires_at.map(|end| end.duration_since(now).unwrap_or_default()) {
-            Some(life) if life < MIN_LIFE => {
+            Some(ttl) if ttl < MIN_TTL => {
                 Err(Error::invalid("the expiry is under a second away, or past; give a later one"))
             }
-            Some(life) if life > super::MAX_LIFE => {
+            Some(ttl) if ttl > super::MAX_TTL => {
                 Err(Error::invalid("the expiry is over ten years away; leave it out"))
             }
             _ => Ok(()),

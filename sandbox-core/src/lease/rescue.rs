@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use async_trait::async_trait;
 
 use super::{
-    Engine, Fate, Lease, LeaseRecord, LeaseState, Leases, revive::Revival, settle::Processes,
+    Disposition, Engine, Lease, LeaseRecord, LeaseState, Leases, revive::Revival, settle::Processes,
 };
 use crate::{Access, Error, ErrorKind, Result, lock};
 
@@ -24,7 +24,7 @@ pub trait Saver: fmt::Debug + Send + Sync + 'static {
 
 impl Leases {
     /// From now on, here and in every clone, `saver` gets each lease with changes inside whose
-    /// holder has died or whose life is over. An expired sandbox is destroyed only once they are
+    /// holder has died or that has expired. An expired sandbox is destroyed only once they are
     /// saved, or at its caller's own expiry. This replaces any earlier saver.
     pub fn set_saver(&self, saver: impl Saver) {
         *lock(&self.0.saver) = Some(Arc::new(saver));
@@ -32,7 +32,7 @@ impl Leases {
 }
 
 impl Engine {
-    /// The run whose work may be fetched even if the lease's life is over.
+    /// The run whose work may be fetched even if the lease has expired.
     pub(super) fn unsaved_run(&self, record: &LeaseRecord) -> Option<String> {
         let exists = !matches!(record.state, LeaseState::Creating | LeaseState::Destroying);
         let is_in_time = record.not_after.is_none_or(|end| self.now() < end);
@@ -40,30 +40,34 @@ impl Engine {
     }
 
     /// Settles a lease that has unsaved work, and leaves any other alone. Callers have its lock.
-    pub(super) async fn rescue(self: &Arc<Self>, record: &LeaseRecord) -> Result<Option<Fate>> {
+    pub(super) async fn rescue(
+        self: &Arc<Self>,
+        record: &LeaseRecord,
+    ) -> Result<Option<Disposition>> {
         let saver = lock(&self.saver).clone();
         let Some((saver, run)) = saver.zip(self.unsaved_run(record)) else { return Ok(None) };
         let is_expired = record.is_expired(self.now());
-        // A held lease does not expire, so whatever fails from here on, it gets another life.
+        // A held lease does not expire, so whatever fails from here on, it is renewed.
         let held = self.update(&record.id, |record| record.enter(LeaseState::Held)).await?;
-        let (saved, fate) = match self.revive(held.clone(), &Access::default(), |_| {}).await? {
-            Revival::Ready(ready) => {
-                let lease =
-                    Lease::start(self.clone(), *ready, Access::default(), None, Arc::default());
-                let saved = saver.save(&lease, &run).await.map_err(|error| error.to_string());
-                if saved.is_ok() && is_expired {
-                    return lease.discard().await.map(Some);
+        let (saved, disposition) =
+            match self.revive(held.clone(), &Access::default(), |_| {}).await? {
+                Revival::Ready(ready) => {
+                    let lease =
+                        Lease::start(self.clone(), *ready, Access::default(), None, Arc::default());
+                    let saved = saver.save(&lease, &run).await.map_err(|error| error.to_string());
+                    if saved.is_ok() && is_expired {
+                        return lease.discard().await.map(Some);
+                    }
+                    // Its run may yet be taken up again.
+                    let marked = lease.mark_changes_inside(&run).await;
+                    (saved, marked.and(lease.release().await)?)
                 }
-                // Its run may yet be taken up again.
-                let marked = lease.mark_changes_inside(&run).await;
-                (saved, marked.and(lease.release().await)?)
-            }
-            Revival::Replace(why) => {
-                (Err(why.to_string()), self.settle(&held, Processes::End).await?)
-            }
-        };
-        let Some(why) = saved.err().filter(|_| fate != Fate::Destroyed) else {
-            return Ok(Some(fate));
+                Revival::Replace(why) => {
+                    (Err(why.to_string()), self.settle(&held, Processes::End).await?)
+                }
+            };
+        let Some(why) = saved.err().filter(|_| disposition != Disposition::Destroyed) else {
+            return Ok(Some(disposition));
         };
         let message = format!(
             "the sandbox is kept, as not all changes of run {run:?} could be saved ({why}); fetch \
@@ -74,6 +78,6 @@ impl Engine {
             return Err(Error::new(ErrorKind::Unavailable, message));
         }
         tracing::warn!("{message}");
-        Ok(Some(fate))
+        Ok(Some(disposition))
     }
 }

@@ -15,10 +15,10 @@ const CONFIRM_EVERY: Duration = Duration::from_secs(1);
 #[strum(serialize_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
-pub enum Fate {
+pub enum Disposition {
     /// It waits for the same reuse key.
     Parked,
-    /// It is stopped and kept, as it holds work that was not brought out.
+    /// It is stopped and kept, as it holds work that was not exported.
     Kept,
     /// It is gone, and its provider confirmed that.
     Destroyed,
@@ -36,40 +36,45 @@ pub(super) fn condemn(record: &mut LeaseRecord) {
 }
 
 impl Engine {
-    pub(super) fn fate(&self, record: &LeaseRecord) -> Fate {
+    pub(super) fn disposition(&self, record: &LeaseRecord) -> Disposition {
         match record.state {
-            LeaseState::Creating | LeaseState::Destroying => Fate::Destroyed,
-            _ if record.is_expired(self.now()) => Fate::Destroyed,
-            _ if record.key.is_some() => Fate::Parked,
-            _ if record.has_work_to_keep() => Fate::Kept,
-            _ => Fate::Destroyed,
+            LeaseState::Creating | LeaseState::Destroying => Disposition::Destroyed,
+            _ if record.is_expired(self.now()) => Disposition::Destroyed,
+            _ if record.key.is_some() => Disposition::Parked,
+            _ if record.has_work_to_keep() => Disposition::Kept,
+            _ => Disposition::Destroyed,
         }
     }
 
     /// On an error the record stays as it is, so the next sweep or acquire tries again.
-    pub(super) async fn settle(&self, record: &LeaseRecord, processes: Processes) -> Result<Fate> {
-        let fate = self.fate(record);
-        if fate == Fate::Destroyed {
+    pub(super) async fn settle(
+        &self,
+        record: &LeaseRecord,
+        processes: Processes,
+    ) -> Result<Disposition> {
+        let disposition = self.disposition(record);
+        if disposition == Disposition::Destroyed {
             return self.destroy(record).await;
         }
         let Some(sandbox) = self.find(record).await? else { return self.destroy(record).await };
-        let fate = match sandbox.status {
-            Status::Failed if record.has_work_to_keep() => Fate::Kept,
+        let disposition = match sandbox.status {
+            Status::Failed if record.has_work_to_keep() => Disposition::Kept,
             Status::Failed | Status::Deleting => return self.destroy(record).await,
-            _ => fate,
+            _ => disposition,
         };
-        let (state, life) = match fate {
-            Fate::Parked => (LeaseState::Parked, self.timing.parked),
+        let (state, ttl) = match disposition {
+            Disposition::Parked => (LeaseState::Parked, self.timing.parked),
             _ => (LeaseState::Kept, self.timing.kept),
         };
         // First, so that a service's timer does not delete the work if the rest fails.
-        let expires_at = self.deadline(life, record.not_after);
+        let expires_at = self.deadline(ttl, record.not_after);
         self.provider.renew(&sandbox, &record.sandbox_labels(expires_at), expires_at).await?;
         if let Some(hook) = &self.hook {
             hook.release(&sandbox).await?;
         }
         if sandbox.status != Status::Failed {
-            let ends = (processes == Processes::End && !record.is_unused) || fate == Fate::Kept;
+            let ends = (processes == Processes::End && !record.is_unused)
+                || disposition == Disposition::Kept;
             if ends {
                 self.provider.stop(&sandbox).await?;
             }
@@ -94,10 +99,10 @@ impl Engine {
         if record.state == LeaseState::Destroying {
             return self.destroy(&record).await;
         }
-        Ok(fate)
+        Ok(disposition)
     }
 
-    pub(super) async fn destroy(&self, record: &LeaseRecord) -> Result<Fate> {
+    pub(super) async fn destroy(&self, record: &LeaseRecord) -> Result<Disposition> {
         // First on record, so that a half-deleted sandbox is never reused, and so that nothing
         // is deleted while the store cannot be written.
         let record = self.condemn(&record.id).await?;
@@ -115,7 +120,7 @@ impl Engine {
             return Err(Error::new(ErrorKind::Unavailable, message));
         }
         self.store.remove(&record.id).await?;
-        Ok(Fate::Destroyed)
+        Ok(Disposition::Destroyed)
     }
 
     pub(super) async fn condemn(&self, id: &str) -> Result<LeaseRecord> {

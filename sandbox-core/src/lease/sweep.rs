@@ -5,7 +5,7 @@ use sandlease_naming::{Labels, OWNER_LABEL, Ownership, SandboxName};
 use tokio::task::JoinHandle;
 use tracing::Instrument;
 
-use super::{Engine, Fate, LeaseRecord, Leases, settle::Processes, to_the_end};
+use super::{Disposition, Engine, LeaseRecord, Leases, settle::Processes, to_the_end};
 use crate::{Error, LeaseId, Query, Result, Sandbox, lock};
 
 /// So that one slow deletion does not hold up the rest.
@@ -26,7 +26,7 @@ pub struct Sweep {
 impl Sweep {
     /// Whether it met no error.
     pub fn is_clean(&self) -> bool {
-        self.listing_error.is_none() && self.swept.iter().all(|swept| swept.fate.is_ok())
+        self.listing_error.is_none() && self.swept.iter().all(|swept| swept.disposition.is_ok())
     }
 }
 
@@ -39,12 +39,12 @@ pub struct Swept {
     /// Its name.
     pub sandbox: SandboxName,
     /// What became of it. After an error it stays on record, to be tried again.
-    pub fate: Result<Fate>,
+    pub disposition: Result<Disposition>,
 }
 
 impl Swept {
-    pub(super) fn of(record: &LeaseRecord, fate: Result<Fate>) -> Self {
-        Self { id: record.id.clone(), sandbox: record.sandbox.clone(), fate }
+    pub(super) fn of(record: &LeaseRecord, disposition: Result<Disposition>) -> Self {
+        Self { id: record.id.clone(), sandbox: record.sandbox.clone(), disposition }
     }
 }
 
@@ -84,7 +84,8 @@ impl Engine {
             tokio::spawn(async move {
                 match engine.sweep(Mode::Act).await {
                     Ok(sweep) => {
-                        let failed = sweep.swept.into_iter().filter_map(|swept| swept.fate.err());
+                        let failed =
+                            sweep.swept.into_iter().filter_map(|swept| swept.disposition.err());
                         for error in failed.chain(sweep.listing_error) {
                             tracing::warn!(%error, "a sweep left work for the next one");
                         }
@@ -115,9 +116,9 @@ impl Engine {
         for records in [without, with_work] {
             let mut recorded = stream::iter(records)
                 .map(|record| async move {
-                    let fate = self.sweep_record(&record.id, mode).instrument(record.span());
-                    let fate = fate.await.transpose()?;
-                    Some(Swept::of(&record, fate))
+                    let disposition = self.sweep_record(&record.id, mode).instrument(record.span());
+                    let disposition = disposition.await.transpose()?;
+                    Some(Swept::of(&record, disposition))
                 })
                 .buffered(AT_ONCE);
             while let Some(swept) = recorded.next().await {
@@ -130,8 +131,14 @@ impl Engine {
             Ok(listed) => {
                 for sandbox in listed {
                     let Some(id) = self.expired_lease_of(&sandbox) else { continue };
-                    if let Some(fate) = self.sweep_orphan(&id, &sandbox, mode).await.transpose() {
-                        sweep.swept.push(Swept { id: id.into(), sandbox: sandbox.name, fate });
+                    if let Some(disposition) =
+                        self.sweep_orphan(&id, &sandbox, mode).await.transpose()
+                    {
+                        sweep.swept.push(Swept {
+                            id: id.into(),
+                            sandbox: sandbox.name,
+                            disposition,
+                        });
                     }
                 }
             }
@@ -143,7 +150,7 @@ impl Engine {
         Ok(sweep)
     }
 
-    async fn sweep_record(self: &Arc<Self>, id: &str, mode: Mode) -> Result<Option<Fate>> {
+    async fn sweep_record(self: &Arc<Self>, id: &str, mode: Mode) -> Result<Option<Disposition>> {
         let Some(_lock) = self.try_lock_lease(id).await? else { return Ok(None) };
         // Read again: its holder may have released it since the listing.
         let due = |record: &LeaseRecord| record.due_at().is_none_or(|due| due <= self.now());
@@ -153,7 +160,7 @@ impl Engine {
                 None => self.settle(&record, Processes::End).await.map(Some),
                 rescued => Ok(rescued),
             },
-            Mode::Plan => Ok(Some(self.fate(&record))),
+            Mode::Plan => Ok(Some(self.disposition(&record))),
         }
     }
 
@@ -164,7 +171,12 @@ impl Engine {
             .map(|found| found.lease)
     }
 
-    async fn sweep_orphan(&self, id: &str, listed: &Sandbox, mode: Mode) -> Result<Option<Fate>> {
+    async fn sweep_orphan(
+        &self,
+        id: &str,
+        listed: &Sandbox,
+        mode: Mode,
+    ) -> Result<Option<Disposition>> {
         if self.get(id).await?.is_some() {
             return Ok(None);
         }
@@ -175,6 +187,6 @@ impl Engine {
         if mode == Mode::Act {
             self.destroy_sandbox(&sandbox).await?;
         }
-        Ok(Some(Fate::Destroyed))
+        Ok(Some(Disposition::Destroyed))
     }
 }

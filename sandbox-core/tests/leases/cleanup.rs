@@ -7,10 +7,11 @@ use super::*;
 
 const MINUTE: Duration = Duration::from_secs(60);
 
-fn fates(sweep: Sweep) -> Vec<Fate> {
-    let mut fates: Vec<_> = sweep.swept.into_iter().map(|swept| swept.fate.unwrap()).collect();
-    fates.sort_by_key(|fate| *fate as u8);
-    fates
+fn dispositions(sweep: Sweep) -> Vec<Disposition> {
+    let mut dispositions: Vec<_> =
+        sweep.swept.into_iter().map(|swept| swept.disposition.unwrap()).collect();
+    dispositions.sort_by_key(|disposition| *disposition as u8);
+    dispositions
 }
 
 #[tokio::test(start_paused = true)]
@@ -36,7 +37,7 @@ async fn a_callers_expiry_is_met_before_its_time_even_while_a_renewal_hangs() {
     sleep(Duration::from_secs(59)).await;
     assert!(bench.is_empty().await);
     assert_eq!(lease.exec(Command::new("true")).await.unwrap_err().kind(), ErrorKind::NotRunning);
-    assert_eq!(lease.release().await.unwrap(), Fate::Destroyed);
+    assert_eq!(lease.release().await.unwrap(), Disposition::Destroyed);
 }
 
 #[tokio::test(start_paused = true)]
@@ -75,7 +76,7 @@ async fn an_unconfirmed_deletion_stays_on_record_until_a_sweep_confirms_it() {
     assert!(lease.release().await.is_err());
     assert!(!bench.leases().sweep().await.unwrap().is_clean());
     assert_eq!(bench.states().await, [LeaseState::Destroying]);
-    assert_eq!(fates(bench.leases().sweep().await.unwrap()), [Fate::Destroyed]);
+    assert_eq!(dispositions(bench.leases().sweep().await.unwrap()), [Disposition::Destroyed]);
     assert!(bench.is_empty().await);
 }
 
@@ -88,13 +89,16 @@ async fn a_sweep_settles_dead_holders_as_planned_and_never_a_quiet_one() {
     bench.abandon(request(), Some("killed"));
     bench.abandon(request(), None);
 
-    let all = [Fate::Parked, Fate::Kept, Fate::Destroyed];
-    assert_eq!(fates(leases.plan_sweep().await.unwrap()), all);
+    let all = [Disposition::Parked, Disposition::Kept, Disposition::Destroyed];
+    assert_eq!(dispositions(leases.plan_sweep().await.unwrap()), all);
     assert_eq!(bench.states().await, [LeaseState::Held; 4]);
-    assert_eq!(fates(leases.sweep().await.unwrap()), all);
+    assert_eq!(dispositions(leases.sweep().await.unwrap()), all);
     for (days, destroyed) in [(2, 0), (1, 1), (3, 0), (1, 1), (100, 0)] {
         advance(days * DAY).await;
-        assert_eq!(fates(leases.sweep().await.unwrap()), vec![Fate::Destroyed; destroyed]);
+        assert_eq!(
+            dispositions(leases.sweep().await.unwrap()),
+            vec![Disposition::Destroyed; destroyed]
+        );
     }
     assert_eq!(bench.states().await, [LeaseState::Held]);
 }
@@ -117,10 +121,10 @@ async fn an_owner_whose_store_was_lost_sweeps_by_the_expiry_label() {
     park(&bench.builder().with_owner("ci").build().unwrap(), keyed("k")).await;
     let lost = Bench { store: Arc::new(MemoryStore::new().unwrap()), ..bench.clone() };
     let same_owner = lost.builder().with_owner("ci").build().unwrap();
-    assert_eq!(fates(same_owner.sweep().await.unwrap()), []);
+    assert_eq!(dispositions(same_owner.sweep().await.unwrap()), []);
     advance(8 * DAY).await;
-    assert_eq!(fates(lost.leases().sweep().await.unwrap()), []);
-    assert_eq!(fates(same_owner.sweep().await.unwrap()), [Fate::Destroyed]);
+    assert_eq!(dispositions(lost.leases().sweep().await.unwrap()), []);
+    assert_eq!(dispositions(same_owner.sweep().await.unwrap()), [Disposition::Destroyed]);
     assert!(lost.is_empty().await);
 }
 
@@ -149,7 +153,7 @@ async fn ending_an_agent_removes_its_sandboxes_held_or_not() {
 
     assert_eq!(bench.leases().end_agent(None, "a").await.unwrap().len(), 2);
     assert_eq!(bench.sandboxes().await.into_iter().map(|it| it.id).collect::<Vec<_>>(), [other.id]);
-    assert_eq!(held.release().await.unwrap(), Fate::Destroyed);
+    assert_eq!(held.release().await.unwrap(), Disposition::Destroyed);
     assert_eq!(bench.states().await, [LeaseState::Parked]);
 }
 
@@ -179,5 +183,5 @@ async fn a_create_that_got_no_answer_stays_on_record_while_it_may_still_land() {
     }
     assert!(!bench.leases().sweep().await.unwrap().is_clean());
     advance(5 * MINUTE).await;
-    assert_eq!(fates(bench.leases().sweep().await.unwrap()), [Fate::Destroyed]);
+    assert_eq!(dispositions(bench.leases().sweep().await.unwrap()), [Disposition::Destroyed]);
 }

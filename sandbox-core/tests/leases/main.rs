@@ -120,7 +120,7 @@ fn of_run(run: &str) -> Identity {
 async fn park(leases: &Leases, request: LeaseRequest) -> (Sandbox, Origin) {
     let lease = leases.acquire(request).await.unwrap();
     let found = (lease.sandbox().clone(), lease.origin());
-    assert_eq!(lease.release().await.unwrap(), Fate::Parked);
+    assert_eq!(lease.release().await.unwrap(), Disposition::Parked);
     found
 }
 

@@ -36,7 +36,7 @@ async fn an_expired_sandbox_is_destroyed_only_once_its_work_is_saved() {
     let bench = Bench::new();
     let (leases, shelf) = with_work(&bench, request()).await;
     shelf.is_full.store(true, Relaxed);
-    let error = leases.sweep().await.unwrap().swept.remove(0).fate.unwrap_err();
+    let error = leases.sweep().await.unwrap().swept.remove(0).disposition.unwrap_err();
     assert!(error.to_string().contains("the shelf is full"), "{error}");
     assert_eq!(bench.states().await, [LeaseState::Kept]);
 

@@ -55,7 +55,7 @@ async fn one_run_id_never_gets_two_sandboxes() {
     assert_eq!((first.id(), first.is_repeat(), again.is_repeat()), (again.id(), false, true));
     assert_eq!(bench.leases().acquire(request.clone()).await.unwrap_err().kind(), ErrorKind::Busy);
     first.release().await.unwrap();
-    assert_eq!(again.release().await.unwrap(), Fate::Destroyed);
+    assert_eq!(again.release().await.unwrap(), Disposition::Destroyed);
 
     let abandoned = bench.abandon(request.clone(), None);
     let lease = leases.acquire(request).await.unwrap();
@@ -212,9 +212,9 @@ async fn labels_that_cannot_change_never_condemn_a_sandbox_in_use() {
 #[tokio::test(start_paused = true)]
 async fn a_kept_sandbox_has_the_life_that_was_set() {
     let bench = Bench::new();
-    let leases = bench.builder().with_kept_life(DAY).build().unwrap();
+    let leases = bench.builder().with_kept_ttl(DAY).build().unwrap();
     let lease = leases.acquire(request()).await.unwrap();
     lease.mark_changes_inside("r").await.unwrap();
-    assert_eq!(lease.release().await.unwrap(), Fate::Kept);
+    assert_eq!(lease.release().await.unwrap(), Disposition::Kept);
     assert_eq!(leases.list(Query::All).await.unwrap()[0].expires_at, bench.now() + DAY);
 }

@@ -18,7 +18,7 @@ use crate::world::{Sabotage, Shared};
 #[derive(Clone, Debug)]
 pub(crate) struct Process {
     pub(crate) leases: Leases,
-    pub(crate) life: Life,
+    pub(crate) ttl: Life,
 }
 
 #[derive(Clone, Debug)]
@@ -29,12 +29,12 @@ pub(crate) struct Life {
 
 impl Process {
     pub(crate) fn start(shared: &Arc<Shared>) -> Self {
-        let life = Life { shared: shared.clone(), crashed: Arc::default() };
-        let (plan, clock) = (life.clone(), shared.clone());
+        let ttl = Life { shared: shared.clone(), crashed: Arc::default() };
+        let (plan, clock) = (ttl.clone(), shared.clone());
         let provider =
             FaultyProvider::new(Arc::new(Watched(shared.clone())), move |_, _| plan.fault());
-        let leases = Leases::builder(Arc::new(provider), Arc::new(life.clone()));
-        Self { leases: leases.with_clock(move || clock.now()).build().unwrap(), life }
+        let leases = Leases::builder(Arc::new(provider), Arc::new(ttl.clone()));
+        Self { leases: leases.with_clock(move || clock.now()).build().unwrap(), ttl }
     }
 }
 

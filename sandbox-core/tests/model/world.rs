@@ -60,13 +60,13 @@ struct Facts {
 #[derive(Debug)]
 struct Holder {
     lease: Lease,
-    life: Life,
+    ttl: Life,
     request: LeaseRequest,
 }
 
 impl Holder {
     fn is_live(&self, now: SystemTime) -> bool {
-        !self.life.has_crashed() && self.request.expires_at.is_none_or(|end| now + QUIET < end)
+        !self.ttl.has_crashed() && self.request.expires_at.is_none_or(|end| now + QUIET < end)
     }
 }
 
@@ -144,9 +144,9 @@ impl Shared {
         }
     }
 
-    fn labels(&self, owner: &str, lease: &str, life: Duration) -> Labels {
+    fn labels(&self, owner: &str, lease: &str, ttl: Duration) -> Labels {
         let (owner, lease) = (owner.to_owned(), lease.to_owned());
-        Ownership::new(owner, lease, self.now() + life).to_labels()
+        Ownership::new(owner, lease, self.now() + ttl).to_labels()
     }
 }
 
@@ -182,10 +182,10 @@ impl World {
 
     pub(crate) async fn step(&mut self) {
         let shared = self.shared.clone();
-        for process in self.processes.iter_mut().filter(|it| it.life.has_crashed()) {
+        for process in self.processes.iter_mut().filter(|it| it.ttl.has_crashed()) {
             *process = Process::start(&shared);
         }
-        shared.facts().holders.retain(|holder| !holder.life.has_crashed());
+        shared.facts().holders.retain(|holder| !holder.ttl.has_crashed());
         let process = self.processes[shared.roll(3) as usize].clone();
         match shared.roll(100) {
             0..36 => self.acquire(process),
@@ -193,7 +193,7 @@ impl World {
             40..65 => self.release(),
             65..73 => self.mark_changes().await,
             73..83 => drop(tokio::spawn(async move { process.leases.sweep().await })),
-            83..89 => process.life.crash(),
+            83..89 => process.ttl.crash(),
             89..95 => {
                 let jump = [HOUR, 2 * HOUR, 2 * DAY, 4 * DAY][shared.roll(4) as usize];
                 shared.seconds.fetch_add(jump.as_secs(), Relaxed);
@@ -202,7 +202,7 @@ impl World {
         }
     }
 
-    fn acquire(&self, Process { leases, life }: Process) {
+    fn acquire(&self, Process { leases, ttl }: Process) {
         let shared = self.shared.clone();
         let mut request = LeaseRequest::default().with_spec(Spec::default().unconfined());
         match shared.roll(6) {
@@ -217,14 +217,14 @@ impl World {
         }
         request.wait = Duration::from_millis(shared.roll(2) * 50);
         // Some callers give up part way.
-        let patience =
+        let timeout =
             if shared.roll(6) == 0 { Duration::from_millis(shared.roll(15)) } else { QUIET };
         tokio::spawn(async move {
             let started = shared.now();
             if let Ok(Ok(lease)) =
-                tokio::time::timeout(patience, leases.acquire(request.clone())).await
+                tokio::time::timeout(timeout, leases.acquire(request.clone())).await
             {
-                shared.acquired(Holder { lease, life, request }, started);
+                shared.acquired(Holder { lease, ttl, request }, started);
             }
         });
     }
@@ -303,7 +303,7 @@ impl World {
 
     pub(crate) async fn end(self) -> Vec<(Breach, String)> {
         let shared = &self.shared;
-        self.processes.iter().for_each(|process| process.life.crash());
+        self.processes.iter().for_each(|process| process.ttl.crash());
         shared.facts().holders.clear();
         tokio::time::sleep(QUIET).await;
         shared.faults_per_thousand.store(0, Relaxed);

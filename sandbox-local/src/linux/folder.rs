@@ -67,7 +67,7 @@ impl Folder {
         // JSON cannot hold every path, and the source is only a hint.
         let source = new.source.clone().filter(|path| path.to_str().is_some());
         let record = Record { version: FORMAT_VERSION, id, labels: new.labels.clone(), source };
-        self.write(&record).inspect_err(|_| self.remove_husk())?;
+        self.write(&record).inspect_err(|_| self.remove_if_empty())?;
         for part in ["home", "workspace"] {
             user.create_folder(&self.path.join(part)).map_err(|error| self.error(error))?;
         }
@@ -247,7 +247,7 @@ impl Folder {
     }
 
     /// Removes the empty shell that a killed create or destroy can leave. A fuller folder stays.
-    pub(super) fn remove_husk(&self) {
+    pub(super) fn remove_if_empty(&self) {
         let _ = fs::remove_file(self.path.join(NEW_RECORD));
         let _ = fs::remove_dir(&self.path);
     }

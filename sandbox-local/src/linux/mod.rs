@@ -150,7 +150,7 @@ impl SandboxProvider for LocalProvider {
                 Err(Error::new(ErrorKind::Storage, message))
             }
             None => {
-                folder.remove_husk();
+                folder.remove_if_empty();
                 Ok(None)
             }
             found => Ok(found),

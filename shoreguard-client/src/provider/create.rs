@@ -35,7 +35,7 @@ impl ShoreGuardProvider {
         }
         let outcome = match self.gateway.start_create(&request).await {
             Ok(operation) => self.outcome(&operation).await,
-            Err(error) if error.is_passing() || error.kind() == Cause::Protocol => Err(error),
+            Err(error) if error.is_transient() || error.kind() == Cause::Protocol => Err(error),
             Err(error) if error.kind() == Cause::Conflict => return Err(taken(&new.name)),
             Err(error) => return Err(remote::refused(error)),
         };
@@ -47,7 +47,7 @@ impl ShoreGuardProvider {
         let (nothing, start) = (Access::default(), Instant::now());
         let confine = (|| egress::allow_only(&remote, &nothing)).retry(POLLS).when(|error| {
             let cause = error.source().and_then(|it| it.downcast_ref::<crate::Error>());
-            cause.is_some_and(crate::Error::is_passing) && start.elapsed() < RESTART_TIME
+            cause.is_some_and(crate::Error::is_transient) && start.elapsed() < RESTART_TIME
         });
         let confined = match started {
             Ok(()) => confine.await,
@@ -105,7 +105,7 @@ impl ShoreGuardProvider {
             return Err(taken(&new.name));
         }
         // If it is refused and yet ours, the server's own second try met its first.
-        let started = match refused || error.is_passing() {
+        let started = match refused || error.is_transient() {
             true => until_ready(remote, &info.id).await,
             false => Err(broke(error)),
         };
@@ -149,5 +149,5 @@ where
     F: Future<Output = crate::Result<T>>,
 {
     let start = Instant::now();
-    step.retry(POLLS).when(|error| error.is_passing() && start.elapsed() < RESTART_TIME).await
+    step.retry(POLLS).when(|error| error.is_transient() && start.elapsed() < RESTART_TIME).await
 }

@@ -53,7 +53,7 @@ async fn a_429_is_waited_out_even_for_a_write() {
 }
 
 #[tokio::test]
-async fn a_retry_after_beyond_our_patience_is_reported_and_not_cut_short() {
+async fn a_retry_after_beyond_our_timeout_is_reported_and_not_cut_short() {
     for wait in ["3600", "18446744073709551615", "Fri, 01 Jan 2100 00:00:00 GMT"] {
         let (server, client) = script([limited(wait)]).await;
         let error = client.version().await.unwrap_err();

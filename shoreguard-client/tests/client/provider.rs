@@ -5,8 +5,8 @@ use std::sync::Arc;
 use futures::future::join_all;
 use sandlease_peers::{CuttingProxy, ShoreGuard};
 use sandlease_sandbox_core::{
-    Access, Command, ErrorKind, Fate, LeaseRequest, Leases, MemoryStore, Origin, Replacement,
-    Reuse, SandboxProvider, SandboxProviderExt, Spec,
+    Access, Command, Disposition, ErrorKind, LeaseRequest, Leases, MemoryStore, Origin,
+    Replacement, Reuse, SandboxProvider, SandboxProviderExt, Spec,
     approvals::{Decision, RequestStatus},
     conformance,
 };
@@ -155,7 +155,7 @@ async fn ten_leases_at_once_fit_the_default_rate_limits() {
         assert_eq!(lease.output(Command::shell("echo hi")).await.unwrap().stdout, b"hi\n");
         lease.release().await.unwrap()
     };
-    assert_eq!(join_all((0..10).map(run)).await, [Fate::Destroyed; 10]);
+    assert_eq!(join_all((0..10).map(run)).await, [Disposition::Destroyed; 10]);
     assert!(peer.sandbox_names().is_empty());
     let log = peer.server_log();
     assert!(log.contains(r#"HTTP/1.1" 202"#) && !log.contains(r#"HTTP/1.1" 429"#), "{log}");

@@ -147,7 +147,7 @@ impl<'a> Json<'a> {
     ///
     /// If the value does not fit `T`, or nests beyond serde_json's limit of 127.
     pub fn deserialize<T: DeserializeOwned>(self) -> Result<T, Error> {
-        let text: Cow<'_, str> = text::mend_surrogates(self.raw());
+        let text: Cow<'_, str> = text::replace_surrogates(self.raw());
         serde_json::from_str(&text)
             .map_err(|source| Error::new(Cause::Mismatch).with_source(source))
     }

@@ -137,18 +137,18 @@ fn unescape(escape: &str) -> (Option<char>, usize) {
 }
 
 /// Rewrites the unpaired surrogates in valid JSON, which serde_json refuses to decode.
-pub(super) fn mend_surrogates(json: &str) -> Cow<'_, str> {
-    let mut mended = Cow::Borrowed(json);
+pub(super) fn replace_surrogates(json: &str) -> Cow<'_, str> {
+    let mut replaced = Cow::Borrowed(json);
     let mut rest = json;
     while let Some((_, escape)) = rest.split_once('\\') {
         let (char, len) = unescape(escape);
         if char.is_none() {
             let start = json.len() - escape.len();
-            mended.to_mut().replace_range(start..start + len, "ufffd");
+            replaced.to_mut().replace_range(start..start + len, "ufffd");
         }
         rest = escape.get(len..).unwrap_or_default();
     }
-    mended
+    replaced
 }
 
 impl PartialEq<&str> for Text<'_> {

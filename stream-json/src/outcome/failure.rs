@@ -89,8 +89,8 @@ kinds! {
     CheckFailed = "check_failed", "read the check's output, or let the agent go on with --check-retries";
     /// The sandbox passed one of its limits. Only [`Outcome::into_failure`](crate::Outcome::into_failure) gives it.
     Limit = "limit", "raise that limit, or ask for work that needs less";
-    /// Some of the agent's work could not be brought out of its sandbox. Only [`Outcome::into_failure`](crate::Outcome::into_failure) gives it.
-    Incomplete = "incomplete", "fetch or mend the rest, which is kept in the sandbox";
+    /// Some of the agent's work could not be exported from its sandbox. Only [`Outcome::into_failure`](crate::Outcome::into_failure) gives it.
+    Incomplete = "incomplete", "fetch or fix the rest, which is kept in the sandbox";
     /// Any other failure.
     Other = "other", "read the error message and Claude Code's stderr";
 }

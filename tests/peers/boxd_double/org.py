@@ -13,7 +13,7 @@ from .machine import Machine, Traits
 from .rules import RefusalError, check_labels, check_name
 from .variables import Variables
 
-TOKEN_LIFE = 3600
+TOKEN_TTL = 3600
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Org:
         if key != self.key:
             return None
         token = f"dummy.jwt.{secrets.token_hex(12)}"
-        self.tokens[token] = time.time() + TOKEN_LIFE
+        self.tokens[token] = time.time() + TOKEN_TTL
         return {"token": token, "expires_at": int(self.tokens[token])}
 
     def authenticate(self, authorization: str) -> None:

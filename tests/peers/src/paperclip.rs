@@ -26,8 +26,8 @@ impl Paperclip {
     /// The default, which is free in a network namespace of its own.
     pub const URL: &str = "http://127.0.0.1:3100";
 
-    /// Starts a server that has `programs` first on its `PATH`. A process can have only one.
-    pub fn start(programs: &Path) -> Self {
+    /// Starts a server. A process can have only one.
+    pub fn start() -> Self {
         let devices = fs::read_to_string("/proc/net/dev").unwrap();
         let first = fs::read_to_string("/proc/1/comm").unwrap();
         let is_isolated = first.trim() == "bwrap" && devices.contains("lo:");
@@ -38,7 +38,7 @@ impl Paperclip {
         let folder = tempfile::Builder::new().prefix("paperclip-").tempdir().unwrap();
         let (home, log) = (folder.path(), folder.path().join("server.log"));
         let node = tools.join("node/bin");
-        let path = [programs.as_os_str(), node.as_os_str(), OsStr::new("/usr/bin:/bin")];
+        let path = [node.as_os_str(), OsStr::new("/usr/bin:/bin")];
         #[expect(clippy::zombie_processes, reason = "it ends with the namespace")]
         let mut server = Command::new(tools.join("node_modules/.bin/paperclipai"))
             .args(["onboard", "--yes", "--no-install-service", "-d", "data"])
@@ -68,10 +68,19 @@ impl Paperclip {
     /// Sends a request that must succeed, to a path under `/api`, and returns the reply.
     #[track_caller]
     pub fn call(&self, method: &str, path: &str, body: &Value) -> Value {
-        let request = format!("{method} /api/{path}");
-        let (status, reply) = http::send(Self::URL, "", &request, body).unwrap();
-        assert!(status < 300, "{request}: {status} {reply}");
+        let (status, reply) = self.call_as("", method, path, body);
+        assert!(status < 300, "{method} {path}: {status} {reply}");
         serde_json::from_str(&reply).unwrap()
+    }
+
+    /// Sends a request with an API key, and returns the status and the reply.
+    pub fn call_as(&self, key: &str, method: &str, path: &str, body: &Value) -> (u16, String) {
+        http::send(Self::URL, key, &format!("{method} /api/{path}"), body).unwrap()
+    }
+
+    /// The home folder of the server's user.
+    pub fn home(&self) -> &Path {
+        self.folder.path()
     }
 
     /// All that the server and its plugins have printed.

@@ -8,7 +8,7 @@ use std::{
 use super::{End, Held, Holdings};
 
 const REMEMBERED: usize = 1024;
-/// Once its agent has ended, Paperclip brings a run's work out and releases the lease itself.
+/// Once its agent has ended, Paperclip exports a run's work and releases the lease itself.
 const IDLE_TIME: Duration = Duration::from_secs(10);
 
 impl Holdings {

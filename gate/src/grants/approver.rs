@@ -17,7 +17,7 @@ use sandlease_sandbox_core::{
 };
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::ledger::{self, Asked, AuditAction, DEFAULT_LIFE, Grant, Scope};
+use super::ledger::{self, Asked, AuditAction, DEFAULT_TTL, Grant, Scope};
 
 const SYNC_EVERY: Duration = Duration::from_millis(25);
 /// How old a view may be and still allow a new connection.
@@ -30,14 +30,14 @@ const APPROVER_TIME: Duration = Duration::from_secs(5);
 const MAX_REQUESTS: usize = 256;
 
 #[derive(Clone)]
-pub(super) struct Desk(Arc<Shared>);
+pub(super) struct QueueApprover(Arc<Shared>);
 
 struct Shared {
     store: Arc<dyn LeaseStore>,
     sandbox_id: String,
     holder: Holder,
     delegate: Option<Arc<dyn Approver>>,
-    patience: Duration,
+    approval_timeout: Duration,
     unsaved_hits: Mutex<BTreeMap<Target, u64>>,
     /// The delegate is asked about a host for one connection at a time.
     turns: Mutex<BTreeMap<Target, Arc<tokio::sync::Mutex<()>>>>,
@@ -65,7 +65,7 @@ impl View {
     }
 }
 
-impl Desk {
+impl QueueApprover {
     pub(super) fn new(
         store: Arc<dyn LeaseStore>,
         sandbox_id: &str,
@@ -77,7 +77,7 @@ impl Desk {
             sandbox_id: sandbox_id.to_owned(),
             holder,
             delegate: access.approver.clone(),
-            patience: access.patience,
+            approval_timeout: access.approval_timeout,
             unsaved_hits: Mutex::default(),
             turns: Mutex::default(),
             latest: tokio::sync::Mutex::default(),
@@ -145,7 +145,7 @@ impl Desk {
         let recorded = self.0.store.write(move |documents| {
             match verdict {
                 Verdict::Allow => {
-                    drop(ledger::approve(documents, &id, asked, &scope, DEFAULT_LIFE)?)
+                    drop(ledger::approve(documents, &id, asked, &scope, DEFAULT_TTL)?)
                 }
                 // No grant, which would outlast the approver's word.
                 Verdict::AllowUntil(ended) => {
@@ -213,7 +213,7 @@ impl Shared {
 }
 
 #[async_trait]
-impl Approver for Desk {
+impl Approver for QueueApprover {
     async fn ask(&self, target: &Target) -> Verdict {
         let view = self.view(FRESH).await;
         if let Some(allowed @ Verdict::AllowUntil(_)) = self.decided(&view, target) {
@@ -226,12 +226,12 @@ impl Approver for Desk {
         }
         let Some(asked) = view.request(target) else { return Verdict::Deny };
         let delegate = self.delegate(target, asked.clone());
-        let verdict = if self.0.patience.is_zero() {
+        let verdict = if self.0.approval_timeout.is_zero() {
             timeout(APPROVER_TIME, delegate).await.ok().flatten()
         } else {
             tokio::select! {
                 Some(verdict) = delegate => Some(verdict),
-                verdict = timeout(self.0.patience, self.wait_for_a_person(target)) => verdict.ok(),
+                verdict = timeout(self.0.approval_timeout, self.wait_for_a_person(target)) => verdict.ok(),
             }
         };
         verdict.unwrap_or_else(|| Verdict::Pending(asked.id.clone()))

@@ -1,0 +1,121 @@
+//! Events, the pages' data and actions, and what Test finds.
+
+use super::*;
+
+fn started(machine: &Machine, config: Value) -> Worker {
+    let mut worker = Worker::start(machine, &config);
+    worker.facts = json!({
+        "agents.get": {"name": "Builder", "status": "idle"},
+        "issues.get": {"identifier": "ACM-3"},
+    });
+    worker.call("initialize", &json!({}));
+    worker
+}
+
+fn overview(worker: &mut Worker, company: &str) -> Value {
+    worker.call("getData", &json!({"key": "overview", "companyId": company}))
+}
+
+fn action(key: &str, id: &Value, kind: &str, company: &str) -> Value {
+    let params = json!({"id": id, "companyId": "acme"});
+    json!({"key": key, "params": params, "actorContext": {"type": kind, "companyId": company}})
+}
+
+#[test]
+fn a_cancelled_run_loses_the_model_at_once_and_then_its_processes_and_its_lease() {
+    let (machine, model) = (Machine::new(), ScriptedModel::start([]).unwrap());
+    let mut worker = started(&machine, json!({}));
+    let lease = worker.acquire("r1");
+    let deaf = r#"trap '' INT TERM; while :; do
+        curl -so /dev/null -H "x-api-key: $ANTHROPIC_API_KEY" -d '{}' "$ANTHROPIC_BASE_URL/v1/messages"
+        echo $?; sleep 0.1; done"#;
+    let env = json!({"PAPERCLIP_RUN_ID": "r1", "ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": model.url()});
+    let command = merged(shell(&lease, deaf), &json!({"env": env}));
+    let running = worker.send("environmentExecute", &command);
+    wait_until("a call", || !model.requests().is_empty());
+
+    let event = json!({"eventType": "agent.run.cancelled", "companyId": "acme", "payload": {"runId": "r1"}});
+    let told = worker.send("onEvent", &json!({"event": event}));
+    let ended = worker.answer(running);
+    assert_eq!(ended["result"]["exitCode"], 137);
+    // It lived on for the time of grace, and could not connect.
+    assert!(ended["result"]["stdout"].as_str().unwrap().ends_with("7\n7\n"), "{ended}");
+    worker.refuses("environmentExecute", &command, "cancelled");
+    worker.answer(told);
+    machine.assert_nothing_is_left();
+}
+
+#[test]
+fn only_a_user_of_the_company_sees_or_touches_its_things() {
+    let machine = Machine::new();
+    let mut worker = started(&machine, json!({"boardUrl": "http://127.0.0.1:1"}));
+    let asked = json!({"runId": "r1", "agentId": "a1", "issueId": "i1"});
+    let lease = worker.call("environmentAcquireLease", &asked);
+    worker.stdout(&lease, "for host in a b; do curl -s http://$host.test; done");
+    wait_until("both requests", || overview(&mut worker, "acme")["requests"][1].is_object());
+    let first = overview(&mut worker, "acme")["requests"][0]["id"].clone();
+    worker.call("performAction", &action("approve", &first, "user", "acme"));
+
+    let ours = overview(&mut worker, "acme");
+    for kind in ["sandboxes", "requests", "audit"] {
+        assert_eq!([&ours[kind][0]["agent"], &ours[kind][0]["issue"]], ["Builder", "ACM-3"]);
+    }
+    assert!(ours["problems"]["e1"].to_string().contains("board"), "{ours}");
+    assert_eq!(worker.call("health", &json!({}))["status"], "degraded");
+    assert_eq!(
+        machine.call(&["ls", "--issue=acm-3", "--json"]).json()[0]["id"],
+        lease["providerLeaseId"]
+    );
+    let nothing =
+        json!({"sandboxes": [], "requests": [], "grants": [], "audit": [], "problems": {}});
+    assert_eq!(overview(&mut worker, "other"), nothing);
+
+    let items = [
+        ("approve", "requests"),
+        ("reject", "requests"),
+        ("revoke", "grants"),
+        ("stop", "sandboxes"),
+        ("remove", "sandboxes"),
+    ];
+    for (key, kind) in items {
+        let id = &ours[kind][0]["id"];
+        worker.refuses("performAction", &action(key, id, "agent", "acme"), "only a user");
+        worker.refuses("performAction", &action(key, id, "user", "other"), "no such item");
+    }
+    assert_eq!(overview(&mut worker, "acme"), ours);
+    for (key, kind) in &items[1..] {
+        worker.call("performAction", &action(key, &ours[kind][0]["id"], "user", "acme"));
+    }
+    let left = overview(&mut worker, "acme");
+    assert_eq!([&left["sandboxes"], &left["requests"], &left["grants"]], [&json!([]); 3]);
+}
+
+#[test]
+fn a_gone_agents_sandboxes_are_removed() {
+    let machine = Machine::new();
+    let mut worker = started(&machine, json!({"reuseLease": true}));
+    for gone in [json!({"status": "terminated"}), Value::Null] {
+        worker.facts["agents.get"] = json!({"status": "idle"});
+        let lease = worker.acquire("r1");
+        worker.end("Release", &lease);
+        assert!(overview(&mut worker, "acme")["sandboxes"][0].is_object());
+        worker.facts["agents.get"] = gone;
+        assert_eq!(overview(&mut worker, "acme")["sandboxes"], json!([]));
+    }
+    machine.assert_nothing_is_left();
+}
+
+#[test]
+fn test_fails_with_the_cause_in_its_summary() {
+    let machine = Machine::new();
+    for (config, saying) in [
+        (json!({"claudePath": machine.script("broken", "exit 1")}), "no working claude"),
+        (json!({"boardUrl": "http://127.0.0.1:1"}), "check its URL and token"),
+    ] {
+        let probed = started(&machine, config).call("environmentProbe", &json!({}));
+        assert!(
+            probed["ok"] == false && probed["summary"].to_string().contains(saying),
+            "{probed}"
+        );
+    }
+}
