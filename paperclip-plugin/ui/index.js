@@ -15,6 +15,7 @@ const PLUGIN = "sandlease.sandbox-provider";
 const REFRESH_MS = 3000;
 const MUTED = "text-sm text-muted-foreground";
 const BUTTON = "inline-flex items-center rounded-md border px-3 h-8 text-sm font-medium disabled:opacity-50";
+const WIDTHS = { Host: "minmax(0, 2fr)", Sandbox: "minmax(0, 2.5fr)", State: "5.5rem", Health: "minmax(0, 2fr)", _buttons: "11rem" };
 const STATES = { held: ["running", "ok"], parked: ["parked", "info"], kept: ["stopped", "warning"] };
 
 /** Calls Paperclip's API, with the viewer's own rights. */
@@ -116,6 +117,7 @@ function Table({ rows, empty, columns }) {
   const column = ([key, cell]) => ({
     key,
     header: key.startsWith("_") ? "" : key,
+    width: WIDTHS[key],
     render: (_, item) => h("div", { style: { overflowWrap: "anywhere" } }, cell(item)),
   });
   return h(DataTable, { rows, columns: Object.entries(columns).map(column) });
@@ -152,8 +154,7 @@ function Sandboxes({ rows, refresh, isOnIssue }) {
       ...(isOnIssue ? {} : { Agent: agent, Issue: issue }),
       Sandbox: (it) => it.name,
       State: state,
-      Age: (it) => span(it.createdAt),
-      Expires: (it) => `in ${span(it.expiresAt)}`,
+      ...(isOnIssue ? {} : { Age: (it) => span(it.createdAt), Expires: (it) => `in ${span(it.expiresAt)}` }),
       _buttons: (it) =>
         row(
           it.state === "held" && h(Button, { label: "Stop", onClick: () => onStop(it) }),
@@ -255,7 +256,7 @@ export function Page({ context: { companyId } }) {
 
 export function SidebarLink() {
   const { linkProps } = useHostNavigation();
-  const className = "flex items-center gap-2.5 mx-2 rounded-lg px-2 py-1.5 text-sm font-medium text-foreground/80 hover:bg-accent/50";
+  const className = "flex items-center gap-2.5 mx-2 rounded-lg px-2 py-1.5 text-(length:--text-compact) font-medium text-foreground/80 hover:bg-accent/50";
   const icon = { viewBox: "0 0 24 24", className: "h-4 w-4 shrink-0", fill: "none", stroke: "currentColor", strokeWidth: 2, strokeLinejoin: "round" };
   const box = h("svg", { ...icon, "aria-hidden": true }, h("path", { d: "M12 2 3 7v10l9 5 9-5V7zM3 7l9 5 9-5M12 12v10" }));
   return h("a", { ...linkProps("/sandboxes"), className }, box, "Sandboxes");

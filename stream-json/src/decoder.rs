@@ -138,7 +138,7 @@ impl Decoder {
         };
         let head = [&self.partial, &more[..len]].concat();
         let head = skip_noise(&head);
-        if !Document::starts_at(head) {
+        if !Document::starts_at(head, len < wanted) {
             return false;
         }
         chunk.advance(len);

@@ -31,9 +31,9 @@ pub(crate) enum Piece {
 impl Document {
     /// Whether a line that starts with `head` starts a document. A log line such as
     /// `[debug] ready` must not.
-    pub(crate) fn starts_at(head: &[u8]) -> bool {
+    pub(crate) fn starts_at(head: &[u8], is_whole_line: bool) -> bool {
         match head.trim_ascii_end() {
-            [b'{' | b'['] => true,
+            [b'{' | b'['] => is_whole_line,
             [b'[', rest @ ..] => rest.trim_ascii_start().starts_with(b"{"),
             _ => false,
         }

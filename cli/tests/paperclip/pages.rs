@@ -14,8 +14,28 @@ const MARKUP: &str = "<img src=x onerror=document.title='hacked'>";
 /// Makes an environment in Paperclip's own form, and moves the agent to it.
 fn make_environment(company: &Company, browser: &mut Browser, prefix: &str, model: &ScriptedModel) {
     browser.open(&format!("{prefix}/company/settings/instance/environments/new"));
-    browser.run("await page.getByRole('button', {name: /Advanced options/}).waitFor({timeout: 20000}); throw new Error('look')");
-    let _ = (company, model);
+    let fields = json!({
+        "Board URL": Paperclip::URL, "State folder": company.machine.path("state"),
+        "Claude Code": claude(), "Model API": model.url(),
+    });
+    browser.run(&format!(
+        "const form = page.getByRole('main');
+        await form.getByRole('textbox').first().fill('Local sandboxes');
+        await form.getByRole('combobox').first().selectOption('Sandbox');
+        await form.getByText('Advanced options').click();
+        for (const [label, value] of Object.entries({fields})) {{
+            await form.locator(`xpath=//label[.='${{label}}']/following::input[1]`).fill(value);
+        }}
+        await form.getByText('Advanced options').click()"
+    ));
+    browser.photograph("form");
+    browser.run("await page.getByRole('button', {name: 'Create environment'}).click()");
+    let made =
+        || company.list("environments").into_iter().find(|it| it["name"] == "Local sandboxes");
+    company.wait_for("the environment", || made().is_some());
+    let moved = json!({"defaultEnvironmentId": id(&made().unwrap())});
+    company.server.call("PATCH", &format!("agents/{}", company.agent), &moved);
+    company.server.call("DELETE", &format!("environments/{}", company.environment), &Value::Null);
 }
 
 #[test]
@@ -24,14 +44,17 @@ fn a_user_manages_sandboxes_hosts_and_runs_from_the_pages() {
     // A run that gets past the proxy goes on until it is stopped.
     let model = ScriptedModel::start_with(|request| match request.tool_results().first() {
         None => Reply::bash("curl -s http://crates.test"),
-        Some(said) if said.contains("upstream_unreachable") => Reply::bash("echo tick; sleep 5"),
+        Some(said) if said.contains("upstream_unreachable") => {
+            Reply::bash("curl -s http://pypi.test; echo tick; sleep 5")
+        }
         Some(_) => Reply::text("I need crates.test."),
     })
     .unwrap();
-    let company = Company::new(json!({"backend": "local", "boardUrl": Paperclip::URL}), &model);
+    let company = Company::new(json!({"backend": "local"}), &model);
     let prefix = company.get(&format!("companies/{}", company.id))["issuePrefix"].clone();
     let (prefix, mut browser) = (prefix.as_str().unwrap(), Browser::start(&company.machine));
     let page = format!("{prefix}/sandboxes");
+    make_environment(&company, &mut browser, prefix, &model);
     browser.open(&format!("{prefix}/dashboard"));
     browser.run("await page.getByRole('link', {name: 'Sandboxes'}).first().click()");
     browser.see("Sandboxes by agent", "No sandboxes");
@@ -49,12 +72,15 @@ fn a_user_manages_sandboxes_hosts_and_runs_from_the_pages() {
         tool_results(&model).iter().any(|it| it.contains("tick"))
     });
 
-    file_markup(&company);
+    browser.see("Sandbox", "running");
+    browser.photograph("issue-running");
     browser.open(&page);
-    browser.see("Pending requests", MARKUP);
+    browser.see("Pending requests", "pypi.test");
     browser.see("Grants", "crates.test");
     browser.see("Sandboxes by agent", "Builder");
     browser.photograph("page");
+    file_markup(&company);
+    browser.see("Pending requests", MARKUP);
     assert_ne!(browser.run("return page.title()"), "hacked");
     refuses_an_agent(&company);
     browser.press("Grants", "Revoke");
@@ -68,11 +94,19 @@ fn a_user_manages_sandboxes_hosts_and_runs_from_the_pages() {
     browser.run("await page.getByText(/^Stopped pc-/).waitFor()");
     company.assert_stops(&model);
 
+    // A sandbox that is parked for the agent.
+    let owner = [format!("--company={}", company.id), format!("--agent={}", company.agent)];
+    company.machine.call(&["exec", &owner[0], &owner[1], "--reuse=k", "true"]).success();
+    browser.see("Sandboxes by agent", "parked");
+    browser.press("Sandboxes by agent", "Remove");
+    browser.see("Sandboxes by agent", "No sandboxes");
+    assert!(browser.run("return dialogs")[0].to_string().contains("files are deleted"));
+    company.assert_nothing_is_left();
+
     let plugin = id(&company.get("plugins")[0]);
     browser.open(&format!("{prefix}/company/settings/instance/plugins/{plugin}"));
     browser.see("Agents", "No agent runs outside");
     browser.photograph("settings");
-    make_environment(&company, &mut browser, prefix, &model);
 }
 
 /// No proxy lets such a name through, but a service's request could have one.

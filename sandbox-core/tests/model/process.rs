@@ -18,27 +18,27 @@ use crate::world::{Sabotage, Shared};
 #[derive(Clone, Debug)]
 pub(crate) struct Process {
     pub(crate) leases: Leases,
-    pub(crate) ttl: Life,
+    pub(crate) incarnation: Incarnation,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Life {
+pub(crate) struct Incarnation {
     shared: Arc<Shared>,
     crashed: Arc<AtomicBool>,
 }
 
 impl Process {
     pub(crate) fn start(shared: &Arc<Shared>) -> Self {
-        let ttl = Life { shared: shared.clone(), crashed: Arc::default() };
-        let (plan, clock) = (ttl.clone(), shared.clone());
+        let incarnation = Incarnation { shared: shared.clone(), crashed: Arc::default() };
+        let (plan, clock) = (incarnation.clone(), shared.clone());
         let provider =
             FaultyProvider::new(Arc::new(Watched(shared.clone())), move |_, _| plan.fault());
-        let leases = Leases::builder(Arc::new(provider), Arc::new(ttl.clone()));
-        Self { leases: leases.with_clock(move || clock.now()).build().unwrap(), ttl }
+        let leases = Leases::builder(Arc::new(provider), Arc::new(incarnation.clone()));
+        Self { leases: leases.with_clock(move || clock.now()).build().unwrap(), incarnation }
     }
 }
 
-impl Life {
+impl Incarnation {
     /// From now on none of its calls reaches anything, so its tasks unwind and free its locks.
     pub(crate) fn crash(&self) {
         self.crashed.store(true, Relaxed);
@@ -73,7 +73,7 @@ impl Life {
 }
 
 #[async_trait]
-impl LeaseStore for Life {
+impl LeaseStore for Incarnation {
     fn id(&self) -> &str {
         self.shared.store.id()
     }

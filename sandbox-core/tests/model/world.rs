@@ -12,7 +12,7 @@ use std::{
 use sandlease_naming::Ownership;
 use sandlease_sandbox_core::*;
 
-use crate::process::{Life, Process};
+use crate::process::{Incarnation, Process};
 
 const HOUR: Duration = Duration::from_secs(3600);
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -60,13 +60,14 @@ struct Facts {
 #[derive(Debug)]
 struct Holder {
     lease: Lease,
-    ttl: Life,
+    incarnation: Incarnation,
     request: LeaseRequest,
 }
 
 impl Holder {
     fn is_live(&self, now: SystemTime) -> bool {
-        !self.ttl.has_crashed() && self.request.expires_at.is_none_or(|end| now + QUIET < end)
+        !self.incarnation.has_crashed()
+            && self.request.expires_at.is_none_or(|end| now + QUIET < end)
     }
 }
 
@@ -144,9 +145,9 @@ impl Shared {
         }
     }
 
-    fn labels(&self, owner: &str, lease: &str, ttl: Duration) -> Labels {
+    fn labels(&self, owner: &str, lease: &str, incarnation: Duration) -> Labels {
         let (owner, lease) = (owner.to_owned(), lease.to_owned());
-        Ownership::new(owner, lease, self.now() + ttl).to_labels()
+        Ownership::new(owner, lease, self.now() + incarnation).to_labels()
     }
 }
 
@@ -182,10 +183,10 @@ impl World {
 
     pub(crate) async fn step(&mut self) {
         let shared = self.shared.clone();
-        for process in self.processes.iter_mut().filter(|it| it.ttl.has_crashed()) {
+        for process in self.processes.iter_mut().filter(|it| it.incarnation.has_crashed()) {
             *process = Process::start(&shared);
         }
-        shared.facts().holders.retain(|holder| !holder.ttl.has_crashed());
+        shared.facts().holders.retain(|holder| !holder.incarnation.has_crashed());
         let process = self.processes[shared.roll(3) as usize].clone();
         match shared.roll(100) {
             0..36 => self.acquire(process),
@@ -193,7 +194,7 @@ impl World {
             40..65 => self.release(),
             65..73 => self.mark_changes().await,
             73..83 => drop(tokio::spawn(async move { process.leases.sweep().await })),
-            83..89 => process.ttl.crash(),
+            83..89 => process.incarnation.crash(),
             89..95 => {
                 let jump = [HOUR, 2 * HOUR, 2 * DAY, 4 * DAY][shared.roll(4) as usize];
                 shared.seconds.fetch_add(jump.as_secs(), Relaxed);
@@ -202,7 +203,7 @@ impl World {
         }
     }
 
-    fn acquire(&self, Process { leases, ttl }: Process) {
+    fn acquire(&self, Process { leases, incarnation }: Process) {
         let shared = self.shared.clone();
         let mut request = LeaseRequest::default().with_spec(Spec::default().unconfined());
         match shared.roll(6) {
@@ -224,7 +225,7 @@ impl World {
             if let Ok(Ok(lease)) =
                 tokio::time::timeout(timeout, leases.acquire(request.clone())).await
             {
-                shared.acquired(Holder { lease, ttl, request }, started);
+                shared.acquired(Holder { lease, incarnation, request }, started);
             }
         });
     }
@@ -303,7 +304,7 @@ impl World {
 
     pub(crate) async fn end(self) -> Vec<(Breach, String)> {
         let shared = &self.shared;
-        self.processes.iter().for_each(|process| process.ttl.crash());
+        self.processes.iter().for_each(|process| process.incarnation.crash());
         shared.facts().holders.clear();
         tokio::time::sleep(QUIET).await;
         shared.faults_per_thousand.store(0, Relaxed);
