@@ -26,6 +26,7 @@ pub(crate) fn parse(args: &Parse, global: &Global) -> Outcome {
     }
     let path = args.file.as_deref().unwrap_or(Path::new("-"));
     let (mut fold, mut out) = (Fold::new(), BufWriter::new(io::stdout()));
+    let mut numbers = 1..;
     // Someone may be watching what comes down a pipe.
     let is_live = !path.is_file();
     let mut show = |text: &str| {
@@ -36,7 +37,8 @@ pub(crate) fn parse(args: &Parse, global: &Global) -> Outcome {
         let line = line.map_err(|error| unreadable(path, &error))?;
         fold.push(&line);
         if !global.json {
-            let ended = fold.ended_run().map(|run| render::earlier_run(&run));
+            let ended =
+                fold.ended_run().and_then(|run| Some(render::earlier_run(numbers.next()?, &run)));
             ended.iter().chain(&render::line(&line)).try_for_each(|text| show(text))?;
         }
     }

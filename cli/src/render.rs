@@ -87,9 +87,9 @@ pub(crate) fn outcome(outcome: &Outcome) -> String {
 }
 
 /// One line on a run that another follows in the same log.
-pub(crate) fn earlier_run(run: &Outcome) -> String {
+pub(crate) fn earlier_run(number: u64, run: &Outcome) -> String {
     let verdict = run.error_kind.map_or("success", |kind| kind.code());
-    format!("-- a run ended: {verdict}, cost {}", cost(run))
+    format!("-- run {number}: {verdict}, cost {}", cost(run))
 }
 
 fn cost(outcome: &Outcome) -> String {

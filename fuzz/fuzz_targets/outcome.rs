@@ -1,7 +1,7 @@
 //! An outcome is a success only after a good result, and is sound in itself.
 #![no_main]
 
-use sandlease_stream_json::{Decoder, Fold, Line, Outcome};
+use sandlease_stream_json::{Decoder, FailureKind, Fold, Line, Outcome};
 use serde_json::Value;
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
@@ -13,7 +13,8 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     assert_eq!(outcome.is_success(), outcome.error_kind.is_none());
     assert_eq!(outcome.is_success(), outcome.error_message.is_none());
     assert!(outcome.cost_usd.is_none_or(|usd| usd.is_finite() && usd >= 0.0));
-    assert!(outcome.results > 0 || (outcome.cost_usd.is_none() && !outcome.is_success()));
+    assert!(outcome.results > 0 || !outcome.is_success());
+    assert!(outcome.results > 0 || outcome.cost_usd.is_none() || outcome.runs > 1 || outcome.error_kind == Some(FailureKind::SessionLog));
 
     // serde_json is the judge, where it can read every line that we could.
     let read = lines.iter().filter(|line| line.json().is_some());

@@ -45,6 +45,11 @@ function useOverview(companyId) {
   }, [data, companyId]);
   useEffect(() => {
     if (!companyId) return;
+    // Saved settings let the worker ask by itself whether an agent is gone.
+    const config = `plugins/${PLUGIN}/config`;
+    api(`${config}?companyId=${companyId}`)
+      .then((saved) => saved || api(config, { companyId, configJson: {} }))
+      .catch(() => {});
     api(`companies/${companyId}/environments`).then(
       (all) => setListed({ environments: ours(all) }),
       (failure) => setListed({ failure }),
@@ -58,8 +63,6 @@ function useOverview(companyId) {
       else if (!tested.has(key)) {
         tested.add(key);
         test(companyId, environment).then(refresh, refresh);
-        // Saved settings let the worker ask by itself whether an agent is gone.
-        api(`plugins/${PLUGIN}/config`, { companyId, configJson: {} }).catch(() => {});
       }
     }
   }, [data, listed, companyId, refresh]);
@@ -128,19 +131,22 @@ const issue = (item) => h(IssueLink, { item });
 
 function Sandboxes({ rows, refresh, isOnIssue }) {
   const [stop, remove] = [usePluginAction("stop"), usePluginAction("remove")];
-  // Paperclip would otherwise take the run for failed, and start it again.
-  const cancel = (it) => it.run && api(`heartbeat-runs/${it.run}/cancel`, {}).catch(() => {});
-  async function onStop(it) {
-    await cancel(it);
-    await stop({ id: it.id }).catch((error) => it.run || Promise.reject(error));
-    refresh();
-    return `Stopped ${it.name}`;
+  // First, or Paperclip would take the run for failed and start it again. A resumed lease names no run.
+  async function cancel(it) {
+    const asksIssue = !it.run && it.state === "held" && it.issueId;
+    const run = asksIssue ? (await api(`issues/${it.issueId}/active-run`))?.id : it.run;
+    return run && api(`heartbeat-runs/${run}/cancel`, {});
   }
+  // After a cancellation the sandbox may be gone already, which is no failure.
+  async function end(it, action) {
+    const isCancelled = await cancel(it).catch(() => false);
+    await action({ id: it.id }).catch((error) => (isCancelled && /is gone/.test(error.message)) || Promise.reject(error));
+    refresh();
+  }
+  const onStop = (it) => end(it, stop).then(() => `Stopped ${it.name}`);
   async function onRemove(it) {
     if (!window.confirm(`Remove ${it.name}? Its files are deleted, with any work that is only there.`)) return;
-    await remove({ id: it.id });
-    await cancel(it);
-    refresh();
+    await end(it, remove);
     return `Removed ${it.name}`;
   }
   const state = (it) => {

@@ -11,6 +11,8 @@ pub(crate) struct Document {
     in_string: bool,
     is_escaped: bool,
     at_line_start: bool,
+    /// The current event's members are not indented.
+    is_flat: bool,
     is_cut: bool,
     /// The line ends within the current event, for the caller to take.
     pub(crate) line_ends: u64,
@@ -58,12 +60,14 @@ impl Document {
 
     fn event_end(&mut self, chunk: &[u8]) -> Option<usize> {
         for (at, &byte) in chunk.iter().enumerate() {
-            // A line that is not indented is the start of something else: the event was cut off.
-            if std::mem::take(&mut self.at_line_start)
-                && (self.in_string || !(byte == b'}' || byte.is_ascii_whitespace()))
-            {
-                self.is_cut = true;
-                return Some(at);
+            if std::mem::take(&mut self.at_line_start) {
+                self.is_flat = if self.line_ends == 1 { byte == b'"' } else { self.is_flat };
+                // A line that is not indented starts something else: the event was cut off.
+                let goes_on = self.is_flat || byte == b'}' || byte.is_ascii_whitespace();
+                self.is_cut = self.in_string || !goes_on;
+                if self.is_cut {
+                    return Some(at);
+                }
             }
             match byte {
                 b'\n' => (self.at_line_start, self.line_ends) = (true, self.line_ends + 1),

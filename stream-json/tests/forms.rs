@@ -69,6 +69,29 @@ fn runs_that_resume_one_session_are_told_apart() {
         read(&[old(1.0, 10, 10), old(3.0, 30, 20), old(4.0, 40, 40), old(2.0, 9, 9)].concat());
     assert_eq!(Vec::from_iter(runs.iter().filter_map(|it| it.cost_usd)), [3.0, 4.0, 2.0]);
     assert_eq!(sum.cost_usd, Some(9.0));
+    let refused = read(&(old(1.0, 10, 10) + &old(0.0, 0, 0))).1;
+    assert_eq!((refused.runs, refused.cost_usd), (2, Some(1.0)));
+
+    // In JSON output there are no steps, and the totals include the runs before.
+    let new = |usd, all, own| {
+        let mut result = events(&old(usd, all, own)).remove(1);
+        result["result_index"] = json!(0);
+        format!("{result}\n")
+    };
+    let (runs, sum) = read(&[new(1.0, 10, 10), new(3.0, 30, 20), new(7.0, 70, 40)].concat());
+    assert_eq!(Vec::from_iter(runs.iter().filter_map(|it| it.cost_usd)), [1.0, 2.0, 4.0]);
+    assert_eq!((sum.cost_usd, sum.tokens.unwrap().output), (Some(7.0), 70));
+}
+
+#[test]
+fn a_run_that_was_cut_off_is_not_taken_for_part_of_the_next() {
+    let (first, second) = (fixture(RUNS[0]), fixture(RUNS[2]));
+    let cut = &first[..first.find(r#""type":"result""#).unwrap()];
+    for next in [&second[..], &format!("\n{}", second.lines().last().unwrap())] {
+        let sum = read(&format!("{cut}{next}")).1;
+        assert_eq!((sum.runs, sum.earlier_failures, sum.is_success()), (2, 1, true));
+        assert!(sum.tokens_at_least.is_some());
+    }
 }
 
 #[test]
@@ -80,7 +103,8 @@ fn json_output_reads_as_the_stream_does() {
         let lines: String = events.iter().map(|it| format!("{it}\n")).collect();
         let pretty: String = events.iter().map(|it| format!("{it:#}\n")).collect();
         let windows = format!("\u{feff}{array:#}\n").replace('\n', "\r\n");
-        for form in [array.to_string(), format!("{array:#}"), pretty, windows] {
+        let flat = pretty.lines().map(|line| format!("{}\n", line.trim_start())).collect();
+        for form in [array.to_string(), format!("{array:#}"), pretty, windows, flat] {
             assert_eq!(read(&form), read(&lines), "{name}");
         }
         let alone = read(&format!("{result:#}")).1;
@@ -110,4 +134,6 @@ fn a_session_log_is_named_with_its_session_and_tokens() {
     let log = read(&format!("{summary}\n{}\n{}\n{}\n", said("a"), said("a"), said("b"))).1;
     assert_eq!((log.error_kind, log.cost_usd), (Some(FailureKind::SessionLog), None));
     assert_eq!((log.session_id.as_deref(), log.tokens.unwrap().output), (Some("s1"), 14));
+    let cost = |usd| json!({"type": "cost-state", "sessionId": "s1", "totalCostUSD": usd});
+    assert_eq!(read(&format!("{}\n{}\n{}", said("a"), cost(1), cost(3))).1.cost_usd, Some(3.0));
 }

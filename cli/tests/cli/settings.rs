@@ -133,7 +133,7 @@ fn parse_gives_the_outcome_of_a_stream_however_it_was_saved() {
     };
     machine.write("repo/log", run(4) + &run(3));
     let shown = machine.call(&["parse", "log"]).success();
-    assert!(shown.starts_with("-- a run ended: success, cost at least $4.0000\n"), "{shown}");
+    assert!(shown.starts_with("-- run 1: success, cost at least $4.0000\n"), "{shown}");
     assert!(shown.contains("runs: 2, of which 0 failed\ncost: at least $7.0000"), "{shown}");
     assert!(parse(&["parse"], stream.into()).success().starts_with("é\\u{1b}[2J\n"));
 

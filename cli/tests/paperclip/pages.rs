@@ -22,11 +22,11 @@ fn make_environment(company: &Company, browser: &mut Browser, prefix: &str, mode
         "const form = page.getByRole('main');
         await form.getByRole('textbox').first().fill('Local sandboxes');
         await form.getByRole('combobox').first().selectOption('Sandbox');
-        await form.getByText('Advanced options').click();
+        await form.getByRole('button', {{name: 'Advanced options'}}).click();
         for (const [label, value] of Object.entries({fields})) {{
             await form.locator(`xpath=//label[.='${{label}}']/following::input[1]`).fill(value);
         }}
-        await form.getByText('Advanced options').click()"
+        await form.getByRole('button', {{name: 'Advanced options'}}).click()"
     ));
     browser.photograph("form");
     browser.run("await page.getByRole('button', {name: 'Create environment'}).click()");
@@ -96,7 +96,8 @@ fn a_user_manages_sandboxes_hosts_and_runs_from_the_pages() {
 
     // A sandbox that is parked for the agent.
     let owner = [format!("--company={}", company.id), format!("--agent={}", company.agent)];
-    company.machine.call(&["exec", &owner[0], &owner[1], "--reuse=k", "true"]).success();
+    let label = "--label=paperclip-provider=sandlease";
+    company.machine.call(&["exec", &owner[0], &owner[1], "--reuse=k", label, "true"]).success();
     browser.see("Sandboxes by agent", "parked");
     browser.press("Sandboxes by agent", "Remove");
     browser.see("Sandboxes by agent", "No sandboxes");

@@ -37,6 +37,9 @@ pub struct Filing {
     pub approval: Option<String>,
     /// Whether the answer has been put in force.
     pub is_applied: bool,
+    /// When it was rejected, if it was. Its issue's runs then do not ask again for 24 hours.
+    #[serde(with = "rfc3339::optional")]
+    pub rejected_at: Option<SystemTime>,
     /// The id of the sandbox that asked.
     pub sandbox_id: String,
     /// Each `host:port` that approving it opens. Escape them for a terminal or a page.
@@ -74,9 +77,10 @@ impl Filing {
         let is_same_need = self.issue().is_some()
             && (self.issue(), &self.hosts, &self.program)
                 == (new.issue(), &new.hosts, &new.program);
+        let is_refused = self.rejected_at.is_some_and(|at| at + DEFAULT_TTL > SystemTime::now());
         // A service keeps a request from run to run, and an answer was for one of them.
         (self.key() == new.key() && (self.run == new.run || !self.is_applied))
-            || (is_same_need && !self.is_applied)
+            || (is_same_need && (!self.is_applied || is_refused))
     }
 }
 
@@ -99,6 +103,7 @@ impl Gatekeeper {
             let stored = FILINGS.get(it, &filing.key())?;
             if let Some(stored) = stored.filter(|stored| stored.mark == filing.mark) {
                 filing.is_applied |= stored.is_applied;
+                filing.rejected_at = filing.rejected_at.or(stored.rejected_at);
                 filing.approval = filing.approval.or(stored.approval);
             }
             FILINGS.put(it, &filing.key(), &filing)
@@ -186,6 +191,7 @@ impl Gatekeeper {
             (None, _, None) => {}
         }
         filing.is_applied = true;
+        filing.rejected_at = matches!(decision, Decision::Reject { .. }).then(SystemTime::now);
         self.save_filing(filing).await
     }
 

@@ -25,6 +25,8 @@ pub(super) struct Health(Mutex<Environments>);
 struct Environment {
     /// Why its last sandbox could not be had.
     problem: Option<String>,
+    /// Only a test looks inside a sandbox, so only another test clears this.
+    test_problem: Option<String>,
     board: Option<Board>,
     board_problem: Option<String>,
     board_checked_at: Option<Instant>,
@@ -37,7 +39,14 @@ impl Health {
 
     pub(super) fn note(&self, params: &Params, board: Option<Board>, problem: Option<String>) {
         if let Some(key) = params.company_id.clone().zip(params.environment_id.clone()) {
-            self.lock().insert(key, Environment { problem, board, ..Environment::default() });
+            let mut all = self.lock();
+            let known = all.entry(key).or_default();
+            let (problem, test_problem) = if params.is_test() {
+                (None, problem)
+            } else {
+                (problem, known.test_problem.take())
+            };
+            *known = Environment { problem, test_problem, board, ..Environment::default() };
         }
     }
 
@@ -63,7 +72,8 @@ impl Health {
         let mut problems = BTreeMap::<_, Option<_>>::new();
         for (key, known) in self.lock().iter().filter(|(key, _)| is_wanted(key)) {
             let problem = problems.entry(key.1.clone()).or_default();
-            *problem = problem.take().or(known.problem.clone()).or(known.board_problem.clone());
+            let found = [&known.problem, &known.test_problem, &known.board_problem];
+            *problem = problem.take().or(found.into_iter().flatten().next().cloned());
         }
         problems
     }

@@ -139,7 +139,8 @@ impl Held {
                 sleep(if own.look().await { pause } else { pause * 3 }).await;
             }
         });
-        Self { lease, backend, filer, follower, usage: Mutex::default() }
+        let usage = Usage { run: params.run_id.clone(), ..Usage::default() };
+        Self { lease, backend, filer, follower, usage: usage.into() }
     }
 
     pub(super) fn usage(&self) -> MutexGuard<'_, Usage> {

@@ -25,7 +25,11 @@ pub(super) async fn connect(held: &Held, env: &mut Variables) -> Answer<Option<A
     {
         // An agent with no key of its own would have found one in its settings.
         let seeded = held.usage().seeded.clone();
+        // That key is the server user's, and must not go to a URL that an agent's settings name.
+        let is_redirected =
+            env.get(BASE_URL).is_some_and(is_set) && !seeded.get(BASE_URL).is_some_and(is_set);
         if CREDENTIALS.iter().any(|it| seeded.contains_key(*it))
+            && !is_redirected
             && backend.leases.provider().capabilities().routes
         {
             let is_for_model =

@@ -53,16 +53,21 @@ impl Fold {
         self.ended = None;
         let event = line.event();
         match event {
-            Event::Init(_) if self.run.is_other_session(line) => self.start_run(),
+            // A run that was cut off in the middle of a line takes the next one's `init` with it.
+            Event::Init(_) | Event::Assistant(_) | Event::Result(_)
+                if self.run.is_other_session(line) =>
+            {
+                self.start_run();
+            }
             Event::Init(_) if self.run.is_settled() => self.before_turn = Some(self.run.clone()),
-            Event::Result(result) => match self.before_turn.take() {
-                Some(before) if before.is_over_by(line, result) => {
-                    self.run.forget(&before);
+            Event::Result(result) => {
+                let before = self.before_turn.take();
+                if before.as_ref().unwrap_or(&self.run).is_over_by(result, &self.run) {
+                    let before = before.unwrap_or_else(|| self.run.clone());
+                    self.run.forget(&before, result);
                     self.end(before);
                 }
-                None if self.run.is_over_by(line, result) => self.start_run(),
-                _ => {}
-            },
+            }
             _ => {}
         }
         self.run.push(line, event, &mut self.seen);

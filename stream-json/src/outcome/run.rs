@@ -48,6 +48,8 @@ pub(super) struct Run {
     /// The session of the last `init` or result. The next run's hooks speak before its `init`.
     session: Option<String>,
     is_session_log: bool,
+    /// What a session log says that its whole conversation has cost.
+    logged_usd: Option<f64>,
     first_bad: Option<String>,
     spend: Spend,
     last_message: LastMessage,
@@ -111,6 +113,10 @@ impl Run {
             Event::ConversationReset(_) => {
                 self.session = None;
                 self.spend.restart_totals();
+            }
+            Event::Other(json) if self.is_session_log => {
+                let usd = json.get("totalCostUSD").and_then(Json::as_f64);
+                self.logged_usd = usd.filter(|usd| *usd >= 0.0).or(self.logged_usd);
             }
             Event::Bad(error) => {
                 self.bad_lines += 1;
@@ -182,23 +188,27 @@ impl Run {
         self.session.as_deref().zip(line.session_id()).is_some_and(|(ours, id)| id != ours)
     }
 
-    /// Whether this run has its result, and the next one is another process's.
-    pub(super) fn is_over_by(&self, line: &Line, result: TurnResult<'_>) -> bool {
+    /// Whether this run has its result, and the next one is another process's. `now` is this run
+    /// with the lines since then.
+    pub(super) fn is_over_by(&self, result: TurnResult<'_>, now: &Self) -> bool {
         self.is_settled()
             && match result.json().get("result_index").and_then(Json::as_u64) {
                 Some(index) => index == 0,
-                None => self.is_other_session(line) || self.spend.starts_again(result),
+                None => self.spend.starts_again(result) && !now.spend.is_zeroed_by(result),
             }
     }
 
     /// Keeps only what came after `before`, an earlier state with as many results.
-    pub(super) fn forget(&mut self, before: &Self) {
+    pub(super) fn forget(&mut self, before: &Self, next: TurnResult<'_>) {
         self.lines -= before.lines;
         self.bad_lines -= before.bad_lines;
         self.tool_calls -= before.tool_calls;
         (self.results, self.permission_denials, self.denied_tools) = (0, 0, Vec::new());
         self.first_bad.take_if(|_| before.bad_lines > 0);
-        self.spend = self.spend.since(&before.spend);
+        self.spend = self.spend.since(&before.spend, next);
+        if self.lines == 0 {
+            self.last_message = LastMessage::default();
+        }
     }
 
     fn result(&self) -> Option<(TurnResult<'_>, &Clues)> {
@@ -253,8 +263,8 @@ impl Run {
             }
             Some((result, clues)) => fail(&mut outcome, result, clues),
             None if self.is_session_log && !self.has_result() => {
-                outcome.tokens = outcome.tokens_at_least;
-                let message = "this is a session log, which records neither a result nor a cost";
+                (outcome.cost_usd, outcome.tokens) = (self.logged_usd, outcome.tokens_at_least);
+                let message = "this is a session log, which is no stream and has no result";
                 return outcome.into_failure(FailureKind::SessionLog, message);
             }
             None => {

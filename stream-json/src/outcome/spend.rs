@@ -87,6 +87,10 @@ impl<A: Amount> Meter<A> {
         (self.last_total, self.was_reset) = (A::default(), true);
     }
 
+    fn carried_over(&self) -> Self {
+        Self { last_total: self.last_total, was_reset: true, ..Self::default() }
+    }
+
     fn record(&mut self, total: Option<A>, step: Option<A>) {
         let spent = self.spent.unwrap_or_default();
         self.spent = match (step, total) {
@@ -118,16 +122,12 @@ impl Spend {
     pub(super) fn add_result(&mut self, result: TurnResult<'_>) {
         let step = result.model_usage_since_last_result().map(sum);
         let total = result.model_usage().map(sum);
-        let usd = result.total_cost_usd();
-        // A crash's result has zeros for totals.
-        let tokens = total.and_then(|(_, tokens)| tokens).unwrap_or_default();
-        let is_zero = |usd| usd == 0.0 && tokens == Tokens::default() && turn_output(result) == 0;
-        self.was_zeroed = self.is_owed && usd.is_some_and(is_zero);
+        self.was_zeroed = self.is_zeroed_by(result);
         if self.was_zeroed {
             return;
         }
         self.is_owed = false;
-        self.cost.record(usd, step.and_then(|(cost, _)| cost));
+        self.cost.record(result.total_cost_usd(), step.and_then(|(cost, _)| cost));
         let reported = total.is_some() || step.is_some();
         let [total, step] = [total, step].map(|sum| sum.and_then(|(_, tokens)| tokens));
         if reported && step.is_none() {
@@ -136,18 +136,34 @@ impl Spend {
         self.tokens.record(total, step);
     }
 
-    /// Whether `result`'s totals are too low to include those so far.
-    pub(super) fn starts_again(&self, result: TurnResult<'_>) -> bool {
-        let Some(usd) = result.total_cost_usd().filter(|&usd| usd > 0.0) else { return false };
-        let tokens = result.model_usage().and_then(|models| sum(models).1);
-        let least = self.tokens.last_total.output.saturating_add(turn_output(result));
-        usd < self.cost.last_total || tokens.is_some_and(|tokens| tokens.output < least)
+    /// Whether `result` is a crash's, which has zeros for totals though messages were paid for.
+    pub(super) fn is_zeroed_by(&self, result: TurnResult<'_>) -> bool {
+        let is_zero = |json: Json<'_>| json.raw().bytes().all(|byte| matches!(byte, b'0' | b'.'));
+        self.is_owed
+            && result.json().get("total_cost_usd").is_some_and(is_zero)
+            && total_tokens(result).unwrap_or_default() == Tokens::default()
+            && turn_output(result) == 0
     }
 
-    /// What was spent after `before`, an earlier state with as many results.
-    pub(super) fn since(&self, before: &Self) -> Self {
+    /// Whether `result`'s totals are too low to include those so far.
+    pub(super) fn starts_again(&self, result: TurnResult<'_>) -> bool {
+        let least = self.tokens.last_total.output.saturating_add(turn_output(result));
+        result.total_cost_usd().is_some_and(|usd| {
+            usd < self.cost.last_total
+                || usd > 0.0 && total_tokens(result).is_some_and(|it| it.output < least)
+        })
+    }
+
+    /// What was spent after `before`, an earlier state with as many results. The totals of a
+    /// resumed run's `next` result may go on from that one's.
+    pub(super) fn since(&self, before: &Self, next: TurnResult<'_>) -> Self {
         let in_messages = self.in_messages.minus(before.in_messages);
-        Self { in_messages, is_owed: in_messages != Tokens::default(), ..Self::default() }
+        let mut since =
+            Self { in_messages, is_owed: in_messages != Tokens::default(), ..Self::default() };
+        if total_tokens(next).is_some() && !before.starts_again(next) {
+            (since.cost, since.tokens) = (before.cost.carried_over(), before.tokens.carried_over());
+        }
+        since
     }
 
     pub(super) fn restart_totals(&mut self) {
@@ -179,6 +195,10 @@ impl Spend {
     pub(super) fn tokens_at_least(&self) -> Tokens {
         self.in_messages.zip(self.tokens.spent.unwrap_or_default(), u64::max)
     }
+}
+
+fn total_tokens(result: TurnResult<'_>) -> Option<Tokens> {
+    sum(result.model_usage()?).1
 }
 
 /// The main thread's output in the turn.
