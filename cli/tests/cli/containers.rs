@@ -87,11 +87,12 @@ fn is_confined(host: &str) {
 fn outlasts_an_update(host: &str) {
     let machine = on(host);
     let exec = |version: &str, script: &str| {
-        let claude = machine.path(version);
+        let claude = machine.path(version).join("claude");
+        std::fs::create_dir(machine.path(version)).unwrap();
         std::fs::copy("/bin/true", &claude).unwrap();
-        let config = json!({"dockerHost": host, "image": "localhost/base:1", "claudePath": claude});
-        machine.write("config.json", config.to_string());
-        let said = machine.call(&["exec", "--reuse=k", "sh", "-c", script]).success();
+        let path = format!("{}:/usr/bin", machine.path(version).display());
+        let mut exec = machine.sandlease(&["exec", "--reuse=k", "sh", "-c", script]);
+        let said = finish(exec.env("PATH", path)).success();
         std::fs::remove_file(claude).unwrap();
         said
     };

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::{io::AsyncReadExt, sync::mpsc::WeakUnboundedSender};
 
 use super::{DurableExec, session::Start};
-use crate::{Command, Error, ErrorKind, Execution, Result, Sandbox, lock, random_id};
+use crate::{Command, Ending, Error, ErrorKind, Execution, Result, Sandbox, lock, random_id};
 
 /// Beyond any lease's use of one session.
 const TTL: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -70,6 +70,9 @@ impl Listener {
             let mut connection = started.await.ok()?.ok()?;
             if connection.stdout.read_u8().await.is_ok() {
                 return Some(connection);
+            }
+            if connection.process.wait().await == Ending::Lost {
+                return None;
             }
             // Something inside killed it, or there was no process to spare.
             tokio::time::sleep(Duration::from_secs(1)).await;
