@@ -16,9 +16,9 @@ use crate::{
 /// the defaults of the rest suit a provider that claims nothing in its [`Capabilities`].
 ///
 /// Calls that take a [`Sandbox`] act only if its `id` still matches, since a name can be taken
-/// again; otherwise they fail with [`NotFound`](crate::ErrorKind::NotFound). A call that was
-/// cancelled, or failed with [`Unavailable`](crate::ErrorKind::Unavailable), may have taken
-/// effect. All but `create` and `exec` are safe to repeat.
+/// again; otherwise they fail with [`NotFound`](crate::ErrorKind::NotFound), but for `destroy`,
+/// which succeeds. A call that was cancelled, or failed with
+/// [`Unavailable`](crate::ErrorKind::Unavailable), may have taken effect. All but `create` and `exec` are safe to repeat.
 #[async_trait]
 pub trait SandboxProvider: fmt::Debug + Send + Sync + 'static {
     /// What this provider can do, and where its sandboxes live.

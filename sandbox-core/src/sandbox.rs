@@ -69,7 +69,11 @@ impl Sandbox {
         labels.iter().all(|(key, value)| self.labels.get(key) == Some(value))
     }
 
-    pub(crate) fn check_is(&self, found: Option<Self>) -> Result<()> {
+    /// Checks that what a provider `found` under its name is this same sandbox.
+    ///
+    /// # Errors
+    /// `NotFound` if there is none, or the name has passed to another.
+    pub fn check_is(&self, found: Option<Self>) -> Result<()> {
         let is_it = |found: &Option<Self>| found.as_ref().is_some_and(|it| it.id == self.id);
         crate::remote::find(self, Ok::<_, Error>(found), is_it).map(drop)
     }

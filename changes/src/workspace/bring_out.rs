@@ -78,6 +78,7 @@ async fn bring_out(store: &ChangeStore, lease: &Lease, run_id: &str) -> Result<C
         found.skip(b".git", SkipReason::Commits, Some(detail.to_owned()));
     }
 
+    let left_behind = scan.left_behind(lease, &baseline).await?;
     let mut export = Export::fetch(store, lease, &baseline, scratch.path()).await?;
     let (own_store, run_id) = (store.clone(), run_id.to_owned());
     let lease_folder = store.lease_folder(lease.id());
@@ -108,7 +109,7 @@ async fn bring_out(store: &ChangeStore, lease: &Lease, run_id: &str) -> Result<C
             changes,
             undone,
             incomplete: found.skipped.iter().any(|skipped| loses_work(skipped, &baseline)),
-            left_behind: scan.left_behind(),
+            left_behind,
             skipped: found.skipped,
             history,
             base,

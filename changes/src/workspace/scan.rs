@@ -2,6 +2,7 @@
 //! is read only if it was written since it was last seen.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
 use std::ops::Bound;
 
 use sandlease_sandbox_core::{Command, Lease};
@@ -22,6 +23,8 @@ use crate::set::store::{ChangeLimits, ChangeStore};
 /// For scans that make no change set.
 pub(super) const WIDE: ChangeLimits = ChangeLimits { entries: 2_000_000, bytes: 0 };
 const MAX_LEFT_BEHIND: usize = 1000;
+/// A larger extra is data that was included, and reading it would slow every run.
+const MAX_COMPARED: u64 = 16 << 20;
 
 /// Prints "SHA256  ./PATH". Status 123 is a file that vanished, which then counts as changed.
 const HASH: &str = r#"export LC_ALL=C
@@ -36,6 +39,8 @@ pub(super) struct Scan {
     /// The entries that are ignored, and there only because a file was moved to them.
     pub(super) moved: BTreeSet<Vec<u8>>,
     ignored: Vec<Ignored>,
+    /// The extras that are single files, such as an ignored `Cargo.lock`.
+    extra_files: BTreeSet<TreePath>,
     /// The files whose content is not known.
     unread: BTreeMap<Vec<u8>, Option<Stamp>>,
     stamps: Stamps,
@@ -52,9 +57,9 @@ impl Scan {
     ) -> Result<Self> {
         let stamps = store.lease_folder(lease.id()).join("sandbox-stamps");
         let stamps = blocking(move || Ok(Stamps::load(stamps))).await?;
-        let Listing { entries, ignored, unread, stamps } =
+        let Listing { entries, ignored, extra_files, unread, stamps } =
             Listing::run(lease, baseline, paths, stamps, look, limits).await?;
-        Ok(Self { entries, moved: BTreeSet::new(), ignored, unread, stamps })
+        Ok(Self { entries, moved: BTreeSet::new(), ignored, extra_files, unread, stamps })
     }
 
     /// Lists the workspace with the contents of the baseline's files and of `paths`.
@@ -108,24 +113,11 @@ impl Scan {
             Seen::File { size, sha256: None, .. } if wanted(path, size) => TreePath::new(path),
             _ => None,
         });
-        let mut paths: BTreeSet<_> = paths.collect();
+        let paths: BTreeSet<_> = paths.collect();
         if paths.is_empty() {
             return Ok(());
         }
-        let names = name_list(&paths);
-        let feed = bytes(names);
-        let digests =
-            exchange(lease, "read the workspace", Command::shell(HASH), feed, move |stdout| {
-                let mut digests = BTreeMap::new();
-                while let Some(line) = item(stdout)? {
-                    let parts = line.split_at_checked(64).and_then(|(hex, rest)| {
-                        Some((paths.take(rest.strip_prefix(b"  ./")?)?, Digest::parse(hex)?))
-                    });
-                    digests.extend([parts.ok_or_else(|| garbled("a malformed checksum"))?]);
-                }
-                Ok(digests)
-            });
-        let digests = digests.await?;
+        let digests = digests(lease, paths).await?;
         let entries = self.entries.iter_mut();
         for (path, seen) in
             entries.chain(self.ignored.iter_mut().map(|it| (&it.path, &mut it.seen)))
@@ -159,10 +151,28 @@ impl Scan {
         Ok(())
     }
 
-    /// The outermost ignored folders and files that hold something new.
-    pub(super) fn left_behind(&self) -> Vec<Raw> {
-        let parts: BTreeSet<_> = self.ignored.iter().map(Ignored::part).collect();
-        parts.into_iter().take(MAX_LEFT_BEHIND).map(|part| Raw(part.to_vec())).collect()
+    /// The outermost ignored folders and files that hold something new, and the extras that are
+    /// single files and differ from the host's.
+    pub(super) async fn left_behind(&self, lease: &Lease, baseline: &Baseline) -> Result<Vec<Raw>> {
+        let (root, paths) = (baseline.root.clone(), self.extra_files.clone());
+        let mut given = BTreeMap::new();
+        if let Some(root) = root.filter(|_| !paths.is_empty()) {
+            let read = move |path: TreePath| {
+                let file = root.as_path().join(path.as_path());
+                file.symlink_metadata()
+                    .ok()
+                    .filter(|it| it.is_file() && it.len() <= MAX_COMPARED)?;
+                Some((path, Digest::of(&fs::read(file).ok()?)))
+            };
+            given = blocking(move || Ok(paths.into_iter().filter_map(read).collect())).await?;
+        }
+        if !given.is_empty() {
+            let inside = digests(lease, given.keys().cloned().collect()).await?;
+            given.retain(|path, digest| inside.get(path) != Some(digest));
+        }
+        let edited = given.keys().map(TreePath::as_bytes);
+        let parts: BTreeSet<_> = self.ignored.iter().map(Ignored::part).chain(edited).collect();
+        Ok(parts.into_iter().take(MAX_LEFT_BEHIND).map(|part| Raw(part.to_vec())).collect())
     }
 
     /// The entries below a folder.
@@ -172,4 +182,23 @@ impl Scan {
             (Bound::Included([folder, b"/"].concat()), Bound::Excluded([folder, b"0"].concat()));
         self.entries.range(range).map(|(path, _)| path.as_slice())
     }
+}
+
+async fn digests(
+    lease: &Lease,
+    mut paths: BTreeSet<TreePath>,
+) -> Result<BTreeMap<TreePath, Digest>> {
+    let names = name_list(&paths);
+    let feed = bytes(names);
+    exchange(lease, "read the workspace", Command::shell(HASH), feed, move |stdout| {
+        let mut digests = BTreeMap::new();
+        while let Some(line) = item(stdout)? {
+            let parts = line.split_at_checked(64).and_then(|(hex, rest)| {
+                Some((paths.take(rest.strip_prefix(b"  ./")?)?, Digest::parse(hex)?))
+            });
+            digests.extend([parts.ok_or_else(|| garbled("a malformed checksum"))?]);
+        }
+        Ok(digests)
+    })
+    .await
 }

@@ -51,8 +51,10 @@ async fn extras_never_come_back_but_tracked_files_among_them_do() {
     let work = "echo y | tee node_modules/a/i.js node_modules/a/new node_modules/own Cargo.lock
         rm .gitignore; git add .; git commit -qm work";
     let changes = ["deleted .gitignore", "modified node_modules/own"];
+    assert!(f.run("idle", ":").await.left_behind().is_empty());
     let set = f.run("one", work).await;
     assert_eq!((listed(&set), set.commits().len()), (changes.map(String::from).into(), 1));
+    assert_eq!(set.left_behind(), [Path::new("Cargo.lock")]);
     let set = f.run("two", "git add -f .; git commit -qm forced").await;
     assert_eq!((listed(&set), set.commits().len()), (changes.map(String::from).into(), 1));
     assert_eq!(set.skipped(), []);

@@ -74,6 +74,7 @@ type Clock = Arc<dyn Fn() -> SystemTime + Send + Sync>;
 /// - A create that got no answer takes effect within the provider's
 ///   [`create_lag`](crate::Capabilities::create_lag), or never.
 /// - Something sweeps. If no process runs again, only a service's own timer ends its sandboxes.
+///   That timer does not wait for work to be saved.
 /// - Processes that share a store or an owner agree on the time.
 #[derive(Clone, Debug)]
 pub struct Leases(Arc<Engine>);
