@@ -28,7 +28,9 @@ fn has_repeated_keys(json: Json<'_>) -> bool {
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     // Shorter text cannot pass our limit on nesting, which serde_json does not have here.
-    if let Ok(text) = str::from_utf8(data) && text.len() <= 2048 {
+    if let Ok(text) = str::from_utf8(data)
+        && text.len() <= 2048
+    {
         assert_eq!(Json::parse(text).is_ok(), serde_json::from_str::<IgnoredAny>(text).is_ok());
     }
     for line in Decoder::new().decode_slice(data) {

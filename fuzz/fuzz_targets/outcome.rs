@@ -14,7 +14,12 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     assert_eq!(outcome.is_success(), outcome.error_message.is_none());
     assert!(outcome.cost_usd.is_none_or(|usd| usd.is_finite() && usd >= 0.0));
     assert!(outcome.results > 0 || !outcome.is_success());
-    assert!(outcome.results > 0 || outcome.cost_usd.is_none() || outcome.runs > 1 || outcome.error_kind == Some(FailureKind::SessionLog));
+    assert!(
+        outcome.results > 0
+            || outcome.cost_usd.is_none()
+            || outcome.runs > 1
+            || outcome.error_kind == Some(FailureKind::SessionLog)
+    );
 
     // serde_json is the judge, where it can read every line that we could.
     let read = lines.iter().filter(|line| line.json().is_some());

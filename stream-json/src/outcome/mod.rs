@@ -3,6 +3,7 @@
 mod classify;
 mod failure;
 mod fold;
+mod last_message;
 mod recent;
 mod run;
 mod spend;

@@ -1,16 +1,14 @@
 //! Follows one run, which is the output of one process.
 
-use std::hash::BuildHasher;
 use std::mem;
 
-use foldhash::fast::FixedState;
-
 use super::classify::{self, Clues};
+use super::last_message::LastMessage;
 use super::recent::Recent;
 use super::spend::Spend;
 use super::{FailureKind, Outcome, Status, Tokens};
 use crate::event::{Assistant, TurnResult};
-use crate::{Block, Decoder, ErrorKind, Event, Json, Line, Text};
+use crate::{Block, ErrorKind, Event, Json, Line, Text};
 
 const MAX_DENIED_TOOLS: usize = 64;
 /// For session ids and the names of models and tools. Longer ones are not kept.
@@ -18,7 +16,6 @@ const MAX_NAME_LEN: usize = 1024;
 const MAX_STDERR_LEN: usize = 4096;
 /// As a `Value` it can take 90 times the memory. No model writes this much in one answer.
 const MAX_ANSWER_LEN: usize = 1 << 20;
-const MAX_MESSAGE_LINES: usize = 128;
 
 /// The ids that have been counted.
 #[derive(Clone, Debug, Default)]
@@ -166,7 +163,7 @@ impl Run {
                 add_denied(&mut self.denied_tools, &name.decode());
             }
         }
-        self.last_message.id = None;
+        self.last_message.end();
         // A limit is announced when it changes, so it outlasts the turn.
         let next = Clues { tag: None, interrupted: false, ..self.clues };
         self.phase = Phase::Ended(line.clone(), mem::replace(&mut self.clues, next));
@@ -341,40 +338,4 @@ fn may_belong_to_turn(raw: &[u8]) -> bool {
     };
     let starts: [&[u8]; 3] = [br#"result""#, br#"assistant""#, br#"system","subtype":"init""#];
     starts.iter().any(|start| rest.starts_with(start) || start.starts_with(rest))
-}
-
-/// The lines with text of the last main-thread message, decoded only if the
-/// result turns out to have none.
-#[derive(Clone, Debug, Default)]
-struct LastMessage {
-    /// `None` once the message is known to be over.
-    id: Option<u64>,
-    lines: Vec<Line>,
-    len: usize,
-}
-
-impl LastMessage {
-    fn push(&mut self, id: Option<Text<'_>>, line: Option<&Line>) {
-        let id = id.map(|id| FixedState::default().hash_one(id.bytes()));
-        if id.is_none() || id != self.id {
-            self.id = id;
-            self.lines.clear();
-            self.len = 0;
-        }
-        if let Some(line) = line
-            && self.lines.len() < MAX_MESSAGE_LINES
-            && self.len < Decoder::DEFAULT_MAX_LINE_LEN
-        {
-            self.len += line.raw().len();
-            self.lines.push(line.clone());
-        }
-    }
-
-    fn text(&self) -> String {
-        let messages = self.lines.iter().filter_map(|line| match line.event() {
-            Event::Assistant(message) => Some(message),
-            _ => None,
-        });
-        messages.flat_map(Assistant::blocks).filter_map(Block::as_text).map(Text::decode).collect()
-    }
 }

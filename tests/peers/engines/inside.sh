@@ -2,6 +2,7 @@
 # The part of `run` that is inside the namespaces.
 set -euo pipefail
 here=$(dirname "$0") scratch=$1 engines=$2
+# shellcheck disable=SC2034 # The script that is sourced below reads it.
 tools=$(cd "$here/../../../.tools" && pwd)
 shift 2
 
