@@ -25,12 +25,13 @@ pub(crate) fn parse(args: &Parse, global: &Global) -> Outcome {
         read.map_err(|error| unreadable(path, &error))?;
     }
     let path = args.file.as_deref().unwrap_or(Path::new("-"));
-    let (mut fold, mut out) = (Fold::new(), BufWriter::new(io::stdout()));
+    let (mut fold, mut out) = (Fold::new(), BufWriter::with_capacity(1 << 16, io::stdout()));
     let mut numbers = 1..;
     // Someone may be watching what comes down a pipe.
     let is_live = !path.is_file();
     let mut show = |text: &str| {
-        writeln!(out, "{}", harmless(text))?;
+        out.write_all(harmless(text).as_bytes())?;
+        out.write_all(b"\n")?;
         if is_live { out.flush() } else { Ok(()) }
     };
     for line in Decoder::new().decode_reader(open(path)?) {

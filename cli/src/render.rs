@@ -12,15 +12,17 @@ const SUBJECTS: [&str; 7] =
 pub(crate) fn line(line: &Line) -> Vec<String> {
     match line.event() {
         Event::Assistant(message) => {
-            let indent = if message.parent_tool_use_id().is_some() { "    " } else { "" };
+            let is_subagent = message.parent_tool_use_id().is_some();
             let shown = message.blocks().filter_map(|block| match block {
-                Block::Text(text) => {
-                    Some(text.decode().trim().replace('\n', &format!("\n{indent}")))
-                }
+                Block::Text(text) => Some(text.decode().trim().to_owned()),
                 Block::ToolUse(call) => Some(tool_call(call)),
                 _ => None,
             });
-            shown.filter(|text| !text.is_empty()).map(|text| format!("{indent}{text}")).collect()
+            let indent = |text: String| match is_subagent {
+                true => format!("    {}", text.replace('\n', "\n    ")),
+                false => text,
+            };
+            shown.filter(|text| !text.is_empty()).map(indent).collect()
         }
         Event::User(message) => {
             let failures = message.blocks().filter_map(|block| match block {
@@ -41,16 +43,27 @@ pub(crate) fn line(line: &Line) -> Vec<String> {
 fn tool_call(call: ToolUse<'_>) -> String {
     let name = call.name().map(|name| one_line(&name.decode())).unwrap_or_default();
     let subject = call.input().map(|input| {
-        let named = SUBJECTS.iter().find_map(|key| input.get(key)?.as_text());
-        named.map_or_else(|| one_line(input.raw()), |text| one_line(&text.decode()))
+        let ranked = input.members().filter_map(|(key, value)| {
+            Some((SUBJECTS.iter().position(|subject| key == *subject)?, value.as_text()?))
+        });
+        let named = ranked.min_by_key(|(rank, _)| *rank);
+        named.map_or_else(|| one_line(input.raw()), |(_, text)| one_line(&text.decode()))
     });
-    format!("> {name} {}", subject.unwrap_or_default())
+    ["> ", &name, " ", &subject.unwrap_or_default()].concat()
 }
 
 pub(crate) fn one_line(text: &str) -> String {
-    let mut words = text.split_whitespace().flat_map(|word| word.chars().chain([' ']));
-    let start: String = words.by_ref().take(WIDTH).collect();
-    if words.next().is_some() { format!("{start}…") } else { start.trim_end().to_owned() }
+    let mut line = String::with_capacity(text.len().min(WIDTH));
+    for word in text.split_whitespace() {
+        line.extend([if line.is_empty() { "" } else { " " }, word]);
+        if line.len() > WIDTH
+            && let Some((end, _)) = line.char_indices().nth(WIDTH)
+        {
+            line.replace_range(end.., "…");
+            break;
+        }
+    }
+    line
 }
 
 /// The verdict, the cost, and what to try.

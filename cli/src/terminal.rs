@@ -1,6 +1,7 @@
 //! Writing for people. An agent's text must not be able to drive their terminal.
 
 use std::{
+    borrow::Cow,
     fmt::Display,
     io::{self, Write},
 };
@@ -9,9 +10,9 @@ use console::{Alignment, measure_text_width, pad_str, truncate_str};
 use serde::Serialize;
 
 /// Shows control characters, and those that reorder text, as escapes.
-pub(crate) fn harmless(text: &str) -> String {
+pub(crate) fn harmless(text: &str) -> Cow<'_, str> {
     if text.bytes().fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~' | b'\n')) {
-        return text.to_owned();
+        return text.into();
     }
     let mut shown = String::with_capacity(text.len());
     for character in text.replace("\r\n", "\n").chars() {
@@ -21,7 +22,7 @@ pub(crate) fn harmless(text: &str) -> String {
             shown.push(character);
         }
     }
-    shown
+    shown.into()
 }
 
 fn is_dangerous(character: char) -> bool {
@@ -65,7 +66,7 @@ pub(crate) fn print_table_within<const N: usize>(
     header: [&str; N],
     rows: &[[String; N]],
 ) -> io::Result<()> {
-    let cell = |text: &String| harmless(&text.replace(['\n', '\t'], " "));
+    let cell = |text: &String| harmless(&text.replace(['\n', '\t'], " ")).into_owned();
     let rows = rows.iter().map(|row| row.each_ref().map(cell));
     let rows: Vec<_> = [header.map(str::to_owned)].into_iter().chain(rows).collect();
     let widths: [usize; N] = std::array::from_fn(|at| {
