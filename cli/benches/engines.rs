@@ -85,10 +85,9 @@ fn main() -> Result<()> {
 
     let fetch = format!("curl -sf -o /dev/null http://site.test:{port}");
     let mut peer = process::Command::new("sh");
-    peer.args([
-        "-c",
-        &format!("head -c {MEBIBYTES}M /dev/zero | {exec} dd of=/dev/null bs=1M status=none"),
-    ]);
+    let count = format!("{exec} sh -c 'head -c {MEBIBYTES}M | wc -c'");
+    let send = format!("head -c {MEBIBYTES}M /dev/zero | {count}");
+    peer.args(["-c", &format!(r#"[ "$({send})" = {} ]"#, MEBIBYTES << 20)]);
     compare("a download, the same bytes into exec", 5, || ours(&fetch), || run(&mut peer))?;
     runtime.block_on(lease.release())?;
     Ok(())

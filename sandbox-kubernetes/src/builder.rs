@@ -1,6 +1,6 @@
 //! Finds a cluster, and sets a provider up for it.
 
-use std::{env, fmt, io, path::PathBuf, sync::Arc, time::Duration};
+use std::{env, io, path::PathBuf, sync::Arc, time::Duration};
 
 use futures::FutureExt;
 use kube::{
@@ -17,6 +17,7 @@ const CREATE_LAG: Duration = Duration::from_secs(10);
 const SCHEDULE_TIME: Duration = Duration::from_secs(10);
 
 /// The settings of a [`KubernetesProvider`].
+#[derive(Debug)]
 #[must_use]
 pub struct KubernetesBuilder {
     kubeconfig: Option<PathBuf>,
@@ -140,13 +141,5 @@ impl KubernetesBuilder {
         let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
         // It waits for nothing.
         Ok(Config::from_custom_kubeconfig(file?, &options).now_or_never().ok_or("it blocks")??)
-    }
-}
-
-impl fmt::Debug for KubernetesBuilder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("KubernetesBuilder")
-            .field("template", &self.template)
-            .finish_non_exhaustive()
     }
 }

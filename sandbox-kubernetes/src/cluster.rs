@@ -7,23 +7,24 @@ use std::{
     time::Duration,
 };
 
+use futures::{SinkExt, StreamExt};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{
-    Api, Client, Config,
-    api::{AttachParams, DeleteParams, Preconditions},
+    Api, Client, Config, Resource,
+    api::{AttachParams, DeleteParams, Preconditions, Request},
 };
 use sandlease_sandbox_core::{
     Ending, Error, ErrorKind, Execution, Result, Sandbox, Status, async_trait, durable::Transport,
 };
-use tokio::{
-    io::{BufReader, copy, copy_buf},
-    sync::OnceCell,
-};
+use tokio::sync::OnceCell;
 
 use crate::pod;
 
-const BUFFER_BYTES: usize = 256 << 10;
-/// Longer than the pauses between pings on an exec.
+/// A message's first byte names its stream.
+const STDIN: u8 = 0;
+const STDOUT: u8 = 1;
+const STATUS: u8 = 3;
+/// Longer than the pauses between the relay's pings.
 const READ_TIME: Duration = Duration::from_secs(90);
 
 pub(crate) struct Cluster {
@@ -109,14 +110,16 @@ impl Cluster {
 impl Transport for Cluster {
     async fn open(&self, sandbox: &Sandbox, argv: &[&str]) -> Result<Execution> {
         let options = AttachParams::default().container(pod::CONTAINER).stdin(true).stderr(false);
-        let options = options.max_stdin_buf_size(BUFFER_BYTES).max_stdout_buf_size(BUFFER_BYTES);
+        let path = Pod::url_path(&(), Some(&self.config.default_namespace));
+        let request = Request::new(path).exec(sandbox.name.as_str(), argv.to_vec(), &options);
         let attach = async {
             // An exec goes by name alone.
             self.find_running(sandbox).await?;
-            let pods = self.pods().await?;
-            pods.exec(sandbox.name.as_str(), argv.to_vec(), &options).await.map_err(error)
+            // `Api::exec` would send input in messages of 4 KiB, which is several times slower.
+            let request = request.map_err(|it| error(kube::Error::BuildRequest(it)))?;
+            self.client().await?.connect(request).await.map_err(error)
         };
-        let mut process = attach.await.map_err(|error| match error.kind() {
+        let connection = attach.await.map_err(|error| match error.kind() {
             // An API server that has just restarted does not know the roles yet.
             ErrorKind::Denied if self.has_connected.load(Relaxed) => {
                 Error::new(ErrorKind::Unavailable, error.to_string())
@@ -124,21 +127,23 @@ impl Transport for Cluster {
             _ => error,
         })?;
         self.has_connected.store(true, Relaxed);
-        let streams = process.stdin().zip(process.stdout()).zip(process.take_status());
-        let ((mut input, output), status) =
-            streams.ok_or_else(|| Error::new(ErrorKind::Unavailable, "the exec has no streams"))?;
+        let (mut input, mut output) = connection.into_stream().split();
         Ok(Execution::over_connection(
-            |mut stdin| async move { copy(&mut stdin, &mut input).await },
-            |mut stdout, _| async move {
-                let mut output = BufReader::with_capacity(BUFFER_BYTES, output);
-                // After a cut the stream is never closed, and no status comes.
-                let cut = async {
-                    if status.await.is_some() {
-                        std::future::pending::<()>().await;
+            |mut stdin| async move {
+                while let Some(bytes) = stdin.chunk().await
+                    && input.send([&[STDIN], &bytes[..]].concat().into()).await.is_ok()
+                {
+                }
+            },
+            |stdout, _| async move {
+                while let Some(Ok(message)) = output.next().await {
+                    let bytes = if message.is_binary() { message.into_data() } else { continue };
+                    match bytes.first() {
+                        Some(&STDOUT) => _ = stdout.write(bytes.slice(1..)).await,
+                        Some(&STATUS) if bytes.len() > 1 => break,
+                        _ => {}
                     }
-                };
-                tokio::select! { _ = copy_buf(&mut output, &mut stdout) => {}, () = cut => {} }
-                drop(process);
+                }
                 Ending::Lost
             },
         ))

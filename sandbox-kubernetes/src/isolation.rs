@@ -70,10 +70,8 @@ impl KubernetesProvider {
             }
         }
         let changed = "the NetworkPolicy sandlease-deny-all was changed; delete it";
-        self.check_policies()
-            .await?
-            .then_some(())
-            .ok_or(Error::new(ErrorKind::Unsupported, changed))
+        let is_closed = self.check_policies().await?;
+        if is_closed { Ok(()) } else { Err(Error::new(ErrorKind::Unsupported, changed)) }
     }
 
     /// Starts a second pod that is open to all. Its node can reach it, and the sandbox

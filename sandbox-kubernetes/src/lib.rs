@@ -109,10 +109,8 @@ impl SandboxProvider for KubernetesProvider {
         self.cluster.find(sandbox).await?;
         let patch = json!({"metadata": {"uid": sandbox.id, "annotations": pod::annotations(labels, deadline)}});
         let (pods, name) = (self.cluster.pods().await?, sandbox.name.as_str());
-        pods.patch(name, &PatchParams::default(), &Patch::Merge(patch))
-            .await
-            .map(drop)
-            .map_err(error)
+        pods.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await.map_err(error)?;
+        Ok(())
     }
 
     async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {

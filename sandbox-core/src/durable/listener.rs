@@ -16,7 +16,7 @@ const HOLD: &str = r#"$0 = "sandlease-port";
     syswrite STDOUT, pack "n", (unpack_sockaddr_in getsockname L)[0]; sysread STDIN, $_, 1"#;
 const ACCEPT: &str = r#"$0 = "sandlease-connection"; accept C, L or die $!; close L; binmode C;
     setsockopt C, 6, 1, 1; syswrite STDOUT, "+"; $SIG{PIPE} = "IGNORE";
-    sub copy { my ($from, $to) = @_; while (sysread $from, $_, 65536) {
+    sub copy { my ($from, $to) = @_; while (sysread $from, $_, 1 << 18) {
         substr $_, 0, syswrite($to, $_) // return, "" while length } }
     if (fork // die $!) { close STDOUT; copy(\*STDIN, \*C); close STDIN; shutdown C, 1; wait }
     else { close STDIN; copy(\*C, \*STDOUT) }"#;

@@ -13,7 +13,8 @@ use Fcntl qw(F_SETFL O_NONBLOCK);
 use POSIX ();
 use Socket;
 
-my ($CHUNK, $WINDOW, $FIONREAD) = (32768, 1 << 20, 0x541B);
+my ($CHUNK, $BULK, $WINDOW) = (32768, 1 << 18, 1 << 20);
+my ($FIONREAD, $F_SETPIPE_SZ) = (0x541B, 1031);
 my ($SILENT_AFTER, $ABANDONED_AFTER) = (90, 600);
 my $TICKS = POSIX::sysconf(POSIX::_SC_CLK_TCK());
 sub now { (POSIX::times())[0] / $TICKS }
@@ -99,6 +100,8 @@ sub start {
     become(\@theirs, @fields) if !$pid;
     POSIX::setpgid($pid, $pid);
     binmode $_ and fcntl $_, F_SETFL, O_NONBLOCK for @ours;
+    # A download takes fewer turns of the loop through a larger pipe.
+    fcntl $ours[0], $F_SETPIPE_SZ, $BULK if $theirs[3];
     $commands{$id} = {
         id => $id, pid => $pid, deadline => now() + $millis / 1000, stdin => $ours[0], input => '',
         socket_name => $socket_name, socket => $theirs[3],
@@ -131,7 +134,7 @@ sub take {
 
 sub hear {
     $heard_at = now();
-    my $count = sysread $link, $in, 4 * $CHUNK, length $in;
+    my $count = sysread $link, $in, $BULK, length $in;
     return hang_up() if defined $count ? !$count : $! != EAGAIN;
     while (length $in >= 9 && length $in >= 9 + unpack 'x5 N', $in) {
         take(unpack 'a N N/a*', substr $in, 0, 9 + unpack('x5 N', $in), '');
@@ -208,14 +211,14 @@ sub discard {
 sub serve {
     hang_up();
     while ($listener || @unheard) {
-        my ($patience, @reads, @writes) = (5);
+        my ($timeout, @reads, @writes) = (5);
         for my $command (values %commands) {
             my $outputs = $command->{outputs};
             push @writes, [$command->{stdin}, \&feed, $command] if $command->{stdin} && length $command->{input};
             push @reads, map { [$outputs->{$_}{pipe}, \&drain, $command, $_] } grep { $outputs->{$_}{credit} } keys %$outputs;
             # Perl can miss a SIGCHLD that comes just before `select`, so it also looks by the clock.
             my $is_ending = !$command->{reported} && (!%$outputs || $command->{killed_at});
-            ($patience) = sort { $a <=> $b } $patience, $is_ending ? 0.01 : 0.1;
+            ($timeout) = sort { $a <=> $b } $timeout, $is_ending ? 0.01 : 0.1;
         }
         push @reads, map { [$_, \&discard, $_] } @unheard;
         push @writes, [$link, \&speak] if $link && length $out;
@@ -225,7 +228,7 @@ sub serve {
         my ($readable, $writable) = ('', '');
         vec($readable, fileno $_->[0], 1) = 1 for @reads;
         vec($writable, fileno $_->[0], 1) = 1 for @writes;
-        if (select($readable, $writable, undef, $patience) > 0) {
+        if (select($readable, $writable, undef, $timeout) > 0) {
             my @ready = ((grep { vec $writable, fileno $_->[0], 1 } @writes), grep { vec $readable, fileno $_->[0], 1 } @reads);
             $_->[1]->(@$_[2 .. $#$_]) for @ready;
         }
@@ -264,7 +267,7 @@ sub dial {
 
 sub copy {
     my ($from, $to) = @_;
-    while (sysread $from, my $data, 4 * $CHUNK) {
+    while (sysread $from, my $data, $BULK) {
         substr $data, 0, syswrite($to, $data) // return, '' while length $data;
     }
 }
@@ -281,6 +284,7 @@ if (!$relay) {
 syswrite $relay, "$token\0" . ($received eq 'new' ? 0 : $received) . "\0";
 my $feeder = fork // exit;
 if (!$feeder) {
+    fcntl STDIN, $F_SETPIPE_SZ, $BULK;
     copy(\*STDIN, $relay);
     shutdown $relay, 2;
     exit;
