@@ -85,9 +85,10 @@ fn main() -> Result<()> {
 
     let fetch = format!("curl -sf -o /dev/null http://site.test:{port}");
     let mut peer = process::Command::new("sh");
-    let count = format!("{exec} sh -c 'head -c {MEBIBYTES}M | wc -c'");
+    // containerd cuts an exec's input once its stdout closes, so that stays open and gives the count.
+    let count = format!("{exec} sh -c 'dd of=/dev/null bs=1M 2>&1'");
     let send = format!("head -c {MEBIBYTES}M /dev/zero | {count}");
-    peer.args(["-c", &format!(r#"[ "$({send})" = {} ]"#, MEBIBYTES << 20)]);
+    peer.args(["-c", &format!("{send} | grep -q '^{} bytes'", MEBIBYTES << 20)]);
     compare("a download, the same bytes into exec", 5, || ours(&fetch), || run(&mut peer))?;
     runtime.block_on(lease.release())?;
     Ok(())
