@@ -129,7 +129,9 @@ fn an_approval_takes_one_poll_and_one_that_is_overtaken_by_the_end_never_opens()
     let server = playing(json!({}));
     let machine = machine_on(&server, json!({}));
     let (request, end) = asking(&server, &machine, "a.test");
-    server.play(&json!({"poll_secs": 4}));
+    // The short poll that is under way must not fall in the middle of the approval.
+    server.play(&json!({"poll_secs": 8}));
+    std::thread::sleep(std::time::Duration::from_secs(1));
     let before = events(&server, "policy").len();
     machine.call(&["approvals", "approve", &request]).success();
     let loaded = events(&server, "policy");
