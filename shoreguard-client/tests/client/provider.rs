@@ -8,7 +8,6 @@ use sandlease_sandbox_core::{
     Access, Command, Disposition, ErrorKind, LeaseRequest, Leases, MemoryStore, Origin,
     Replacement, Reuse, SandboxProvider, SandboxProviderExt, Spec,
     approvals::{Decision, RequestStatus},
-    conformance,
 };
 use sandlease_shoreguard_client::ShoreGuardProvider;
 use serde_json::json;
@@ -17,23 +16,12 @@ use wiremock::MockServer;
 
 use crate::{client, eventually, new_sandbox};
 
-fn provider(peer: &ShoreGuard) -> ShoreGuardProvider {
+pub(crate) fn provider(peer: &ShoreGuard) -> ShoreGuardProvider {
     ShoreGuardProvider::new(client(peer.url(), peer.operator_key()), "dev")
 }
 
 fn leases(provider: ShoreGuardProvider) -> Leases {
     Leases::new(Arc::new(provider), Arc::new(MemoryStore::new().unwrap()))
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn it_conforms() {
-    let report = conformance::run_with_host(
-        Arc::new(provider(ShoreGuard::shared())),
-        Spec::default(),
-        "suite.test",
-    )
-    .await;
-    assert!(report.passed(), "{report}");
 }
 
 #[tokio::test(flavor = "multi_thread")]
