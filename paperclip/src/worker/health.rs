@@ -9,7 +9,7 @@ use std::{
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
-use super::params::Params;
+use super::{backend::Settings, params::Params};
 use crate::Board;
 
 /// A board's key can expire at any time.
@@ -27,6 +27,9 @@ struct Environment {
     problem: Option<String>,
     /// Only a test looks inside a sandbox, so only another test clears this.
     test_problem: Option<String>,
+    /// What names its store, which others may share.
+    store: Option<Settings>,
+    store_problem: Option<String>,
     board: Option<Board>,
     board_problem: Option<String>,
     board_checked_at: Option<Instant>,
@@ -37,7 +40,13 @@ impl Health {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn note(&self, params: &Params, board: Option<Board>, problem: Option<String>) {
+    pub(super) fn note(
+        &self,
+        params: &Params,
+        store: Option<Settings>,
+        board: Option<Board>,
+        problem: Option<String>,
+    ) {
         if let Some(key) = params.company_id.clone().zip(params.environment_id.clone()) {
             let mut all = self.lock();
             let known = all.entry(key).or_default();
@@ -46,7 +55,13 @@ impl Health {
             } else {
                 (problem, known.test_problem.take())
             };
-            *known = Environment { problem, test_problem, board, ..Environment::default() };
+            *known = Environment { problem, test_problem, store, board, ..Environment::default() };
+        }
+    }
+
+    pub(super) fn note_store(&self, store: &Settings, problem: Option<&String>) {
+        for known in self.lock().values_mut().filter(|it| it.store.as_ref() == Some(store)) {
+            known.store_problem = problem.cloned();
         }
     }
 
@@ -72,7 +87,8 @@ impl Health {
         let mut problems = BTreeMap::<_, Option<_>>::new();
         for (key, known) in self.lock().iter().filter(|(key, _)| is_wanted(key)) {
             let problem = problems.entry(key.1.clone()).or_default();
-            let found = [&known.problem, &known.test_problem, &known.board_problem];
+            let found =
+                [&known.problem, &known.test_problem, &known.store_problem, &known.board_problem];
             *problem = problem.take().or(found.into_iter().flatten().next().cloned());
         }
         problems

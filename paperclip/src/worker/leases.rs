@@ -242,10 +242,10 @@ async fn keep_if_in_time(slot: &mut Option<Held>, held: Held, start: Instant, en
 
 impl Holdings {
     pub(super) async fn acquire(&self, host: &Host, params: &Params) -> Answer {
-        let (start, mut board) = (Instant::now(), None);
+        let (start, mut store, mut board) = (Instant::now(), None, None);
         let acquire = async {
             let backend = self.backends.of(params)?;
-            board = backend.board(params)?;
+            (store, board) = (Some(backend.metadata.clone()), backend.board(params)?);
             let request = lease_request(&backend, host, params).await?;
             self.catch_up(&backend, &board, params).await;
             let lease = backend.leases.acquire(request).await?;
@@ -262,13 +262,18 @@ impl Holdings {
             keep_if_in_time(&mut slot, held, start, End::Destroy).await
         };
         let acquired = acquire.await;
-        self.health.note(params, board, acquired.as_ref().err().map(|it| it.message.clone()));
+        self.health.note(
+            params,
+            store,
+            board,
+            acquired.as_ref().err().map(|it| it.message.clone()),
+        );
         acquired
     }
 
     /// An approval wakes the agent, whose run may get here before the news of that approval.
     async fn catch_up(&self, backend: &Backend, board: &Option<Board>, params: &Params) {
-        self.health.note(params, board.clone(), None);
+        self.health.note(params, Some(backend.metadata.clone()), board.clone(), None);
         let is_for_it =
             |filing: &Filing| params.issue_id.is_some() && filing.identity.issue == params.issue_id;
         let _ = timeout(BOARD_TIME, events::settle(self, backend, is_for_it)).await;

@@ -27,17 +27,21 @@ struct Share {
 }
 
 impl Share {
-    async fn all(holdings: &Holdings, company: &str) -> Answer<Vec<Self>> {
+    /// A store that cannot be read is the problem of its own environments, and hides no other.
+    async fn all(holdings: &Holdings, company: &str) -> Vec<Self> {
         let is_theirs = |identity: &Identity| identity.company.as_deref() == Some(company);
         let mut shares = Vec::new();
         for backend in holdings.backends.all() {
-            let (mut records, mut filings) =
-                (backend.records().await?, backend.gatekeeper.filings().await?);
+            let read: Answer<_> =
+                async { Ok((backend.records().await?, backend.gatekeeper.filings().await?)) }.await;
+            let problem = read.as_ref().err().map(|fault| &fault.message);
+            holdings.health.note_store(&backend.metadata, problem);
+            let Ok((mut records, mut filings)) = read else { continue };
             records.retain(|it| is_theirs(&it.identity));
             filings.retain(|it| is_theirs(&it.identity));
             shares.push(Self { backend, records, filings });
         }
-        Ok(shares)
+        shares
     }
 
     /// Whom a scope is for, if it is this company's.
@@ -77,7 +81,7 @@ pub(super) async fn data(
     let time = |at| humantime::format_rfc3339_seconds(at).to_string();
     // By id, as two places may share a store.
     let [mut sandboxes, mut requests, mut grants, mut audit] = [(); 4].map(|()| BTreeMap::new());
-    for share in Share::all(holdings, company).await? {
+    for share in Share::all(holdings, company).await {
         for it in &share.records {
             let row = json!({
                 "id": it.id, "name": it.sandbox, "backend": it.place.provider, "state": it.state,
@@ -124,7 +128,7 @@ pub(super) async fn act(holdings: &Arc<Holdings>, call: &Value) -> Answer {
     let company = actor["companyId"].as_str().filter(|_| actor["type"] == "user");
     let company = company.ok_or_else(|| Fault::new("only a user of the company may do this"))?;
     let id = call["params"]["id"].as_str().unwrap_or_default();
-    for share in Share::all(holdings, company).await? {
+    for share in Share::all(holdings, company).await {
         let (backend, gatekeeper) = (&share.backend, &share.backend.gatekeeper);
         let has_lease = share.records.iter().any(|it| it.id == id);
         let filing = share.filings.iter().find(|it| it.request == id && !it.is_applied);

@@ -99,6 +99,28 @@ fn only_a_user_of_the_company_sees_or_touches_its_things() {
 }
 
 #[test]
+fn a_lost_store_is_its_own_environments_problem_and_hides_no_other() {
+    let machine = Machine::new();
+    let mut worker = started(&machine, json!({}));
+    let theirs = json!({
+        "runId": "r0", "agentId": "a0", "companyId": "other", "environmentId": "e2",
+        "config": merged(worker.config.clone(), &json!({"stateDir": machine.path("theirs")})),
+    });
+    let lease = worker.call("environmentAcquireLease", &theirs);
+    worker.call("environmentReleaseLease", &merged(theirs, &lease));
+    std::fs::remove_dir_all(machine.path("theirs")).unwrap();
+
+    let lease = worker.acquire("r1");
+    let ours = overview(&mut worker, "acme");
+    assert_eq!(ours["sandboxes"][0]["id"], lease["providerLeaseId"]);
+    assert_eq!(ours["problems"], json!({"e1": null}));
+    let problem = overview(&mut worker, "other")["problems"]["e2"].to_string();
+    assert!(problem.contains("moved or deleted"), "{problem}");
+    worker.call("performAction", &action("remove", &lease["providerLeaseId"], "user", "acme"));
+    machine.assert_nothing_is_left();
+}
+
+#[test]
 fn a_gone_agents_sandboxes_are_removed() {
     let machine = Machine::new();
     let mut worker = started(&machine, json!({"reuseLease": true}));
