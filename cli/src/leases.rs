@@ -46,6 +46,7 @@ pub(crate) async fn ls(args: &Ls, global: &Global) -> Outcome {
         let keys =
             ["id", "state", "provider", "sandbox", "key", "agent", "issue", "run_id", "expires_at"];
         let mut row = keys.map(|key| lease[key].as_str().unwrap_or("-").to_owned());
+        row[1].extend(record.bytes.map(|bytes| format!(" ({} MiB)", bytes.div_ceil(1 << 20))));
         if matches!(record.state, LeaseState::Creating | LeaseState::Held) && lease["held"] == false
         {
             row[1] += " (holder gone)";
@@ -82,6 +83,8 @@ fn describe(record: &LeaseRecord, is_held: bool) -> Value {
         "run_id": record.identity.run,
         "labels": record.labels,
         "changes_inside": record.unsaved_run,
+        "fork_of": record.fork_of,
+        "bytes": record.bytes,
         "created_at": time(record.created_at),
         "expires_at": time(record.expires_at),
     })
@@ -89,7 +92,11 @@ fn describe(record: &LeaseRecord, is_held: bool) -> Value {
 
 /// The key as it was typed.
 fn key(record: &LeaseRecord) -> Option<&str> {
-    record.key.as_deref().map(|key| key.strip_prefix("key:").unwrap_or(key))
+    record
+        .key
+        .as_deref()
+        .filter(|_| !record.is_snapshot())
+        .map(|key| key.strip_prefix("key:").unwrap_or(key))
 }
 
 pub(crate) async fn stop(args: &Stop, global: &Global) -> Outcome {

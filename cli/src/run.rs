@@ -119,6 +119,7 @@ async fn follow(mut run: Run, config: &Config) -> sandlease::runner::Result<Repo
                 note(format_args!("run {} in {sandbox} ({origin}), on {files}", run.id()));
             }
             RunEvent::Merged(merge) => note_merge(&merge),
+            RunEvent::Preparing => note("running the preparation"),
             RunEvent::SettingUp => note("running the set-up"),
             RunEvent::Checking => note("running the check"),
             RunEvent::Output(lines) => note(lines.trim_end_matches(['\r', '\n'])),
@@ -160,6 +161,8 @@ fn note_merge(merge: &Resumed) {
 /// Says what the user waits for from this event on.
 pub(crate) fn keep_waiting(waiting: &mut Option<progress::Guard>, event: &RunEvent) {
     let what = match event {
+        RunEvent::FindingSnapshot => "finding, awaiting or filling the snapshot",
+        RunEvent::Preparing => "running the preparation",
         RunEvent::Acquired { .. } => "copying the workspace",
         RunEvent::SettingUp => "running the set-up",
         RunEvent::Starting => "starting Claude Code",

@@ -46,7 +46,9 @@ pub mod settings;
 pub use claude::{ClaudeVersion, Credential, ModelApi};
 pub use error::{Error, ErrorKind, Remedy, Result};
 pub use guards::{Budget, Budgets, LoopBreaker, LoopEvidence, Reservation};
-pub use record::{Activity, Pruned, Records, RunList, RunRecord, RunStatus, Saved, Transcript};
+pub use record::{
+    Activity, Prepared, Pruned, Records, RunList, RunRecord, RunStatus, Saved, Transcript,
+};
 pub use review::{Review, ReviewDecision, ReviewEvent, ReviewState, Reviewed};
 pub use run::{
     Canceller, Drained, Job, Report, Run, RunEvent, RunResult, RunSpec, Runner, Step, StepOutput,

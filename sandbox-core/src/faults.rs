@@ -23,6 +23,7 @@
 
 use std::{
     fmt,
+    path::Path,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -31,7 +32,7 @@ use async_trait::async_trait;
 
 use crate::{
     Access, Attachment, Capabilities, Command, Error, ErrorKind, Execution, Labels, NewSandbox,
-    Persistence, Result, Route, Sandbox, SandboxName, SandboxProvider, approvals::Approvals,
+    Persistence, Result, Route, Sandbox, SandboxName, SandboxProvider, Spec, approvals::Approvals,
 };
 
 /// A method of [`SandboxProvider`].
@@ -49,6 +50,7 @@ pub enum Call {
     Park,
     Wake,
     Renew,
+    Snapshot,
     Destroy,
 }
 
@@ -165,7 +167,7 @@ impl SandboxProvider for FaultyProvider {
         self.around(Call::Stop, self.inner.stop(sandbox)).await
     }
 
-    async fn check(&self, spec: &crate::Spec) -> Result<()> {
+    async fn check(&self, spec: &Spec) -> Result<()> {
         self.inner.check(spec).await
     }
 
@@ -193,6 +195,14 @@ impl SandboxProvider for FaultyProvider {
 
     async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {
         self.around(Call::Destroy, self.inner.destroy(sandbox)).await
+    }
+
+    async fn snapshot(&self, sandbox: &Sandbox) -> Result<u64> {
+        self.around(Call::Snapshot, self.inner.snapshot(sandbox)).await
+    }
+
+    async fn fingerprint(&self, spec: &Spec, source: Option<&Path>) -> Result<String> {
+        self.inner.fingerprint(spec, source).await
     }
 
     fn approvals(&self) -> Option<&dyn Approvals> {

@@ -122,7 +122,7 @@ pub use http;
 pub use id::{LeaseId, RunId, SandboxId, random_id};
 pub use lease::{
     Disposition, EgressHook, Lease, LeaseRecord, LeaseRequest, LeaseState, Leases, LeasesBuilder,
-    Origin, Replacement, Reuse, Saver, Sweep, Swept,
+    Origin, Replacement, Reuse, Saver, Snapshot, Sweep, Swept,
 };
 pub use limits::{Exceeded, Limits};
 #[cfg(all(unix, feature = "testing"))]

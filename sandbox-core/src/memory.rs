@@ -76,7 +76,7 @@ impl MemoryProvider {
         let mut capabilities = Capabilities::new(Place::new("memory", ""), NameRule::LOCAL);
         capabilities.parking = Persistence::Processes;
         capabilities.relabels = true;
-        capabilities.images = true;
+        (capabilities.images, capabilities.forks) = (true, true);
         capabilities.cpu_counts = (1..=8).collect();
         Self { capabilities, sandboxes: Mutex::default() }
     }
@@ -129,12 +129,20 @@ impl SandboxProvider for MemoryProvider {
         let (workspace, home) = (format!("{folder}/workspace"), format!("{folder}/home"));
         let mut sandbox = Sandbox::new(new.name.clone(), id, workspace, home);
         sandbox.labels = new.labels.clone();
+        let origin = new.fork_of.as_ref().and_then(|it| sandboxes.get(&it.name));
+        let origin = origin.filter(|it| it.has_folder).map(Entry::folder);
+        let mut copy = std::process::Command::new("cp");
+        let copied = origin.map(|origin| copy.arg("-a").args([origin, folder.as_ref()]).status());
         let entry = Entry {
             sandbox: sandbox.clone(),
             survived: Persistence::Processes,
             groups: Vec::new(),
-            has_folder: false,
+            has_folder: copied.is_some(),
         };
+        if copied.is_some_and(|it| !it.is_ok_and(|it| it.success())) {
+            let message = "cannot copy the snapshot; check the free space in /tmp";
+            return Err(Error::new(ErrorKind::Storage, message).nothing_made());
+        }
         sandboxes.insert(new.name.clone(), entry);
         Ok(sandbox)
     }
@@ -167,6 +175,11 @@ impl SandboxProvider for MemoryProvider {
             entry.stop();
             entry.sleep();
         })
+    }
+
+    async fn snapshot(&self, sandbox: &Sandbox) -> Result<u64> {
+        // Each counts as one byte, so that a test can reach a limit.
+        self.with(sandbox, |_| 1)
     }
 
     async fn park(&self, sandbox: &Sandbox) -> Result<()> {

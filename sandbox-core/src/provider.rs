@@ -1,4 +1,4 @@
-use std::{fmt, time::SystemTime};
+use std::{fmt, path::Path, time::SystemTime};
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
@@ -151,6 +151,28 @@ pub trait SandboxProvider: fmt::Debug + Send + Sync + 'static {
     async fn open_routes(&self, sandbox: &Sandbox, routes: &[Route]) -> Result<Attachment> {
         let _ = (sandbox, routes);
         Err(self.capabilities().no_routes())
+    }
+
+    /// Makes a stopped sandbox a snapshot, which [forks](NewSandbox::fork_of) start from, and gives
+    /// its size in bytes. It is never woken again, and is destroyed only once its forks are. That
+    /// removes all that this made.
+    ///
+    /// # Errors
+    /// `Unsupported` unless it [forks](Capabilities::forks).
+    async fn snapshot(&self, sandbox: &Sandbox) -> Result<u64> {
+        let _ = sandbox;
+        Err(self.capabilities().no_forks())
+    }
+
+    /// A text that changes with the programs which a sandbox of this spec and
+    /// [source](NewSandbox::source) would get, such as an image's id. A snapshot serves only while
+    /// it is the same.
+    ///
+    /// # Errors
+    /// If the provider could not be reached.
+    async fn fingerprint(&self, spec: &Spec, source: Option<&Path>) -> Result<String> {
+        let _ = (spec, source);
+        Ok(String::new())
     }
 
     /// Its sandboxes' requests for network access, if it records any.

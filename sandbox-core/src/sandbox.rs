@@ -16,12 +16,15 @@ pub struct NewSandbox {
     pub labels: Labels,
     /// As [`LeaseRequest::source`](crate::LeaseRequest::source).
     pub source: Option<PathBuf>,
+    /// The [snapshot](crate::SandboxProvider::snapshot) whose workspace and home it starts with.
+    /// Nothing that it writes reaches that, or another fork.
+    pub fork_of: Option<Sandbox>,
 }
 
 impl NewSandbox {
     /// A sandbox with no labels.
     pub fn new(name: SandboxName, spec: Spec, deadline: SystemTime) -> Self {
-        Self { name, spec, deadline, labels: Labels::new(), source: None }
+        Self { name, spec, deadline, labels: Labels::new(), source: None, fork_of: None }
     }
 }
 
@@ -43,6 +46,9 @@ pub struct Sandbox {
     pub home: String,
     /// The limit that ended its processes, until it is next stopped or woken.
     pub exceeded: Option<Exceeded>,
+    /// For a fork that is an overlay: the path, inside, of the workspace's upper layer. A folder
+    /// that this lacks is, with all below it, as the snapshot has it.
+    pub upper_layer: Option<String>,
 }
 
 impl Sandbox {
@@ -61,6 +67,7 @@ impl Sandbox {
             workspace: workspace.into(),
             home: home.into(),
             exceeded: None,
+            upper_layer: None,
         }
     }
 

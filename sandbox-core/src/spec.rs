@@ -33,6 +33,10 @@ pub struct Spec {
     /// Whether a provider may confine neither files nor network, as the in-memory one in a test.
     #[setters(bool, rename = "unconfined")]
     pub unconfined: bool,
+    /// A name for what is installed in it before its first use. It means nothing to a provider.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[setters(skip)]
+    pub preparation: Option<String>,
 }
 
 fn is_unlimited(limits: &Limits) -> bool {
@@ -100,6 +104,8 @@ pub struct Capabilities {
     pub parking: Persistence,
     /// Whether it can change a sandbox's labels. If not, they stay those of its first holder.
     pub relabels: bool,
+    /// Whether it makes [snapshots](crate::SandboxProvider::snapshot), and forks of them.
+    pub forks: bool,
     /// Whether it honours [`Spec::image`].
     pub images: bool,
     /// The values of [`Spec::cpus`] that it honours.
@@ -136,6 +142,7 @@ impl Capabilities {
             create_lag: Duration::ZERO,
             parking: Persistence::Files,
             relabels: false,
+            forks: false,
             images: false,
             cpu_counts: Vec::new(),
             spec_limits: &[],
@@ -217,6 +224,10 @@ impl Capabilities {
 
     pub(crate) fn no_routes(&self) -> Error {
         self.cannot("add credentials on the host", "leave the routes out")
+    }
+
+    pub(crate) fn no_forks(&self) -> Error {
+        self.cannot("fork a sandbox", "set each one up by itself")
     }
 
     fn cannot(&self, what: &str, remedy: &str) -> Error {

@@ -11,7 +11,8 @@ use crate::{
     naming::{NameRule, Namer},
     runner::{Budgets, ChangeStore, Records, Runner, Task, command_with_env},
     sandbox::{
-        self, Access, Command, LeaseRequest, Leases, Reuse, SandboxProvider, Spec, SqliteStore,
+        self, Access, Command, LeaseRequest, Leases, LeasesBuilder, Reuse, SandboxProvider, Spec,
+        SqliteStore,
     },
 };
 
@@ -45,6 +46,7 @@ impl Config {
         let mut leases = Leases::builder(provider, store).with_egress_hook(gatekeeper.clone());
         leases = self.owner.iter().fold(leases, |leases, owner| leases.with_owner(owner));
         leases = self.name_prefix.iter().fold(leases, |leases, it| leases.with_name_prefix(it));
+        leases = self.snapshot_limit.into_iter().fold(leases, LeasesBuilder::with_snapshot_limit);
         let runner = Runner::new(leases.build()?, self.change_store()?);
         let secrets = self.credential.iter().flat_map(|credential| credential.variables());
         secrets.for_each(|(_, secret)| runner.records().mask(secret));

@@ -64,6 +64,8 @@ impl Config {
         self.owner = take(&mut object, "owner", &kinds::word(""))?.flatten().or(self.owner);
         let prefix = take(&mut object, "namePrefix", &kinds::word(""))?;
         self.name_prefix = prefix.flatten().or(self.name_prefix);
+        let limit = take(&mut object, "snapshotLimit", &kinds::size())?;
+        self.snapshot_limit = limit.flatten().or(self.snapshot_limit);
         if let Some(login) = object.take("claudeCredentials")? {
             self.set_login(&login)?;
             has_secret = true;
@@ -197,6 +199,7 @@ impl Config {
         });
         let mut all = Value::from(all);
         (all["owner"], all["namePrefix"]) = (json!(self.owner), json!(self.name_prefix));
+        all["snapshotLimit"] = json!(self.snapshot_limit);
         all
     }
 

@@ -92,6 +92,8 @@ Config {
     pub owner: Option<String>,
     /// What sandbox names start with, in place of `pc`.
     pub name_prefix: Option<String>,
+    /// The most bytes that snapshots take together, in place of 32 GiB.
+    pub snapshot_limit: Option<u64>,
     /// This machine's own proxy and certificates.
     pub uplink: ProxyConfig,
     /// How the proxy resolves and dials. Tests replace it.

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
@@ -14,14 +14,22 @@ use super::pack::Pack;
 /// Larger contents get a file of their own, which change sets and leases can share.
 const MAX_PACKED: u64 = 256 << 10;
 
+/// In a fork's folder, a link to its snapshot's. What the fork lacks is read from there.
+pub(crate) const SNAPSHOT: &str = "snapshot";
+
 /// A folder of contents.
 #[derive(Clone, Debug)]
-pub(crate) struct Blobs(PathBuf, Arc<Mutex<Option<Pack>>>);
+pub(crate) struct Blobs(PathBuf, Arc<Mutex<Option<Pack>>>, Arc<OnceLock<Option<Self>>>);
 
 impl Blobs {
     /// The contents that belong to the record in `folder`.
     pub(crate) fn of(folder: &Path) -> Self {
-        Self(folder.join("blobs"), Arc::default())
+        Self(folder.join("blobs"), Arc::default(), Arc::default())
+    }
+
+    fn inherited(&self) -> Option<&Self> {
+        let link = || Some(self.0.with_file_name(SNAPSHOT)).filter(|it| it.exists());
+        self.2.get_or_init(|| link().map(|it| Self::of(&it))).as_ref()
     }
 
     pub(crate) fn folder(&self) -> &Path {
@@ -34,7 +42,9 @@ impl Blobs {
     }
 
     pub(crate) fn contains(&self, content: &Content) -> bool {
-        self.has_file(content) || self.packed(content).is_some()
+        self.has_file(content)
+            || self.packed(content).is_some()
+            || self.inherited().is_some_and(|it| it.contains(content))
     }
 
     fn has_file(&self, content: &Content) -> bool {
@@ -70,9 +80,10 @@ impl Blobs {
     }
 
     pub(crate) fn open(&self, content: &Content) -> io::Result<Box<dyn Read>> {
-        Ok(match self.packed(content) {
-            Some(bytes) => Box::new(io::Cursor::new(bytes)),
-            None => Box::new(File::open(self.path(content))?),
+        Ok(match (self.packed(content), self.inherited()) {
+            (Some(bytes), _) => Box::new(io::Cursor::new(bytes)),
+            (None, Some(snapshot)) if !self.has_file(content) => snapshot.open(content)?,
+            (None, _) => Box::new(File::open(self.path(content))?),
         })
     }
 

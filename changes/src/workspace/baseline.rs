@@ -42,6 +42,9 @@ pub(super) struct Baseline {
     /// The ignored paths that went in, each with the host's stamp unless its copy is unfinished.
     #[serde(default)]
     pub(super) extras: BTreeMap<TreePath, Option<Digest>>,
+    /// The extras that hold installed packages.
+    #[serde(default)]
+    pub(super) installed: BTreeSet<TreePath>,
     #[serde(default)]
     pub(super) paused: Option<Paused>,
     #[serde(default)]
@@ -76,9 +79,12 @@ fn sorted<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<TreePath, Entry
 
 impl Baseline {
     /// The lease's baseline, or `None` if it never had anything but an empty workspace.
+    /// A fork has its snapshot's, until it saves one of its own.
     pub(super) async fn load(store: &ChangeStore, lease: &Lease) -> Result<Option<Self>> {
-        if lease.note(NOTE).is_none() {
-            return Ok(None);
+        let snapshot = super::forks::link_snapshot(store, lease).await?;
+        if !Self::is_saved(lease) {
+            let Some(snapshot) = snapshot else { return Ok(None) };
+            return blocking(move || format::read(&snapshot.join(RECORD))).await;
         }
         let path = store.lease_folder(lease.id()).join(RECORD);
         let lost = format!(
@@ -91,6 +97,10 @@ impl Baseline {
         baseline.map(Some).ok_or_else(|| Error::new(ErrorKind::Storage, lost))
     }
 
+    pub(super) fn is_saved(lease: &Lease) -> bool {
+        lease.note(NOTE).is_some()
+    }
+
     /// Saves it, and hands it back.
     pub(super) async fn save(self, store: &ChangeStore, lease: &Lease) -> Result<Self> {
         let folder = store.lease_folder(lease.id());
@@ -99,7 +109,7 @@ impl Baseline {
             format::write(&folder.join(RECORD), &self, Flush::ToDisk).map(|()| self)
         });
         let saved = saved.await?;
-        if lease.note(NOTE).is_none() {
+        if !Self::is_saved(lease) {
             lease.set_note(NOTE, "saved").await?;
         }
         Ok(saved)

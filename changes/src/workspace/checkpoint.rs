@@ -189,14 +189,8 @@ impl ChangeStore {
         blocking(move || format::create_folder(&folder)).await?;
         let mut stored = Vec::new();
         for (path, fetched) in fetch(lease, wanted, blobs.clone(), limits.bytes).await? {
-            let seen = match fetched {
-                Ok(Entry::File { content, executable }) => {
-                    stored.push(blobs.path(&content));
-                    Seen::File { size: content.size, executable, sha256: Some(content.sha256) }
-                }
-                Ok(Entry::Symlink { target }) => Seen::Symlink(target),
-                Err(reason) => Seen::Unfit(reason),
-            };
+            stored.extend(fetched.iter().filter_map(Entry::content).map(|it| blobs.path(it)));
+            let seen = fetched.as_ref().map_or_else(|reason| Seen::Unfit(*reason), Seen::from);
             scan.entries.insert(path.as_bytes().to_vec(), seen);
         }
         // These may soon be the only copies.

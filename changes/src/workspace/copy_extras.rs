@@ -14,7 +14,7 @@ use tar::EntryType;
 use super::archive::{append_link, header};
 use super::baseline::Baseline;
 use super::exchange::{exchange, garbled};
-use super::extras::{self, children, has_within, is_secret};
+use super::extras::{self, Kind, children, has_within, is_secret};
 use super::folder::Workspace;
 use super::merge::Merge;
 use super::relocate::{may_name_workspace, relocate};
@@ -45,10 +45,29 @@ pub(super) struct Extras {
 }
 
 impl Extras {
-    pub(super) fn read(workspace: &Workspace, host: &Snapshot, excluded: &[Raw]) -> Result<Self> {
+    /// The packages of a sandbox that `is_prepared` stay as its preparation left them.
+    pub(super) fn read(
+        workspace: &Workspace,
+        host: &Snapshot,
+        baseline: &mut Baseline,
+        is_prepared: bool,
+    ) -> Result<Self> {
         let root = workspace.root().map(PathBuf::from).unwrap_or_default();
         let (mut all, mut entries, mut bytes) = (BTreeMap::new(), 0, 0_u64);
-        for extra in extras::find(workspace, host, excluded)?.into_keys() {
+        let excluded = &baseline.excluded;
+        let mut found = extras::find(workspace, host, excluded)?;
+        let is_installed = |kind: &Kind| matches!(kind, Kind::Dependencies | Kind::Editable);
+        if is_prepared {
+            found.retain(|path, kind| !is_installed(kind) && !baseline.installed.contains(path));
+            all.extend(baseline.installed.iter().filter_map(|path| {
+                let stamp = baseline.extras.get(path)?.clone()?;
+                Some((path.clone(), Listing { paths: Vec::new(), stamp }))
+            }));
+        } else {
+            let installed = found.iter().filter(|(_, kind)| is_installed(kind));
+            baseline.installed = installed.map(|(path, _)| path.clone()).collect();
+        }
+        for extra in found.into_keys() {
             let (mut paths, mut states, mut left) = (Vec::new(), Vec::new(), vec![extra.clone()]);
             while let Some(path) = left.pop() {
                 let Ok(meta) = root.join(path.as_path()).symlink_metadata() else { continue };

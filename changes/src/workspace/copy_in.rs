@@ -44,10 +44,15 @@ pub(super) async fn copy_in(
 
     let (own_store, id) = (store.clone(), lease.id().to_owned());
     let mut saved = copy.baseline.outline();
+    if lease.sandbox().upper_layer.is_none() && !Baseline::is_saved(lease) && !was_empty {
+        // In a fork that is a copy, every file has a new change time.
+        copy.baseline.watch_from_now(lease).await?;
+    }
+    let is_prepared = !was_empty && lease.record().spec.preparation.is_some();
     let workspace = workspace.clone();
     let (mut copy, host, mut extras) = blocking(move || {
         let host = copy.read_host(&own_store, &id, workspace.commit())?;
-        let extras = Extras::read(&workspace, &host, &copy.baseline.excluded)?;
+        let extras = Extras::read(&workspace, &host, &mut copy.baseline, is_prepared)?;
         Ok((copy, host, extras))
     })
     .await?;

@@ -32,9 +32,9 @@ const MAX_NAMED: usize = 1000;
 const CACHES: &str = "__pycache__ *.pyc .cache .tmp .vite .vite-temp .vitest *.tsbuildinfo .lock \
     .package-lock.json .modules.yaml .pnpm-workspace-state*.json .yarn-integrity .yarn-state.yml \
     *.dist-info *.egg-info";
-const NODE_LOCKS: &str =
+pub(super) const NODE_LOCKS: &str =
     "package-lock.json npm-shrinkwrap.json yarn.lock pnpm-lock.yaml bun.lock bun.lockb deno.lock";
-const PYTHON_LOCKS: &str =
+pub(super) const PYTHON_LOCKS: &str =
     "uv.lock poetry.lock pdm.lock Pipfile.lock pylock*.toml requirements*.txt requirements/*.txt";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -79,7 +79,8 @@ impl Touched {
 
     async fn list(lease: &Lease, baseline: &Baseline) -> Result<Self> {
         let since = baseline.extra_edits.since.as_deref().unwrap_or("1");
-        let command = Command::shell(include_str!("extra_edits.sh")).arg(since);
+        let command = Command::shell(include_str!("extra_edits.sh"))
+            .args([since, lease.sandbox().upper_layer.as_deref().unwrap_or(".")]);
         let paths = bytes(name_list(sent(baseline)));
         exchange(lease, "look at the ignored files", command, paths, Self::read).await
     }
@@ -103,7 +104,7 @@ fn sent(baseline: &Baseline) -> impl Iterator<Item = &TreePath> {
     baseline.extras.iter().filter(|(_, stamp)| stamp.is_some()).map(|(path, _)| path)
 }
 
-fn is_like(path: &[u8], patterns: &str) -> bool {
+pub(super) fn is_like(path: &[u8], patterns: &str) -> bool {
     patterns.split_whitespace().any(|pattern| ends_like(path, pattern))
 }
 
@@ -133,7 +134,13 @@ impl Baseline {
         let Some(root) = self.root().filter(|_| !self.extras.is_empty()) else { return Ok(()) };
         let gone = Touched::list(lease, self).await?.deleted(root, self);
         self.extra_edits.gone.extend(&gone - &self.extra_edits.own);
-        self.extra_edits.since = Some(now(lease).await?);
+        self.watch_from_now(lease).await
+    }
+
+    pub(super) async fn watch_from_now(&mut self, lease: &Lease) -> Result<()> {
+        if !self.extras.is_empty() {
+            self.extra_edits.since = Some(now(lease).await?);
+        }
         Ok(())
     }
 

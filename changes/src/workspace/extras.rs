@@ -1,7 +1,9 @@
 //! Chooses the extras: the ignored paths that go into a sandbox, and never come back.
 
+use std::borrow::Borrow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::ops::Bound;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -94,16 +96,20 @@ pub(super) fn is_secret(path: &[u8]) -> bool {
     SECRETS.iter().any(|pattern| ends_like(path, pattern))
 }
 
-/// Whether `map` has a key at or below `path`.
-pub(super) fn has_within<K: Ord + std::borrow::Borrow<[u8]>, V>(
-    map: &BTreeMap<K, V>,
-    path: &[u8],
-) -> bool {
-    use std::ops::Bound::{Excluded, Included};
+/// The entries of `map` below a folder.
+pub(super) fn below<'a, K: Ord + Borrow<[u8]>, V>(
+    map: &'a BTreeMap<K, V>,
+    folder: &[u8],
+) -> impl Iterator<Item = (&'a [u8], &'a V)> + use<'a, K, V> {
     // `0` follows `/`.
-    let (from, to) = ([path, b"/"].concat(), [path, b"0"].concat());
-    let mut below = map.range::<[u8], _>((Included(&from[..]), Excluded(&to[..])));
-    map.contains_key(path) || below.next().is_some()
+    let (from, to) = ([folder, b"/"].concat(), [folder, b"0"].concat());
+    let range = map.range::<[u8], _>((Bound::Included(&from[..]), Bound::Excluded(&to[..])));
+    range.map(|(path, value)| (path.borrow(), value))
+}
+
+/// Whether `map` has a key at or below `path`.
+pub(super) fn has_within<K: Ord + Borrow<[u8]>, V>(map: &BTreeMap<K, V>, path: &[u8]) -> bool {
+    map.contains_key(path) || below(map, path).next().is_some()
 }
 
 /// Whether `path` is a key of `map`, or lies below one.

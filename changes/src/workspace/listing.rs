@@ -11,7 +11,7 @@ use sandlease_sandbox_core::{Command, Lease};
 
 use super::baseline::Baseline;
 use super::exchange::{exchange, garbled};
-use super::extras::is_covered;
+use super::extras::{below, is_covered};
 use super::ignores::Ignores;
 use super::seen::Seen;
 use super::stamps::{Stamp, Stamps, TICK};
@@ -68,6 +68,8 @@ pub(super) struct Listing {
     pub(super) ignored: Vec<Ignored>,
     pub(super) unread: BTreeMap<Vec<u8>, Option<Stamp>>,
     pub(super) stamps: Stamps,
+    /// The folders of a fork that nothing was written in or below.
+    unwritten: BTreeSet<Vec<u8>>,
 }
 
 struct Parser {
@@ -75,6 +77,8 @@ struct Parser {
     extras: BTreeMap<TreePath, Option<Digest>>,
     /// With their folders, since what stands in the place of one matters too, ignored or not.
     known: HashSet<Vec<u8>>,
+    /// The folders that hold what other commands left.
+    disowned: HashSet<Vec<u8>>,
     hashed: BTreeSet<TreePath>,
     limits: ChangeLimits,
 }
@@ -95,13 +99,34 @@ impl Listing {
         }
         known.insert(b".git".to_vec());
         let (ignores, extras) = (Ignores::new(&baseline.outer_rules), baseline.extras.clone());
-        let parser = Parser { ignores, extras, known, hashed, limits };
+        let disowned = baseline.disowned.paths.keys().flat_map(|path| parents(&path.0));
+        let disowned = disowned.map(<[u8]>::to_vec).collect();
+        let parser = Parser { ignores, extras, known, disowned, hashed, limits };
         let wait = if look == Look::AfterCopy { TICK.as_secs_f64() } else { 0.0 };
+        // Only then does the baseline say what an unwritten folder holds.
+        let is_exact = baseline.unsettled.is_empty() && baseline.lineage.id.is_none();
+        let upper = lease.sandbox().upper_layer.as_deref().filter(|_| is_exact);
         let command = Command::shell(include_str!("listing.sh"))
             .args([if look == Look::Unlock { "unlock" } else { "look" }, &wait.to_string()])
+            .arg(upper.unwrap_or_default())
             .args(prune_test(baseline));
         let read = move |stdout: &mut _| parser.parse(stdout, stamps);
-        exchange(lease, "list the workspace", command, |_| Ok(()), read).await
+        let mut listing = exchange(lease, "list the workspace", command, |_| Ok(()), read).await?;
+        listing.add_unwritten(baseline);
+        Ok(listing)
+    }
+
+    fn add_unwritten(&mut self, baseline: &Baseline) {
+        let mut entries = Vec::new();
+        for folder in &self.unwritten {
+            let disowned = &baseline.disowned.paths;
+            let given = below(&baseline.files, folder).filter(|it| !disowned.contains_key(it.0));
+            entries.extend(given.map(|(path, entry)| (path.to_vec(), Seen::from(entry))));
+            let left =
+                below(disowned, folder).filter_map(|(path, it)| Some((path, it.left.clone()?)));
+            entries.extend(left.map(|(path, seen)| (path.to_vec(), seen)));
+        }
+        self.entries.append(&mut entries.into_iter().collect());
     }
 }
 
@@ -120,12 +145,22 @@ impl Parser {
         let (mut entries, mut ignored, mut unread) =
             (Vec::new(), Vec::<Ignored>::new(), Vec::new());
         let (mut added, mut name_bytes, mut ignored_bytes) = (0, 0, 0);
+        let mut unwritten = BTreeSet::new();
         // Names may be long, so their number alone does not bound memory.
         let most_names = self.limits.entries.saturating_add(self.known.len() + self.hashed.len());
         let most_bytes = most_names.saturating_mul(1024).max(1 << 20);
         while let Some(line) = item(input)? {
             let detail = field(input, MAX_NAME)?;
-            let (path, mut seen, is_folder) = parse_entry(&line, &detail)?;
+            let (path, mut seen, kind) = parse_entry(&line, &detail)?;
+            let is_folder = kind == b"U";
+            if kind == b"d" && (self.known.contains(path) || self.disowned.contains(path)) {
+                unwritten.insert(path.to_vec());
+            } else if kind == b"w" {
+                unwritten.remove(path);
+            }
+            if kind == b"d" || kind == b"w" {
+                continue;
+            }
             if !self.extras.is_empty() && is_covered(&self.extras, path) {
                 continue;
             }
@@ -164,7 +199,7 @@ impl Parser {
             }
         }
         let (entries, unread) = (entries.into_iter().collect(), unread.into_iter().collect());
-        Ok(Listing { entries, ignored, unread, stamps })
+        Ok(Listing { entries, ignored, unread, stamps, unwritten })
     }
 }
 
@@ -192,13 +227,14 @@ fn prune_test(baseline: &Baseline) -> Vec<OsString> {
     test
 }
 
-fn parse_entry<'a>(line: &'a [u8], target: &[u8]) -> Result<(&'a [u8], Seen, bool)> {
+fn parse_entry<'a>(line: &'a [u8], target: &[u8]) -> Result<(&'a [u8], Seen, &'a [u8])> {
     let mut parts = line.splitn(4, |&byte| byte == b' ');
     let kind = parts.next().unwrap_or_default();
     let mut number = |radix| u64::from_str_radix(str::from_utf8(parts.next()?).ok()?, radix).ok();
     let (Some(mode), Some(size), Some(path)) = (number(8), number(10), parts.next()) else {
         return Err(garbled("a malformed listing"));
     };
+    let path = path.strip_prefix(b"./").unwrap_or(path);
     let seen = match kind {
         _ if components(path).any(is_git_name) => Seen::Unfit(SkipReason::GitFolder),
         b"f" => Seen::File { size, executable: is_executable(mode as u32), sha256: None },
@@ -206,7 +242,7 @@ fn parse_entry<'a>(line: &'a [u8], target: &[u8]) -> Result<(&'a [u8], Seen, boo
         b"U" => Seen::Unfit(SkipReason::Unreadable),
         _ => Seen::Unfit(SkipReason::SpecialFile),
     };
-    Ok((path, seen, kind == b"U"))
+    Ok((path, seen, kind))
 }
 
 pub(super) fn field(input: &mut impl BufRead, limit: u64) -> Result<Vec<u8>> {

@@ -3,7 +3,8 @@
 # Describes the workspace in NUL-ended fields. An empty field ends each list.
 #   $1     unlock, to first make readable what the agent's own chmod hid
 #   $2     seconds to wait first
-#   $3...  a test for find, which folders that need not be listed pass
+#   $3     the workspace's upper layer, to list only the folders that were written
+#   $4...  a test for find, which folders that need not be listed pass
 export LC_ALL=C GIT_DIR=.git GIT_WORK_TREE=. GIT_CONFIG_GLOBAL=/dev/null GIT_NO_REPLACE_OBJECTS=1
 # An empty workspace that stayed empty is told without starting a process.
 is_empty() {
@@ -14,12 +15,24 @@ if is_empty; then printf '0\0\0\0\0'; exit; fi
 unlock=-false
 [ "$1" = unlock ] && unlock=-true
 [ "$2" = 0 ] || sleep "$2"
-shift 2
+upper=$3
+shift 3
+
+walk() { find . -ignore_readdir_race -mindepth 1 "$@"; }
+folders=
+if [ -n "$upper" ]; then
+    written() { (cd "$upper" && find . -ignore_readdir_race -type d "$@"); }
+    children() { find -files0-from - -ignore_readdir_race -mindepth 1 -maxdepth 1 "$@"; }
+    # A folder that is locked or very deep takes the whole walk.
+    list=$(mktemp) && trap 'rm -f "$list"' EXIT &&
+        written \( \( -iname .git -o "$@" \) -prune -o -print0 \) >"$list" &&
+        children -false <"$list" && folders='d 0 0 %p\0\0' && walk() { children "$@" <"$list"; }
+fi 2>/dev/null
 
 printf '%s\0' "$(date +%s.%N)"
 
 # Each .gitignore: its path and its text.
-find . -ignore_readdir_race -mindepth 1 -type d \( \( -iname .git -o "$@" \) -prune -o \
+walk -type d \( \( -iname .git -o "$@" \) -prune -o \
     $unlock ! -perm -500 -exec chmod u+rx {} \; -o -readable -executable -o -prune \) -o \
     -name .gitignore -type f -size -1048576c \( -readable -o $unlock -exec chmod u+r {} \; \) \
     -exec sh -c 'for f; do printf "%s\0" "${f#./}"; tr -d "\0" <"$f"; printf "\0"; done' sh {} + || exit
@@ -27,17 +40,20 @@ printf '\0'
 
 # The files that are tracked though a rule may ignore them. A damaged repository can make git wait
 # for ever, which must not cost the files.
-if [ -d .git ] && [ ! -L .git ]; then
+if [ -d .git ] && [ ! -L .git ] && { [ -z "$folders" ] || [ -e "$upper/.git/index" ]; }; then
     timeout --foreground 30 git -c core.fsmonitor=false ls-files -z --cached --ignored \
         --exclude-standard 2>/dev/null
 fi
 printf '\0'
 
 # Every entry but the folders that can be entered: "TYPE MODE SIZE PATH", and then a file's inode
-# and change time, or a link's target.
-find . -ignore_readdir_race -mindepth 1 \
-    -type f -printf 'f %m %s %P\0%i %C@\0' \( -perm -400 -o ! $unlock -o -exec chmod u+r {} \; -o -true \) -o \
-    -iname .git -printf 'g 0 0 %P\0\0' -prune -o \
-    -type d \( \( "$@" \) -prune -o -readable -executable -o -printf 'U 0 0 %P\0\0' -prune \) -o \
-    -printf '%y %m %s %P\0%l\0' || exit
+# and change time, or a link's target. With an upper layer, folders have the type d, and those that
+# were written come again with the type w.
+walk \
+    -type f -printf 'f %m %s %p\0%i %C@\0' \( -perm -400 -o ! $unlock -o -exec chmod u+r {} \; -o -true \) -o \
+    -iname .git -printf 'g 0 0 %p\0\0' -prune -o \
+    -type d \( \( "$@" \) -prune -o -readable -executable -printf "$folders" -o \
+        -printf 'U 0 0 %p\0\0' -prune \) -o \
+    -printf '%y %m %s %p\0%l\0' || exit
+if [ -n "$folders" ]; then sed -z 's/.*/w 0 0 &\x00/' "$list" || exit; fi
 printf '\0'

@@ -16,6 +16,7 @@ mod filter_shim;
 mod filters;
 mod fingerprint;
 mod folder;
+mod forks;
 mod history;
 mod ignores;
 mod listing;

@@ -82,6 +82,10 @@ impl ChangeStore {
                 (has_commits, resumed.lost_commits) = (history.0.is_some(), history.1);
             }
             let files = plan(&mut baseline, &own, delivered, [&blobs, &pool], &mut resumed)?;
+            // What a preparation left at these paths gives way to the agent's work.
+            for path in files.writes.iter().map(|(path, _)| path).chain(&files.deletions) {
+                baseline.disowned.paths.remove(path.as_bytes());
+            }
             Ok((baseline, Payload { files, blobs, clears_way: true }, resumed, has_commits))
         })
         .await?;

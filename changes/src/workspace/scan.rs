@@ -2,12 +2,12 @@
 //! is read only if it was written since it was last seen.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Bound;
 
 use sandlease_sandbox_core::{Command, Lease};
 
 use super::baseline::Baseline;
 use super::exchange::{bytes, exchange, garbled};
+use super::extras::below;
 use super::listing::{Ignored, Listing, Look, Paths, item, name_list};
 use super::moved;
 use super::seen::Seen;
@@ -49,7 +49,7 @@ impl Scan {
     ) -> Result<Self> {
         let stamps = store.lease_folder(lease.id()).join("sandbox-stamps");
         let stamps = blocking(move || Ok(Stamps::load(stamps))).await?;
-        let Listing { entries, ignored, unread, stamps } =
+        let Listing { entries, ignored, unread, stamps, .. } =
             Listing::run(lease, baseline, paths, stamps, look, limits).await?;
         Ok(Self { entries, moved: BTreeSet::new(), ignored, unread, stamps })
     }
@@ -157,10 +157,7 @@ impl Scan {
 
     /// The entries below a folder.
     pub(super) fn below(&self, folder: &[u8]) -> impl Iterator<Item = &[u8]> {
-        // `0` follows `/`.
-        let range =
-            (Bound::Included([folder, b"/"].concat()), Bound::Excluded([folder, b"0"].concat()));
-        self.entries.range(range).map(|(path, _)| path.as_slice())
+        below(&self.entries, folder).map(|(path, _)| path)
     }
 }
 

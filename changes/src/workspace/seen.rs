@@ -20,6 +20,17 @@ pub(super) enum Seen {
     Unfit(SkipReason),
 }
 
+impl From<&Entry> for Seen {
+    fn from(entry: &Entry) -> Self {
+        match entry.clone() {
+            Entry::File { content: Content { size, sha256 }, executable } => {
+                Self::File { size, executable, sha256: Some(sha256) }
+            }
+            Entry::Symlink { target } => Self::Symlink(target),
+        }
+    }
+}
+
 impl Seen {
     pub(super) fn content(&self) -> Option<Content> {
         let Self::File { size, sha256: Some(sha256), .. } = self else { return None };

@@ -7,6 +7,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::set::blobs::SNAPSHOT;
 use crate::set::content::Digest;
 
 const MAGIC: &[u8] = b"sandlease stamps 1\n";
@@ -38,7 +39,8 @@ pub(super) struct Stamps {
 
 impl Stamps {
     pub(super) fn load(path: PathBuf) -> Self {
-        let bytes = fs::read(&path).unwrap_or_default();
+        let inherited = path.with_file_name(SNAPSHOT).join(path.file_name().unwrap_or_default());
+        let bytes = fs::read(&path).or_else(|_| fs::read(inherited)).unwrap_or_default();
         let records = bytes.strip_prefix(MAGIC).unwrap_or_default().chunks_exact(RECORD);
         let mut digests = HashMap::with_capacity(records.len());
         digests.extend(records.filter_map(|record| {

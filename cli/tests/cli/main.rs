@@ -24,6 +24,7 @@ mod leases;
 mod money;
 mod network;
 mod outages;
+mod prepare;
 mod records;
 mod resume;
 mod secrets;

@@ -8,7 +8,7 @@ use sandlease_sandbox_core::{LeaseId, RunId, SandboxName, rfc3339};
 use sandlease_stream_json::Tokens;
 use serde::Serialize;
 
-use super::RunStatus;
+use super::{Prepared, RunStatus};
 use crate::settings::Stored;
 use crate::{ChangeSet, Resumed, Reviewed, RunResult, StepOutput};
 
@@ -52,6 +52,9 @@ pub(crate) enum Entry<'a> {
         lease_id: &'a LeaseId,
         sandbox: &'a SandboxName,
         reused: bool,
+    },
+    Prepared {
+        prepared: Prepared,
     },
     Copied {
         base: Option<&'a str>,

@@ -56,8 +56,7 @@ fn readable(id: &str) -> String {
 
 /// With a hash, since an id may be long, hold any character, or differ from another only in case.
 pub(super) fn name(id: &str) -> String {
-    let hash: String = Sha256::digest(id)[..12].iter().map(|byte| format!("{byte:02x}")).collect();
-    format!("{}.{hash}", readable(id))
+    format!("{}.{}", readable(id), hex::encode(&Sha256::digest(id)[..12]))
 }
 
 /// A folder's entries, sorted. One that is missing has none.

@@ -44,6 +44,18 @@ pub enum RunStatus {
     Unknown,
 }
 
+/// Where a run's snapshot or preparation came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum Prepared {
+    /// The run made it.
+    Made,
+    /// An earlier run did.
+    Reused,
+}
+
 /// What is on record about one run, as far as it got. It serialises as one flat object.
 ///
 /// Its texts are the user's and the agent's: escape them for a terminal.
@@ -125,6 +137,8 @@ pub struct RunRecord {
     pub sandbox: Option<String>,
     /// Whether that was reused.
     pub reused: bool,
+    /// Whether it made its snapshot or preparation, if it had one.
+    pub prepared: Option<Prepared>,
     /// Whether its cost is an estimate.
     pub cost_is_estimate: bool,
     /// The files that it changed.

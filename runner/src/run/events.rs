@@ -23,6 +23,10 @@ const LINE_OVERHEAD: usize = 512;
 #[serde(tag = "event", content = "data", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum RunEvent {
+    /// A snapshot is looked for. That takes long while another run makes it.
+    FindingSnapshot,
+    /// The preparation starts.
+    Preparing,
     /// The run has its sandbox, and the copy of its workspace starts.
     Acquired {
         /// The sandbox's name.
@@ -34,8 +38,8 @@ pub enum RunEvent {
     Merged(Resumed),
     /// The set-up starts.
     SettingUp,
-    /// Lines of the set-up's or the check's output. They are the sandbox's text: escape them for
-    /// a terminal.
+    /// Lines of the preparation's, the set-up's or the check's output. They are the sandbox's text:
+    /// escape them for a terminal.
     Output(String),
     /// Claude Code or the command starts.
     Starting,

@@ -6,6 +6,9 @@ pub(crate) const fn kind(code: &'static str, hint: &'static str) -> FailureKind 
     FailureKind::Caller { code, hint }
 }
 
+/// The preparation failed or left a secret on disk, so nothing else started.
+pub const PREPARE_FAILED: FailureKind =
+    kind("prepare_failed", "fix the preparation and run again; nothing of it was kept");
 /// The set-up failed, so nothing else started.
 pub const SETUP_FAILED: FailureKind =
     kind("setup_failed", "read the set-up's output; if it needs the network, allow its hosts");

@@ -1,6 +1,7 @@
-//! A run's first steps: a sandbox, the copy of its workspace, and the set-up.
+//! A run's first steps: a prepared sandbox, the copy of its workspace, and the set-up.
 
 use std::ffi::OsStr;
+use std::ops::ControlFlow::{Break, Continue};
 use std::os::unix::ffi::OsStrExt;
 
 use sandlease_sandbox_core::{Command, Exceeded, Lease, LeaseRequest, Reuse};
@@ -11,7 +12,7 @@ use super::failure::SETUP_FAILED;
 use super::kept::{self, Stage};
 use super::pipeline::{Pipeline, cancelled};
 use super::resume::Inheritance;
-use super::{RunEvent, Runner, Step, full_disk, prompt, was_terminated};
+use super::{RunEvent, Runner, Step, StepOutput, Task, full_disk, prompt, was_terminated};
 use crate::claude::{self, ClaudeVersion, Reason};
 use crate::error::{Error, ErrorKind, Remedy, Result, blocking};
 use crate::record::Entry;
@@ -24,14 +25,9 @@ impl Pipeline {
         let opened = self.billing.open(&mut self.task, &self.runner).await;
         opened.inspect_err(|_| self.recorder.withdraw())?;
         let inheritance = self.runner.inheritance(self.task.resumes().as_ref()).await?;
-        // Only a wait for a key is cut short: a start in progress is finished and then undone.
-        let lease = tokio::select! {
-            lease = self.runner.admit(self.task.lease.clone()) => {
-                lease.inspect_err(|_| self.recorder.withdraw())?
-            }
-            () = self.canceller.work.cancelled(), if !self.task.lease.wait.is_zero() => {
-                return Err(cancelled("before it had a sandbox"));
-            }
+        let lease = match self.prepared_lease().await.inspect_err(|_| self.recorder.withdraw())? {
+            Continue(lease) => lease,
+            Break(failed) => return Ok(failed),
         };
         // Commands in an agent's kept sandbox do not change how that agent did.
         let is_agents = || self.runner.records.get(&self.id).is_ok_and(|run| run.prompt.is_some());
@@ -73,6 +69,17 @@ impl Pipeline {
         Ok((lease, prepared))
     }
 
+    pub(super) async fn admit(&mut self, request: LeaseRequest) -> Result<Lease> {
+        // Only a wait for a key is cut short: a start in progress is finished and then undone.
+        let may_wait = !request.wait.is_zero();
+        tokio::select! {
+            lease = self.runner.admit(request) => lease,
+            () = self.canceller.work.cancelled(), if may_wait => {
+                Err(cancelled("before it had a sandbox"))
+            }
+        }
+    }
+
     async fn fill(&mut self, lease: &Lease, inheritance: Inheritance) -> Result<()> {
         // A set-up may install another.
         if self.task.setup().is_none() && !self.has_usable_agent(lease).await? {
@@ -86,10 +93,7 @@ impl Pipeline {
         let merge = inheritance.copy_in(&self.runner.changes, lease, &workspace, &self.id).await?;
         self.stage = Stage::Unsaved { may_stay: false };
         self.recorder.add(Entry::Copied { base: merge.base.as_deref(), merge: &merge });
-        if let Some(folder) = &mut self.task.settings.cwd {
-            let enter = Command::shell(include_str!("enter.sh")).arg(&*folder);
-            *folder = OsStr::from_bytes(&lease.output(enter).await?.into_stdout()?).into();
-        }
+        self.task.enter(lease).await?;
         self.news = prompt::news(&merge);
         if !self.news.is_empty() {
             self.events.send(RunEvent::Merged(merge));
@@ -112,14 +116,9 @@ impl Pipeline {
         self.events.send(RunEvent::SettingUp);
         let started = Instant::now();
         let checkpoint = self.runner.changes.checkpoint(lease).await?;
-        let ended = setup.run(lease, &self.task, &self.canceller.work, &mut self.events).await;
-        let is_cancelled = self.canceller.work.is_cancelled() || was_terminated(ended.ending);
-        if !self.passed_a_limit(lease).await && !ended.is_success() {
-            match is_cancelled {
-                true => self.fail(FailureKind::Interrupted, "cancelled in its set-up"),
-                false => self.fail(SETUP_FAILED, format!("the set-up {ended}")),
-            }
-        }
+        let show = |lines| self.events.send(RunEvent::Output(lines));
+        let ended = setup.run(lease, &self.task, &self.canceller.work, show).await;
+        self.judge(lease, &ended, SETUP_FAILED, "set-up").await;
         if self.result.is_some() {
             lease.restart().await?;
         }
@@ -131,7 +130,24 @@ impl Pipeline {
         Ok(())
     }
 
-    async fn explain_full_disk(&self, lease: &Lease, error: Error) -> Error {
+    /// Fails the run unless this step before the agent has passed.
+    pub(super) async fn judge(
+        &mut self,
+        lease: &Lease,
+        ended: &StepOutput,
+        kind: FailureKind,
+        step: &str,
+    ) {
+        let is_cancelled = self.canceller.work.is_cancelled() || was_terminated(ended.ending);
+        if !self.passed_a_limit(lease).await && !ended.is_success() {
+            match is_cancelled {
+                true => self.fail(FailureKind::Interrupted, format!("cancelled in its {step}")),
+                false => self.fail(kind, format!("the {step} {ended}")),
+            }
+        }
+    }
+
+    pub(super) async fn explain_full_disk(&self, lease: &Lease, error: Error) -> Error {
         let limit = lease.exceeded().await.filter(|it| matches!(it, Exceeded::Disk(_)));
         if limit.is_none() && !full_disk::is_cause_of(&error) {
             return error;
@@ -142,6 +158,17 @@ impl Pipeline {
         let cause = limit.map_or_else(|| error.to_string(), |limit| limit.to_string());
         let large = large.await.unwrap_or_default();
         Error::new(ErrorKind::Storage, format!("no room for the workspace ({cause}); {large}"))
+    }
+}
+
+impl Task {
+    /// Makes its starting folder one that the sandbox has.
+    pub(super) async fn enter(&mut self, lease: &Lease) -> Result<()> {
+        if let Some(folder) = &mut self.settings.cwd {
+            let enter = Command::shell(include_str!("enter.sh")).arg(&*folder);
+            *folder = OsStr::from_bytes(&lease.output(enter).await?.into_stdout()?).into();
+        }
+        Ok(())
     }
 }
 

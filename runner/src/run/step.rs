@@ -8,7 +8,7 @@ use sandlease_sandbox_core::{Ending, Execution, Lease, Output};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::CancellationToken;
 
-use super::{RunEvent, Task, command_with_env, events};
+use super::{Task, command_with_env};
 
 const OUTPUT_BYTES: usize = 32 << 10;
 
@@ -108,13 +108,13 @@ impl Step {
         if let Kind::Shell(text) = &self.0 { Some(text) } else { None }
     }
 
-    /// Runs it until it ends, its time is up or it is cancelled.
+    /// Runs it until it ends, its time is up or it is cancelled. `show` gets its output by lines.
     pub(super) async fn run(
         &self,
         lease: &Lease,
         task: &Task,
         cancelled: &CancellationToken,
-        events: &mut events::Sender,
+        mut show: impl FnMut(String),
     ) -> StepOutput {
         let (timeout, stop) = (task.step_timeout(), cancelled.cancelled());
         let text = match &self.0 {
@@ -149,15 +149,14 @@ impl Step {
             process.wait().await
         };
         let (ending, output, errors) =
-            tokio::join!(ended, follow(stdout, events), stderr.tail(OUTPUT_BYTES));
+            tokio::join!(ended, follow(stdout, &mut show), stderr.tail(OUTPUT_BYTES));
         StepOutput::new(ending, &[errors, output].concat())
     }
 }
 
 /// Sends whole lines as they come, and gives the end of them.
-async fn follow(mut output: Output, events: &mut events::Sender) -> Vec<u8> {
-    let mut send =
-        |bytes: &[u8]| events.send(RunEvent::Output(String::from_utf8_lossy(bytes).into()));
+async fn follow(mut output: Output, mut show: impl FnMut(String)) -> Vec<u8> {
+    let mut send = |bytes: &[u8]| show(String::from_utf8_lossy(bytes).into());
     let (mut tail, mut sent) = (Vec::new(), 0);
     while let Some(chunk) = output.chunk().await {
         tail.extend_from_slice(&chunk);

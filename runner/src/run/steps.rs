@@ -170,7 +170,8 @@ impl Pipeline {
         let checkpoint =
             if is_used_again { Some(store.checkpoint_to_rewind(lease).await?) } else { None };
         self.events.send(RunEvent::Checking);
-        let checked = check.run(lease, &self.task, &self.canceller.check, &mut self.events).await;
+        let show = |lines| self.events.send(RunEvent::Output(lines));
+        let checked = check.run(lease, &self.task, &self.canceller.check, show).await;
         self.recorder.add(Entry::Checked { check: &checked });
         self.events.send(RunEvent::Checked(checked.clone()));
         let is_over_limit = self.passed_a_limit(lease).await;

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use futures::future::BoxFuture;
 use sandlease_gate::Bridge;
 use sandlease_sandbox_core::{Command, Execution, LeaseRequest, Route, RunId};
-use secrecy::ExposeSecret;
+use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
 
 use super::{Step, prompt};
@@ -40,6 +40,10 @@ pub struct Task {
     pub(super) bridge: Option<Bridge>,
     /// Variables that are no settings, so a resume takes its own caller's.
     pub(super) defaults: BTreeMap<String, String>,
+    /// The preparation's variables that do not come from this process.
+    pub(super) prepare_secrets: BTreeMap<String, SecretString>,
+    /// From when on a snapshot counts as made anew, if not from the run's start.
+    pub(crate) prepared_since: Option<SystemTime>,
     pub(crate) id_prefix: Option<String>,
     pub(crate) earlier_prompts: Vec<String>,
     pub(crate) reviews: Option<RunId>,
@@ -62,7 +66,7 @@ impl Task {
     /// A task that runs a command in place of an agent, with the settings' variables and time
     /// limit. `attach` is given its streams, and must read them to their ends.
     ///
-    /// With no workspace, set-up or patch, it leaves neither a record nor a change set.
+    /// With no workspace, preparation, set-up or patch, it leaves neither a record nor a change set.
     pub fn command(
         command: Command,
         attach: impl Fn(Execution) -> BoxFuture<'static, ()> + Send + Sync + 'static,
@@ -72,7 +76,8 @@ impl Task {
 
     pub(crate) fn of(work: Work) -> Self {
         let (prompt, settings, lease, closures, earlier_prompts) = Default::default();
-        let (bridge, defaults, id_prefix, reviews) = Default::default();
+        let (bridge, defaults, prepare_secrets, prepared_since, id_prefix, reviews) =
+            Default::default();
         Self {
             work,
             prompt,
@@ -81,6 +86,8 @@ impl Task {
             closures,
             bridge,
             defaults,
+            prepare_secrets,
+            prepared_since,
             id_prefix,
             earlier_prompts,
             reviews,
@@ -127,6 +134,20 @@ impl Task {
         let path = path.into();
         self.settings.layers.adds("include", json!([path_to_json(&path)]));
         self.settings.include.push(path);
+        self
+    }
+
+    /// Gives the preparation alone a variable that this process need not have.
+    #[must_use]
+    pub fn with_prepare_secret(
+        mut self,
+        name: impl Into<String>,
+        value: impl Into<String>,
+    ) -> Self {
+        let name = name.into();
+        self.settings.layers.adds("prepareEnv", json!([name]));
+        self.settings.prepare_env.push(name.clone());
+        self.prepare_secrets.insert(name, value.into().into());
         self
     }
 
@@ -261,7 +282,8 @@ impl Task {
 
     pub(crate) fn variables(&self) -> impl Iterator<Item = (&str, &str)> {
         let own = self.settings.env.iter().map(|(name, value)| (&**name, value.expose_secret()));
-        self.defaults.iter().map(|(name, value)| (&**name, &**value)).chain(own)
+        let defaults = self.defaults.iter().filter(|it| !self.settings.prepare_env.contains(it.0));
+        defaults.map(|(name, value)| (&**name, &**value)).chain(own)
     }
 
     /// Where the agent, a command, a set-up and a check start, from the workspace.
@@ -284,7 +306,10 @@ impl Task {
     /// Whether it has a record and a change set.
     pub(super) fn is_kept(&self) -> bool {
         let has_files = self.settings.workspace.is_some() || self.settings.patch.is_some();
-        !matches!(self.work, Work::Command(..)) || has_files || self.setup().is_some()
+        !matches!(self.work, Work::Command(..))
+            || has_files
+            || self.setup().is_some()
+            || self.settings.prepare.is_some()
     }
 
     /// A task with the same means and limits that shares nothing of this one's work or access.
@@ -323,6 +348,10 @@ impl Task {
                 "env",
                 &format!("{name} must not be in the environment, as the bridge sets it"),
             );
+        } else if let Some(name) =
+            settings.prepare_env.iter().find(|it| settings.env.contains_key(*it))
+        {
+            return refuse("env", &format!("{name} is the preparation's alone; give it only once"));
         } else if let Work::Command(command, _) = &self.work {
             return Ok(command.check()?);
         } else if self.api().is_none() {

@@ -90,8 +90,8 @@ macro_rules! with_run_settings {
             with_permissions(mode: Permissions) = mode;
         /// Let the agent repeat the same calls with the same results.
         no_loop_breaker: bool => [key("noLoopBreaker", switch())], without_loop_breaker() = true;
-        /// How long the copy and the agent may take, by default 10m. A set-up and each check get
-        /// as long again.
+        /// How long the copy and the agent may take, by default 10m. A preparation, a set-up and
+        /// each check get as long again.
         timeout: Duration = Duration::from_secs(600) => [
             key("timeoutSec", time(SECOND, MILLISECOND..=MAX_TIME))
                 .flag("timeout").with([ZeroUnsets]),
@@ -120,10 +120,7 @@ macro_rules! with_run_settings {
         cwd: Option<PathBuf> => [key("cwd", folder_below().optional()).with([Sandbox])],
             with_cwd(folder: impl Into<PathBuf>) = Some(folder.into());
         /// Also copy in this ignored path of the workspace; it never comes back.
-        include: Vec<PathBuf> => [
-            key("include", Kind::new("PATH", |it, _| path_from_json(it), |it| path_to_json(it)).list())
-                .with([Sandbox, Adds]),
-        ];
+        include: Vec<PathBuf> => [key("include", workspace_path().list()).with([Sandbox, Adds])];
         /// Never copy this file in. A file of settings that holds a secret is one.
         secret_files: Vec<PathBuf> =>
             [key("secretFile", host_path("FILE").list()).with([Sandbox, Adds, Deployment])];
@@ -138,6 +135,25 @@ macro_rules! with_run_settings {
         mounts: Vec<(PathBuf, PathBuf)> => [key("mount", mounts()).with([Sandbox, Adds, Deployment])];
         /// Variables for the agent and for commands. The agent can read them.
         env: BTreeMap<String, SecretString> => [key("env", variables()).with([Sandbox, Adds, Private])];
+        /// A command that installs and builds once. Each run starts from a private fork of what it
+        /// left, until a lock file changes.
+        prepare: Option<String> =>
+            [key("prepare", text("CMD", Step::MAX_BYTES).optional()).with([Sandbox])],
+            with_prepare(command: impl Into<String>) = Some(command.into());
+        /// Hosts or presets that only the preparation may reach.
+        prepare_hosts: Vec<HostRule> => [key("prepareAllow", hosts()).with([Sandbox, Adds])],
+            with_prepare_hosts(rules: impl IntoIterator<Item = HostRule>) = rules.into_iter().collect();
+        /// Variables of this process, by name, that only the preparation gets.
+        prepare_env: Vec<String> => [key("prepareEnv", variable_name().list()).with([Sandbox, Adds])],
+            with_prepare_env(names: impl IntoIterator<Item = impl Into<String>>) =
+                names.into_iter().map(Into::into).collect();
+        /// A further file or folder of the workspace whose change calls for a new preparation.
+        prepare_keys: Vec<PathBuf> => [key("prepareKey", workspace_path().list()).with([Sandbox, Adds])],
+            with_prepare_keys(paths: impl IntoIterator<Item = impl Into<PathBuf>>) =
+                paths.into_iter().map(Into::into).collect();
+        /// Prepare anew, though there is a snapshot.
+        prepare_again: bool => [key("prepareAgain", switch()).with([Sandbox, OneCall])],
+            prepare_again() = true;
         /// A command to run first; its changes do not come back.
         setup: Option<String> =>
             [key("setup", text("CMD", Step::MAX_BYTES).optional()).with([Sandbox])];
@@ -220,6 +236,10 @@ with_run_settings! {
         #[doc(hidden)]
         pub layers: Layers,
     }
+}
+
+fn workspace_path() -> Kind<PathBuf> {
+    Kind::new("PATH", |it, _| path_from_json(it), |it| path_to_json(it))
 }
 
 fn count() -> Kind<Option<u32>> {

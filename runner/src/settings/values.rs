@@ -131,6 +131,16 @@ pub(super) fn variables() -> Kind<BTreeMap<String, SecretString>> {
     )
 }
 
+pub(super) fn variable_name() -> Kind<String> {
+    // The text may be `NAME=SECRET`, so the message leaves it out.
+    let check = |name: String| match name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_')
+    {
+        true => Ok(name),
+        false => Err("give a variable's name alone, and export its value".to_owned()),
+    };
+    super::kinds::text("NAME", 1 << 10).convert(check, Clone::clone)
+}
+
 /// A folder of the workspace, or `.` for its top.
 pub(super) fn folder_below() -> Kind<PathBuf> {
     let read = |value: &Value, _: Base<'_>| {

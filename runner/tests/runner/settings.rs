@@ -24,6 +24,8 @@ fn everything() -> Value {
         "timeoutMs": 5, "drain": 0, "transcripts": false, "transcriptDays": 2, "claude": "/c",
         "provider": "docker", "workspace": {"Unix": [47, 255]}, "cwd": "a/b", "include": ["a,b"], "secretFile": ["/s"], "clean": true,
         "noToolchains": true, "image": "i", "mount": ["/a:/b"], "env": {"A": " 1"}, "setup": "make",
+        "prepare": "make deps", "prepareAllow": ["d.test:443"], "prepareEnv": ["TOKEN"],
+        "prepareKey": ["Makefile"], "prepareAgain": true,
         "patch": "/p", "memory": 1024, "cpus": 1, "processes": 9, "disk": 2048,
         "reuseStrategy": null, "reuse": "key", "wait": 4, "allowHosts": ["a.test:443"],
         "allowPrivate": ["b.test:443"], "forward": ["8080:db:80"], "denyHosts": ["c.test:443"],
@@ -55,7 +57,16 @@ fn what_belongs_to_one_call_is_what_the_manual_says() {
     let names: Vec<_> = keys.map(|key| key.name).collect();
     assert_eq!(
         names,
-        ["resume", "apply", "patch", "includeHeld", "reuseStrategy", "reuse", "runId"]
+        [
+            "resume",
+            "apply",
+            "prepareAgain",
+            "patch",
+            "includeHeld",
+            "reuseStrategy",
+            "reuse",
+            "runId"
+        ]
     );
 }
 

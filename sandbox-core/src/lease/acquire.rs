@@ -10,16 +10,13 @@ use super::{
     Disposition, Engine, Lease, LeaseRecord, LeaseRequest, LeaseState, Leases, Origin, Replacement,
     finalize::Processes,
     handle::{Ready, RunSlot},
-    locks::Claim,
+    locks::{Claim, LEASE_TIMEOUT},
     revive::Revival,
     to_the_end,
 };
 use crate::{
     Access, Error, ErrorKind, Identity, LeaseId, NewSandbox, Query, Result, RunId, random_id,
 };
-
-/// How long an acquire waits for a sweep that is busy with the very lease it wants.
-const SWEEP_PATIENCE: Duration = Duration::from_secs(120);
 
 impl Leases {
     /// Gets a sandbox: the one parked under the request's key, or else a new one.
@@ -111,6 +108,9 @@ impl Leases {
         let engine = self.0.clone();
         engine.provider.capabilities().check_access(&access)?;
         let seen = engine.get_here(id).await?;
+        if seen.is_snapshot() {
+            return Err(Error::invalid(format!("lease {id} is a snapshot; acquire a fork of it")));
+        }
         let mut locks = Vec::new();
         if let Some(run) = &run {
             locks.push(engine.claim(Claim::Run(run), Duration::ZERO).await?);
@@ -185,7 +185,7 @@ impl Engine {
         };
         let mut origin = Origin::Created;
         for seen in earlier.iter().filter(|record| is_candidate(record)) {
-            let lock = self.lock_lease(seen, SWEEP_PATIENCE).await?;
+            let lock = self.lock_lease(seen, LEASE_TIMEOUT).await?;
             let Some(mut record) = self.get(&seen.id).await?.filter(is_candidate) else { continue };
             if record.is_expired(self.now()) {
                 let rescued = self.rescue(&record).await;
@@ -229,13 +229,13 @@ impl Engine {
         Ok(())
     }
 
-    async fn create(
+    pub(super) async fn create(
         &self,
         request: &LeaseRequest,
         key: Option<String>,
         origin: Origin,
     ) -> Result<Ready> {
-        let id = random_id()?;
+        let (id, snapshot) = (random_id()?, self.hold_snapshot(request.fork_of.as_deref()).await?);
         let record = LeaseRecord {
             sandbox: self.namer.name(&request.identity, &id),
             id: id.into(),
@@ -256,9 +256,12 @@ impl Engine {
             is_unused: false,
             keep: false,
             notes: BTreeMap::new(),
+            fork_of: snapshot.as_ref().and(request.fork_of.clone()),
+            bytes: None,
         };
         let lock = self.lock_unheld(&record).await?;
         self.store.insert(&record).await?;
+        let fork_of = snapshot.map(|(_lock, sandbox)| sandbox);
 
         let mut new =
             NewSandbox::new(record.sandbox.clone(), record.spec.clone(), record.expires_at);
@@ -266,7 +269,7 @@ impl Engine {
             true => record.not_after.unwrap_or(self.now() + super::MAX_TTL),
             false => record.expires_at,
         });
-        new.source.clone_from(&request.source);
+        (new.source, new.fork_of) = (request.source.clone(), fork_of);
         let created = self.provider.create(&new).instrument(record.span()).await;
         let may_exist = created.as_ref().err().is_none_or(Error::may_have_made);
         let start = async {

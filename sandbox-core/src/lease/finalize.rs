@@ -35,6 +35,8 @@ impl Engine {
         match record.state {
             LeaseState::Creating | LeaseState::Destroying => Disposition::Destroyed,
             _ if record.is_expired(self.now()) => Disposition::Destroyed,
+            LeaseState::Snapshot => Disposition::Kept,
+            _ if record.is_snapshot() => Disposition::Destroyed,
             _ if record.key.is_some() => Disposition::Parked,
             _ if record.has_work_to_keep() => Disposition::Kept,
             _ => Disposition::Destroyed,
@@ -98,6 +100,7 @@ impl Engine {
     }
 
     pub(super) async fn destroy(&self, record: &LeaseRecord) -> Result<Disposition> {
+        self.check_unforked(record).await?;
         // First on record, so that a half-deleted sandbox is never reused, and so that nothing
         // is deleted while the store cannot be written.
         let record = self.condemn(&record.id).await?;

@@ -58,8 +58,8 @@ pub enum Replacement {
     /// It had expired.
     #[display("its sandbox expired")]
     Expired,
-    /// Another image, size or limit was asked for.
-    #[display("another image, size or limit was asked for")]
+    /// Another image, size, limit or preparation was asked for.
+    #[display("another image, size, limit or preparation was asked for")]
     SpecChanged,
 }
 
@@ -101,7 +101,7 @@ struct Held {
     span: Span,
     sandbox: Sandbox,
     origin: Origin,
-    access: Access,
+    access: Mutex<Access>,
     record: Mutex<LeaseRecord>,
     /// `None` once the release has begun.
     attachment: Mutex<Option<Attachment>>,
@@ -131,7 +131,7 @@ impl Lease {
             span: record.span(),
             sandbox,
             origin,
-            access,
+            access: Mutex::new(access),
             record: Mutex::new(record),
             attachment: Mutex::new(Some(attachment)),
             tenure: Tenure::Holding { _locks: locks, renewal_failed: false }.into(),
@@ -249,14 +249,25 @@ impl Lease {
     /// # Errors
     /// If the provider could not stop or wake it.
     pub async fn restart(&self) -> Result<()> {
+        let access = self.handle.held.access.lock().clone();
+        self.restart_with(access).await
+    }
+
+    /// As [`restart`](Self::restart), with other hosts and routes from now on.
+    ///
+    /// # Errors
+    /// Also `Unsupported` for rules that the provider cannot enforce.
+    pub async fn restart_with(&self, access: Access) -> Result<()> {
+        self.capabilities().check_access(&access)?;
         let held = self.handle.held.clone();
+        held.access.lock().clone_from(&access);
         to_the_end(async move {
             let mut tenure = held.holding().await?;
             let provider = &held.engine.provider;
             provider.stop(&held.sandbox).await?;
             provider.wake(&held.sandbox).await?;
             let holder = held.record.lock().holder();
-            let attachment = held.engine.connect(&held.sandbox, holder, &held.access).await?;
+            let attachment = held.engine.connect(&held.sandbox, holder, &access).await?;
             *held.attachment.lock() = Some(attachment);
             // The stop may have ended what was to act if this holder dies.
             if held.record.lock().has_work_to_keep() {
@@ -333,6 +344,24 @@ impl Lease {
     pub async fn discard(self) -> Result<Disposition> {
         let condemned = self.change(super::finalize::condemn).await;
         condemned.and(self.release().await)
+    }
+
+    /// Ends a lease that [`Leases::snapshot`](crate::Leases::snapshot) gave, and makes its sandbox
+    /// that snapshot. It goes on if the future is dropped.
+    ///
+    /// # Errors
+    /// `InvalidInput` for any other lease. If the provider or the store failed, the lease is still
+    /// held, and its release destroys the sandbox.
+    pub async fn snapshot(&self) -> Result<()> {
+        let held = self.handle.held.clone();
+        to_the_end(async move {
+            let mut tenure = held.holding().await?;
+            held.engine.freeze(&held.id, &held.sandbox).await?;
+            held.attachment.lock().take();
+            *tenure = Tenure::Ended(Some(Disposition::Kept));
+            Ok(())
+        })
+        .await
     }
 
     async fn change(&self, change: impl FnOnce(&mut LeaseRecord) + Send + 'static) -> Result<()> {

@@ -7,6 +7,8 @@ use tokio::time::Instant;
 use super::{Engine, LeaseRecord, LeaseState};
 use crate::{Error, ErrorKind, Query, Result, StoreLock};
 
+/// How long to wait for a sweep or a fork that is busy with the very lease that is wanted.
+pub(super) const LEASE_TIMEOUT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(20);
 
 pub(super) enum Claim<'a> {

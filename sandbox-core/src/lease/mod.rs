@@ -2,7 +2,7 @@
 //!
 //! Three locks order everything. A holder takes its run's lock, its key's lock and its lease's
 //! lock, in that order. A sweep takes only the lease's, so a busy key always means a real holder.
-//! Only whoever has a lease's lock removes its record.
+//! Only whoever has a lease's lock removes its record, or puts a fork of it on record.
 
 mod acquire;
 mod finalize;
@@ -14,6 +14,7 @@ mod record;
 mod request;
 mod rescue;
 mod revive;
+mod snapshot;
 mod sweep;
 
 use std::{
@@ -30,6 +31,7 @@ pub use record::{LeaseRecord, LeaseState};
 pub use request::{LeaseRequest, Reuse};
 pub use rescue::Saver;
 use sandlease_naming::{Labels, Namer};
+pub use snapshot::Snapshot;
 pub use sweep::{Sweep, Swept};
 use tracing::Instrument;
 
@@ -62,6 +64,7 @@ type Clock = Arc<dyn Fn() -> SystemTime + Send + Sync>;
 /// - A sandbox has one holder at a time, across processes.
 /// - Every sandbox has a record, whichever process dies and whichever call fails.
 /// - A sandbox is touched only if its owner label, its lease label and its id all match.
+/// - A [snapshot](Self::snapshot) outlasts its forks.
 /// - A holder's network rules and routes do not reach the next holder.
 /// - With a [`Saver`], an expired sandbox is destroyed only after its work is saved. A time set with
 ///   [`LeaseRequest::with_expiry`] overrides this.
@@ -94,6 +97,10 @@ pub struct LeasesBuilder {
     /// Starts names with this in place of `pc`.
     #[setters(generate, rename = "with_name_prefix")]
     prefix: Option<String>,
+    /// The most bytes that snapshots take together; 32 GiB by default. Past it the least recently
+    /// used go, except for the newest and those in use.
+    #[setters(generate, into = false)]
+    snapshot_limit: u64,
     timing: Timing,
 }
 
@@ -106,7 +113,7 @@ struct Timing {
     /// How far ahead a held sandbox's deadline is kept; one hour by default. Where the service
     /// has a timer, this is how long a sandbox with no work inside outlives a holder that died.
     held_ttl: Duration,
-    /// How long a parked sandbox waits for its key; seven days by default.
+    /// How long a parked sandbox waits for its key, and a snapshot for a fork; seven days by default.
     parked_ttl: Duration,
     /// How long a sandbox with unfetched work is kept; three days by default.
     kept_ttl: Duration,
@@ -121,6 +128,7 @@ struct Engine {
     hook: Option<Arc<dyn EgressHook>>,
     owner: String,
     namer: Namer,
+    snapshot_limit: u64,
     timing: Timing,
     /// The lease that each run holds in this process, so that a repeated acquire finds it.
     runs: Mutex<HashMap<String, Weak<handle::RunSlot>>>,
@@ -147,7 +155,16 @@ impl Leases {
             kept_ttl: 3 * DAY,
             sweep_interval: Some(Duration::from_secs(600)),
         };
-        LeasesBuilder { provider, store, hook: None, owner: None, prefix: None, timing }
+        let snapshot_limit = 32 << 30;
+        LeasesBuilder {
+            provider,
+            store,
+            hook: None,
+            owner: None,
+            prefix: None,
+            snapshot_limit,
+            timing,
+        }
     }
 
     /// The owner label of the sandboxes that it makes.
@@ -213,9 +230,19 @@ impl LeasesBuilder {
 
     fn finish(self, namer: Namer) -> Leases {
         let owner = self.owner().to_owned();
-        let Self { provider, store, hook, timing, .. } = self;
+        let Self { provider, store, hook, snapshot_limit, timing, .. } = self;
         let (runs, saver) = Default::default();
-        Leases(Arc::new(Engine { provider, store, hook, owner, namer, timing, runs, saver }))
+        Leases(Arc::new(Engine {
+            provider,
+            store,
+            hook,
+            owner,
+            namer,
+            snapshot_limit,
+            timing,
+            runs,
+            saver,
+        }))
     }
 }
 

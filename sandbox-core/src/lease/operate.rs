@@ -79,7 +79,7 @@ impl Leases {
     /// Destroys a lease's sandbox with all that is in it. It goes on if the future is dropped.
     ///
     /// # Errors
-    /// `Busy` if it is held. `NotFound` if there is no such lease. If the deletion is not
+    /// `Busy` if it is held, or is a snapshot with a fork. `NotFound` if there is no such lease. If the deletion is not
     /// confirmed, the lease stays on record for the next sweep.
     pub async fn remove(&self, id: impl Into<LeaseId>) -> Result<()> {
         let engine = self.0.clone();
@@ -87,7 +87,7 @@ impl Leases {
         let lock = engine.lock_unheld(&record).await?;
         to_the_end(async move {
             let _lock = lock;
-            engine.destroy(&record).await.map(drop)
+            engine.destroy(&engine.get_here(&record.id).await?).await.map(drop)
         })
         .await
     }

@@ -21,6 +21,8 @@ pub enum LeaseState {
     Parked,
     /// Stopped, with work that was not exported.
     Kept,
+    /// Frozen, for forks to start from.
+    Snapshot,
     /// Its deletion is not confirmed.
     Destroying,
 }
@@ -71,6 +73,12 @@ pub struct LeaseRecord {
     pub keep: bool,
     /// What holders left for later holders.
     pub notes: BTreeMap<String, String>,
+    /// The snapshot that its sandbox is a fork of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fork_of: Option<LeaseId>,
+    /// A snapshot's size.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bytes: Option<u64>,
     /// Held only by an acquire that failed, so its processes are still those that were parked.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) is_unused: bool,
@@ -79,7 +87,13 @@ pub struct LeaseRecord {
 impl LeaseRecord {
     /// When a sweep next has something to check: `None` for any time.
     pub fn due_at(&self) -> Option<SystemTime> {
-        matches!(self.state, LeaseState::Parked | LeaseState::Kept).then_some(self.expires_at)
+        use LeaseState::{Kept, Parked, Snapshot};
+        matches!(self.state, Parked | Kept | Snapshot).then_some(self.expires_at)
+    }
+
+    /// Whether it is a snapshot, or is being made one.
+    pub fn is_snapshot(&self) -> bool {
+        self.key.as_ref().is_some_and(|key| key.starts_with(super::snapshot::KEY_PREFIX))
     }
 
     /// A held lease outlives its deadline where the service allows, so that a crash loses no work.

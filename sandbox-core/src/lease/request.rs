@@ -5,7 +5,7 @@ use std::{
 
 use sandlease_naming::{Identity, Labels, check_label};
 
-use crate::{Access, Error, Result, Spec};
+use crate::{Access, Error, LeaseId, Result, Spec};
 
 const MAX_KEY_BYTES: usize = 1024;
 /// ShoreGuard holds 20 labels, and some are ours.
@@ -53,6 +53,9 @@ pub struct LeaseRequest {
     /// host's toolchains picks the versions that this folder gets.
     #[setters(skip)]
     pub source: Option<PathBuf>,
+    /// The [snapshot](crate::Leases::snapshot) that a new sandbox is a fork of. If that is gone by
+    /// then, the sandbox is an ordinary one: see [`LeaseRecord::fork_of`](crate::LeaseRecord::fork_of).
+    pub fork_of: Option<LeaseId>,
 }
 
 impl LeaseRequest {

@@ -113,7 +113,9 @@ impl Engine {
         // Saving work takes space, so it comes after all that frees some.
         let (with_work, without): (Vec<_>, Vec<_>) =
             here.into_iter().partition(|record| self.unsaved_run(record).is_some());
-        for records in [without, with_work] {
+        // A snapshot can go only after its forks.
+        let (snapshots, without) = without.into_iter().partition(LeaseRecord::is_snapshot);
+        for records in [without, with_work, snapshots] {
             let mut recorded = stream::iter(records)
                 .map(|record| async move {
                     let disposition = self.sweep_record(&record.id, mode).instrument(record.span());
@@ -155,6 +157,9 @@ impl Engine {
         // Read again: its holder may have released it since the listing.
         let due = |record: &LeaseRecord| record.due_at().is_none_or(|due| due <= self.now());
         let Some(record) = self.get(id).await?.filter(due) else { return Ok(None) };
+        if self.fork_of(&record).await?.is_some() {
+            return Ok(None);
+        }
         match mode {
             Mode::Act => match self.rescue(&record).await? {
                 None => self.finalize(&record, Processes::End).await.map(Some),

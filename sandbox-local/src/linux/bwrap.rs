@@ -10,6 +10,7 @@ use std::{
         unix::fs::MetadataExt,
     },
     path::{Path, PathBuf},
+    process::Command,
 };
 
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -32,6 +33,11 @@ pub(super) enum Node {
         host: PathBuf,
         /// An overlay needs two layers.
         empty: PathBuf,
+    },
+    /// The files of `lower`, with what is written going to `upper`.
+    Fork {
+        lower: PathBuf,
+        upper: PathBuf,
     },
     Link(PathBuf),
     File(Vec<u8>),
@@ -80,6 +86,10 @@ impl Arguments {
                     arguments.add("--overlay-src", &[host]);
                     arguments.add("--ro-overlay", &[inside]);
                 }
+                Node::Fork { lower, upper } => {
+                    arguments.add("--overlay-src", &[lower]);
+                    arguments.add("--overlay", &[upper, &work_folder(upper), inside]);
+                }
                 Node::Link(target) => arguments.add("--symlink", &[target, inside]),
                 Node::Hidden => arguments.add("--tmpfs", &[inside]),
                 Node::Scratch => {
@@ -120,6 +130,20 @@ impl Arguments {
         self.fds.push(fd);
         number
     }
+}
+
+/// Where an overlay keeps what is on its way to `upper`.
+pub(super) fn work_folder(upper: &Path) -> PathBuf {
+    upper.with_extension("work")
+}
+
+/// Whether `flags` can lay an overlay over `lower`. That takes
+/// bubblewrap 0.11, a file system that supports it, and no further mount below a layer.
+pub(super) fn can_overlay(bwrap: &Path, lower: &Path, flags: &[&dyn AsRef<OsStr>]) -> bool {
+    let mut trial = Command::new(bwrap);
+    trial.env_clear().args(["--unshare-user", "--ro-bind", "/", "/", "--overlay-src"]).arg(lower);
+    trial.args(flags).arg(lower).arg("/bin/true");
+    trial.output().is_ok_and(|tried| tried.status.success())
 }
 
 pub(super) fn in_memory(content: &[u8]) -> io::Result<File> {

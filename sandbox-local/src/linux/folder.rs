@@ -3,10 +3,13 @@
 //! `sandbox.json` is the first thing made and the last removed, so a folder that holds anything of
 //! worth always says whose it is.
 //!
+//! In a fork that is an overlay, `workspace` and `home` are the upper layers.
+//!
 //! The sandbox's first process holds the FIFO `stop` open. So any process can tell whether it
 //! runs, ask it to stop and see that it has, with no process id that could have been reused.
 
 use std::{
+    ffi::OsStr,
     fs::{self, File, Permissions},
     io::{self, Write},
     os::{
@@ -28,9 +31,12 @@ use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 
 use super::{error::storage_error, user::User};
-use crate::paths::{HOME, WORKSPACE, WRITABLE};
+use crate::paths::{HOME, UPPER_LAYER, WORKSPACE, WRITABLE};
 
-const FORMAT_VERSION: u32 = 1;
+/// A folder that is no overlay still says 1, as it is the same.
+const FORMAT_VERSION: u32 = 2;
+/// What a fork gets of its snapshot.
+pub(super) const FORKED: [&str; 2] = ["home", "workspace"];
 const RECORD: &str = "sandbox.json";
 const NEW_RECORD: &str = "sandbox.json.new";
 const STOP: &str = "stop";
@@ -47,6 +53,9 @@ struct Record {
     /// installed in it names its path.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     workspace: Option<String>,
+    /// The snapshot whose folders are its lower layers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    lower: Option<SandboxName>,
 }
 
 #[derive(Clone, Debug)]
@@ -65,6 +74,7 @@ impl Folder {
         id: String,
         new: &NewSandbox,
         workspace: Option<String>,
+        lower: Option<SandboxName>,
         user: User,
     ) -> Result<Sandbox> {
         match fs::DirBuilder::new().mode(0o700).create(&self.path) {
@@ -77,18 +87,17 @@ impl Folder {
         // JSON cannot hold every path, and the source is only a hint.
         let source = new.source.clone().filter(|path| path.to_str().is_some());
         let labels = new.labels.clone();
-        let record = Record { version: FORMAT_VERSION, id, labels, source, workspace };
+        let version = if lower.is_some() { FORMAT_VERSION } else { 1 };
+        let record = Record { version, id, labels, source, workspace, lower };
         self.write(&record).inspect_err(|_| self.remove_if_empty())?;
-        for part in ["home", "workspace"] {
+        for part in FORKED {
             user.create_folder(&self.path.join(part)).map_err(|error| self.error(error))?;
         }
         Ok(self.sandbox(record, Status::Running))
     }
 
-    pub(super) fn relabel(&self, id: String, labels: Labels) -> Result<()> {
-        let (source, workspace) =
-            self.record()?.map(|it| (it.source, it.workspace)).unwrap_or_default();
-        self.write(&Record { version: FORMAT_VERSION, id, labels, source, workspace })
+    pub(super) fn relabel(&self, labels: Labels) -> Result<()> {
+        self.record()?.map_or(Ok(()), |record| self.write(&Record { labels, ..record }))
     }
 
     fn write(&self, record: &Record) -> Result<()> {
@@ -111,6 +120,15 @@ impl Folder {
         Ok(self.record()?.and_then(|record| record.workspace).unwrap_or_else(|| WORKSPACE.into()))
     }
 
+    /// The snapshot's folder, if this is an overlay.
+    pub(super) fn lower(&self) -> Result<Option<PathBuf>> {
+        Ok(self.record()?.and_then(|it| self.lower_of(&it)))
+    }
+
+    fn lower_of(&self, record: &Record) -> Option<PathBuf> {
+        record.lower.as_ref().map(|name| self.path.with_file_name(name.as_str()))
+    }
+
     fn record(&self) -> Result<Option<Record>> {
         use io::ErrorKind::{NotADirectory, NotFound};
         let path = self.path.join(RECORD);
@@ -131,7 +149,8 @@ impl Folder {
 
     pub(super) fn read(&self) -> Result<Option<Sandbox>> {
         let Some(record) = self.record()? else { return Ok(None) };
-        let status = if !["workspace", "home"].iter().all(|part| self.path.join(part).is_dir()) {
+        let is_whole = |folder: &PathBuf| FORKED.iter().all(|part| folder.join(part).is_dir());
+        let status = if !self.lower_of(&record).iter().chain([&self.path]).all(is_whole) {
             Status::Failed
         } else if self.is_running() {
             Status::Running
@@ -145,6 +164,7 @@ impl Folder {
         let workspace = record.workspace.as_deref().unwrap_or(WORKSPACE);
         let mut sandbox = Sandbox::new(self.name.clone(), record.id, workspace, HOME);
         (sandbox.labels, sandbox.status) = (record.labels, status);
+        sandbox.upper_layer = record.lower.map(|_| UPPER_LAYER.to_owned());
         sandbox
     }
 
@@ -223,23 +243,26 @@ impl Folder {
             // Another process may be removing it too.
             let turn = File::open(&self.path)?;
             turn.lock()?;
-            let mut folders = Vec::new();
-            for entry in fs::read_dir(&self.path)? {
-                let entry = entry?;
-                if entry.file_type()?.is_dir() {
-                    folders.push(entry.path());
-                } else if entry.file_name() != RECORD {
-                    fs::remove_file(entry.path())?;
-                }
-            }
-            self.remove_trees(folders)?;
+            self.remove_parts(|_| true)?;
             fs::remove_file(self.path.join(RECORD))?;
             fs::remove_dir(&self.path)
         };
         remove().or_else(|error| if self.path.exists() { Err(self.error(error)) } else { Ok(()) })
     }
 
-    fn remove_trees(&self, mut folders: Vec<PathBuf>) -> io::Result<()> {
+    /// Never its record.
+    pub(super) fn remove_parts(&self, is_unwanted: impl Fn(&OsStr) -> bool) -> io::Result<()> {
+        let mut folders = Vec::new();
+        for entry in fs::read_dir(&self.path)? {
+            let entry = entry?;
+            if entry.file_name() == RECORD || !is_unwanted(&entry.file_name()) {
+                continue;
+            } else if entry.file_type()?.is_dir() {
+                folders.push(entry.path());
+            } else {
+                fs::remove_file(entry.path())?;
+            }
+        }
         while let Some(folder) = folders.pop() {
             self.empty(&folder, &mut folders)?;
             fs::remove_dir(folder)?;

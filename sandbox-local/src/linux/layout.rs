@@ -4,7 +4,7 @@ use std::{
     ffi::OsString,
     fs::{self, Permissions},
     io,
-    os::unix::fs::PermissionsExt,
+    os::unix::fs::{PermissionsExt, symlink},
     path::{Component, Path, PathBuf},
     thread,
 };
@@ -14,7 +14,7 @@ use sandlease_sandbox_core::{Error, ErrorKind, Result};
 use super::{bwrap::Node, caches, etc, folder::Folder, mounts, sys, user::User};
 use crate::{
     builder::{LocalBuilder, Mount},
-    paths::{HOME, LIBRARIES, OURS, PROGRAMS, SYSTEM, WORKSPACE, WRITABLE},
+    paths::{HOME, LIBRARIES, OURS, PROGRAMS, SYSTEM, UPPER_LAYER, WORKSPACE, WRITABLE},
 };
 
 const PATH: [&str; 6] =
@@ -94,8 +94,12 @@ impl Layout {
             );
         }
         let mut nodes = self.system();
-        nodes
-            .extend(WRITABLE.map(|(name, at)| (at.into(), Node::Writable(folder.path.join(name)))));
+        let lower = folder.lower()?;
+        for (part, at) in [("home", HOME), ("tmp", "/tmp")] {
+            nodes.push((at.into(), folder.writable(lower.as_ref(), part, user)?));
+        }
+        let upper = Node::ReadOnly(folder.path.join("workspace"));
+        nodes.extend(lower.as_ref().map(|_| (UPPER_LAYER.into(), upper)));
         nodes.push(("/var/tmp".into(), Node::Link("/tmp".into())));
         nodes.extend(tools.mounts.into_iter().map(|(host, at)| (at, Node::shown(host))));
         nodes.extend(tools.hidden.into_iter().map(|at| (at, Node::Hidden)));
@@ -115,7 +119,7 @@ impl Layout {
         nodes.extend(mounts.map_err(|error| folder.error(error))?);
         nodes.retain(|(at, _)| !at.starts_with(WORKSPACE) && !at.starts_with(&workspace));
         nodes.push((WORKSPACE.into(), Node::Link(workspace.clone())));
-        nodes.push((workspace.clone(), Node::Writable(folder.path.join("workspace"))));
+        nodes.push((workspace.clone(), folder.writable(lower.as_ref(), "workspace", user)?));
         // An editable install names the host's path, even if the workspace lies elsewhere.
         if let Some(source) = source.filter(|source| is_free(source, &nodes)) {
             nodes.push((source, Node::Link(workspace)));
@@ -125,7 +129,8 @@ impl Layout {
         nodes.sort_by(|a, b| a.0.cmp(&b.0));
         nodes.dedup_by(|a, b| a.0 == b.0);
         for (inside, node) in &nodes {
-            clear_way(folder, user, inside, node).map_err(|error| folder.error(error))?;
+            clear_way(folder, user, inside, node, lower.is_some())
+                .map_err(|error| folder.error(error))?;
         }
 
         let mut path = vec![PathBuf::from(PROGRAMS)];
@@ -137,6 +142,19 @@ impl Layout {
         env.push(("PATH".to_owned(), path.join(":".as_ref())));
         env.extend(tools.env.into_iter().chain(caches.env).chain(trust.into_iter().flatten()));
         Ok((nodes, env))
+    }
+
+    /// Differs once a sandbox for `source` would get other programs or mounts.
+    pub(super) fn fingerprint(&self, source: Option<&Path>) -> String {
+        let workspace = source.and_then(|it| self.host_path(it)).unwrap_or(WORKSPACE.into());
+        let tools = self.settings.toolchains.plan(source, workspace.as_ref());
+        // A package manager replaces programs by renaming, which moves their folder's time.
+        let folders = tools.path.iter().map(AsRef::as_ref).chain(PATH.map(Path::new));
+        let folders = folders.filter(|it| !it.starts_with(&workspace));
+        let stamp =
+            |it: &Path| Some((it.canonicalize().ok()?, it.metadata().ok()?.modified().ok()?));
+        let folders: Vec<_> = folders.filter_map(stamp).collect();
+        format!("{:?}", (workspace, folders, tools.env, &self.settings.mounts))
     }
 
     fn system(&self) -> Nodes {
@@ -163,14 +181,22 @@ impl Layout {
 }
 
 /// Makes the way to a path in the home or `/tmp` of real folders that the agent owns.
-/// Bubblewrap would follow a link that an earlier holder left there, onto the host.
-fn clear_way(folder: &Folder, user: User, inside: &Path, node: &Node) -> io::Result<()> {
+/// Bubblewrap would follow a link that an earlier holder left there, onto the host. In an overlay
+/// the path itself is filled too, which hides what the snapshot has there.
+fn clear_way(
+    folder: &Folder,
+    user: User,
+    inside: &Path,
+    node: &Node,
+    is_overlay: bool,
+) -> io::Result<()> {
     let below =
         |(name, at): &(&str, &str)| Some((folder.path.join(name), inside.strip_prefix(at).ok()?));
     let Some((mut path, rest)) = WRITABLE.iter().find_map(below) else { return Ok(()) };
     let is_folder = match node {
         Node::ReadOnly(host) | Node::Writable(host) | Node::Overlay { host, .. } => host.is_dir(),
-        _ => false,
+        Node::Fork { .. } | Node::Hidden | Node::Scratch => true,
+        Node::Link(_) | Node::File(_) => false,
     };
     let mut names = rest.iter().peekable();
     while let Some(name) = names.next() {
@@ -188,6 +214,11 @@ fn clear_way(folder: &Folder, user: User, inside: &Path, node: &Node) -> io::Res
         }
         if wants_folder {
             user.create_folder(&path)?;
+        } else if is_overlay {
+            match node {
+                Node::Link(target) => symlink(target, &path)?,
+                _ => fs::write(&path, "")?,
+            }
         }
     }
     Ok(())

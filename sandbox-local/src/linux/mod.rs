@@ -3,6 +3,7 @@ mod caches;
 mod error;
 mod etc;
 mod folder;
+mod fork;
 mod init;
 mod layout;
 mod limits;
@@ -14,7 +15,11 @@ mod sys;
 mod user;
 
 use std::{
-    collections::HashMap, fs, os::unix::fs::DirBuilderExt, path::PathBuf, sync::Arc,
+    collections::HashMap,
+    fs,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+    sync::Arc,
     time::SystemTime,
 };
 
@@ -28,7 +33,7 @@ use sandlease_gate::{Gate, Network};
 use sandlease_sandbox_core::{
     Access, Attachment, Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule,
     NewSandbox, Persistence, Place, Result, Route, Sandbox, SandboxId, SandboxName,
-    SandboxProvider, async_trait, random_id,
+    SandboxProvider, Spec, async_trait, random_id,
 };
 use user::User;
 
@@ -60,7 +65,7 @@ impl LocalProvider {
         let place = Place::new("local", location);
         let mut capabilities = Capabilities::new(place, NameRule::LOCAL);
         capabilities.confines = true;
-        capabilities.relabels = true;
+        (capabilities.relabels, capabilities.forks) = (true, true);
         (capabilities.egress_rules, capabilities.asks, capabilities.routes) = (true, true, true);
         let network = builder.network.clone();
         let enforcer = Arc::new(Enforcer::of_this_host(builder.limits));
@@ -128,12 +133,27 @@ impl SandboxProvider for LocalProvider {
         let folder = self.folder(&new.name);
         let (made, id, new) = (folder.clone(), random_id()?, new.clone());
         let layout = self.layout.clone();
+        let snapshot = match &new.fork_of {
+            Some(snapshot) => Some(self.own_folder(snapshot).await.map_err(Error::nothing_made)?),
+            None => None,
+        };
+        let (lower, copied) = match snapshot {
+            Some(snapshot) if snapshot.takes_overlays() => (Some(snapshot.name), None),
+            snapshot => (None, snapshot),
+        };
         let sandbox = blocking(move || {
-            let workspace = new.source.as_deref().and_then(|it| layout.host_path(it));
-            made.create(id, &new, workspace, User::of_this_process()?)
+            let workspace = new.fork_of.as_ref().map(|it| it.workspace.clone());
+            let workspace = workspace.or_else(|| layout.host_path(new.source.as_deref()?));
+            made.create(id, &new, workspace, lower, User::of_this_process()?)
         })
         .await?;
-        if let Err(error) = self.start(&folder, &sandbox.id).await {
+        let start = async {
+            if let Some((folder, snapshot)) = Some(folder.clone()).zip(copied) {
+                blocking(move || folder.copy_from(&snapshot)).await?;
+            }
+            self.start(&folder, &sandbox.id).await
+        };
+        if let Err(error) = start.await {
             let _ = self.destroy(&sandbox).await;
             return Err(error);
         }
@@ -216,9 +236,18 @@ impl SandboxProvider for LocalProvider {
     }
 
     async fn renew(&self, sandbox: &Sandbox, labels: &Labels, _: SystemTime) -> Result<()> {
-        let (folder, id, labels) =
-            (self.own_folder(sandbox).await?, sandbox.id.clone(), labels.clone());
-        blocking(move || folder.relabel(id.into(), labels)).await
+        let (folder, labels) = (self.own_folder(sandbox).await?, labels.clone());
+        blocking(move || folder.relabel(labels)).await
+    }
+
+    async fn snapshot(&self, sandbox: &Sandbox) -> Result<u64> {
+        let (folder, layout) = (self.end_processes(sandbox).await?, self.layout.clone());
+        blocking(move || folder.freeze(layout.bwrap())).await
+    }
+
+    async fn fingerprint(&self, _: &Spec, source: Option<&Path>) -> Result<String> {
+        let (layout, source) = (self.layout.clone(), source.map(Path::to_owned));
+        blocking(move || Ok(layout.fingerprint(source.as_deref()))).await
     }
 
     async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {

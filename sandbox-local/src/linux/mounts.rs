@@ -4,12 +4,14 @@ use std::{
     fs, io,
     os::unix::fs::FileTypeExt,
     path::{Component, Path, PathBuf},
-    process::Command,
 };
 
 use sandlease_sandbox_core::{Error, ErrorKind, Result};
 
-use super::{bwrap::Node, user::User};
+use super::{
+    bwrap::{Node, can_overlay},
+    user::User,
+};
 use crate::{
     builder::Mount,
     paths::{HOME, PROGRAMS, SYSTEM, WORKSPACE},
@@ -78,7 +80,7 @@ pub(super) fn nodes(
     for Mount { host, inside } in mounts {
         let empty = folder.join("empty");
         fs::create_dir_all(&empty)?;
-        if host.is_dir() && can_overlay(bwrap, host, &empty) {
+        if host.is_dir() && can_overlay(bwrap, &empty, &[&"--overlay-src", host, &"--ro-overlay"]) {
             nodes.push((inside.clone(), Node::Overlay { host: host.clone(), empty }));
             continue;
         }
@@ -97,12 +99,4 @@ pub(super) fn nodes(
         }
     }
     Ok(nodes)
-}
-
-/// It takes bubblewrap 0.11, a file system that supports it, and no further mount below `host`.
-fn can_overlay(bwrap: &Path, host: &Path, empty: &Path) -> bool {
-    let mut trial = Command::new(bwrap);
-    trial.env_clear().args(["--unshare-user", "--ro-bind", "/", "/", "--overlay-src"]).arg(empty);
-    trial.arg("--overlay-src").arg(host).arg("--ro-overlay").arg(empty).arg("/bin/true");
-    trial.output().is_ok_and(|tried| tried.status.success())
 }

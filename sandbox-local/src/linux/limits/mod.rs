@@ -9,6 +9,7 @@ use std::{fmt, fs, io, num::NonZero, os::fd::OwnedFd};
 use cgroup::Group;
 use rustix::thread::{CpuSet, sched_getaffinity};
 use sandlease_sandbox_core::{Limits, random_id};
+pub(super) use usage::disk;
 pub(super) use watchdog::Watchdog;
 
 use super::{folder::Folder, protocol::Confinement, user::User};

@@ -85,8 +85,8 @@ pub(super) fn threads_and_memory(root: &Path, limit: u64) -> (u64, u64) {
     (threads, readings.find(|bytes| *bytes <= limit).unwrap_or(u64::MAX))
 }
 
-/// The bytes that its folder takes, with the files that are deleted but still open.
-pub(super) fn disk(folder: &Path, root: &Path) -> u64 {
+/// The bytes that its folder takes. With a `root`, files that are deleted but still open count.
+pub(in crate::linux) fn disk(folder: &Path, root: Option<&Path>) -> u64 {
     let (mut total, mut seen) = (0, HashSet::new());
     let mut count = |file: &fs::Metadata| {
         if file.nlink() == 1 || file.is_dir() || seen.insert(file.ino()) {
@@ -104,7 +104,7 @@ pub(super) fn disk(folder: &Path, root: &Path) -> u64 {
         }
     }
     let device = folder.metadata().map(|it| it.dev()).ok();
-    let open = processes(root).flat_map(|it| entries(&it.join("fd")));
+    let open = root.into_iter().flat_map(processes).flat_map(|it| entries(&it.join("fd")));
     let open = open.filter_map(|it| it.path().metadata().ok());
     open.filter(|file| file.nlink() == 0 && Some(file.dev()) == device).for_each(|it| count(&it));
     total

@@ -150,7 +150,7 @@ impl Disk {
         let allowed = self.limit.min(space.left());
         let start = Instant::now();
         if self.at_most > allowed.max(self.floor.unwrap_or(0)) || start >= self.due {
-            let used = usage::disk(&self.folder, root);
+            let used = usage::disk(&self.folder, Some(root));
             let floor = *self.floor.get_or_insert(if used > allowed { used + SLACK } else { 0 });
             (self.at_most, self.due) = (used, start + MEASURE_EVERY.max(start.elapsed() * 50));
             if used > allowed.max(floor) {

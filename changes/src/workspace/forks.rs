@@ -1,0 +1,150 @@
+//! What snapshots need of a workspace: whether one pays, what it depends on, and a first copy.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+
+use sandlease_sandbox_core::{Command, Lease};
+
+use super::copy_in::copy_in;
+use super::extra_edits::{NODE_LOCKS, PYTHON_LOCKS, is_like};
+use super::extras::children;
+use super::folder::{Workspace, enclosing_repository, is_repository};
+use super::snapshot::{Contents, Snapshot};
+use crate::blocking::blocking;
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::git::{Git, records};
+use crate::set::blobs::SNAPSHOT;
+use crate::set::content::{Content, Digest};
+use crate::set::format;
+use crate::set::path::Raw;
+use crate::set::store::{self, ChangeStore};
+
+const MANY_FILES: usize = 5000;
+const LONG_HISTORY_BYTES: u64 = 64 << 20;
+/// With other ignore rules, what was installed could look like an agent's work.
+const OTHER_LOCKS: &str =
+    "*.lock *.lockfile *.lock.json *.lock.hcl go.sum go.work.sum Package.resolved .gitignore";
+/// Or each fork's first `git status` would read every file.
+const REFRESH_INDEX: &str =
+    "[ ! -d .git ] || git -c core.fsmonitor=false update-index -q --refresh";
+
+impl Workspace {
+    /// Whether it has 5,000 files or 64 MiB of history, so that a fork is much quicker than a copy.
+    /// This blocks.
+    pub fn is_large(&self) -> bool {
+        let Some(root) = self.root() else { return false };
+        let packs = is_repository(root).then(|| root.join(".git/objects/pack"));
+        let packs = packs.and_then(|it| match it.exists() {
+            true => Some(it),
+            false => Git::at(root).path("objects/pack").ok(),
+        });
+        let packs = packs.iter().flat_map(|it| store::children(it).unwrap_or_default());
+        let history: u64 = packs.filter_map(|it| Some(it.metadata().ok()?.len())).sum();
+        let mut walk = ignore::WalkBuilder::new(root);
+        walk.hidden(false)
+            .ignore(false)
+            .require_git(false)
+            .filter_entry(|it| it.file_name() != ".git");
+        let mut files =
+            walk.build().flatten().filter(|it| it.file_type().is_some_and(|it| !it.is_dir()));
+        history >= LONG_HISTORY_BYTES || files.nth(MANY_FILES - 1).is_some()
+    }
+
+    /// A text that changes with the repository, with what is included and with the lock files at
+    /// its top. With `further` paths, even none, those count too, and lock files at any depth. This
+    /// blocks.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if a further path is missing, and
+    /// [`Git`](ErrorKind::Git) or [`Storage`](ErrorKind::Storage) if the workspace cannot be read.
+    pub fn fingerprint(&self, further: Option<&[PathBuf]>) -> Result<String> {
+        let Some(root) = self.root() else { return Ok(String::new()) };
+        let mut paths: Vec<_> =
+            children(root, b"").into_iter().map(|it| it.0.as_path().to_owned()).collect();
+        if further.is_some() {
+            let all = Snapshot::read(root, &[], &mut Contents::Unread, None)?.files;
+            paths.extend(all.keys().map(|it| it.as_path().to_owned()));
+        }
+        let mut named = Vec::new();
+        for path in further.unwrap_or_default() {
+            let found = root.join(path).canonicalize().map_err(|error| {
+                let message =
+                    format!("cannot read {path:?} ({error}); name a file of the workspace");
+                Error::new(ErrorKind::InvalidInput, message)
+            })?;
+            named.push(found.strip_prefix(root).unwrap_or(&found).to_owned());
+        }
+        let counts = |path: &Path| {
+            let is_lock = |names| is_like(path.as_os_str().as_bytes(), names);
+            [NODE_LOCKS, PYTHON_LOCKS, OTHER_LOCKS].into_iter().any(is_lock)
+                || named.iter().any(|it| path.starts_with(it))
+        };
+        let mut contents = match self.commit().filter(|_| further.is_some()) {
+            Some(commit) => committed(root, commit, counts),
+            None => BTreeMap::new(),
+        };
+        for path in paths.into_iter().filter(|it| counts(it)).chain(named.clone()) {
+            let full = root.join(&path);
+            if full.is_file() && !contents.contains_key(&path) {
+                let content = File::open(&full).and_then(|it| Content::copy(it, io::sink()));
+                contents.insert(path, content.on("read", &full)?.sha256.as_str().into());
+            }
+        }
+        // Another clone at the same path need not share a commit with this one.
+        let clone = root.join(".git").metadata().ok().map(|it| (it.ino(), it.created().ok()));
+        let all = (root, clone, &self.included, self.omits_dependencies, contents);
+        Ok(Digest::of(format!("{all:?}").as_bytes()).as_str().to_owned())
+    }
+}
+
+/// The mode and id of each file of a commit that is `wanted`. The copy reports a missing commit.
+fn committed(
+    root: &Path,
+    commit: &str,
+    wanted: impl Fn(&Path) -> bool,
+) -> BTreeMap<PathBuf, Vec<u8>> {
+    let top = enclosing_repository(root).unwrap_or(root);
+    let listing = Git::at(top).run(&["ls-tree", "-r", "-z", commit]).unwrap_or_default();
+    let file = |line: &[u8]| {
+        let (id, name) = line.split_at(line.iter().position(|it| *it == b'\t')?);
+        let path = top.join(Raw(name[1..].to_vec()).as_path());
+        Some((path.strip_prefix(root).ok().filter(|it| wanted(it))?.to_owned(), id.to_vec()))
+    };
+    records(&listing, 0).filter_map(file).collect()
+}
+
+/// The folder of the snapshot that the lease's sandbox is a fork of, which its own then links to.
+pub(super) async fn link_snapshot(store: &ChangeStore, lease: &Lease) -> Result<Option<PathBuf>> {
+    let Some(id) = lease.record().fork_of else { return Ok(None) };
+    let (own, snapshot) = (store.lease_folder(lease.id()), store.lease_folder(&id));
+    blocking(move || {
+        let link = own.join(SNAPSHOT);
+        if fs::symlink_metadata(&link).is_err() {
+            format::create_folder(&own)?;
+            let target = Path::new("..").join(snapshot.file_name().unwrap_or_default());
+            symlink(target, &link).on("write", &link)?;
+        }
+        Ok(Some(snapshot))
+    })
+    .await
+}
+
+impl ChangeStore {
+    /// As [`copy_in`](Self::copy_in), for a sandbox that no run has yet, so the lease gets no mark.
+    /// If it becomes a snapshot, a copy into a fork of it sends only what differs.
+    ///
+    /// # Errors
+    ///
+    /// As `copy_in`.
+    pub async fn seed(&self, lease: &Lease, workspace: &Workspace) -> Result<()> {
+        if copy_in(self, lease, workspace).await?.is_some() {
+            lease.output(Command::shell(REFRESH_INDEX)).await?;
+        }
+        Ok(())
+    }
+}
