@@ -63,10 +63,10 @@ impl Client {
     pub async fn regions(&self) -> Result<Vec<Region>> {
         let request = pb::ListRegionsRequest { org_id: self.settings.org.clone() };
         let reply = self.at_home().call(pb::LIST_REGIONS, "").send(request).await?;
-        let read = |pb::Region { id, name, api_endpoint, home, org_state }| Region {
+        let read = |pb::Region { id, name, api_endpoint: endpoint, home, org_state }| Region {
             id,
             name,
-            endpoint: api_endpoint,
+            endpoint,
             home,
             org_state,
         };
@@ -116,7 +116,10 @@ impl Client {
             scope: scope.to_string(),
             domains,
         };
-        self.at_home().call(pb::SET_VAR, name).hiding(value).send(request).await.map(drop)
+        let home = self.at_home();
+        let mut call = home.call(pb::SET_VAR, name);
+        call.hidden = value;
+        call.send(request).await.map(drop)
     }
 
     /// Removes a secret.

@@ -1,6 +1,6 @@
 //! Making a machine: from boxd's image, from a snapshot, or as a fork.
 
-use std::time::Duration;
+use std::{mem::take, time::Duration};
 
 use crate::{Client, Egress, ErrorKind, Labels, MachineInfo, Result, check, wire::pb};
 
@@ -91,20 +91,6 @@ impl CreateMachine {
         })
     }
 
-    fn spec(&self) -> Result<pb::MachineSpec> {
-        Ok(pb::MachineSpec {
-            version: 1,
-            size: self
-                .vcpu
-                .map(|vcpu| format!("{vcpu}x{}", vcpu * GIB_PER_CPU))
-                .unwrap_or_default(),
-            labels: self.labels.clone(),
-            isolated: self.isolated,
-            egress: self.egress.as_ref().map(Egress::entries).transpose()?.unwrap_or_default(),
-            secrets: self.secrets.clone(),
-        })
-    }
-
     fn config(&self) -> Result<Option<pb::VmConfig>> {
         let vcpu = self.vcpu.filter(|_| !self.needs_spec()).unwrap_or_default();
         let idle = self.auto_suspend.map(check::timer).transpose()?;
@@ -160,10 +146,18 @@ impl Client {
         let (name, org, config) = (new.name.clone(), self.settings.org.clone(), new.config()?);
         let timer = new.delete_after.map(|after| check::timer(Some(after))).transpose()?;
         let delete_after_secs = timer.map(u64::from);
-        let (spec, isolated, labels) = match new.needs_spec() {
-            true => (Some(new.spec()?), false, Labels::new()),
-            false => (None, new.isolated, new.labels.clone()),
-        };
+        let (mut spec, mut isolated, mut labels) = (None, new.isolated, new.labels.clone());
+        if new.needs_spec() {
+            let size = new.vcpu.map(|vcpu| format!("{vcpu}x{}", vcpu * GIB_PER_CPU));
+            spec = Some(pb::MachineSpec {
+                version: 1,
+                size: size.unwrap_or_default(),
+                labels: take(&mut labels),
+                isolated: take(&mut isolated),
+                egress: new.egress.as_ref().map(Egress::entries).transpose()?.unwrap_or_default(),
+                secrets: new.secrets.clone(),
+            });
+        }
         match new.origin.clone() {
             Origin::Image => {
                 let restart_policy = "always".to_owned();

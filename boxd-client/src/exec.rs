@@ -1,11 +1,6 @@
 //! Commands, as streams of bytes.
 
-use std::{
-    pin::{Pin, pin},
-    sync::Arc,
-    task::{Context, Poll},
-    time::Duration,
-};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures::{
     Stream, StreamExt,
@@ -14,7 +9,7 @@ use futures::{
 };
 use tokio::{
     sync::{Mutex, mpsc, oneshot},
-    task::JoinHandle,
+    task::JoinSet,
     time::{sleep, timeout},
 };
 use tonic::Code;
@@ -116,14 +111,14 @@ impl ExecInput {
     }
 }
 
-/// A command's output and ending, also as a [`Stream`]. The command waits while this is not read.
+/// A command's output and ending. The command waits while this is not read.
 ///
 /// Dropping it closes both directions, and boxd then kills the command's process group. Input
 /// that the command has left unread may hold that up.
 #[derive(Debug)]
 pub struct ExecEvents {
     events: mpsc::Receiver<Result<ExecEvent>>,
-    task: JoinHandle<()>,
+    _task: JoinSet<()>,
 }
 
 impl ExecEvents {
@@ -135,20 +130,6 @@ impl ExecEvents {
     pub async fn read(&mut self) -> Result<ExecEvent> {
         let over = || Err(Error::new(ErrorKind::Conflict, "the command has ended"));
         self.events.recv().await.unwrap_or_else(over)
-    }
-}
-
-impl Drop for ExecEvents {
-    fn drop(&mut self) {
-        self.task.abort();
-    }
-}
-
-impl Stream for ExecEvents {
-    type Item = Result<ExecEvent>;
-
-    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        self.events.poll_recv(context)
     }
 }
 
@@ -165,7 +146,8 @@ impl Machine {
         let (input, fresh) = mpsc::channel(CHUNKS_IN_FLIGHT);
         let (sink, events) = mpsc::channel(CHUNKS_IN_FLIGHT);
         let (machine, limit) = (self.clone(), exec.timeout.unwrap_or(Duration::MAX));
-        let task = tokio::spawn(async move {
+        let mut task = JoinSet::new();
+        task.spawn(async move {
             let feed = Arc::new(Mutex::new(Feed { fresh, sent: Some(Vec::new()), bytes: 0 }));
             let mut stderr = Stderr::default();
             let run = timeout(limit, machine.run(first, feed, &mut stderr, &sink)).await;
@@ -178,7 +160,7 @@ impl Machine {
             }
             let _ = sink.send(ending.map(ExecEvent::Exit)).await;
         });
-        Ok((ExecInput(input), ExecEvents { events, task }))
+        Ok((ExecInput(input), ExecEvents { events, _task: task }))
     }
 
     /// Runs a command with this input and collects its output. Cancelling kills it.

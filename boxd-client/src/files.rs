@@ -28,19 +28,12 @@ impl Machine {
     /// `File` if the path cannot be written.
     pub async fn write_file(&self, path: &str, content: &[u8], mode: Option<u32>) -> Result<()> {
         check::path(path)?;
-        check::ensure(
-            content.len() <= MAX_FILE_BYTES && mode.is_none_or(|it| it <= 0o7777),
-            || "a file may be 256 MiB at most, and its mode 0o7777".to_owned(),
-        )?;
-        let (vm_id, size) = (self.checked_id()?, content.len() as u64);
+        let fits = content.len() <= MAX_FILE_BYTES && mode.is_none_or(|it| it <= 0o7777);
+        check::ensure(fits, || "a file may be 256 MiB at most, and its mode 0o7777".to_owned())?;
+        let (vm_id, expected_size) = (self.checked_id()?, Some(content.len() as u64));
         self.client.settle_bearer().await?;
-        let header = pb::FsWriteChunk {
-            vm_id,
-            path: path.into(),
-            mode,
-            expected_size: Some(size),
-            data: Vec::new(),
-        };
+        let header =
+            pb::FsWriteChunk { vm_id, path: path.into(), mode, expected_size, data: Vec::new() };
         let content = Arc::<[u8]>::from(content);
         let pieces = || {
             let (content, mut header) = (content.clone(), Some(header.clone()));
@@ -49,9 +42,8 @@ impl Machine {
                 pb::FsWriteChunk { data, ..header.take().unwrap_or_default() }
             }))
         };
-        let shares = u32::try_from(1 + content.len() / BYTES_PER_TIMEOUT).unwrap_or(1);
-        let deadline = self.client.settings.timeout * shares;
-        let call = self.client.call(pb::FS_WRITE, path).with_deadline(deadline);
+        let mut call = self.client.call(pb::FS_WRITE, path);
+        call.deadline *= u32::try_from(1 + content.len() / BYTES_PER_TIMEOUT).unwrap_or(1);
         whole(path, Some(call.send_all(pieces).await?.bytes_written), content.len())
     }
 

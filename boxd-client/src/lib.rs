@@ -61,7 +61,7 @@ pub use client::{Client, ClientBuilder};
 pub use create::CreateMachine;
 pub use error::{Error, ErrorKind, Result};
 pub use exec::{Exec, ExecEvent, ExecEvents, ExecInput, ExecOutput};
-pub use machine::{Egress, Labels, Machine, MachineInfo, Selector, State};
+pub use machine::{Egress, Labels, Machine, MachineInfo, State};
 #[cfg(feature = "provider")]
 pub use provider::BoxdProvider;
 pub use secrecy::{ExposeSecret, SecretString};

@@ -6,13 +6,16 @@ use std::{
 };
 
 use backon::{ConstantBuilder, Retryable};
+use derive_more::Display;
 use serde::Serialize;
+use strum::{AsRefStr, EnumString};
 use tokio::time::sleep;
 
 use crate::{
     Client, Error, ErrorKind, Exec, Result, check,
+    error::printable,
     rpc::Wire,
-    wire::{self, Method, pb, words},
+    wire::{self, Method, pb},
 };
 
 /// A machine's labels: at most 64, with keys of up to 63 bytes and values of up to 256.
@@ -21,30 +24,39 @@ pub type Labels = BTreeMap<String, String>;
 const NO_EGRESS: &str = "none";
 const SECOND_LOOKS: ConstantBuilder = ConstantBuilder::new().with_delay(Duration::from_millis(500));
 
-words! {
-    /// The state of a machine.
-    State {
-        /// Not placed on a host yet.
-        Pending = "pending",
-        /// Booting.
-        Starting = "starting",
-        /// Up, though it may not take commands yet.
-        Running = "running",
-        /// Moving to another host.
-        Migrating = "migrating",
-        /// Frozen, with its memory kept.
-        Suspended = "suspended" | "standby",
-        /// Frozen, with its memory on disk.
-        Hibernated = "hibernated",
-        /// Shutting down.
-        Stopping = "stopping",
-        /// Off, with only its disk kept.
-        Stopped = "stopped",
-        /// Broken, and still holding its name.
-        Failed = "failed",
-        /// On its way out.
-        Destroying = "destroying" | "destroyed",
-    }
+/// The state of a machine.
+#[derive(Clone, Debug, Eq, PartialEq, Serialize, Display, AsRefStr, EnumString)]
+#[display("{}", printable(self.as_ref()))]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum State {
+    /// Not placed on a host yet.
+    Pending,
+    /// Booting.
+    Starting,
+    /// Up, though it may not take commands yet.
+    Running,
+    /// Moving to another host.
+    Migrating,
+    /// Frozen, with its memory kept.
+    #[strum(to_string = "suspended", serialize = "standby")]
+    Suspended,
+    /// Frozen, with its memory on disk.
+    Hibernated,
+    /// Shutting down.
+    Stopping,
+    /// Off, with only its disk kept.
+    Stopped,
+    /// Broken, and still holding its name.
+    Failed,
+    /// On its way out.
+    #[strum(to_string = "destroying", serialize = "destroyed")]
+    Destroying,
+    /// A value that this client does not know.
+    #[serde(untagged)]
+    #[strum(default, transparent)]
+    Other(String),
 }
 
 /// What a machine may connect to.
@@ -111,8 +123,6 @@ pub struct MachineInfo {
     pub memory_bytes: u64,
     /// Its region's id.
     pub region: String,
-    /// The domain under which it is reachable.
-    pub access_domain: String,
     /// When it was made.
     pub created_at: Option<SystemTime>,
     /// When boxd will delete it.
@@ -129,7 +139,7 @@ impl MachineInfo {
         Self {
             id: vm.vm_id,
             name: vm.name,
-            state: State::read(vm.status),
+            state: vm.status.parse().unwrap_or(State::Other(vm.status)),
             labels: vm.labels,
             isolated: vm.isolated,
             networks: vm.networks,
@@ -137,46 +147,11 @@ impl MachineInfo {
             vcpu: vm.vcpu,
             memory_bytes: vm.memory_bytes,
             region: vm.region,
-            access_domain: vm.access_domain,
             created_at: wire::time(vm.created_at, Duration::from_secs),
             delete_at: wire::time(vm.delete_at_ms, Duration::from_millis),
             auto_suspend: timer(vm.auto_suspend_timeout_secs),
             auto_hibernate: timer(vm.auto_hibernate_timeout_secs),
         }
-    }
-}
-
-/// Up to 64 conditions on labels, all of which must hold. The default matches every machine.
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct Selector(Vec<(String, Option<String>)>);
-
-impl Selector {
-    /// Requires this label with this value.
-    pub fn with_label(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
-        self.0.push((key.into(), Some(value.into())));
-        self
-    }
-
-    /// Requires this label, with any value.
-    pub fn with_key(mut self, key: impl Into<String>) -> Self {
-        self.0.push((key.into(), None));
-        self
-    }
-
-    fn terms(&self) -> Result<Vec<String>> {
-        check::label_count(self.0.len())?;
-        let term = |(key, value): &(String, Option<String>)| {
-            check::label(key, value.as_deref().unwrap_or_default())?;
-            Ok(value.as_ref().map_or_else(|| key.clone(), |value| format!("{key}={value}")))
-        };
-        self.0.iter().map(term).collect()
-    }
-
-    fn matches(&self, labels: &Labels) -> bool {
-        self.0.iter().all(|(key, wanted)| {
-            labels.get(key).is_some_and(|value| wanted.as_ref().is_none_or(|it| it == value))
-        })
     }
 }
 
@@ -198,16 +173,19 @@ impl Client {
         Machine { client: self.clone(), id: id.into(), second_looks: 0 }
     }
 
-    /// The machines of this region that match.
+    /// The machines of this region that have all of these labels, which may be 64 at most.
     ///
     /// # Errors
     /// `InvalidInput` for a label that no machine could have.
-    pub async fn machines(&self, selector: &Selector) -> Result<Vec<MachineInfo>> {
-        let org = self.settings.org.clone();
-        let request = pb::ListVmsRequest { org, label_selector: selector.terms()? };
-        let listed = self.call(pb::LIST_VMS, "").send(request).await?.vms.into_iter();
+    pub async fn machines(&self, labels: &Labels) -> Result<Vec<MachineInfo>> {
+        check::label_count(labels.len())?;
+        labels.iter().try_for_each(|(key, value)| check::label(key, value))?;
+        let label_selector = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+        let request = pb::ListVmsRequest { org: self.settings.org.clone(), label_selector };
+        let mut listed = self.call(pb::LIST_VMS, "").send(request).await?.vms;
         // Old servers ignore the selector.
-        Ok(listed.filter(|vm| selector.matches(&vm.labels)).map(MachineInfo::read).collect())
+        listed.retain(|vm| labels.iter().all(|(key, value)| vm.labels.get(key) == Some(value)));
+        Ok(listed.into_iter().map(MachineInfo::read).collect())
     }
 }
 
@@ -446,4 +424,19 @@ pub(crate) async fn poll<T, F: Future<Output = Result<T>>>(
     done.unwrap_or_else(|_| {
         Err(last.context(ErrorKind::TimedOut, &format!("{missed} in {timeout:?}: ")))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::State;
+
+    #[test]
+    fn a_state_reads_its_aliases_and_keeps_an_unknown_word() {
+        for (word, shown) in [("standby", "suspended"), ("destroyed", "destroying"), ("new", "new")]
+        {
+            let state: State = word.parse().unwrap();
+            assert_eq!(state.to_string(), shown);
+            assert_eq!(serde_json::json!(state), shown);
+        }
+    }
 }

@@ -26,9 +26,10 @@ pub(crate) struct Call<'a, Q, R> {
     client: &'a Client,
     method: Method<Q, R>,
     subject: &'a str,
-    hidden: &'a str,
+    /// A part of the request to keep out of errors.
+    pub(crate) hidden: &'a str,
     retries: u32,
-    deadline: Duration,
+    pub(crate) deadline: Duration,
 }
 
 /// Why one attempt failed.
@@ -58,19 +59,10 @@ impl Client {
     }
 }
 
-impl<'a, Q: Wire, R: Wire> Call<'a, Q, R> {
+impl<Q: Wire, R: Wire> Call<'_, Q, R> {
     /// For a call that would do its work twice if it were repeated.
     pub(crate) fn once(self) -> Self {
         Self { retries: 0, ..self }
-    }
-
-    /// Keeps this part of the request out of errors.
-    pub(crate) fn hiding(self, hidden: &'a str) -> Self {
-        Self { hidden, ..self }
-    }
-
-    pub(crate) fn with_deadline(self, deadline: Duration) -> Self {
-        Self { deadline, ..self }
     }
 
     pub(crate) async fn send(&self, request: Q) -> Result<R> {

@@ -2,25 +2,31 @@
 
 use std::time::Duration;
 
+use derive_more::Display;
 use serde::Serialize;
+use strum::{AsRefStr, EnumString};
 
 use crate::{
-    Client, Error, ErrorKind, Machine, Result, check,
-    error::printable,
-    machine::poll,
-    wire::{pb, words},
+    Client, Error, ErrorKind, Machine, Result, check, error::printable, machine::poll, wire::pb,
 };
 
-words! {
-    /// How far a snapshot has come.
-    SnapshotStatus {
-        /// Being saved.
-        Pending = "pending",
-        /// Can be restored.
-        Ready = "ready",
-        /// Could not be saved.
-        Failed = "failed",
-    }
+/// How far a snapshot has come.
+#[derive(Clone, Debug, Eq, PartialEq, Serialize, Display, AsRefStr, EnumString)]
+#[display("{}", printable(self.as_ref()))]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum SnapshotStatus {
+    /// Being saved.
+    Pending,
+    /// Can be restored.
+    Ready,
+    /// Could not be saved.
+    Failed,
+    /// A value that this client does not know.
+    #[serde(untagged)]
+    #[strum(default, transparent)]
+    Other(String),
 }
 
 /// A snapshot as boxd last saw it.
@@ -49,7 +55,7 @@ impl Snapshot {
             id: info.snapshot_id,
             name: info.name,
             version: info.version,
-            status: SnapshotStatus::read(info.status),
+            status: info.status.parse().unwrap_or(SnapshotStatus::Other(info.status)),
             failed_version: info.failed_version,
             failure_reason: info.failure_reason,
             storage: info.storage,

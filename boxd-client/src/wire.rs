@@ -32,39 +32,3 @@ pub(crate) fn time(count: i64, unit: fn(u64) -> Duration) -> Option<SystemTime> 
     let count = u64::try_from(count).ok().filter(|count| *count > 0)?;
     SystemTime::UNIX_EPOCH.checked_add(unit(count))
 }
-
-/// An enum of boxd's words that keeps the ones it does not know.
-macro_rules! words {
-    ($(#[$doc:meta])* $name:ident {
-        $($(#[$about:meta])* $variant:ident = $word:literal $(| $alias:literal)*,)*
-    }) => {
-        $(#[$doc])*
-        #[derive(Clone, Debug, Eq, PartialEq, serde::Serialize, derive_more::Display)]
-        #[display("{}", crate::error::printable(self.as_str()))]
-        #[non_exhaustive]
-        pub enum $name {
-            $($(#[$about])* #[serde(rename = $word)] $variant,)*
-            /// A value that this client does not know.
-            #[serde(untagged)]
-            Other(String),
-        }
-
-        impl $name {
-            /// boxd's word for it.
-            pub fn as_str(&self) -> &str {
-                match self {
-                    $(Self::$variant => $word,)*
-                    Self::Other(word) => word,
-                }
-            }
-
-            fn read(word: String) -> Self {
-                match word.as_str() {
-                    $($word $(| $alias)* => Self::$variant,)*
-                    _ => Self::Other(word),
-                }
-            }
-        }
-    };
-}
-pub(crate) use words;

@@ -1,6 +1,6 @@
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 
-use reqwest::{Method, Url, header::HeaderValue, redirect};
+use reqwest::{Method, Url, redirect};
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -22,7 +22,6 @@ pub(crate) struct Settings {
     pub(crate) http: reqwest::Client,
     pub(crate) url: Url,
     pub(crate) key: SecretString,
-    pub(crate) authorization: HeaderValue,
     pub(crate) timeout: Duration,
     pub(crate) retries: u32,
     pub(crate) retry_time: Duration,
@@ -92,12 +91,10 @@ impl ClientBuilder {
             )
         })?;
         let key = self.key.expose_secret().trim();
-        let bad_key = || "the ShoreGuard API key is empty or malformed; copy it again".to_owned();
         let plain = key.bytes().all(|byte| byte.is_ascii_graphic());
-        check::ensure(plain && (1..=MAX_KEY_BYTES).contains(&key.len()), bad_key)?;
-        let mut authorization = HeaderValue::try_from(format!("Bearer {key}"))
-            .map_err(|_| Error::invalid(bad_key()))?;
-        authorization.set_sensitive(true);
+        check::ensure(plain && (1..=MAX_KEY_BYTES).contains(&key.len()), || {
+            "the ShoreGuard API key is empty or malformed; copy it again".to_owned()
+        })?;
 
         let roots = reqwest::Certificate::from_pem_bundle(&self.roots)
             .map_err(|_| Error::invalid("a root certificate must be PEM text"))?;
@@ -120,16 +117,7 @@ impl ClientBuilder {
             Error::new(ErrorKind::Unavailable, message).with_source(error)
         })?;
         let Self { timeout, retries, retry_time, .. } = self;
-        let key = key.into();
-        Ok(Client(Arc::new(Settings {
-            http,
-            url,
-            key,
-            authorization,
-            timeout,
-            retries,
-            retry_time,
-        })))
+        Ok(Client(Arc::new(Settings { http, url, key: key.into(), timeout, retries, retry_time })))
     }
 }
 

@@ -1,12 +1,8 @@
-use std::{
-    pin::{Pin, pin},
-    task::{Context, Poll, ready},
-    time::Duration,
-};
+use std::time::Duration;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use futures::{
-    SinkExt, Stream, StreamExt,
+    SinkExt, StreamExt,
     stream::{SplitSink, SplitStream},
 };
 use reqwest::Method;
@@ -30,11 +26,14 @@ const INPUT_FRAME_BYTES: usize = 64 << 10;
 ///
 /// Arguments and variables reach the logs of the server or the gateway. Send secrets as
 /// [terminal input](TerminalInput).
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, derive_setters::Setters)]
+#[setters(prefix = "with_", into, generate = false)]
 #[must_use]
 pub struct Exec {
     argv: Vec<String>,
     env: Env,
+    /// Starts in this folder, named in 4096 bytes at most.
+    #[setters(generate)]
     workdir: String,
 }
 
@@ -49,11 +48,6 @@ impl Exec {
     pub fn with_env(mut self, key: impl Into<String>, value: impl Into<SecretString>) -> Self {
         self.env.insert(key.into(), value.into());
         self
-    }
-
-    /// Starts in this folder, named in 4096 bytes at most.
-    pub fn with_workdir(self, workdir: impl Into<String>) -> Self {
-        Self { workdir: workdir.into(), ..self }
     }
 
     fn to_json(&self) -> Result<Value> {
@@ -150,7 +144,7 @@ impl Sandbox {
         // If the server has hung up already, its reason is waiting in the output.
         let _ = input.send(&start).await;
         let client = self.gateway.client.clone();
-        Ok((input, TerminalOutput { frames, client, exit: None, has_ended: false }))
+        Ok((input, TerminalOutput { frames, client, exit: None }))
     }
 }
 
@@ -172,23 +166,18 @@ impl TerminalInput {
     }
 
     async fn send(&mut self, frame: &Value) -> Result<()> {
-        self.0
-            .send(Message::text(frame.to_string()))
-            .await
-            .map_err(|error| lost().with_source(error))
+        let sent = self.0.send(Message::text(frame.to_string())).await;
+        sent.map_err(|error| lost().with_source(error))
     }
 }
 
 /// What a terminal shows. Keep reading it: the server drops a socket that leaves a ping unanswered.
-///
-/// As a [`Stream`], it ends after the exit or the first error.
 #[derive(derive_more::Debug)]
 #[debug("TerminalOutput {{ exit: {exit:?}, .. }}")]
 pub struct TerminalOutput {
     frames: SplitStream<Socket>,
     client: Client,
     exit: Option<i32>,
-    has_ended: bool,
 }
 
 /// One step of a command on a terminal.
@@ -226,19 +215,5 @@ impl TerminalOutput {
                 _ => {}
             }
         }
-    }
-}
-
-impl Stream for TerminalOutput {
-    type Item = Result<TerminalEvent>;
-
-    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        if self.has_ended {
-            return Poll::Ready(None);
-        }
-        // Cancelling a read loses nothing, so each poll may start its own.
-        let event = ready!(pin!(self.read()).poll(context));
-        self.has_ended = !matches!(event, Ok(TerminalEvent::Output(_)));
-        Poll::Ready(Some(event))
     }
 }

@@ -1,9 +1,11 @@
 use futures::{StreamExt, TryStreamExt, stream, stream::BoxStream};
 use reqwest::Method;
+use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::json;
 
 use crate::{
-    Client, Error, ErrorKind, Result,
+    Client, Error, ErrorKind, Result, check,
     http::Call,
     wire::{Page, open_enum},
 };
@@ -78,12 +80,7 @@ impl Gateway {
             info => return info,
         };
         // That route answers an unknown name with a 500.
-        let known = self.client.gateways().await?;
-        if known.iter().all(|gateway| gateway.name != self.name) {
-            let message = self.client.no_gateway(&self.name, &known);
-            return Err(Error::new(ErrorKind::UnknownGateway, message));
-        }
-        Err(error)
+        Err(self.client.unless_unknown(error, &self.name, &self.client.gateways().await?))
     }
 
     pub(crate) fn call<'a>(&'a self, method: Method, path: &[&'a str]) -> Call<'a> {
@@ -94,7 +91,7 @@ impl Gateway {
     where
         T: DeserializeOwned + Send + 'static,
     {
-        let next_page = |next: Option<(Self, usize)>, list| async move {
+        let next_page = move |next: Option<(Self, usize)>| async move {
             let Some((gateway, page)) = next else { return Ok(None) };
             if page == MAX_PAGES {
                 let message = format!("the list of {list} does not end; check the server");
@@ -105,8 +102,57 @@ impl Gateway {
             let next = (items.len() >= PAGE_SIZE).then_some((gateway, page + 1));
             Ok(Some((stream::iter(items).map(Ok), next)))
         };
-        stream::try_unfold(Some((self.clone(), 0)), move |next| next_page(next, list))
-            .try_flatten()
-            .boxed()
+        stream::try_unfold(Some((self.clone(), 0)), next_page).try_flatten().boxed()
+    }
+}
+
+/// An OpenShell provider: a credential that the gateway keeps. A sandbox that it is attached to
+/// sees a placeholder, which its proxy swaps for the credential.
+#[derive(Clone, Debug, Deserialize)]
+#[non_exhaustive]
+pub struct CredentialProvider {
+    /// Its name.
+    pub name: String,
+    /// Its type, such as `claude` or `github`, which decides the credential's variable.
+    #[serde(default, rename = "type")]
+    pub kind: String,
+}
+
+impl Gateway {
+    /// All its providers, fetched a thousand at a time.
+    pub fn providers(&self) -> BoxStream<'static, Result<CredentialProvider>> {
+        self.paged("providers")
+    }
+
+    /// One provider.
+    ///
+    /// # Errors
+    /// `NotFound` if there is none of this name.
+    pub async fn provider(&self, name: &str) -> Result<CredentialProvider> {
+        self.call(Method::GET, &["providers", name]).json().await
+    }
+
+    /// Stores a key of up to 512 characters as a provider of the type `kind`.
+    ///
+    /// # Errors
+    /// `Conflict` if the name is taken.
+    pub async fn create_provider(
+        &self,
+        name: &str,
+        kind: &str,
+        key: &SecretString,
+    ) -> Result<CredentialProvider> {
+        check::segment(name)?;
+        check::at_most("characters in the key", key.expose_secret().chars().count(), 512)?;
+        let body = json!({"name": name, "type": kind, "api_key": key.expose_secret()});
+        self.call(Method::POST, &["providers"]).body(&body).json().await
+    }
+
+    /// Deletes a provider.
+    ///
+    /// # Errors
+    /// If the gateway refuses, as it may while a sandbox has the provider attached.
+    pub async fn delete_provider(&self, name: &str) -> Result<()> {
+        self.call(Method::DELETE, &["providers", name]).send().await.map(drop)
     }
 }

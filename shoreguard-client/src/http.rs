@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use backon::{BackoffBuilder, ExponentialBuilder};
 use reqwest::{
     Method, RequestBuilder, Response, StatusCode, Url,
-    header::{AUTHORIZATION, CONTENT_TYPE, RETRY_AFTER},
+    header::{CONTENT_TYPE, RETRY_AFTER},
 };
 use secrecy::ExposeSecret;
 use serde::de::DeserializeOwned;
@@ -130,7 +130,7 @@ impl<'a> Call<'a> {
         let mut request = settings
             .http
             .request(self.method.clone(), url.clone())
-            .header(AUTHORIZATION, &settings.authorization)
+            .bearer_auth(settings.key.expose_secret())
             .timeout(settings.timeout.saturating_add(self.held_for));
         if let Some(key) = &self.idempotency_key {
             request = request.header("Idempotency-Key", key);
@@ -199,11 +199,8 @@ impl<'a> Call<'a> {
             detail if detail.is_empty() => detail,
             detail => format!(" ({detail})"),
         };
-        let message = format!(
-            "ShoreGuard answered {} with {}{detail}; {advice}",
-            self.what(),
-            status.as_u16()
-        );
+        let (what, status) = (self.what(), status.as_u16());
+        let message = format!("ShoreGuard answered {what} with {status}{detail}; {advice}");
         let request_id = request_id.as_deref().or(problem["request_id"].as_str());
         Error::new(kind, message)
             .with_reply(request_id.map(|id| self.client.quote(id)), retry_after)
@@ -218,12 +215,8 @@ impl<'a> Call<'a> {
         let list = self.client.call(Method::GET, &["api", "gateway", "list"]);
         let Ok(url) = list.url() else { return error };
         let Ok(body) = list.attempt(&url).await else { return error };
-        match wire::parse::<wire::Page<GatewayInfo>>(&body, "") {
-            Ok(page) if page.items.iter().all(|gateway| gateway.name != name) => {
-                error.context(ErrorKind::UnknownGateway, self.client.no_gateway(name, &page.items))
-            }
-            _ => error,
-        }
+        let Ok(wire::Page { items }) = wire::parse(&body, "") else { return error };
+        self.client.unless_unknown(error, name, &items)
     }
 }
 
@@ -239,12 +232,15 @@ impl Client {
         text.chars().take(MAX_QUOTE_CHARS).map(|c| if c.is_control() { ' ' } else { c }).collect()
     }
 
-    pub(crate) fn no_gateway(&self, name: &str, known: &[GatewayInfo]) -> String {
+    /// `error`, unless its cause is that the gateway is not among those `known`.
+    pub(crate) fn unless_unknown(&self, error: Error, name: &str, known: &[GatewayInfo]) -> Error {
         let names: Vec<_> = known.iter().map(|gateway| gateway.name.as_str()).collect();
-        match self.quote(&names.join(", ")).as_str() {
+        let message = match self.quote(&names.join(", ")).as_str() {
+            _ if names.contains(&name) => return error,
             "" => format!("ShoreGuard has no gateway {name:?}, nor any other; register one"),
             names => format!("ShoreGuard has no gateway {name:?}; use one of: {names}"),
-        }
+        };
+        error.context(ErrorKind::UnknownGateway, message)
     }
 }
 

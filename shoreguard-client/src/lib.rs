@@ -39,9 +39,7 @@
 mod approvals;
 mod check;
 mod client;
-mod credentials;
 mod error;
-mod events;
 mod exec;
 mod gateway;
 mod http;
@@ -55,19 +53,18 @@ mod template;
 mod webhook;
 mod wire;
 
-pub use approvals::{Approval, BulkApproval, Chunk, ChunkStatus, Flagged, HistoryEntry};
+pub use approvals::{Approval, Chunk, ChunkStatus};
 pub use client::{Client, ClientBuilder, Health, Role};
-pub use credentials::CredentialProvider;
 pub use error::{Error, ErrorKind, Result};
-pub use events::Event;
 pub use exec::{Exec, ExecOutput, TerminalEvent, TerminalInput, TerminalOutput};
-pub use gateway::{Gateway, GatewayInfo, GatewayStatus};
+pub use gateway::{CredentialProvider, Gateway, GatewayInfo, GatewayStatus};
 pub use operation::{Operation, OperationStatus};
 pub use policy::{Binary, Endpoint, NetworkRule, Policy, PolicyState, Revision, RevisionStatus};
 #[cfg(feature = "provider")]
 pub use provider::ShoreGuardProvider;
 pub use sandbox::{CreateSandbox, Labels, LogEntry, Phase, Sandbox, SandboxInfo};
 pub use secrecy::{ExposeSecret, SecretString};
+pub use socket::Event;
 pub use template::{Summary, Template};
 pub use webhook::{Delivery, Webhook};
 

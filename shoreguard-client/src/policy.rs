@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use tokio::time::Instant;
 
-use crate::{Client, Error, ErrorKind, Result, Sandbox, Summary, check, wire::open_enum};
+use crate::{Client, Error, ErrorKind, Result, Sandbox, Summary, wire::open_enum};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -26,6 +26,7 @@ pub struct Policy {
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
 #[non_exhaustive]
+#[must_use]
 pub struct NetworkRule {
     /// Its name.
     pub name: String,
@@ -71,14 +72,12 @@ impl NetworkRule {
     }
 
     /// Adds a host.
-    #[must_use]
     pub fn with_endpoint(mut self, host: impl Into<String>, port: u16) -> Self {
         self.endpoints.push(Endpoint { host: host.into(), port, other: Map::new() });
         self
     }
 
     /// Adds a program.
-    #[must_use]
     pub fn with_binary(mut self, path: impl Into<String>) -> Self {
         self.binaries.push(Binary { path: path.into(), other: Map::new() });
         self
@@ -132,7 +131,7 @@ impl Client {
     }
 }
 
-/// The server edits a policy by reading and writing it whole, so two edits at once can lose one.
+/// An edit reads and writes the whole policy, so two edits at once can lose one.
 impl Sandbox {
     /// Its newest policy.
     ///
@@ -148,24 +147,6 @@ impl Sandbox {
     /// `Pinned` if the policy is. `InvalidInput` if the gateway refuses it.
     pub async fn set_policy(&self, policy: &Policy) -> Result<PolicyState> {
         self.call(Method::PUT, &["policy"]).body(&json!(policy)).json().await
-    }
-
-    /// Adds a network rule, in place of any under that key.
-    ///
-    /// # Errors
-    /// As [`set_policy`](Self::set_policy).
-    pub async fn set_network_rule(&self, key: &str, rule: &NetworkRule) -> Result<PolicyState> {
-        check::segment(key)?;
-        let body = json!({"key": key, "rule": rule});
-        self.call(Method::POST, &["policy", "network-rules"]).body(&body).json().await
-    }
-
-    /// Removes the network rule under that key, if there is one.
-    ///
-    /// # Errors
-    /// As [`set_policy`](Self::set_policy).
-    pub async fn remove_network_rule(&self, key: &str) -> Result<PolicyState> {
-        self.call(Method::DELETE, &["policy", "network-rules", key]).json().await
     }
 
     /// Adds the rules of a [preset](Client::presets).

@@ -225,19 +225,13 @@ impl Sandbox {
     /// # Errors
     /// `InvalidInput` for labels over the [limits](Labels).
     pub async fn set_labels(&self, labels: &Labels) -> Result<SandboxInfo> {
-        self.annotate(labels, None).await
+        self.mark(labels, None).await
     }
 
-    pub(crate) async fn annotate(
-        &self,
-        labels: &Labels,
-        about: Option<&str>,
-    ) -> Result<SandboxInfo> {
+    pub(crate) async fn mark(&self, labels: &Labels, about: Option<&str>) -> Result<SandboxInfo> {
         check::labels(labels)?;
-        self.call(Method::PATCH, &[])
-            .body(&json!({"labels": labels, "description": about}))
-            .json()
-            .await
+        let body = json!({"labels": labels, "description": about});
+        self.call(Method::PATCH, &[]).body(&body).json().await
     }
 
     /// Deletes it. It may linger as [`Phase::Deleting`], without its labels.

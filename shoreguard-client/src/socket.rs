@@ -1,6 +1,6 @@
 //! WebSockets, upgraded through the HTTP client so that both share TLS and proxy settings.
 
-use futures::{Stream, StreamExt};
+use futures::{Stream, StreamExt, stream, stream::BoxStream};
 use reqwest::{Method, StatusCode, Upgraded, header};
 use secrecy::ExposeSecret;
 use serde_json::Value;
@@ -13,7 +13,7 @@ use tokio_tungstenite::{
     },
 };
 
-use crate::{Client, Error, ErrorKind, Result, Sandbox, wire};
+use crate::{Client, Error, ErrorKind, LogEntry, Result, Sandbox, SandboxInfo, wire};
 
 const MAX_MESSAGE_BYTES: usize = 16 << 20;
 
@@ -73,4 +73,59 @@ pub(crate) async fn next_frame(
 
 pub(crate) fn lost() -> Error {
     Error::new(ErrorKind::Unavailable, "the WebSocket to ShoreGuard broke; connect again")
+}
+
+/// Something that happened in a sandbox.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// Its state, first as it is and then at each change. The labels are not filled in.
+    Status(SandboxInfo),
+    /// A line of its log.
+    Log(LogEntry),
+    /// Its [draft chunks](crate::Chunk) changed.
+    Approvals {
+        /// How many now wait for a decision.
+        pending: u64,
+    },
+    /// Nothing happened for a while.
+    Heartbeat {
+        /// How many events the server has dropped, as we read too slowly.
+        dropped: u64,
+    },
+    /// Any other frame, whole.
+    Other(Value),
+}
+
+impl Event {
+    fn read(frame: Value) -> Self {
+        let data = &frame["data"];
+        let known = match frame["type"].as_str() {
+            Some("status") => wire::decode(data.clone(), "").ok().map(Self::Status),
+            Some("log") => wire::decode(data.clone(), "").ok().map(Self::Log),
+            Some("draft_policy_update") => {
+                data["total_pending"].as_u64().map(|pending| Self::Approvals { pending })
+            }
+            Some("heartbeat") => {
+                data["dropped_events"].as_u64().map(|dropped| Self::Heartbeat { dropped })
+            }
+            _ => None,
+        };
+        known.unwrap_or(Self::Other(frame))
+    }
+}
+
+impl Sandbox {
+    /// Follows its events. The stream ends after its first error and does not reconnect.
+    ///
+    /// # Errors
+    /// If the socket cannot be opened. A missing sandbox is the stream's first item.
+    pub async fn events(&self) -> Result<BoxStream<'static, Result<Event>>> {
+        let state = (self.connect(&[]).await?, self.gateway.client.clone());
+        let events = stream::try_unfold(state, |(mut socket, client)| async move {
+            let frame = next_frame(&mut socket, &client).await?;
+            Ok(frame.map(|frame| (Event::read(frame), (socket, client))))
+        });
+        Ok(events.boxed())
+    }
 }

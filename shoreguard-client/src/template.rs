@@ -62,10 +62,7 @@ impl Client {
         struct Reply {
             sandbox: Template,
         }
-        Ok(self
-            .call(Method::GET, &["api", "sandbox-templates", name])
-            .json::<Reply>()
-            .await?
-            .sandbox)
+        let call = self.call(Method::GET, &["api", "sandbox-templates", name]);
+        Ok(call.json::<Reply>().await?.sandbox)
     }
 }

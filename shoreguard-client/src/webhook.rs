@@ -105,10 +105,8 @@ impl Client {
     /// # Errors
     /// `NotFound` for an unknown id. `Conflict` if the webhook is switched off.
     pub async fn test_webhook(&self, id: u64) -> Result<()> {
-        self.call(Method::POST, &["api", "webhooks", &id.to_string(), "test"])
-            .send()
-            .await
-            .map(drop)
+        let id = id.to_string();
+        self.call(Method::POST, &["api", "webhooks", &id, "test"]).send().await.map(drop)
     }
 
     /// Deletes a webhook.

@@ -48,11 +48,8 @@ pub(crate) fn decode<T: DeserializeOwned>(mut value: Value, what: &str) -> Resul
     drop_nulls(&mut value);
     serde_json::from_value(value).map_err(|error| {
         // The other messages quote the value, which may be a secret.
-        if error.to_string().starts_with("missing field") {
-            strange(what).with_source(error)
-        } else {
-            strange(what)
-        }
+        let is_safe = error.to_string().starts_with("missing field");
+        if is_safe { strange(what).with_source(error) } else { strange(what) }
     })
 }
 

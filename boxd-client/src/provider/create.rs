@@ -53,12 +53,8 @@ fn request(new: &NewSandbox) -> Result<CreateMachine> {
         .with_auto_suspend(None)
         .with_labels(new.labels.clone())
         .with_egress(Egress::Blocked);
-    if let Some(snapshot) = &new.spec.image {
-        request = request.with_snapshot(snapshot);
-    }
-    if let Some(cpus) = new.spec.cpus {
-        request = request.with_vcpu(cpus);
-    }
+    request = new.spec.image.iter().fold(request, CreateMachine::with_snapshot);
+    request = new.spec.cpus.into_iter().fold(request, CreateMachine::with_vcpu);
     request.check()?;
     if !Timer::until(new.deadline).is_in_time() {
         let message = "the lease would end within a second; give it a later expiry";

@@ -5,7 +5,6 @@ mod egress;
 mod find;
 mod power;
 mod timer;
-mod transport;
 
 use std::{
     sync::Arc,
@@ -20,7 +19,7 @@ use sandlease_sandbox_core::{
 };
 
 use self::find::Finder;
-use crate::{Client, ErrorKind as Cause, MachineInfo, Selector, State, check, create::CPU_COUNTS};
+use crate::{Client, ErrorKind as Cause, MachineInfo, State, check, create::CPU_COUNTS};
 
 const HOME: &str = "/home/boxd";
 const WORKSPACE: &str = "/home/boxd/workspace";
@@ -41,7 +40,6 @@ const WORKSPACE: &str = "/home/boxd/workspace";
 /// list has no ports, so **a rule opens its host on every port**.
 #[derive(Debug)]
 pub struct BoxdProvider {
-    client: Client,
     capabilities: Capabilities,
     durable: DurableExec,
     finder: Finder,
@@ -62,9 +60,9 @@ impl BoxdProvider {
         capabilities.parking = Persistence::Processes;
         // The server is told each request's deadline, and may take a while to act on it.
         capabilities.create_lag = client.settings.timeout + Duration::from_secs(30);
-        let finder = Finder { client: client.clone(), born: Arc::default() };
-        let durable = DurableExec::new(Arc::new(transport::Execs(finder.clone())));
-        Self { client, capabilities, durable, finder }
+        let finder = Finder { client, born: Arc::default() };
+        let durable = DurableExec::new(Arc::new(finder.clone()));
+        Self { capabilities, durable, finder }
     }
 
     async fn set_times(
@@ -121,7 +119,7 @@ impl SandboxProvider for BoxdProvider {
 
     async fn create(&self, new: &NewSandbox) -> Result<Sandbox> {
         self.capabilities.check_spec(&new.spec)?;
-        let mut sandbox = describe(new.name.clone(), create::make(&self.client, new).await?);
+        let mut sandbox = describe(new.name.clone(), create::make(&self.finder.client, new).await?);
         (sandbox.status, sandbox.labels) = (Status::Running, new.labels.clone());
         self.finder.young().insert(new.name.clone(), Instant::now());
         Ok(sandbox)
@@ -133,9 +131,7 @@ impl SandboxProvider for BoxdProvider {
     }
 
     async fn list(&self, labels: &Labels) -> Result<Vec<Sandbox>> {
-        let require = |selector: Selector, (key, value)| selector.with_label(key, value);
-        let listed =
-            self.client.machines(&labels.iter().fold(Selector::default(), require)).await?;
+        let listed = self.finder.client.machines(labels).await?;
         let named = |info: MachineInfo| Some(describe(info.name.clone().try_into().ok()?, info));
         Ok(listed.into_iter().filter_map(named).collect())
     }

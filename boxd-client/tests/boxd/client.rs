@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use sandlease_boxd_client::{
-    Client, CreateMachine, Egress, ErrorKind, Exec, Labels, Result, Selector, State,
+    Client, CreateMachine, Egress, ErrorKind, Exec, Labels, Result, State,
 };
 use sandlease_peers::{Boxd, Mode, When};
 
@@ -51,11 +51,9 @@ async fn an_old_server_still_gets_the_timer_and_gives_filtered_lists() {
     let new = CreateMachine::new("timed").with_labels(labels).with_delete_after(TIMEOUT);
     assert!(client.create(&new).await.unwrap().delete_at.is_some());
     client.create(&CreateMachine::new("other")).await.unwrap();
-    let all = Selector::default;
-    for (selector, count) in
-        [(all(), 2), (all().with_key("app"), 1), (all().with_label("app", "b"), 0)]
-    {
-        assert_eq!(client.machines(&selector).await.unwrap().len(), count);
+    let app = |value: &str| Labels::from([("app".to_owned(), value.to_owned())]);
+    for (labels, count) in [(Labels::new(), 2), (app("a"), 1), (app("b"), 0)] {
+        assert_eq!(client.machines(&labels).await.unwrap().len(), count);
     }
 }
 

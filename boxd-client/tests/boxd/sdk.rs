@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sandlease_boxd_client::{CreateMachine, Egress, Exec, Labels, SecretScope, Selector, State};
+use sandlease_boxd_client::{CreateMachine, Egress, Exec, Labels, SecretScope, State};
 use sandlease_peers::{Boxd, Mode};
 use serde_json::{Value, json};
 
@@ -40,7 +40,7 @@ async fn lifecycle(server: &Boxd) -> sandlease_boxd_client::Result<()> {
     machine.set_egress(&egress).await?;
     machine.set_delete_after(Some(Duration::from_secs(600))).await?;
     machine.set_auto_hibernate(None).await?;
-    let selector = Selector::default().with_label("app", "demo").with_label("run", "2");
+    let selector = label("app", "demo").into_iter().chain(label("run", "2")).collect();
     assert_eq!(client.machines(&selector).await?[0].id, id);
 
     machine.suspend().await?;

@@ -113,8 +113,8 @@ async fn make_way(remote: &crate::Sandbox, chunk: &Chunk) -> Result<()> {
     let Some(before) = remote.policy().await?.policy else { return Ok(()) };
     let asked: Vec<_> = chunk.proposed_rule.endpoints.iter().flat_map(hosts).collect();
     let is_in_the_way = |endpoint: &Endpoint| {
-        let rules = hosts(endpoint).into_iter().filter_map(|host| HostRule::try_from(host).ok());
-        rules.into_iter().any(|rule| asked.iter().any(|host| rule.allows_text(host)))
+        let mut rules = hosts(endpoint).into_iter().filter_map(|it| HostRule::try_from(it).ok());
+        rules.any(|rule| asked.iter().any(|host| rule.allows_text(host)))
     };
     let mut policy = before.clone();
     policy.network.retain(|_, rule| {
@@ -129,15 +129,12 @@ async fn make_way(remote: &crate::Sandbox, chunk: &Chunk) -> Result<()> {
 
 /// Does not wait for the sandbox to load the rule.
 async fn approve(remote: &crate::Sandbox, chunk: &str) -> Result<()> {
-    match remote.call(Method::POST, &["approvals", chunk, "approve"]).json().await? {
-        Approval::Applied { .. } => Ok(()),
-        Approval::Voted { votes, needed } => Err(Error::new(
-            ErrorKind::Busy,
-            format!(
-                "the request has {votes} of the {needed} approvals it needs; have someone else approve it too"
-            ),
-        )),
-    }
+    let call = remote.call(Method::POST, &["approvals", chunk, "approve"]);
+    let Approval::Voted { votes, needed } = call.json().await? else { return Ok(()) };
+    let message = format!(
+        "the request has {votes} of the {needed} approvals it needs; have someone else approve it too"
+    );
+    Err(Error::new(ErrorKind::Busy, message))
 }
 
 fn request(chunk: Chunk) -> AccessRequest {

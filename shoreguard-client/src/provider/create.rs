@@ -7,6 +7,7 @@
 use std::{error::Error as _, time::Duration};
 
 use backon::{ConstantBuilder, Retryable};
+use futures::{TryFutureExt, future};
 use sandlease_sandbox_core::{
     Access, Error, ErrorKind, NewSandbox, Result,
     remote::{self, found, taken},
@@ -28,13 +29,21 @@ const POLLS: ConstantBuilder = ConstantBuilder::new().with_delay(POLL_EVERY).wit
 impl ShoreGuardProvider {
     pub(super) async fn make(&self, new: &NewSandbox) -> Result<SandboxInfo> {
         let remote = self.gateway.sandbox(new.name.as_str());
-        let request = Self::request(new);
+        let mut request = CreateSandbox::new(new.name.as_str())
+            .with_image(new.spec.image.as_deref().unwrap_or_default())
+            .with_labels(new.labels.clone())
+            .with_description(super::DESCRIPTION);
+        request = new.spec.service_credentials.iter().fold(request, CreateSandbox::with_provider);
+        let request = if new.spec.gpu { request.with_gpu() } else { request };
         request.check().map_err(remote::refused)?;
         if found(remote.get().await).map_err(remote::refused)?.is_some() {
             return Err(taken(&new.name));
         }
         let outcome = match self.gateway.start_create(&request).await {
-            Ok(operation) => self.outcome(&operation).await,
+            Ok(id) => {
+                let operation = self.gateway.client.wait_for_operation(&id, OPERATION_TIME).await;
+                operation.and_then(|it| it.result::<SandboxInfo>("its start"))
+            }
             Err(error) if error.is_transient() || error.kind() == Cause::Protocol => Err(error),
             Err(error) if error.kind() == Cause::Conflict => return Err(taken(&new.name)),
             Err(error) => return Err(remote::refused(error)),
@@ -49,29 +58,10 @@ impl ShoreGuardProvider {
             let cause = error.source().and_then(|it| it.downcast_ref::<crate::Error>());
             cause.is_some_and(crate::Error::is_transient) && start.elapsed() < RESTART_TIME
         });
-        let confined = match started {
-            Ok(()) => confine.await,
-            failed => failed,
-        };
-        match confined {
-            Ok(()) => Ok(SandboxInfo { phase: Phase::Ready, ..info }),
-            Err(error) => {
-                Err(remote::discard(&new.name, error, until_gone(&remote, &info.id)).await)
-            }
+        if let Err(error) = future::ready(started).and_then(|()| confine).await {
+            return Err(remote::discard(&new.name, error, until_gone(&remote, &info.id)).await);
         }
-    }
-
-    fn request(new: &NewSandbox) -> CreateSandbox {
-        let request = CreateSandbox::new(new.name.as_str())
-            .with_image(new.spec.image.as_deref().unwrap_or_default())
-            .with_labels(new.labels.clone())
-            .with_description(super::DESCRIPTION);
-        let request = if new.spec.gpu { request.with_gpu() } else { request };
-        new.spec.service_credentials.iter().fold(request, CreateSandbox::with_provider)
-    }
-
-    async fn outcome(&self, operation: &str) -> crate::Result<SandboxInfo> {
-        self.gateway.client.wait_for_operation(operation, OPERATION_TIME).await?.result("its start")
+        Ok(SandboxInfo { phase: Phase::Ready, ..info })
     }
 
     /// Finds what a failed create left, and says whether that became ready all the same.
@@ -96,7 +86,7 @@ impl ShoreGuardProvider {
             return Err(Error::from(error).context(ErrorKind::InvalidInput, prefix).nothing_made());
         };
         if is_unmarked(&info) {
-            let mark = || remote.annotate(&new.labels, Some(super::DESCRIPTION));
+            let mark = || remote.mark(&new.labels, Some(super::DESCRIPTION));
             match through_restart(mark).await {
                 Ok(marked) => info = marked,
                 Err(error) => return Ok((info, Err(error.into()))),

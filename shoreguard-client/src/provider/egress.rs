@@ -11,7 +11,7 @@ use super::{
     approvals, preflight,
     rules::{self, Plan},
 };
-use crate::{ChunkStatus, Error, ErrorKind, Policy, PolicyState, Result, Sandbox};
+use crate::{ChunkStatus, Error, ErrorKind, PolicyState, Result, Sandbox};
 
 const PROVIDER_RULE: &str = "_provider_";
 const LOAD_TIME: Duration = Duration::from_secs(90);
@@ -32,7 +32,8 @@ pub(super) async fn allow_only(remote: &Sandbox, access: &Access) -> CoreResult<
 /// Stores that policy, unless it is stored already.
 pub(super) async fn submit(remote: &Sandbox, access: &Access) -> CoreResult<PolicyState> {
     let mut effective = preflight::effective_policy(remote).await?;
-    let (state, mut policy) = current(remote).await?;
+    let mut state = current(remote).await?;
+    let mut policy = state.policy.take().unwrap_or_default();
     if effective.other.is_empty() {
         // There was no policy yet for the providers' rules to join.
         effective = preflight::effective_policy(remote).await?;
@@ -54,17 +55,15 @@ pub(super) async fn submit(remote: &Sandbox, access: &Access) -> CoreResult<Poli
         return Ok(state);
     }
     policy.network = wanted;
-    let mut state = match (remote.set_policy(&policy).await, otherwise) {
+    state = match (remote.set_policy(&policy).await, otherwise) {
         (Err(error), Some(all_read)) if error.kind() == ErrorKind::Conflict => {
             policy.network = all_read;
             remote.set_policy(&policy).await?
         }
         (set, _) => set?,
     };
-    if state
-        .policy
-        .as_ref()
-        .is_some_and(|it| rules::keep_programs(&mut policy.network, &it.network))
+    if let Some(stored) = &state.policy
+        && rules::keep_programs(&mut policy.network, &stored.network)
     {
         state = remote.set_policy(&policy).await?;
     }
@@ -90,15 +89,12 @@ pub(super) async fn until_loaded(remote: &Sandbox, state: PolicyState) -> Result
 }
 
 /// A new sandbox reports its image's policy by itself, which may be after it is ready.
-async fn current(remote: &Sandbox) -> Result<(PolicyState, Policy)> {
+async fn current(remote: &Sandbox) -> Result<PolicyState> {
     let start = Instant::now();
     while start.elapsed() < LOAD_TIME {
         match remote.policy().await {
-            Ok(mut state) => {
-                if let Some(policy) = state.policy.take() {
-                    return Ok((state, policy));
-                }
-            }
+            Ok(PolicyState { policy: None, .. }) => {}
+            Ok(state) => return Ok(state),
             // This tells a missing policy from a missing sandbox.
             Err(error) if error.kind() == ErrorKind::NotFound => drop(remote.get().await?),
             Err(error) => return Err(error),

@@ -5,7 +5,6 @@ mod create;
 mod egress;
 mod preflight;
 mod rules;
-mod transport;
 
 use std::{
     sync::Arc,
@@ -15,15 +14,18 @@ use std::{
 use async_trait::async_trait;
 use futures::{TryStreamExt, future::BoxFuture};
 use sandlease_sandbox_core::{
-    Access, Attachment, Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule,
-    NewSandbox, Persistence, Place, Result, Route, Sandbox, SandboxName, SandboxProvider, Spec,
-    Status,
+    Access, Attachment, Capabilities, Command, Ending, Error, ErrorKind, Execution, Input, Labels,
+    NameRule, NewSandbox, Output, Persistence, Place, Result, Route, Sandbox, SandboxName,
+    SandboxProvider, Spec, Status,
     approvals::Approvals,
-    durable::{DurableExec, EntryPoint},
+    durable::{DurableExec, EntryPoint, Transport},
     remote,
 };
 
-use crate::{Client, ErrorKind as Cause, Gateway, Phase, SandboxInfo};
+use crate::{
+    Client, ErrorKind as Cause, Exec, Gateway, Phase, SandboxInfo, TerminalEvent, TerminalInput,
+    TerminalOutput,
+};
 
 const HOME: &str = "/sandbox";
 const WORKSPACE: &str = "/sandbox/workspace";
@@ -70,7 +72,7 @@ impl ShoreGuardProvider {
         capabilities.routes = true;
         capabilities.parking = Persistence::Processes;
         capabilities.create_lag = CREATE_LAG;
-        let durable = DurableExec::new(Arc::new(transport::Terminals(gateway.clone())));
+        let durable = DurableExec::new(Arc::new(Terminals(gateway.clone())));
         Self { gateway, capabilities, durable }
     }
 
@@ -104,10 +106,9 @@ async fn find_ready(gateway: &Gateway, sandbox: &Sandbox) -> Result<crate::Sandb
         Phase::Provisioning => ErrorKind::Unavailable,
         _ => ErrorKind::NotRunning,
     };
-    let message = format!(
-        "sandbox {} is in phase {phase}, not ready; see its log in ShoreGuard",
-        sandbox.name
-    );
+    let name = &sandbox.name;
+    let message =
+        format!("sandbox {name} is in phase {phase}, not ready; see its log in ShoreGuard");
     Err(Error::new(kind, message))
 }
 
@@ -197,14 +198,12 @@ impl SandboxProvider for ShoreGuardProvider {
 
     async fn renew(&self, sandbox: &Sandbox, labels: &Labels, _: SystemTime) -> Result<()> {
         let (remote, _) = find(&self.gateway, sandbox).await?;
-        remote.set_labels(labels).await?;
-        Ok(())
+        Ok(remote.set_labels(labels).await.map(drop)?)
     }
 
     async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {
         self.durable.forget(sandbox);
-        delete(&self.gateway.sandbox(sandbox.name.as_str()), &sandbox.id).await?;
-        Ok(())
+        delete(&self.gateway.sandbox(sandbox.name.as_str()), &sandbox.id).await.map(drop)
     }
 
     fn approvals(&self) -> Option<&dyn Approvals> {
@@ -231,5 +230,38 @@ impl From<crate::Error> for Error {
             _ => ErrorKind::Unavailable,
         };
         Self::new(kind, error.take_message()).with_source(error)
+    }
+}
+
+/// A terminal over a WebSocket, as the plain exec under durable commands.
+#[derive(Debug)]
+struct Terminals(Gateway);
+
+#[async_trait]
+impl Transport for Terminals {
+    async fn open(&self, sandbox: &Sandbox, argv: &[&str]) -> Result<Execution> {
+        let remote = find_ready(&self.0, sandbox).await?;
+        let (input, output) = remote.open_terminal(&Exec::new(argv.iter().copied())).await?;
+        let read = |stdout, stderr| read(output, stdout, stderr);
+        Ok(Execution::over_connection(|stdin| feed(stdin, input), read))
+    }
+}
+
+async fn feed(mut stdin: Output, mut input: TerminalInput) {
+    while let Some(bytes) = stdin.chunk().await
+        && input.write(&bytes).await.is_ok()
+    {}
+}
+
+async fn read(mut output: TerminalOutput, stdout: Input, stderr: Input) -> Ending {
+    loop {
+        match output.read().await {
+            Ok(TerminalEvent::Output(bytes)) => drop(stdout.write(bytes).await),
+            Ok(TerminalEvent::Exit(code)) => return Ending::Exited(code),
+            Err(error) => {
+                let _ = stderr.write(error.to_string()).await;
+                return Ending::Lost;
+            }
+        }
     }
 }

@@ -149,7 +149,7 @@ async fn events_tell_of_state_log_and_denials() {
 }
 
 #[tokio::test]
-async fn chunks_are_approved_undone_rejected_and_cleared() {
+async fn chunks_are_approved_undone_and_rejected() {
     let sandbox = create("chunks").await;
     let chunks = get_denied(&sandbox, "a.test b.test c.test:22").await;
     let (a, b) = (&chunks[0].id, &chunks[1].id);
@@ -159,13 +159,8 @@ async fn chunks_are_approved_undone_rejected_and_cleared() {
     assert_eq!(kind(sandbox.approve(a).await), ErrorKind::Conflict);
     sandbox.undo(a).await.unwrap();
     sandbox.reject(b, "not needed").await.unwrap();
-    let bulk = sandbox.approve_all(Flagged::Skip).await.unwrap();
-    assert_eq!((bulk.approved, bulk.skipped), (1, 1));
-    sandbox.clear_chunks().await.unwrap();
     let left: Vec<_> = sandbox.chunks().await.unwrap().into_iter().map(|it| it.status).collect();
-    assert_eq!(left, [ChunkStatus::Approved, ChunkStatus::Rejected]);
-    let history = sandbox.approval_history().await.unwrap();
-    assert!(history.iter().any(|it| it.chunk_id == *b && it.description.contains("not needed")));
+    assert_eq!(left, [ChunkStatus::Pending, ChunkStatus::Rejected, ChunkStatus::Pending]);
 
     let quorum = "PUT /api/gateways/dev/sandboxes/chunks/approval-workflow";
     ShoreGuard::shared().request(quorum, &json!({"required_approvals": 2}));
@@ -173,12 +168,13 @@ async fn chunks_are_approved_undone_rejected_and_cleared() {
 }
 
 #[tokio::test]
-async fn a_policy_is_edited_by_rule_by_preset_and_whole() {
+async fn a_policy_is_edited_by_preset_and_whole() {
     let sandbox = create("policy").await;
     let rules = |state: Result<PolicyState>| state.unwrap().policy.unwrap().network;
     let rule = NetworkRule::new("mine").with_endpoint("a.test", 443).with_binary("/bin/x");
-    assert_eq!(rules(sandbox.set_network_rule("mine", &rule).await)["mine"], rule);
-    assert!(!rules(sandbox.remove_network_rule("mine").await).contains_key("mine"));
+    let mut policy = sandbox.policy().await.unwrap().policy.unwrap();
+    policy.network.insert("mine".to_owned(), rule.clone());
+    assert_eq!(rules(sandbox.set_policy(&policy).await)["mine"], rule);
     assert!(operator().presets().await.unwrap().iter().any(|preset| preset.name == "slack"));
     assert!(rules(sandbox.apply_preset("slack").await).contains_key("slack"));
 
@@ -186,7 +182,7 @@ async fn a_policy_is_edited_by_rule_by_preset_and_whole() {
     policy.network.clear();
     let written = sandbox.set_policy(&policy).await.unwrap();
     let loaded = sandbox.wait_for_policy(written, TIMEOUT).await.unwrap();
-    assert_eq!((loaded.active_version, loaded.policy), (5, Some(policy.clone())));
+    assert_eq!((loaded.active_version, loaded.policy), (4, Some(policy.clone())));
     ShoreGuard::shared().request("POST /api/gateways/dev/sandboxes/policy/policy/pin", &json!({}));
     assert_eq!(kind(sandbox.set_policy(&policy).await), ErrorKind::Pinned);
 }
