@@ -49,18 +49,11 @@ impl HostRule {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it is neither.
     pub fn expand(text: &str) -> Result<Vec<Self>> {
         let Some(name) = text.strip_prefix('@') else { return Ok(vec![text.parse()?]) };
-        let presets = || {
-            PRESETS
-                .lines()
-                .filter(|line| !line.starts_with('#'))
-                .filter_map(|line| line.split_once(' '))
-        };
-        let Some((_, rules)) = presets().find(|(known, _)| known.eq_ignore_ascii_case(name)) else {
-            let known: Vec<_> = presets().map(|(name, _)| name).collect();
-            return Err(Error::invalid(format!(
-                "there is no such preset; use one of @{}",
-                known.join(", @")
-            )));
+        let lines = PRESETS.lines().filter(|line| !line.starts_with('#'));
+        let presets = lines.filter_map(|line| line.split_once(' '));
+        let Some((_, rules)) = presets.clone().find(|it| it.0.eq_ignore_ascii_case(name)) else {
+            let known = Vec::from_iter(presets.map(|(name, _)| name)).join(", @");
+            return Err(Error::invalid(format!("there is no such preset; use one of @{known}")));
         };
         rules.split(' ').map(str::parse).collect()
     }
@@ -78,11 +71,8 @@ impl HostRule {
     /// Whether the rule names this target's host, on whichever port.
     pub fn names(&self, target: &Target) -> bool {
         let parent = target.host.split_once('.').map(|(_, parent)| parent);
-        !target.is_address
-            && self
-                .pattern
-                .strip_prefix("*.")
-                .map_or(self.pattern == target.host, |it| parent == Some(it))
+        let wildcard = self.pattern.strip_prefix("*.");
+        !target.is_address && wildcard.map_or(self.pattern == target.host, |it| parent == Some(it))
     }
 
     /// The name in lower case, with its leading `*.` if it has one.

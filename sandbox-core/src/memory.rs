@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use crate::{
     Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule, NewSandbox, Persistence,
-    Place, ProcessGroup, Result, Sandbox, SandboxName, SandboxProvider, Status, random_id,
+    Place, ProcessGroup, Result, Sandbox, SandboxName, SandboxProvider, Status, random_id, remote,
 };
 
 /// A provider for tests that keeps its sandboxes in memory and needs nothing installed.
@@ -121,20 +121,15 @@ impl SandboxProvider for MemoryProvider {
         self.capabilities.check_spec(&new.spec)?;
         let mut sandboxes = self.sandboxes.lock();
         if sandboxes.contains_key(&new.name) {
-            let message = format!("a sandbox named {} exists; choose another name", new.name);
-            return Err(Error::new(ErrorKind::AlreadyExists, message).nothing_made());
+            return Err(remote::taken(&new.name).nothing_made());
         }
         let id = random_id()?;
         let folder = format!("/tmp/sandlease-memory-{id}");
         let (workspace, home) = (format!("{folder}/workspace"), format!("{folder}/home"));
         let mut sandbox = Sandbox::new(new.name.clone(), id, workspace, home);
         sandbox.labels = new.labels.clone();
-        let entry = Entry {
-            sandbox: sandbox.clone(),
-            survived: Persistence::Processes,
-            groups: Vec::new(),
-            has_folder: false,
-        };
+        let (survived, groups) = (Persistence::Processes, Vec::new());
+        let entry = Entry { sandbox: sandbox.clone(), survived, groups, has_folder: false };
         sandboxes.insert(new.name.clone(), entry);
         Ok(sandbox)
     }

@@ -17,7 +17,8 @@ use crate::{Error, ProxyConfig, Result, Target};
 /// assert!(!format!("{route:?}").contains("hunter2"));
 /// # Ok::<(), sandlease_sandbox_core::Error>(())
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, derive_setters::Setters)]
+#[setters(prefix = "with_", generate = false)]
 #[non_exhaustive]
 pub struct Route {
     /// The variable that holds the loopback URL inside the sandbox.
@@ -41,6 +42,7 @@ pub struct Route {
     /// If set, this is a [forward](Self::forward) from that port inside.
     pub forwarded_port: Option<u16>,
     /// How the host reaches the upstream. A lease puts its own here.
+    #[setters(generate)]
     pub uplink: ProxyConfig,
     /// What other crates attach for whoever serves the route, such as a meter.
     pub extensions: Extensions,
@@ -104,12 +106,6 @@ impl Route {
             return Err(Error::invalid(message));
         }
         Ok(Self { forwarded_port: Some(port), ..Self::new("", &format!("http://{target}"))? })
-    }
-
-    /// Reaches the upstream in this way.
-    #[must_use]
-    pub fn with_uplink(self, uplink: ProxyConfig) -> Self {
-        Self { uplink, ..self }
     }
 
     /// Forwards requests with this method and this whole path.

@@ -126,9 +126,8 @@ pub async fn run_with_host(provider: Arc<dyn SandboxProvider>, spec: Spec, host:
 
 async fn run_all(provider: Arc<dyn SandboxProvider>, spec: Spec, host: Option<String>) -> Report {
     let cases = [lifecycle::CASES, commands::CASES, claims::CASES].concat().into_iter();
-    let runs: Vec<_> =
-        cases.map(|case| run_case(provider.clone(), spec.clone(), host.clone(), case)).collect();
-    Report(stream::iter(runs).buffered(AT_ONCE).collect().await)
+    let runs = cases.map(|case| run_case(provider.clone(), spec.clone(), host.clone(), case));
+    Report(stream::iter(Vec::from_iter(runs)).buffered(AT_ONCE).collect().await)
 }
 
 async fn run_case(

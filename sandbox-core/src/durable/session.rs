@@ -9,7 +9,7 @@ use std::{
 use bytes::Bytes;
 use tokio::{
     sync::{mpsc, oneshot},
-    task::JoinHandle,
+    task::JoinSet,
     time::{Instant, interval_at, sleep_until, timeout},
 };
 
@@ -27,6 +27,8 @@ const QUIET: Duration = Duration::from_secs(15);
 const GOODBYE_TIME: Duration = Duration::from_secs(2);
 const ACK_EVERY: u64 = 16;
 
+type Started = oneshot::Receiver<Result<Execution>>;
+
 pub(super) struct Start {
     command: Command,
     /// `PORT:NAME` of the listening socket that the command gets, or empty.
@@ -35,10 +37,7 @@ pub(super) struct Start {
 }
 
 impl Start {
-    pub(super) fn new(
-        command: Command,
-        socket: &str,
-    ) -> (Self, oneshot::Receiver<Result<Execution>>) {
+    pub(super) fn new(command: Command, socket: &str) -> (Self, Started) {
         let (reply, started) = oneshot::channel();
         (Self { command, socket: socket.to_owned(), reply }, started)
     }
@@ -48,7 +47,7 @@ impl Start {
 #[derive(Debug)]
 pub(super) struct Session {
     pub(super) starts: mpsc::UnboundedSender<Start>,
-    task: JoinHandle<()>,
+    task: JoinSet<()>,
 }
 
 impl Session {
@@ -66,19 +65,14 @@ impl Session {
             confirmed: 0,
             received: 0,
         };
-        let token = random_id()? + &random_id()?;
-        Ok(Self { starts, task: tokio::spawn(state.run(transport, token)) })
+        let mut task = JoinSet::new();
+        task.spawn(state.run(transport, random_id()? + &random_id()?));
+        Ok(Self { starts, task })
     }
 
     pub(super) async fn close(mut self) {
-        self.starts = mpsc::unbounded_channel().0;
-        let _ = timeout(GOODBYE_TIME, &mut self.task).await;
-    }
-}
-
-impl Drop for Session {
-    fn drop(&mut self) {
-        self.task.abort();
+        drop(self.starts);
+        let _ = timeout(GOODBYE_TIME, self.task.join_next()).await;
     }
 }
 
@@ -154,14 +148,11 @@ impl State {
             written = written.max(self.confirmed);
             let must_ack = must_ping || self.received - acknowledged >= ACK_EVERY;
             let next = if must_ack {
-                Some(
-                    Frame::counting(if must_ping { b'P' } else { b'A' }, 0, self.received).encode(),
-                )
+                let kind = if must_ping { b'P' } else { b'A' };
+                Some(Frame::counting(kind, 0, self.received).encode())
             } else {
-                usize::try_from(written - self.confirmed)
-                    .ok()
-                    .and_then(|at| self.unconfirmed.get(at))
-                    .cloned()
+                let at = usize::try_from(written - self.confirmed).ok();
+                at.and_then(|at| self.unconfirmed.get(at)).cloned()
             };
             tokio::select! {
                 sent = link.writer.write(next.clone().unwrap_or_default()), if next.is_some() => {

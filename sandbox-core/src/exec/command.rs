@@ -16,12 +16,18 @@ const MAX_TOTAL_BYTES: usize = 1024 * 1024;
 ///
 /// It starts in the workspace, with only the provider's `PATH`, `HOME` and the like in its
 /// environment. `Debug` shows the names of variables, never their values.
-#[derive(Clone, derive_more::Debug)]
+#[derive(Clone, derive_more::Debug, derive_setters::Setters)]
+#[setters(generate = false)]
+#[must_use]
 pub struct Command {
     argv: Vec<OsString>,
     #[debug("{:?}", env.keys())]
     env: BTreeMap<String, OsString>,
+    /// Starts in this folder. A relative path is taken from the workspace.
+    #[setters(generate, into, strip_option)]
     cwd: Option<PathBuf>,
+    /// Kills the command's process group after this long.
+    #[setters(generate)]
     timeout: Duration,
 }
 
@@ -31,12 +37,8 @@ impl Command {
 
     /// A command that runs `program`, looked up on the sandbox's `PATH`.
     pub fn new(program: impl Into<OsString>) -> Self {
-        Self {
-            argv: vec![program.into()],
-            env: BTreeMap::new(),
-            cwd: None,
-            timeout: Self::DEFAULT_TIMEOUT,
-        }
+        let (argv, timeout) = (vec![program.into()], Self::DEFAULT_TIMEOUT);
+        Self { argv, env: BTreeMap::new(), cwd: None, timeout }
     }
 
     /// A command that runs `script` in `sh`. Further arguments are `$1`, `$2` and so on, which
@@ -46,47 +48,29 @@ impl Command {
     }
 
     /// Adds an argument.
-    #[must_use]
     pub fn arg(mut self, arg: impl Into<OsString>) -> Self {
         self.argv.push(arg.into());
         self
     }
 
     /// Adds arguments.
-    #[must_use]
     pub fn args(mut self, args: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
         self.argv.extend(args.into_iter().map(Into::into));
         self
     }
 
     /// Sets a variable.
-    #[must_use]
     pub fn env(mut self, name: impl Into<String>, value: impl Into<OsString>) -> Self {
         self.env.insert(name.into(), value.into());
         self
     }
 
     /// Sets variables.
-    #[must_use]
     pub fn envs(
         mut self,
         variables: impl IntoIterator<Item = (impl Into<String>, impl Into<OsString>)>,
     ) -> Self {
         self.env.extend(variables.into_iter().map(|(name, value)| (name.into(), value.into())));
-        self
-    }
-
-    /// Starts in this folder. A relative path is taken from the workspace.
-    #[must_use]
-    pub fn cwd(mut self, folder: impl Into<PathBuf>) -> Self {
-        self.cwd = Some(folder.into());
-        self
-    }
-
-    /// Kills the command's process group after this long.
-    #[must_use]
-    pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = timeout;
         self
     }
 
@@ -159,7 +143,6 @@ impl Command {
     }
 
     /// Sets the variables that the command does not set itself.
-    #[must_use]
     pub fn with_default_env(mut self, defaults: &BTreeMap<String, String>) -> Self {
         for (name, value) in defaults {
             self.env.entry(name.clone()).or_insert_with(|| value.into());

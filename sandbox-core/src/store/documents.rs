@@ -109,7 +109,7 @@ impl dyn LeaseStore {
     }
 }
 
-async fn with_result<T: Send + 'static, F: Future<Output = Result<()>>>(
+pub(super) async fn with_result<T: Send + 'static, F: Future<Output = Result<()>>>(
     work: impl FnOnce(&mut dyn Documents) -> Result<T> + Send + 'static,
     run: impl FnOnce(Transaction) -> F,
 ) -> Result<T> {

@@ -1,14 +1,13 @@
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, HashSet},
     sync::Arc,
-    time::{Duration, SystemTime},
 };
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
 
-use super::{Documents, LeaseStore, Query, RecordEdit, StoreLock, Transaction, is_sweep_due};
-use crate::{LeaseRecord, Place, Result, random_id};
+use super::{Documents, LeaseStore, Query, RecordEdit, StoreLock, Transaction};
+use crate::{LeaseRecord, Result, random_id};
 
 /// A store for tests. Its records die with the process, so it cannot tidy up after a crash.
 #[derive(Debug)]
@@ -16,7 +15,6 @@ pub struct MemoryStore {
     id: String,
     records: Mutex<BTreeMap<String, LeaseRecord>>,
     locks: Arc<Mutex<HashSet<String>>>,
-    sweeps: Mutex<HashMap<Place, SystemTime>>,
     shelf: Mutex<Shelf>,
 }
 
@@ -62,8 +60,8 @@ impl MemoryStore {
     /// # Errors
     /// If the system has no source of random numbers.
     pub fn new() -> Result<Self> {
-        let (records, locks, sweeps, shelf) = Default::default();
-        Ok(Self { id: random_id()?, records, locks, sweeps, shelf })
+        let (records, locks, shelf) = Default::default();
+        Ok(Self { id: random_id()?, records, locks, shelf })
     }
 }
 
@@ -111,19 +109,5 @@ impl LeaseStore for MemoryStore {
     async fn try_lock(&self, name: &str) -> Result<Option<StoreLock>> {
         let taken = self.locks.lock().insert(name.to_owned());
         Ok(taken.then(|| StoreLock::new(Unlock(self.locks.clone(), name.to_owned()))))
-    }
-
-    async fn claim_sweep(
-        &self,
-        place: &Place,
-        now: SystemTime,
-        interval: Duration,
-    ) -> Result<bool> {
-        let mut sweeps = self.sweeps.lock();
-        let due = is_sweep_due(sweeps.get(place).copied(), now, interval);
-        if due {
-            sweeps.insert(place.clone(), now);
-        }
-        Ok(due)
     }
 }

@@ -1,17 +1,9 @@
 //! Where leases are recorded and locked.
 
-#[cfg(feature = "sqlite")]
-mod ballast;
 mod documents;
-#[cfg(feature = "sqlite")]
-mod file_lock;
 mod memory;
 #[cfg(feature = "sqlite")]
 mod sqlite;
-#[cfg(feature = "sqlite")]
-mod sqlite_documents;
-#[cfg(feature = "sqlite")]
-mod sqlite_error;
 
 use std::{
     fmt,
@@ -26,6 +18,9 @@ pub use memory::MemoryStore;
 pub use sqlite::SqliteStore;
 
 use crate::{LeaseId, LeaseRecord, Place, Result};
+
+/// When each place was last swept.
+const SWEEPS: Table<SystemTime> = Table::new("sweep");
 
 /// Keeps lease records, and the locks that tell a live holder from a dead one.
 ///
@@ -59,9 +54,19 @@ pub trait LeaseStore: fmt::Debug + Send + Sync + 'static {
     /// when its holder dies, and at no other time.
     async fn try_lock(&self, name: &str) -> Result<Option<StoreLock>>;
 
-    /// Whether `place` is due a sweep. It answers yes to one caller in each `interval`.
-    async fn claim_sweep(&self, place: &Place, now: SystemTime, interval: Duration)
-    -> Result<bool>;
+    /// Whether `place` is due a sweep. It answers yes to one caller, once in `every`.
+    async fn claim_sweep(&self, place: &Place, now: SystemTime, every: Duration) -> Result<bool> {
+        let place = place.to_string();
+        let claim = move |documents: &mut dyn Documents| {
+            // A clock that was set back must not put sweeps off until it catches up.
+            let gap = |last| now.duration_since(last).unwrap_or_else(|back| back.duration());
+            if SWEEPS.get(documents, &place)?.is_some_and(|last| gap(last) < every) {
+                return Ok(false);
+            }
+            SWEEPS.put(documents, &place, &now).map(|()| true)
+        };
+        documents::with_result(claim, |work| self.transact(work)).await
+    }
 
     /// Runs `work` on the documents, alone among all processes. If it fails, nothing is written.
     async fn transact(&self, work: Transaction) -> Result<()>;
@@ -119,11 +124,4 @@ impl StoreLock {
     pub fn new(guard: impl Send + Sync + 'static) -> Self {
         Self { _guard: Box::new(guard) }
     }
-}
-
-/// A clock that was set back must not put sweeps off until it catches up.
-fn is_sweep_due(last: Option<SystemTime>, now: SystemTime, interval: Duration) -> bool {
-    last.is_none_or(|last| {
-        now.duration_since(last).unwrap_or_else(|back| back.duration()) >= interval
-    })
 }

@@ -1,3 +1,8 @@
+mod ballast;
+mod documents;
+mod error;
+mod file_lock;
+
 use std::{
     fs::{self, File},
     io::Write,
@@ -9,25 +14,23 @@ use std::{
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use rusqlite::{
-    Connection, OptionalExtension, TransactionBehavior::Immediate, config::DbConfig, params,
-    types::Value,
+    Connection, TransactionBehavior::Immediate, config::DbConfig, params, types::Value,
 };
 
-use super::{
-    LeaseStore, Query, RecordEdit, StoreLock, Transaction, ballast,
+use self::{
+    documents::Tables,
+    error::{Fault, explain},
     file_lock::{FileLock, is_at},
-    is_sweep_due,
-    sqlite_documents::{self, Tables},
-    sqlite_error::{Fault, explain},
 };
-use crate::{LeaseRecord, Place, Result, joined, random_id};
+use super::{LeaseStore, Query, RecordEdit, StoreLock, Transaction};
+use crate::{LeaseRecord, Result, joined, random_id};
 
 const FORMAT_VERSION: i64 = 1;
 /// Locked while the store is opened. It also counts the writes, to detect a store that lost some.
 const WITNESS: &str = "leases.lock";
 const BUSY_PATIENCE: Duration = Duration::from_secs(60);
 
-/// `record` is the whole truth; the other columns only index it.
+/// `record` is the whole truth; the other columns only index it. `sweeps` is for earlier releases.
 const SCHEMA: &str = "
     CREATE TABLE store (id TEXT NOT NULL, writes INTEGER NOT NULL) STRICT;
     CREATE TABLE sweeps (place TEXT PRIMARY KEY, at_ms INTEGER NOT NULL) STRICT;
@@ -156,7 +159,7 @@ fn connect(folder: &Path) -> Result<(Connection, String), Fault> {
     if version == 0 {
         let transaction = connection.transaction_with_behavior(Immediate)?;
         transaction.execute_batch(SCHEMA)?;
-        transaction.execute_batch(sqlite_documents::SCHEMA)?;
+        transaction.execute_batch(documents::SCHEMA)?;
         transaction.execute("INSERT INTO store VALUES (?1, 0)", [random_id()?])?;
         transaction.pragma_update(None, "user_version", FORMAT_VERSION)?;
         transaction.commit()?;
@@ -227,9 +230,7 @@ impl LeaseStore for SqliteStore {
 
     async fn remove(&self, id: &str) -> Result<()> {
         let id = id.to_owned();
-        self.write(|connection| Ok(connection.execute("DELETE FROM leases WHERE id = ?1", [id])?))
-            .await
-            .map(drop)
+        self.write(|it| Ok(it.execute("DELETE FROM leases WHERE id = ?1", [id]).map(drop)?)).await
     }
 
     async fn select(&self, query: Query) -> Result<Vec<LeaseRecord>> {
@@ -254,31 +255,6 @@ impl LeaseStore for SqliteStore {
         let lock =
             self.blocking(move |folder| Ok(FileLock::try_new(&folder.join("locks"), &name)?));
         Ok(lock.await?.map(StoreLock::new))
-    }
-
-    async fn claim_sweep(
-        &self,
-        place: &Place,
-        now: SystemTime,
-        interval: Duration,
-    ) -> Result<bool> {
-        let place = place.to_string();
-        self.run(move |connection| {
-            let transaction = connection.transaction_with_behavior(Immediate)?;
-            let last: Option<i64> = transaction
-                .query_row("SELECT at_ms FROM sweeps WHERE place = ?1", [&place], |row| row.get(0))
-                .optional()?;
-            let last =
-                last.map(|ms| SystemTime::UNIX_EPOCH + Duration::from_millis(ms.unsigned_abs()));
-            let due = is_sweep_due(last, now, interval);
-            if due {
-                let claim = "INSERT OR REPLACE INTO sweeps VALUES (?1, ?2)";
-                transaction.execute(claim, params![place, millis(now)])?;
-                transaction.commit()?;
-            }
-            Ok(due)
-        })
-        .await
     }
 
     async fn tidy(&self) {

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use rusqlite::{Connection, OptionalExtension, params};
 
-use super::{Documents, sqlite_error::explain};
-use crate::Result;
+use super::error::explain;
+use crate::{Documents, Result};
 
 pub(super) const SCHEMA: &str = "
     CREATE TABLE documents (
