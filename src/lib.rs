@@ -145,7 +145,7 @@ pub use config::PaperclipEnvironments;
 #[cfg(feature = "config")]
 pub use config::{
     BoxdConfig, BridgeConfig, Config, DockerConfig, Finding, KubernetesConfig, Provider, Services,
-    ShoreGuardConfig, parse_size,
+    ShoreGuardConfig,
 };
 #[cfg(feature = "config")]
 pub use error::{Error, ErrorKind, Result};

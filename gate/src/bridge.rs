@@ -54,11 +54,9 @@ impl Bridge {
             OUTWARD.map(HeaderName::from_static).into(),
         ));
         // With and without `/api`, which the upstream's URL may hold.
-        for path in DECISIONS
-            .iter()
-            .flat_map(|it| ["/api", ""].map(|api| format!("{api}/approvals/*/{it}")))
-        {
-            route.denied.push((Method::POST, path));
+        for decision in DECISIONS {
+            let paths = ["/api", ""].map(|api| format!("{api}/approvals/*/{decision}"));
+            route.denied.extend(paths.map(|path| (Method::POST, path)));
         }
         Ok(Self { route, run_header: None })
     }

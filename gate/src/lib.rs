@@ -65,12 +65,13 @@ use tokio::{
 pub use upstream::Upstream;
 
 /// Serves one sandbox. Dropping it closes its listeners and all their connections.
-#[derive(derive_more::Debug)]
+#[derive(derive_more::Debug, smart_default::SmartDefault)]
 #[debug("Gate {{ env: {:?}, .. }}", env.keys())]
 pub struct Gate {
     tasks: JoinSet<()>,
     /// Tunnels outlive the connection task that made them, and end when this is dropped.
     open: watch::Sender<()>,
+    #[default(Arc::new(SystemNetwork))]
     network: Arc<dyn Network>,
     env: BTreeMap<String, String>,
 }
@@ -78,12 +79,12 @@ pub struct Gate {
 impl Gate {
     /// A gate that serves nothing yet.
     pub fn new() -> Self {
-        Self::on(Arc::new(SystemNetwork))
+        Self::default()
     }
 
     /// A gate whose proxy resolves and dials through `network`.
     pub fn on(network: Arc<dyn Network>) -> Self {
-        Self { tasks: JoinSet::new(), open: watch::Sender::new(()), network, env: BTreeMap::new() }
+        Self { network, ..Self::default() }
     }
 
     /// Serves `route` to whoever can reach `listener`, on the current Tokio runtime.
@@ -161,12 +162,6 @@ fn proxy_variables(address: SocketAddr) -> BTreeMap<String, String> {
     );
     env.extend(["MAVEN_OPTS", "GRADLE_OPTS"].map(|it| (it.into(), jvm.clone())));
     env
-}
-
-impl Default for Gate {
-    fn default() -> Self {
-        Self::new()
-    }
 }
 
 #[cfg(doctest)]

@@ -7,40 +7,29 @@ use hyper::ext::ReasonPhrase;
 
 use crate::server::Body;
 
+/// A status, and a stable code for the reason.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum Refusal {
-    BadToken,
-    NotRouted,
-    TooLarge,
-    Unreachable,
-    Indeterminate,
-    InvalidHost,
-    NotAllowed,
-    Pending,
-    NotPublic,
-    Spent,
-    Unbooked,
-}
+pub(crate) struct Refusal(StatusCode, &'static str);
 
 /// Marks the refusal of a request that the upstream may have acted on.
 #[derive(Clone, Copy)]
 pub(crate) struct WasSent;
 
 impl Refusal {
+    pub(crate) const BAD_TOKEN: Self = Self(StatusCode::UNAUTHORIZED, "bad_token");
+    pub(crate) const NOT_ROUTED: Self = Self(StatusCode::FORBIDDEN, "route_not_allowed");
+    pub(crate) const TOO_LARGE: Self = Self(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large");
+    pub(crate) const UNREACHABLE: Self = Self(StatusCode::BAD_GATEWAY, "upstream_unreachable");
+    pub(crate) const INDETERMINATE: Self = Self(StatusCode::CONFLICT, "outcome_indeterminate");
+    pub(crate) const INVALID_HOST: Self = Self(StatusCode::FORBIDDEN, "invalid_host");
+    pub(crate) const NOT_ALLOWED: Self = Self(StatusCode::FORBIDDEN, "host_not_allowed");
+    pub(crate) const PENDING: Self = Self(StatusCode::FORBIDDEN, "approval_pending");
+    pub(crate) const NOT_PUBLIC: Self = Self(StatusCode::FORBIDDEN, "address_not_public");
+    pub(crate) const SPENT: Self = Self(StatusCode::PAYMENT_REQUIRED, "money_spent");
+    pub(crate) const UNBOOKED: Self = Self(StatusCode::SERVICE_UNAVAILABLE, "budget_unavailable");
+
     pub(crate) fn because(self, why: &str) -> Response<Body> {
-        let (status, code) = match self {
-            Self::BadToken => (StatusCode::UNAUTHORIZED, "bad_token"),
-            Self::NotRouted => (StatusCode::FORBIDDEN, "route_not_allowed"),
-            Self::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "request_too_large"),
-            Self::Unreachable => (StatusCode::BAD_GATEWAY, "upstream_unreachable"),
-            Self::Indeterminate => (StatusCode::CONFLICT, "outcome_indeterminate"),
-            Self::InvalidHost => (StatusCode::FORBIDDEN, "invalid_host"),
-            Self::NotAllowed => (StatusCode::FORBIDDEN, "host_not_allowed"),
-            Self::Pending => (StatusCode::FORBIDDEN, "approval_pending"),
-            Self::NotPublic => (StatusCode::FORBIDDEN, "address_not_public"),
-            Self::Spent => (StatusCode::PAYMENT_REQUIRED, "money_spent"),
-            Self::Unbooked => (StatusCode::SERVICE_UNAVAILABLE, "budget_unavailable"),
-        };
+        let Self(status, code) = self;
         let message = format!("sandlease gate ({code}): {why}");
         let json =
             serde_json::json!({"type": "error", "error": {"type": code, "message": message}});

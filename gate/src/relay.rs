@@ -152,9 +152,8 @@ impl Relay {
                 close.await;
             }
         }));
-        self.proxies
-            .lock()
-            .insert(sandbox.id.clone(), Served { access: access.clone(), env, rules, task });
+        let served = Served { access: access.clone(), env, rules, task };
+        self.proxies.lock().insert(sandbox.id.clone(), served);
         Ok(())
     }
 

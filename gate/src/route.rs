@@ -15,7 +15,7 @@ use http::{
 };
 use http_body_util::{BodyExt, Limited};
 use hyper::body::{Body as _, Incoming};
-use sandlease_sandbox_core::{HostRule, Route, random_id};
+use sandlease_sandbox_core::{Bounds, HostRule, Route, random_id};
 use secrecy::ExposeSecret;
 use sha2::{Digest, Sha256};
 use tokio::{net::TcpStream, time::timeout};
@@ -106,7 +106,7 @@ impl Forwarder {
         let host = self.route.upstream.authority().map_or("", |host| host.as_str());
         let why = format!("no answer from {host}: {}", upstream::describe(error));
         tracing::debug!("{why}");
-        let mut refusal = Refusal::Unreachable.because(&why);
+        let mut refusal = Refusal::UNREACHABLE.because(&why);
         let mut may_pass = self.has_answered.load(Relaxed);
         if error.downcast_ref().is_some_and(|it: &reqwest::Error| !it.is_connect()) {
             refusal.extensions_mut().insert(WasSent);
@@ -117,20 +117,15 @@ impl Forwarder {
     }
 
     /// Holds both bodies whole, so that a request that is cut short is never sent in part.
-    async fn exchange(
-        &self,
-        head: Parts,
-        body: Incoming,
-        limit: usize,
-        time: Duration,
-    ) -> Response<Body> {
-        let Ok(Ok(body)) = timeout(time * 4, held(limited(body, limit))).await else {
+    async fn exchange(&self, head: Parts, body: Incoming, bounds: Bounds) -> Response<Body> {
+        let Bounds { max_bytes: limit, timeout: time } = bounds;
+        let Ok(Ok(body)) = timeout(time * 4, held(body, limit)).await else {
             return too_large(limit);
         };
         let is_read = head.method.is_safe();
         let exchange = async {
             let (head, body) = self.forward(head, whole(body)).await?.into_parts();
-            let body = held(limited(body, limit)).await?;
+            let body = held(body, limit).await?;
             Ok::<_, Failure>(Response::from_parts(head, whole(body)))
         };
         let was_not_sent =
@@ -138,7 +133,7 @@ impl Forwarder {
         match timeout(time, exchange).await.unwrap_or_else(|late| Err(late.into())) {
             Ok(response) => response,
             Err(error) if is_read || was_not_sent(&error) => self.unreachable(&*error),
-            Err(_) => Refusal::Indeterminate
+            Err(_) => Refusal::INDETERMINATE
                 .because("the write was sent and may have happened; look before you send it again"),
         }
     }
@@ -179,7 +174,7 @@ impl Answer for Arc<Forwarder> {
     async fn answer(&self, request: Request<Incoming>) -> Response<Body> {
         let (mut head, body) = request.into_parts();
         if !self.bears_the_token(&head.headers) {
-            return without_retry(Refusal::BadToken.because(&match &self.route.token_variable {
+            return without_retry(Refusal::BAD_TOKEN.because(&match &self.route.token_variable {
                 Some(variable) => format!("send `Authorization: Bearer ${variable}`"),
                 None => "this address takes only the agent's own token for this run".to_owned(),
             }));
@@ -193,7 +188,7 @@ impl Answer for Arc<Forwarder> {
         let Some((path, url)) = path.zip(url) else {
             let why = format!("{} {} is not forwarded", head.method, head.uri.path());
             tracing::debug!(?why);
-            return Refusal::NotRouted.because(&why);
+            return Refusal::NOT_ROUTED.because(&why);
         };
         head.uri = url;
         let limit = self.route.bounds.map_or(MAX_STREAMED_BYTES, |bounds| bounds.max_bytes);
@@ -209,17 +204,15 @@ impl Answer for Arc<Forwarder> {
                         "the meter cannot count {} {path}; if it costs nothing, declare it free",
                         head.method
                     );
-                    return meter.refusal(Refusal::NotRouted, &why);
+                    return meter.refusal(Refusal::NOT_ROUTED, &why);
                 }
             }
         }
-        match self.route.bounds {
-            Some(bounds) => self.exchange(head, body, limit, bounds.timeout).await,
-            None => {
-                let forwarded = self.forward(head, limited(body, limit)).await;
-                forwarded.unwrap_or_else(|error| self.unreachable(&*error))
-            }
+        if let Some(bounds) = self.route.bounds {
+            return self.exchange(head, body, bounds).await;
         }
+        let forwarded = self.forward(head, Limited::new(body, limit).boxed()).await;
+        forwarded.unwrap_or_else(|error| self.unreachable(&*error))
     }
 }
 
@@ -231,7 +224,7 @@ async fn metered(
     limit: usize,
 ) -> Response<Body> {
     // Its worst case has to be known before any of it is sent.
-    let Ok(body) = held(limited(body, limit)).await else { return too_large(limit) };
+    let Ok(body) = held(body, limit).await else { return too_large(limit) };
     head.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     let (this, url, sent) = (forwarder.clone(), head.uri.clone(), whole(body.clone()));
     let is_final = meter.is_final;
@@ -251,7 +244,7 @@ async fn mark_if_final(
         return Ok(response);
     }
     let (head, body) = response.into_parts();
-    let body = held(limited(body, MAX_ERROR_BYTES)).await?;
+    let body = held(body, MAX_ERROR_BYTES).await?;
     let is_final = is_final(&String::from_utf8_lossy(&body));
     let response = Response::from_parts(head, whole(body));
     Ok(if is_final { without_retry(response) } else { response })
@@ -263,19 +256,17 @@ pub(crate) fn path_matches(pattern: &str, path: &str) -> bool {
         && pattern.split('/').zip(path.split('/')).all(|(it, part)| it == "*" || it == part)
 }
 
-pub(crate) fn limited(
+/// A whole body, of `limit` bytes at most.
+pub(crate) fn held(
     body: impl hyper::body::Body<Data = Bytes, Error: Into<Failure>> + Send + Sync + 'static,
     limit: usize,
-) -> Body {
-    Limited::new(body, limit).boxed()
-}
-
-pub(crate) async fn held(body: Body) -> Result<Bytes, Failure> {
-    Ok(body.collect().await?.to_bytes())
+) -> impl Future<Output = Result<Bytes, Failure>> + Send {
+    let body: Body = Limited::new(body, limit).boxed();
+    async { Ok(body.collect().await?.to_bytes()) }
 }
 
 fn too_large(limit: usize) -> Response<Body> {
-    Refusal::TooLarge
+    Refusal::TOO_LARGE
         .because(&format!("a request's body must arrive whole, in {limit} bytes at most"))
 }
 

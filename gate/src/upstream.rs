@@ -10,9 +10,11 @@ use reqwest::{Certificate, Client, Proxy, redirect};
 use sandlease_sandbox_core::ProxyConfig;
 use tokio::sync::OnceCell;
 
-use crate::refusal::whole;
-use crate::route::{held, limited};
-use crate::server::{Body, Failure};
+use crate::{
+    refusal::whole,
+    route::held,
+    server::{Body, Failure},
+};
 
 const CONNECT_TIME: Duration = Duration::from_secs(10);
 
@@ -57,7 +59,7 @@ impl Upstream {
             if !response.status().is_success() {
                 return Err(format!("it answered {}", response.status()).into());
             }
-            held(limited(response.into_body(), limit)).await
+            held(response.into_body(), limit).await
         };
         fetch.await.map_err(|error: Failure| io::Error::other(describe(&*error)))
     }

@@ -31,7 +31,6 @@ impl Identity {
     /// Checks that every provider can store each field as a label's value.
     ///
     /// # Errors
-    ///
     /// If an id is empty, or any field is over 253 bytes or has a control character.
     pub fn check(&self) -> Result<(), Error> {
         let ids = [

@@ -11,12 +11,6 @@ pub type Labels = BTreeMap<String, String>;
 pub const OWNER_LABEL: &str = "sandlease.owner";
 const LEASE_LABEL: &str = "sandlease.lease";
 const EXPIRES_LABEL: &str = "sandlease.expires";
-const COMPANY_LABEL: &str = "sandlease.company";
-const COMPANY_NAME_LABEL: &str = "sandlease.company-name";
-const AGENT_LABEL: &str = "sandlease.agent";
-const AGENT_NAME_LABEL: &str = "sandlease.agent-name";
-const ISSUE_LABEL: &str = "sandlease.issue";
-const RUN_LABEL: &str = "sandlease.run";
 
 const RESERVED_PREFIX: &str = "sandlease.";
 const MAX_KEY_LEN: usize = 63;
@@ -25,7 +19,6 @@ const MAX_VALUE_LEN: usize = 253;
 /// Checks one of the caller's own labels against the rules of every provider.
 ///
 /// # Errors
-///
 /// Unless the key is 1 to 63 of `a-z0-9._-`, with a letter or digit at both ends
 /// and not under `sandlease.`, and the value is at most 253 bytes with no control
 /// character.
@@ -99,21 +92,15 @@ impl Ownership {
     pub fn to_labels(&self) -> Labels {
         let since_epoch = self.expires_at.duration_since(UNIX_EPOCH).unwrap_or_default();
         let expires = since_epoch.as_nanos().div_ceil(1_000_000_000).to_string();
-        let identity = &self.identity;
-        [
-            (OWNER_LABEL, Some(&self.owner)),
-            (LEASE_LABEL, Some(&self.lease)),
-            (EXPIRES_LABEL, Some(&expires)),
-            (COMPANY_LABEL, identity.company.as_ref()),
-            (COMPANY_NAME_LABEL, identity.company_name.as_ref()),
-            (AGENT_LABEL, identity.agent.as_ref()),
-            (AGENT_NAME_LABEL, identity.agent_name.as_ref()),
-            (ISSUE_LABEL, identity.issue.as_ref()),
-            (RUN_LABEL, identity.run.as_ref()),
-        ]
-        .into_iter()
-        .filter_map(|(key, value)| Some((key.to_owned(), value?.clone())))
-        .collect()
+        let mut labels = Labels::from([
+            (OWNER_LABEL.to_owned(), self.owner.clone()),
+            (LEASE_LABEL.to_owned(), self.lease.clone()),
+            (EXPIRES_LABEL.to_owned(), expires),
+        ]);
+        for (key, value) in identity_labels(&mut self.identity.clone()) {
+            labels.extend(value.take().map(|value| (key.to_owned(), value)));
+        }
+        labels
     }
 
     /// Reads what [`to_labels`](Self::to_labels) wrote, ignoring other labels.
@@ -124,18 +111,22 @@ impl Ownership {
         let optional = |key| labels.get(key).cloned();
         let required = |key| optional(key).filter(|value| !value.is_empty());
         let expires = Duration::from_secs(required(EXPIRES_LABEL)?.parse().ok()?);
-        Some(Self {
-            owner: required(OWNER_LABEL)?,
-            lease: required(LEASE_LABEL)?,
-            expires_at: UNIX_EPOCH.checked_add(expires)?,
-            identity: Identity {
-                company: optional(COMPANY_LABEL),
-                company_name: optional(COMPANY_NAME_LABEL),
-                agent: optional(AGENT_LABEL),
-                agent_name: optional(AGENT_NAME_LABEL),
-                issue: optional(ISSUE_LABEL),
-                run: optional(RUN_LABEL),
-            },
-        })
+        let expires_at = UNIX_EPOCH.checked_add(expires)?;
+        let mut ownership = Self::new(required(OWNER_LABEL)?, required(LEASE_LABEL)?, expires_at);
+        for (key, value) in identity_labels(&mut ownership.identity) {
+            *value = optional(key);
+        }
+        Some(ownership)
     }
+}
+
+fn identity_labels(identity: &mut Identity) -> [(&'static str, &mut Option<String>); 6] {
+    [
+        ("sandlease.company", &mut identity.company),
+        ("sandlease.company-name", &mut identity.company_name),
+        ("sandlease.agent", &mut identity.agent),
+        ("sandlease.agent-name", &mut identity.agent_name),
+        ("sandlease.issue", &mut identity.issue),
+        ("sandlease.run", &mut identity.run),
+    ]
 }

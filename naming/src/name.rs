@@ -79,7 +79,6 @@ impl NameRule {
     /// The rule of another provider.
     ///
     /// # Errors
-    ///
     /// Unless `max_len` is from 13 (the default prefix and the hash) to 63.
     pub fn with_max_len(max_len: usize) -> Result<Self, Error> {
         let min_len = crate::namer::SHORTEST_NAME;

@@ -34,7 +34,6 @@ impl Namer {
     /// Replaces the prefix, which is never cut.
     ///
     /// # Errors
-    ///
     /// If `prefix` is not itself a valid name, or leaves less than 11 bytes of
     /// the rule's length for the hash.
     pub fn with_prefix(self, prefix: &str) -> Result<Self, Error> {

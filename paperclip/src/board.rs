@@ -17,7 +17,8 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Board {
     api: Api,
-    company: String,
+    /// The path of the company's approvals.
+    approvals: String,
 }
 
 impl Board {
@@ -31,7 +32,7 @@ impl Board {
             let message = "a company's id has only letters, digits and `-`";
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        Ok(Self { api: Api::new(url, token)?, company: company.to_owned() })
+        Ok(Self { api: Api::new(url, token)?, approvals: format!("companies/{company}/approvals") })
     }
 
     /// Tries its URL and its token.
@@ -111,17 +112,12 @@ impl Board {
                 });
                 let mut body = json!({"type": "request_board_approval", "payload": payload, "issueIds": Vec::from_iter(issue)});
                 // Paperclip wakes the agent in whose name it was filed.
-                if let Some(agent) =
-                    filing.identity.agent.as_ref().filter(|_| filing.identity.agent_name.is_some())
+                if let (Some(agent), Some(_)) =
+                    (&filing.identity.agent, &filing.identity.agent_name)
                 {
                     body["requestedByAgentId"] = json!(agent);
                 }
-                self.call(
-                    Method::POST,
-                    &format!("companies/{}/approvals", self.company),
-                    Some(body),
-                )
-                .await?
+                self.call(Method::POST, &self.approvals, Some(body)).await?
             }
         };
         let id = posted["id"].as_str().filter(|id| is_id(id));
@@ -130,10 +126,7 @@ impl Board {
     }
 
     async fn approvals(&self, query: &str) -> Result<Vec<Value>> {
-        match self
-            .call(Method::GET, &format!("companies/{}/approvals{query}", self.company), None)
-            .await?
-        {
+        match self.call(Method::GET, &format!("{}{query}", self.approvals), None).await? {
             Value::Array(all) => Ok(all),
             _ => Err(failed("its list of approvals is no list")),
         }
@@ -171,8 +164,6 @@ fn shown_hosts(filing: &ApprovalTicket) -> Vec<String> {
 }
 
 fn failed(why: &str) -> Error {
-    Error::new(
-        ErrorKind::Unavailable,
-        format!("cannot use Paperclip's board ({why}); check its URL and token"),
-    )
+    let message = format!("cannot use Paperclip's board ({why}); check its URL and token");
+    Error::new(ErrorKind::Unavailable, message)
 }

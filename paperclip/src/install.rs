@@ -39,28 +39,18 @@ pub async fn install(
     };
     let plugins = call(Method::GET, "plugins", None).await?;
     let folder = write(folder, executable).map_err(|error| {
-        Error::new(
-            ErrorKind::Storage,
-            format!("cannot write the plugin to {}: {error}", folder.display()),
-        )
+        let message = format!("cannot write the plugin to {}: {error}", folder.display());
+        Error::new(ErrorKind::Storage, message)
     })?;
     let plugin = format!("plugins/{ID}");
     // Only a new install reads the manifest again, in whatever state it was. Its settings stay.
     if plugins.as_array().into_iter().flatten().any(|it| it["pluginKey"] == ID) {
         call(Method::DELETE, &plugin, None).await?;
     }
-    call(
-        Method::POST,
-        "plugins/install",
-        Some(json!({"packageName": folder, "isLocalPath": true})),
-    )
-    .await?;
-    call(
-        Method::PATCH,
-        "instance/settings/experimental",
-        Some(json!({"enableEnvironments": true})),
-    )
-    .await?;
+    let package = json!({"packageName": folder, "isLocalPath": true});
+    call(Method::POST, "plugins/install", Some(package)).await?;
+    let switch = json!({"enableEnvironments": true});
+    call(Method::PATCH, "instance/settings/experimental", Some(switch)).await?;
     // Only for a company with saved settings may the worker ask, by itself, whether an agent is gone.
     for company in call(Method::GET, "companies", None).await?.as_array().into_iter().flatten() {
         let settings = json!({"companyId": company["id"], "configJson": {}});

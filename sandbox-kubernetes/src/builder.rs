@@ -1,6 +1,6 @@
 //! Finds a cluster, and sets a provider up for it.
 
-use std::{env, io, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, env, io, path::PathBuf, sync::Arc, time::Duration};
 
 use futures::FutureExt;
 use kube::{
@@ -9,15 +9,13 @@ use kube::{
 };
 use sandlease_gate::{Network, Relay, SystemNetwork};
 use sandlease_sandbox_core::{Capabilities, Error, ErrorKind, NameRule, Place, Result};
-use serde_json::json;
 
-use crate::{KubernetesProvider, cluster::Cluster, pod::Template};
+use crate::{KubernetesProvider, cluster::Cluster};
 
 const CREATE_LAG: Duration = Duration::from_secs(10);
-const SCHEDULE_TIME: Duration = Duration::from_secs(10);
 
 /// The settings of a [`KubernetesProvider`].
-#[derive(Debug, derive_setters::Setters)]
+#[derive(Debug, derive_setters::Setters, smart_default::SmartDefault)]
 #[setters(prefix = "with_", into, strip_option)]
 #[must_use]
 pub struct KubernetesBuilder {
@@ -27,65 +25,33 @@ pub struct KubernetesBuilder {
     context: Option<String>,
     /// Uses this namespace, in place of the context's.
     namespace: Option<String>,
-    #[setters(skip)]
-    template: Template,
+    /// Runs pods under this RuntimeClass, such as gVisor's.
+    pub(crate) runtime_class: Option<String>,
+    /// Runs pods only on nodes that have these labels.
+    pub(crate) node_selector: BTreeMap<String, String>,
+    /// Tolerates these taints, each as `KEY[=VALUE][:EFFECT]`. A part that is left out matches any.
+    pub(crate) tolerations: Vec<String>,
+    /// Pulls images with these Secrets.
+    pub(crate) pull_secrets: Vec<String>,
+    /// What a pod requests, by resource, in place of `25m` of `cpu` and `256Mi` of `memory`.
+    pub(crate) requests: BTreeMap<String, String>,
     /// How long a pod may wait for a node; 10 seconds by default. An autoscaler needs minutes.
-    #[setters(into = false, rename = "with_schedule_timeout")]
-    schedule_time: Duration,
+    #[default(Duration::from_secs(10))]
+    pub(crate) schedule_timeout: Duration,
     /// Has the proxy resolve and dial through `network`.
     #[setters(into = false)]
+    #[default(Arc::new(SystemNetwork))]
     network: Arc<dyn Network>,
 }
 
 impl KubernetesProvider {
     /// For the cluster that `kubectl` would use, or else the one that this process runs in.
     pub fn builder() -> KubernetesBuilder {
-        let (kubeconfig, context, namespace, template) = Default::default();
-        let (schedule_time, network) = (SCHEDULE_TIME, Arc::new(SystemNetwork));
-        KubernetesBuilder { kubeconfig, context, namespace, template, schedule_time, network }
+        KubernetesBuilder::default()
     }
 }
 
 impl KubernetesBuilder {
-    /// Runs pods under this RuntimeClass, such as gVisor's.
-    pub fn with_runtime_class(mut self, name: impl Into<String>) -> Self {
-        self.template.runtime_class = Some(name.into());
-        self
-    }
-
-    /// Runs pods only on nodes that have this label.
-    pub fn with_node_label(mut self, key: impl Into<String>, value: impl Into<String>) -> Self {
-        self.template.node_selector.insert(key.into(), value.into());
-        self
-    }
-
-    /// Tolerates a taint, written as `KEY[=VALUE][:EFFECT]`. A part that is left out matches any.
-    pub fn with_toleration(mut self, taint: &str) -> Self {
-        let (rest, effect) = taint.split_once(':').unwrap_or((taint, ""));
-        self.template.tolerations.push(match rest.split_once('=') {
-            Some((key, value)) => json!({"key": key, "value": value, "effect": effect}),
-            None => json!({"key": rest, "operator": "Exists", "effect": effect}),
-        });
-        self
-    }
-
-    /// Pulls images with this Secret.
-    pub fn with_pull_secret(mut self, name: impl Into<String>) -> Self {
-        self.template.pull_secrets.push(json!({"name": name.into()}));
-        self
-    }
-
-    /// Has a pod request this quantity of a resource, in place of `25m` of `cpu` and `256Mi` of
-    /// `memory`.
-    pub fn with_request(
-        mut self,
-        resource: impl Into<String>,
-        quantity: impl Into<String>,
-    ) -> Self {
-        self.template.requests.insert(resource.into(), quantity.into());
-        self
-    }
-
     /// Reads the kubeconfig, and makes no request.
     ///
     /// # Errors
@@ -96,7 +62,7 @@ impl KubernetesBuilder {
                 format!("cannot use the kubeconfig ({why}); check it with `kubectl config view`");
             Error::new(ErrorKind::Setup, message)
         })?;
-        config.default_namespace = self.namespace.unwrap_or(config.default_namespace);
+        config.default_namespace = self.namespace.clone().unwrap_or(config.default_namespace);
         let location = format!("{}, namespace {}", config.cluster_url, config.default_namespace);
         let mut capabilities =
             Capabilities::new(Place::new("kubernetes", location), NameRule::LOCAL);
@@ -105,9 +71,8 @@ impl KubernetesBuilder {
         capabilities.spec_limits = &["memory", "cpus", "disk"];
         capabilities.create_lag = CREATE_LAG;
         let cluster = Arc::new(Cluster::new(config));
-        let relay = Relay::new(cluster.clone(), self.network);
-        let Self { template, schedule_time, .. } = self;
-        Ok(KubernetesProvider { cluster, capabilities, relay, template, schedule_time })
+        let relay = Relay::new(cluster.clone(), self.network.clone());
+        Ok(KubernetesProvider { cluster, capabilities, relay, settings: self })
     }
 
     fn load(&self) -> Result<Config, Box<dyn std::error::Error>> {

@@ -24,7 +24,7 @@ impl KubernetesProvider {
             refused(Error::new(ErrorKind::InvalidInput, message))
         })?;
         self.deny_all().await.map_err(refused)?;
-        let mut sandbox = match self.add(self.template.sandbox(new, image)).await {
+        let mut sandbox = match self.add(self.settings.sandbox(new, image)).await {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => return Err(taken(&new.name)),
             Err(error) if error.may_have_made() => return Err(unsure(&new.name, error)),
             added => added.map_err(refused)?,
@@ -75,7 +75,7 @@ impl KubernetesProvider {
             (waiting.reason.unwrap_or_default(), waiting.message.unwrap_or_default());
         let crash = state.terminated.or(container.and_then(|it| it.last_state.clone()?.terminated));
         let fault = |kind, what: &str, advice| Some(Error::new(kind, format!("{what}; {advice}")));
-        if let Some(it) = unplaced.filter(|_| waited > self.schedule_time) {
+        if let Some(it) = unplaced.filter(|_| waited > self.settings.schedule_timeout) {
             let what = format!("no node takes it ({})", it.message.as_deref().unwrap_or_default());
             fault(Unavailable, &what, "change its node selector or requests, or let it wait longer")
         } else if reason.contains("Image") {

@@ -70,7 +70,7 @@ impl KubernetesProvider {
     /// must not. Failing to reach some other address would prove nothing: it might be down.
     pub(crate) async fn prove_cut_off(&self, sandbox: &Sandbox, image: &str) -> Result<()> {
         let placed = json!(self.until(sandbox, "PodScheduled").await?);
-        let mut pod = self.template.restricted(image, LISTEN);
+        let mut pod = self.settings.restricted(image, LISTEN);
         let owner =
             json!({"apiVersion": "v1", "kind": "Pod", "name": sandbox.name, "uid": sandbox.id});
         pod["metadata"] = json!({

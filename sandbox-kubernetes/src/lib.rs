@@ -27,10 +27,7 @@ mod create;
 mod isolation;
 mod pod;
 
-use std::{
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{sync::Arc, time::SystemTime};
 
 pub use builder::KubernetesBuilder;
 use cluster::{Cluster, error};
@@ -53,8 +50,7 @@ pub struct KubernetesProvider {
     cluster: Arc<Cluster>,
     capabilities: Capabilities,
     relay: Relay,
-    template: pod::Template,
-    schedule_time: Duration,
+    settings: KubernetesBuilder,
 }
 
 impl KubernetesProvider {
@@ -62,10 +58,11 @@ impl KubernetesProvider {
         &self,
         sandbox: &Sandbox,
         labels: &Labels,
-        times: &[SystemTime],
+        ends: &[SystemTime],
     ) -> Result<()> {
         self.cluster.find(sandbox).await?;
-        let patch = json!({"metadata": {"uid": sandbox.id, "annotations": pod::annotations(labels, times)}});
+        let patch =
+            json!({"metadata": {"uid": sandbox.id, "annotations": pod::annotations(labels, ends)}});
         let (pods, name) = (self.cluster.pods().await?, sandbox.name.as_str());
         pods.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await.map_err(error)?;
         Ok(())

@@ -1,10 +1,12 @@
 //! A sandbox as a pod, and back.
 
-use std::{collections::BTreeMap, time::SystemTime};
+use std::time::SystemTime;
 
 use k8s_openapi::api::core::v1::{Pod, PodCondition};
 use sandlease_sandbox_core::{Error, ErrorKind, Labels, NewSandbox, Sandbox, Status};
 use serde_json::{Value, json};
+
+use crate::KubernetesBuilder;
 
 pub(crate) const MANAGER: &str = "app.kubernetes.io/managed-by";
 pub(crate) const SANDBOX: &str = "sandlease";
@@ -19,19 +21,10 @@ const DEFAULT_MEMORY: u64 = 8 << 30;
 const MEMORY_REQUEST: u64 = 256 << 20;
 const INIT: &str = include_str!("init.pl");
 
-/// What all of a provider's pods have in common.
-#[derive(Debug, Default)]
-pub(crate) struct Template {
-    pub(crate) runtime_class: Option<String>,
-    pub(crate) node_selector: BTreeMap<String, String>,
-    pub(crate) tolerations: Vec<Value>,
-    pub(crate) pull_secrets: Vec<Value>,
-    pub(crate) requests: BTreeMap<String, String>,
-}
-
-impl Template {
+impl KubernetesBuilder {
     /// A pod at the `restricted` level that runs a Perl program.
     pub(crate) fn restricted(&self, image: &str, program: &str) -> Value {
+        let secrets = self.pull_secrets.iter().map(|name| json!({"name": name}));
         json!({"spec": {
             "automountServiceAccountToken": false,
             "enableServiceLinks": false,
@@ -40,8 +33,8 @@ impl Template {
             "restartPolicy": "OnFailure",
             "runtimeClassName": self.runtime_class,
             "nodeSelector": self.node_selector,
-            "tolerations": self.tolerations,
-            "imagePullSecrets": self.pull_secrets,
+            "tolerations": Vec::from_iter(self.tolerations.iter().map(|taint| toleration(taint))),
+            "imagePullSecrets": Vec::from_iter(secrets),
             "securityContext": {
                 "runAsNonRoot": true, "runAsUser": 1000, "runAsGroup": 1000,
                 "seccompProfile": {"type": "RuntimeDefault"},
@@ -81,6 +74,14 @@ impl Template {
         }
         self.requests.iter().for_each(|(name, amount)| resources["requests"][name] = json!(amount));
         pod
+    }
+}
+
+fn toleration(taint: &str) -> Value {
+    let (rest, effect) = taint.split_once(':').unwrap_or((taint, ""));
+    match rest.split_once('=') {
+        Some((key, value)) => json!({"key": key, "value": value, "effect": effect}),
+        None => json!({"key": rest, "operator": "Exists", "effect": effect}),
     }
 }
 

@@ -30,16 +30,14 @@ impl Config {
         bridge =
             own.run_header.iter().try_fold(bridge, |bridge, name| bridge.with_run_header(name))?;
         let [url, token] = bridge.variables().map(str::to_owned);
-        let names = [
-            own.url_variable.as_ref().unwrap_or(&url),
-            own.token_variable.as_ref().unwrap_or(&token),
-        ];
-        if let Some(name) = names.into_iter().find(|name| self.env.contains_key(*name)) {
+        let url = own.url_variable.as_ref().unwrap_or(&url);
+        let token = own.token_variable.as_ref().unwrap_or(&token);
+        if let Some(name) = [url, token].into_iter().find(|name| self.env.contains_key(*name)) {
             return Err(Error::config(format!(
                 "{name} is the bridge's to set; move it from `env` to `bridge`"
             )));
         }
-        Ok(Some(bridge.with_variables(names[0], names[1])?))
+        Ok(Some(bridge.with_variables(url, token)?))
     }
 }
 

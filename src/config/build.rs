@@ -10,9 +10,7 @@ use crate::{
     gate::Gatekeeper,
     naming::{NameRule, Namer},
     runner::{Budgets, ChangeStore, Records, Runner, Task, command_with_env},
-    sandbox::{
-        self, Access, Command, LeaseRequest, Leases, Reuse, SandboxProvider, Spec, SqliteStore,
-    },
+    sandbox::{self, Command, LeaseRequest, Leases, Reuse, SandboxProvider, Spec, SqliteStore},
 };
 
 /// What a [`Config`] opens, on one provider and one connection to the store.
@@ -75,7 +73,7 @@ impl Config {
         if self.provider != Provider::Local {
             let provider = self.remote_provider()?;
             provider.capabilities().check_spec(&self.spec())?;
-            provider.capabilities().check_access(&self.access())?;
+            provider.capabilities().check_access(&self.any_lease_request().access)?;
         }
         self.settings().normalize()?;
         self.limits.check()?;
@@ -147,9 +145,7 @@ impl Config {
 
     fn check_network(&self) -> Result<()> {
         let mut rules = self.allow_hosts.iter().chain(&self.private_hosts);
-        if let Some(rule) =
-            rules.find(|rule| rule.pattern().rsplit('.').next() == Some("localhost"))
-        {
+        if let Some(rule) = rules.find(|it| it.pattern().rsplit('.').next() == Some("localhost")) {
             let message = format!(
                 "{rule} is the sandbox's own loopback; to reach this machine's, forward the port"
             );
@@ -169,15 +165,10 @@ impl Config {
         request
     }
 
-    /// The names and values of [`env`](Self::env), in clear.
-    pub fn variables(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.env.iter().map(|(name, value)| (name.as_str(), value.expose_secret()))
-    }
-
     /// A command with the configured variables and time limit.
     pub fn command(&self, program: impl Into<std::ffi::OsString>) -> Command {
-        command_with_env(program, self.passed().chain(self.variables()))
-            .timeout(self.command_timeout)
+        let own = self.env.iter().map(|(name, value)| (name.as_str(), value.expose_secret()));
+        command_with_env(program, self.passed().chain(own)).timeout(self.command_timeout)
     }
 
     /// A task with these settings. Its workspace is empty unless they name one.
@@ -212,11 +203,6 @@ impl Config {
         Ok(self.bridge()?.into_iter().fold(task, Task::with_bridge))
     }
 
-    /// The hosts that sandboxes may and may not reach.
-    pub fn access(&self) -> Access {
-        self.any_lease_request().access
-    }
-
     pub(super) fn state(&self) -> Result<&Path> {
         let missing = || Error::config("there is no state folder; set SANDLEASE_STATE_DIR or HOME");
         self.state_dir.as_deref().ok_or_else(missing)
@@ -230,7 +216,10 @@ impl Config {
             #[cfg(feature = "docker")]
             Provider::Docker => Ok(Arc::new(self.docker_provider()?)),
             #[cfg(feature = "kubernetes")]
-            Provider::Kubernetes => Ok(Arc::new(self.kubernetes_provider()?)),
+            Provider::Kubernetes => {
+                let builder = self.kubernetes.clone().builder();
+                Ok(Arc::new(builder.with_network(self.network.clone()).build()?))
+            }
             #[cfg(feature = "shoreguard")]
             Provider::ShoreGuard => {
                 let (client, gateway) = self.shoreguard.client()?;

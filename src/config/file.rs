@@ -159,23 +159,6 @@ impl Config {
         self.with_setting("env", json!({name.into(): value.into()}))
     }
 
-    /// Adds to [`mounts`](Self::mounts) from `HOST[:INSIDE]`. By default a path shows in the place
-    /// that it has on the host. `HOST` may be relative, or start with `~/`.
-    ///
-    /// # Errors
-    /// [`Config`](crate::ErrorKind::Config) if a side is blank, or `INSIDE` is not absolute.
-    pub fn with_mount(self, mount: &str) -> Result<Self> {
-        self.with_setting("mount", mount)
-    }
-
-    /// Adds the servers of an `.mcp.json`, given as its path or as its text, of up to 1 MiB.
-    ///
-    /// # Errors
-    /// [`Config`](crate::ErrorKind::Config) unless it is a JSON object with `mcpServers`.
-    pub fn with_mcp_config(self, file_or_json: &str) -> Result<Self> {
-        self.with_setting("mcpConfig", file_or_json)
-    }
-
     /// Sets [`json_schema`](Self::json_schema) from a file's path, or from text.
     ///
     /// # Errors

@@ -47,30 +47,19 @@ fn taint(item: &Value, base: Base<'_>) -> Parsed<String> {
     if item.is_object() { Ok(parts.collect()) } else { text("", 1 << 10).parse(item, base) }
 }
 
-impl super::Config {
-    #[cfg(feature = "kubernetes")]
-    pub(super) fn kubernetes_provider(
-        &self,
-    ) -> crate::Result<crate::kubernetes::KubernetesProvider> {
-        use crate::kubernetes::{KubernetesBuilder as Builder, KubernetesProvider};
-        let own = &self.kubernetes;
-        let mut builder = KubernetesProvider::builder().with_network(self.network.clone());
-        builder = own.kubeconfig.iter().fold(builder, Builder::with_kubeconfig);
-        builder = own.context.iter().fold(builder, Builder::with_context);
-        builder = own.namespace.iter().fold(builder, Builder::with_namespace);
-        builder = own.runtime_class.iter().fold(builder, Builder::with_runtime_class);
-        builder = own
-            .node_selector
-            .iter()
-            .fold(builder, |it, (key, value)| it.with_node_label(key, value));
-        builder = own.tolerations.iter().fold(builder, |it, taint| it.with_toleration(taint));
-        builder = own.pull_secrets.iter().fold(builder, Builder::with_pull_secret);
-        builder =
-            own.requests.iter().fold(builder, |it, (name, amount)| it.with_request(name, amount));
-        Ok(own
-            .schedule_timeout
-            .into_iter()
-            .fold(builder, Builder::with_schedule_timeout)
-            .build()?)
+#[cfg(feature = "kubernetes")]
+impl KubernetesConfig {
+    pub(super) fn builder(self) -> crate::kubernetes::KubernetesBuilder {
+        use crate::kubernetes::KubernetesBuilder as Builder;
+        let mut builder = Builder::default()
+            .with_node_selector(self.node_selector)
+            .with_tolerations(self.tolerations)
+            .with_pull_secrets(self.pull_secrets)
+            .with_requests(self.requests);
+        builder = self.kubeconfig.iter().fold(builder, Builder::with_kubeconfig);
+        builder = self.context.iter().fold(builder, Builder::with_context);
+        builder = self.namespace.iter().fold(builder, Builder::with_namespace);
+        builder = self.runtime_class.iter().fold(builder, Builder::with_runtime_class);
+        self.schedule_timeout.into_iter().fold(builder, Builder::with_schedule_timeout)
     }
 }

@@ -9,7 +9,6 @@ mod kubernetes;
 mod model;
 #[cfg(feature = "paperclip")]
 mod paperclip;
-mod passed;
 mod sandbox;
 mod shoreguard;
 mod survey;
@@ -22,7 +21,6 @@ pub use docker::DockerConfig;
 pub use kubernetes::KubernetesConfig;
 #[cfg(feature = "paperclip")]
 pub use paperclip::PaperclipEnvironments;
-pub use sandbox::parse_size;
 pub use shoreguard::ShoreGuardConfig;
 use smart_default::SmartDefault;
 pub use survey::Finding;
@@ -192,7 +190,7 @@ impl Config {
                 uplink: uplink.clone(),
                 ..BoxdConfig::default()
             },
-            passed: passed::names().filter_map(|name| Some((name, text(name)?))).collect(),
+            passed: sandbox::passed_names().filter_map(|name| Some((name, text(name)?))).collect(),
             host: Search { home: None, path, npm_prefix: absolute("NPM_CONFIG_PREFIX") },
             #[cfg(feature = "local")]
             toolchains,

@@ -67,12 +67,8 @@ impl Environments for PaperclipEnvironments {
             Some((key.to_owned(), value))
         };
         let own = Keys::keys().iter().map(|key| key.name);
-        FILE_KEYS
-            .split(' ')
-            .chain(own)
-            .chain(Config::provider_keys())
-            .filter_map(filled_in)
-            .collect()
+        let keys = FILE_KEYS.split(' ').chain(own).chain(Config::provider_keys());
+        keys.filter_map(filled_in).collect()
     }
 
     fn validate(&self, all: &mut Settings) -> Result<Vec<String>, Box<dyn StdError>> {

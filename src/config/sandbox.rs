@@ -1,16 +1,13 @@
 //! What a sandbox is given, and its limits.
 
 use super::{Config, Provider};
-use crate::{Error, Result, runner::Workspace};
+use crate::{
+    Error, Result,
+    runner::{Workspace, claude::CHOICES},
+};
 
-/// Reads a size such as `512M`, `2G` or `1.5GiB`, in any letter case. `K`, `M`, `G` and `T` are
-/// powers of 1,024, with or without `B` or `iB`, and a bare number is bytes.
-///
-/// # Errors
-/// [`Config`](crate::ErrorKind::Config) for anything else, and for zero.
-pub fn parse_size(text: &str) -> Result<u64> {
-    crate::runner::settings::kinds::parse_size(text).map_err(Error::config)
-}
+const LOCALE: &str = "LANG LANGUAGE LC_ALL LC_ADDRESS LC_COLLATE LC_CTYPE LC_IDENTIFICATION \
+    LC_MEASUREMENT LC_MESSAGES LC_MONETARY LC_NAME LC_NUMERIC LC_PAPER LC_TELEPHONE LC_TIME";
 
 impl Config {
     /// `workspace` with [`include`](Self::include), [`clean`](Self::clean) and
@@ -45,13 +42,24 @@ impl Config {
         };
         let others = [("mount", self.mounts.len()), ("allowPrivate", self.private_hosts.len())];
         let others = others.into_iter().filter_map(|(name, count)| (count > 0).then_some(name));
-        others.chain(self.limits.names()).find(|name| !honoured.contains(name)).map_or(
-            Ok(()),
-            |name| {
-                let message = format!("the {} provider cannot honour {name:?}", self.provider);
-                let remedy = "use the local provider, or leave it out";
-                Err(Error::unsupported(format!("{message}; {remedy}")).about(name))
-            },
-        )
+        let mut asked = others.chain(self.limits.names());
+        let Some(name) = asked.find(|name| !honoured.contains(name)) else { return Ok(()) };
+        let message = format!("the {} provider cannot honour {name:?}", self.provider);
+        let remedy = "use the local provider, or leave it out";
+        Err(Error::unsupported(format!("{message}; {remedy}")).about(name))
     }
+
+    pub(super) fn passed(&self) -> impl Iterator<Item = (&str, &str)> {
+        // An image lacks this machine's locales, and its programs would warn of that.
+        let works = |name: &str| {
+            self.provider == Provider::Local || LOCALE.split_whitespace().all(|it| it != name)
+        };
+        self.passed.iter().map(|(name, value)| (*name, &**value)).filter(move |it| works(it.0))
+    }
+}
+
+/// The caller's variables that a sandbox gets. It is a list of harmless ones, since no list of
+/// secret ones could be whole.
+pub(super) fn passed_names() -> impl Iterator<Item = &'static str> {
+    ["TZ"].into_iter().chain(LOCALE.split_whitespace()).chain(CHOICES)
 }

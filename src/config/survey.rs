@@ -95,9 +95,8 @@ impl Config {
             let mut findings = Vec::new();
             if let Some(setup) = &self.setup {
                 // Git may track nothing in it.
-                job.lease()
-                    .output(self.command("mkdir").args(["-p", "--"]).arg(self.folder()))
-                    .await?;
+                let make_folder = self.command("mkdir").args(["-p", "--"]).arg(self.folder());
+                job.lease().output(make_folder).await?;
                 let tried = self.try_in(job.lease(), self.folder(), &["bash", "-c", setup]).await?;
                 findings.push(Finding::new("setup", verdict(tried, "it passes")));
             }
@@ -130,9 +129,8 @@ impl Config {
         let mut findings = Vec::new();
         for (program, argument, files) in NEEDS {
             let Some(file) = first(files) else { continue };
-            let (_, located) = self
-                .try_in(lease, top, &["sh", "-c", include_str!("locate.sh"), "sh", program])
-                .await?;
+            let locate = ["sh", "-c", include_str!("locate.sh"), "sh", program];
+            let (_, located) = self.try_in(lease, top, &locate).await?;
             let (path, inside) = located.split_once('\n').unwrap_or((&located, ""));
             let version = self.version(lease, program, argument).await?;
             findings.push(match self.hidden(program, inside, root) {

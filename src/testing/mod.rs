@@ -14,28 +14,36 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
-mod network;
 mod reply;
-mod request;
 
 use std::{
     convert::Infallible,
     io,
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     sync::Arc,
 };
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
-use hyper::{Request, Response, body::Incoming, server::conn::http1, service::service_fn};
+use hyper::{
+    Request, Response, body::Incoming, http::request::Parts, server::conn::http1,
+    service::service_fn,
+};
 use hyper_util::rt::TokioIo;
-pub use network::LoopbackNetwork;
 use parking_lot::Mutex;
+use serde_json::Value;
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::oneshot,
+};
+
+use crate::{gate::Network, sandbox::async_trait};
+
 pub use reply::Reply;
-pub use request::ModelRequest;
-use tokio::{net::TcpListener, sync::oneshot};
 
 const MAX_BODY_BYTES: usize = 64 << 20;
+/// It only has to pass the proxy's check. Nothing is sent there.
+const PUBLIC: Ipv4Addr = Ipv4Addr::new(11, 0, 0, 1);
 
 /// A Messages API on loopback that answers from a script. It runs on a thread of its own, until
 /// it is dropped.
@@ -123,7 +131,7 @@ impl Server {
         let body = Limited::new(body, MAX_BODY_BYTES).collect().await.map(|body| body.to_bytes());
         let body = body.ok().and_then(|body| serde_json::from_slice(&body).ok());
         let is_messages = head.method == "POST" && head.uri.path().ends_with("/v1/messages");
-        let request = ModelRequest::new(head, body.unwrap_or_default());
+        let request = ModelRequest(Arc::new((head, body.unwrap_or_default())));
         let reply = if !is_messages {
             Reply::error(404, "not_found_error", "the scripted model has only POST /v1/messages")
         } else if request.header("x-api-key").or(request.header("authorization")).is_none() {
@@ -136,9 +144,66 @@ impl Server {
             requests.push(request.clone());
             requests.len()
         };
-        match reply.respond(&request, number).await {
-            Some(response) => Ok(response),
-            None => std::future::pending().await,
-        }
+        Ok(reply.respond(&request, number).await)
     }
+}
+
+/// A network for the proxy in which every name under `.test` is a public host, served by this
+/// machine's loopback on the same port. No other name resolves, and nothing else is dialled.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LoopbackNetwork;
+
+#[async_trait]
+impl Network for LoopbackNetwork {
+    async fn resolve(&self, name: &str) -> io::Result<Vec<IpAddr>> {
+        name.ends_with(".test").then(|| vec![PUBLIC.into()]).ok_or(io::ErrorKind::NotFound.into())
+    }
+
+    fn is_own(&self, _: IpAddr) -> bool {
+        false
+    }
+
+    async fn dial(&self, address: SocketAddr) -> io::Result<TcpStream> {
+        TcpStream::connect((Ipv4Addr::LOCALHOST, address.port())).await
+    }
+}
+
+/// One request that a [`ScriptedModel`] received.
+#[derive(Clone, derive_more::Debug)]
+#[debug("ModelRequest {{ uri: {:?}, .. }}", _0.0.uri)]
+pub struct ModelRequest(Arc<(Parts, Value)>);
+
+impl ModelRequest {
+    /// A header's value.
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.0.0.headers.get(name)?.to_str().ok()
+    }
+
+    /// The JSON body, or null if it was not JSON.
+    pub fn body(&self) -> &Value {
+        &self.0.1
+    }
+
+    /// The text of the user's messages so far, block by block. Claude Code adds some of its own.
+    pub fn user_texts(&self) -> Vec<&str> {
+        self.user_contents().flat_map(texts).collect()
+    }
+
+    /// What each tool call so far gave back, oldest first.
+    pub fn tool_results(&self) -> Vec<String> {
+        let blocks = self.user_contents().filter_map(Value::as_array).flatten();
+        let results = blocks.filter(|block| block["type"] == "tool_result");
+        results.map(|result| texts(&result["content"]).collect()).collect()
+    }
+
+    fn user_contents(&self) -> impl Iterator<Item = &Value> {
+        let messages = self.body()["messages"].as_array().into_iter().flatten();
+        messages.filter(|message| message["role"] == "user").map(|message| &message["content"])
+    }
+}
+
+/// Content is a string or a list of blocks.
+fn texts(content: &Value) -> impl Iterator<Item = &str> {
+    let blocks = content.as_array().into_iter().flatten();
+    content.as_str().into_iter().chain(blocks.filter_map(|block| block["text"].as_str()))
 }

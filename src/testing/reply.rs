@@ -13,19 +13,26 @@ const OUTPUT_TOKENS: u32 = 100;
 
 /// One answer of a [`ScriptedModel`](super::ScriptedModel). Each message counts 1,000 input and
 /// 100 output tokens.
-#[derive(Clone, Debug)]
-pub struct Reply(Kind, Duration);
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Reply {
+    blocks: Vec<Value>,
+    usage: Option<Value>,
+    is_cut: bool,
+    delay: Duration,
+    /// It takes the message's place.
+    failure: Option<Failure>,
+}
 
 #[derive(Clone, Debug)]
-enum Kind {
-    Message { blocks: Vec<Value>, usage: Option<Value>, is_cut: bool },
+enum Failure {
     Error(u16, Value),
     Stall,
 }
 
 impl Reply {
     fn of(block: Value) -> Self {
-        Self(Kind::Message { blocks: vec![block], usage: None, is_cut: false }, Duration::ZERO)
+        Self { blocks: vec![block], ..Self::default() }
     }
 
     /// Says this and ends the turn.
@@ -46,74 +53,54 @@ impl Reply {
     /// Fails the request, with one of the API's error types such as `authentication_error`.
     pub fn error(status: u16, kind: &str, message: &str) -> Self {
         let error = json!({"type": "error", "error": {"type": kind, "message": message}});
-        Self(Kind::Error(status, error), Duration::ZERO)
+        Self { failure: Some(Failure::Error(status, error)), ..Self::default() }
     }
 
     /// Never answers.
     pub fn stall() -> Self {
-        Self(Kind::Stall, Duration::ZERO)
+        Self { failure: Some(Failure::Stall), ..Self::default() }
     }
 
     /// Holds this answer back for so long. Other requests are answered meanwhile.
-    #[must_use]
     pub fn after(self, delay: Duration) -> Self {
-        Self(self.0, delay)
+        Self { delay, ..self }
     }
 
     /// Has this message report this `usage` object.
-    #[must_use]
-    pub fn with_usage(mut self, own: Value) -> Self {
-        if let Kind::Message { usage, .. } = &mut self.0 {
-            *usage = Some(own);
-        }
-        self
+    pub fn with_usage(self, usage: Value) -> Self {
+        Self { usage: Some(usage), ..self }
     }
 
     /// Ends this message's stream before its last usage and its stop reason.
-    #[must_use]
-    pub fn cut(mut self) -> Self {
-        if let Kind::Message { is_cut, .. } = &mut self.0 {
-            *is_cut = true;
-        }
-        self
+    pub fn cut(self) -> Self {
+        Self { is_cut: true, ..self }
     }
 
     /// Adds the text or tool calls of `more` to this message. An error or a stall stands alone.
-    #[must_use]
     pub fn and(self, more: Self) -> Self {
-        match (self.0, more.0) {
-            (Kind::Message { blocks, usage, is_cut }, Kind::Message { blocks: more, .. }) => {
-                Self(Kind::Message { blocks: [blocks, more].concat(), usage, is_cut }, self.1)
-            }
-            (Kind::Message { .. }, alone) | (alone, _) => Self(alone, self.1),
-        }
+        let blocks = [self.blocks, more.blocks].concat();
+        Self { blocks, failure: self.failure.or(more.failure), ..self }
     }
 
-    pub(super) async fn respond(
-        self,
-        request: &ModelRequest,
-        number: usize,
-    ) -> Option<Response<Full<Bytes>>> {
-        if !self.1.is_zero() {
-            tokio::time::sleep(self.1).await;
+    pub(super) async fn respond(self, to: &ModelRequest, number: usize) -> Response<Full<Bytes>> {
+        if !self.delay.is_zero() {
+            tokio::time::sleep(self.delay).await;
         }
-        let (status, content_type, body) = match self.0 {
-            Kind::Stall => return None,
-            Kind::Error(status, error) => (status, "application/json", error.to_string()),
-            Kind::Message { blocks, usage, is_cut } => {
-                let mut message = message(blocks, request, number);
-                usage.into_iter().for_each(|usage| message["usage"] = usage);
-                match request.body()["stream"] == true {
-                    true => (200, "text/event-stream", events(message, is_cut)),
-                    false => (200, "application/json", message.to_string()),
-                }
+        let mut message = message(self.blocks, to, number);
+        self.usage.into_iter().for_each(|usage| message["usage"] = usage);
+        let (status, content_type, body) = match self.failure {
+            Some(Failure::Stall) => std::future::pending().await,
+            Some(Failure::Error(status, error)) => (status, "application/json", error.to_string()),
+            None if to.body()["stream"] == true => {
+                (200, "text/event-stream", events(message, self.is_cut))
             }
+            None => (200, "application/json", message.to_string()),
         };
         let mut response = Response::new(Full::from(body));
         *response.status_mut() =
             StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
         response.headers_mut().insert("content-type", HeaderValue::from_static(content_type));
-        Some(response)
+        response
     }
 }
 

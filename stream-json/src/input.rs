@@ -59,6 +59,10 @@ impl Input<'_> {
     /// One line of JSON, with its LF.
     pub fn to_line(&self) -> String {
         let quote = |text: &str| Value::from(text).to_string();
+        let request = |subtype: &str, id: &str| {
+            let body = format!(r#"{{"subtype":"{subtype}"}}"#);
+            format!(r#"{{"type":"control_request","request_id":{},"request":{body}}}"#, quote(id))
+        };
         let response = |subtype: &str, id: &str, rest: String| {
             let body = format!(r#"{{"subtype":"{subtype}","request_id":{},{rest}}}"#, quote(id));
             format!(r#"{{"type":"control_response","response":{body}}}"#)
@@ -68,14 +72,8 @@ impl Input<'_> {
                 r#"{{"type":"user","message":{{"role":"user","content":{}}},"client_composed":true}}"#,
                 quote(text)
             ),
-            Self::Interrupt { request_id } => format!(
-                r#"{{"type":"control_request","request_id":{},"request":{{"subtype":"interrupt"}}}}"#,
-                quote(request_id)
-            ),
-            Self::McpStatus { request_id } => format!(
-                r#"{{"type":"control_request","request_id":{},"request":{{"subtype":"mcp_status"}}}}"#,
-                quote(request_id)
-            ),
+            Self::Interrupt { request_id } => request("interrupt", request_id),
+            Self::McpStatus { request_id } => request("mcp_status", request_id),
             Self::Allow { request_id, input } => {
                 // Not decoded, so the tool gets exactly what was approved. In valid JSON
                 // a line break can only be space between tokens.

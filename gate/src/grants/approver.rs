@@ -37,8 +37,7 @@ struct Shared {
     store: Arc<dyn LeaseStore>,
     sandbox_id: String,
     holder: Holder,
-    delegate: Option<Arc<dyn Approver>>,
-    approval_timeout: Duration,
+    access: Access,
     unsaved_hits: Mutex<BTreeMap<Target, u64>>,
     /// The delegate is asked about a host for one connection at a time.
     turns: Mutex<BTreeMap<Target, Arc<tokio::sync::Mutex<()>>>>,
@@ -69,20 +68,12 @@ impl View {
 impl QueueApprover {
     pub(super) fn new(
         store: Arc<dyn LeaseStore>,
-        sandbox_id: &str,
+        id: &str,
         holder: Holder,
-        access: &Access,
+        access: Access,
     ) -> Self {
-        Self(Arc::new(Shared {
-            store,
-            sandbox_id: sandbox_id.to_owned(),
-            holder,
-            delegate: access.approver.clone(),
-            approval_timeout: access.approval_timeout,
-            unsaved_hits: Mutex::default(),
-            turns: Mutex::default(),
-            latest: tokio::sync::Mutex::default(),
-        }))
+        let (sandbox_id, (unsaved_hits, turns, latest)) = (id.to_owned(), Default::default());
+        Self(Arc::new(Shared { store, sandbox_id, holder, access, unsaved_hits, turns, latest }))
     }
 
     /// The store as it was at most `age` ago. One that cannot be read grants nothing.
@@ -135,7 +126,7 @@ impl QueueApprover {
 
     /// The word of the holder's approver, if it has one and that was recorded.
     async fn delegate(&self, target: &Target, asked: Asked) -> Option<Verdict> {
-        let delegate = self.0.delegate.as_ref()?;
+        let delegate = self.0.access.approver.as_ref()?;
         let turn = self.0.turns.lock().entry(target.clone()).or_default().clone();
         let _turn = turn.lock().await;
         if let Some(verdict) = self.decided(&*self.view(Duration::ZERO).await, target) {
@@ -189,9 +180,7 @@ impl Shared {
         }
         for (target, hits) in hits {
             let hosts = vec![target.to_string()];
-            if !view.requests.iter().any(|asked| asked.hosts == hosts)
-                && view.requests.len() < MAX_REQUESTS
-            {
+            if view.request(&target).is_none() && view.requests.len() < MAX_REQUESTS {
                 let asked = Asked::new(random_id()?, hosts.clone(), self.holder.clone());
                 asked.log(documents, AuditAction::Requested, "")?;
                 view.requests.push(asked);
@@ -219,12 +208,13 @@ impl Approver for QueueApprover {
         }
         let Some(asked) = view.request(target) else { return Verdict::Deny };
         let delegate = self.delegate(target, asked.clone());
-        let verdict = if self.0.approval_timeout.is_zero() {
+        let patience = self.0.access.approval_timeout;
+        let verdict = if patience.is_zero() {
             timeout(APPROVER_TIME, delegate).await.ok().flatten()
         } else {
             tokio::select! {
                 Some(verdict) = delegate => Some(verdict),
-                verdict = timeout(self.0.approval_timeout, self.wait_for_a_person(target)) => verdict.ok(),
+                verdict = timeout(patience, self.wait_for_a_person(target)) => verdict.ok(),
             }
         };
         verdict.unwrap_or_else(|| Verdict::Pending(asked.id.clone()))

@@ -158,10 +158,8 @@ impl Gatekeeper {
         let Some(mut filing) = stored.filter(|it| it.mark == filing.mark && !it.is_applied) else {
             return Ok(());
         };
-        let (id, reach) = (
-            filing.request.clone(),
-            if filing.issue().is_some() { Reach::Issue } else { Reach::Run },
-        );
+        let id = filing.request.clone();
+        let reach = if filing.issue().is_some() { Reach::Issue } else { Reach::Run };
         match (self.still_asking(&filing).await?, decision, filing.holder.clone()) {
             (Some(sandbox), Decision::Approve, _) => {
                 self.approve(&sandbox, &id, reach, DEFAULT_TTL).await?;
@@ -170,20 +168,16 @@ impl Gatekeeper {
             (None, _, Some(holder)) => {
                 let scope =
                     holder.issue.clone().map_or(Scope::Run(holder.run.clone()), Scope::Issue);
-                let (hosts, program, decision) =
-                    (filing.hosts.clone(), filing.program.clone(), decision.clone());
-                let asked = Asked { id, hosts, holder, program, hits: 0, is_rejected: false };
+                let mut asked = Asked::new(id, filing.hosts.clone(), holder);
+                asked.program = filing.program.clone();
+                let decision = decision.clone();
                 let record = move |it: &mut dyn Documents| {
-                    let grants = match &decision {
-                        Decision::Approve => {
-                            ledger::approve(it, "", asked.clone(), &scope, DEFAULT_TTL)?
-                        }
-                        Decision::Reject { reason } => {
-                            ledger::deny(it, "", asked.clone(), Some(reason))
-                                .map(|()| Vec::new())?
-                        }
-                        _ => Vec::new(),
-                    };
+                    let mut grants = Vec::new();
+                    if let Decision::Approve = decision {
+                        grants = ledger::approve(it, "", asked.clone(), &scope, DEFAULT_TTL)?;
+                    } else if let Decision::Reject { reason } = &decision {
+                        ledger::deny(it, "", asked.clone(), Some(reason))?;
+                    }
                     asked.remove(it, "").map(|()| grants)
                 };
                 self.enforce_new(&self.store.write(record).await?).await?;
@@ -199,15 +193,13 @@ impl Gatekeeper {
     async fn still_asking(&self, filing: &ApprovalTicket) -> Result<Option<Sandbox>> {
         let id = filing.sandbox_id.clone();
         let asked = self.store.read(move |it| Asked::all(it, &id)).await?;
-        let is_asked =
-            asked.iter().any(|it| it.id == filing.request && it.holder.run == filing.run);
-        let records = self.store.select(Query::All).await?;
-        let record = records
-            .iter()
-            .find(|it| is_asked && it.sandbox_id.as_deref() == Some(&filing.sandbox_id));
-        let Some(record) = record.filter(|it| it.place == self.inner.capabilities().place) else {
+        if !asked.iter().any(|it| it.id == filing.request && it.holder.run == filing.run) {
             return Ok(None);
-        };
+        }
+        let mut records = self.store.select(Query::All).await?;
+        records.retain(|it| it.place == self.inner.capabilities().place);
+        let record = records.iter().find(|it| it.sandbox_id.as_deref() == Some(&filing.sandbox_id));
+        let Some(record) = record else { return Ok(None) };
         Ok(self.inner.inspect(&record.sandbox).await?.filter(|it| it.id == filing.sandbox_id))
     }
 }

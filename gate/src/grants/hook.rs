@@ -22,7 +22,8 @@ impl EgressHook for Gatekeeper {
         let mut access = access.clone();
         if !self.lists_hosts() {
             if self.inner.capabilities().asks {
-                let approver = QueueApprover::new(self.store.clone(), &sandbox.id, holder, &access);
+                let approver =
+                    QueueApprover::new(self.store.clone(), &sandbox.id, holder, access.clone());
                 access.approver = Some(Arc::new(approver));
             }
             return self.inner.set_egress(sandbox, &access).await.map(|()| Attachment::default());
@@ -71,7 +72,7 @@ impl Approvals for Gatekeeper {
         let (own_id, seen) = (id.clone(), requests.clone());
         if !self.store.read(move |it| unnoted(it, &own_id, &seen)).await?.is_empty() {
             let (id, seen) = (id.clone(), requests.clone());
-            self.store.write(move |it| note_requests(it, &id, &seen)).await?;
+            self.store.write(move |it| note(it, &id, &seen)).await?;
         }
         self.store.read(move |it| with_grants(it, &id, requests)).await
     }
@@ -84,13 +85,10 @@ impl Approvals for Gatekeeper {
     }
 
     async fn decide(&self, sandbox: &Sandbox, request: &str, decision: &Decision) -> Result<()> {
+        if let Decision::Approve = decision {
+            return self.approve(sandbox, request, Reach::Run, Self::DEFAULT_TTL).await.map(drop);
+        }
         let reason = match decision {
-            Decision::Approve => {
-                return self
-                    .approve(sandbox, request, Reach::Run, Self::DEFAULT_TTL)
-                    .await
-                    .map(drop);
-            }
             Decision::Reject { reason } => Some(reason.clone()),
             _ => None,
         };
@@ -162,12 +160,8 @@ fn unnoted(
     Ok(requests.iter().filter_map(unnoted).collect())
 }
 
-fn note_requests(
-    documents: &mut dyn Documents,
-    sandbox_id: &str,
-    requests: &[AccessRequest],
-) -> Result<()> {
-    for (asked, is_new) in unnoted(documents, sandbox_id, requests)? {
+fn note(documents: &mut dyn Documents, sandbox_id: &str, seen: &[AccessRequest]) -> Result<()> {
+    for (asked, is_new) in unnoted(documents, sandbox_id, seen)? {
         if is_new {
             asked.log(documents, AuditAction::Requested, "")?;
         }

@@ -79,15 +79,10 @@ impl Grant {
         format!("{}{}", self.scope.prefix(), self.host)
     }
 
-    fn log(
-        &self,
-        documents: &mut dyn Documents,
-        action: AuditAction,
-        detail: String,
-    ) -> Result<()> {
+    fn log(&self, to: &mut dyn Documents, action: AuditAction, detail: String) -> Result<()> {
         let (at, subject) = (SystemTime::now(), self.id.clone());
         let (host, scope) = (self.host.to_string(), self.scope.clone());
-        AUDIT.append(documents, &AuditEntry { id: 0, at, action, subject, host, scope, detail })
+        AUDIT.append(to, &AuditEntry { id: 0, at, action, subject, host, scope, detail })
     }
 }
 
@@ -161,16 +156,11 @@ impl Asked {
         REQUESTS.scan(documents, &format!("{sandbox_id}/"))
     }
 
-    pub(super) fn log(
-        &self,
-        documents: &mut dyn Documents,
-        action: AuditAction,
-        detail: &str,
-    ) -> Result<()> {
+    pub(super) fn log(&self, to: &mut dyn Documents, action: AuditAction, why: &str) -> Result<()> {
         let scope = Scope::Run(self.holder.run.clone());
         let (at, subject) = (SystemTime::now(), self.id.clone());
-        let (host, detail) = (self.hosts.join(" "), detail.to_owned());
-        AUDIT.append(documents, &AuditEntry { id: 0, at, action, subject, host, scope, detail })
+        let (host, detail) = (self.hosts.join(" "), why.to_owned());
+        AUDIT.append(to, &AuditEntry { id: 0, at, action, subject, host, scope, detail })
     }
 
     pub(super) fn is_opened_by(&self, grant: &Grant) -> bool {
@@ -197,11 +187,12 @@ pub(super) struct Holding {
     pub(super) applied_programs: Programs,
 }
 
-pub(super) type Programs = BTreeMap<HostRule, BTreeSet<String>>;
+type Programs = BTreeMap<HostRule, BTreeSet<String>>;
+pub(super) type HostList = (Vec<HostRule>, Programs);
 
 impl Holding {
     /// The hosts that its sandbox should have now.
-    pub(super) fn wanted(&self, documents: &dyn Documents) -> Result<(Vec<HostRule>, Programs)> {
+    pub(super) fn wanted(&self, documents: &dyn Documents) -> Result<HostList> {
         let (grants, mut programs) = (grants_of(documents, &self.holder)?, Programs::new());
         let for_all = grants.iter().filter(|it| it.programs.is_empty()).map(|it| &it.host);
         let for_all: Vec<_> = for_all.chain(&self.hosts).chain(&self.private_hosts).collect();
@@ -214,16 +205,15 @@ impl Holding {
         Ok((all.into_iter().cloned().collect(), programs))
     }
 
-    pub(super) fn has(&self, (hosts, programs): &(Vec<HostRule>, Programs)) -> bool {
+    pub(super) fn has(&self, (hosts, programs): &HostList) -> bool {
         self.applied.as_ref() == Some(hosts) && self.applied_programs == *programs
     }
 }
 
 /// Drops all that is kept for a sandbox, but for the audit log and its filings.
 pub(super) fn forget(documents: &mut dyn Documents, sandbox_id: &str) -> Result<()> {
-    Asked::all(documents, sandbox_id)?
-        .iter()
-        .try_for_each(|it| it.remove(documents, sandbox_id))?;
+    let all = Asked::all(documents, sandbox_id)?;
+    all.iter().try_for_each(|it| it.remove(documents, sandbox_id))?;
     HOLDINGS.remove(documents, sandbox_id)
 }
 
@@ -256,13 +246,8 @@ pub(super) fn grant(
     let end = (SystemTime::now() + ttl).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
     let expires_at =
         SystemTime::UNIX_EPOCH + Duration::new(end.as_secs(), end.subsec_millis() * 1_000_000);
-    let mut grant = Grant {
-        id: random_id()?,
-        scope,
-        host,
-        programs: program.into_iter().collect(),
-        expires_at,
-    };
+    let programs = program.into_iter().collect();
+    let mut grant = Grant { id: random_id()?, scope, host, programs, expires_at };
     for earlier in GRANTS.scan(documents, "")? {
         if earlier.expires_at <= SystemTime::now() {
             GRANTS.remove(documents, &earlier.key())?;
@@ -302,10 +287,8 @@ pub(super) fn approve(
     asked.is_rejected = false;
     asked.log(documents, AuditAction::Approved, "")?;
     asked.save(documents, sandbox_id)?;
-    hosts
-        .into_iter()
-        .map(|host| grant(documents, scope.clone(), host, asked.program.clone(), ttl))
-        .collect()
+    let open = |host| grant(documents, scope.clone(), host, asked.program.clone(), ttl);
+    hosts.into_iter().map(open).collect()
 }
 
 /// Revokes whatever opens the request's hosts, and with a reason marks it as rejected.

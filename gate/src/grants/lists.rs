@@ -2,14 +2,12 @@
 
 use std::time::Duration;
 
-use sandlease_sandbox_core::{
-    Access, Documents, Error, ErrorKind, HostRule, Result, Sandbox, StoreLock,
-};
+use sandlease_sandbox_core::{Access, Documents, Error, ErrorKind, Result, Sandbox, StoreLock};
 use tokio::time::{Instant, sleep};
 
 use super::{
     Gatekeeper,
-    ledger::{HOLDINGS, Holding, Programs},
+    ledger::{HOLDINGS, Holding, HostList},
 };
 
 /// How soon a sandbox's holder notices that a grant has ended.
@@ -69,10 +67,7 @@ impl Gatekeeper {
     }
 
     /// The sandbox's holding and the hosts that it should have, unless nobody holds it.
-    pub(super) async fn held(
-        &self,
-        sandbox_id: &str,
-    ) -> Result<Option<(Holding, (Vec<HostRule>, Programs))>> {
+    pub(super) async fn held(&self, sandbox_id: &str) -> Result<Option<(Holding, HostList)>> {
         let id = sandbox_id.to_owned();
         let read = move |documents: &dyn Documents| {
             let holding = HOLDINGS.get(documents, &id)?.filter(|it| !it.is_released);

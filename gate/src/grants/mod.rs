@@ -165,11 +165,9 @@ impl Gatekeeper {
     }
 
     /// The requests that wait for an answer, each with the run that it would be for.
-    ///
-    /// # Errors
-    /// As [`Approvals::requests`].
-    pub async fn pending(&self, sandbox: &Sandbox) -> Result<Vec<(AccessRequest, String)>> {
-        let (requests, all) = self.requests_and_ledger(sandbox).await?;
+    async fn pending(&self, sandbox: &Sandbox) -> Result<Vec<(AccessRequest, String)>> {
+        let (requests, id) = (self.requests(sandbox).await?, sandbox.id.clone());
+        let all = self.store.read(move |documents| Asked::all(documents, &id)).await?;
         let pending = requests.into_iter().filter(|it| it.status == RequestStatus::Pending);
         let with_run = |request: AccessRequest| {
             let asked = all.iter().find(|asked| asked.id == request.id)?;
@@ -193,33 +191,21 @@ impl Gatekeeper {
         Ok(own)
     }
 
-    async fn requests_and_ledger(
-        &self,
-        sandbox: &Sandbox,
-    ) -> Result<(Vec<AccessRequest>, Vec<Asked>)> {
-        // A service's requests enter the ledger when they are first seen.
-        let requests = self.requests(sandbox).await?;
-        let id = sandbox.id.clone();
-        let all = self.store.read(move |documents| Asked::all(documents, &id)).await?;
-        Ok((requests, all))
-    }
-
     async fn asked(&self, sandbox: &Sandbox, request: &str) -> Result<Asked> {
-        let (_, all) = self.requests_and_ledger(sandbox).await?;
-        all.into_iter().find(|asked| asked.id == request).ok_or_else(|| {
-            Error::new(
-                ErrorKind::NotFound,
-                format!("sandbox {} has no such request; list them again", sandbox.name),
-            )
-        })
+        // A service's requests enter the ledger when they are first seen.
+        self.requests(sandbox).await?;
+        let (id, name) = (sandbox.id.clone(), &sandbox.name);
+        let all = self.store.read(move |documents| Asked::all(documents, &id)).await?;
+        let message = format!("sandbox {name} has no such request; list them again");
+        let found = all.into_iter().find(|asked| asked.id == request);
+        found.ok_or_else(|| Error::new(ErrorKind::NotFound, message))
     }
 
     /// A grant that the service will never take must not stand, or it would block every revocation.
     async fn enforce_new(&self, grants: &[Grant]) -> Result<()> {
         let enforced = self.enforce().await;
-        if enforced
-            .as_ref()
-            .is_err_and(|it| matches!(it.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported))
+        if let Err(ErrorKind::InvalidInput | ErrorKind::Unsupported) =
+            enforced.as_ref().map_err(Error::kind)
         {
             for grant in grants {
                 let _ = self.revoke(&grant.id).await;

@@ -66,7 +66,7 @@ impl Meter {
             let follow = async {
                 let response = send.await;
                 tally.lock().open(&response);
-                is_unreachable = matches!(response.extensions().get(), Some(Refusal::Unreachable));
+                is_unreachable = matches!(response.extensions().get(), Some(&Refusal::UNREACHABLE));
                 let (head, body) = response.into_parts();
                 let _ = reply.send(Ok(head));
                 pass_on(body, &tally, &frames).await;
@@ -90,7 +90,7 @@ impl Meter {
                 Response::from_parts(head, BodyExt::boxed(StreamBody::new(frames)))
             }
             Ok(Err(refusal)) => refusal,
-            Err(_) => self.refusal(Refusal::Unreachable, "the run has ended, or its money has"),
+            Err(_) => self.refusal(Refusal::UNREACHABLE, "the run has ended, or its money has"),
         }
     }
 
@@ -116,10 +116,10 @@ impl Meter {
 
     fn refuse(&self, error: &sandlease_sandbox_core::Error) -> Response<Body> {
         if error.kind() != ErrorKind::Denied {
-            return self.refusal(Refusal::Unbooked, &error.to_string());
+            return self.refusal(Refusal::UNBOOKED, &error.to_string());
         }
         self.state.send_modify(|state| state.usage.refusal = Some(error.to_string()));
-        without_retry(self.refusal(Refusal::Spent, &error.to_string()))
+        without_retry(self.refusal(Refusal::SPENT, &error.to_string()))
     }
 }
 

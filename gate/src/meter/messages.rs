@@ -155,19 +155,14 @@ impl ReportedUsage {
 
     /// A stream's counts are running totals, and an event may leave any out.
     fn merge(&mut self, later: Self) {
+        let (cache, tools) = (&mut self.cache_creation, &mut self.server_tool_use);
         for (count, later) in [
             (&mut self.input_tokens, later.input_tokens),
             (&mut self.output_tokens, later.output_tokens),
             (&mut self.cache_read_input_tokens, later.cache_read_input_tokens),
             (&mut self.cache_creation_input_tokens, later.cache_creation_input_tokens),
-            (
-                &mut self.cache_creation.ephemeral_1h_input_tokens,
-                later.cache_creation.ephemeral_1h_input_tokens,
-            ),
-            (
-                &mut self.server_tool_use.web_search_requests,
-                later.server_tool_use.web_search_requests,
-            ),
+            (&mut cache.ephemeral_1h_input_tokens, later.cache_creation.ephemeral_1h_input_tokens),
+            (&mut tools.web_search_requests, later.server_tool_use.web_search_requests),
         ] {
             *count = later.max(*count);
         }

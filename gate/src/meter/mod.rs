@@ -43,13 +43,22 @@ const CUT_EVERY: Duration = Duration::from_millis(10);
 /// assert_eq!(meter.usage().cost_usd, 0.0);
 /// # Ok::<(), sandlease_sandbox_core::Error>(())
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, derive_setters::Setters)]
+#[setters(prefix = "with_", generate = false)]
+#[must_use]
 pub struct Meter {
     protocol: Arc<dyn Protocol>,
     free: Vec<(Method, String)>,
+    /// Tells the client not to retry a 429 whose body passes this test. Some gateways answer so
+    /// when their budget is spent, and an agent would wait that out all night.
+    #[setters(generate, rename = "with_final_errors")]
     pub(crate) is_final: fn(&str) -> bool,
     prices: Arc<Prices>,
+    /// Refuses calls once they have cost this many dollars.
+    #[setters(generate, rename = "with_cap")]
     cap_usd: f64,
+    /// Also books each call on this account, and refuses calls once it is spent.
+    #[setters(generate, strip_option)]
     account: Option<Arc<dyn Account>>,
     state: watch::Sender<State>,
     /// A change ends the calls that are under way.
@@ -102,30 +111,10 @@ impl Meter {
         }
     }
 
-    /// Refuses calls once they have cost this much.
-    #[must_use]
-    pub fn with_cap(self, usd: f64) -> Self {
-        Self { cap_usd: usd, ..self }
-    }
-
-    /// Also books each call on this account, and refuses calls once it is spent.
-    #[must_use]
-    pub fn with_account(self, account: Arc<dyn Account>) -> Self {
-        Self { account: Some(account), ..self }
-    }
-
     /// Lets an endpoint that would be refused pass uncounted. Write it as in [`Route::endpoints`].
-    #[must_use]
     pub fn with_free_endpoint(mut self, method: Method, path: impl Into<String>) -> Self {
         self.free.push((method, path.into()));
         self
-    }
-
-    /// Tells the client not to retry a 429 whose body passes this test. Some gateways answer so
-    /// when their budget is spent, and an agent would wait that out all night.
-    #[must_use]
-    pub fn with_final_errors(self, is_final: fn(&str) -> bool) -> Self {
-        Self { is_final, ..self }
     }
 
     /// The route, with its `POST …/messages` calls metered. Counting tokens and listing models are

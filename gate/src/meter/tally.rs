@@ -112,11 +112,6 @@ impl Tally {
         self.progress().is_none_or(|it| self.is_stream && !it.parts.is_empty())
     }
 
-    /// Whether a cut bounds its cost, so that it need not reserve its worst case.
-    pub(super) fn is_sliced(&self) -> bool {
-        self.request.is_stream && self.request.server_work.is_empty()
-    }
-
     /// Some gateways report no input until the end.
     fn reported_input(&self) -> Option<Part> {
         self.progress()?.parts.first().filter(|it| it.tokens.prompt() > 0).cloned()
@@ -172,18 +167,14 @@ impl Tally {
         let with_output = |tokens| self.cost(&[input.clone().with_output(tokens)]).0;
         let (likely_usd, most_usd) =
             (self.cost(&[self.likely()]).0, with_output(self.most_output(ahead)));
-        let worst_usd = match self.is_sliced() {
+        // A cut bounds such a call's cost, so it need not reserve its worst case.
+        let is_slice = self.request.is_stream && self.request.server_work.is_empty();
+        let worst_usd = match is_slice {
             true => most_usd,
             false => with_output(max_output) + self.cost(&self.request.server_work).0,
         };
         let unconfirmed_usd = (most_usd - likely_usd).max(0.0);
-        Quote {
-            call: self.call,
-            is_slice: self.is_sliced(),
-            worst_usd,
-            likely_usd,
-            unconfirmed_usd,
-        }
+        Quote { call: self.call, is_slice, worst_usd, likely_usd, unconfirmed_usd }
     }
 
     /// What to book, now that the call has ended. It may take the API `lag` to notice.
@@ -199,10 +190,7 @@ impl Tally {
         Usage {
             cost_usd,
             unconfirmed_usd: if is_partial { self.quote(lag).unconfirmed_usd } else { 0.0 },
-            tokens: parts
-                .iter()
-                .map(|it| it.tokens)
-                .fold(TokenCounts::default(), TokenCounts::plus),
+            tokens: parts.iter().fold(TokenCounts::default(), |sum, it| sum.plus(it.tokens)),
             is_unpriced: !is_priced,
             is_partial,
             ..Usage::default()

@@ -69,13 +69,10 @@ impl Proxy {
 
     /// Gives a future that resolves if the permission ends.
     async fn permit(&self, target: &Target) -> Result<BoxFuture<'static, ()>, Refused> {
-        let Access {
-            allowed_hosts, private_hosts, denied_hosts, approver, approval_timeout, ..
-        } = &self.access;
+        let Access { allowed_hosts, private_hosts, denied_hosts, approver, .. } = &self.access;
         if target.is_address() {
-            return Err(
-                Refusal::InvalidHost.because("only named hosts can be allowed, not addresses")
-            );
+            let why = "only named hosts can be allowed, not addresses";
+            return Err(Refusal::INVALID_HOST.because(why));
         }
         let verdict = match approver {
             _ if denied_hosts.iter().any(|rule| rule.names(target)) => Verdict::Deny,
@@ -83,20 +80,21 @@ impl Proxy {
                 Verdict::Allow
             }
             Some(approver) => {
-                let asked =
-                    timeout(approval_timeout.saturating_add(LOOKUP_TIME), approver.ask(target));
-                asked.await.unwrap_or(Verdict::Deny)
+                let time = self.access.approval_timeout.saturating_add(LOOKUP_TIME);
+                timeout(time, approver.ask(target)).await.unwrap_or(Verdict::Deny)
             }
             None => Verdict::Deny,
         };
         match verdict {
             Verdict::Allow => Ok(Box::pin(std::future::pending())),
             Verdict::AllowUntil(ended) => Ok(ended),
-            Verdict::Pending(id) => Err(Refusal::Pending.because(&format!(
+            Verdict::Pending(id) => Err(Refusal::PENDING.because(&format!(
                 "{target} needs a person's approval, which is asked for as request {id}; try again \
                  later, or go on without it"
             ))),
-            _ => Err(Refusal::NotAllowed.because(&format!("{target} is denied; go on without it"))),
+            _ => {
+                Err(Refusal::NOT_ALLOWED.because(&format!("{target} is denied; go on without it")))
+            }
         }
     }
 
@@ -107,8 +105,7 @@ impl Proxy {
         url: Uri,
         via: Option<&Intercept>,
     ) -> Result<TcpStream, Refused> {
-        let unreachable =
-            |error: std::io::Error| Refusal::Unreachable.because(&format!("{target}: {error}"));
+        let unreachable = |error: std::io::Error| unreachable(target, &error);
         let resolved = timeout(RESOLVE_TIME, self.network.resolve(target.host())).await;
         let addresses = match resolved.unwrap_or_else(|late| Err(late.into())) {
             // Behind a proxy, often only the proxy can look up outside names.
@@ -118,11 +115,9 @@ impl Proxy {
         let addresses: Vec<_> = addresses.iter().map(|address| address.to_canonical()).collect();
         let may_be_private = self.access.private_hosts.iter().any(|rule| rule.allows(target));
         let is_private = |it| !network::is_public(it) || self.network.is_own(it);
-        if addresses
-            .iter()
-            .any(|it| if may_be_private { is_metadata(*it) } else { is_private(*it) })
-        {
-            return Err(Refusal::NotPublic
+        let is_barred = |it| if may_be_private { is_metadata(it) } else { is_private(it) };
+        if addresses.iter().copied().any(is_barred) {
+            return Err(Refusal::NOT_PUBLIC
                 .because(&format!("{target} leads to an address that is not public")));
         }
         if let Some(via) = via {
@@ -130,7 +125,7 @@ impl Proxy {
             let dialled = timeout(DIAL_TIME * 3, dial_proxy(via, tunnel_to)).await;
             return dialled.unwrap_or_else(|late| Err(late.into())).map_err(|error| {
                 let why = upstream::describe(&*error);
-                Refusal::Unreachable.because(&format!("{target}, through the host's proxy: {why}"))
+                Refusal::UNREACHABLE.because(&format!("{target}, through the host's proxy: {why}"))
             });
         }
         let mut last = std::io::Error::other("the name has no address");
@@ -154,27 +149,24 @@ impl Proxy {
         let target = authority
             .and_then(|it| Target::parse(it.as_str(), if is_tunnel { 443 } else { 80 }).ok());
         let target = target.ok_or_else(|| {
-            Refusal::InvalidHost.because("ask for a host by name, with CONNECT or an http:// URL")
+            Refusal::INVALID_HOST.because("ask for a host by name, with CONNECT or an http:// URL")
         })?;
         let mut permission_ends = self.permit(&target).await?;
         let slot = tokio::select! {
             biased;
             slot = self.upstreams.clone().acquire_owned() => slot,
             () = &mut permission_ends => {
-                return Err(Refusal::NotAllowed.because(&format!("{target} is no longer allowed")));
+                return Err(Refusal::NOT_ALLOWED.because(&format!("{target} is no longer allowed")));
             }
         };
-        let unusable = |error: &dyn std::fmt::Display| {
-            Refusal::Unreachable.because(&format!("{target}: {error}"))
-        };
         let url = format!("{}://{target}", if is_tunnel { "https" } else { "http" });
-        let url = url.parse().map_err(|error| unusable(&error))?;
-        let via =
-            upstream::proxy_for(&self.access.uplink, &url).map_err(|error| unusable(&error))?;
+        let url = url.parse().map_err(|error| unreachable(&target, &error))?;
+        let via = upstream::proxy_for(&self.access.uplink, &url);
+        let via = via.map_err(|error| unreachable(&target, &error))?;
         // A proxy may quote the request, and with it the password: for TRACE, and in its error pages.
         let has_password = via.as_ref().is_some_and(|via| via.basic_auth().is_some());
         if has_password && request.method() == Method::TRACE {
-            return Err(Refusal::NotAllowed.because("TRACE is not forwarded"));
+            return Err(Refusal::NOT_ALLOWED.because("TRACE is not forwarded"));
         }
         let upstream = self.dial(&target, url, via.as_ref()).await?;
         let mut open = self.open.clone();
@@ -214,7 +206,7 @@ impl Proxy {
             }
             Ok::<_, Failure>(response.map(|body| body.map_err(Into::into).boxed()))
         };
-        forward.await.map_err(|error| Refusal::Unreachable.because(&format!("{target}: {error}")))
+        forward.await.map_err(|error| unreachable(&target, &error))
     }
 }
 
@@ -222,6 +214,10 @@ impl Answer for Arc<Proxy> {
     async fn answer(&self, request: Request<Incoming>) -> Response<Body> {
         self.relay(request).await.unwrap_or_else(|refused| refused)
     }
+}
+
+fn unreachable(target: &Target, error: &dyn std::fmt::Display) -> Refused {
+    Refusal::UNREACHABLE.because(&format!("{target}: {error}"))
 }
 
 /// Resolves once nothing has set the flag for between half of `IDLE_TIME` and all of it.

@@ -2,7 +2,7 @@
 
 use std::{
     fmt, io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket},
+    net::{IpAddr, SocketAddr, UdpSocket},
 };
 
 use ipnet::IpNet;
@@ -78,11 +78,7 @@ impl Network for SystemNetwork {
 
     fn is_own(&self, address: IpAddr) -> bool {
         // Connecting a UDP socket sends nothing. Towards its own address, a machine uses that one.
-        let any: IpAddr = if address.is_ipv4() {
-            Ipv4Addr::UNSPECIFIED.into()
-        } else {
-            Ipv6Addr::UNSPECIFIED.into()
-        };
+        let any = if address.is_ipv4() { IpAddr::from([0; 4]) } else { IpAddr::from([0_u8; 16]) };
         let source = UdpSocket::bind((any, 0)).and_then(|socket| {
             socket.connect((address, 9))?;
             socket.local_addr()
@@ -106,9 +102,7 @@ fn binds_anything() -> bool {
 }
 
 pub(super) fn is_public(address: IpAddr) -> bool {
-    NOT_PUBLIC
-        .iter()
-        .all(|range| range.parse::<IpNet>().is_ok_and(|range| !range.contains(&address)))
+    NOT_PUBLIC.iter().all(|it| it.parse::<IpNet>().is_ok_and(|range| !range.contains(&address)))
 }
 
 pub(crate) fn is_metadata(address: IpAddr) -> bool {
@@ -117,6 +111,8 @@ pub(crate) fn is_metadata(address: IpAddr) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use std::net::Ipv4Addr;
+
     use super::*;
 
     #[test]

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{
     backend::Backend,
-    leases::{ActiveLeases, End},
+    leases::ActiveLeases,
     request::ENVIRONMENT_LABEL,
     wire::{Answer, Host},
 };
@@ -86,19 +86,17 @@ pub(super) async fn check_agents(
         let mut records = backend.records().await.unwrap_or_default();
         // A held one's run is still exporting its work.
         records.retain(|it| !active.is_held(&it.id));
-        let agents = records
-            .iter()
-            .filter_map(|it| it.identity.company.as_ref().zip(it.identity.agent.as_ref()));
-        for (company, agent) in
-            agents.filter(|it| only.is_none_or(|only| only == it.0)).collect::<BTreeSet<_>>()
-        {
+        records.retain(|it| only.is_none() || only == it.identity.company.as_deref());
+        let identities = records.iter().map(|it| &it.identity);
+        let agents = identities.filter_map(|it| it.company.as_ref().zip(it.agent.as_ref()));
+        for (company, agent) in BTreeSet::from_iter(agents) {
             let found =
                 host.ask("agents.get", json!({"companyId": company, "agentId": agent}), invocation);
             if !found.await.is_some_and(|it| it.is_null() || it["status"] == "terminated") {
                 continue;
             }
             for record in records.iter().filter(|it| it.identity.agent.as_ref() == Some(agent)) {
-                if let Err(fault) = active.end_in(&backend, &record.id, End::Destroy).await {
+                if let Err(fault) = active.destroy(&backend, &record.id).await {
                     tracing::warn!("a gone agent's lease {} is left: {}", record.id, fault.message);
                 }
             }

@@ -46,10 +46,9 @@ impl Health {
         if let Some(key) = params.company_id.clone().zip(params.environment_id.clone()) {
             let mut all = self.0.lock();
             let known = all.entry(key).or_default();
-            let (problem, test_problem) = if params.is_test() {
-                (None, problem)
-            } else {
-                (problem, known.test_problem.take())
+            let (problem, test_problem) = match params.is_test() {
+                true => (None, problem),
+                false => (problem, known.test_problem.take()),
             };
             *known = Environment { problem, test_problem, store, board, ..Environment::default() };
         }

@@ -28,14 +28,15 @@ use super::{
 };
 use crate::Board;
 
-mod cancel;
-
 /// Paperclip waits a minute for a resume, whatever `timeoutMs` is.
 const RESUME_TIMEOUT: Duration = Duration::from_secs(55);
 /// Slow enough for ShoreGuard's rate limit with several sandboxes.
 const LOOK_EVERY: Duration = Duration::from_secs(3);
 const BOARD_TIME: Duration = Duration::from_secs(10);
 const LAST_LOOK_TIME: Duration = Duration::from_secs(15);
+const REMEMBERED_CANCELLATIONS: usize = 1024;
+/// Once its agent has ended, Paperclip exports a run's work and releases the lease itself.
+const IDLE_TIME: Duration = Duration::from_secs(10);
 
 /// Commands share it while they start. Whatever begins or ends the holding has it alone.
 type Slot = Arc<RwLock<Option<Held>>>;
@@ -85,11 +86,9 @@ impl Filer {
             None => self.gatekeeper.file(&self.sandbox).await.map(drop),
         };
         let name = &self.sandbox.name;
-        looked
-            .inspect_err(
-                |error| tracing::warn!(sandbox = %name, %error, "its requests are not filed"),
-            )
-            .is_ok()
+        let warn =
+            |error: &_| tracing::warn!(sandbox = %name, %error, "its requests are not filed");
+        looked.inspect_err(warn).is_ok()
     }
 }
 
@@ -117,13 +116,8 @@ impl ActiveLeases {
     pub(super) async fn release_all(&self) {
         let slots = std::mem::take(&mut *self.slots.lock());
         let mut releases = JoinSet::new();
-        for (id, slot) in slots {
-            releases.spawn(async move {
-                let Some(held) = slot.write().await.take() else { return };
-                if let Err(Fault { message, .. }) = held.end(End::Release).await {
-                    tracing::warn!("lease {id} is left for the next sweep: {message}");
-                }
-            });
+        for slot in slots.into_values() {
+            releases.spawn(async move { release(slot.write().await.take()).await });
         }
         while releases.join_next().await.is_some() {}
     }
@@ -197,6 +191,15 @@ impl Held {
     }
 }
 
+/// For a release that nobody waits for.
+async fn release(held: Option<Held>) {
+    let Some(held) = held else { return };
+    let id = held.lease.id().to_owned();
+    if let Err(Fault { message, .. }) = held.end(End::Release).await {
+        tracing::warn!("lease {id} is left for the next sweep: {message}");
+    }
+}
+
 /// Ends a lease that this process does not hold, such as one of a worker that was killed.
 async fn end_stored(backend: &Backend, id: &str, end: End) -> Answer<Disposition> {
     let Some(record) = backend.record(id).await? else { return Ok(Disposition::Destroyed) };
@@ -258,12 +261,8 @@ impl ActiveLeases {
             keep_if_in_time(&mut slot, held, start, End::Destroy).await
         };
         let acquired = acquire.await;
-        self.health.note(
-            params,
-            store,
-            board,
-            acquired.as_ref().err().map(|it| it.message.clone()),
-        );
+        let problem = acquired.as_ref().err().map(|it| it.message.clone());
+        self.health.note(params, store, board, problem);
         acquired
     }
 
@@ -295,16 +294,11 @@ impl ActiveLeases {
     }
 
     /// Ends a lease that Paperclip did not ask to end.
-    pub(super) async fn end_in(
-        &self,
-        backend: &Backend,
-        id: &str,
-        end: End,
-    ) -> Answer<Disposition> {
+    pub(super) async fn destroy(&self, backend: &Backend, id: &str) -> Answer<Disposition> {
         let mut slot = self.slot(id).write_owned().await;
         match slot.take() {
-            Some(held) => held.end(end).await,
-            None => end_stored(backend, id, end).await,
+            Some(held) => held.end(End::Destroy).await,
+            None => end_stored(backend, id, End::Destroy).await,
         }
     }
 
@@ -348,5 +342,52 @@ impl ActiveLeases {
         OwnedRwLockReadGuard::try_map(slot.downgrade(), Option::as_ref).map_err(|_| {
             Fault::new(format!("lease {id:.64} was released or has expired; acquire another"))
         })
+    }
+
+    /// Ends the work of a run that was cancelled, which Paperclip itself would leave running.
+    pub(super) fn cancel(&self, run: &str) {
+        self.cancellations.send_modify(|runs| {
+            runs.push_front(run.to_owned());
+            runs.truncate(REMEMBERED_CANCELLATIONS);
+        });
+    }
+
+    pub(super) fn is_cancelled(&self, run: &str) -> bool {
+        self.cancellations.borrow().iter().any(|it| it == run)
+    }
+
+    pub(super) async fn cancelled(&self, run: Option<&str>) {
+        let is_cancelled = |runs: &VecDeque<String>| runs.iter().any(|it| Some(it.as_str()) == run);
+        let _ = self.cancellations.subscribe().wait_for(is_cancelled).await;
+    }
+
+    fn peek<T>(&self, id: &str, look: impl FnOnce(&Held) -> T) -> Option<T> {
+        self.slot(id).try_read().ok()?.as_ref().map(look)
+    }
+
+    pub(super) fn is_held(&self, id: &str) -> bool {
+        !self.slot(id).try_read().is_ok_and(|held| held.is_none())
+    }
+
+    pub(super) fn run_of(&self, id: &str) -> Option<String> {
+        self.peek(id, |held| held.usage().run.clone())?
+    }
+
+    /// Returns once the run's lease is released: by Paperclip, or here if that has gone quiet.
+    pub(super) async fn release_when_idle(&self, run: &str) {
+        let activity = |held: &Held| {
+            let usage = held.usage();
+            let is_its =
+                [usage.run.clone(), held.lease.record().identity.run].contains(&Some(run.into()));
+            is_its.then(|| (usage.started, Arc::strong_count(&usage.running) > 1))
+        };
+        let ids = Vec::from_iter(self.slots.lock().keys().cloned());
+        for id in ids {
+            while let Some(before) = self.peek(&id, activity).flatten() {
+                tokio::time::sleep(IDLE_TIME).await;
+                let mut slot = self.slot(&id).write_owned().await;
+                release(slot.take_if(|held| !before.1 && activity(held) == Some(before))).await;
+            }
+        }
     }
 }

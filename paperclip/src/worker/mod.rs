@@ -6,7 +6,6 @@ mod events;
 mod execute;
 mod health;
 mod leases;
-mod model;
 mod pages;
 mod params;
 mod probe;
@@ -100,11 +99,7 @@ async fn answer(active: &Arc<ActiveLeases>, host: &Arc<Host>, request: Request) 
         "performAction" => return pages::act(active, &params).await,
         _ => {}
     }
-    let read = || {
-        let mut params = params::read(params)?;
-        params.invocation = invocation;
-        Ok::<_, Fault>(params)
-    };
+    let read = || params::read(params, invocation);
     match method.as_str() {
         "environmentValidateConfig" => Ok(validate(&active.backends, read()?.config)),
         "environmentProbe" => Ok(probe::probe(&active.backends, &read()?).await),

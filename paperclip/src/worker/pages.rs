@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::{
     backend::Backend,
     events,
-    leases::{ActiveLeases, End},
+    leases::ActiveLeases,
     wire::{Answer, Fault, Host},
 };
 use crate::ISSUE_LABEL;
@@ -47,10 +47,9 @@ impl Share {
     /// Whom a scope is for, if it is this company's.
     fn whose(&self, scope: &Scope) -> Option<Value> {
         let of_records = self.records.iter().map(|it| (it.holder(), &it.identity, &it.labels));
-        let of_filings = self
-            .filings
-            .iter()
-            .filter_map(|it| Some((it.holder.clone()?, &it.identity, &it.labels)));
+        let filings = self.filings.iter();
+        let of_filings =
+            filings.filter_map(|it| Some((it.holder.clone()?, &it.identity, &it.labels)));
         let mut holders = of_records.chain(of_filings);
         let (_, identity, labels) = holders.find(|it| Scope::of(&it.0).any(|it| it == *scope))?;
         Some(names(identity, labels))
@@ -87,10 +86,8 @@ pub(super) async fn data(
                 "id": it.id, "name": it.sandbox, "backend": it.place.provider, "state": it.state,
                 "run": active.run_of(&it.id), "createdAt": time(it.created_at), "expiresAt": time(it.expires_at),
             });
-            sandboxes.insert(
-                format!("{}{}", time(it.created_at), it.id),
-                with(names(&it.identity, &it.labels), row),
-            );
+            let key = format!("{}{}", time(it.created_at), it.id);
+            sandboxes.insert(key, with(names(&it.identity, &it.labels), row));
         }
         for it in share.filings.iter().filter(|it| !it.is_applied) {
             let at = it.filed_at.map(time).unwrap_or_default();
@@ -105,13 +102,8 @@ pub(super) async fn data(
         let theirs = entries.into_iter().rev().filter_map(|it| Some((share.whose(&it.scope)?, it)));
         for (names, it) in theirs.take(AUDIT_SHOWN) {
             let id = format!("{}{:020}", time(it.at), it.id);
-            audit.insert(
-                id.clone(),
-                with(
-                    names,
-                    json!({"id": id, "at": time(it.at), "action": it.action, "host": it.host}),
-                ),
-            );
+            let row = json!({"id": id, "at": time(it.at), "action": it.action, "host": it.host});
+            audit.insert(id, with(names, row));
         }
     }
     Ok(json!({
@@ -137,12 +129,11 @@ pub(super) async fn act(active: &Arc<ActiveLeases>, call: &Value) -> Answer {
                 Some(run) => active.cancel(&run),
                 None => backend.leases.stop(id).await?,
             },
-            ("remove", _) if has_lease => drop(active.end_in(backend, id, End::Destroy).await?),
+            ("remove", _) if has_lease => drop(active.destroy(backend, id).await?),
             ("approve", Some(filing)) => gatekeeper.answer(filing, &Decision::Approve).await?,
             ("reject", Some(filing)) => {
-                gatekeeper
-                    .answer(filing, &Decision::Reject { reason: "in Paperclip".into() })
-                    .await?;
+                let rejection = Decision::Reject { reason: "in Paperclip".into() };
+                gatekeeper.answer(filing, &rejection).await?;
             }
             ("revoke", _) => {
                 let grants = gatekeeper.grants().await?;

@@ -23,10 +23,8 @@ pub(super) fn clean(params: &mut Params) -> Answer<Option<Variables>> {
     let is_upload =
         params.args.iter().flatten().any(|it| it.contains(ARCHIVE) && it.contains("base64 -d"));
     let Some(input) = params.stdin.as_mut().filter(|_| is_upload) else { return Ok(None) };
-    let cleaned = BASE64_STANDARD
-        .decode(input.trim())
-        .map_err(io::Error::other)
-        .and_then(|it| clean_archive(&it));
+    let archive = BASE64_STANDARD.decode(input.trim()).map_err(io::Error::other);
+    let cleaned = archive.and_then(|it| clean_archive(&it));
     let (archive, variables) = cleaned.map_err(|_| {
         Fault::new("Claude Code's settings cannot be checked for secrets; keep them and CLAUDE.md under 3 MiB")
     })?;

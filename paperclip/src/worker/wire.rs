@@ -196,10 +196,9 @@ fn parse(line: &[u8], waiting: &Waiting) -> Answer<Option<Request>> {
     let id = message.remove("id");
     let Some(Value::String(method)) = message.remove("method") else {
         let asker = id.and_then(|id| waiting.lock().remove(id.as_str()?));
-        asker
-            .zip(message.remove("result"))
-            .into_iter()
-            .for_each(|(asker, it)| drop(asker.send(it)));
+        if let Some((asker, result)) = asker.zip(message.remove("result")) {
+            let _ = asker.send(result);
+        }
         return Ok(None);
     };
     let invocation = message.get("paperclipInvocation").and_then(|it| it["id"].as_str());

@@ -88,19 +88,9 @@ impl Fold {
         (self.earlier, self.ended) = (Some(sum), Some(run));
     }
 
-    /// Whether any result has been seen.
-    pub fn has_result(&self) -> bool {
-        self.run.has_result() || self.earlier.as_ref().is_some_and(|it| it.results > 0)
-    }
-
     /// Whether the latest turn has its result. It turns false when another begins.
     pub fn is_settled(&self) -> bool {
         self.run.is_settled()
-    }
-
-    /// The last session id so far.
-    pub fn session_id(&self) -> Option<&str> {
-        self.run.session_id()
     }
 
     /// The outcome of the run before, if the line just pushed showed that another has begun.

@@ -169,16 +169,8 @@ impl Run {
         self.phase = Phase::Ended(line.clone(), mem::replace(&mut self.clues, next));
     }
 
-    pub(super) fn has_result(&self) -> bool {
-        self.results > 0
-    }
-
     pub(super) fn is_settled(&self) -> bool {
         matches!(self.phase, Phase::Ended(..))
-    }
-
-    pub(super) fn session_id(&self) -> Option<&str> {
-        self.session_id.as_deref()
     }
 
     pub(super) fn is_other_session(&self, line: &Line) -> bool {
@@ -259,7 +251,7 @@ impl Run {
                 succeed(&mut outcome, result, &self.last_message);
             }
             Some((result, clues)) => fail(&mut outcome, result, clues),
-            None if self.is_session_log && !self.has_result() => {
+            None if self.is_session_log && self.results == 0 => {
                 (outcome.cost_usd, outcome.tokens) = (self.logged_usd, outcome.tokens_at_least);
                 let message = "this is a session log, which is no stream and has no result";
                 return outcome.into_failure(FailureKind::SessionLog, message);

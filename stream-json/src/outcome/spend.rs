@@ -203,12 +203,8 @@ fn total_tokens(result: TurnResult<'_>) -> Option<Tokens> {
 
 /// The main thread's output in the turn.
 fn turn_output(result: TurnResult<'_>) -> u64 {
-    result
-        .json()
-        .get("usage")
-        .and_then(|it| it.get("output_tokens"))
-        .and_then(Json::as_u64)
-        .unwrap_or(0)
+    let output = || result.json().get("usage")?.get("output_tokens")?.as_u64();
+    output().unwrap_or(0)
 }
 
 /// Cost and tokens, each known only if it is for every model.

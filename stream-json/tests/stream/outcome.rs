@@ -70,7 +70,7 @@ fn no_cut_before_the_end_of_the_result_is_a_success() {
 fn a_turn_cut_off_after_a_good_result_fails_and_keeps_the_cost() {
     for next in [INIT, &INIT[..20], &GOOD[..30], &said("2", "more", None)] {
         let fold = fold([INIT, GOOD, next].join("\n"));
-        assert!(fold.has_result() && !fold.is_settled(), "{next}");
+        assert!(fold.last_run(None, "").results > 0 && !fold.is_settled(), "{next}");
         let outcome = fold.finish(Some(0), "");
         assert_eq!(outcome.error_kind, Some(FailureKind::NoResult));
         assert_eq!((outcome.summary, outcome.cost_usd), (None, Some(0.5)));
