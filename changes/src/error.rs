@@ -1,12 +1,11 @@
 //! The crate's one error.
 
-use std::os::unix::ffi::OsStrExt;
+use std::io;
 use std::path::{Path, PathBuf};
-use std::{fmt, io};
 
 use sandlease_sandbox_core as sandbox;
 
-use crate::set::path::{TreePath, shown};
+use crate::set::path::Raw;
 
 /// The result of a call to this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -17,7 +16,8 @@ type Source = Box<dyn std::error::Error + Send + Sync>;
 const PATHS_IN_MESSAGE: usize = 20;
 
 /// A failure. Its message says what failed, on what, and what to try.
-#[derive(Debug)]
+#[derive(Debug, derive_more::Display)]
+#[display("{message}")]
 pub struct Error {
     kind: ErrorKind,
     message: String,
@@ -28,7 +28,7 @@ pub struct Error {
     source: Option<Source>,
 }
 
-/// What went wrong, named for what the caller does next.
+/// What went wrong, named for what the caller does next. `sandlease-runner` has the same kinds.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq, strum::Display, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
@@ -37,7 +37,7 @@ pub enum ErrorKind {
     InvalidInput,
     /// The sandbox or its lease failed. See [`Error::sandbox_kind`].
     Sandbox,
-    /// There is no such change set.
+    /// There is no such change set, run or budget.
     NotFound,
     /// Files changed on the host as well. Nothing was applied. See [`Error::paths`].
     Conflict,
@@ -49,6 +49,10 @@ pub enum ErrorKind {
     Storage,
     /// Git on the host is missing or failed.
     Git,
+    /// A run was cancelled, or its runner was draining, before it had a sandbox.
+    Cancelled,
+    /// A run's budget has nothing left. No sandbox was made.
+    BudgetSpent,
 }
 
 /// The step that a message advises, for a program that can offer it in its own terms.
@@ -69,12 +73,6 @@ impl ErrorKind {
     /// A stable name for logs and JSON.
     pub fn code(self) -> &'static str {
         self.into()
-    }
-}
-
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
     }
 }
 
@@ -109,30 +107,34 @@ impl Error {
         Self { remedy: Some(remedy), ..self }
     }
 
-    /// The same failure, with its paths and its causes, as another kind and in other words.
-    pub(crate) fn context(self, kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), ..self }
-    }
-
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self {
-            kind,
-            message: message.into(),
-            paths: Vec::new(),
-            remedy: None,
-            sandbox: None,
-            source: None,
-        }
+        let message = message.into();
+        Self { kind, message, paths: Vec::new(), remedy: None, sandbox: None, source: None }
     }
 
     /// `what: a, b; advice`.
-    pub(crate) fn naming(kind: ErrorKind, what: &str, paths: Vec<PathBuf>, advice: &str) -> Self {
+    pub(crate) fn naming(
+        kind: ErrorKind,
+        [what, advice]: [&str; 2],
+        paths: impl IntoIterator<Item: AsRef<Path>>,
+    ) -> Self {
+        let paths: Vec<_> = paths.into_iter().map(|path| path.as_ref().to_owned()).collect();
         Self::new(kind, format!("{what}: {}; {advice}", Self::list(&paths))).with_paths(paths)
+    }
+
+    /// Fails with that, if there are any `paths`.
+    pub(crate) fn refuse(
+        kind: ErrorKind,
+        words: [&str; 2],
+        paths: impl IntoIterator<Item: AsRef<Path>>,
+    ) -> Result<()> {
+        let error = Self::naming(kind, words, paths);
+        if error.paths.is_empty() { Ok(()) } else { Err(error) }
     }
 
     pub(crate) fn list(paths: &[PathBuf]) -> String {
         let names = paths.iter().take(PATHS_IN_MESSAGE);
-        let mut names: Vec<_> = names.map(|path| shown(path.as_os_str().as_bytes())).collect();
+        let mut names: Vec<_> = names.map(|path| Raw::of(path).to_string()).collect();
         if paths.len() > names.len() {
             names.push(format!("and {} more", paths.len() - names.len()));
         }
@@ -143,10 +145,8 @@ impl Error {
         Self { paths, ..self }
     }
 
-    #[must_use]
-    pub(crate) fn with_source(mut self, source: impl Into<Source>) -> Self {
-        self.source = Some(source.into());
-        self
+    pub(crate) fn with_source(self, source: impl Into<Source>) -> Self {
+        Self { source: Some(source.into()), ..self }
     }
 }
 
@@ -161,12 +161,8 @@ impl From<sandbox::Error> for Error {
 }
 
 /// Turns a failure of the host's files into `cannot <verb> <path>: <cause>`.
-pub(crate) trait Context<T>: Sized {
+pub(crate) trait Context<T> {
     fn on(self, verb: &str, path: impl AsRef<Path>) -> Result<T>;
-
-    fn at(self, verb: &str, path: &TreePath) -> Result<T> {
-        self.on(verb, path.as_path())
-    }
 }
 
 impl<T> Context<T> for io::Result<T> {
@@ -177,8 +173,7 @@ impl<T> Context<T> for io::Result<T> {
                 io::ErrorKind::PermissionDenied => "; check its owner and permissions",
                 _ => "",
             };
-            let path = shown(path.as_ref().as_os_str().as_bytes());
-            let message = format!("cannot {verb} {path}: {error}{advice}");
+            let message = format!("cannot {verb} {}: {error}{advice}", Raw::of(path));
             Error::new(ErrorKind::Storage, message).with_source(error)
         })
     }

@@ -53,16 +53,13 @@ pub(crate) async fn approvals(command: Approvals, global: &Global) -> Outcome {
         gatekeeper.decide(&asked.sandbox, &id, &Decision::Reject { reason }).await?;
         asked.request.status = RequestStatus::Rejected;
     }
+    let Asked { request, sandbox, .. } = &asked;
     if global.json {
         let mut json = asked.json();
         json["grants"] = json!(grants);
         print_json(&json)?;
     } else if grants.is_empty() {
-        print(format_args!(
-            "rejected {} for {}",
-            asked.request.hosts.join(", "),
-            asked.sandbox.name
-        ))?;
+        print(format_args!("rejected {} for {}", request.hosts.join(", "), sandbox.name))?;
     } else {
         crate::grants::print_grants(&grants)?;
     }
@@ -102,20 +99,11 @@ impl Asked {
 pub(crate) fn print_requests(asked: &[Asked]) -> std::io::Result<()> {
     let row = |Asked { sandbox, request, .. }: &Asked| {
         let AccessRequest { id, hosts, status, hits, warning, .. } = request;
-        let warning = warning.clone().unwrap_or_default();
-        [
-            id.clone(),
-            status.to_string(),
-            hosts.join(", "),
-            hits.to_string(),
-            sandbox.name.to_string(),
-            warning,
-        ]
+        let (status, hits, name) = (status.to_string(), hits.to_string(), sandbox.name.to_string());
+        [id.clone(), status, hosts.join(", "), hits, name, warning.clone().unwrap_or_default()]
     };
-    print_table(
-        ["ID", "STATUS", "HOSTS", "HITS", "SANDBOX", "WARNING"],
-        &asked.iter().map(row).collect::<Vec<_>>(),
-    )
+    let rows: Vec<_> = asked.iter().map(row).collect();
+    print_table(["ID", "STATUS", "HOSTS", "HITS", "SANDBOX", "WARNING"], &rows)
 }
 
 pub(crate) fn note_denied(hosts: &[String]) {

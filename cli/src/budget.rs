@@ -6,6 +6,7 @@ use crate::{
     args::{self, Global},
     config,
     failure::{Outcome, SUCCESS},
+    render::dollars,
     terminal::{print_json, print_table},
 };
 
@@ -17,18 +18,12 @@ pub(crate) async fn budget(command: Option<args::Budget>, global: &Global) -> Ou
         }
         Some(args::Budget::List) | None => budgets.list().await?,
     };
-    let row = |budget: &Budget| {
-        let amounts = [
-            budget.limit_usd,
-            budget.spent_usd,
-            budget.unconfirmed_usd,
-            budget.reserved_usd,
-            budget.available_usd,
-            budget.per_run_usd,
-        ];
-        let [limit, spent, unconfirmed, reserved, available, per_run] =
-            amounts.map(|usd| format!("${usd:.4}"));
-        [budget.name.clone(), limit, spent, unconfirmed, reserved, available, per_run]
+    let row = |it: &Budget| {
+        let usd = |usd| dollars(Some(usd));
+        let [limit, spent, per_run] = [it.limit_usd, it.spent_usd, it.per_run_usd].map(usd);
+        let [cut, reserved, left] =
+            [it.unconfirmed_usd, it.reserved_usd, it.available_usd].map(usd);
+        [it.name.clone(), limit, spent, cut, reserved, left, per_run]
     };
     if global.json {
         print_json(&shown)?;

@@ -2,7 +2,7 @@
 
 use std::io::{self, IsTerminal};
 
-use sandlease::runner::{Applied, ApplyOptions, ChangeLimits, ChangeSet, Runner};
+use sandlease::runner::{Applied, ApplyOptions, ChangeLimits, ChangeSet, Commit, Runner, Undone};
 use sandlease::sandbox::Query;
 use serde_json::json;
 
@@ -38,7 +38,7 @@ pub(crate) async fn diff(args: Diff, global: &Global) -> Outcome {
             _ => error.into(),
         });
     }
-    set.changes().iter().filter(|it| it.is_held()).for_each(|it| note(format_args!("  {it}")));
+    set.changes().iter().filter(|it| it.held).for_each(|it| note(format_args!("  {it}")));
     note_the_rest(&set);
     Ok(SUCCESS)
 }
@@ -90,31 +90,31 @@ pub(crate) async fn apply(args: Apply, global: &Global) -> Outcome {
     let applied = set.apply(args.workspace.into_iter().fold(options, ApplyOptions::with_target))?;
     let check = config.records()?.get(&run).ok().and_then(|run| run.check);
     // A set of an earlier release does not say which tree was checked.
-    let checked = applied.checked().or(check.as_ref().map(|_| false));
+    let checked = applied.checked.or(check.as_ref().map(|_| false));
     note_applied(&applied, check.is_some_and(|it| it.is_success()));
     if global.json {
         print_json(&json!({
             "status": "success",
             "checked": checked,
-            "lost_commits": applied.lost_commits(),
+            "lost_commits": applied.lost_commits,
             "run_id": run,
-            "workspace": applied.target().to_string_lossy(),
-            "changes": applied.changes(),
-            "already_applied": applied.already_applied(),
-            "branch": applied.branch(),
+            "workspace": applied.target.to_string_lossy(),
+            "changes": applied.changes,
+            "already_applied": applied.already_applied,
+            "branch": applied.branch,
             "skipped": set.skipped(),
         }))?;
     } else {
-        applied.changes().iter().try_for_each(print)?;
-        match applied.branch().filter(|_| is_to_branch) {
+        applied.changes.iter().try_for_each(print)?;
+        match applied.branch.as_ref().filter(|_| is_to_branch) {
             Some(branch) => print(format_args!("the changes are on branch {branch}"))?,
             None => print(describe_applied(&applied))?,
         }
         set.skipped().iter().for_each(|skipped| note(format_args!("skipped {skipped}")));
     }
     let own = set.branch();
-    let commits = if applied.lost_commits() { &[] } else { set.commits() };
-    let others = commits.iter().map(|it| it.branch()).filter(|it| Some(*it) != own.as_deref());
+    let commits = if applied.lost_commits { &[] } else { set.commits() };
+    let others = commits.iter().map(|it| &it.branch).filter(|it| Some(*it) != own.as_ref());
     for branch in others.collect::<std::collections::BTreeSet<_>>() {
         let state =
             if is_to_branch { "is not on it; `apply` without --branch makes" } else { "is on" };
@@ -127,29 +127,24 @@ pub(crate) fn undo(args: &OneRun, global: &Global) -> Outcome {
     let config = config::load_to_manage(global)?;
     let set = config.change_store()?.load(runs::resolve(&config.records()?, &args.run)?)?;
     shield::raise()?;
-    let undone = set.undo()?;
+    let Undone { target, changes, deleted_branches, kept_branches, .. } = set.undo()?;
     if global.json {
         print_json(&json!({
             "status": "success",
             "run_id": set.run_id(),
-            "workspace": undone.target.to_string_lossy(),
-            "changes": undone.changes,
-            "deleted_branches": undone.deleted_branches,
-            "kept_branches": undone.kept_branches,
+            "workspace": target.to_string_lossy(),
+            "changes": changes,
+            "deleted_branches": deleted_branches,
+            "kept_branches": kept_branches,
         }))?;
         return Ok(SUCCESS);
     }
-    undone.changes.iter().try_for_each(print)?;
-    undone.deleted_branches.iter().try_for_each(|it| print(format_args!("deleted branch {it}")))?;
-    undone
-        .kept_branches
+    changes.iter().try_for_each(print)?;
+    deleted_branches.iter().try_for_each(|it| print(format_args!("deleted branch {it}")))?;
+    kept_branches
         .iter()
         .try_for_each(|it| print(format_args!("kept branch {it}, which has moved")))?;
-    print(format_args!(
-        "took back {} in {}",
-        count(undone.changes.len()),
-        undone.target.display()
-    ))?;
+    print(format_args!("took back {} in {}", count(changes.len()), target.display()))?;
     Ok(SUCCESS)
 }
 
@@ -183,10 +178,10 @@ pub(crate) async fn fetch(
 
 /// Says what is not as the run had it.
 pub(crate) fn note_applied(applied: &Applied, has_passed: bool) {
-    if has_passed && applied.checked() != Some(true) {
+    if has_passed && applied.checked != Some(true) {
         note("not checked: the check passed on other files than these; run it again here");
     }
-    if applied.lost_commits() {
+    if applied.lost_commits {
         note(
             "the agent's commits are left out, as the commit that they build on is gone; `diff` shows them",
         );
@@ -195,14 +190,12 @@ pub(crate) fn note_applied(applied: &Applied, has_passed: bool) {
 
 pub(crate) fn describe_applied(applied: &Applied) -> String {
     let mut text =
-        format!("applied {} to {}", count(applied.changes().len()), applied.target().display());
-    if applied.already_applied() > 0 {
-        text += &format!("; {} there already", applied.already_applied());
+        format!("applied {} to {}", count(applied.changes.len()), applied.target.display());
+    if applied.already_applied > 0 {
+        text += &format!("; {} there already", applied.already_applied);
     }
-    text + &applied
-        .branch()
-        .map(|it| format!("; the commits are on branch {it}"))
-        .unwrap_or_default()
+    text.extend(applied.branch.iter().map(|it| format!("; the commits are on branch {it}")));
+    text
 }
 
 fn count(changes: usize) -> String {
@@ -220,13 +213,8 @@ pub(crate) fn summarize(set: &ChangeSet) {
 
 /// What a diff cannot show.
 fn note_the_rest(set: &ChangeSet) {
-    for commit in set.commits() {
-        note(format_args!(
-            "  commit {:.12} {} (on {})",
-            commit.id(),
-            commit.subject(),
-            commit.branch()
-        ));
+    for Commit { id, subject, branch, .. } in set.commits() {
+        note(format_args!("  commit {id:.12} {subject} (on {branch})"));
     }
     set.skipped().iter().for_each(|skipped| note(format_args!("  skipped {skipped}")));
     note_left_behind(set);

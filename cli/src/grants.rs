@@ -1,12 +1,13 @@
 //! `sandlease grants` and `sandlease audit`.
 
 use sandlease::gate::{Grant, Scope};
+use sandlease::sandbox::ErrorKind;
 use serde_json::json;
 
 use crate::{
     args::{Audit, Global, Grants},
     config,
-    failure::{Outcome, SUCCESS},
+    failure::{Failure, Outcome, SUCCESS},
     terminal::{note, print, print_json, print_table},
 };
 
@@ -24,14 +25,11 @@ pub(crate) async fn grants(command: Grants, global: &Global) -> Outcome {
             };
             let mut grants = Vec::new();
             for rule in host.0 {
-                grants.push(match gatekeeper.grant(scope.clone(), rule, ttl).await {
-                    Err(error) if error.kind() == sandlease::sandbox::ErrorKind::NotFound => {
-                        return Err(crate::failure::Failure::usage(format!(
-                            "{error} (`sandlease ls`)"
-                        )));
-                    }
-                    granted => granted?,
-                });
+                let granted = gatekeeper.grant(scope.clone(), rule, ttl).await;
+                grants.push(granted.map_err(|error| match error.kind() {
+                    ErrorKind::NotFound => Failure::usage(format!("{error} (`sandlease ls`)")),
+                    _ => error.into(),
+                })?);
             }
             grants
         }
@@ -57,12 +55,8 @@ pub(crate) async fn grants(command: Grants, global: &Global) -> Outcome {
 
 pub(crate) fn print_grants(grants: &[Grant]) -> std::io::Result<()> {
     let row = |Grant { id, host, scope, expires_at, .. }: &Grant| {
-        [
-            id.clone(),
-            host.to_string(),
-            scope.to_string(),
-            humantime::format_rfc3339_seconds(*expires_at).to_string(),
-        ]
+        let until = humantime::format_rfc3339_seconds(*expires_at);
+        [id.clone(), host.to_string(), scope.to_string(), until.to_string()]
     };
     print_table(["GRANT", "HOST", "FOR", "UNTIL"], &grants.iter().map(row).collect::<Vec<_>>())
 }

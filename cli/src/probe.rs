@@ -34,12 +34,11 @@ pub(crate) async fn probe(args: Probe, global: &Global) -> Outcome {
     };
     let runner = match runner.await {
         Ok((runner, took)) => {
-            let detail = format!(
-                "{}: started, used and destroyed in {} ms",
-                config.provider,
-                took.as_millis()
-            );
-            checks.push(("sandbox", Ok(detail)));
+            let (provider, ms) = (config.provider, took.as_millis());
+            checks.push((
+                "sandbox",
+                Ok(format!("{provider}: started, used and destroyed in {ms} ms")),
+            ));
             let limits = runner.leases().provider().capabilities().limits.clone();
             checks.extend(limits.map(|limits| ("limits", Ok(limits))));
             Some(runner)
@@ -63,25 +62,19 @@ pub(crate) async fn probe(args: Probe, global: &Global) -> Outcome {
         }
     }
 
+    let checked = checks.iter().map(|(id, check)| match check {
+        Ok(detail) => ("ok", *id, detail.clone()),
+        Err(failure) => ("FAILED", *id, failure.message.clone()),
+    });
+    let found =
+        findings.iter().map(|it| (if it.is_ok { "ok" } else { "MISSING" }, &*it.name, advise(it)));
+    let mut lines = checked.chain(found);
     if global.json {
-        let describe = |(id, check): &(&str, Check)| {
-            let detail = check.as_ref().unwrap_or_else(|failure| &failure.message);
-            json!({"id": id, "ok": check.is_ok(), "detail": detail})
-        };
-        let findings =
-            findings.iter().map(|it| json!({"id": it.name, "ok": it.is_ok, "detail": advise(it)}));
-        print_json(&checks.iter().map(describe).chain(findings).collect::<Vec<_>>())?;
+        let all =
+            lines.map(|(mark, id, detail)| json!({"id": id, "ok": mark == "ok", "detail": detail}));
+        print_json(&all.collect::<Vec<_>>())?;
     } else {
-        for (id, check) in &checks {
-            match check {
-                Ok(detail) => print(format_args!("ok      {id}: {detail}"))?,
-                Err(failure) => print(format_args!("FAILED  {id}: {}", failure.message))?,
-            }
-        }
-        for finding in &findings {
-            let mark = if finding.is_ok { "ok" } else { "MISSING" };
-            print(format_args!("{mark:8}{}: {}", finding.name, advise(finding)))?;
-        }
+        lines.try_for_each(|(mark, id, detail)| print(format_args!("{mark:8}{id}: {detail}")))?;
     }
     // A run may do without what a workspace lacks, so that fails nothing.
     let failures = checks.iter().filter_map(|(_, check)| check.as_ref().err());
@@ -92,10 +85,6 @@ fn advise(finding: &Finding) -> String {
     let flags: Vec<_> = finding.flags.iter().map(|flag| quoted(flag)).collect();
     let add = if flags.is_empty() { "" } else { "; add " };
     format!("{}{add}{}", finding.detail, flags.join(" "))
-}
-
-fn request(config: &Config) -> LeaseRequest {
-    LeaseRequest::default().with_spec(config.spec()).with_expiry(SystemTime::now() + TTL)
 }
 
 async fn claude(config: &Config, leases: Option<&Leases>) -> Check {
@@ -109,7 +98,8 @@ async fn claude(config: &Config, leases: Option<&Leases>) -> Check {
             "not tried, as no sandbox started; it is to come from {place}"
         )));
     };
-    let lease = leases.acquire(request(config)).await?;
+    let request = LeaseRequest::default().with_spec(config.spec());
+    let lease = leases.acquire(request.with_expiry(SystemTime::now() + TTL)).await?;
     let stdout = async |command: Command| {
         let bytes = lease.output(command.timeout(Duration::from_secs(60))).await?.into_stdout()?;
         Ok::<_, Failure>(String::from_utf8_lossy(&bytes).trim().replace('\n', ", "))

@@ -83,24 +83,20 @@ pub(crate) async fn status(global: &Global) -> Outcome {
 }
 
 /// The health of the service behind the provider.
-#[cfg(not(feature = "shoreguard"))]
-async fn service(_: &Config) -> Result<Value, Failure> {
-    Ok(json!({}))
-}
-
-#[cfg(feature = "shoreguard")]
+#[cfg_attr(not(feature = "shoreguard"), expect(unused_variables))]
 async fn service(config: &Config) -> Result<Value, Failure> {
-    if config.provider != sandlease::Provider::ShoreGuard {
-        return Ok(json!({}));
+    #[cfg(feature = "shoreguard")]
+    if config.provider == sandlease::Provider::ShoreGuard {
+        let (client, gateway) = config.shoreguard.client()?;
+        let gateway = client.gateway(gateway);
+        let asked = tokio::try_join!(client.version(), client.role(), gateway.info());
+        let (version, role, info) = asked.map_err(sandlease::sandbox::Error::from)?;
+        return Ok(json!({
+            "server_version": version,
+            "key_role": role.to_string(),
+            "gateway_status": info.status.to_string(),
+            "gateway_version": info.version,
+        }));
     }
-    let (client, gateway) = config.shoreguard.client()?;
-    let gateway = client.gateway(gateway);
-    let (version, role, info) = tokio::try_join!(client.version(), client.role(), gateway.info())
-        .map_err(sandlease::sandbox::Error::from)?;
-    Ok(json!({
-        "server_version": version,
-        "key_role": role.to_string(),
-        "gateway_status": info.status.to_string(),
-        "gateway_version": info.version,
-    }))
+    Ok(json!({}))
 }

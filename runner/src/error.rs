@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use sandlease_changes as changes;
+pub use sandlease_changes::ErrorKind;
 use sandlease_sandbox_core::{self as core, LeaseId, RunId};
 
 use crate::{RunRecord, RunResult};
@@ -22,33 +23,6 @@ pub struct Error {
     /// The message has its text, so the chain goes on with its source.
     cause: Option<Arc<changes::Error>>,
     run: Option<Box<(Option<RunResult>, RunRecord)>>,
-}
-
-/// What went wrong, named for what the caller does next.
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq, strum::Display, strum::IntoStaticStr)]
-#[strum(serialize_all = "snake_case")]
-#[non_exhaustive]
-pub enum ErrorKind {
-    /// The request cannot be carried out as it stands. Nothing was done.
-    InvalidInput,
-    /// The sandbox or its lease failed. See [`Error::sandbox_kind`].
-    Sandbox,
-    /// There is no such run, change set or budget.
-    NotFound,
-    /// Files changed on the host as well. Nothing was applied. See [`Error::paths`].
-    Conflict,
-    /// Files need a person's review. Nothing was applied. See [`Error::paths`].
-    Held,
-    /// The changes are over a limit. They are still in the sandbox.
-    TooLarge,
-    /// A file on the host cannot be read or written, is damaged, or is from a newer version.
-    Storage,
-    /// Git on the host is missing or failed.
-    Git,
-    /// The run was cancelled, or the runner was draining, before it had a sandbox.
-    Cancelled,
-    /// The budget has nothing left. No sandbox was made.
-    BudgetSpent,
 }
 
 /// The step that a message advises, for a program that can offer it in its own terms.
@@ -72,36 +46,6 @@ pub enum Remedy {
         /// The lease, whose removal gives those changes up.
         lease_id: LeaseId,
     },
-}
-
-impl ErrorKind {
-    /// A stable name for logs and JSON.
-    pub fn code(self) -> &'static str {
-        self.into()
-    }
-}
-
-impl From<changes::ErrorKind> for ErrorKind {
-    fn from(kind: changes::ErrorKind) -> Self {
-        use changes::ErrorKind as Theirs;
-        match kind {
-            Theirs::InvalidInput => Self::InvalidInput,
-            Theirs::NotFound => Self::NotFound,
-            Theirs::Conflict => Self::Conflict,
-            Theirs::Held => Self::Held,
-            Theirs::TooLarge => Self::TooLarge,
-            Theirs::Storage => Self::Storage,
-            Theirs::Git => Self::Git,
-            _ => Self::Sandbox,
-        }
-    }
-}
-
-/// This crate's change sets fail with that crate's kinds.
-impl PartialEq<ErrorKind> for changes::ErrorKind {
-    fn eq(&self, other: &ErrorKind) -> bool {
-        ErrorKind::from(*self) == *other
-    }
 }
 
 impl Error {
@@ -179,7 +123,7 @@ impl std::error::Error for Error {
 
 impl From<changes::Error> for Error {
     fn from(cause: changes::Error) -> Self {
-        let told = Self::new(cause.kind().into(), cause.to_string());
+        let told = Self::new(cause.kind(), cause.to_string());
         let remedy = cause.remedy().map(|remedy| Remedy::Changes(*remedy).into());
         Self { remedy, cause: Some(cause.into()), ..told }
     }

@@ -45,7 +45,8 @@ pub mod settings;
 
 pub use claude::{ClaudeVersion, Credential, ModelApi};
 pub use error::{Error, ErrorKind, Remedy, Result};
-pub use guards::{Budget, Budgets, LoopBreaker, LoopEvidence, Reservation};
+pub(crate) use guards::Reservation;
+pub use guards::{Budget, Budgets};
 pub use record::{Activity, Pruned, Records, RunList, RunRecord, RunStatus, Saved, Transcript};
 pub use review::{Review, ReviewDecision, ReviewEvent, ReviewState, Reviewed};
 pub use run::{

@@ -1,7 +1,9 @@
 //! Applying a change set: decide what is left to do, refuse what must be refused, then write.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
 
 use super::branch;
 use super::change::Change;
@@ -11,8 +13,7 @@ use super::format::{ChangeRecord, Entry};
 use super::guard::{self, STAGE};
 use super::hold::Holds;
 use super::journal::{Application, Journal, lock};
-use super::options::{Applied, ApplyOptions};
-use super::path::is_within;
+use super::path::is_within_any;
 use super::plan::plan;
 use super::swap::{Step, Swap, clear_stage};
 use super::tree::{Found, Tree};
@@ -40,13 +41,12 @@ impl ChangeSet {
             Error::new(ErrorKind::InvalidInput, message)
         })?;
         if self.is_incomplete() && !options.include_held {
-            return Err(Error::naming(
+            let error = Error::naming(
                 ErrorKind::Held,
-                "nothing was applied, because some of the agent's work did not come back",
-                self.skipped().iter().map(|it| it.path().to_owned()).collect(),
-                "to apply the rest without it, include the held changes",
-            )
-            .with_remedy(Remedy::IncludeHeld));
+                INCOMPLETE,
+                self.skipped().iter().map(|it| &it.path),
+            );
+            return Err(error.with_remedy(Remedy::IncludeHeld));
         }
         let created = options.target.is_some() && options.branch.is_none() && !target.exists();
         if created {
@@ -86,12 +86,12 @@ fn apply_in(
     let (history, lost_commits) = set.usable_history(&root, options.skips_commits)?;
     let history = history.filter(|_| options.target.is_none() || root.join(".git").exists());
     let import = history.map(|history| Import::plan(&root, set.run_id(), history)).transpose()?;
-    let branch = import.as_ref().and_then(Import::branch).map(str::to_owned);
-    let import = import.filter(Import::is_needed);
+    let branch = history.and_then(|_| set.branch());
+    let import = import.filter(|import| !import.missing.is_empty());
     keep_old(set, &tree, &pending)?;
     let holds = Holds::find(set, &root, &pending, &pending)?;
     if !options.include_held {
-        holds.refuse(import.iter().flat_map(Import::held))?;
+        holds.refuse(import.as_ref())?;
     }
 
     clear_stage(&tree)?;
@@ -102,17 +102,15 @@ fn apply_in(
     application.delivery = Some(delivery.clone());
     if let Some(import) = &import {
         import.add_objects(&set.blobs)?;
-        application.branches.extend(import.new_branches());
+        application.branches.extend(import.missing.clone());
     }
     let create_branch = || import.as_ref().map_or(Ok(()), Import::create_branches);
     if pending.is_empty() {
         journal.record(application, create_branch)?;
     } else {
-        let steps = pending.iter();
-        let steps =
-            steps.map(|it| Step { path: &it.path, new: it.new.as_ref(), mode: None, folders: &[] });
-        let steps: Vec<_> = steps.collect();
-        let swap = Swap::stage(&tree, &steps, &set.blobs)?;
+        let steps = pending.iter().map(|it| (&it.path, it.new.as_ref()));
+        let steps = steps.map(|(path, new)| Step { path, new, mode: None, folders: &[] }).collect();
+        let swap = Swap::stage(&tree, steps, &set.blobs)?;
         // Staging takes time, in which someone may have saved a file.
         plan(&tree, &changes)?.or_refuse(CONFLICT)?;
         journal.record(application, || swap.commit(create_branch))?;
@@ -158,7 +156,7 @@ fn keep_old(set: &ChangeSet, tree: &Tree, pending: &[ChangeRecord]) -> Result<()
     for change in pending {
         let old = change.old.as_ref().and_then(Entry::content);
         if old.is_some_and(|old| !set.blobs.path(old).exists()) {
-            tree.look_with(&change.path, |file| set.blobs.put(file)).at("keep", &change.path)?;
+            tree.look_with(&change.path, |file| set.blobs.put(file)).on("keep", &change.path)?;
         }
     }
     Ok(())
@@ -168,7 +166,7 @@ fn keep_old(set: &ChangeSet, tree: &Tree, pending: &[ChangeRecord]) -> Result<()
 fn with_undoing(set: &ChangeSet, tree: &Tree) -> Result<Vec<ChangeRecord>> {
     let mut changes = set.record.changes.clone();
     for undone in &set.record.undone {
-        let current = match tree.look(&undone.path).at("read", &undone.path)? {
+        let current = match tree.look(&undone.path).on("read", &undone.path)? {
             Found::Entry(entry) => Some(entry),
             Found::Special => continue,
             // If something is in the way, the plan tells whether this set removes it.
@@ -190,21 +188,73 @@ fn refuse_forbidden(set: &ChangeSet, root: &Path) -> Result<()> {
         let path = change.path.as_bytes();
         let escapes = matches!(&change.new, Some(Entry::Symlink { target })
             if !guard::link_stays_inside(path, &target.0));
-        escapes || excluded.iter().any(|folder| is_within(path, &folder.0))
+        escapes || is_within_any(path, &excluded)
     };
     let paths = set.record.changes.iter().chain(&set.record.undone).filter(forbidden);
-    let paths: Vec<_> = paths.map(|change| change.path.as_path().to_owned()).collect();
-    if paths.is_empty() {
-        return Ok(());
-    }
     let what = format!(
         "nothing was applied, because these would lead out of the folder, or into {STAGE} or \
          sandlease's state"
     );
-    Err(Error::naming(ErrorKind::InvalidInput, &what, paths, "apply to another folder"))
+    Error::refuse(
+        ErrorKind::InvalidInput,
+        [&what, "apply to another folder"],
+        paths.map(|it| &it.path),
+    )
 }
 
+const INCOMPLETE: [&str; 2] = [
+    "nothing was applied, because some of the agent's work did not come back",
+    "to apply the rest without it, include the held changes",
+];
 const CONFLICT: [&str; 2] = [
     "nothing was applied, because these changed here since the agent got them, or hold files that it never saw",
     "set your versions aside and apply again, or merge the diff by hand",
 ];
+
+/// How to apply a [`ChangeSet`]. By default: to the workspace it came from, without held files.
+#[derive(Clone, Debug, Default, derive_setters::Setters)]
+#[setters(prefix = "with_", into, strip_option)]
+pub struct ApplyOptions {
+    /// Also applies the [held](Change::held) files, which a person has reviewed.
+    #[setters(bool, rename = "with_held")]
+    pub(super) include_held: bool,
+    /// Leaves the agent's commits out, as after a review, which sees only the files.
+    #[setters(bool, rename = "without_commits")]
+    pub(super) skips_commits: bool,
+    /// Commits the changes on this new branch, and touches no working file.
+    ///
+    /// The branch starts at the run's base. It gets the agent's commits, and then one commit of the
+    /// rest in the user's name. The user's own uncommitted work stays off it.
+    pub(super) branch: Option<String>,
+    /// Applies to this folder, created if need be, in place of the workspace.
+    pub(super) target: Option<PathBuf>,
+}
+
+impl ApplyOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+}
+
+/// What [`ChangeSet::apply`] did.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Applied {
+    /// The folder that has the changes.
+    #[serde(serialize_with = "super::change::serialize_path")]
+    pub target: PathBuf,
+    /// The changes that this call made.
+    pub changes: Vec<Change>,
+    /// How many changes the folder had already.
+    pub already_applied: usize,
+    /// The branch that was asked for, or else the one with the agent's commits. `None` if it made
+    /// none, or if another target was given that is not a git repository.
+    pub branch: Option<String>,
+    /// Whether a check [passed](ChangeSet::set_checked) on the very tree that this made. It is
+    /// another if the user has moved on, or a branch leaves out uncommitted work that the check
+    /// saw. `None` if no check ran.
+    pub checked: Option<bool>,
+    /// Whether the agent's commits were left out, as the commit that they build on is gone.
+    pub lost_commits: bool,
+}

@@ -9,7 +9,9 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::content::Content;
+use super::format::create_folder;
 use super::pack::Pack;
+use crate::error::Result;
 
 /// Larger contents get a file of their own, which change sets and leases can share.
 const MAX_PACKED: u64 = 256 << 10;
@@ -22,6 +24,12 @@ impl Blobs {
     /// The contents that belong to the record in `folder`.
     pub(crate) fn of(folder: &Path) -> Self {
         Self(folder.join("blobs"), Arc::default())
+    }
+
+    /// The same, once their folder is there.
+    pub(crate) fn create(folder: &Path) -> Result<Self> {
+        let blobs = Self::of(folder);
+        create_folder(blobs.folder()).map(|()| blobs)
     }
 
     pub(crate) fn folder(&self) -> &Path {
@@ -99,6 +107,11 @@ impl Blobs {
         }
         let message = format!("{} is damaged", self.path(content).display());
         Err(io::Error::new(io::ErrorKind::InvalidData, message))
+    }
+
+    pub(crate) fn bytes(&self, content: &Content) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.read(content, &mut bytes).map(|()| bytes)
     }
 
     /// Removes every other file. What cannot be removed only wastes space.

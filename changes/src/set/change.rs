@@ -2,25 +2,29 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::content::Digest;
 use super::format::{ChangeRecord, CommitRecord, SkipReason, SkipRecord};
-use super::path::{TreePath, shown};
+use super::path::{Raw, TreePath};
 use crate::error::Result;
 
 /// One changed file or symlink. It displays as, say, `modified src/lib.rs`, safe for a terminal.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Change {
+    /// The path, relative to the workspace.
     #[serde(serialize_with = "serialize_path")]
-    path: PathBuf,
-    kind: ChangeKind,
-    held: bool,
+    pub path: PathBuf,
+    /// What happened to it.
+    pub kind: ChangeKind,
+    /// Whether applying it needs a person's word, as the workspace stood when the set was loaded.
+    pub held: bool,
+    /// Why it is held.
     #[serde(skip_serializing_if = "Option::is_none")]
-    hold_reason: Option<HoldReason>,
+    pub hold_reason: Option<HoldReason>,
 }
 
 impl Change {
@@ -30,39 +34,14 @@ impl Change {
             (_, None) => ChangeKind::Deleted,
             _ => ChangeKind::Modified,
         };
-        let hold_reason = holds.get(&record.path).copied();
-        Self {
-            path: record.path.as_path().to_owned(),
-            kind,
-            held: hold_reason.is_some(),
-            hold_reason,
-        }
-    }
-
-    /// The path, relative to the workspace.
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
-    /// What happened to it.
-    pub fn kind(&self) -> ChangeKind {
-        self.kind
-    }
-
-    /// Whether applying it needs a person's word, as the workspace stood when the set was loaded.
-    pub fn is_held(&self) -> bool {
-        self.held
-    }
-
-    /// Why it is held.
-    pub fn hold_reason(&self) -> Option<HoldReason> {
-        self.hold_reason
+        let (path, hold_reason) = (record.path.as_path().into(), holds.get(&record.path).copied());
+        Self { path, kind, held: hold_reason.is_some(), hold_reason }
     }
 }
 
 impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.kind, shown(self.path.as_os_str().as_bytes()))?;
+        write!(f, "{} {}", self.kind, Raw::of(&self.path))?;
         match self.hold_reason {
             None => Ok(()),
             Some(HoldReason::MayRun) => f.write_str(" (held)"),
@@ -87,10 +66,13 @@ pub enum ChangeKind {
 
 /// Something that could not come back. It displays as its path and reason, safe for a terminal.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Skipped {
+    /// The path, relative to the workspace. The host's files at and below it stay as they are.
     #[serde(serialize_with = "serialize_path")]
-    path: PathBuf,
-    reason: SkipReason,
+    pub path: PathBuf,
+    /// Why it was skipped.
+    pub reason: SkipReason,
     detail: Option<String>,
 }
 
@@ -99,34 +81,31 @@ impl Skipped {
         let (path, detail) = (record.path.as_path().to_owned(), record.detail.clone());
         Self { path, reason: record.reason, detail }
     }
-
-    /// The path, relative to the workspace. The host's files at and below it stay as they are.
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
-    /// Why it was skipped.
-    pub fn reason(&self) -> SkipReason {
-        self.reason
-    }
 }
 
 impl fmt::Display for Skipped {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", shown(self.path.as_os_str().as_bytes()), self.reason)?;
+        write!(f, "{}: {}", Raw::of(&self.path), self.reason)?;
         self.detail.iter().try_for_each(|detail| write!(f, " ({detail})"))
     }
 }
 
 /// One of the agent's commits.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Commit {
-    id: String,
-    subject: String,
-    held: bool,
-    branch: String,
-    #[serde(default, serialize_with = "serialize_files")]
-    files: Vec<PathBuf>,
+    /// The full object id.
+    pub id: String,
+    /// The first line of the message, without control characters.
+    pub subject: String,
+    /// Whether it touches a [held](Change::held) file, even one that a later commit removes.
+    pub held: bool,
+    /// The branch on which [`apply`](crate::ChangeSet::apply) puts it. A stash, a second worktree
+    /// and whatever else `HEAD` does not lead to each get their own.
+    pub branch: String,
+    /// The paths that it adds, changes or deletes.
+    #[serde(default, serialize_with = "serialize_paths")]
+    pub files: Vec<PathBuf>,
 }
 
 impl Commit {
@@ -136,40 +115,19 @@ impl Commit {
         let files = record.files.iter().map(|file| file.path.as_path().to_owned()).collect();
         Self { id, subject, held: !record.held.is_empty(), branch, files }
     }
-
-    /// The full object id.
-    pub fn id(&self) -> &str {
-        &self.id
-    }
-
-    /// The first line of the message, without control characters.
-    pub fn subject(&self) -> &str {
-        &self.subject
-    }
-
-    /// The branch on which [`apply`](crate::ChangeSet::apply) puts it. A stash, a second worktree and
-    /// whatever else `HEAD` does not lead to each get their own.
-    pub fn branch(&self) -> &str {
-        &self.branch
-    }
-
-    /// The paths that it adds, changes or deletes.
-    pub fn files(&self) -> &[PathBuf] {
-        &self.files
-    }
-
-    /// Whether it touches a [held](Change::is_held) file, even one that a later commit removes.
-    pub fn is_held(&self) -> bool {
-        self.held
-    }
 }
 
 /// The path itself, or git's quoted form if JSON cannot hold it.
-pub(super) fn serialize_path<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
-    match path.to_str() {
-        Some(text) => serializer.serialize_str(text),
-        None => serializer.serialize_str(&shown(path.as_os_str().as_bytes())),
-    }
+fn json_path(path: &Path) -> String {
+    path.to_str().map_or_else(|| Raw::of(path).to_string(), str::to_owned)
+}
+
+pub(super) fn serialize_path<S: Serializer>(path: &Path, to: S) -> Result<S::Ok, S::Error> {
+    to.serialize_str(&json_path(path))
+}
+
+pub(super) fn serialize_paths<S: Serializer>(paths: &[PathBuf], to: S) -> Result<S::Ok, S::Error> {
+    to.collect_seq(paths.iter().map(|path| json_path(path)))
 }
 
 /// Why a change is held.
@@ -210,11 +168,4 @@ pub(crate) fn branch_name(run_id: &str, further: Option<&str>) -> String {
     let readable = run_id.chars().take(60).map(|c| if plain(c) { c } else { '-' });
     let hash = Digest::of(run_id.as_bytes());
     format!("sandlease/{}-{}", readable.collect::<String>(), &hash.as_str()[..12])
-}
-
-fn serialize_files<S: Serializer>(files: &[PathBuf], serializer: S) -> Result<S::Ok, S::Error> {
-    #[derive(Serialize)]
-    struct Name<'a>(#[serde(serialize_with = "serialize_path")] &'a Path);
-
-    serializer.collect_seq(files.iter().map(|path| Name(path)))
 }

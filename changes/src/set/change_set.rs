@@ -1,15 +1,14 @@
 //! What a change set holds.
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 
-use serde::ser::{Serialize, SerializeStruct, Serializer};
-
 use sandlease_sandbox_core::RunId;
+use serde::Serialize;
 
+use super::apply::foresee;
 use super::blobs::Blobs;
 use super::change::{Change, Commit, Skipped, branch_name};
-use super::format::{ObjectId, SetRecord};
+use super::format::SetRecord;
 use super::path::Raw;
 use super::store::ChangeStore;
 
@@ -17,18 +16,45 @@ use super::store::ChangeStore;
 ///
 /// It holds both sides of every change, so it does not depend on the sandbox, and its diff does not
 /// depend on the workspace. Get one from [`ChangeStore::bring_out`] or [`ChangeStore::load`].
-#[derive(Clone)]
+/// It serializes as what a person reviews: its paths and commits, with no contents.
+#[derive(Clone, derive_more::Debug, Serialize)]
 pub struct ChangeSet {
-    pub(super) store: ChangeStore,
-    pub(crate) record: SetRecord,
-    pub(crate) blobs: Blobs,
+    run_id: RunId,
     pub(super) changes: Vec<Change>,
-    pub(super) skipped: Vec<Skipped>,
-    pub(super) left_behind: Vec<PathBuf>,
+    skipped: Vec<Skipped>,
     pub(super) commits: Vec<Commit>,
+    incomplete: bool,
+    #[serde(serialize_with = "super::change::serialize_paths")]
+    left_behind: Vec<PathBuf>,
+    #[serde(skip)]
+    pub(super) store: ChangeStore,
+    #[serde(skip)]
+    #[debug(skip)]
+    pub(crate) record: SetRecord,
+    #[serde(skip)]
+    #[debug(skip)]
+    pub(crate) blobs: Blobs,
 }
 
 impl ChangeSet {
+    pub(super) fn new(store: &ChangeStore, record: SetRecord) -> Self {
+        let commits = record.history.iter().flat_map(|history| &history.commits);
+        let mut set = Self {
+            run_id: record.run_id.clone(),
+            changes: Vec::new(),
+            skipped: record.skipped.iter().map(Skipped::of).collect(),
+            commits: commits.map(|commit| Commit::of(commit, &record.run_id)).collect(),
+            incomplete: record.incomplete,
+            left_behind: record.left_behind.iter().map(|it| it.as_path().into()).collect(),
+            store: store.clone(),
+            blobs: Blobs::of(&store.run_folder(&record.run_id)),
+            record,
+        };
+        let holds = foresee(&set);
+        set.changes = set.record.changes.iter().map(|it| Change::of(it, &holds.reasons)).collect();
+        set
+    }
+
     /// The files that still have the conflict markers of a [resume](ChangeStore::resume).
     pub fn unresolved(&self) -> impl Iterator<Item = &Path> {
         self.record.unresolved.iter().map(|path| path.as_path())
@@ -42,7 +68,7 @@ impl ChangeSet {
 
     /// The run that made the changes.
     pub fn run_id(&self) -> &RunId {
-        &self.record.run_id
+        &self.run_id
     }
 
     /// The folder that was copied in, unless the workspace was empty.
@@ -62,7 +88,7 @@ impl ChangeSet {
 
     /// Whether work could not come back: see [`skipped`](Self::skipped). The sandbox is then kept.
     pub fn is_incomplete(&self) -> bool {
-        self.record.incomplete
+        self.incomplete
     }
 
     /// The first 1,000 new files and folders that stayed in the sandbox because they are ignored.
@@ -88,32 +114,6 @@ impl ChangeSet {
 
     /// The workspace's `HEAD` when it was copied in, if that is known.
     pub fn base(&self) -> Option<&str> {
-        self.record.base.as_ref().map(ObjectId::as_str)
-    }
-}
-
-/// As what a person reviews: its paths and commits, with no contents.
-impl Serialize for ChangeSet {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let left_behind: Vec<_> = self.left_behind.iter().map(|it| it.to_string_lossy()).collect();
-        let mut set = serializer.serialize_struct("ChangeSet", 6)?;
-        set.serialize_field("run_id", self.run_id())?;
-        set.serialize_field("changes", &self.changes)?;
-        set.serialize_field("skipped", &self.skipped)?;
-        set.serialize_field("commits", &self.commits)?;
-        set.serialize_field("incomplete", &self.is_incomplete())?;
-        set.serialize_field("left_behind", &left_behind)?;
-        set.end()
-    }
-}
-
-impl fmt::Debug for ChangeSet {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ChangeSet")
-            .field("run_id", &self.run_id())
-            .field("changes", &self.changes)
-            .field("skipped", &self.skipped)
-            .field("commits", &self.commits)
-            .finish_non_exhaustive()
+        self.record.base.as_deref()
     }
 }

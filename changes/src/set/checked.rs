@@ -16,13 +16,8 @@ pub(crate) fn rest(files: &BTreeMap<TreePath, Entry>, changes: &[ChangeRecord]) 
     let changed: BTreeSet<_> = changes.iter().map(|change| &change.path).collect();
     let mut all = Vec::new();
     for (path, entry) in files.iter().filter(|(path, _)| !changed.contains(path)) {
-        let (kind, bytes) = match entry {
-            Entry::File { content, executable } => {
-                (u8::from(*executable), content.sha256.as_str().as_bytes())
-            }
-            Entry::Symlink { target } => (2, &target.0[..]),
-        };
-        all.extend([path.as_bytes(), &[0, kind], bytes, &[0]].into_iter().flatten());
+        let kind = if let Entry::File { executable, .. } = *entry { executable.into() } else { 2 };
+        all.extend([path.as_bytes(), &[0, kind], entry.identity(), &[0]].into_iter().flatten());
     }
     Digest::of(&all)
 }
@@ -35,11 +30,8 @@ impl ChangeSet {
     /// [`Storage`](crate::ErrorKind::Storage) if it cannot be written.
     pub fn set_checked(&mut self, has_passed: bool) -> Result<()> {
         self.record.checked = Some(has_passed);
-        format::write(
-            &self.store.run_folder(self.run_id()).join(RECORD),
-            &self.record,
-            Flush::ToDisk,
-        )
+        let file = self.store.run_folder(self.run_id()).join(RECORD);
+        format::write(&file, &self.record, Flush::ToDisk)
     }
 
     /// Whether a check passed on the tree that `changes` make of the files in `root`, or of those

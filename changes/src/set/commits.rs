@@ -56,26 +56,26 @@ impl ChangeSet {
 
 /// Puts the commits of a change set on their branches in the host's repository.
 pub(super) struct Import<'a> {
-    git: Git<'a>,
+    git: Git,
     history: &'a HistoryRecord,
-    branch: Option<String>,
-    missing: BTreeMap<String, &'a ObjectId>,
-    held: BTreeSet<&'a Raw>,
+    /// The branches that are still to be made, with their tips.
+    pub(super) missing: BTreeMap<String, ObjectId>,
+    pub(super) held: BTreeSet<&'a Raw>,
 }
 
 impl<'a> Import<'a> {
     /// Looks, and writes nothing.
-    pub(super) fn plan(root: &'a Path, run_id: &str, history: &'a HistoryRecord) -> Result<Self> {
+    pub(super) fn plan(root: &Path, run_id: &str, history: &'a HistoryRecord) -> Result<Self> {
         let (git, mut missing) = (Git::at(root), BTreeMap::new());
         let further = history.branches.iter().map(|it| (Some(it.name.as_str()), &it.tip));
         for (name, tip) in history.tip.iter().map(|tip| (None, tip)).chain(further) {
             let branch = branch_name(run_id, name);
             let name = format!("refs/heads/{branch}");
             if git.resolve(&name)?.is_none() {
-                missing.insert(branch, tip);
+                missing.insert(branch, tip.clone());
             // Someone may have gone on from the agent's commits.
             } else if git.existing([tip])?.is_empty()
-                || git.ask(&["merge-base", "--is-ancestor", tip.as_str(), &name])?.is_none()
+                || git.call("merge-base --is-ancestor").arg(tip).arg(&name).ask()?.is_none()
             {
                 let message = format!(
                     "nothing was applied, because the branch {branch} exists with other commits; \
@@ -84,27 +84,8 @@ impl<'a> Import<'a> {
                 return Err(Error::new(ErrorKind::Conflict, message));
             }
         }
-        let branch = history.tip.as_ref().map(|_| branch_name(run_id, None));
-        let held = held(&Repository::required(root)?, history)?;
-        Ok(Self { git, history, branch, missing, held })
-    }
-
-    /// The branch of `HEAD`'s commits.
-    pub(super) fn branch(&self) -> Option<&str> {
-        self.branch.as_deref()
-    }
-
-    /// The branches that [`create_branches`](Self::create_branches) makes, with their tips.
-    pub(super) fn new_branches(&self) -> impl Iterator<Item = (String, String)> {
-        self.missing.iter().map(|(name, &tip)| (name.clone(), tip.as_str().to_owned()))
-    }
-
-    pub(super) fn is_needed(&self) -> bool {
-        !self.missing.is_empty()
-    }
-
-    pub(super) fn held(&self) -> impl Iterator<Item = &Path> {
-        self.held.iter().map(|path| path.as_path())
+        let held = held(&Repository::required(root)?.git, history)?;
+        Ok(Self { git, history, missing, held })
     }
 
     /// Needs no undoing: until a branch names them, the objects are garbage that git collects.
@@ -112,8 +93,8 @@ impl<'a> Import<'a> {
         let path = blobs.path(&self.history.bundle);
         blobs.read(&self.history.bundle, io::sink()).on("read", &path)?;
         // `git fetch` would do, but checks the objects of a bundle only since git 2.46.
-        let args = ["index-pack", "--stdin", "--fix-thin", "--strict"];
-        self.git.feed_file(&args, open_pack(&path).on("read", &path)?).map(drop).map_err(|error| {
+        let index = self.git.call("index-pack --stdin --fix-thin --strict");
+        index.feed_file(open_pack(&path).on("read", &path)?).map(drop).map_err(|error| {
             let message = format!(
                 "nothing was applied, because the agent's commits do not fit this repository \
                  ({error}); fetch the commits that they build on and apply again"
@@ -122,21 +103,16 @@ impl<'a> Import<'a> {
         })
     }
 
-    /// All or none. Git refuses a branch that has appeared meanwhile.
     pub(super) fn create_branches(&self) -> Result<()> {
         let line = |(name, tip)| format!("create refs/heads/{name}\0{tip}\0");
-        let lines: String = self.new_branches().map(line).collect();
-        let args = ["update-ref", "--no-deref", "-m", "sandlease", "-z", "--stdin"];
-        self.git.feed(&args, lines.as_bytes()).map(drop)
+        self.git.update_refs(&self.missing.iter().map(line).collect::<String>())
     }
 }
 
 /// The held paths, but for files whose every version is on one of the user's own branches.
-fn held<'a>(repository: &Repository, history: &'a HistoryRecord) -> Result<BTreeSet<&'a Raw>> {
-    let (mut versions, hooks) = (BTreeSet::new(), hooks_folder(repository)?);
-    let is_hook = |path: &&Raw| {
-        hooks.as_ref().is_some_and(|it| meets(&repository.top.join(path.as_path()), it))
-    };
+fn held<'a>(git: &Git, history: &'a HistoryRecord) -> Result<BTreeSet<&'a Raw>> {
+    let (mut versions, hooks) = (BTreeSet::new(), hooks_folder(git)?);
+    let is_hook = |path: &&Raw| meets(&git.folder.join(path), &hooks);
     for commit in &history.commits {
         for path in commit.files.iter().map(|it| &it.path).filter(is_hook).chain(&commit.held) {
             let file = commit.files.binary_search_by(|file| file.path.cmp(path)).ok();
@@ -149,7 +125,7 @@ fn held<'a>(repository: &Repository, history: &'a HistoryRecord) -> Result<BTree
     let is_sought = versions.len() <= MAX_SOUGHT;
     for (path, blob) in versions {
         match blob.filter(|_| is_sought) {
-            Some(blob) if is_on_own_branch(repository, &path.0, blob.as_str())? => {}
+            Some(blob) if is_on_own_branch(git, path, blob)? => {}
             _ => drop(held.insert(path)),
         }
     }

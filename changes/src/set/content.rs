@@ -1,12 +1,13 @@
 //! The names of file contents.
 
-use std::io::{self, Read, Write};
+use std::io::{self, BufReader, Read, Write};
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
 /// A SHA-256 in lower-case hex, so always safe as a file name.
-#[derive(Clone, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Clone, derive_more::Debug, PartialEq, Eq, Hash, Deserialize)]
+#[debug("{}", self.as_str())]
 #[serde(try_from = "&str")]
 pub(crate) struct Digest([u8; 64]);
 
@@ -43,12 +44,6 @@ impl Serialize for Digest {
     }
 }
 
-impl std::fmt::Debug for Digest {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(self.as_str())
-    }
-}
-
 pub(crate) fn is_hex(text: &[u8]) -> bool {
     // Without a branch, which random digits would mispredict.
     text.iter().fold(true, |all, byte| all & matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
@@ -63,20 +58,23 @@ pub(crate) struct Content {
 
 impl Content {
     /// Copies `from` to `to`, and names what went through.
-    pub(crate) fn copy(mut from: impl Read, mut to: impl Write) -> io::Result<Self> {
-        let (mut hasher, mut size, mut buffer) = (Sha256::new(), 0, [0; 32 * 1024]);
-        loop {
-            let read = match from.read(&mut buffer) {
-                Ok(0) => {
-                    return Ok(Self { sha256: Digest::from_hash(hasher.finalize().into()), size });
-                }
-                Ok(read) => read,
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-                Err(error) => return Err(error),
-            };
-            hasher.update(&buffer[..read]);
-            to.write_all(&buffer[..read])?;
-            size += read as u64;
-        }
+    pub(crate) fn copy(from: impl Read, mut to: impl Write) -> io::Result<Self> {
+        let mut hasher = Sha256::new();
+        let mut both = Sink(|bytes: &[u8]| to.write_all(bytes).map(|()| hasher.update(bytes)));
+        let size = io::copy(&mut BufReader::with_capacity(32 << 10, from), &mut both)?;
+        Ok(Self { sha256: Digest::from_hash(hasher.finalize().into()), size })
+    }
+}
+
+/// Hands a function all that is written.
+pub(crate) struct Sink<F>(pub(crate) F);
+
+impl<F: FnMut(&[u8]) -> io::Result<()>> Write for Sink<F> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0(bytes).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

@@ -1,7 +1,8 @@
 //! What is stored on disk, and how it is read and written.
 
+use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, Seek, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
@@ -62,6 +63,23 @@ impl Entry {
             Self::Symlink { .. } => None,
         }
     }
+
+    /// What stays the same when it is renamed.
+    pub(super) fn identity(&self) -> &[u8] {
+        match self {
+            Self::File { content, .. } => content.sha256.as_str().as_bytes(),
+            Self::Symlink { target } => &target.0,
+        }
+    }
+
+    /// Its mode in a git tree.
+    pub(super) fn mode(&self) -> u32 {
+        match self {
+            Self::File { executable: false, .. } => 0o100_644,
+            Self::File { executable: true, .. } => 0o100_755,
+            Self::Symlink { .. } => 0o120_000,
+        }
+    }
 }
 
 pub(crate) fn is_executable(mode: u32) -> bool {
@@ -69,9 +87,24 @@ pub(crate) fn is_executable(mode: u32) -> bool {
 }
 
 /// The id of a git object: hex, so never an option or a revision expression.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    derive_more::AsRef,
+    derive_more::Deref,
+    derive_more::Display,
+)]
+#[as_ref(OsStr)]
+#[deref(forward)]
 #[serde(try_from = "String")]
-pub(crate) struct ObjectId(String);
+pub(crate) struct ObjectId(pub(super) String);
 
 impl ObjectId {
     pub(crate) fn parse(bytes: &[u8]) -> Option<Self> {
@@ -109,15 +142,12 @@ pub(crate) struct SetRecord {
     pub(crate) left_behind: Vec<Raw>,
     pub(crate) history: Option<HistoryRecord>,
     /// The host's `HEAD` when the workspace was copied in.
-    #[serde(default)]
     pub(crate) base: Option<ObjectId>,
     #[serde(default)]
     pub(crate) lineage: Lineage,
     /// Stands for the files that the sandbox had beside the changed ones.
-    #[serde(default)]
     pub(crate) rest: Option<Digest>,
     /// The verdict of a check on those together.
-    #[serde(default)]
     pub(crate) checked: Option<bool>,
     /// Whether installed packages were edited, and no lock file.
     #[serde(default)]
@@ -138,11 +168,17 @@ pub(crate) struct ChangeRecord {
     pub(crate) earlier: Vec<Option<Entry>>,
 }
 
+impl ChangeRecord {
+    pub(crate) fn new(path: TreePath, old: Option<Entry>, new: Option<Entry>) -> Self {
+        Self { path, old, new, earlier: Vec::new() }
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct SkipRecord {
     pub(crate) path: Raw,
     pub(crate) reason: SkipReason,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) detail: Option<String>,
 }
 
@@ -156,7 +192,6 @@ pub(crate) struct HistoryRecord {
     pub(crate) branches: Vec<BranchRecord>,
     pub(crate) commits: Vec<CommitRecord>,
     /// The commits as a diff shows them.
-    #[serde(default)]
     pub(crate) preamble: Option<Content>,
 }
 
@@ -174,7 +209,6 @@ pub(crate) struct CommitRecord {
     /// The held files that the commit touches.
     pub(crate) held: Vec<Raw>,
     /// The name of its [`BranchRecord`], unless `HEAD` leads to it.
-    #[serde(default)]
     pub(crate) branch: Option<String>,
     /// Sorted by path.
     #[serde(default)]
@@ -259,6 +293,13 @@ pub(crate) fn sync(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
 }
 
+/// A nameless file in `folder` with what `write` put in it, placed at its start.
+pub(crate) fn spool(folder: &Path, write: impl FnOnce(&mut File) -> Result<()>) -> Result<File> {
+    let mut file = tempfile::tempfile_in(folder).on("write in", folder)?;
+    write(&mut file)?;
+    file.rewind().on("read in", folder).map(|()| file)
+}
+
 /// Creates a folder and its parents, for the owner alone.
 pub(crate) fn create_folder(path: &Path) -> Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path).on("create", path)
@@ -290,12 +331,4 @@ pub enum SkipReason {
     /// Commits: the repository is broken, or they fail git's checks, a filter or a limit.
     #[display("commits did not come back")]
     Commits,
-}
-
-/// What stays the same when a file is renamed.
-pub(super) fn identity(entry: &Entry) -> &[u8] {
-    match entry {
-        Entry::File { content, .. } => content.sha256.as_str().as_bytes(),
-        Entry::Symlink { target } => &target.0,
-    }
 }

@@ -1,130 +1,71 @@
 //! Which changes need a person's word, and which links may come back.
 
-use super::path::{components, folded, is_git_name};
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+use super::path::{Raw, components, folded, is_git_name};
 
 /// Where `apply` stages files, at the top of the target. It is never part of a workspace.
 pub(crate) const STAGE: &str = ".sandlease-apply";
 
-/// Files and folders that tools on the host run without being asked, at any depth.
-const HELD: &[&str] = &[
-    // Agents.
-    ".claude",
-    ".mcp.json",
-    ".codex",
-    ".gemini",
-    ".qwen",
-    ".cursor",
-    ".windsurf",
-    ".kiro",
-    ".roo",
-    ".continue",
-    ".amp",
-    ".opencode",
-    "opencode.json",
-    "opencode.jsonc",
-    ".kilo",
-    ".kilocode",
-    "kilo.json",
-    "kilo.jsonc",
-    "crush.json",
-    ".crush.json",
-    "crushrc",
-    ".crushrc",
-    ".aider.conf.yml",
-    // Editors.
-    ".zed",
-    ".helix",
-    ".nvim.lua",
-    ".nvimrc",
-    ".vimrc",
-    ".gvimrc",
-    ".exrc",
-    ".dir-locals.el",
-    ".dir-locals-2.el",
-    ".vscode",
-    ".idea",
-    ".devcontainer",
-    ".devcontainer.json",
-    // Git, and the usual homes of its hooks.
-    ".gitmodules",
-    ".gitconfig",
-    ".githooks",
-    ".husky",
-    ".pre-commit-config.yaml",
-    "lefthook.yml",
-    ".lefthook.yml",
-    // Shells.
-    ".envrc",
-    ".profile",
-    ".bashrc",
-    ".bash_aliases",
-    ".bash_profile",
-    ".bash_login",
-    ".bash_logout",
-    ".zshrc",
-    ".zshenv",
-    ".zprofile",
-    ".zlogin",
-    ".zlogout",
-    ".kshrc",
-    ".cshrc",
-    ".tcshrc",
-    "config.fish",
-];
+/// Files and folders that tools on the host run without being asked, at any depth: those of agents,
+/// editors, git and shells. Of a folder that holds much that starts nothing, the children are named.
+static HELD: LazyLock<Names> = LazyLock::new(|| {
+    Names::new(
+        ".claude .mcp.json .codex .gemini .qwen .cursor .windsurf .kiro .roo .continue .amp
+        .opencode opencode.json opencode.jsonc .kilo .kilocode kilo.json kilo.jsonc
+        crush.json .crush.json crushrc .crushrc .aider.conf.yml .clinerules/hooks
+        .github/hooks .github/extensions .github/copilot .github/mcp.json .github/lsp.json
 
-/// The same, for folders that hold much that starts nothing.
-const HELD_CHILDREN: &[(&str, &[&str])] = &[
-    (".github", &["hooks", "extensions", "copilot", "mcp.json", "lsp.json"]),
-    (".clinerules", &["hooks"]),
-];
+        .zed .helix .nvim.lua .nvimrc .vimrc .gvimrc .exrc .dir-locals.el .dir-locals-2.el
+        .vscode .idea .devcontainer .devcontainer.json
+
+        .gitmodules .gitconfig .githooks .husky .pre-commit-config.yaml lefthook.yml .lefthook.yml
+
+        .envrc .profile .bashrc .bash_aliases .bash_profile .bash_login .bash_logout
+        .zshrc .zshenv .zprofile .zlogin .zlogout .kshrc .cshrc .tcshrc config.fish",
+    )
+});
 
 /// The same for CI, where a file that is deleted runs nothing.
-const CI: &[&str] = &[
-    ".ci",
-    ".circleci",
-    ".buildkite",
-    ".woodpecker",
-    ".woodpecker.yml",
-    ".gitlab-ci.yml",
-    ".travis.yml",
-    ".drone.yml",
-    "appveyor.yml",
-    ".appveyor.yml",
-    "azure-pipelines.yml",
-    "bitbucket-pipelines.yml",
-    "jenkinsfile",
-];
+static CI: LazyLock<Names> = LazyLock::new(|| {
+    Names::new(
+        ".ci .circleci .buildkite .woodpecker .woodpecker.yml .gitlab-ci.yml .travis.yml .drone.yml
+        appveyor.yml .appveyor.yml azure-pipelines.yml bitbucket-pipelines.yml jenkinsfile
+        .github/workflows .github/actions .github/ci .gitea/workflows .gitea/actions .gitea/ci
+        .forgejo/workflows .forgejo/actions .forgejo/ci .gitlab/workflows .gitlab/actions .gitlab/ci",
+    )
+});
 
-/// Folders of which only some children are held.
-const FORGES: &[&str] = &[".github", ".gitea", ".forgejo", ".gitlab"];
-const HELD_IN_FORGES: &[&str] = &["workflows", "actions", "ci"];
+/// Each name with its children that are held, or with `None` if all of it is.
+struct Names(HashMap<&'static str, Vec<Option<&'static str>>>);
 
-pub(crate) fn is_held(path: &[u8]) -> bool {
-    is_held_if_deleted(path) || is_ci(path)
+impl Names {
+    fn new(table: &'static str) -> Self {
+        let mut names = HashMap::<_, Vec<_>>::new();
+        for mut parts in table.split_whitespace().map(|it| it.split('/')) {
+            names.entry(parts.next().unwrap_or_default()).or_default().push(parts.next());
+        }
+        Self(names)
+    }
+
+    fn hold(&self, path: &[String]) -> bool {
+        path.iter().enumerate().any(|(at, name)| {
+            let mut children = self.0.get(name.as_str()).into_iter().flatten();
+            // A link in the place of such a folder would supply its children.
+            children.any(|child| child.zip(path.get(at + 1)).is_none_or(|(a, b)| a == b))
+        })
+    }
 }
 
-pub(crate) fn is_held_if_deleted(path: &[u8]) -> bool {
+/// Whether a change that leaves `new` at `path` is held by that name.
+pub(crate) fn is_held<T>(Raw(path): &Raw, new: &Option<T>) -> bool {
     let names: Vec<String> = components(path).map(folded).collect();
-    // A link in the place of such a folder would supply its children.
-    let has_held_child = |at: usize| {
-        let is_in = |held: &[&str]| names.get(at + 1).is_none_or(|it| held.contains(&it.as_str()));
-        HELD_CHILDREN.iter().any(|(folder, held)| names[at] == *folder && is_in(held))
-    };
-    names.iter().any(|name| HELD.contains(&name.as_str()) || name.ends_with(".code-workspace"))
-        || (0..names.len()).any(has_held_child)
+    HELD.hold(&names)
+        || (new.is_some() && CI.hold(&names))
+        || names.iter().any(|name| name.ends_with(".code-workspace"))
         // `HEAD` can make its folder a bare repository, whose config git obeys when run there.
         || components(path).next_back() == Some(b"HEAD")
-}
-
-fn is_ci(path: &[u8]) -> bool {
-    let names: Vec<String> = components(path).map(folded).collect();
-    (0..names.len()).any(|at| {
-        let name = names[at].as_str();
-        // A link in the place of `.github` would supply its workflows.
-        let child_is_held =
-            || names.get(at + 1).is_none_or(|child| HELD_IN_FORGES.contains(&child.as_str()));
-        CI.contains(&name) || (FORGES.contains(&name) && child_is_held())
-    })
 }
 
 /// Whether a symlink at `path` is sure to point into the tree and outside any `.git`.
@@ -148,10 +89,10 @@ mod tests {
     fn files_the_host_runs_are_held_at_any_depth_and_in_any_case() {
         let held = [".claude/x", "a/.MCP.json", ".github/workflows/ci.yml", ".github", "x/HEAD"];
         for path in held.into_iter().chain([".v\u{17f}code/tasks.json", "Jenkinsfile"]) {
-            assert!(is_held(path.as_bytes()), "{path}");
+            assert!(is_held(&Raw::of(path), &Some(())), "{path}");
         }
         for path in ["CLAUDE.md", ".github/CODEOWNERS", "workflows/x", ".gitignore", "bin/head"] {
-            assert!(!is_held(path.as_bytes()), "{path}");
+            assert!(!is_held(&Raw::of(path), &Some(())), "{path}");
         }
     }
 

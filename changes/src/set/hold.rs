@@ -8,13 +8,14 @@ use std::path::{Component, Path, PathBuf};
 use super::blobs::Blobs;
 use super::change::HoldReason;
 use super::change_set::ChangeSet;
+use super::commits::Import;
 use super::content::Digest;
-use super::format::{ChangeRecord, Entry, identity};
-use super::path::{TreePath, components, folded, one_line, parents};
+use super::format::{ChangeRecord, Entry, ObjectId};
+use super::path::{Raw, TreePath, components, folded, parents};
 use super::repository::{Merge, Repository};
 use super::{guard, journal};
 use crate::error::{Context, Error, ErrorKind, Remedy, Result};
-use crate::git::records;
+use crate::git::{Git, raw_diff, records};
 
 /// A file is looked for on this many branches, the latest first.
 const MAX_BRANCHES: usize = 200;
@@ -30,10 +31,7 @@ pub(super) struct Holds {
 
 impl Holds {
     pub(super) fn by_name(changes: &[ChangeRecord]) -> Self {
-        let held = changes.iter().filter(|change| match change.new {
-            Some(_) => guard::is_held(change.path.as_bytes()),
-            None => guard::is_held_if_deleted(change.path.as_bytes()),
-        });
+        let held = changes.iter().filter(|it| guard::is_held(&it.path, &it.new));
         let reasons = held.map(|change| (change.path.clone(), HoldReason::MayRun)).collect();
         Self { reasons, ..Self::default() }
     }
@@ -51,11 +49,9 @@ impl Holds {
         }
         let outer = Repository::around(root)?;
         if let Some(repository) = &outer {
-            if let Some(hooks) = hooks_folder(repository)? {
-                let hooks =
-                    brought.iter().filter(|it| meets(&root.join(it.path.as_path()), &hooks));
-                holds.reasons.extend(hooks.map(|it| (it.path.clone(), HoldReason::MayRun)));
-            }
+            let hooks = hooks_folder(&repository.git)?;
+            let hooks = brought.iter().filter(|it| meets(&root.join(&it.path), &hooks));
+            holds.reasons.extend(hooks.map(|it| (it.path.clone(), HoldReason::MayRun)));
             holds.release_known(repository, brought, &set.blobs)?;
         }
         let is_brought =
@@ -101,7 +97,9 @@ impl Holds {
     ) -> Result<()> {
         let held = changes.iter().filter(|it| self.reasons.contains_key(&it.path));
         // Only the mode is new then, and that is what turns a hook on.
-        let held = held.filter(|it| it.old.as_ref().map(identity) != it.new.as_ref().map(identity));
+        let held = held.filter(|it| {
+            it.old.as_ref().map(Entry::identity) != it.new.as_ref().map(Entry::identity)
+        });
         let held = held.filter_map(|it| Some((&it.path, it.new.as_ref()?)));
         // A link is no safer for being known: what it leads to may be new.
         let held: Vec<_> = held.filter(|(_, new)| new.content().is_some()).collect();
@@ -109,7 +107,7 @@ impl Holds {
             return Ok(());
         }
         for (&(path, _), id) in held.iter().zip(repository.ids(&held, blobs)?) {
-            if is_on_own_branch(repository, &repository.name(path), &id)? {
+            if is_on_own_branch(&repository.git, &repository.name(path), &id)? {
                 self.reasons.remove(path);
             }
         }
@@ -124,13 +122,13 @@ impl Holds {
         changes: &[(&ChangeRecord, &Entry)],
     ) -> Result<()> {
         let blobs = &set.blobs;
-        let head = repository.files(repository.resolve("HEAD")?.as_deref())?;
+        let head = repository.files(repository.git.resolve("HEAD")?.as_ref())?;
         let olds: Vec<_> = changes.iter().map(|(change, old)| (&change.path, *old)).collect();
         let mut dirty = Vec::new();
         for (&(change, old), id) in changes.iter().zip(repository.ids(&olds, blobs)?) {
             let committed = head.get(&repository.name(&change.path));
             // Git leaves alone the line endings that a file was committed with.
-            let exact = || repository.hash.of(old, blobs).at("read", &change.path);
+            let exact = || repository.hash.of(old, blobs).on("read", &change.path);
             if !matches!(committed, Some(it) if it.id == id || it.id == exact()?) {
                 dirty.push((change, old, id, committed));
             }
@@ -138,10 +136,10 @@ impl Holds {
         if dirty.is_empty() {
             return Ok(());
         }
-        let mut copies = copies(repository, dirty.iter().map(|it| it.2.as_str()))?;
+        let mut copies = copies(&repository.git, dirty.iter().map(|it| &it.2))?;
         copies.extend(head.values().map(|blob| blob.id.clone()));
         let applied = journal::put_by_applies(set, root);
-        let arriving = set.record.changes.iter().filter_map(|it| it.new.as_ref().map(identity));
+        let arriving = set.record.changes.iter().filter_map(|it| Some(it.new.as_ref()?.identity()));
         let arriving: HashSet<_> = arriving.collect();
         for (change, old, id, committed) in dirty {
             let path = &change.path;
@@ -149,41 +147,27 @@ impl Holds {
                 continue;
             }
             self.uncommitted.insert(path.clone());
-            if arriving.contains(&identity(old)) {
+            if arriving.contains(old.identity()) {
                 continue;
             }
             let new =
                 change.new.as_ref().filter(|it| it.content().is_some() == old.content().is_some());
             let read = |entry: &Entry| {
-                let mut text = Vec::new();
                 let content = entry.content().filter(|it| it.size <= MAX_COMPARED);
-                content
-                    .iter()
-                    .try_for_each(|it| blobs.read(it, &mut text))
-                    .at("read", path)
-                    .map(|()| text)
+                content.map_or(Ok(Vec::new()), |it| blobs.bytes(it)).on("read", path)
             };
             let reason = match (new, committed) {
                 (None, _) => HoldReason::DeletesUncommitted,
                 (Some(new), Some(committed)) => {
-                    let merged = repository.merge(
-                        path,
-                        committed,
-                        [old, new],
-                        Merge::UsersEditAgain,
-                        blobs,
-                    )?;
+                    let how = Merge::UsersEditAgain;
+                    let merged = repository.merge(path, committed, [old, new], how, blobs)?;
                     let is_reverted = match merged.zip(new.content()) {
                         Some((merged, new)) => Digest::of(&merged) != new.sha256,
                         None => repository.ids(&[(path, new)], blobs)?.contains(&committed.id),
                     };
                     // A merge cannot tell where the agent edited the very next line.
-                    let text = || {
-                        repository
-                            .git()
-                            .run(&["cat-file", "blob", &committed.id])
-                            .unwrap_or_default()
-                    };
+                    let blob = repository.git.call("cat-file blob").arg(&committed.id);
+                    let text = || blob.run().unwrap_or_default();
                     if !is_reverted && !is_taken_out(&text(), &read(old)?, &read(new)?) {
                         continue;
                     }
@@ -200,8 +184,10 @@ impl Holds {
     }
 
     /// An error that names every held path and its reason, if there is one.
-    pub(super) fn refuse<'a>(&'a self, in_commits: impl Iterator<Item = &'a Path>) -> Result<()> {
-        let mut held: BTreeMap<_, _> = in_commits.map(|path| (path, HoldReason::MayRun)).collect();
+    pub(super) fn refuse(&self, commits: Option<&Import<'_>>) -> Result<()> {
+        let in_commits = commits.iter().flat_map(|it| &it.held);
+        let mut held: BTreeMap<_, _> =
+            in_commits.map(|it| (it.as_path(), HoldReason::MayRun)).collect();
         held.extend(self.reasons.iter().map(|(path, reason)| (path.as_path(), *reason)));
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         held.iter()
@@ -264,57 +250,44 @@ fn by_repository<'a>(
 }
 
 /// Object ids that the index or a ref keeps alive, with those of `ids` that one does.
-fn copies<'a>(
-    repository: &Repository,
-    ids: impl Iterator<Item = &'a str>,
-) -> Result<HashSet<String>> {
-    let git = repository.git();
-    let word =
-        |at: usize| move |line: &[u8]| line.split(|&byte| byte == b' ').nth(at).map(one_line);
-    let mut copies: HashSet<_> =
-        records(&git.run(&["ls-files", "-sz"])?, 0).filter_map(word(1)).collect();
-    let rest: String = ids.filter(|id| !copies.contains(*id)).flat_map(|id| [id, "\n"]).collect();
-    let stored = git.feed(&["cat-file", "--batch-check=%(objectname)"], rest.as_bytes())?;
+fn copies<'a>(git: &Git, ids: impl Iterator<Item = &'a ObjectId>) -> Result<HashSet<ObjectId>> {
+    let staged = |record| ObjectId::parse(records(record, b' ').nth(1)?);
+    let index = git.call("ls-files -sz").run()?;
+    let mut copies: HashSet<_> = records(&index, 0).filter_map(staged).collect();
     // To be stored is not enough: git prunes what nothing leads to.
-    let stored =
-        records(&stored, b'\n').filter(|line| !line.ends_with(b"missing")).take(MAX_SOUGHT);
-    let sought: Vec<_> = stored.map(|id| format!("--find-object={}", one_line(id))).collect();
-    if !sought.is_empty() {
-        let mut args = vec!["diff-tree", "--stdin", "-r", "-m", "--root", "--no-commit-id"];
-        args.extend(sought.iter().map(String::as_str));
-        let found = git.feed(&args, &git.run(&["rev-list", "--all"])?)?;
-        copies.extend(records(&found, b'\n').filter_map(word(3)));
+    let stored = git.existing(ids.filter(|id| !copies.contains(*id)))?;
+    if !stored.is_empty() {
+        let sought = stored.iter().take(MAX_SOUGHT).map(|id| format!("--find-object={id}"));
+        let search = git.call("diff-tree --stdin -r -m -z --root --no-commit-id").args(sought);
+        let found = search.feed(git.call("rev-list --all").run()?)?;
+        copies.extend(raw_diff(&found).flatten().filter_map(|(_, (_, new))| Some(new?.id)));
     }
     Ok(copies)
 }
 
 /// Whether a branch that is not ours has the blob `id` at the path `name`.
-pub(super) fn is_on_own_branch(repository: &Repository, name: &[u8], id: &str) -> Result<bool> {
+pub(super) fn is_on_own_branch(git: &Git, Raw(name): &Raw, id: &ObjectId) -> Result<bool> {
     if name.iter().any(u8::is_ascii_control) {
         return Ok(false);
     }
-    let git = repository.git();
-    let branches =
-        git.run(&["for-each-ref", "--sort=-committerdate", "--format=%(refname)", "refs/heads"])?;
-    let own = records(&branches, b'\n').filter(|it| !it.starts_with(b"refs/heads/sandlease/"));
-    let asked: Vec<u8> =
-        own.take(MAX_BRANCHES).flat_map(|it| [it, b":", name, b"\n"].concat()).collect();
-    let found = git.feed(&["cat-file", "--batch-check=%(objectname)"], &asked)?;
-    Ok(records(&found, b'\n').any(|line| line == id.as_bytes()))
+    let all =
+        git.call("for-each-ref --sort=-committerdate --format=%(refname) refs/heads").run()?;
+    let own = records(&all, b'\n').filter(|it| !it.starts_with(b"refs/heads/sandlease/"));
+    let asked = own.take(MAX_BRANCHES).flat_map(|it| [it, b":", name, b"\n"].concat());
+    Ok(git.find(asked.collect::<Vec<_>>())?.contains(id))
 }
 
-/// The folder that `core.hooksPath` names: as it is written, and where links take it.
-pub(super) fn hooks_folder(repository: &Repository) -> Result<Option<[PathBuf; 2]>> {
-    let values =
-        repository.git().run(&["config", "-z", "--type=path", "--get-all", "core.hooksPath"])?;
+/// The folder that `core.hooksPath` names, if any: as it is written, and where links take it.
+pub(super) fn hooks_folder(git: &Git) -> Result<Vec<PathBuf>> {
+    let values = git.call("config -z --type=path --get-all core.hooksPath").run()?;
     // The last is our own, which keeps hooks from running.
     let values: Vec<_> = records(&values, 0).collect();
-    let [.., value, _] = values[..] else { return Ok(None) };
+    let [.., value, _] = values[..] else { return Ok(Vec::new()) };
     let mut folder = PathBuf::new();
-    for part in repository.top.join(OsStr::from_bytes(value)).components() {
+    for part in git.folder.join(OsStr::from_bytes(value)).components() {
         if part == Component::ParentDir { _ = folder.pop() } else { folder.push(part) }
     }
-    Ok(Some([folder.canonicalize().unwrap_or_else(|_| folder.clone()), folder]))
+    Ok(folder.canonicalize().into_iter().chain([folder]).collect())
 }
 
 /// Whether `path` lies in one of `folders`, or on the way to one, where a link could supply it.

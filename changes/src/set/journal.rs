@@ -1,18 +1,19 @@
-//! The journal that every apply writes first.
+//! The journal that every apply writes first, and the claim that keeps a live run's changes from
+//! being applied.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use cap_std::fs::MetadataExt;
 use serde::{Deserialize, Serialize};
 
 use super::change_set::ChangeSet;
-use super::format::{self, ChangeRecord, Entry, Flush, identity};
+use super::format::{self, ChangeRecord, Entry, Flush, ObjectId};
 use super::path::{Raw, TreePath};
-use super::store::ChangeStore;
+use super::store::{ChangeStore, children};
 use super::tree::Tree;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, ErrorKind, Result};
 
 /// Opens a folder and waits for its lock, where the file system has one: one apply at a time.
 pub(super) fn lock(folder: &Path) -> Result<File> {
@@ -38,9 +39,8 @@ pub(super) struct Application {
     pub(super) made_target: bool,
     pub(super) files: BTreeMap<TreePath, Replaced>,
     /// Each with the commit it was made at.
-    pub(super) branches: BTreeMap<String, String>,
+    pub(super) branches: BTreeMap<String, ObjectId>,
     /// The name of the delivery that it leaves once it is done.
-    #[serde(default)]
     pub(super) delivery: Option<String>,
 }
 
@@ -57,14 +57,6 @@ pub(super) struct Replaced {
 }
 
 impl Application {
-    pub(super) fn of_branch(root: &Path, name: &str, tip: &str) -> Self {
-        Self {
-            target: root.into(),
-            branches: [(name.into(), tip.into())].into(),
-            ..Self::default()
-        }
-    }
-
     pub(super) fn of_files(
         root: &Path,
         made_target: bool,
@@ -74,16 +66,16 @@ impl Application {
     ) -> Result<Self> {
         let mut files = BTreeMap::new();
         let users = changes.iter().filter(|it| uncommitted.contains(&it.path));
-        let users: HashSet<_> = users.filter_map(|it| it.old.as_ref().map(identity)).collect();
+        let users: HashSet<_> =
+            users.filter_map(|it| it.old.as_ref().map(Entry::identity)).collect();
         for ChangeRecord { path, old, new, .. } in changes {
-            let way = tree.walk(path).at("read", path)?;
+            let way = tree.walk(path).on("read", path)?;
             let meta = old.as_ref().map(|_| way.folder.symlink_metadata(path.name()));
-            let mode = meta.transpose().at("read", path)?.map(|meta| meta.mode() & 0o7777);
-            let is_renamed = new.as_ref().is_some_and(|new| users.contains(identity(new)));
+            let mode = meta.transpose().on("read", path)?.map(|meta| meta.mode() & 0o7777);
+            let is_renamed = new.as_ref().is_some_and(|new| users.contains(new.identity()));
             let uncommitted = is_renamed || uncommitted.contains(path);
-            let (old, new) = (old.clone(), new.clone());
-            files
-                .insert(path.clone(), Replaced { old, new, mode, folders: way.modes, uncommitted });
+            let (old, new, folders) = (old.clone(), new.clone(), way.modes);
+            files.insert(path.clone(), Replaced { old, new, mode, folders, uncommitted });
         }
         Ok(Self { target: root.into(), made_target, files, ..Self::default() })
     }
@@ -166,18 +158,6 @@ impl Journal {
     }
 }
 
-impl ChangeStore {
-    /// When a run's changes were last applied, unless that was undone.
-    pub fn applied_at(&self, run_id: &str) -> Option<std::time::SystemTime> {
-        self.run_folder(run_id).join(JOURNAL).metadata().and_then(|it| it.modified()).ok()
-    }
-
-    /// Whether an apply or an undo of a run's changes is under way, or was killed.
-    pub fn is_partly_applied(&self, run_id: &str) -> bool {
-        self.run_folder(run_id).join(UNFINISHED).exists() && self.applied_at(run_id).is_some()
-    }
-}
-
 impl ChangeSet {
     /// What the applies of an earlier release wrote in `root`.
     pub(super) fn applied_files(&self, root: &Path) -> Result<Vec<(TreePath, Option<Entry>)>> {
@@ -189,14 +169,69 @@ impl ChangeSet {
 
 /// What the applies of any saved run wrote in `root`, with none of the user's own work in it.
 pub(super) fn put_by_applies(set: &ChangeSet, root: &Path) -> BTreeMap<TreePath, Vec<Entry>> {
-    let folder = set.store.run_folder(set.run_id());
-    let runs = folder.parent().and_then(|runs| fs::read_dir(runs).ok()).into_iter().flatten();
-    let records =
-        runs.filter_map(|run| format::read::<Record>(&run.ok()?.path().join(JOURNAL)).ok()?);
+    let runs = children(&set.store.folder.join("runs")).into_iter().flatten();
+    let records = runs.filter_map(|run| format::read::<Record>(&run.join(JOURNAL)).ok()?);
     let applies = records.flat_map(|it| it.applies).filter(|it| it.target.as_path() == root);
     let mut put = BTreeMap::<_, Vec<_>>::new();
     for (path, file) in applies.flat_map(|it| it.files).filter(|(_, it)| !it.uncommitted) {
         put.entry(path).or_default().extend(file.new);
     }
     put
+}
+
+/// A live run's hold on its change set. It ends when this is dropped, or the process dies.
+#[derive(Debug)]
+pub struct Claim {
+    path: PathBuf,
+    lock: File,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        // Another holder may still need it.
+        if self.lock.try_lock().is_ok() {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+impl ChangeStore {
+    /// When a run's changes were last applied, unless that was undone.
+    pub fn applied_at(&self, run_id: &str) -> Option<std::time::SystemTime> {
+        self.run_folder(run_id).join(JOURNAL).metadata().and_then(|it| it.modified()).ok()
+    }
+
+    /// Whether an apply or an undo of a run's changes is under way, or was killed.
+    pub fn is_partly_applied(&self, run_id: &str) -> bool {
+        self.run_folder(run_id).join(UNFINISHED).exists() && self.applied_at(run_id).is_some()
+    }
+
+    /// Has `apply` and `undo` refuse this run's changes, in every process.
+    ///
+    /// # Errors
+    ///
+    /// [`Storage`](ErrorKind::Storage) if the lock cannot be made.
+    pub fn claim(&self, run_id: &str) -> Result<Claim> {
+        let path = self.place("live", run_id);
+        format::create_folder(path.parent().unwrap_or(&path))?;
+        let lock = File::create(&path).and_then(|file| file.lock_shared().map(|()| file));
+        Ok(Claim { lock: lock.on("lock", &path)?, path })
+    }
+
+    /// Refuses a run that is [claimed](Self::claim).
+    ///
+    /// # Errors
+    ///
+    /// [`Conflict`](ErrorKind::Conflict) if it is.
+    pub fn check_unclaimed(&self, run_id: &str) -> Result<()> {
+        let locked = File::open(self.place("live", run_id)).map(|file| file.try_lock());
+        if !matches!(locked, Ok(Err(TryLockError::WouldBlock))) {
+            return Ok(());
+        }
+        let message = format!(
+            "run {run_id:?} is still at work, and its changes are not final; wait for its end, or \
+             stop it"
+        );
+        Err(Error::new(ErrorKind::Conflict, message))
+    }
 }

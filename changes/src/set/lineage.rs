@@ -12,12 +12,11 @@ use serde::{Deserialize, Serialize};
 use super::change_set::ChangeSet;
 use super::content::Digest;
 use super::format::{self, Entry, Flush, ObjectId};
-use super::merged::MAX_COMMITS;
 use super::path::{Raw, TreePath};
 use super::repository::Repository;
 use super::store::{ChangeStore, children, remove};
 use crate::error::Result;
-use crate::git::records;
+use crate::git::{Git, id_lines, ids, raw_diff, records};
 
 /// How long a delivery outlives its set.
 const KEPT_FOR: Duration = Duration::from_secs(90 * 24 * 3600);
@@ -42,7 +41,7 @@ struct Delivery {
     id: String,
     target: Raw,
     /// Of a branch, which counts once it is merged.
-    commit: Option<String>,
+    commit: Option<ObjectId>,
     branch: Option<String>,
     /// The last of each is what was delivered, and holds the others.
     files: Versions,
@@ -57,10 +56,6 @@ pub(crate) struct Delivered {
 }
 
 impl ChangeStore {
-    fn deliveries(&self, lineage: &str) -> PathBuf {
-        self.folder().join("deliveries").join(Digest::of(lineage.as_bytes()).as_str())
-    }
-
     /// Which of these versions `root` has had since it was at the commit `base`. The first of each
     /// path is the host's own.
     pub(crate) fn delivered(
@@ -74,9 +69,8 @@ impl ChangeStore {
         if versions.is_empty() {
             return Ok(found);
         }
-        let files =
-            lineage.id.iter().map(|id| children(&self.deliveries(id))).next().transpose()?;
-        let files = files.into_iter().flatten().filter(|file| wanted(file));
+        let files = lineage.id.as_ref().map(|id| children(&self.place("deliveries", id)));
+        let files = files.transpose()?.into_iter().flatten().filter(|file| wanted(file));
         let mut all: Vec<Delivery> = files.filter_map(|file| format::read(&file).ok()?).collect();
         all.retain(|it| it.target.as_path() == root && !lineage.known.contains(&it.id));
         all.sort_by(|a, b| a.id.cmp(&b.id));
@@ -86,7 +80,7 @@ impl ChangeStore {
         }
         let has_arrived = |Delivery { commit, branch, .. }: &Delivery| {
             commit.as_ref().is_none_or(|commit| {
-                repository.as_ref().is_some_and(|it| it.has_merged(commit, branch.as_deref()))
+                repository.as_ref().is_some_and(|it| it.git.has_merged(commit, branch.as_deref()))
             })
         };
         for delivery in all.into_iter().filter(has_arrived) {
@@ -107,19 +101,16 @@ impl ChangeStore {
         base: &ObjectId,
         versions: &Versions,
     ) -> Result<BTreeMap<TreePath, Option<Entry>>> {
-        let range = format!("{}..HEAD", base.as_str());
-        let args = ["log", "--format=", "--raw", "-z", "--no-abbrev", "--no-renames", MAX_COMMITS];
+        let log = repository.git.call("log --format= --raw -z --no-abbrev --no-renames");
         // The base may be gone.
-        let log = repository.git().run(&[&args[..], &[&range, "--"]].concat()).unwrap_or_default();
-        // ":OLD_MODE NEW_MODE OLD_ID NEW_ID STATUS", and then the path.
-        let (mut fields, mut blobs) = (records(&log, 0), BTreeMap::<_, Vec<_>>::new());
-        while let Some((about, name)) = fields.next().zip(fields.next()) {
-            let id = about.split(|&byte| byte == b' ').nth(3).filter(|_| !about.ends_with(b"D"));
-            blobs.entry(name).or_default().push(id);
+        let log = log.args([MAX_COMMITS, &format!("{base}..HEAD"), "--"]).run().unwrap_or_default();
+        let mut blobs = BTreeMap::<_, Vec<_>>::new();
+        for (name, (_, new)) in raw_diff(&log).flatten() {
+            blobs.entry(name).or_default().push(new.map(|it| it.id));
         }
         let (pool, mut found) = (self.pool().0, BTreeMap::new());
         let touched =
-            versions.iter().filter(|(path, _)| blobs.contains_key(&repository.name(path)[..]));
+            versions.iter().filter(|(path, _)| blobs.contains_key(&repository.name(path)));
         let theirs = touched.flat_map(|(path, all)| all.iter().skip(1).map(move |it| (path, it)));
         let is_stored = |entry: &Entry| entry.content().is_none_or(|it| pool.contains(it));
         let theirs: Vec<_> = theirs.filter(|(_, it)| it.as_ref().is_none_or(is_stored)).collect();
@@ -129,7 +120,7 @@ impl ChangeStore {
             if files.is_empty() { Vec::new() } else { repository.ids(&files, &pool)? }.into_iter();
         for (path, version) in theirs {
             let id = version.as_ref().and_then(|_| ids.next());
-            if blobs[&repository.name(path)[..]].contains(&id.as_ref().map(String::as_bytes)) {
+            if blobs[&repository.name(path)].contains(&id) {
                 found.insert(path.clone(), version.clone());
             }
         }
@@ -140,13 +131,9 @@ impl ChangeStore {
     pub(crate) fn tidy_deliveries(&self) -> Result<()> {
         for lineage in children(&self.folder().join("deliveries"))? {
             for file in children(&lineage)? {
-                let age = file
-                    .metadata()
-                    .and_then(|it| it.modified())
-                    .ok()
-                    .and_then(|it| it.elapsed().ok());
+                let age = || file.metadata().ok()?.modified().ok()?.elapsed().ok();
                 let run = self.folder().join("runs").join(file.file_stem().unwrap_or_default());
-                if age > Some(KEPT_FOR) && !run.exists() {
+                if age() > Some(KEPT_FOR) && !run.exists() {
                     remove(&file)?;
                 }
             }
@@ -180,14 +167,14 @@ impl ChangeSet {
     }
 
     fn delivery_file(&self, name: &str) -> PathBuf {
-        self.store.deliveries(&self.lineage().id.unwrap_or_default()).join(name)
+        self.store.place("deliveries", &self.lineage().id.unwrap_or_default()).join(name)
     }
 
     pub(super) fn record_delivery(
         &self,
         name: &str,
         root: &Path,
-        branch_at: Option<(String, String)>,
+        branch_at: Option<(String, ObjectId)>,
     ) -> Result<()> {
         let (branch, commit) = branch_at.unzip();
         let (file, mut files) = (self.delivery_file(name), self.versions());
@@ -223,5 +210,69 @@ impl ChangeSet {
         let own = Digest::of(self.run_id().as_bytes());
         let is_others = |file: &Path| file.file_stem().is_none_or(|it| it != own.as_str());
         self.store.delivered(&self.lineage(), (root, None), &self.versions(), is_others)
+    }
+}
+
+const MAX_COMMITS: &str = "--max-count=2000";
+/// How the subject of an apply's own commit begins. A run's id follows.
+pub(super) const SUBJECT: &str = "Apply the changes of run ";
+
+/// Whether the user has merged a branch that an apply made, in any of the ways that people do.
+impl Git {
+    /// Whether the checked-out branch has taken `made`, or what the user made of it on `branch`.
+    fn has_merged(&self, made: &ObjectId, branch: Option<&str>) -> bool {
+        let history = self.reflog(branch.map(|name| Raw::of(format!("refs/heads/{name}"))));
+        // A later branch of the same name is another one.
+        let now = history.first().filter(|now| *now != made && history.contains(made));
+        let mut tips = [made].into_iter().chain(now);
+        // Git fails for a commit that has been pruned, and so was never merged as it is.
+        let is_taken =
+            |tip| self.has_had(tip).unwrap_or(false) || self.has_same_patch(tip).unwrap_or(false);
+        tips.any(is_taken) || self.is_named_by_a_commit(made).unwrap_or(false)
+    }
+
+    /// Where a branch has been, latest first.
+    fn reflog(&self, branch: Option<Raw>) -> Vec<ObjectId> {
+        let walk = self.call("rev-list -g").arg(MAX_COMMITS);
+        let log = branch.and_then(|name| walk.arg(name.as_path()).arg("--").run().ok());
+        ids(&log.unwrap_or_default()).collect()
+    }
+
+    /// Also if the user has reset it away since.
+    fn has_had(&self, tip: &ObjectId) -> Result<bool> {
+        let known = id_lines("^", &self.reflog(self.head_branch()?));
+        Ok(self.call("rev-list -1").arg(tip).args(["^HEAD", "--stdin"]).feed(known)?.is_empty())
+    }
+
+    /// After a squash, one commit has its whole patch. After a rebase, each has a twin.
+    fn has_same_patch(&self, tip: &ObjectId) -> Result<bool> {
+        const PLAIN: &str = "-p -U0 --no-renames --no-ext-diff --no-textconv --no-color --";
+        let ids = |command, range: String| -> Result<BTreeSet<ObjectId>> {
+            let patches = self.call(command).arg(range).args(PLAIN.split(' ')).run()?;
+            let lines = self.call("patch-id --stable").feed(patches)?;
+            let id = |line| ObjectId::parse(records(line, b' ').next()?);
+            Ok(records(&lines, b'\n').filter_map(id).collect())
+        };
+        let log = |range| ids("log --format=commit%x20%H --max-count=200", range);
+        let ours = log(format!("{tip}..HEAD"))?;
+        let is_in_ours = |theirs: BTreeSet<_>| !theirs.is_empty() && theirs.is_subset(&ours);
+        Ok(!ours.is_empty()
+            && (is_in_ours(ids("diff", format!("HEAD...{tip}"))?)
+                || is_in_ours(log(format!("HEAD..{tip}"))?)))
+    }
+
+    /// An amended commit keeps its subject, and a squashed one's is listed in the body.
+    fn is_named_by_a_commit(&self, made: &ObjectId) -> Result<bool> {
+        let log = |args: [&str; 3]| {
+            let text = self.call("log").args(args).arg("--").run();
+            text.map(|it| String::from_utf8_lossy(&it).trim().to_owned())
+        };
+        let subject = log(["-1", "--format=%s", made])?;
+        let later = log(["--format=%B", MAX_COMMITS, &format!("{made}..HEAD")])?;
+        let names = |line: &str| {
+            let rest = line.trim_start_matches([' ', '*']).strip_prefix(&subject);
+            rest.is_some_and(|rest| rest.is_empty() || rest.starts_with(" (#"))
+        };
+        Ok(subject.starts_with(SUBJECT) && later.lines().any(names))
     }
 }

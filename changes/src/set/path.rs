@@ -2,20 +2,35 @@
 
 use std::borrow::Borrow;
 use std::ffi::OsStr;
-use std::fmt::{self, Write as _};
+use std::fmt::Write as _;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use derive_more::{AsRef, Deref, Display, Into};
 use serde::{Deserialize, Serialize};
 
-/// Any bytes, stored as text in which `%XX` stands for `%` and for what is not UTF-8.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+/// Any bytes, stored as text in which `%XX` stands for `%` and for what is not UTF-8. It
+/// displays as [`shown`].
+#[derive(
+    Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display,
+)]
+#[display("{}", shown(_0))]
 #[serde(into = "String", try_from = "String")]
 pub(crate) struct Raw(pub(crate) Vec<u8>);
 
 impl Raw {
+    pub(crate) fn of(path: impl AsRef<Path>) -> Self {
+        path.as_ref().into()
+    }
+
     pub(crate) fn as_path(&self) -> &Path {
         Path::new(OsStr::from_bytes(&self.0))
+    }
+}
+
+impl AsRef<Path> for Raw {
+    fn as_ref(&self) -> &Path {
+        self.as_path()
     }
 }
 
@@ -63,9 +78,22 @@ impl TryFrom<String> for Raw {
 }
 
 /// A relative path that stays below its root and passes through no `.git`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(into = "Raw", try_from = "Raw")]
-pub(crate) struct TreePath(Vec<u8>);
+#[derive(
+    Clone,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    AsRef,
+    Deref,
+    Display,
+    Into,
+)]
+#[serde(try_from = "Raw")]
+pub(crate) struct TreePath(#[as_ref(Path)] Raw);
 
 impl TreePath {
     /// Leaves room for a prefix within Linux's `PATH_MAX`.
@@ -74,37 +102,27 @@ impl TreePath {
     pub(crate) fn new(bytes: &[u8]) -> Option<Self> {
         let good = |name: &[u8]| !matches!(name, b"" | b"." | b"..") && !is_git_name(name);
         (bytes.len() <= Self::MAX_LEN && !bytes.contains(&0) && components(bytes).all(good))
-            .then(|| Self(bytes.to_vec()))
+            .then(|| Self(Raw(bytes.to_vec())))
     }
 
     pub(crate) fn as_bytes(&self) -> &[u8] {
-        &self.0
-    }
-
-    pub(crate) fn as_path(&self) -> &Path {
-        Path::new(OsStr::from_bytes(&self.0))
+        &self.0.0
     }
 
     /// The last component.
     pub(crate) fn name(&self) -> &OsStr {
-        OsStr::from_bytes(components(&self.0).next_back().unwrap_or_default())
+        OsStr::from_bytes(components(self.as_bytes()).next_back().unwrap_or_default())
     }
 
     /// The folders that lead to this path, outermost first.
     pub(crate) fn parents(&self) -> impl DoubleEndedIterator<Item = Self> + '_ {
-        parents(&self.0).map(|parent| Self(parent.to_vec()))
+        parents(self.as_bytes()).map(|parent| Self(Raw(parent.to_vec())))
     }
 }
 
 impl Borrow<[u8]> for TreePath {
     fn borrow(&self) -> &[u8] {
-        &self.0
-    }
-}
-
-impl From<TreePath> for Raw {
-    fn from(path: TreePath) -> Self {
-        Self(path.0)
+        self.as_bytes()
     }
 }
 
@@ -112,13 +130,7 @@ impl TryFrom<Raw> for TreePath {
     type Error = String;
 
     fn try_from(raw: Raw) -> Result<Self, Self::Error> {
-        Self::new(&raw.0).ok_or_else(|| format!("{} is not a path in a workspace", shown(&raw.0)))
-    }
-}
-
-impl fmt::Display for TreePath {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&shown(&self.0))
+        Self::new(&raw.0).ok_or_else(|| format!("{raw} is not a path in a workspace"))
     }
 }
 
@@ -129,6 +141,16 @@ pub(crate) fn components(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> 
 /// `a` and `a/b` for `a/b/c`.
 pub(crate) fn parents(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
     (0..path.len()).filter(|&at| path[at] == b'/').map(|at| &path[..at])
+}
+
+/// The paths, each with a NUL after it.
+pub(crate) fn nul_ended<'a>(paths: impl IntoIterator<Item = &'a Raw>) -> Vec<u8> {
+    paths.into_iter().flat_map(|path| path.0.iter().chain(&[0])).copied().collect()
+}
+
+/// Whether `path` is one of `folders` or lies below one.
+pub(crate) fn is_within_any(path: &[u8], folders: &[Raw]) -> bool {
+    folders.iter().any(|folder| is_within(path, &folder.0))
 }
 
 /// Whether `path` is `folder` or lies below it.

@@ -19,11 +19,8 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    pub(super) fn or_refuse(self, [what, advice]: [&str; 2]) -> Result<Vec<ChangeRecord>> {
-        if self.conflicts.is_empty() {
-            return Ok(self.pending);
-        }
-        Err(Error::naming(ErrorKind::Conflict, what, self.conflicts, advice))
+    pub(super) fn or_refuse(self, words: [&str; 2]) -> Result<Vec<ChangeRecord>> {
+        Error::refuse(ErrorKind::Conflict, words, self.conflicts).map(|()| self.pending)
     }
 }
 
@@ -44,7 +41,7 @@ pub(super) fn plan(tree: &Tree, changes: &[ChangeRecord]) -> Result<Plan> {
         let path = &change.path;
         let deletes = change.new.is_none();
         // What the path holds, once the rest of the set is taken into account.
-        let current = match tree.look(path).at("read", path)? {
+        let current = match tree.look(path).on("read", path)? {
             Found::Nothing => Some(None),
             Found::Entry(entry) => Some(Some(entry)),
             Found::Blocked(parent) if deletes => written.contains(&parent).then_some(None),
@@ -53,7 +50,7 @@ pub(super) fn plan(tree: &Tree, changes: &[ChangeRecord]) -> Result<Plan> {
             Found::Folder => {
                 let folder = tree.parent(path).and_then(|up| open_folder(&up, path.name()));
                 let empties = folder.and_then(|it| empties(&it, path.as_bytes(), &deleted));
-                empties.at("read", path)?.then_some(None)
+                empties.on("read", path)?.then_some(None)
             }
             Found::Special => None,
         };

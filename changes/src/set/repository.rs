@@ -1,31 +1,56 @@
 //! The user's repository, as it sees the files of a change set.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use super::blobs::Blobs;
+use super::content::Sink;
 use super::diff;
-use super::format::Entry;
-use super::object::{Hash, Tap};
-use super::path::{TreePath, one_line, shown};
+use super::format::{Entry, ObjectId};
+use super::path::{Raw, TreePath};
 use super::text_merge::merge_text;
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::git::{Git, records};
+use crate::git::{Git, Version, object_id, path_option, records};
 
-/// One entry of a git tree.
-#[derive(Clone, PartialEq)]
-pub(super) struct Blob {
-    pub(super) mode: String,
-    pub(super) id: String,
+/// How a repository names its objects.
+#[derive(Clone, Copy)]
+pub(crate) enum Hash {
+    Sha1,
+    Sha256,
+}
+
+impl Hash {
+    /// The id of the blob with exactly these bytes.
+    pub(super) fn of(self, entry: &Entry, blobs: &Blobs) -> io::Result<ObjectId> {
+        match self {
+            Self::Sha1 => blob_id(sha1::Sha1::default(), entry, blobs),
+            Self::Sha256 => blob_id(sha2::Sha256::default(), entry, blobs),
+        }
+    }
+}
+
+fn blob_id(mut digest: impl sha2::Digest, entry: &Entry, blobs: &Blobs) -> io::Result<ObjectId> {
+    let mut sink = Sink(|bytes: &[u8]| {
+        digest.update(bytes);
+        Ok(())
+    });
+    let size = entry.content().map_or(entry.identity().len() as u64, |content| content.size);
+    write!(sink, "blob {size}\0")?;
+    match entry {
+        Entry::File { content, .. } => blobs.read(content, sink)?,
+        Entry::Symlink { target } => sink.write_all(&target.0)?,
+    }
+    Ok(ObjectId(hex::encode(digest.finalize())))
 }
 
 /// A commit's files, by their paths from the repository's top.
-pub(super) type Files = BTreeMap<Vec<u8>, Blob>;
+pub(super) type Files = BTreeMap<Raw, Version>;
+
+pub(super) type Named<'a> = (&'a TreePath, &'a Entry);
 
 pub(super) struct Repository {
-    pub(super) top: PathBuf,
+    pub(super) git: Git,
     pub(super) hash: Hash,
     /// What the paths of the change set are relative to.
     root: PathBuf,
@@ -38,115 +63,84 @@ impl Repository {
             return Ok(None);
         };
         let Some(repository) = Self::at(top, root) else { return Ok(None) };
-        let ignore = [OsStr::new("check-ignore"), "--quiet".as_ref(), root.as_os_str()];
-        let is_ignored = top != root && repository.git().ask(&ignore)?.is_some();
-        Ok((!is_ignored).then_some(repository))
+        Ok((top == root || !repository.git.ignores(root)?).then_some(repository))
     }
 
     /// `None` if git does not take `top` for a repository.
     pub(super) fn at(top: &Path, root: &Path) -> Option<Self> {
-        let is_sha256 = Git::at(top).object_format().ok()? == "sha256";
-        let hash = if is_sha256 { Hash::Sha256 } else { Hash::Sha1 };
-        Some(Self { top: top.to_owned(), hash, root: root.to_owned() })
-    }
-
-    pub(super) fn git(&self) -> Git<'_> {
-        Git::at(&self.top)
+        let git = Git::at(top);
+        let format = git.call("rev-parse --show-object-format").run().ok()?;
+        let hash = if format.trim_ascii() == b"sha256" { Hash::Sha256 } else { Hash::Sha1 };
+        Some(Self { git, hash, root: root.to_owned() })
     }
 
     /// A path of the change set, from the repository's top.
-    pub(super) fn name(&self, path: &TreePath) -> Vec<u8> {
-        let whole = self.root.join(path.as_path());
-        whole.strip_prefix(&self.top).unwrap_or(&whole).as_os_str().as_bytes().to_vec()
+    pub(super) fn name(&self, path: &TreePath) -> Raw {
+        let whole = self.root.join(path);
+        whole.strip_prefix(&self.git.folder).unwrap_or(&whole).into()
     }
 
-    pub(super) fn resolve(&self, revision: &str) -> Result<Option<String>> {
-        Ok(self.git().resolve(revision)?.map(|id| id.as_str().to_owned()))
-    }
-
-    pub(super) fn files(&self, commit: Option<&str>) -> Result<Files> {
+    pub(super) fn files(&self, commit: Option<&ObjectId>) -> Result<Files> {
         let Some(commit) = commit else { return Ok(Files::new()) };
-        let listing = self.git().run(&["ls-tree", "-r", "-z", commit])?;
+        // "MODE TYPE ID\tPATH".
         let file = |record: &[u8]| {
-            let (about, path) = record.split_at(memchr::memchr(b'\t', record)?);
-            let mut words = about.split(|&byte| byte == b' ').map(one_line);
-            Some((path[1..].to_vec(), Blob { mode: words.next()?, id: words.nth(1)? }))
+            let mut words = record.splitn(4, |byte| b" \t".contains(byte));
+            let version = Version::parse(words.next()?, words.nth(1)?)?;
+            Some((Raw(words.next()?.to_vec()), version))
         };
-        Ok(records(&listing, 0).filter_map(file).collect())
+        Ok(records(&self.git.call("ls-tree -r -z").arg(commit).run()?, 0)
+            .filter_map(file)
+            .collect())
     }
 
     /// The ids that `git add` would give these, after the host's filters and line-ending settings.
-    pub(super) fn ids(&self, files: &[(&TreePath, &Entry)], blobs: &Blobs) -> Result<Vec<String>> {
-        let filtered = self.filtered(files)?;
-        let id = |&(path, entry): &(&TreePath, &Entry)| {
-            if self.may_convert(path, entry, &filtered, blobs)? {
-                return self.hash_object(path, entry, blobs, false);
-            }
-            self.hash.of(entry, blobs).at("read", path)
-        };
-        files.iter().map(id).collect()
+    pub(super) fn ids(&self, files: &[Named<'_>], blobs: &Blobs) -> Result<Vec<ObjectId>> {
+        self.objects(files, blobs, None)
     }
 
-    /// As [`ids`](Self::ids), and stores the objects.
-    pub(super) fn add(&self, files: &[(&TreePath, &Entry)], blobs: &Blobs) -> Result<Vec<String>> {
-        let (filtered, mut plain) = (self.filtered(files)?, String::new());
-        let mut id = |&(path, entry): &(&TreePath, &Entry)| match entry.content() {
-            // One process for all of these.
-            Some(content) if !self.may_convert(path, entry, &filtered, blobs)? => {
-                plain += &(shown(blobs.path(content).as_os_str().as_bytes()) + "\n");
-                self.hash.of(entry, blobs).at("read", path)
-            }
-            _ => self.hash_object(path, entry, blobs, true),
+    /// The same. With `-w` as the `flag`, the objects are stored too.
+    pub(super) fn objects(
+        &self,
+        files: &[Named<'_>],
+        blobs: &Blobs,
+        flag: Option<&str>,
+    ) -> Result<Vec<ObjectId>> {
+        let names: Vec<_> = files.iter().map(|(path, _)| self.name(path)).collect();
+        let found = self.git.attributes(&["filter", "ident", "working-tree-encoding"], &names)?;
+        let filtered: BTreeSet<_> =
+            found.iter().filter(|it| it.1 != b"unspecified").map(|it| &it.0).collect();
+        let has_cr = |content| {
+            let mut found = false;
+            let look = Sink(|bytes: &[u8]| {
+                found |= bytes.contains(&b'\r');
+                Ok(())
+            });
+            blobs.read(content, look).map(|()| found)
         };
-        let ids = files.iter().map(&mut id).collect::<Result<_>>()?;
-        self.git()
-            .feed(&["hash-object", "-w", "--no-filters", "--stdin-paths"], plain.as_bytes())?;
+        let hash_object = || self.git.call("hash-object").args(flag);
+        let (mut ids, mut plain) = (Vec::new(), String::new());
+        for (&(path, entry), name) in files.iter().zip(&names) {
+            ids.push(match entry {
+                Entry::File { content, .. }
+                    if has_cr(content).on("read", path)? || filtered.contains(name) =>
+                {
+                    object_id(&hash_object().arg(path_option(name)).arg(blobs.path(content)).run()?)
+                }
+                Entry::Symlink { target } if flag.is_some() => {
+                    object_id(&hash_object().arg("--stdin").feed(&target.0)?)
+                }
+                _ => {
+                    plain
+                        .extend(entry.content().map(|it| format!("{}\n", Raw::of(blobs.path(it)))));
+                    self.hash.of(entry, blobs).on("read", path)
+                }
+            }?);
+        }
+        // One process for all that git takes as they are.
+        if flag.is_some() {
+            hash_object().args(["--no-filters", "--stdin-paths"]).feed(plain)?;
+        }
         Ok(ids)
-    }
-
-    /// The names of those files that an attribute may convert, line endings aside.
-    fn filtered(&self, files: &[(&TreePath, &Entry)]) -> Result<BTreeSet<Vec<u8>>> {
-        let names = files.iter().flat_map(|(path, _)| self.name(path).into_iter().chain([0]));
-        let args = ["check-attr", "-z", "--stdin", "filter", "ident", "working-tree-encoding"];
-        let found = self.git().feed(&args, &names.collect::<Vec<_>>())?;
-        let fields: Vec<_> = found.split(|&byte| byte == 0).collect();
-        let set = fields.chunks_exact(3).filter(|it| it[2] != b"unspecified");
-        Ok(set.map(|it| it[0].to_vec()).collect())
-    }
-
-    fn may_convert(
-        &self,
-        path: &TreePath,
-        entry: &Entry,
-        filtered: &BTreeSet<Vec<u8>>,
-        blobs: &Blobs,
-    ) -> Result<bool> {
-        let (Some(content), mut has_cr) = (entry.content(), false) else { return Ok(false) };
-        let tap = Tap(|bytes: &[u8]| has_cr |= bytes.contains(&b'\r'));
-        blobs.read(content, tap).at("read", path)?;
-        Ok(has_cr || filtered.contains(&self.name(path)))
-    }
-
-    fn hash_object(
-        &self,
-        path: &TreePath,
-        entry: &Entry,
-        blobs: &Blobs,
-        write: bool,
-    ) -> Result<String> {
-        let mut args = vec!["hash-object"];
-        args.extend(write.then_some("-w"));
-        let id = match entry {
-            Entry::Symlink { target } => {
-                self.git().feed(&[&args[..], &["--stdin"]].concat(), &target.0)
-            }
-            Entry::File { content, .. } => {
-                let (name, file) = (self.name(path), blobs.path(content));
-                let rest = ["--path".as_ref(), OsStr::from_bytes(&name), file.as_os_str()];
-                self.git().run(&args.into_iter().map(OsStr::new).chain(rest).collect::<Vec<_>>())
-            }
-        };
-        Ok(one_line(&id?))
     }
 
     /// `git merge-file`, with `committed` as it would be checked out at `path`. `None` if the edits
@@ -154,25 +148,17 @@ impl Repository {
     pub(super) fn merge(
         &self,
         path: &TreePath,
-        committed: &Blob,
+        committed: &Version,
         [old, new]: [&Entry; 2],
         how: Merge,
         blobs: &Blobs,
     ) -> Result<Option<Vec<u8>>> {
-        let text = |entry| diff::text(Some(entry), blobs).at("read", path);
-        let are_files =
-            committed.mode.starts_with("100") && old.content().and(new.content()).is_some();
+        let text = |entry| diff::text(Some(entry), blobs).on("read", path);
+        let are_files = committed.is_file() && old.content().and(new.content()).is_some();
         let (true, Some(old), Some(new)) = (are_files, text(old)?, text(new)?) else {
             return Ok(None);
         };
-        let at = [b"--path=", &self.name(path)[..]].concat();
-        let args = [
-            "cat-file".as_ref(),
-            "--filters".as_ref(),
-            OsStr::from_bytes(&at),
-            committed.id.as_ref(),
-        ];
-        let committed = self.git().run(&args)?;
+        let committed = self.git.checkout(&self.name(path), &committed.id).run()?;
         let (flags, sides): (&[&str], _) = match how {
             Merge::AgentsEditAlone => (&[], [committed, old, new]),
             Merge::UsersEditAgain => (&["--ours"], [new, committed, old]),
@@ -180,20 +166,10 @@ impl Repository {
         Ok(merge_text(sides, flags)?.and_then(|(text, is_clean)| is_clean.then_some(text)))
     }
 
-    /// The commit that a branch is at, and whether a working tree has it checked out.
-    pub(super) fn branch(&self, name: &str) -> Result<Option<(String, bool)>> {
-        let name = format!("refs/heads/{name}");
-        let Some(tip) = self.resolve(&name)? else { return Ok(None) };
-        let place = self.git().run(&["for-each-ref", "--format=%(worktreepath)", &name])?;
-        Ok(Some((tip, !place.trim_ascii().is_empty())))
-    }
-
     pub(super) fn required(root: &Path) -> Result<Self> {
         Self::around(root)?.ok_or_else(|| {
-            let message = format!(
-                "{} is in no git repository, and a branch needs one",
-                shown(root.as_os_str().as_bytes())
-            );
+            let message =
+                format!("{} is in no git repository, and a branch needs one", Raw::of(root));
             Error::new(ErrorKind::InvalidInput, message)
         })
     }

@@ -4,17 +4,17 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{fs, io};
 
+use sandlease_sandbox_core::RunId;
 use serde::Deserialize;
 use tempfile::TempDir;
 
 use super::blobs::Blobs;
+use super::change_set::ChangeSet;
 use super::content::Digest;
-use super::format::{self, SCRATCH};
+use super::format::{self, Flush, SCRATCH, SetRecord};
 use super::guard::STAGE;
 use super::path::Raw;
 use super::pool::Pool;
-use sandlease_sandbox_core::RunId;
-
 use crate::blocking::blocking;
 use crate::error::{Context, Error, ErrorKind, Result};
 
@@ -91,6 +91,64 @@ impl ChangeStore {
         &self.folder
     }
 
+    /// The saved change set of a run. This blocks.
+    ///
+    /// # Errors
+    ///
+    /// [`NotFound`](ErrorKind::NotFound) if there is none, and [`Storage`](ErrorKind::Storage) if
+    /// it is damaged or from a newer version.
+    pub fn load(&self, run_id: impl Into<RunId>) -> Result<ChangeSet> {
+        let run_id = run_id.into();
+        let record = format::read(&self.run_folder(&run_id).join(RECORD))?.ok_or_else(|| {
+            let place = self.folder.display();
+            let message =
+                format!("no changes of run {run_id:?} are saved in {place}; check the id");
+            Error::new(ErrorKind::NotFound, message)
+        })?;
+        Ok(ChangeSet::new(self, record))
+    }
+
+    /// A change set with no changes, for a run that never began. It is not saved.
+    pub fn empty_set(&self, run_id: &str) -> ChangeSet {
+        ChangeSet::new(self, SetRecord { run_id: run_id.into(), ..SetRecord::default() })
+    }
+
+    /// Makes the contents in `draft` and their record the run's change set, in one rename.
+    pub(crate) fn save(&self, draft: &Path, record: SetRecord) -> Result<ChangeSet> {
+        // The sandbox is destroyed next, so its work must be on the disk first.
+        let is_empty =
+            record.changes.is_empty() && record.undone.is_empty() && record.history.is_none();
+        let flush = if is_empty && record.skipped.is_empty() { Flush::No } else { Flush::ToDisk };
+        let sync = |path: &Path| match flush {
+            Flush::ToDisk => format::sync(path).on("write", path),
+            Flush::No => Ok(()),
+        };
+        self.pool().share(&Blobs::of(draft));
+        let contents = children(Blobs::of(draft).folder())?;
+        contents.iter().try_for_each(|path| sync(path))?;
+        sync(Blobs::of(draft).folder())?;
+        format::write(&draft.join(RECORD), &record, flush)?;
+
+        let (runs, folder) = (self.folder.join("runs"), self.run_folder(&record.run_id));
+        let blobs = Blobs::of(&folder);
+        format::create_folder(&runs)?;
+        if folder.exists() {
+            // The old record stays whole until the new one, with all its contents, replaces it.
+            format::create_folder(blobs.folder())?;
+            for from in &contents {
+                let to = blobs.folder().join(from.file_name().unwrap_or_default());
+                fs::rename(from, &to).on("write", &to)?;
+            }
+            sync(blobs.folder())?;
+            fs::rename(draft.join(RECORD), folder.join(RECORD)).on("write in", &folder)?;
+            sync(&folder)?;
+        } else {
+            fs::rename(draft, &folder).on("create", &folder)?;
+            sync(&runs)?;
+        }
+        Ok(ChangeSet::new(self, record))
+    }
+
     /// Whether a change set of this run is saved.
     pub fn contains(&self, run_id: &str) -> bool {
         self.run_folder(run_id).join(RECORD).exists()
@@ -161,20 +219,21 @@ impl ChangeStore {
         let space = self.folder.ancestors().find_map(|it| rustix::fs::statvfs(it).ok());
         let free = space.map_or(u64::MAX, |it| it.f_bavail.saturating_mul(it.f_frsize));
         let is_raised = self.limits.bytes > ChangeLimits::default().bytes;
-        self.limits.with_bytes(self.limits.bytes.min(if is_raised {
-            free / 10 * 9
-        } else {
-            free / 2
-        }))
+        let room = if is_raised { free / 10 * 9 } else { free / 2 };
+        self.limits.with_bytes(self.limits.bytes.min(room))
     }
 
     /// Named by a hash: an id may be long, hold any character, or differ from another only in case.
+    pub(super) fn place(&self, kind: &str, id: &str) -> PathBuf {
+        self.folder.join(kind).join(Digest::of(id.as_bytes()).as_str())
+    }
+
     pub(crate) fn run_folder(&self, run_id: &str) -> PathBuf {
-        self.folder.join("runs").join(Digest::of(run_id.as_bytes()).as_str())
+        self.place("runs", run_id)
     }
 
     pub(crate) fn lease_folder(&self, lease_id: &str) -> PathBuf {
-        self.folder.join("leases").join(Digest::of(lease_id.as_bytes()).as_str())
+        self.place("leases", lease_id)
     }
 
     /// A folder for work in progress. It lies with the lease, so that one left by a killed process

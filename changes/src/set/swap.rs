@@ -26,18 +26,19 @@ pub(super) struct Step<'a> {
 
 pub(super) struct Swap<'a> {
     tree: &'a Tree,
-    changes: &'a [Step<'a>],
+    changes: Vec<Step<'a>>,
     stage: Dir,
-    undo: Vec<Undo>,
+    undo: Vec<(&'a TreePath, Undo)>,
     keep_stage: bool,
 }
 
+/// How a path is taken back.
 enum Undo {
-    /// Put back what was at this path from the stage, where it has this name.
-    Restore(TreePath, String),
-    RemoveFile(TreePath),
-    /// Remove the folders that lead to this path, but for so many.
-    RemoveFolders(TreePath, usize),
+    /// Put back what was there from the stage, where it has this name.
+    Restore(String),
+    RemoveFile,
+    /// Remove the folders that lead to it, but for so many.
+    RemoveFolders(usize),
 }
 
 /// Removes what a killed apply left.
@@ -50,14 +51,14 @@ pub(super) fn clear_stage(tree: &Tree) -> Result<()> {
 
 impl<'a> Swap<'a> {
     /// Writes the new files beside the tree's own, which stay untouched.
-    pub(super) fn stage(tree: &'a Tree, changes: &'a [Step<'a>], blobs: &Blobs) -> Result<Self> {
+    pub(super) fn stage(tree: &'a Tree, changes: Vec<Step<'a>>, blobs: &Blobs) -> Result<Self> {
         tree.root().create_dir(STAGE).on("create", STAGE)?;
         let stage = open_folder(tree.root(), STAGE.as_ref()).on("open", STAGE)?;
         let swap = Self { tree, changes, stage, undo: Vec::new(), keep_stage: false };
         // So that a leftover is never committed.
         swap.stage.write(".gitignore", "*\n").on("write in", STAGE)?;
-        for (index, change) in changes.iter().enumerate() {
-            swap.stage_one(index, change, blobs).at("stage", change.path)?;
+        for (index, change) in swap.changes.iter().enumerate() {
+            swap.stage_one(index, change, blobs).on("stage", change.path)?;
         }
         Ok(swap)
     }
@@ -103,33 +104,33 @@ impl<'a> Swap<'a> {
 
     fn swap_all(&mut self) -> Result<()> {
         // Deletions make room first, for a file that becomes a folder or the reverse.
-        let all = self.changes.iter().enumerate();
+        let all = std::mem::take(&mut self.changes).into_iter().enumerate();
         let (deletions, writes): (Vec<_>, Vec<_>) = all.partition(|(_, it)| it.new.is_none());
         for (index, change) in deletions {
-            self.set_aside(index, change.path).at("delete", change.path)?;
+            self.set_aside(index, change.path).on("delete", change.path)?;
         }
         for (index, change) in writes {
-            self.put(index, change).at("write", change.path)?;
+            self.put(index, &change).on("write", change.path)?;
         }
         Ok(())
     }
 
-    fn set_aside(&mut self, index: usize, path: &TreePath) -> io::Result<()> {
+    fn set_aside(&mut self, index: usize, path: &'a TreePath) -> io::Result<()> {
         let old = format!("old-{index}");
         self.tree.parent(path)?.rename(path.name(), &self.stage, &old)?;
-        self.undo.push(Undo::Restore(path.clone(), old));
+        self.undo.push((path, Undo::Restore(old)));
         Ok(())
     }
 
-    fn put(&mut self, index: usize, step: &Step<'_>) -> io::Result<()> {
+    fn put(&mut self, index: usize, step: &Step<'a>) -> io::Result<()> {
         let (path, folder) = (step.path, self.make_parent(step)?);
         let (name, old) = (path.name(), format!("old-{index}"));
         let undo = match folder.symlink_metadata(name) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Undo::RemoveFile(path.clone()),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Undo::RemoveFile,
             Err(error) => return Err(error),
             Ok(meta) if meta.is_dir() => {
                 self.set_aside(index, path)?;
-                Undo::RemoveFile(path.clone())
+                Undo::RemoveFile
             }
             Ok(meta) => {
                 if meta.is_symlink() {
@@ -137,20 +138,20 @@ impl<'a> Swap<'a> {
                 } else if folder.hard_link(name, &self.stage, &old).is_err() {
                     folder.copy(name, &self.stage, &old)?;
                 }
-                Undo::Restore(path.clone(), old)
+                Undo::Restore(old)
             }
         };
         self.stage.rename(format!("new-{index}"), &folder, name)?;
-        self.undo.push(undo);
+        self.undo.push((path, undo));
         Ok(())
     }
 
-    fn make_parent(&mut self, step: &Step<'_>) -> io::Result<Dir> {
+    fn make_parent(&mut self, step: &Step<'a>) -> io::Result<Dir> {
         let Way { mut folder, modes, .. } = self.tree.walk(step.path)?;
         for (depth, name) in folder_names(step.path).enumerate().skip(modes.len()) {
             folder.create_dir(name)?;
             if depth == modes.len() {
-                self.undo.push(Undo::RemoveFolders(step.path.clone(), depth));
+                self.undo.push((step.path, Undo::RemoveFolders(depth)));
             }
             folder = open_folder(&folder, name)?;
             if let Some(&mode) = step.folders.get(depth) {
@@ -162,20 +163,14 @@ impl<'a> Swap<'a> {
 
     fn roll_back(&mut self, cause: Error) -> Error {
         let mut stuck = Vec::new();
-        while let Some(undo) = self.undo.pop() {
-            let (Undo::Restore(path, _) | Undo::RemoveFile(path) | Undo::RemoveFolders(path, _)) =
-                &undo;
-            let folder = || self.tree.parent(path);
-            let undone = match &undo {
-                Undo::Restore(_, old) => {
-                    folder().and_then(|it| self.stage.rename(old, &it, path.name()))
-                }
-                Undo::RemoveFile(_) => folder().and_then(|it| it.remove_file(path.name())),
-                Undo::RemoveFolders(_, keep) => self.tree.prune(path, *keep),
+        while let Some((path, undo)) = self.undo.pop() {
+            let (folder, name) = (|| self.tree.parent(path), path.name());
+            let undone = match undo {
+                Undo::Restore(old) => folder().and_then(|it| self.stage.rename(old, &it, name)),
+                Undo::RemoveFile => folder().and_then(|it| it.remove_file(name)),
+                Undo::RemoveFolders(keep) => self.tree.prune(path, keep),
             };
-            if undone.is_err() {
-                stuck.push(path.as_path().to_owned());
-            }
+            stuck.extend(undone.is_err().then_some(path));
         }
         if stuck.is_empty() {
             return cause;
@@ -183,7 +178,7 @@ impl<'a> Swap<'a> {
         self.keep_stage = true;
         let advice = format!("the old files are in {STAGE}; fix the cause and apply again");
         let what = format!("{cause}; and these could not be put back");
-        Error::naming(ErrorKind::Storage, &what, stuck, &advice).with_source(cause)
+        Error::naming(ErrorKind::Storage, [&what, &advice], stuck).with_source(cause)
     }
 }
 

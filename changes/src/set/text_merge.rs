@@ -1,7 +1,6 @@
 //! Three-way merges of text, by `git merge-file`.
 
 use std::fs;
-use std::path::PathBuf;
 
 use crate::error::{Context, Result};
 use crate::git::Git;
@@ -13,14 +12,13 @@ const LABELS: [&str; 3] = ["the user's version", "what both began with", "the ag
 pub(crate) fn merge_text(sides: [Vec<u8>; 3], flags: &[&str]) -> Result<Option<(Vec<u8>, bool)>> {
     let folder = tempfile::tempdir().on("write in", std::env::temp_dir())?;
     let labels = LABELS.iter().flat_map(|label| ["-L", label]);
-    let words = ["merge-file"].into_iter().chain(flags.iter().copied()).chain(labels);
-    let mut args: Vec<PathBuf> = words.map(Into::into).collect();
+    let mut merge = Git::at(folder.path()).call("merge-file").args(flags).args(labels);
     for (name, side) in ["ours", "base", "theirs"].into_iter().zip(sides) {
         fs::write(folder.path().join(name), side).on("write in", folder.path())?;
-        args.push(folder.path().join(name));
+        merge = merge.arg(folder.path().join(name));
     }
     // Its status is the number of conflicts, or else a failure that leaves the file as it was.
-    let is_clean = Git::at(folder.path()).run(&args).is_ok();
+    let is_clean = merge.run().is_ok();
     let text = fs::read(folder.path().join("ours")).on("read in", folder.path())?;
     Ok((is_clean || has_markers(&text)).then_some((text, is_clean)))
 }

@@ -3,15 +3,17 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
+use std::io::ErrorKind::{NotADirectory, NotFound};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use cap_std::fs::{Dir, MetadataExt};
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat};
 
 use super::content::Content;
 use super::format::{Entry, is_executable};
-use super::path::{Raw, TreePath, components, parents};
+use super::path::{Raw, TreePath, components};
 
 pub(crate) struct Tree(Dir);
 
@@ -33,14 +35,8 @@ pub(super) struct Way {
     pub(super) folder: Dir,
     /// The permissions of each, outermost first.
     pub(super) modes: Vec<u32>,
-    end: End,
-}
-
-#[derive(PartialEq)]
-enum End {
-    Reached,
-    Missing,
-    NotAFolder,
+    /// Why the next one cannot be entered: it is not found, or not a directory.
+    stop: Option<io::ErrorKind>,
 }
 
 impl Tree {
@@ -57,33 +53,29 @@ impl Tree {
         for name in folder_names(path) {
             folder = match open_folder(&folder, name) {
                 Ok(next) => next,
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                    return Ok(Way { folder, modes, end: End::Missing });
+                Err(error) if error.kind() == NotFound => {
+                    return Ok(Way { folder, modes, stop: Some(NotFound) });
                 }
                 // Systems differ in the error they give for a link.
                 Err(_) if !folder.symlink_metadata(name)?.is_dir() => {
-                    return Ok(Way { folder, modes, end: End::NotAFolder });
+                    return Ok(Way { folder, modes, stop: Some(NotADirectory) });
                 }
                 Err(error) => return Err(error),
             };
             modes.push(folder.dir_metadata()?.mode() & 0o7777);
         }
-        Ok(Way { folder, modes, end: End::Reached })
+        Ok(Way { folder, modes, stop: None })
     }
 
     /// The folder that holds `path`, if there is one.
     pub(crate) fn find_parent(&self, path: &TreePath) -> io::Result<Option<Dir>> {
-        self.walk(path).map(|way| (way.end == End::Reached).then_some(way.folder))
+        self.walk(path).map(|way| way.stop.is_none().then_some(way.folder))
     }
 
     /// The folder that holds `path`, which must exist.
     pub(crate) fn parent(&self, path: &TreePath) -> io::Result<Dir> {
-        let Way { folder, end, .. } = self.walk(path)?;
-        match end {
-            End::Reached => Ok(folder),
-            End::Missing => Err(io::ErrorKind::NotFound.into()),
-            End::NotAFolder => Err(io::ErrorKind::NotADirectory.into()),
-        }
+        let Way { folder, stop, .. } = self.walk(path)?;
+        stop.map_or(Ok(folder), |kind| Err(kind.into()))
     }
 
     /// Removes the empty folders that lead to `path`, but for the outermost `keep`.
@@ -108,29 +100,34 @@ impl Tree {
         path: &TreePath,
         read: impl FnOnce(File) -> io::Result<Content>,
     ) -> io::Result<Found> {
-        let Way { folder, modes, end } = self.walk(path)?;
-        if end != End::Reached {
-            let blocker = parents(path.as_bytes()).nth(modes.len());
-            let blocker = blocker.filter(|_| end == End::NotAFolder).and_then(TreePath::new);
-            return Ok(blocker.map_or(Found::Nothing, Found::Blocked));
-        }
-        let meta = match folder.symlink_metadata(path.name()) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Found::Nothing),
-            other => other?,
+        let Way { folder, modes, stop } = self.walk(path)?;
+        let Some(stop) = stop else {
+            return look_in(&folder, path.name(), |_| read(open_file(&folder, path.name())?));
         };
-        Ok(if meta.is_dir() {
-            Found::Folder
-        } else if meta.is_symlink() {
-            let target = folder.read_link_contents(path.name())?;
-            Found::Entry(Entry::Symlink { target: Raw::from(target.as_path()) })
-        } else if meta.is_file() {
-            // Without blocking, in case a FIFO has just taken the file's place.
-            let content = read(open(&folder, path.name(), OFlags::NONBLOCK)?)?;
-            Found::Entry(Entry::File { content, executable: is_executable(meta.mode()) })
-        } else {
-            Found::Special
-        })
+        let blocker = path.parents().nth(modes.len()).filter(|_| stop == NotADirectory);
+        Ok(blocker.map_or(Found::Nothing, Found::Blocked))
     }
+}
+
+/// Looks at a name in `folder`, and has `read` name the content if it is a file.
+pub(crate) fn look_in(
+    folder: &Dir,
+    name: &OsStr,
+    read: impl FnOnce(&Stat) -> io::Result<Content>,
+) -> io::Result<Found> {
+    // One system call, where cap-std makes three.
+    let meta = match rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW) {
+        Err(rustix::io::Errno::NOENT) => return Ok(Found::Nothing),
+        other => other?,
+    };
+    Ok(Found::Entry(match FileType::from_raw_mode(meta.st_mode) {
+        FileType::RegularFile => {
+            Entry::File { content: read(&meta)?, executable: is_executable(meta.st_mode as _) }
+        }
+        FileType::Symlink => Entry::Symlink { target: Raw::of(folder.read_link_contents(name)?) },
+        FileType::Directory => return Ok(Found::Folder),
+        _ => return Ok(Found::Special),
+    }))
 }
 
 /// `a` and `b` for `a/b/c`.
@@ -144,8 +141,13 @@ pub(crate) fn open_folder(parent: &Dir, name: &OsStr) -> io::Result<Dir> {
     open(parent, name, OFlags::DIRECTORY).map(Dir::from_std_file)
 }
 
+/// Without blocking, in case a FIFO has just taken the file's place.
+pub(crate) fn open_file(parent: impl AsFd, name: &OsStr) -> io::Result<File> {
+    open(parent, name, OFlags::NONBLOCK)
+}
+
 /// cap-std would follow a link that stays below the handle, and such a link can lead into `.git`.
-fn open(parent: &Dir, name: &OsStr, flags: OFlags) -> io::Result<File> {
+fn open(parent: impl AsFd, name: &OsStr, flags: OFlags) -> io::Result<File> {
     let flags = flags | OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     Ok(rustix::fs::openat(parent, name, flags, Mode::empty())?.into())
 }

@@ -9,8 +9,8 @@ use serde::Serialize;
 use super::change::Change;
 use super::change_set::ChangeSet;
 use super::format::ChangeRecord;
-use super::journal::{Application, Journal, lock};
-use super::path::parents;
+use super::journal::{Application, Journal, Replaced, lock};
+use super::path::{TreePath, parents};
 use super::plan::plan;
 use super::repository::Repository;
 use super::swap::{Step, Swap, clear_stage};
@@ -50,21 +50,17 @@ impl ChangeSet {
     pub fn undo(&self) -> Result<Undone> {
         let mut journal = Journal::open(self)?;
         let application = journal.record.applies.pop().ok_or_else(|| {
-            let message = format!(
-                "no apply of run {:?} is on record, so there is nothing to undo",
-                self.run_id()
-            );
+            let run = self.run_id();
+            let message =
+                format!("no apply of run {run:?} is on record, so there is nothing to undo");
             Error::new(ErrorKind::NotFound, message)
         })?;
         let root = application.target.as_path();
         let (_lock, tree) = (lock(root)?, Tree::open(root).on("open", root)?);
-        let reverse = application.files.iter().map(|(path, file)| ChangeRecord {
-            path: path.clone(),
-            old: file.new.clone(),
-            new: file.old.clone(),
-            earlier: Vec::new(),
-        });
-        let reverse: Vec<_> = reverse.collect();
+        let reverse = |(path, it): (&TreePath, &Replaced)| {
+            ChangeRecord::new(path.clone(), it.new.clone(), it.old.clone())
+        };
+        let reverse: Vec<_> = application.files.iter().map(reverse).collect();
         let pending = plan(&tree, &reverse)?.or_refuse(CHANGED)?;
         let mut undone = Undone {
             target: root.to_owned(),
@@ -79,14 +75,13 @@ impl ChangeSet {
             journal.change(delete_branches)?;
         } else {
             let steps = pending.iter().filter_map(|it| application.files.get_key_value(&it.path));
-            let steps = steps.map(|(path, it)| Step {
+            let steps = steps.map(|(path, Replaced { old, mode, folders, .. })| Step {
                 path,
-                new: it.old.as_ref(),
-                mode: it.mode,
-                folders: &it.folders,
+                new: old.as_ref(),
+                mode: *mode,
+                folders,
             });
-            let steps: Vec<_> = steps.collect();
-            let swap = Swap::stage(&tree, &steps, &self.blobs)?;
+            let swap = Swap::stage(&tree, steps.collect(), &self.blobs)?;
             plan(&tree, &reverse)?.or_refuse(CHANGED)?;
             journal.change(|| swap.commit(delete_branches))?;
         }
@@ -109,26 +104,23 @@ fn plan_branches(
     application: &Application,
     undone: &mut Undone,
 ) -> Result<impl FnOnce() -> Result<()> + use<>> {
-    let (mut repository, mut commands) = (None, String::new());
+    let (mut git, mut commands) = (None, String::new());
     for (name, made_at) in &application.branches {
-        let repository = repository.insert(Repository::required(application.target.as_path())?);
-        match repository.branch(name)? {
-            None => {}
-            Some((tip, _)) if tip != *made_at => undone.kept_branches.push(name.clone()),
-            Some((_, true)) => {
-                let message = format!(
-                    "nothing was undone, because the branch {name} is checked out; switch to another and undo again"
-                );
-                return Err(Error::new(ErrorKind::Conflict, message));
-            }
-            Some((tip, false)) => {
-                commands += &format!("delete refs/heads/{name} {tip}\n");
-                undone.deleted_branches.push(name.clone());
-            }
+        let git = git.insert(Repository::required(application.target.as_path())?.git);
+        let reference = format!("refs/heads/{name}");
+        let Some(tip) = git.resolve(&reference)? else { continue };
+        let worktree = git.call("for-each-ref --format=%(worktreepath)").arg(&reference).run()?;
+        if tip != *made_at {
+            undone.kept_branches.push(name.clone());
+        } else if worktree.trim_ascii().is_empty() {
+            commands += &format!("delete {reference}\0{tip}\0");
+            undone.deleted_branches.push(name.clone());
+        } else {
+            let message = format!(
+                "nothing was undone, because the branch {name} is checked out; switch to another and undo again"
+            );
+            return Err(Error::new(ErrorKind::Conflict, message));
         }
     }
-    let args = ["update-ref", "--no-deref", "--stdin"];
-    Ok(move || {
-        repository.iter().try_for_each(|it| it.git().feed(&args, commands.as_bytes()).map(drop))
-    })
+    Ok(move || git.map_or(Ok(()), |git| git.update_refs(&commands)))
 }

@@ -39,19 +39,15 @@ impl Payload {
 
         let mut archive = tar::Builder::new(out);
         for path in folders {
-            archive.append_data(
-                &mut header(EntryType::Directory, 0o755, 0),
-                path.as_path(),
-                io::empty(),
-            )?;
+            let mut header = header(EntryType::Directory, 0o755, 0);
+            archive.append_data(&mut header, path, io::empty())?;
         }
         for (path, entry) in writes {
             match entry {
                 Entry::File { content, executable } => {
                     let mode = if *executable { 0o755 } else { 0o644 };
                     let mut header = header(EntryType::Regular, mode, content.size);
-                    let file = self.blobs.open(content)?;
-                    archive.append_data(&mut header, path.as_path(), file)?;
+                    archive.append_data(&mut header, path, self.blobs.open(content)?)?;
                 }
                 Entry::Symlink { target } => append_link(&mut archive, path.as_path(), &target.0)?,
             }

@@ -16,131 +16,149 @@ use super::seen::Seen;
 use crate::blocking::blocking;
 use crate::error::{Context, Result};
 use crate::set::blobs::Blobs;
-use crate::set::format::{self, ChangeRecord, Entry, SetRecord, SkipReason, SkipRecord};
-use crate::set::path::Raw;
+use crate::set::format::{ChangeRecord, Entry, SetRecord, SkipReason, SkipRecord};
+use crate::set::path::{Raw, nul_ended};
 use crate::set::store::ChangeStore;
 use crate::set::text_merge::has_markers;
 use crate::set::{ChangeSet, checked, diff};
 
-async fn bring_out(store: &ChangeStore, lease: &Lease, run_id: &str) -> Result<ChangeSet> {
-    let mut baseline = settled(store, lease).await?.unwrap_or_default();
-    let (own_store, id) = (store.clone(), lease.id().to_owned());
-    let (scratch, draft) = blocking(move || {
-        let scratch = own_store.scratch(&id)?;
-        let draft = scratch.path().join("draft");
-        format::create_folder(Blobs::of(&draft).folder()).map(|()| (scratch, draft))
-    })
-    .await?;
-    let (blobs, limits) = (Blobs::of(&draft), store.limits());
+const DRAFT: &str = "draft";
 
-    let mut saved = baseline.outline();
-    let mut scan = agents_scan(store, lease, &mut baseline, BTreeSet::new(), limits).await?;
-    let mut found = Differences::between(&baseline, &scan, limits)?;
-    let mut wanted = std::mem::take(&mut found.to_fetch);
-    // Where another command has replaced the agent's version, the host has it.
-    let mut set_aside = Vec::new();
-    for path in baseline.disowned.paths.keys() {
-        if let Some(seen @ &Seen::File { executable, .. }) = scan.entries.get(&path.0)
-            && let Some(content) = seen.content()
-            && let Some(path) = wanted.take(&path.0[..])
-        {
-            set_aside.push(content.clone());
-            found.changed.insert(path, Some(Entry::File { content, executable }));
-        }
-    }
-    // What an earlier set of this lease holds is not fetched again. The sandbox's word alone must
-    // not bring up another workspace's content.
-    let known = wanted.iter().filter_map(|path| {
-        let entry = scan.entries.get(path.as_bytes())?.entry();
-        baseline.exported.get(path)?.contains(&entry).then_some((path.clone(), entry?))
-    });
-    let (mut known, pool, own): (Vec<_>, _, _) = (known.collect(), store.pool(), blobs.clone());
-    let known = blocking(move || {
-        known.retain(|(_, entry)| entry.content().is_some_and(|it| own.adopt(&pool.0, it).is_ok()));
-        Ok(known)
-    });
-    for (path, entry) in known.await? {
-        wanted.remove(&path);
-        found.changed.insert(path, Some(entry));
-    }
-    for (path, fetched) in fetch(lease, wanted, blobs.clone(), limits.bytes).await? {
-        match fetched {
-            Ok(entry) => {
-                entry.content().into_iter().for_each(|content| scan.learn(&path, content));
-                found.changed.insert(path, Some(entry));
+impl ChangeStore {
+    /// Saves what differs in the sandbox from what was copied in, as the change set of `run_id`,
+    /// and then clears the lease's mark, unless the set is [incomplete](ChangeSet::is_incomplete). A set
+    /// that was saved under that id is replaced.
+    ///
+    /// Stop the agent first: a file that it is still writing would come back half written. After
+    /// an error or a cancellation the mark stays, and this can be called again.
+    ///
+    /// # Errors
+    ///
+    /// [`TooLarge`](crate::ErrorKind::TooLarge) past the [limits](crate::ChangeLimits),
+    /// [`Sandbox`](crate::ErrorKind::Sandbox) if a command fails inside or sends what it should not, and
+    /// [`Storage`](crate::ErrorKind::Storage) if the set cannot be saved.
+    pub async fn bring_out(&self, lease: &Lease, run_id: &str) -> Result<ChangeSet> {
+        let mut baseline = settled(self, lease).await?.unwrap_or_default();
+        let (store, id) = (self.clone(), lease.id().to_owned());
+        let (scratch, blobs) = blocking(move || {
+            let scratch = store.scratch(&id)?;
+            Blobs::create(&scratch.path().join(DRAFT)).map(|blobs| (scratch, blobs))
+        })
+        .await?;
+        let limits = self.limits();
+
+        let mut saved = baseline.outline();
+        let mut scan = agents_scan(self, lease, &mut baseline, BTreeSet::new(), limits).await?;
+        let mut found = Differences::between(&baseline, &scan, limits)?;
+        let mut wanted = std::mem::take(&mut found.to_fetch);
+        // Where another command has replaced the agent's version, the host has it.
+        let mut set_aside = Vec::new();
+        for path in baseline.disowned.paths.keys() {
+            if let Some(seen @ &Seen::File { executable, .. }) = scan.entries.get(&path.0)
+                && let Some(content) = seen.content()
+                && let Some(path) = wanted.take(&path.0[..])
+            {
+                set_aside.push(content.clone());
+                found.changed.insert(path, Some(Entry::File { content, executable }));
             }
-            Err(reason) => found.skip(path.as_bytes(), reason, None),
         }
-    }
-    scan.save_stamps().await?;
-    let nested = found.skipped.iter().filter(|it| it.reason == SkipReason::GitFolder);
-    if has_hidden_work(lease, nested.map(|it| &it.path)).await? {
-        let detail = "a nested repository has a stash, or a branch that is not checked out";
-        found.skip(b".git", SkipReason::Commits, Some(detail.to_owned()));
-    }
+        // What an earlier set of this lease holds is not fetched again. The sandbox's word alone must
+        // not bring up another workspace's content.
+        let known = wanted.iter().filter_map(|path| {
+            let entry = scan.entries.get(path.as_bytes())?.entry();
+            baseline.exported.get(path)?.contains(&entry).then_some((path.clone(), entry?))
+        });
+        let (mut known, pool, own): (Vec<_>, _, _) = (known.collect(), self.pool(), blobs.clone());
+        let known = blocking(move || {
+            known.retain(|(_, entry)| {
+                entry.content().is_some_and(|it| own.adopt(&pool.0, it).is_ok())
+            });
+            Ok(known)
+        });
+        for (path, entry) in known.await? {
+            wanted.remove(&path);
+            found.changed.insert(path, Some(entry));
+        }
+        for (path, fetched) in fetch(lease, wanted, blobs.clone(), limits.bytes).await? {
+            match fetched {
+                Ok(entry) => {
+                    entry.content().into_iter().for_each(|content| scan.learn(&path, content));
+                    found.changed.insert(path, Some(entry));
+                }
+                Err(reason) => found.skip(path.as_bytes(), reason, None),
+            }
+        }
+        scan.save_stamps().await?;
+        let nested = found.skipped.iter().filter(|it| it.reason == SkipReason::GitFolder);
+        if has_hidden_work(lease, nested.map(|it| &it.path)).await? {
+            found.skip_commits(
+                "a nested repository has a stash, or a branch that is not checked out",
+            );
+        }
 
-    baseline.find_extra_edits(lease).await?;
-    let (left_behind, lineage) = (scan.left_behind(&baseline), baseline.lineage(lease.id()));
-    let mut export = Export::fetch(store, lease, &baseline, scratch.path()).await?;
-    let (own_store, run_id) = (store.clone(), run_id.to_owned());
-    let lease_folder = store.lease_folder(lease.id());
-    let (set, baseline) = blocking(move || {
-        export.smudge(&baseline, &mut found.changed, &blobs, &mut found.skipped);
-        let changes = found.changes(&mut baseline, &scan);
-        let undone = found.undone(&baseline, &changes);
-        let all = || changes.iter().chain(&undone);
-        let given = Blobs::of(&lease_folder);
-        for content in &set_aside {
-            blobs.adopt(&given, content).on("write in", blobs.folder())?;
-        }
-        for content in all().filter_map(|change| change.old.as_ref()?.content()) {
+        baseline.find_extra_edits(lease).await?;
+        let (left_behind, lineage) = (scan.left_behind(&baseline), baseline.lineage(lease.id()));
+        let mut export = Export::fetch(self, lease, &baseline, scratch.path(), &mut found).await?;
+        let (store, run_id) = (self.clone(), run_id.to_owned());
+        let lease_folder = self.lease_folder(lease.id());
+        let (set, baseline) = blocking(move || {
+            export.smudge(&baseline, &mut found, &blobs);
+            let changes = found.changes(&mut baseline, &scan);
+            let undone = found.undone(&baseline, &changes);
+            let all = || changes.iter().chain(&undone);
+            let given = Blobs::of(&lease_folder);
             // The old side serves only the diff, so its loss must not cost the agent's work.
-            if given.contains(content) {
+            let olds = all().filter_map(|change| change.old.as_ref()?.content());
+            for content in olds.filter(|old| given.contains(old)).chain(&set_aside) {
                 blobs.adopt(&given, content).on("write in", blobs.folder())?;
             }
-        }
-        let sides = all().flat_map(|change| change.old.iter().chain(&change.new));
-        blobs.retain(sides.filter_map(Entry::content));
+            let sides = all().flat_map(|change| change.old.iter().chain(&change.new));
+            blobs.retain(sides.filter_map(Entry::content));
 
-        let history = export.finish(&baseline, &run_id, &changes, &blobs, &mut found.skipped);
-        let base = baseline.git.as_ref().and_then(RepoBaseline::base);
-        let workspace = baseline.root.clone();
-        let has_dependency_edits = baseline.has_unlocked_edits(&changes);
-        let has_markers = |change: &&ChangeRecord| {
-            baseline.had_conflicts
-                && diff::text(change.new.as_ref(), &blobs)
-                    .is_ok_and(|it| it.is_some_and(|it| has_markers(&it)))
-        };
-        let record = SetRecord {
-            lineage,
-            rest: Some(checked::rest(&baseline.files, &changes)),
-            checked: None,
-            has_dependency_edits,
-            unresolved: changes.iter().filter(has_markers).map(|it| it.path.clone()).collect(),
-            run_id: run_id.into(),
-            workspace,
-            changes,
-            undone,
-            incomplete: found.skipped.iter().any(|skipped| loses_work(skipped, &baseline)),
-            left_behind,
-            skipped: found.skipped,
-            history,
-            base,
-        };
-        let set = own_store.save(&draft, record)?;
-        drop(scratch);
-        // It is empty if the workspace was.
-        let _ = fs::remove_dir(lease_folder);
-        Ok((set, baseline))
-    })
-    .await?;
-    baseline.save_if_changed(store, lease, &mut saved).await.map(|_| set)
+            // Commits that cannot come back are skipped, so the files still do.
+            let history = export.history(&baseline, &run_id, &changes, &blobs);
+            let history = history.map_err(|error| found.skip_commits(error)).unwrap_or_default();
+            let has_dependency_edits = baseline.has_unlocked_edits(&changes);
+            let has_markers = |change: &&ChangeRecord| {
+                baseline.had_conflicts
+                    && diff::text(change.new.as_ref(), &blobs)
+                        .is_ok_and(|it| it.is_some_and(|it| has_markers(&it)))
+            };
+            let record = SetRecord {
+                lineage,
+                rest: Some(checked::rest(&baseline.files, &changes)),
+                checked: None,
+                has_dependency_edits,
+                unresolved: changes.iter().filter(has_markers).map(|it| it.path.clone()).collect(),
+                run_id: run_id.into(),
+                workspace: baseline.root.clone(),
+                changes,
+                undone,
+                incomplete: found.skipped.iter().any(|skipped| loses_work(skipped, &baseline)),
+                left_behind,
+                skipped: found.skipped,
+                history,
+                base: baseline.git.as_ref().and_then(RepoBaseline::base),
+            };
+            let set = store.save(&scratch.path().join(DRAFT), record)?;
+            drop(scratch);
+            // It is empty if the workspace was.
+            let _ = fs::remove_dir(lease_folder);
+            Ok((set, baseline))
+        })
+        .await?;
+        baseline.save_if_changed(self, lease, &mut saved).await?;
+        if !set.is_incomplete() {
+            lease.clear_unsaved().await?;
+        }
+        Ok(set)
+    }
 }
 
 /// Whether any of these repositories has work that neither its files nor a remote show.
 async fn has_hidden_work(lease: &Lease, folders: impl Iterator<Item = &Raw>) -> Result<bool> {
     const SCRIPT: &str = include_str!("hidden_work.sh");
-    let names: Vec<u8> = folders.flat_map(|path| [&path.0[..], b"\0"].concat()).collect();
+    let names = nul_ended(folders);
     Ok(!names.is_empty()
         && !lease.exec(Command::shell(SCRIPT)).await?.capture(names).await?.stdout.is_empty())
 }
@@ -152,26 +170,5 @@ fn loses_work(SkipRecord { path, reason, .. }: &SkipRecord, baseline: &Baseline)
         SkipReason::LinkLeavesTree => has_within(&baseline.files, &path.0),
         SkipReason::SpecialFile | SkipReason::GitFolder => false,
         _ => true,
-    }
-}
-
-impl ChangeStore {
-    /// Saves what differs in the sandbox from what was copied in, as the change set of `run_id`,
-    /// and then clears the lease's mark, unless the set is [incomplete](ChangeSet::is_incomplete). A set that was saved under that id is replaced.
-    ///
-    /// Stop the agent first: a file that it is still writing would come back half written. After
-    /// an error or a cancellation the mark stays, and this can be called again.
-    ///
-    /// # Errors
-    ///
-    /// [`TooLarge`](crate::ErrorKind::TooLarge) past the [limits](crate::ChangeLimits),
-    /// [`Sandbox`](crate::ErrorKind::Sandbox) if a command fails inside or sends what it should not, and
-    /// [`Storage`](crate::ErrorKind::Storage) if the set cannot be saved.
-    pub async fn bring_out(&self, lease: &Lease, run_id: &str) -> Result<ChangeSet> {
-        let set = bring_out(self, lease, run_id).await?;
-        if !set.is_incomplete() {
-            lease.clear_unsaved().await?;
-        }
-        Ok(set)
     }
 }

@@ -1,7 +1,8 @@
 //! Keeps what other commands do in a sandbox out of the agent's changes. Their files stay where
 //! they are; a scan shows the agent's version in the place of each, until the agent changes it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use sandlease_sandbox_core::{Lease, LeaseId};
 
@@ -11,7 +12,7 @@ use super::differences::Differences;
 use super::fetch::fetch;
 use super::history::exclude_disowned;
 use super::ignores::Ignores;
-use super::listing::Paths;
+use super::listing::{Look, Paths};
 use super::merge::Merge;
 use super::repository::Repository;
 use super::scan::{Scan, WIDE};
@@ -62,9 +63,8 @@ pub(super) async fn agents_scan(
     let mut paths = Paths { known, hashed: BTreeSet::new() };
     // A rule that the host has added since must not hide the agent's earlier work.
     let mut outer = Ignores::new(&baseline.outer_rules);
-    paths
-        .known
-        .extend(baseline.exported.keys().filter(|it| outer.ignores(it.as_bytes(), false)).cloned());
+    let hidden = baseline.exported.keys().filter(|it| outer.ignores(it.as_bytes(), false));
+    paths.known.extend(hidden.cloned());
     for (path, versions) in &baseline.disowned.paths {
         let list = if versions.own.is_some() { &mut paths.known } else { &mut paths.hashed };
         list.extend(TreePath::new(&path.0));
@@ -125,9 +125,8 @@ pub(super) async fn settled(store: &ChangeStore, lease: &Lease) -> Result<Option
     });
     if !(files.deletions.is_empty() && files.writes.is_empty()) {
         let blobs = Blobs::of(&store.lease_folder(lease.id()));
-        Payload { files, blobs, clears_way: true }
-            .send(lease, "put the agent's files back")
-            .await?;
+        let payload = Payload { files, blobs, clears_way: true };
+        payload.send(lease, "put the agent's files back").await?;
     }
     baseline.save(store, lease).await.map(Some)
 }
@@ -184,9 +183,8 @@ impl ChangeStore {
         let mut wanted = Differences::between(&baseline, &scan, limits)?.to_fetch;
         wanted.retain(|path| !baseline.disowned.paths.contains_key(path.as_bytes()));
 
-        let blobs = Blobs::of(&self.lease_folder(lease.id()));
-        let folder = blobs.folder().to_owned();
-        blocking(move || format::create_folder(&folder)).await?;
+        let folder = self.lease_folder(lease.id());
+        let blobs = blocking(move || Blobs::create(&folder)).await?;
         let mut stored = Vec::new();
         for (path, fetched) in fetch(lease, wanted, blobs.clone(), limits.bytes).await? {
             let seen = match fetched {
@@ -232,5 +230,24 @@ impl ChangeStore {
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
         settled(self, lease).await.map(drop)
+    }
+
+    /// A number that differs once the sandbox's unignored files, or its `HEAD`, have changed. A
+    /// file's times do not count, so writing the same bytes again is no change. The agent may be
+    /// running. Compare only numbers from one build of sandlease.
+    ///
+    /// # Errors
+    ///
+    /// [`TooLarge`](crate::ErrorKind::TooLarge) past 2,000,000 unignored files, and otherwise as
+    /// [`bring_out`](Self::bring_out).
+    pub async fn fingerprint(&self, lease: &Lease) -> Result<u64> {
+        let baseline = Baseline::load(self, lease).await?.unwrap_or_default();
+        let mut scan =
+            Scan::list(self, lease, &baseline, Paths::default(), (Look::Only, WIDE)).await?;
+        let unignored: HashSet<_> = scan.entries.keys().cloned().collect();
+        scan.hash(lease, |path, _| unignored.contains(path)).await?;
+        let mut hasher = DefaultHasher::new();
+        (scan.entries, Repository::read(lease).await?.map(|inside| inside.head)).hash(&mut hasher);
+        Ok(hasher.finish())
     }
 }

@@ -1,13 +1,13 @@
 //! Copies the extras into a sandbox, straight from the host's files, as one tar archive.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File, Metadata};
+use std::fs;
+use std::io::ErrorKind::{NotFound, PermissionDenied};
 use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-use rustix::fs::{Mode, OFlags};
 use sandlease_sandbox_core::{Command, Lease};
 use tar::EntryType;
 
@@ -22,7 +22,8 @@ use super::scan::Scan;
 use super::snapshot::Snapshot;
 use crate::error::{Context, Error, ErrorKind, Remedy, Result};
 use crate::set::content::Digest;
-use crate::set::path::{Raw, TreePath, is_within, parents};
+use crate::set::path::{Raw, TreePath, is_within, is_within_any, parents};
+use crate::set::tree::open_file;
 
 /// For all extras together.
 const MAX_ENTRIES: usize = 2_000_000;
@@ -55,7 +56,7 @@ impl Extras {
                 let name = path.as_bytes();
                 let is_asked_for =
                     || workspace.included.iter().any(|it| is_within(name, it.as_bytes()));
-                if excluded.iter().any(|folder| is_within(name, &folder.0))
+                if is_within_any(name, excluded)
                     || (!meta.is_dir() && is_secret(name) && !is_asked_for())
                 {
                     continue;
@@ -118,19 +119,7 @@ impl Extras {
         let stamps = stamps.collect();
         if !self.to_send.is_empty() {
             let (doing, pwd) = ("copy the ignored files in", Command::shell("pwd -P"));
-            let place = exchange(
-                lease,
-                doing,
-                pwd,
-                |_| Ok(()),
-                |stdout| {
-                    let mut line = Vec::new();
-                    stdout.take(4096).read_to_end(&mut line).map_err(garbled)?;
-                    let is_path = line.pop() == Some(b'\n') && line.starts_with(b"/");
-                    is_path.then_some(line).ok_or_else(|| garbled("no path for its workspace"))
-                },
-            );
-            let place = place.await?;
+            let place = exchange(lease, doing, pwd, |_| Ok(()), read_place).await?;
             let feed = move |stdin: &mut dyn Write| self.write(stdin, &place);
             exchange(lease, doing, Command::shell(SCRIPT), feed, |_| Ok(())).await?;
         }
@@ -143,12 +132,8 @@ impl Extras {
         for path in listings.flat_map(|listing| &listing.paths) {
             match self.append(&mut archive, path, place) {
                 // Caches come and go, and what the user cannot read their build does not need.
-                Err(error)
-                    if matches!(
-                        error.kind(),
-                        io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied
-                    ) => {}
-                other => other.at("send", path)?,
+                Err(error) if matches!(error.kind(), NotFound | PermissionDenied) => {}
+                other => other.on("send", path)?,
             }
         }
         archive.finish().on("send", &self.root)
@@ -161,30 +146,28 @@ impl Extras {
         place: &[u8],
     ) -> io::Result<()> {
         let (full, root) = (self.root.join(path.as_path()), self.root.as_os_str().as_bytes());
-        let head = |kind, meta: &Metadata, size| {
-            // The owner must be able to replace a folder later.
-            let mut head =
-                header(kind, meta.mode() & 0o777 | if meta.is_dir() { 0o700 } else { 0o400 }, size);
+        let meta = full.symlink_metadata()?;
+        let head = |kind, rights, size| {
+            let mut head = header(kind, meta.mode() & 0o777 | rights, size);
             head.set_mtime(meta.mtime().try_into().unwrap_or(0));
             head
         };
-        let meta = full.symlink_metadata()?;
         if meta.is_dir() {
+            // The owner must be able to replace it later.
             return archive.append_data(
-                &mut head(EntryType::Directory, &meta, 0),
-                path.as_path(),
+                &mut head(EntryType::Directory, 0o700, 0),
+                path,
                 io::empty(),
             );
         } else if meta.is_symlink() {
-            let target = Raw::from(fs::read_link(&full)?.as_path()).0;
+            let Raw(target) = Raw::of(fs::read_link(&full)?);
             let moved = is_within(&target, root).then(|| [place, &target[root.len()..]].concat());
             return append_link(archive, path.as_path(), &moved.unwrap_or(target));
         } else if !meta.is_file() {
             return Ok(());
         }
-        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let file = File::from(rustix::fs::open(&full, flags, Mode::empty())?);
-        let mut head = head(EntryType::Regular, &meta, meta.len());
+        let file = open_file(rustix::fs::CWD, full.as_os_str())?;
+        let mut head = head(EntryType::Regular, 0o400, meta.len());
         // Exactly as long as its header says, whatever happens to the file meanwhile.
         let mut content = file.chain(io::repeat(0)).take(meta.len());
         if !may_name_workspace(path.as_bytes(), meta.len()) {
@@ -200,6 +183,13 @@ impl Extras {
         }
         archive.append_data(&mut head, path.as_path(), &text[..])
     }
+}
+
+fn read_place(stdout: &mut impl Read) -> Result<Vec<u8>> {
+    let mut line = Vec::new();
+    stdout.take(4096).read_to_end(&mut line).map_err(garbled)?;
+    let is_path = line.pop() == Some(b'\n') && line.starts_with(b"/");
+    is_path.then_some(line).ok_or_else(|| garbled("no path for its workspace"))
 }
 
 fn over_limit(extra: &TreePath) -> Error {

@@ -9,8 +9,8 @@ use super::seen::Seen;
 use crate::error::Result;
 use crate::set::content::Content;
 use crate::set::format::{ChangeRecord, Entry, SkipReason, SkipRecord};
-use crate::set::guard;
-use crate::set::path::{Raw, TreePath, is_within, parents, shown};
+use crate::set::guard::{self, STAGE};
+use crate::set::path::{Raw, TreePath, is_within, is_within_any, parents};
 use crate::set::store::ChangeLimits;
 
 #[derive(Default)]
@@ -35,8 +35,8 @@ impl Differences {
             {
                 continue;
             }
-            let excluded = is_within(name, guard::STAGE.as_bytes())
-                || baseline.excluded.iter().any(|folder| is_within(name, &folder.0));
+            let excluded =
+                is_within(name, STAGE.as_bytes()) || is_within_any(name, &baseline.excluded);
             match (seen, TreePath::new(name).filter(|_| !excluded)) {
                 (Seen::Unfit(reason), _) => found.skip(name, *reason, None),
                 (_, None) => found.skip(name, SkipReason::ForbiddenPath, None),
@@ -44,7 +44,7 @@ impl Differences {
                     if guard::link_stays_inside(name, &target.0) {
                         found.changed.insert(path, Some(Entry::Symlink { target: target.clone() }));
                     } else {
-                        let detail = format!("it points to {}", shown(&target.0));
+                        let detail = format!("it points to {target}");
                         found.skip(name, SkipReason::LinkLeavesTree, Some(detail));
                     }
                 }
@@ -60,7 +60,7 @@ impl Differences {
         }
         if found.changed.len() + sizes.len() + found.skipped.len() > limits.entries {
             let what = format!("more than {} changed files", limits.entries);
-            return Err(too_large(&what, sizes.iter().map(|(_, path)| (path.as_bytes(), 1))));
+            return Err(too_large(&what, sizes.iter().map(|(_, path)| path.as_bytes())));
         }
         // The smallest first, so that edits are saved whatever else has filled the workspace.
         sizes.sort_unstable();
@@ -82,6 +82,11 @@ impl Differences {
         self.skipped.push(SkipRecord { path: Raw(path.to_vec()), reason, detail });
     }
 
+    /// Notes why some of the work in the repository cannot come back.
+    pub(super) fn skip_commits(&mut self, why: impl ToString) {
+        self.skip(b".git", SkipReason::Commits, Some(why.to_string()));
+    }
+
     /// The changes, which `baseline` then remembers as exported.
     pub(super) fn changes(&mut self, baseline: &mut Baseline, scan: &Scan) -> Vec<ChangeRecord> {
         self.skipped.sort_by(|a, b| a.path.cmp(&b.path));
@@ -95,7 +100,7 @@ impl Differences {
             }
             // Once it is applied it is just an ignored file, which a later set must not take back.
             if scan.moved.contains(path.as_bytes()) {
-                changes.push(ChangeRecord { path, old, new, earlier: Vec::new() });
+                changes.push(ChangeRecord::new(path, old, new));
                 continue;
             }
             let versions = baseline.exported.entry(path.clone()).or_default();
@@ -123,13 +128,8 @@ impl Differences {
         };
         let back = baseline.exported.iter().filter(|(path, _)| is_back(path));
         let undo = |(path, earlier): (&TreePath, &Vec<_>)| {
-            let given = baseline.files.get(path).cloned();
-            ChangeRecord {
-                path: path.clone(),
-                old: given.clone(),
-                new: given,
-                earlier: earlier.clone(),
-            }
+            let (old, earlier) = (baseline.files.get(path).cloned(), earlier.clone());
+            ChangeRecord { path: path.clone(), new: old.clone(), old, earlier }
         };
         back.map(undo).collect()
     }

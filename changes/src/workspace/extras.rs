@@ -9,7 +9,7 @@ use super::folder::{Workspace, is_repository};
 use super::ignores::Ignores;
 use super::snapshot::{Contents, Snapshot};
 use crate::error::{Error, ErrorKind, Result};
-use crate::set::path::{Raw, TreePath, components, is_within, parents};
+use crate::set::path::{Raw, TreePath, components, is_within_any, parents};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -157,7 +157,7 @@ struct Search<'a> {
 
 impl Search<'_> {
     fn is_excluded(&self, path: &TreePath) -> bool {
-        self.excluded.iter().any(|folder| is_within(path.as_bytes(), &folder.0))
+        is_within_any(path.as_bytes(), self.excluded)
     }
 
     /// Ignored folders are not searched: what lies in build output or in another checkout is not
@@ -180,15 +180,15 @@ impl Search<'_> {
                 };
                 if *is_folder && !is_in_use(bytes) && DEFAULTS.iter().any(leads_on) {
                     deeper.extend(children(self.root, bytes));
-                } else if ends_like(bytes, ".gitignore") && self.full(path).is_file() {
-                    ignores.add(bytes, fs::read(self.full(path)).unwrap_or_default());
+                } else if ends_like(bytes, ".gitignore") && self.root.join(path).is_file() {
+                    ignores.add(bytes, fs::read(self.root.join(path)).unwrap_or_default());
                 }
             }
             candidates.extend(deeper);
 
             let mut chosen = Vec::new();
             for (path, is_folder) in candidates {
-                let (bytes, full) = (path.as_bytes(), self.full(&path));
+                let (bytes, full) = (path.as_bytes(), self.root.join(&path));
                 let row = DEFAULTS.iter().rfind(|(pattern, _)| ends_like(bytes, pattern));
                 let is_environment = is_folder
                     && (full.join("pyvenv.cfg").is_file() || full.join("conda-meta").is_dir());
@@ -220,14 +220,16 @@ impl Search<'_> {
     fn take(&mut self, path: TreePath, kind: Kind) {
         let mut paths = vec![path];
         while let Some(path) = paths.pop() {
-            let (bytes, full) = (path.as_bytes(), self.full(&path));
+            let (bytes, full) = (path.as_bytes(), self.root.join(&path));
             let Ok(meta) = full.symlink_metadata() else { continue };
-            let is_wanted = kind != Kind::Instructions
-                || if meta.is_dir() {
+            let instructs = || {
+                if meta.is_dir() {
                     full.join("SKILL.md").exists()
                 } else {
                     ends_like(bytes, "*.md")
-                };
+                }
+            };
+            let is_wanted = kind != Kind::Instructions || instructs();
             // Nothing shows that an empty folder is ignored.
             let is_empty = || full.read_dir().is_ok_and(|mut all| all.next().is_none());
             if self.is_excluded(&path) || (kind != Kind::Plain && is_empty()) {
@@ -239,10 +241,6 @@ impl Search<'_> {
                 paths.extend(children(self.root, bytes).into_iter().map(|(path, _)| path));
             }
         }
-    }
-
-    fn full(&self, path: &TreePath) -> std::path::PathBuf {
-        self.root.join(path.as_path())
     }
 }
 
@@ -257,9 +255,7 @@ impl Workspace {
     pub fn dependencies(&self) -> Result<Vec<PathBuf>> {
         let Some(root) = self.root() else { return Ok(Vec::new()) };
         let names = Snapshot::read(root, &[], &mut Contents::Unread, None)?;
-        let mut found = find(self, &names, &[])?;
-        found
-            .retain(|path, kind| *kind == Kind::Dependencies && root.join(path.as_path()).is_dir());
-        Ok(found.keys().map(|path| path.as_path().to_owned()).collect())
+        let found = find(self, &names, &[])?.into_iter().filter(|it| it.1 == Kind::Dependencies);
+        Ok(found.map(|it| it.0.as_path().to_owned()).filter(|it| root.join(it).is_dir()).collect())
     }
 }

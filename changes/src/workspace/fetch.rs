@@ -29,15 +29,9 @@ pub(super) async fn fetch(
     if paths.is_empty() {
         return Ok(Fetched::new());
     }
-    let names = name_list(&paths);
-    exchange(
-        lease,
-        "export the changed files",
-        Command::shell(SCRIPT),
-        bytes(names),
-        move |stdout| read_archive(stdout, paths, &blobs, max_bytes),
-    )
-    .await
+    let names = bytes(name_list(&paths));
+    let read = move |stdout: &mut _| read_archive(stdout, paths, &blobs, max_bytes);
+    exchange(lease, "export the changed files", Command::shell(SCRIPT), names, read).await
 }
 
 fn read_archive(

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::settings::{Settings, quoted, rules};
 use crate::error::Result;
-use crate::git::{Git, records};
+use crate::git::records;
 use crate::set::content::{Content, Digest};
 use crate::set::format::ObjectId;
 use crate::set::path::{Raw, TreePath};
@@ -24,9 +24,8 @@ impl Pair {
     /// Its record in the filter's table.
     pub(super) fn record(&self, path: &TreePath) -> Vec<u8> {
         let Self { driver, content: Content { sha256, size }, blob } = self;
-        let (key, blob) = (key(driver), blob.as_str());
-        [format!("{key} {} {size} {blob} ", sha256.as_str()).as_bytes(), path.as_bytes(), b"\0"]
-            .concat()
+        let about = format!("{} {} {size} {blob} ", key(driver), sha256.as_str());
+        [about.as_bytes(), path.as_bytes(), b"\0"].concat()
     }
 }
 
@@ -55,7 +54,7 @@ pub(super) fn is_needed(settings: &Settings, attributes: &[TreePath]) -> Result<
     if settings.drivers("clean").next().is_none() {
         return Ok(false);
     }
-    let in_tree = rules(attributes.iter().map(|path| Some(settings.root.join(path.as_path()))))?;
+    let in_tree = rules(attributes.iter().map(|path| Some(settings.git.folder.join(path))))?;
     let all = [in_tree, settings.global_attributes()?, settings.own_attributes()?].concat();
     Ok(all.windows(7).any(|word| word == b"filter="))
 }
@@ -64,36 +63,14 @@ pub(super) fn is_attributes(path: &[u8]) -> bool {
     path.ends_with(b".gitattributes")
 }
 
-/// The driver of each path that has one of the host's. `options` are for `git check-attr`.
-pub(super) fn drivers<'a>(
-    settings: &Settings,
-    git: &Git<'_>,
-    options: &[&str],
-    paths: impl IntoIterator<Item = &'a Raw>,
-) -> Result<BTreeMap<Raw, String>> {
-    let paths: Vec<u8> =
-        paths.into_iter().flat_map(|it| it.0.iter().chain(&[0])).copied().collect();
-    let found =
-        git.feed(&[&["check-attr", "-z", "--stdin"], options, &["filter"]].concat(), &paths)?;
-    let known: Vec<_> = settings.drivers("clean").collect();
-    let fields: Vec<_> = found.split(|&byte| byte == 0).collect();
-    let driver = |[path, _, name]: &[&[u8]; 3]| {
-        let name = known.iter().find(|known| known.as_bytes() == *name)?;
-        Some((Raw(path.to_vec()), (*name).to_owned()))
-    };
-    Ok(fields.as_chunks().0.iter().filter_map(driver).collect())
-}
-
 /// The pairs among `files`.
 pub(super) fn pairs(
     settings: &Settings,
     files: &BTreeMap<TreePath, Content>,
 ) -> Result<BTreeMap<TreePath, Pair>> {
-    let git = Git::at(&settings.root);
-    let args =
-        ["ls-files", "-z", "-t", "--stage", "--cached", "--modified", ":(exclude,attr:!filter)"];
+    let files_of_index = "ls-files -z -t --stage --cached --modified :(exclude,attr:!filter)";
     // If the host's filter is broken, its own `git status` fails too, and no file counts as clean.
-    let listing = git.run(&args).unwrap_or_default();
+    let listing = settings.git.call(files_of_index).run().unwrap_or_default();
     let (mut blobs, mut modified) = (BTreeMap::new(), BTreeSet::new());
     // "TAG MODE ID STAGE\tPATH". A modified file is listed again, with the tag `C`.
     for record in records(&listing, 0) {
@@ -110,5 +87,9 @@ pub(super) fn pairs(
         let blob = blobs.get(&path)?.clone();
         Some((tree_path.clone(), Pair { driver, content: content.clone(), blob }))
     };
-    Ok(drivers(settings, &git, &[], blobs.keys())?.into_iter().filter_map(pair).collect())
+    Ok(settings
+        .filtered(&settings.git, &["filter"], blobs.keys())?
+        .into_iter()
+        .filter_map(pair)
+        .collect())
 }

@@ -1,13 +1,11 @@
 //! Which files of the host go into a sandbox.
 
 use std::collections::BTreeSet;
-use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::git::Git;
-use crate::set::path::{TreePath, is_git_name, one_line, shown};
+use crate::set::path::{Raw, TreePath, is_git_name, one_line};
 
 /// The files that an agent gets a copy of.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -54,8 +52,7 @@ impl Workspace {
     pub fn discover(start: impl AsRef<Path>) -> Result<Self> {
         let start = readable_folder(start.as_ref())?;
         let Some(root) = enclosing_repository(&start) else { return Ok(Self::empty()) };
-        let below =
-            start.strip_prefix(root).ok().and_then(|it| TreePath::new(it.as_os_str().as_bytes()));
+        let below = start.strip_prefix(root).ok().and_then(|it| TreePath::new(&Raw::of(it).0));
         Ok(Self { start: below.map(|it| it.as_path().to_owned()), ..Self::folder(root)? })
     }
 
@@ -74,7 +71,7 @@ impl Workspace {
     pub fn with_included(mut self, path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let refuse = |why: &str| {
-            let message = format!("cannot include {}: {why}", shown(path.as_os_str().as_bytes()));
+            let message = format!("cannot include {}: {why}", Raw::of(path));
             Error::new(ErrorKind::InvalidInput, message)
         };
         let root = self.root.as_ref().ok_or_else(|| refuse("the workspace is empty; name one"))?;
@@ -85,8 +82,7 @@ impl Workspace {
         let link =
             full.parent().and_then(|up| Some(up.canonicalize().ok()?.join(full.file_name()?)));
         for found in link.into_iter().chain([target]) {
-            let below = found.strip_prefix(root).ok();
-            let below = below.and_then(|below| TreePath::new(below.as_os_str().as_bytes()));
+            let below = found.strip_prefix(root).ok().and_then(|it| TreePath::new(&Raw::of(it).0));
             let outside = || refuse(&format!("it is not one of the workspace's files; {advice}"));
             self.included.insert(below.ok_or_else(outside)?);
         }
@@ -113,7 +109,7 @@ impl Workspace {
 
     /// The paths that were [included](Self::with_included), relative to the root.
     pub fn included(&self) -> impl Iterator<Item = &Path> {
-        self.included.iter().map(TreePath::as_path)
+        self.included.iter().map(|path| path.as_path())
     }
 
     pub(super) fn commit(&self) -> Option<&str> {
@@ -123,10 +119,8 @@ impl Workspace {
     /// The branch that its repository has checked out now, or else the commit. This blocks.
     pub fn checked_out(&self) -> Option<String> {
         let git = Git::at(enclosing_repository(self.root()?)?);
-        let branch = git.ask(&["symbolic-ref", "--quiet", "--short", "HEAD"]).ok()?;
-        branch
-            .map(|name| one_line(&name))
-            .or_else(|| Some(git.resolve("HEAD").ok()??.as_str().into()))
+        let branch = git.call("symbolic-ref --quiet --short HEAD").ask().ok()?;
+        branch.map(|it| one_line(&it)).or_else(|| Some(git.resolve("HEAD").ok()??.to_string()))
     }
 
     /// Whether it is [clean](Self::clean).
@@ -141,11 +135,7 @@ impl Workspace {
 }
 
 fn readable_folder(path: &Path) -> Result<PathBuf> {
-    let open = || -> io::Result<_> {
-        let root = path.canonicalize()?;
-        root.read_dir().map(|_| root)
-    };
-    open().map_err(|error| {
+    path.canonicalize().and_then(|root| root.read_dir().map(|_| root)).map_err(|error| {
         let path = path.display();
         let message = format!("cannot use {path} as a workspace: {error}; name a readable folder");
         Error::new(ErrorKind::InvalidInput, message)

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
-use std::io::{self, Seek, Write};
+use std::io::{self, Write};
 use std::path::Path;
 
 use sandlease_sandbox_core::{Command, Lease};
@@ -22,7 +22,7 @@ use super::settings::{Settings, rules};
 use super::snapshot::Snapshot;
 use crate::blocking::blocking;
 use crate::error::{Context, Result};
-use crate::git::{Git, id_lines, records};
+use crate::git::{Git, id_lines, ids, records};
 use crate::set::blobs::Blobs;
 use crate::set::content::Digest;
 use crate::set::format::ObjectId;
@@ -170,10 +170,10 @@ impl Update {
         before: &RepoBaseline,
         inside: Option<&Repository>,
     ) -> Result<Self> {
-        let (git, lease_folder) = (Git::at(&settings.root), store.lease_folder(lease_id));
-        let (refs, head) = read_refs(&git)?;
+        let (git, lease_folder) = (&settings.git, store.lease_folder(lease_id));
+        let (refs, head) = read_refs(git)?;
         let shallow = rules([Some(settings.common.join("shallow"))])?;
-        let shallow: BTreeSet<_> = records(&shallow, b'\n').filter_map(ObjectId::parse).collect();
+        let shallow: BTreeSet<_> = ids(&shallow).collect();
         let wanted: BTreeSet<_> = refs.values().chain(&head.id).cloned().collect();
 
         let no_refs = BTreeMap::new();
@@ -186,7 +186,7 @@ impl Update {
         on_host.extend(wanted.iter().cloned());
         // Two shallow clones of one repository need not share a commit.
         if !before.tips.is_empty() && before.tips.is_disjoint(&on_host) && shallow.is_empty() {
-            let held = format!("the repository that was earlier at {}", settings.root.display());
+            let held = format!("the repository that was earlier at {}", git.folder.display());
             return Err(another_workspace(lease_id, &held));
         }
         // A commit is the agent's unapplied work unless the host has it, or once had.
@@ -206,9 +206,8 @@ impl Update {
             let (deletions, updates) = plan_refs(&refs, &before.refs, inside_refs, stays);
             vec![("in/deletions", deletions), ("in/updates", updates)]
         } else {
-            let line = |(name, id): (&Raw, &ObjectId)| {
-                [id.as_str().as_bytes(), b" ", &name.0, b"\n"].concat()
-            };
+            let line =
+                |(Raw(name), id): (&Raw, &ObjectId)| [id.as_bytes(), b" ", name, b"\n"].concat();
             vec![("in/packed-refs", refs.iter().flat_map(line).collect())]
         };
 
@@ -217,17 +216,15 @@ impl Update {
         parts.extend(whole.then(|| ("in/shallow", id_lines("", &shallow).into_bytes())));
         let present = inside_tips.into_iter().filter(|id| !whole && on_host.contains(id));
         let scratch = store.scratch(lease_id)?;
-        let mut packs = None;
-        if inside.is_none() && shallow.is_empty() && !settings.is_partial_clone() {
-            let tags = refs.iter().filter(|(name, _)| name.0.starts_with(b"refs/tags/"));
-            let tags = tags.map(|(_, id)| id.clone()).collect();
-            // The cache only saves time, so one that fails is as good as none.
-            packs = Packs::cached(&store.packs_folder(), settings, &wanted, tags, scratch.path())
-                .ok()
-                .flatten();
-        }
-        let uncached = || Packs::between(&git, &wanted, present.cloned().collect(), scratch.path());
-        let packs = packs.map_or_else(uncached, Ok)?;
+        let tags = refs.iter().filter(|(name, _)| name.0.starts_with(b"refs/tags/"));
+        let tags = tags.map(|(_, id)| id.clone());
+        let may_cache = inside.is_none() && shallow.is_empty() && !settings.is_partial_clone();
+        let cached = || {
+            Packs::cached(&store.packs_folder(), settings, &wanted, tags.collect(), scratch.path())
+        };
+        let uncached = || Packs::between(git, &wanted, present.cloned().collect(), scratch.path());
+        // The cache only saves time, so one that fails is as good as none.
+        let packs = may_cache.then(cached).and_then(|it| it.ok()?).map_or_else(uncached, Ok)?;
 
         let still_there = before.tips.intersection(&on_host).cloned();
         let tips = wanted.into_iter().chain(still_there).collect();
@@ -264,13 +261,9 @@ impl Update {
         let mut add = |path: &Path, size, data: &mut dyn io::Read| {
             archive.append_data(&mut header(EntryType::Regular, 0o644, size), path, data)
         };
-        let kept = self
-            .packs
-            .files
-            .into_iter()
-            .map(|(name, file)| (Path::new("in/pack").join(name), file));
-        for (path, mut file) in kept.chain(self.packs.rest.map(|file| ("in/rest".into(), file))) {
-            file.rewind()?;
+        let kept = self.packs.files.into_iter();
+        let kept = kept.map(|(name, file)| (Path::new("in/pack").join(name), file));
+        for (path, file) in kept.chain(self.packs.rest.map(|file| ("in/rest".into(), file))) {
             add(&path, file.metadata()?.len(), &mut io::BufReader::with_capacity(1 << 20, file))?;
         }
         for Pair { content, .. } in self.pairs.values() {
@@ -286,17 +279,15 @@ impl Update {
     }
 }
 
-fn read_refs(git: &Git<'_>) -> Result<(BTreeMap<Raw, ObjectId>, Head)> {
+fn read_refs(git: &Git) -> Result<(BTreeMap<Raw, ObjectId>, Head)> {
     let format = "--format=%(objectname) %(refname)%(if)%(HEAD)%(then)%0a*%(refname)%(end)";
-    let lines = git.run(&["for-each-ref", format, "refs/heads", "refs/tags", "refs/remotes"])?;
+    let lines = git.call("for-each-ref refs/heads refs/tags refs/remotes").arg(format).run()?;
     let refs = parse_refs(&lines);
     if let Some(branch) = records(&lines, b'\n').find_map(|line| line.strip_prefix(b"*")) {
         let head = Head { branch: Some(Raw(branch.into())), id: refs.get(branch).cloned() };
         return Ok((refs, head));
     }
-    let branch = git.ask(&["symbolic-ref", "--quiet", "HEAD"])?;
-    let branch = branch.map(|name| Raw(name.trim_ascii().to_vec()));
-    Ok((refs, Head { branch, id: git.resolve("HEAD")? }))
+    Ok((refs, Head { branch: git.head_branch()?, id: git.resolve("HEAD")? }))
 }
 
 /// Makes the refs inside match the host's, except for those that `stay`.

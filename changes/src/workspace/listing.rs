@@ -160,7 +160,7 @@ impl Parser {
                 let new =
                     paths.filter(|it| !self.known.contains(*it) && !self.hashed.contains(*it));
                 let what = format!("more than {} new files", self.limits.entries);
-                return Err(too_large(&what, new.map(|path| (path, 1))));
+                return Err(too_large(&what, new));
             }
         }
         let (entries, unread) = (entries.into_iter().collect(), unread.into_iter().collect());
@@ -212,11 +212,8 @@ fn parse_entry<'a>(line: &'a [u8], target: &[u8]) -> Result<(&'a [u8], Seen, boo
 pub(super) fn field(input: &mut impl BufRead, limit: u64) -> Result<Vec<u8>> {
     let mut field = Vec::new();
     input.take(limit).read_until(0, &mut field).map_err(garbled)?;
-    if field.pop() == Some(0) {
-        Ok(field)
-    } else {
-        Err(garbled("a listing that is cut short or too long"))
-    }
+    let is_whole = field.pop() == Some(0);
+    is_whole.then_some(field).ok_or_else(|| garbled("a listing that is cut short or too long"))
 }
 
 /// The next field of a list, or `None` at its end.
@@ -229,13 +226,12 @@ pub(super) fn name_list<'a>(paths: impl IntoIterator<Item = &'a TreePath>) -> Ve
     paths.into_iter().flat_map(|path| [b"./", path.as_bytes(), b"\0"]).flatten().copied().collect()
 }
 
-/// An error that names the top folder with the most weight.
-pub(super) fn too_large<'a>(what: &str, weights: impl Iterator<Item = (&'a [u8], u64)>) -> Error {
-    let mut totals = BTreeMap::<_, u64>::new();
-    for (path, weight) in weights {
-        let total = totals.entry(components(path).next().unwrap_or_default()).or_default();
-        *total = total.saturating_add(weight);
-    }
+/// An error that names the top folder with the most of `paths`.
+pub(super) fn too_large<'a>(what: &str, paths: impl Iterator<Item = &'a [u8]>) -> Error {
+    let mut totals = BTreeMap::<_, usize>::new();
+    paths
+        .flat_map(|path| components(path).next())
+        .for_each(|top| *totals.entry(top).or_default() += 1);
     let heaviest = totals.into_iter().max_by_key(|(_, total)| *total).unwrap_or_default().0;
     let message = format!(
         "the sandbox has {what}, which is over the limit for a change set, and the largest share \

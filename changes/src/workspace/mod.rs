@@ -14,7 +14,6 @@ mod extras;
 mod fetch;
 mod filter_shim;
 mod filters;
-mod fingerprint;
 mod folder;
 mod history;
 mod ignores;

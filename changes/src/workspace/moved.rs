@@ -32,11 +32,7 @@ fn is_on_host(baseline: &Baseline, path: &[u8]) -> bool {
 
 /// The sizes at which a new file may be one of the `deleted`.
 pub(super) fn sizes(deleted: &[(&TreePath, &Entry)]) -> HashSet<u64> {
-    deleted
-        .iter()
-        .filter_map(|(_, entry)| Some(entry.content()?.size))
-        .filter(|it| *it > 0)
-        .collect()
+    deleted.iter().filter_map(|it| Some(it.1.content()?.size)).filter(|size| *size > 0).collect()
 }
 
 /// Those of `ignored` that have a deleted file's content, or else its name, since it may have been
@@ -75,11 +71,9 @@ pub(super) fn find<'a>(
     // An ignored folder that the host has too holds build output, unless a file just moved there.
     let targets: HashSet<_> = moved.iter().map(|file| file.part()).collect();
     for file in ignored {
+        let place = || if targets.contains(file.part()) { &file.path } else { file.part() };
         if let Some((_, namesakes)) = by_name.get_mut(name(&file.path))
-            && !is_on_host(
-                baseline,
-                if targets.contains(file.part()) { &file.path } else { file.part() },
-            )
+            && !is_on_host(baseline, place())
             && !parents(&file.path).any(|folder| name(folder) == b"node_modules")
         {
             namesakes.push(file);
@@ -112,17 +106,12 @@ pub(super) async fn find_similar(
         size <= largest
             && deleted.iter().any(|it| (it.size / 2..it.size * 2 + 4096).contains(&size))
     };
-    let files = parts
-        .into_values()
-        .flatten()
-        .filter(|it| matches!(it.seen, Seen::File { size, .. } if fits(size)));
+    let is_near = |file: &&Ignored| matches!(file.seen, Seen::File { size, .. } if fits(size));
+    let files = parts.into_values().flatten().filter(is_near);
     let paths = files.filter_map(|file| TreePath::new(&file.path)).take(most).collect();
     let fetched = fetch(lease, paths, blobs.clone(), most as u64 * largest * 2).await?;
     blocking(move || {
-        let read = |content: &Content| {
-            let mut text = Vec::new();
-            blobs.read(content, &mut text).ok().map(|()| text)
-        };
+        let read = |content: &Content| blobs.bytes(content).ok();
         let olds = deleted.iter().filter(|it| it.size <= largest && !fetched.is_empty());
         let olds: Vec<_> = olds.take(most).filter_map(read).collect();
         let olds: Vec<_> = olds.iter().map(|text| lines(text)).collect();

@@ -12,7 +12,7 @@ use std::time::{Duration, SystemTime};
 
 use super::settings::Settings;
 use crate::error::{Context, Result};
-use crate::git::{Git, borrow_objects, id_lines, records};
+use crate::git::{Git, borrow_objects, range, records};
 use crate::set::content::Digest;
 use crate::set::format::{self, Flush, ObjectId};
 
@@ -45,17 +45,14 @@ struct Layer {
 impl Packs {
     /// What `wanted` lead to and `present` do not, with nothing kept.
     pub(super) fn between(
-        git: &Git<'_>,
+        git: &Git,
         wanted: &BTreeSet<ObjectId>,
         present: BTreeSet<ObjectId>,
         scratch: &Path,
     ) -> Result<Self> {
-        let mut rest = None;
-        if !wanted.is_subset(&present) {
-            let pack = rest.insert(tempfile::tempfile_in(scratch).on("write in", scratch)?);
-            git.pack(wanted, &present, pack)?;
-        }
-        Ok(Self { files: Vec::new(), rest, tips: present })
+        let rest =
+            (!wanted.is_subset(&present)).then(|| git.pack(&range(wanted, &present), scratch));
+        Ok(Self { files: Vec::new(), rest: rest.transpose()?, tips: present })
     }
 
     /// All that `wanted` lead to, by way of `cache`. `None` for a short history.
@@ -66,10 +63,10 @@ impl Packs {
         mut tags: BTreeSet<ObjectId>,
         scratch: &Path,
     ) -> Result<Option<Self>> {
-        let git = Git::at(&settings.root);
+        let git = &settings.git;
         let common = settings.common.canonicalize().on("open", &settings.common)?;
         let folder = cache.join(Digest::of(common.as_os_str().as_bytes()).as_str());
-        if !folder.exists() && is_small(&git)? {
+        if !folder.exists() && is_small(git)? {
             return Ok(None);
         }
         format::create_folder(&folder)?;
@@ -82,8 +79,7 @@ impl Packs {
             Ok(tags)
         })?;
         layers.add(settings, &folder.join(UPPER), wanted, || Ok(wanted.clone()))?;
-        let all =
-            Self { files: layers.files, ..Self::between(&git, wanted, layers.tips, scratch)? };
+        let all = Self { files: layers.files, ..Self::between(git, wanted, layers.tips, scratch)? };
         if all.rest.iter().flat_map(File::metadata).any(|rest| rest.len() > MAX_LOOSE) {
             let _ = fs::remove_dir_all(folder.join(UPPER));
         }
@@ -98,14 +94,13 @@ impl Packs {
         wanted: &BTreeSet<ObjectId>,
         tips: impl FnOnce() -> Result<BTreeSet<ObjectId>>,
     ) -> Result<()> {
-        let (git, packs) = (Git::at(&settings.root), folder.join("pack"));
+        let (git, packs) = (&settings.git, folder.join("pack"));
         let serves = |layer: &Layer| {
             let moved: Vec<_> = layer.tips.difference(wanted).collect();
-            let range = id_lines("", moved.iter().copied()) + &id_lines("^", wanted);
-            let args = ["rev-list", "--objects", "--max-count=1", "--stdin"];
-            layer.rests_on == self.tips
-                && (moved.is_empty()
-                    || git.feed(&args, range.as_bytes()).is_ok_and(|it| it.is_empty()))
+            let unreachable = git.call("rev-list --objects --max-count=1 --stdin");
+            let is_reachable =
+                || unreachable.feed(range(moved.clone(), wanted)).is_ok_and(|it| it.is_empty());
+            layer.rests_on == self.tips && (moved.is_empty() || is_reachable())
         };
         let layer = match format::read(&folder.join(TIPS)).ok().flatten().filter(serves) {
             Some(layer) => layer,
@@ -117,13 +112,9 @@ impl Packs {
                 format::create_folder(&packs)?;
                 // Git writes a pack among its objects first, which must not be the user's.
                 borrow_objects(folder, &settings.common.join("objects"))?;
-                let git = git
-                    .with_env("GIT_OBJECT_DIRECTORY", folder)
-                    .with_config("pack.packSizeLimit=0");
-                let range = id_lines("", &layer.tips) + &id_lines("^", &self.tips);
-                let args = ["pack-objects", "--quiet", "--revs", "--delta-base-offset"]
-                    .map(OsString::from);
-                git.feed(&[&args[..], &[packs.join("pack").into()]].concat(), range.as_bytes())?;
+                let pack = git.call("pack-objects --quiet --revs --delta-base-offset");
+                let pack = pack.objects_in(folder).config("pack.packSizeLimit", "0");
+                pack.arg(packs.join("pack")).feed(range(&layer.tips, &self.tips))?;
                 format::write(&folder.join(TIPS), &layer, Flush::ToDisk)?;
                 layer
             }
@@ -137,8 +128,8 @@ impl Packs {
     }
 }
 
-fn is_small(git: &Git<'_>) -> Result<bool> {
-    let counts = git.run(&["count-objects", "-v"])?;
+fn is_small(git: &Git) -> Result<bool> {
+    let counts = git.call("count-objects -v").run()?;
     let count = |line: &[u8]| match str::from_utf8(line).ok()?.split_once(": ")? {
         ("count" | "in-pack", count) => count.parse().ok(),
         // Borrowed objects are not counted, and are borrowed because they are many.

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
-use super::quarantine::{Commit, Quarantine, Version};
+use super::quarantine::{Commit, Quarantine};
 use super::rewrite::Rewrite;
 use crate::error::{Context, Result};
+use crate::git::Version;
 use crate::set::diff;
 use crate::set::format::{ChangeRecord, Entry};
-use crate::set::path::{Raw, TreePath, shown};
+use crate::set::path::{Raw, TreePath};
 
 /// Writes each commit whole, after the name of its branch. Filtered files are shown as working
 /// content. A file's diff is left out if `changes` or an earlier commit has the very same.
@@ -31,9 +32,9 @@ pub(super) fn write(
         let entry = quarantine.entry(&raw(version)?)?;
         match (&entry, version) {
             (&Entry::File { executable, .. }, Some(Version { id, .. }))
-                if rewrite.filters.apply_to(&path.0) && !rewrite.raw.contains_key(id) =>
+                if quarantine.filters(path) && !rewrite.raw.contains_key(id) =>
             {
-                let content = rewrite.filters.smudge(quarantine, path, id, &quarantine.blobs);
+                let content = quarantine.smudge(path, id, &quarantine.blobs);
                 Some(content.map_or(entry, |content| Entry::File { content, executable }))
             }
             _ => Some(entry),
@@ -44,7 +45,7 @@ pub(super) fn write(
     let mut written = BTreeSet::new();
     let mut write = || -> io::Result<()> {
         for (branch, commit) in commits {
-            writeln!(out, "commit {} on {branch}", commit.id.as_str())?;
+            writeln!(out, "commit {} on {branch}", commit.id)?;
             let (header, message) = commit.parts();
             header.skip(1).try_for_each(|line| out.write_all(line))?;
             for line in message.trim_ascii_end().split(|&byte| byte == b'\n') {
@@ -52,9 +53,8 @@ pub(super) fn write(
             }
             writeln!(out)?;
             for file @ (path, (old, new)) in &commit.diff {
-                let name = shown(&path.0);
                 if !written.insert(file) {
-                    writeln!(out, "{name}: as above")?;
+                    writeln!(out, "{path}: as above")?;
                     continue;
                 }
                 let (before, after) = (entry(path, old), entry(path, new));
@@ -64,22 +64,18 @@ pub(super) fn write(
                 };
                 let change = changes.get(&path.0[..]);
                 if change.is_some_and(|it| is(old, &before, &it.old) && is(new, &after, &it.new)) {
-                    writeln!(out, "{name}: as in the patch below")?;
+                    writeln!(out, "{path}: as in the patch below")?;
                     continue;
                 }
-                for (side, version, _) in
-                    [("was", old, &before), ("is", new, &after)].iter().filter(|it| it.2.is_none())
-                {
-                    if let Some(version) = version {
+                for (side, version, shown) in [("was", old, &before), ("is", new, &after)] {
+                    if let (Some(version), None) = (version, shown) {
                         let kind = if version.is_submodule() { "submodule commit" } else { "blob" };
-                        writeln!(out, "{name} {side} the {kind} {}", version.id.as_str())?;
+                        writeln!(out, "{path} {side} the {kind} {}", version.id)?;
                     }
                 }
                 if before != after {
-                    let path = TreePath::new(&path.0)
-                        .ok_or_else(|| io::Error::other(format!("{name} is no fit path")))?;
-                    let change =
-                        ChangeRecord { path, old: before, new: after, earlier: Vec::new() };
+                    let path = TreePath::try_from(path.clone()).map_err(io::Error::other)?;
+                    let change = ChangeRecord::new(path, before, after);
                     diff::write(&change, &quarantine.blobs, &mut diff::Reader::Person, out)?;
                 }
             }

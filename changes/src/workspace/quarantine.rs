@@ -2,13 +2,15 @@
 //! only the sandbox's pack, and only through its strict checks.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read, Seek};
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
 
 use super::settings::Settings;
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::git::{Git, borrow_objects, id_lines, records, words};
+use crate::git::{
+    Git, Ids, Sides, Version, borrow_objects, id_lines, object_id, range, raw_diff, records,
+};
 use crate::set::blobs::Blobs;
 use crate::set::content::Content;
 use crate::set::format::{self, Entry, ObjectId};
@@ -18,25 +20,7 @@ const MAX_COMMITS: usize = 10_000;
 /// For a file that is read whole, to compare it in spite of its line endings.
 const MAX_TEXT: u64 = 8 << 20;
 
-/// What a tree holds at a path.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Version {
-    pub(super) mode: u32,
-    pub(super) id: ObjectId,
-}
-
-impl Version {
-    pub(super) fn is_file(&self) -> bool {
-        self.mode >> 12 == 0o10
-    }
-
-    pub(super) fn is_submodule(&self) -> bool {
-        self.mode == 0o160_000
-    }
-}
-
-/// The old and the new version of each path that differs.
-pub(super) type Diff = BTreeMap<Raw, (Option<Version>, Option<Version>)>;
+pub(super) type Diff = BTreeMap<Raw, Sides>;
 
 pub(super) struct Commit {
     pub(super) id: ObjectId,
@@ -59,10 +43,12 @@ impl Commit {
 }
 
 pub(super) struct Quarantine {
-    pub(super) folder: PathBuf,
+    pub(super) git: Git,
     pub(super) settings: Settings,
     /// The host's tips that the sandbox was given.
     pub(super) known: BTreeSet<ObjectId>,
+    /// The host's filter for each path that was [found](Self::find_filters) to have one.
+    pub(super) drivers: BTreeMap<Raw, String>,
     /// The blobs that were [loaded](Self::load).
     pub(super) blobs: Blobs,
     contents: BTreeMap<ObjectId, Content>,
@@ -78,43 +64,22 @@ impl Quarantine {
         room: u64,
     ) -> Result<Self> {
         let folder = scratch.join("quarantine");
-        let (git, blobs) = (Git::bare(&folder), Blobs::of(&folder));
-        let format = format!("--object-format={}", settings.object_format);
-        git.run(&["init", "--quiet", "--bare", "--template=", &format])?;
+        let (git, format) = (Git::bare(&folder), &settings.object_format);
+        git.call("init --quiet --bare --template= --object-format").arg(format).run()?;
         borrow_objects(&folder.join("objects"), &settings.common.join("objects"))?;
         if let Ok(shallow) = fs::read(settings.common.join("shallow")) {
             fs::write(folder.join("shallow"), shallow).on("write in", &folder)?;
         }
-        format::create_folder(blobs.folder())?;
-        let known = git.existing(known)?;
-        Ok(Self { folder, settings, known, blobs, contents: BTreeMap::new(), room })
-    }
-
-    pub(super) fn git(&self) -> Git<'_> {
-        Git::bare(&self.folder)
-    }
-
-    /// What a command prints, of any size, from its start.
-    pub(super) fn spool(
-        &self,
-        git: &Git<'_>,
-        args: &[impl AsRef<std::ffi::OsStr>],
-        input: &[u8],
-    ) -> Result<File> {
-        let mut file = tempfile::tempfile_in(&self.folder).on("write in", &self.folder)?;
-        git.feed_into(args, input, &mut file)?;
-        file.rewind().on("read", &self.folder).map(|()| file)
+        let (known, blobs) = (git.existing(known)?, Blobs::create(&folder)?);
+        let (drivers, contents) = Default::default();
+        Ok(Self { git, settings, known, drivers, blobs, contents, room })
     }
 
     /// The commits that `tips` lead to and the known ones do not, parents first.
-    pub(super) fn commits<'a>(
-        &self,
-        tips: impl IntoIterator<Item = &'a ObjectId>,
-    ) -> Result<Vec<Commit>> {
-        let (git, most) = (self.git(), format!("--max-count={}", MAX_COMMITS + 1));
-        let range = id_lines("", tips) + &id_lines("^", &self.known);
-        let args = ["rev-list", "--topo-order", "--reverse", "--parents", &most, "--stdin"];
-        let graph = git.feed(&args, range.as_bytes())?;
+    pub(super) fn commits<'a>(&self, tips: impl Ids<'a>) -> Result<Vec<Commit>> {
+        let (git, most) = (&self.git, format!("--max-count={}", MAX_COMMITS + 1));
+        let graph = git.call("rev-list --topo-order --reverse --parents --stdin").arg(most);
+        let graph = graph.feed(range(tips, &self.known))?;
         let commit = |line| {
             let mut ids = records(line, b' ').filter_map(ObjectId::parse);
             let (id, parents) = (ids.next()?, ids.collect());
@@ -128,20 +93,22 @@ impl Quarantine {
 
         let mut pairs = String::new();
         for Commit { id, parents, .. } in &commits {
-            let own = format!("{} ", id.as_str());
+            let own = format!("{id} ");
             pairs += &if parents.is_empty() { id_lines("", [id]) } else { id_lines(&own, parents) };
         }
-        let args =
-            words("diff-tree --stdin --always --root -r -z --no-renames --ignore-submodules=none");
-        let mut diffs = parse_diffs(&git.feed(&args, pairs.as_bytes())?).into_iter();
-        let ids = id_lines("", commits.iter().map(|commit| &commit.id));
-        let texts = git.feed(&["cat-file", "--batch"], ids.as_bytes())?;
+        let diffs = "diff-tree --stdin --always --root -r -z --no-renames --ignore-submodules=none";
+        // A commit's id comes before each diff.
+        let listing = git.call(diffs).feed(pairs)?;
+        let mut files = raw_diff(&listing).skip(1).fuse();
+        let mut next_diff = || files.by_ref().map_while(|file| file).collect();
+        let texts =
+            git.call("cat-file --batch").feed(id_lines("", commits.iter().map(|it| &it.id)))?;
         let mut texts = texts.as_slice();
         for commit in &mut commits {
-            commit.diff = diffs.next().unwrap_or_default();
-            commit.merged = diffs.by_ref().take(commit.parents.len().saturating_sub(1)).collect();
+            commit.diff = next_diff();
+            commit.merged = commit.parents.iter().skip(1).map(|_| next_diff()).collect();
             next_object(&mut texts, |text| text.read_to_end(&mut commit.text))
-                .on("read", &self.folder)?;
+                .on("read", &self.git.folder)?;
         }
         Ok(commits)
     }
@@ -157,14 +124,15 @@ impl Quarantine {
             return Ok(());
         }
         let lines = id_lines("", ids.iter().copied());
-        let sizes = self.git().feed(&["cat-file", "--batch-check"], lines.as_bytes())?;
+        let sizes = self.git.call("cat-file --batch-check").feed(&lines)?;
         let size = records(&sizes, b'\n').filter_map(size_in).fold(0, u64::saturating_add);
         self.room = self.room.checked_sub(size).ok_or_else(over_limit)?;
         let mut objects =
-            BufReader::new(self.spool(&self.git(), &["cat-file", "--batch"], lines.as_bytes())?);
+            BufReader::new(self.git.call("cat-file --batch").spool(&lines, &self.git.folder)?);
         for id in ids {
             let content = next_object(&mut objects, |blob| self.blobs.put(blob));
-            self.contents.extend(content.on("write in", &self.folder)?.map(|it| (id.clone(), it)));
+            self.contents
+                .extend(content.on("write in", &self.git.folder)?.map(|it| (id.clone(), it)));
         }
         Ok(())
     }
@@ -194,8 +162,7 @@ impl Quarantine {
     }
 
     fn text(&self, content: &Content) -> Option<Vec<u8>> {
-        let mut text = Vec::new();
-        (content.size <= MAX_TEXT && self.blobs.read(content, &mut text).is_ok()).then_some(text)
+        (content.size <= MAX_TEXT).then(|| self.blobs.bytes(content).ok())?
     }
 
     /// Writes a commit like `commit`, with `edits` to its tree and with these parents.
@@ -205,34 +172,29 @@ impl Quarantine {
         edits: &BTreeMap<Raw, Option<Version>>,
         parents: &[ObjectId],
     ) -> Result<ObjectId> {
-        let (git, none) = (self.git(), "0".repeat(commit.id.as_str().len()));
+        let (git, none) = (&self.git, "0".repeat(commit.id.len()));
         let mut lines = Vec::new();
         for (path, version) in edits {
             let (mode, id) =
                 version.as_ref().map_or((0, &none[..]), |it| (it.mode, it.id.as_str()));
             lines.extend([format!("{mode:o} {id}\t").as_bytes(), &path.0, b"\0"].concat());
         }
-        git.run(&["read-tree", commit.id.as_str()])?;
-        git.feed(&["update-index", "-z", "--index-info"], &lines)?;
-        let tree = git.run(&["write-tree", "--missing-ok"])?;
+        git.call("read-tree").arg(&commit.id).run()?;
+        git.call("update-index -z --index-info").feed(lines)?;
+        let tree = git.call("write-tree --missing-ok").run()?;
         let mut text = [b"tree ", &tree[..], id_lines("parent ", parents).as_bytes()].concat();
         let ((header, message), mut keeps) = (commit.parts(), true);
         for line in header {
             // A signature, which would no longer fit, goes on in lines that start with a space.
             if !line.starts_with(b" ") {
-                keeps = !["tree ", "parent ", "gpgsig"]
-                    .iter()
-                    .any(|it| line.starts_with(it.as_bytes()));
+                keeps =
+                    ![&b"tree "[..], b"parent ", b"gpgsig"].iter().any(|it| line.starts_with(it));
             }
             text.extend(if keeps { line } else { &[] });
         }
         text.extend(message);
-        object_id(&git.feed(&["hash-object", "-w", "-t", "commit", "--stdin"], &text)?)
+        object_id(&git.call("hash-object -w -t commit --stdin").feed(text)?)
     }
-}
-
-pub(super) fn object_id(line: &[u8]) -> Result<ObjectId> {
-    ObjectId::parse(line).ok_or_else(|| Error::new(ErrorKind::Git, "git printed no object id"))
 }
 
 pub(super) fn over_limit() -> Error {
@@ -253,24 +215,4 @@ fn next_object<T>(
     let Some(size) = size_in(&line) else { return Ok(None) };
     let found = read(&mut batch.take(size))?;
     batch.read_exact(&mut [0]).map(|()| Some(found))
-}
-
-/// For each diff a commit's id, then for each file ":MODE MODE ID ID STATUS" and its path.
-fn parse_diffs(listing: &[u8]) -> Vec<Diff> {
-    let (mut diffs, mut fields) = (Vec::<Diff>::new(), records(listing, 0));
-    while let Some(field) = fields.next() {
-        let Some(sides) = field.strip_prefix(b":") else {
-            diffs.push(Diff::new());
-            continue;
-        };
-        let sides: Vec<_> = records(sides, b' ').collect();
-        let version = |side: usize| {
-            let mode = u32::from_str_radix(str::from_utf8(sides.get(side)?).ok()?, 8).ok()?;
-            Some(Version { mode, id: ObjectId::parse(sides.get(side + 2)?)? }).filter(|_| mode != 0)
-        };
-        if let Some((path, diff)) = fields.next().zip(diffs.last_mut()) {
-            diff.insert(Raw(path.to_vec()), (version(0), version(1)));
-        }
-    }
-    diffs
 }

@@ -1,7 +1,7 @@
 //! Puts a saved change set back into a sandbox, as that sandbox's own work.
 
 use std::collections::BTreeSet;
-use std::io::{self, Seek, Write};
+use std::io::{self, Write};
 
 use sandlease_sandbox_core::{Command, Lease};
 use serde::{Deserialize, Serialize};
@@ -15,12 +15,12 @@ use super::folder::Workspace;
 use super::merge::{Merge, as_seen_in};
 use crate::blocking::blocking;
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::git::Git;
+use crate::git::{Git, range};
 use crate::set::blobs::Blobs;
 use crate::set::commits::open_pack;
-use crate::set::format::{self, Entry};
+use crate::set::format::{Entry, ObjectId};
 use crate::set::lineage::{Delivered, Lineage};
-use crate::set::path::parents;
+use crate::set::path::{nul_ended, parents};
 use crate::set::text_merge::merge_text;
 use crate::set::{ChangeSet, ChangeStore, diff};
 
@@ -67,10 +67,10 @@ impl ChangeStore {
     ) -> Result<Resumed> {
         let base = copy_in(self, lease, workspace).await?.map(|id| id.as_str().to_owned());
         let mut baseline = Baseline::load(self, lease).await?.unwrap_or_default();
-        let (own, blobs) = (set.clone(), Blobs::of(&self.lease_folder(lease.id())));
+        let (own, folder) = (set.clone(), self.lease_folder(lease.id()));
         let (pool, is_clean) = (self.pool().0, workspace.is_clean);
         let (mut baseline, payload, resumed, has_commits) = blocking(move || {
-            format::create_folder(blobs.folder())?;
+            let blobs = Blobs::create(&folder)?;
             let mut resumed = Resumed { base, ..Resumed::default() };
             let (mut delivered, mut has_commits) = (Delivered::default(), false);
             if let Some(root) = baseline.root() {
@@ -85,8 +85,7 @@ impl ChangeStore {
             Ok((baseline, Payload { files, blobs, clears_way: true }, resumed, has_commits))
         })
         .await?;
-        let paths = payload.files.writes.iter().flat_map(|(path, _)| [path.as_bytes(), b"\0"]);
-        let paths = paths.collect::<Vec<_>>().concat();
+        let paths = nul_ended(payload.files.writes.iter().map(|(path, _)| &**path));
         // If all of its files were taken, its commits could only bring them again.
         let is_taken = !set.changes().is_empty()
             && baseline.exported.is_empty()
@@ -152,9 +151,8 @@ fn plan(
         let delivered = delivered.files.get(&path);
         let base = delivered.or(versions.iter().find(|it| **it == host)).unwrap_or(old);
         if host == *new || base == new {
-            resumed
-                .taken_over
-                .extend((host != *new && delivered.is_some()).then(|| path.to_string()));
+            let is_taken_over = host != *new && delivered.is_some();
+            resumed.taken_over.extend(is_taken_over.then(|| path.to_string()));
             continue;
         }
         for content in [base, new].into_iter().flatten().filter_map(Entry::content) {
@@ -172,10 +170,8 @@ fn plan(
             merge_file([&host, base, new].map(Option::as_ref), [given, pool])?
         {
             resumed.conflicts.extend((!is_clean).then(|| path.to_string()));
-            baseline
-                .lineage
-                .merged
-                .insert(path.clone(), std::mem::replace(&mut own, vec![Some(merged.clone())]));
+            let unmerged = std::mem::replace(&mut own, vec![Some(merged.clone())]);
+            baseline.lineage.merged.insert(path.clone(), unmerged);
             Some(merged)
         } else {
             resumed.unmerged.push(path.to_string());
@@ -203,12 +199,9 @@ fn plan(
         let is_below_a_file = parents(path.as_bytes()).any(|it| remaining.contains_key(it));
         has_within(&remaining, path.as_bytes()) || (is_below_a_file && written.contains(path))
     });
-    let blocked: Vec<_> = blocked.map(|path| path.as_path().to_owned()).collect();
-    if blocked.is_empty() {
-        return Ok(files);
-    }
     let what = "the run cannot go on, because a file and a folder now clash at these paths";
-    Err(Error::naming(ErrorKind::Conflict, what, blocked, "move yours aside, and try again"))
+    Error::refuse(ErrorKind::Conflict, [what, "move yours aside, and try again"], blocked)?;
+    Ok(files)
 }
 
 /// Sends the commits that the host has not taken, and puts `HEAD` and the branches on them.
@@ -228,13 +221,10 @@ async fn send_commits(
     let (packs, taken) = blocking(move || {
         let git = Git::at(&root);
         // The host may have rewritten the commit that they build on.
-        let mut older =
-            tempfile::tempfile_in(bundle.parent().unwrap_or(&root)).on("write", &bundle)?;
-        git.pack(&base, &known, &mut older)?;
-        older.rewind().on("read", &bundle)?;
-        let is_taken = |id: &format::ObjectId| {
-            let args = ["for-each-ref", "--count=1", "--contains", id.as_str(), "refs/heads"];
-            git.run(&args).is_ok_and(|branch| !branch.is_empty())
+        let older = git.pack(&range(&base, &known), bundle.parent().unwrap_or(&root))?;
+        let is_taken = |id: &ObjectId| {
+            let branch = git.call("for-each-ref refs/heads --count=1 --contains").arg(id).run();
+            branch.is_ok_and(|branch| !branch.is_empty())
         };
         let tips = own.tip.into_iter().chain(own.branches.into_iter().map(|it| it.tip));
         let taken: BTreeSet<_> = tips.filter(is_taken).collect();

@@ -8,10 +8,10 @@ use std::rc::Rc;
 use super::baseline::Baseline;
 use super::extras::is_covered;
 use super::filter_shim::is_attributes;
-use super::filters::Filters;
-use super::quarantine::{Commit, Quarantine, Version};
+use super::quarantine::{Commit, Quarantine};
 use super::repo_baseline::RepoBaseline;
 use crate::error::Result;
+use crate::git::Version;
 use crate::set::format::ObjectId;
 use crate::set::path::Raw;
 
@@ -23,7 +23,6 @@ pub(super) struct Rewrite {
     pub(super) ids: BTreeMap<ObjectId, ObjectId>,
     /// For each blob that the host's filter made here, the agent's.
     pub(super) raw: BTreeMap<ObjectId, ObjectId>,
-    pub(super) filters: Filters,
 }
 
 impl Rewrite {
@@ -37,16 +36,15 @@ impl Rewrite {
         earlier: &BTreeMap<ObjectId, ObjectId>,
     ) -> Result<Self> {
         let changes = || commits.iter().flat_map(|commit| &commit.diff);
-        let new = || changes().filter_map(|(path, (_, new))| Some((&path.0[..], new.as_ref()?)));
+        let new = || changes().filter_map(|(path, (_, new))| Some((path, new.as_ref()?)));
         let marking = commits.iter().filter(|it| it.diff.keys().any(|path| is_attributes(&path.0)));
         let paths = changes().map(|(path, _)| path).collect();
-        let filters = Filters::find(quarantine, &paths, marking.map(|commit| &commit.id))?;
+        quarantine.find_filters(&paths, marking.map(|commit| &commit.id))?;
         // Loading also holds what the filters are fed to the limit.
-        let is_read = |path| filters.apply_to(path) || baseline.disowned.paths.contains_key(path);
-        quarantine.load(new().filter(|(path, _)| is_read(path)).map(|(_, version)| version))?;
-        let filtered = new().filter(|(path, _)| filters.apply_to(path));
-        let outputs =
-            filters.outputs(quarantine, given, filtered.map(|(_, it)| &it.id).collect())?;
+        let is_read = |path| quarantine.filters(path) || baseline.disowned.paths.contains_key(path);
+        quarantine.load(new().filter(|it| is_read(it.0)).map(|it| it.1).collect::<Vec<_>>())?;
+        let filtered = new().filter(|(path, _)| quarantine.filters(path));
+        let outputs = quarantine.filter_outputs(given, filtered.map(|(_, it)| &it.id))?;
 
         let (mut ids, mut cleaned) = (BTreeMap::new(), BTreeMap::new());
         let mut all_edits = BTreeMap::<&ObjectId, Edits>::new();
@@ -64,11 +62,11 @@ impl Rewrite {
                 {
                     before.clone()
                 } else if let Some(Version { mode, id }) = new.as_ref().filter(|it| {
-                    it.is_file() && filters.apply_to(&path.0) && !outputs.contains(&it.id)
+                    it.is_file() && quarantine.filters(path) && !outputs.contains(&it.id)
                 }) {
                     let id = match cleaned.entry((path, id)) {
                         Entry::Occupied(known) => known.into_mut(),
-                        Entry::Vacant(new) => new.insert(filters.clean(quarantine, path, id)?),
+                        Entry::Vacant(new) => new.insert(quarantine.clean(path, id)?),
                     };
                     Some(Version { mode: *mode, id: id.clone() })
                 } else {
@@ -95,7 +93,7 @@ impl Rewrite {
             all_edits.insert(&commit.id, edits);
         }
         let raw = cleaned.into_iter().map(|((_, raw), clean)| (clean, raw.clone())).collect();
-        Ok(Self { ids, raw, filters })
+        Ok(Self { ids, raw })
     }
 }
 

@@ -19,7 +19,7 @@ const CONVERSIONS: &[&str] =
 const MAX_RULES: u64 = 16 << 20;
 
 pub(super) struct Settings {
-    pub(super) root: PathBuf,
+    pub(super) git: Git,
     /// The git folder that all worktrees share.
     pub(super) common: PathBuf,
     pub(super) object_format: String,
@@ -29,18 +29,13 @@ pub(super) struct Settings {
 impl Settings {
     pub(super) fn read(root: &Path) -> Result<Self> {
         let git = Git::at(root);
-        let found = git.run(&["rev-parse", "--show-object-format", "--git-common-dir"])?;
+        let found = git.call("rev-parse --show-object-format --git-common-dir").run()?;
         let (format, common) = first_line(found.strip_suffix(b"\n").unwrap_or(&found));
-        let config = git.run(&["config", "-z", "--list"])?;
+        let config = git.call("config -z --list").run()?;
         let config = records(&config, 0).map(first_line);
-        Ok(Self {
-            root: root.to_owned(),
-            common: root.join(OsStr::from_bytes(common.unwrap_or_default())),
-            object_format: one_line(format),
-            config: config
-                .map(|(key, value)| (Raw(key.into()), Raw(value.unwrap_or(b"true").into())))
-                .collect(),
-        })
+        let config = config.map(|(key, it)| (Raw(key.into()), Raw(it.unwrap_or(b"true").into())));
+        let common = root.join(OsStr::from_bytes(common.unwrap_or_default()));
+        Ok(Self { git, common, object_format: one_line(format), config: config.collect() })
     }
 
     fn get(&self, key: &str) -> Option<&[u8]> {
@@ -54,13 +49,24 @@ impl Settings {
 
     /// The names of the filter drivers that have a command for `step`, `clean` or `smudge`.
     pub(super) fn drivers<'a>(&'a self, step: &'a str) -> impl Iterator<Item = &'a str> {
-        self.config.iter().filter(|(_, command)| !command.0.is_empty()).filter_map(
-            move |(key, _)| {
-                let key = str::from_utf8(&key.0).ok()?.strip_prefix("filter.")?;
-                let (name, key) = key.rsplit_once('.')?;
-                (key == step || key == "process").then_some(name)
-            },
-        )
+        self.config.iter().filter_map(move |(Raw(key), Raw(command))| {
+            let (name, key) =
+                str::from_utf8(key).ok()?.strip_prefix("filter.")?.rsplit_once('.')?;
+            (!command.is_empty() && (key == step || key == "process")).then_some(name)
+        })
+    }
+
+    /// Each of `paths` that has one of those drivers, by what `git` is `asked` of its attributes.
+    pub(super) fn filtered<'a>(
+        &self,
+        git: &Git,
+        asked: &[&str],
+        paths: impl IntoIterator<Item = &'a Raw>,
+    ) -> Result<Vec<(Raw, String)>> {
+        let known: Vec<_> = self.drivers("clean").collect();
+        let found = git.attributes(asked, paths)?.into_iter();
+        let found = found.filter_map(|(path, name)| Some((path, String::from_utf8(name).ok()?)));
+        Ok(found.filter(|(_, name)| known.contains(&name.as_str())).collect())
     }
 
     /// The line-ending and file-mode settings, as a config file.
@@ -87,7 +93,7 @@ impl Settings {
         let path = Path::new(OsStr::from_bytes(value));
         Some(match path.strip_prefix("~") {
             Ok(below) => home_dir()?.join(below),
-            Err(_) => self.root.join(path),
+            Err(_) => self.git.folder.join(path),
         })
     }
 }

@@ -2,29 +2,28 @@
 //! baseline is exactly what it got, even while someone goes on editing.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsString;
-use std::fs::{self, File};
-use std::io;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::time::{Duration, SystemTime};
+use std::{fs, io};
 
 use cap_std::fs::Dir;
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat};
+use rustix::fs::Stat;
 
 use super::folder::{enclosing_repository, is_repository};
 use super::ignores::OuterRules;
 use super::settings::user_file;
 use super::stamps::{Stamp, Stamps};
 use crate::error::{Context, Error, ErrorKind, Remedy, Result};
-use crate::git::{Git, records, words};
+use crate::git::{Git, Version, raw_diff, records};
 use crate::set::blobs::Blobs;
 use crate::set::content::Content;
 use crate::set::format::{Entry, is_executable};
-use crate::set::path::{Raw, TreePath, is_git_name, is_within, parents};
+use crate::set::path::{Raw, TreePath, is_git_name, is_within_any, parents};
 use crate::set::store::ChangeStore;
-use crate::set::tree::Tree;
+use crate::set::tree::{Found, Tree, look_in, open_file};
 
 /// What becomes of the files' contents.
 pub(super) enum Contents<'a> {
@@ -47,9 +46,7 @@ impl Contents<'_> {
         meta: &Stat,
         now: Duration,
     ) -> io::Result<Content> {
-        // Without blocking, in case a FIFO has just taken the file's place.
-        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let open = || rustix::fs::openat(folder, path.name(), flags, Mode::empty()).map(File::from);
+        let open = || open_file(folder, path.name());
         let (blobs, stamps, given) = match self {
             Self::Unread => return Content::copy(io::empty(), io::sink()),
             Self::Hashed(_) => return Content::copy(open()?, io::sink()),
@@ -93,7 +90,7 @@ impl Snapshot {
         let mut repositories = vec![Raw::default()];
         let tree = Tree::open(root).on("open", root)?;
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let is_wanted = |name: &[u8]| !excluded.iter().any(|folder| is_within(name, &folder.0));
+        let is_wanted = |name: &[u8]| !is_within_any(name, excluded);
         // A listing gives a folder's files together.
         let (mut last, mut folder) = (None, None);
         while let Some(name) = names.pop() {
@@ -105,25 +102,12 @@ impl Snapshot {
                     folder = tree.find_parent(&path)?;
                     last = Some(parent.to_vec());
                 }
-                let folder = folder.as_ref().ok_or(io::ErrorKind::NotFound)?;
-                // One system call, where cap-std makes three.
-                let meta = rustix::fs::statat(folder, path.name(), AtFlags::SYMLINK_NOFOLLOW)?;
-                let kind = FileType::from_raw_mode(meta.st_mode);
-                let entry = if kind.is_file() {
-                    let content = contents.of(folder, &path, &meta, now)?;
-                    Some(Entry::File { content, executable: is_executable(meta.st_mode as _) })
-                } else if kind.is_symlink() {
-                    Some(Entry::Symlink {
-                        target: folder.read_link_contents(path.name())?.as_path().into(),
-                    })
-                } else {
-                    None
-                };
-                Ok::<_, io::Error>((entry, kind.is_dir()))
+                let Some(folder) = &folder else { return Ok(Found::Nothing) };
+                look_in(folder, path.name(), |meta| contents.of(folder, &path, meta, now))
             };
             match look() {
-                Ok((Some(entry), _)) => files.push((path, entry)),
-                Ok((_, true))
+                Ok(Found::Entry(entry)) => files.push((path, entry)),
+                Ok(Found::Folder)
                     if snapshot.folders.insert(path.clone()) && is_repository(&full()) =>
                 {
                     let listed = list_repository(&full(), None, is_clean)?.into_iter();
@@ -156,12 +140,8 @@ impl Snapshot {
         let folder = root.join(prefix.as_path());
         let top = enclosing_repository(&folder).unwrap_or(&folder);
         let (git, part) = (Git::at(top), Raw::from(folder.strip_prefix(top).unwrap_or(top)));
-        let args = [
-            words("diff --raw -z --no-renames --no-abbrev --ignore-submodules"),
-            vec![commit, "--"],
-        ]
-        .concat();
-        let listing = git.run(&args).map_err(|error| {
+        let diff = git.call("diff --raw -z --no-renames --no-abbrev --ignore-submodules");
+        let listing = diff.args([commit, "--"]).run().map_err(|error| {
             let message = format!(
                 "{} has no commit to start from; commit first, or start from its working files",
                 folder.display()
@@ -170,26 +150,18 @@ impl Snapshot {
                 .with_source(error)
                 .with_remedy(Remedy::NotClean)
         })?;
-        // ":OLD_MODE NEW_MODE OLD_ID NEW_ID STATUS", and then the path from the top.
-        let mut fields = records(&listing, 0);
-        while let Some((modes, name)) = fields.next().zip(fields.next()) {
-            let (modes, name) = (String::from_utf8_lossy(modes), Raw(name.to_vec()));
-            let Ok(below) = name.as_path().strip_prefix(part.as_path()) else { continue };
-            let Some(path) = TreePath::new(&[&prefix.0, below.as_os_str().as_bytes()].concat())
-            else {
-                continue;
-            };
-            let (mode, id) = (modes.get(1..7), modes.split(' ').nth(2).unwrap_or_default());
-            let entry = match mode {
-                Some("120000") => {
-                    Entry::Symlink { target: Raw(git.run(&["cat-file", "blob", id])?) }
+        for (name, (committed, _)) in raw_diff(&listing).flatten() {
+            let below = name.as_path().strip_prefix(&part).ok().map(Raw::of);
+            let path = below.and_then(|below| TreePath::new(&[&prefix.0[..], &below.0].concat()));
+            let Some(path) = path else { continue };
+            let entry = match committed {
+                Some(Version { mode: 0o120_000, id }) => {
+                    Entry::Symlink { target: Raw(git.call("cat-file blob").arg(id).run()?) }
                 }
-                Some(mode @ ("100644" | "100755")) => {
-                    let at = ["--path=".as_ref(), name.as_path().as_os_str()].into_iter().collect();
-                    let args: [OsString; 4] =
-                        ["cat-file".into(), "--filters".into(), at, id.into()];
-                    let content = blobs.put(&git.run(&args)?[..]).on("write in", blobs.folder())?;
-                    Entry::File { content, executable: mode == "100755" }
+                Some(Version { mode: mode @ (0o100_644 | 0o100_755), id }) => {
+                    let content = blobs.put(&git.checkout(&name, &id).run()?[..]);
+                    let content = content.on("write in", blobs.folder())?;
+                    Entry::File { content, executable: is_executable(mode) }
                 }
                 _ => {
                     self.files.remove(&path);
@@ -210,18 +182,14 @@ impl Snapshot {
         let mut rules = Vec::new();
         if let Some(part) = part {
             // Whoever names a folder that its repository ignores still wants its files.
-            let ask = ["check-ignore".into(), "--quiet".into(), Path::new(".").join(part)];
-            if listed.is_empty() && Git::at(top).ask(&ask)?.is_some() {
+            if listed.is_empty() && Git::at(top).ignores(&Path::new(".").join(part))? {
                 return walk(root, excluded);
             }
             let above = root.ancestors().skip(1).take_while(|folder| folder.starts_with(top));
             rules.extend(above.map(|folder| (folder, folder.join(".gitignore"))));
         } else {
-            self.sparse = listed
-                .iter()
-                .filter(|it| it.sparse)
-                .filter_map(|it| TreePath::new(&it.name))
-                .collect();
+            let sparse = listed.iter().filter(|it| it.sparse);
+            self.sparse = sparse.filter_map(|it| TreePath::new(&it.name)).collect();
         }
         rules.extend(own_ignore_files(&Git::at(top))?.into_iter().map(|file| (top, file)));
         for (folder, file) in rules {
@@ -241,18 +209,16 @@ pub(crate) fn files_of(
     commit: Option<&str>,
 ) -> Result<BTreeMap<TreePath, Entry>> {
     let scratch = tempfile::tempdir_in(store.folder()).on("write in", store.folder())?;
-    let blobs = Blobs::of(scratch.path());
-    crate::set::format::create_folder(blobs.folder())?;
-    Ok(Snapshot::read(root, &store.excluded_below(root)?, &mut Contents::Hashed(&blobs), commit)?
-        .files)
+    let contents = &mut Contents::Hashed(&Blobs::create(scratch.path())?);
+    Ok(Snapshot::read(root, &store.excluded_below(root)?, contents, commit)?.files)
 }
 
 /// The repository's `info/exclude`, and then the user's global ignore file.
-fn own_ignore_files(git: &Git<'_>) -> Result<Vec<PathBuf>> {
-    let named = git.ask(&["config", "--path", "--get", "core.excludesFile"])?;
-    let named = named.map(|line| Raw(line.trim_ascii_end().to_vec()).as_path().to_owned());
-    let global = named.or_else(|| user_file("ignore"));
-    Ok([git.path("info/exclude")?].into_iter().chain(global).collect())
+fn own_ignore_files(git: &Git) -> Result<Vec<PathBuf>> {
+    let path = |line: Vec<u8>| git.folder.join(OsStr::from_bytes(line.trim_ascii_end()));
+    let own = path(git.call("rev-parse --git-path info/exclude").run()?);
+    let named = git.call("config --path --get core.excludesFile").ask()?.map(path);
+    Ok([own].into_iter().chain(named.or_else(|| user_file("ignore"))).collect())
 }
 
 struct Listed {
@@ -262,19 +228,14 @@ struct Listed {
 
 /// Tracked and unignored paths. A repository within this one is listed as its folder.
 fn list_repository(top: &Path, part: Option<&Path>, is_clean: bool) -> Result<Vec<Listed>> {
-    let mut args = Vec::from(["ls-files", "-z", "-t", "--cached"].map(OsString::from));
-    args.extend(
-        ["--others", "--exclude-standard"].map(Into::into).into_iter().filter(|_| !is_clean),
-    );
-    args.push("--".into());
-    args.extend(part.map(|part| [":(literal)".as_ref(), part.as_os_str()].into_iter().collect()));
-    let output = Git::at(top).run(&args)?;
+    let others = (!is_clean).then_some(["--others", "--exclude-standard"]).into_iter().flatten();
+    let part = part.map(|part| OsString::from_iter([":(literal)".as_ref(), part.as_os_str()]));
+    let output =
+        Git::at(top).call("ls-files -z -t --cached").args(others).arg("--").args(part).run()?;
     let listed = records(&output, 0).filter_map(|record| {
         let (tag, name) = record.split_at_checked(2)?;
-        Some(Listed {
-            name: name.strip_suffix(b"/").unwrap_or(name).to_vec(),
-            sparse: tag == b"S ",
-        })
+        let name = name.strip_suffix(b"/").unwrap_or(name).to_vec();
+        Some(Listed { name, sparse: tag == b"S " })
     });
     Ok(listed.collect())
 }

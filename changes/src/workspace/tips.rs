@@ -6,7 +6,7 @@ use super::baseline::Baseline;
 use super::quarantine::{Commit, Quarantine};
 use super::repository::Repository;
 use crate::error::{Error, ErrorKind, Result};
-use crate::git::{id_lines, records};
+use crate::git::records;
 use crate::set::format::ObjectId;
 use crate::set::path::Raw;
 
@@ -60,9 +60,9 @@ pub(super) fn resolve(
     baseline: &Baseline,
     tips: &[Tip],
 ) -> Result<Vec<Tip>> {
-    let ids = id_lines("", tips.iter().map(|tip| &tip.id)).replace('\n', "^{}\n");
+    let ids: String = tips.iter().map(|tip| format!("{}^{{}}\n", tip.id)).collect();
     let format = "--batch-check=%(objecttype) %(objectname)";
-    let found = quarantine.git().feed(&["cat-file", format], ids.as_bytes())?;
+    let found = quarantine.git.call("cat-file").arg(format).feed(ids)?;
     if tips.iter().filter(|tip| tip.is_stash).count() > MAX_STASHES {
         let message = format!("there are more than {MAX_STASHES} stashes");
         return Err(Error::new(ErrorKind::TooLarge, message));
@@ -91,12 +91,8 @@ fn flatten(quarantine: &mut Quarantine, baseline: &Baseline, id: ObjectId) -> Re
     let keeps_index = unstaged
         .iter()
         .any(|(path, (staged, _))| stash.diff.get(path).is_none_or(|(old, _)| old != staged));
-    let files: BTreeMap<_, _> = stash
-        .diff
-        .iter()
-        .chain(untracked)
-        .map(|(path, (_, new))| (path.clone(), new.clone()))
-        .collect();
+    let files = stash.diff.iter().chain(untracked);
+    let files: BTreeMap<_, _> = files.map(|(path, (_, new))| (path.clone(), new.clone())).collect();
     quarantine.load(files.values().flatten())?;
     let is_users = |(path, new): (&Raw, &Option<_>)| {
         quarantine.is(new.as_ref(), baseline.files.get(&path.0[..]))

@@ -24,8 +24,8 @@ async fn commits_arrive_on_a_branch_and_a_repeat_is_harmless() {
     let set = f
         .run("run", "echo 1 >a.txt; git commit -qam one; rm -r src; git commit -qam two; : >new")
         .await;
-    assert_eq!(set.commits().iter().map(|it| it.subject()).collect::<Vec<_>>(), ["one", "two"]);
-    assert_eq!(apply(&set).unwrap().changes(), set.changes());
+    assert_eq!(set.commits().iter().map(|it| &it.subject).collect::<Vec<_>>(), ["one", "two"]);
+    assert_eq!(apply(&set).unwrap().changes, set.changes());
     assert_eq!(
         f.host("git log --format=%s sandlease/run; ls"),
         "two\none\nfirst\na.txt\nb.txt\nnew\n"
@@ -34,7 +34,7 @@ async fn commits_arrive_on_a_branch_and_a_repeat_is_harmless() {
 
     let again = apply(&set).unwrap();
     assert_eq!(
-        (again.changes(), again.already_applied(), again.branch()),
+        (&again.changes[..], again.already_applied, again.branch.as_deref()),
         (&[][..], 3, Some("sandlease/run"))
     );
 }
@@ -74,8 +74,8 @@ async fn held_files_need_a_persons_word() {
     let work = format!("for f in ok {}; do mkdir -p $(dirname $f); : >$f; done", held.join(" "));
     let set = f.run("run", &work).await;
     refused(&f, &set, ErrorKind::Held, &held);
-    assert_eq!(set.apply(ApplyOptions::new().with_held()).unwrap().changes().len(), 9);
-    assert_eq!(apply(&set).unwrap().already_applied(), 9);
+    assert_eq!(set.apply(ApplyOptions::new().with_held()).unwrap().changes.len(), 9);
+    assert_eq!(apply(&set).unwrap().already_applied, 9);
 }
 
 #[tokio::test]
@@ -84,10 +84,7 @@ async fn a_held_file_that_only_a_commit_has_is_held() {
     let work = "git commit -qm plain --allow-empty; : >.envrc; git add .; git commit -qm in; rm .envrc; git commit -qam out";
     let set = f.run("run", work).await;
     assert_eq!(set.changes(), []);
-    assert_eq!(
-        set.commits().iter().map(|it| it.is_held()).collect::<Vec<_>>(),
-        [false, true, true]
-    );
+    assert_eq!(set.commits().iter().map(|it| it.held).collect::<Vec<_>>(), [false, true, true]);
     refused(&f, &set, ErrorKind::Held, &[".envrc"]);
 }
 
@@ -126,7 +123,7 @@ async fn an_apply_that_was_killed_is_finished_by_the_next() {
     let f = Fixture::new(REPO);
     let set = f.run("run", "echo x >a.txt; echo x >b.txt; rm -r src; : >src").await;
     f.host("mkdir .sandlease-apply; mv src/lib.rs .sandlease-apply/old-3; echo x >a.txt");
-    assert_eq!(apply(&set).unwrap().already_applied(), 2);
+    assert_eq!(apply(&set).unwrap().already_applied, 2);
     assert_eq!(f.host("ls -A; cat a.txt b.txt src"), ".git\n.gitignore\na.txt\nb.txt\nsrc\nx\nx\n");
 }
 

@@ -25,7 +25,7 @@ async fn a_branch_gets_the_agents_work_alone_and_nothing_else_moves() {
     f.host("git commit -qm later --allow-empty; cd .git/hooks; echo 'exit 1' >reference-transaction; chmod +x *");
     let state = format!("{TREE}; git rev-parse HEAD; cksum .git/index; git for-each-ref");
     let before = f.host(&state);
-    assert_eq!(to(&set, "fix").unwrap().changes(), set.changes());
+    assert_eq!(to(&set, "fix").unwrap().changes, set.changes());
     assert_eq!(f.host("git log -3 --format=%s fix"), "Apply the changes of run run\none\nn\n");
     assert_eq!(
         f.host(r#"git log -1 --format=%cn fix; git show fix:s.rot 'fix:c "d' fix:src"#),
@@ -35,7 +35,7 @@ async fn a_branch_gets_the_agents_work_alone_and_nothing_else_moves() {
         f.host("git show fix:n | grep '[a-z]'; git ls-tree fix b.txt notes | cut -c-6"),
         "18x\n100755\n"
     );
-    assert_eq!(to(&set, "fix").unwrap().changes(), []);
+    assert_eq!(to(&set, "fix").unwrap().changes, []);
     assert_eq!(set.undo().unwrap().deleted_branches, ["fix"]);
     assert_eq!(f.host(&state), before);
 }

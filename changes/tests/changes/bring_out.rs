@@ -4,7 +4,7 @@ use sandlease_sandbox_core::Access;
 use crate::fixture::{Fixture, REPO, TREE, apply, inside, listed};
 
 fn skipped(set: &ChangeSet) -> Vec<(&str, SkipReason)> {
-    set.skipped().iter().map(|it| (it.path().to_str().unwrap(), it.reason())).collect()
+    set.skipped().iter().map(|it| (it.path.to_str().unwrap(), it.reason)).collect()
 }
 
 #[tokio::test]
@@ -47,7 +47,7 @@ async fn new_files_are_ignored_as_git_would() {
         git add -f forced.log; git add .; git diff --cached --name-only"#;
     let by_git = inside(&lease, work).await;
     let set = f.store.bring_out(&lease, "run").await.unwrap();
-    let ours: Vec<_> = set.changes().iter().map(|it| it.path().to_str().unwrap()).collect();
+    let ours: Vec<_> = set.changes().iter().map(|it| it.path.to_str().unwrap()).collect();
     assert_eq!(ours, by_git.lines().collect::<Vec<_>>());
     assert!(ours.contains(&"forced.log") && ours.contains(&"x.a"));
 }
@@ -188,7 +188,7 @@ async fn a_later_holder_fetches_the_changes_of_a_run_that_died() {
     let store = ChangeStore::new(f.temp.path().join("state"));
     let set =
         tokio::spawn(async move { store.bring_out(&lease, "run").await }).await.unwrap().unwrap();
-    assert_eq!((listed(&set), set.commits()[0].subject()), (vec!["modified a.txt".into()], "mine"));
+    assert_eq!((listed(&set), &*set.commits()[0].subject), (vec!["modified a.txt".into()], "mine"));
 }
 
 #[tokio::test]

@@ -33,7 +33,7 @@ async fn the_hosts_config_and_hooks_neither_go_in_nor_run() {
         for hook in pre-commit reference-transaction post-index-change; do cp ../hook .git/hooks/$hook; done"#,
     );
     let set = f.run("run", "grep -r MARKER . ~ && exit 1; echo x >a.txt; git commit -qam x").await;
-    assert_eq!(apply(&set).unwrap().branch(), Some("sandlease/run"));
+    assert_eq!(apply(&set).unwrap().branch.as_deref(), Some("sandlease/run"));
     assert!(!f.temp.path().join("ran").exists());
 }
 
@@ -131,7 +131,7 @@ async fn the_state_folder_neither_goes_in_nor_can_be_written() {
         f.run("first", "test ! -e state").await;
         let set = f.run("second", "mkdir state changes; touch state/leases.db changes/x").await;
         assert!(set.is_empty());
-        let reasons: Vec<_> = set.skipped().iter().map(|it| it.reason()).collect();
+        let reasons: Vec<_> = set.skipped().iter().map(|it| it.reason).collect();
         assert_eq!(reasons, [SkipReason::ForbiddenPath; 2]);
     }
 }

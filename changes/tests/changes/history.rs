@@ -9,7 +9,7 @@ const LFS: &str = "git lfs install --local --skip-repo; git lfs track '*.bin'
 
 /// Each commit's branch and files.
 fn commits(set: &ChangeSet) -> Vec<String> {
-    let line = |it: &sandlease_changes::Commit| format!("{} {:?}", it.branch(), it.files());
+    let line = |it: &sandlease_changes::Commit| format!("{} {:?}", it.branch, it.files);
     let mut lines: Vec<_> = set.commits().iter().map(|it| line(it).replace('"', "")).collect();
     lines.sort();
     assert_eq!(set.skipped(), []);
@@ -58,7 +58,7 @@ async fn no_commit_brings_back_a_secret_in_the_clear() {
         ["run [.gitattributes, key]", "run [a.txt]", "run [vault, vault2]", "run-stash [vault]"];
     assert_eq!(commits(&set), expected.map(|it| format!("sandlease/{it}")));
     assert!(diff(&set).contains("# -secret-2\n# +secret-4\n"), "{}", diff(&set));
-    assert_eq!(f.look("cat id.log").await.trim(), set.commits()[0].id());
+    assert_eq!(f.look("cat id.log").await.trim(), set.commits()[0].id);
     apply(&set).unwrap();
     let check = "git cat-file --batch-all-objects --batch | grep -ac secret || :
         git cat-file blob sandlease/run:vault2 | grep -ac GITCRYPT; git cat-file --filters sandlease/run:vault
@@ -84,7 +84,7 @@ async fn an_lfs_asset_is_committed_as_a_pointer_and_never_replaced_by_one() {
 
     let f = Fixture::new(&format!("{REPO}; {LFS}; rm -r .git/lfs/objects"));
     let set = f.run("run", "git checkout -q HEAD~ a.bin").await;
-    assert!(set.is_empty() && set.skipped()[0].path().ends_with("a.bin"), "{set:?}");
+    assert!(set.is_empty() && set.skipped()[0].path.ends_with("a.bin"), "{set:?}");
 }
 
 #[tokio::test]
@@ -94,7 +94,7 @@ async fn commits_stay_out_if_the_hosts_filter_fails() {
     ));
     let set = f.run("run", "echo secret >key; git add key; git commit -qm key").await;
     assert_eq!((listed(&set), set.commits().len()), (vec!["added key".into()], 0));
-    assert_eq!(set.skipped()[0].reason(), SkipReason::Commits);
+    assert_eq!(set.skipped()[0].reason, SkipReason::Commits);
 }
 
 #[tokio::test]

@@ -34,7 +34,7 @@ async fn what_loses_nothing_is_not_held() {
     ));
     let work = "mv notes moved; rm -r .ci copy staged sub/s; echo known >.envrc; sed -i 18s/$/x/ n; echo 1 >made";
     let set = f.run("one", work).await;
-    assert!(set.changes().iter().all(|it| !it.is_held()), "{:?}", listed(&set));
+    assert!(set.changes().iter().all(|it| !it.held), "{:?}", listed(&set));
     apply(&set).unwrap();
     assert_eq!(listed(&f.run("two", "rm made").await), ["deleted made"]);
 }
@@ -71,7 +71,7 @@ async fn an_incomplete_set_is_held() {
     let set = f.run("run", "seq 1000 >large; rm a.txt").await;
     let error = apply(&set).unwrap_err();
     assert_eq!((error.kind(), error.paths()), (ErrorKind::Held, &["large".into()][..]));
-    assert_eq!(set.apply(ApplyOptions::new().with_held()).unwrap().changes().len(), 1);
+    assert_eq!(set.apply(ApplyOptions::new().with_held()).unwrap().changes.len(), 1);
 }
 
 #[tokio::test]

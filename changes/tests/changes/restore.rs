@@ -22,7 +22,7 @@ async fn the_next_set_holds_all_the_work_and_follows_a_later_apply_of_the_first(
     let (next, seen) = resume(&f, &first, "cat a.txt link mine; echo more >>a.txt").await.unwrap();
     assert_eq!((listed(&next), seen.as_str()), (listed(&first), "agent\nnew\nmine\n"));
     apply(&first).unwrap();
-    assert_eq!(apply(&next).unwrap().changes().len(), 1);
+    assert_eq!(apply(&next).unwrap().changes.len(), 1);
     assert_eq!(f.host("cat a.txt"), "agent\nmore\n");
 }
 

@@ -10,7 +10,7 @@ async fn any_text_is_a_run_id() {
     for id in ids {
         let set = f.run(id, "git commit -qm x --allow-empty").await;
         assert_eq!(set.run_id(), id);
-        assert_eq!(apply(&set).unwrap().branch(), set.branch().as_deref());
+        assert_eq!(apply(&set).unwrap().branch.as_deref(), set.branch().as_deref());
     }
     assert_eq!(f.host("git branch --list 'sandlease/*'").lines().count(), ids.len());
     let runs = f.store.runs().unwrap();
@@ -63,7 +63,7 @@ async fn tidy_removes_only_what_no_lease_needs() {
 
     assert_eq!(f.store.tidy(async || Ok::<_, Error>(Vec::new())).await.unwrap(), 1);
     assert_eq!(f.host("ls ../state/leases"), "");
-    assert_eq!(apply(&f.store.load("one").unwrap()).unwrap().changes().len(), 1);
+    assert_eq!(apply(&f.store.load("one").unwrap()).unwrap().changes.len(), 1);
 }
 
 #[tokio::test]

@@ -17,7 +17,7 @@ async fn undo_restores_everything_and_the_set_applies_again() {
     for _ in 0..2 {
         assert_eq!(set.undo().unwrap_err().kind(), ErrorKind::NotFound);
         apply(&set).unwrap();
-        assert_eq!(apply(&set).unwrap().changes(), []);
+        assert_eq!(apply(&set).unwrap().changes, []);
         assert_eq!(set.undo().unwrap().deleted_branches, ["sandlease/run"]);
         assert_eq!(f.host(&state), before);
     }

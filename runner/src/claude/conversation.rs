@@ -33,8 +33,8 @@ impl<'a> Conversation<'a> {
         self.resumed.as_deref()
     }
 
-    /// Gives an id that is new, to [`note`] at once: then even a killed run's conversation is resumed.
-    pub(super) fn observe(&mut self, line: &Line) -> Option<String> {
+    /// Gives the step that notes a new id at once: then even a killed run's conversation is resumed.
+    pub(super) fn observe(&mut self, line: &Line) -> Option<impl Future + use<'a>> {
         let id = match line.event() {
             Event::Init(init) => {
                 let version = init.version().unwrap_or_default().decode();
@@ -53,7 +53,7 @@ impl<'a> Conversation<'a> {
                 && id.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'-')
         };
         let id = id.filter(|id| is_plain(id) && self.noted.as_ref() != Some(id))?;
-        Some(self.noted.insert(id).clone())
+        Some(self.lease.set_note(ID_NOTE, self.noted.insert(id).clone()))
     }
 
     /// Takes Claude Code's figures out of `outcome` if they include earlier runs.
@@ -66,10 +66,6 @@ impl<'a> Conversation<'a> {
             (outcome.cost_usd, outcome.tokens) = (None, None);
         }
     }
-}
-
-pub(super) async fn note(lease: &Lease, id: String) {
-    let _ = lease.set_note(ID_NOTE, id).await;
 }
 
 /// The lease's conversation as an archive, which is empty if there is none.

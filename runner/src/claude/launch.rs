@@ -33,39 +33,8 @@ const NO_PREFLIGHT: &str = r#"--settings={"skipWebFetchPreflight":true}"#;
 /// A longer timer would fire at once in JavaScript.
 const MAX_COMMAND_MINUTES: u64 = i32::MAX as u64 / 60_000;
 
-/// How Claude Code comes by the repository's instructions.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Instructions {
-    WithSettings,
-    /// Settings are read from a folder that has none, so no key in them needs to be known here.
-    WithoutSettings,
-    /// Only the top folder's, for a Claude Code that cannot read settings from elsewhere.
-    TopOnly,
-}
-
-impl Instructions {
-    /// Never the source `user`: that is the sandbox's home, which an earlier run could write.
-    fn flags(self) -> &'static [&'static str] {
-        match self {
-            Self::WithSettings => &["--setting-sources=project,local", NO_PREFLIGHT],
-            Self::WithoutSettings => {
-                &["--setting-sources=project,local", "--strict-mcp-config", NOTHING_RUNS]
-            }
-            Self::TopOnly => {
-                &["--setting-sources", "", "--strict-mcp-config", NOTHING_RUNS, "--add-dir=."]
-            }
-        }
-    }
-
-    fn switch(self) -> Option<&'static str> {
-        match self {
-            Self::WithSettings => None,
-            // A subagent's front matter would choose its model.
-            Self::WithoutSettings => Some("CLAUDE_CODE_SUBAGENT_MODEL_FORCE"),
-            Self::TopOnly => Some("CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD"),
-        }
-    }
-}
+/// Never the source `user`: that is the sandbox's home, which an earlier run could write.
+const SOURCES: &str = "--setting-sources=project,local";
 
 /// The command, and what to write to its stdin first.
 pub(super) fn command(
@@ -76,16 +45,23 @@ pub(super) fn command(
     let Attempt { task, api, version, .. } = *attempt;
     let settings = &task.settings;
     let is_from = |first| version.is_none_or(|version| version >= first);
-    let instructions = match settings.trust_repo {
-        true => Instructions::WithSettings,
-        false if is_from(ClaudeVersion::CONFIG_ROOT) => Instructions::WithoutSettings,
-        false => Instructions::TopOnly,
+    // How Claude Code comes by the repository's instructions.
+    let (mode, switch, instructions): (_, _, &[&str]) = if settings.trust_repo {
+        ("", None, &[SOURCES, NO_PREFLIGHT])
+    } else if is_from(ClaudeVersion::CONFIG_ROOT) {
+        // Settings are read from a folder that has none, so no key in them needs to be known here.
+        // A subagent's front matter would choose its model.
+        let switch = Some("CLAUDE_CODE_SUBAGENT_MODEL_FORCE");
+        ("without-settings", switch, &[SOURCES, "--strict-mcp-config", NOTHING_RUNS])
+    } else {
+        // Only the top folder's, as this version cannot read settings from elsewhere.
+        let switch = Some("CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD");
+        ("", switch, &["--setting-sources", "", "--strict-mcp-config", NOTHING_RUNS, "--add-dir=."])
     };
-    let mode = if instructions == Instructions::WithoutSettings { "without-settings" } else { "" };
     // The model is shown this figure, so it is rounded to keep the prompt cache valid.
     let minutes = time_left.as_secs().div_ceil(60).clamp(1, MAX_COMMAND_MINUTES);
     let longest = (minutes * 60_000).to_string();
-    let switches = SWITCHES.into_iter().chain(instructions.switch()).map(|name| (name, "1"));
+    let switches = SWITCHES.into_iter().chain(switch).map(|name| (name, "1"));
     // Short of the time left, so that a run that waited in vain fails with the API's cause.
     let patience = (time_left * 9 / 10).as_millis().clamp(1, i32::MAX as u128).to_string();
     let watchdog = [
@@ -116,7 +92,7 @@ pub(super) fn command(
         .cwd(task.cwd())
         .args(flags(attempt, resume))
         .args(is_from(ClaudeVersion::SNAPSHOTS).then_some(NO_SNAPSHOT))
-        .args(instructions.flags())
+        .args(instructions)
         .envs(ids.into_iter().filter_map(variable))
         .envs(api.direct_url().map(|url| (BASE_URL, url)))
         .envs(credential_variable.map(|name| (name, "3")));
@@ -158,20 +134,17 @@ fn flags(attempt: &Attempt<'_>, resume: Option<&str>) -> Vec<String> {
     if settings.permissions == Permissions::ByName || settings.tools.is_some() {
         add(&["--tools", &tools]);
     }
+    let own_cap = turn.max_budget_usd.filter(|_| !attempt.api.is_metered());
     let values = [
         ("mcp-config", (!settings.mcp_servers.0.is_empty()).then(|| "/dev/fd/5".to_owned())),
         ("model", settings.model.clone()),
         ("max-turns", turn.max_turns.map(|turns| turns.to_string())),
-        (
-            "max-budget-usd",
-            turn.max_budget_usd.filter(|_| !attempt.api.is_metered()).map(|usd| usd.to_string()),
-        ),
+        ("max-budget-usd", own_cap.map(|usd| usd.to_string())),
         ("json-schema", settings.json_schema.as_ref().map(ToString::to_string)),
         ("add-dir", settings.cwd.as_ref().map(|_| attempt.lease.sandbox().workspace.clone())),
         ("resume", resume.map(str::to_owned)),
     ];
-    flags.extend(
-        values.into_iter().filter_map(|(flag, value)| Some(format!("--{flag}={}", value?))),
-    );
-    flags
+    let values =
+        values.into_iter().filter_map(|(flag, value)| Some(format!("--{flag}={}", value?)));
+    flags.into_iter().chain(values).collect()
 }

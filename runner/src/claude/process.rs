@@ -14,15 +14,15 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::conversation::{self, Conversation};
+use super::conversation::Conversation;
 use super::servers::{self, Answer};
 use super::{ClaudeVersion, ModelApi, launch, tools};
 use crate::error::Result;
 use crate::failure::MCP_FAILED;
 use crate::guards::deadline::Deadline;
-use crate::guards::progress::{LoopWatch, Verdict};
+use crate::guards::loops::{Evidence, LoopBreaker, Verdict};
 use crate::run::{Turn, events, exit_code, was_terminated};
-use crate::{ChangeStore, LoopEvidence, RunEvent, RunResult, Settings, Task};
+use crate::{ChangeStore, RunEvent, RunResult, Settings, Task};
 
 /// How long an interrupted agent gets to report its cost, and a finished one to exit.
 const GRACE: Duration = Duration::from_secs(10);
@@ -110,8 +110,8 @@ impl Attempt<'_> {
                     if agent.loops.as_mut().is_some_and(|loops| loops.push(&line)) {
                         look.set(store.fingerprint(lease).fuse());
                     }
-                    if let Some(id) = conversation.observe(&line) {
-                        note.set(conversation::note(lease, id).fuse());
+                    if let Some(noting) = conversation.observe(&line) {
+                        note.set(noting.fuse());
                     }
                     events.send(RunEvent::Line(line));
                 }
@@ -120,7 +120,7 @@ impl Attempt<'_> {
                     events.send(RunEvent::WaitingForMoney { budget });
                 }
                 () = &mut ask_again => agent.send(servers::question()),
-                () = &mut note => {}
+                _ = &mut note => {}
                 ended = &mut exit, if ending.is_none() => ending = Some(ended),
                 fingerprint = &mut look, if may_interrupt => agent.judge_loop(fingerprint.ok()),
                 () = cancelled.cancelled(), if may_interrupt => {
@@ -151,7 +151,7 @@ pub(crate) enum Reason {
     Cancelled,
     Timeout,
     Unauthorized,
-    Loop(LoopEvidence),
+    Loop(Evidence),
     UnknownTool(String),
     Server(String),
 }
@@ -164,7 +164,15 @@ impl Reason {
                 let timeout = humantime::format_duration(settings.timeout);
                 (FailureKind::Timeout, format!("the agent did not finish in {timeout}"))
             }
-            Self::Loop(evidence) => (FailureKind::Loop, evidence.to_string()),
+            Self::Loop(Evidence { calls, rounds }) => {
+                let calls = calls.join(", then ");
+                (
+                    FailureKind::Loop,
+                    format!(
+                        "the agent repeated this {rounds} times with the same results: {calls}"
+                    ),
+                )
+            }
             Self::UnknownTool(name) => (FailureKind::Startup, tools::no_such_tool(name)),
             Self::Server(why) => (MCP_FAILED, why.clone()),
             Self::Unauthorized => {
@@ -179,7 +187,7 @@ struct Agent<'a> {
     settings: &'a Settings,
     process: Process,
     fold: Fold,
-    loops: Option<LoopWatch>,
+    loops: Option<LoopBreaker>,
     turns: u32,
     /// The main thread's latest message, which comes as a line for each block.
     message_id: Option<String>,
@@ -200,7 +208,7 @@ impl<'a> Agent<'a> {
             settings,
             process,
             fold: Fold::new(),
-            loops: (!settings.no_loop_breaker).then(LoopWatch::default),
+            loops: (!settings.no_loop_breaker).then(LoopBreaker::default),
             turns: 0,
             message_id: None,
             answers: Some(answers),
@@ -266,8 +274,8 @@ impl<'a> Agent<'a> {
 
     fn judge_loop(&mut self, fingerprint: Option<u64>) {
         let verdict = self.loops.as_mut().and_then(|loops| loops.judge(fingerprint));
-        match (verdict, &self.answers) {
-            (Some(Verdict::Warn(LoopEvidence { calls, rounds })), Some(answers)) => {
+        match verdict.filter(|_| self.answers.is_some()) {
+            Some(Verdict::Warn(Evidence { calls, rounds })) => {
                 let text = format!(
                     "You seem to be in a loop. You made these calls {rounds} times with the same \
                      results, and the workspace no longer changes: {}\nIf you go on, the run is \
@@ -275,10 +283,10 @@ impl<'a> Agent<'a> {
                      finished, give your final answer in full.",
                     calls.join(", then "),
                 );
-                let _ = answers.try_send(Input::User { text: &text }.to_line());
+                self.send(Input::User { text: &text }.to_line());
             }
-            (Some(Verdict::Stop(evidence)), Some(_)) => self.interrupt(Reason::Loop(evidence)),
-            _ => {}
+            Some(Verdict::Stop(evidence)) => self.interrupt(Reason::Loop(evidence)),
+            None => {}
         }
     }
 

@@ -1,6 +1,5 @@
 //! Which Claude Code a sandbox has.
 
-use std::fmt;
 use std::time::Duration;
 
 use sandlease_sandbox_core::Lease;
@@ -12,7 +11,8 @@ const ASK: &str = r#"exec "${SANDLEASE_CLAUDE:-claude}" --version"#;
 const ASK_TIME: Duration = Duration::from_secs(60);
 
 /// A version of Claude Code.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
+#[display("{}.{}.{}", _0[0], _0[1], _0[2])]
 pub struct ClaudeVersion([u32; 3]);
 
 impl ClaudeVersion {
@@ -50,12 +50,5 @@ impl ClaudeVersion {
         let ask = command_with_env("sh", path.map(|path| ("PATH", path))).args(["-c", ASK]);
         let said = lease.output(ask.timeout(ASK_TIME)).await?.stdout;
         Ok(String::from_utf8_lossy(&said).lines().find_map(Self::parse))
-    }
-}
-
-impl fmt::Display for ClaudeVersion {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [major, minor, patch] = self.0;
-        write!(f, "{major}.{minor}.{patch}")
     }
 }

@@ -148,14 +148,13 @@ impl Budgets {
                 "a budget needs a name of up to 253 bytes, and dollars from 0 to a billion";
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        let own_name = name.to_owned();
-        self.change(name, move |budget| {
-            let budget = budget.get_or_insert_default();
-            (budget.name, budget.limit) = (own_name, micros(limit_usd));
+        let new = Stored { name: name.to_owned(), ..Stored::default() };
+        let set = move |budget: &mut Stored| {
+            budget.limit = micros(limit_usd);
             budget.per_run = per_run_usd.map(micros).or(budget.per_run);
             Ok(budget.view())
-        })
-        .await
+        };
+        self.change(name, Some(new), set).await
     }
 
     /// One budget.
@@ -190,33 +189,30 @@ impl Budgets {
         if budget.left() == 0 {
             return Err(budget.spent_error());
         }
-        let (budgets, name, id) = (self.clone(), budget.name, random_id()?);
-        let lock = self.0.try_lock(&lock_name(&id)).await?;
-        Ok(Arc::new(Calls(Reservation { budgets, name, id, amount: 0, _lock: lock })))
+        Ok(Arc::new(self.empty_reservation(name).await?))
     }
 
     /// For a run with no meter: sets aside `wanted_usd`, or the budget's cap for a run, or a quarter
     /// of its limit. If less is left, it sets that aside.
-    ///
-    /// # Errors
-    ///
-    /// [`BudgetSpent`](ErrorKind::BudgetSpent) if nothing is, and as [`get`](Self::get).
-    pub async fn reserve(&self, name: &str, wanted_usd: Option<f64>) -> Result<Reservation> {
-        let (id, missing) = (random_id()?, missing(name));
-        let lock = self.0.try_lock(&lock_name(&id)).await?;
-        let hold_id = id.clone();
-        let amount = self.change(name, move |budget| {
-            let budget = budget.as_mut().ok_or(missing)?;
+    pub(crate) async fn reserve(&self, name: &str, wanted_usd: Option<f64>) -> Result<Reservation> {
+        let empty = self.empty_reservation(name).await?;
+        let id = empty.id.clone();
+        let reserve = move |budget: &mut Stored| {
             let share = budget.per_run.unwrap_or(budget.limit.div_ceil(DEFAULT_SHARES));
             let amount = wanted_usd.map_or(share, micros).max(1).min(budget.available());
             if amount == 0 {
                 return Err(budget.spent_error());
             }
-            budget.holds.push(Hold { id: hold_id, amount, ..Hold::default() });
+            budget.holds.push(Hold { id, amount, ..Hold::default() });
             Ok(amount)
-        });
-        let amount = amount.await?;
-        Ok(Reservation { budgets: self.clone(), name: name.to_owned(), id, amount, _lock: lock })
+        };
+        Ok(Reservation { amount: self.change(name, None, reserve).await?, ..empty })
+    }
+
+    async fn empty_reservation(&self, name: &str) -> Result<Reservation> {
+        let (budgets, name, id) = (self.clone(), name.to_owned(), random_id()?);
+        let _lock = self.0.try_lock(&lock_name(&id)).await?;
+        Ok(Reservation { budgets, name, id, amount: 0, _lock })
     }
 
     /// A budget with the holds of processes that have died booked, and the ids of those holds.
@@ -235,19 +231,21 @@ impl Budgets {
         Ok((budget, dead))
     }
 
-    /// Changes a budget in one step, after booking the holds of processes that have died.
+    /// Changes a budget, or else `new`, in one step, after booking the holds of processes that have
+    /// died.
     async fn change<T: Send + 'static>(
         &self,
         name: &str,
-        change: impl FnOnce(&mut Option<Stored>) -> Result<T> + Send + 'static,
+        new: Option<Stored>,
+        change: impl FnOnce(&mut Stored) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (dead, name) = (self.load(name).await?.1, name.to_owned());
         let work = move |documents: &mut dyn Documents| {
             let before = BUDGETS.get(documents, &name)?;
-            let mut budget = before.clone();
-            dead.iter().for_each(|id| budget.iter_mut().for_each(|budget| budget.book(id, None)));
+            let Some(mut budget) = before.clone().or(new) else { return Ok(Err(missing(&name))) };
+            dead.iter().for_each(|id| budget.book(id, None));
             let changed = change(&mut budget);
-            if let Some(budget) = budget.filter(|budget| Some(budget) != before.as_ref()) {
+            if before.as_ref() != Some(&budget) {
                 BUDGETS.put(documents, &name, &budget)?;
             }
             Ok(changed)
@@ -256,11 +254,11 @@ impl Budgets {
     }
 }
 
-/// A part of a budget, set aside for one run. If it is dropped or its process dies, the budget's
-/// next reader books it as of unknown cost.
+/// A part of a budget, set aside for one run, or as an [`Account`] for each of a meter's calls. If
+/// it is dropped or its process dies, the budget's next reader books it as of unknown cost.
 #[derive(Debug)]
 #[must_use = "book it with what the run cost"]
-pub struct Reservation {
+pub(crate) struct Reservation {
     budgets: Budgets,
     name: String,
     id: String,
@@ -270,48 +268,32 @@ pub struct Reservation {
 
 impl Reservation {
     /// The most that the run may spend.
-    pub fn usd(&self) -> f64 {
+    pub(crate) fn usd(&self) -> f64 {
         usd(self.amount)
     }
 
     /// Records that spending may begin. Until then, an unknown cost is none.
-    ///
-    /// # Errors
-    ///
-    /// If the store cannot be written.
-    pub async fn start(&self) -> Result<()> {
-        let id = self.id.clone();
-        let start = move |budget: &mut Option<Stored>| {
-            let holds = budget.iter_mut().flat_map(|budget| &mut budget.holds);
-            holds.filter(|hold| hold.id == id).for_each(|hold| hold.is_started = true);
+    pub(crate) async fn start(&self) -> Result<()> {
+        let start = |budget: &mut Stored, at: Option<usize>| {
+            at.into_iter().for_each(|at| budget.holds[at].is_started = true);
             Ok(())
         };
-        self.budgets.change(&self.name, start).await
+        self.change(0, start).await
     }
 
     /// Books what the run cost, or with `None` the whole reservation, and frees the rest.
-    ///
-    /// # Errors
-    ///
-    /// If the store cannot be written. It is then booked later, as of unknown cost.
-    pub async fn book(self, cost_usd: Option<f64>) -> Result<()> {
+    pub(crate) async fn book(self, cost_usd: Option<f64>) -> Result<()> {
         let (id, cost) = (self.id.clone(), cost_usd.filter(|usd| *usd >= 0.0).map(micros));
-        let book = move |budget: &mut Option<Stored>| {
-            budget.iter_mut().for_each(|budget| budget.book(&id, cost));
+        let book = move |budget: &mut Stored, _| {
+            budget.book(&id, cost);
             Ok(())
         };
-        self.budgets.change(&self.name, book).await
+        self.change(0, book).await
     }
-}
 
-/// One meter's calls. Their holds share an id and its lock.
-#[derive(Debug)]
-struct Calls(Reservation);
-
-impl Calls {
     fn hold(&self, quote: Quote) -> Hold {
         Hold {
-            id: self.0.id.clone(),
+            id: self.id.clone(),
             call: quote.call,
             amount: micros(quote.worst_usd),
             is_started: true,
@@ -325,22 +307,23 @@ impl Calls {
         &self,
         call: u64,
         change: impl FnOnce(&mut Stored, Option<usize>) -> Result<T> + Send + 'static,
-    ) -> core::Result<T> {
-        let Reservation { budgets, name, id, .. } = &self.0;
-        let (id, missing) = (id.clone(), missing(name));
-        let changed = budgets.change(name, move |budget| {
-            let budget = budget.as_mut().ok_or(missing)?;
+    ) -> Result<T> {
+        let id = self.id.clone();
+        let change = move |budget: &mut Stored| {
             change(budget, budget.holds.iter().position(|it| it.id == id && it.call == call))
-        });
-        changed.await.map_err(|error| match error.kind() {
-            ErrorKind::BudgetSpent => core::Error::new(core::ErrorKind::Denied, error.to_string()),
-            _ => core::Error::new(core::ErrorKind::Storage, error.to_string()),
-        })
+        };
+        self.budgets.change(&self.name, None, change).await
     }
 }
 
+fn for_meter(error: Error) -> core::Error {
+    let is_spent = error.kind() == ErrorKind::BudgetSpent;
+    let kind = if is_spent { core::ErrorKind::Denied } else { core::ErrorKind::Storage };
+    core::Error::new(kind, error.to_string())
+}
+
 #[async_trait]
-impl Account for Calls {
+impl Account for Reservation {
     async fn reserve(&self, quote: Quote) -> core::Result<bool> {
         let hold = self.hold(quote);
         let reserve = move |budget: &mut Stored, _| {
@@ -351,7 +334,7 @@ impl Account for Calls {
             budget.holds.extend(fits.then_some(hold));
             Ok(fits)
         };
-        self.change(quote.call, reserve).await
+        self.change(quote.call, reserve).await.map_err(for_meter)
     }
 
     async fn renew(&self, quote: Quote) -> core::Result<bool> {
@@ -367,7 +350,7 @@ impl Account for Calls {
             }
             Ok(fits)
         };
-        self.change(quote.call, renew).await
+        self.change(quote.call, renew).await.map_err(for_meter)
     }
 
     async fn commit(&self, call: u64, usage: &Usage) -> core::Result<()> {
@@ -378,17 +361,14 @@ impl Account for Calls {
             budget.unconfirmed = budget.unconfirmed.saturating_add(unconfirmed);
             Ok(())
         };
-        self.change(call, commit).await
+        self.change(call, commit).await.map_err(for_meter)
     }
 }
 
 fn missing(name: &str) -> Error {
     let name: String = name.chars().take(MAX_NAME_BYTES).collect();
-    Error::new(
-        ErrorKind::NotFound,
-        format!("there is no budget {name:?}; set a limit for it first"),
-    )
-    .with_remedy(crate::Remedy::SetBudget)
+    let message = format!("there is no budget {name:?}; set a limit for it first");
+    Error::new(ErrorKind::NotFound, message).with_remedy(crate::Remedy::SetBudget)
 }
 
 fn lock_name(id: &str) -> String {
@@ -401,4 +381,32 @@ fn micros(usd: f64) -> u64 {
 
 fn usd(micros: u64) -> f64 {
     micros as f64 / 1e6
+}
+
+#[cfg(test)]
+mod tests {
+    use sandlease_sandbox_core::MemoryStore;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_budget_books_the_cost_or_else_the_reservation_and_refuses_until_raised() {
+        let budgets = Budgets::new(Arc::new(MemoryStore::new().unwrap()));
+        assert_eq!(budgets.reserve("b", None).await.unwrap_err().kind(), ErrorKind::NotFound);
+        budgets.set("b", 4.0, None).await.unwrap();
+        let started = async |usd| {
+            let reservation = budgets.reserve("b", usd).await.unwrap();
+            reservation.start().await.map(|()| reservation).unwrap()
+        };
+        drop(budgets.reserve("b", Some(4.0)).await.unwrap());
+        started(None).await.book(Some(0.25)).await.unwrap();
+        started(None).await.book(None).await.unwrap();
+        drop(started(Some(2.0)).await);
+        let last = started(Some(9.0)).await;
+        assert_eq!((last.usd(), budgets.get("b").await.unwrap().spent_usd), (0.75, 3.25));
+        assert_eq!(budgets.reserve("b", None).await.unwrap_err().kind(), ErrorKind::BudgetSpent);
+        last.book(Some(1.0)).await.unwrap();
+        assert_eq!(budgets.reserve("b", None).await.unwrap_err().kind(), ErrorKind::BudgetSpent);
+        assert_eq!(budgets.set("b", 5.0, None).await.unwrap().available_usd, 0.75);
+    }
 }

@@ -1,7 +1,6 @@
 //! Tells an agent that goes round in circles from one that works or waits.
 
-use std::collections::{HashMap, VecDeque};
-use std::fmt;
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
 
@@ -12,6 +11,9 @@ const MAX_PERIOD: usize = 6;
 /// A loop has gone round at least this often, and has at least this many calls.
 const MIN_ROUNDS: usize = 4;
 const MIN_CALLS: usize = 8;
+/// The fewest repeated calls between two looks at the workspace, and twice that after a warning.
+const MIN_CALLS_BETWEEN: usize = 3;
+const MAX_STATES: usize = 1024;
 const MAX_OPEN_CALLS: usize = 256;
 const MAX_THREADS: usize = 256;
 const SHOWN_CHARS: usize = 200;
@@ -25,24 +27,37 @@ const SLOW: Duration = Duration::from_secs(20);
 /// Watches a stream for the same calls with the same results, alone or in a cycle of up to six.
 ///
 /// Any other call or result is progress, and so is a call that waits: it is the run's timeout
-/// that bounds those. Each subagent is watched apart. A [`Task`](crate::Task) has one by default,
-/// and acts on it only if the workspace stays the same and the agent ignores a warning.
-#[derive(Debug, Default)]
-pub struct LoopBreaker {
+/// that bounds those. Each subagent is watched apart.
+///
+/// The agent does not wait while we look at the workspace, so a look shows it at some unknown call.
+/// Calls are therefore counted only between looks, and a verdict takes two looks with a whole round
+/// between them.
+#[derive(Default)]
+pub(crate) struct LoopBreaker {
     hasher: RandomState,
     threads: HashMap<u64, Thread>,
+    /// The thread that is being looked into.
+    suspect: Option<(u64, Evidence)>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 struct Thread {
     /// In the order of the calls, since results of parallel ones come in any order.
     open: VecDeque<Step>,
     done: VecDeque<Step>,
-    /// The call that began the present streak of repeats, and how many calls it has had.
-    streak: Option<(u64, usize)>,
+    streak: Option<Streak>,
 }
 
-#[derive(Debug)]
+/// Repeats, until the agent does something else.
+#[derive(Default)]
+struct Streak {
+    calls: usize,
+    /// All are kept, since going back and forth between two states is no progress.
+    states: HashSet<Option<u64>>,
+    calls_until_look: usize,
+    is_warned: bool,
+}
+
 struct Step {
     id: u64,
     call: u64,
@@ -52,44 +67,25 @@ struct Step {
     shown: String,
 }
 
-/// The calls that were repeated. They are the agent's text: escape them for a terminal.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct LoopEvidence {
+#[derive(Clone, Debug)]
+pub(crate) struct Evidence {
     /// One round: each call's tool and the start of its input.
-    pub calls: Vec<String>,
-    /// How often it went round.
-    pub rounds: usize,
+    pub(crate) calls: Vec<String>,
+    pub(crate) rounds: usize,
 }
 
-impl fmt::Display for LoopEvidence {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "the agent repeated this {} times with the same results: {}",
-            self.rounds,
-            self.calls.join(", then ")
-        )
-    }
+pub(crate) enum Verdict {
+    Warn(Evidence),
+    Stop(Evidence),
 }
 
 impl LoopBreaker {
-    /// A breaker that has seen nothing.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Takes the next line into account, and gives the evidence if the agent is now in a loop.
-    pub fn push(&mut self, line: &Line) -> Option<LoopEvidence> {
-        self.streak(line).map(|(_, evidence)| evidence)
-    }
-
-    /// As `push`, with an id that stays the same until the agent does something else.
-    pub(crate) fn streak(&mut self, line: &Line) -> Option<(u64, LoopEvidence)> {
+    /// Takes the next line into account. After `true`, give a fingerprint to [`Self::judge`].
+    pub(crate) fn push(&mut self, line: &Line) -> bool {
         let (parent, blocks): (_, Vec<_>) = match line.event() {
             Event::Assistant(message) => (message.parent_tool_use_id(), message.blocks().collect()),
             Event::User(message) => (message.parent_tool_use_id(), message.blocks().collect()),
-            _ => return None,
+            _ => return false,
         };
         let (hasher, mut evidence) = (&self.hasher, None);
         let key = hasher.hash_one(parent.map(|id| id.decode()));
@@ -104,7 +100,30 @@ impl LoopBreaker {
                 _ => {}
             }
         }
-        Some((thread.streak?.0, evidence?))
+        let streak = thread.streak.as_mut().filter(|_| self.suspect.is_none());
+        let Some((streak, evidence)) = streak.zip(evidence) else { return false };
+        streak.calls_until_look = streak.calls_until_look.saturating_sub(1);
+        self.suspect = (streak.calls_until_look == 0).then_some((key, evidence));
+        self.suspect.is_some()
+    }
+
+    /// A workspace with no fingerprint counts as unchanged, so that a loop there still ends.
+    pub(crate) fn judge(&mut self, fingerprint: Option<u64>) -> Option<Verdict> {
+        let (key, evidence) = self.suspect.take()?;
+        let streak = self.threads.get_mut(&key)?.streak.as_mut()?;
+        if streak.states.len() >= MAX_STATES {
+            streak.states.clear();
+        }
+        streak.calls_until_look = MIN_CALLS_BETWEEN.max(evidence.calls.len() + 1);
+        if streak.states.insert(fingerprint) {
+            streak.is_warned = false;
+            None
+        } else if std::mem::replace(&mut streak.is_warned, true) {
+            Some(Verdict::Stop(evidence))
+        } else {
+            streak.calls_until_look *= 2;
+            Some(Verdict::Warn(evidence))
+        }
     }
 }
 
@@ -136,7 +155,7 @@ impl Thread {
         });
     }
 
-    fn result(&mut self, hasher: &RandomState, result: ToolResult<'_>) -> Option<LoopEvidence> {
+    fn result(&mut self, hasher: &RandomState, result: ToolResult<'_>) -> Option<Evidence> {
         let id = hasher.hash_one(result.tool_use_id().map(|id| id.decode()));
         // The raw content, so that a new image counts as a new result.
         let content = result.json().get("content").map(Json::raw);
@@ -149,24 +168,72 @@ impl Thread {
                 self.streak = None;
                 continue;
             }
-            let (first, calls) = self.streak.unwrap_or((step.id, 0));
+            let streak = self.streak.take().unwrap_or_default();
             self.done.push_front(step);
             self.done.truncate(MAX_PERIOD * MIN_ROUNDS);
             evidence = (1..=MAX_PERIOD).find_map(|period| self.cycle(period));
             self.streak = evidence.as_mut().map(|evidence| {
-                evidence.rounds += calls / evidence.calls.len();
-                (first, calls + 1)
+                evidence.rounds += streak.calls / evidence.calls.len();
+                Streak { calls: streak.calls + 1, ..streak }
             });
         }
         evidence
     }
 
-    fn cycle(&self, period: usize) -> Option<LoopEvidence> {
+    fn cycle(&self, period: usize) -> Option<Evidence> {
         let rounds = MIN_ROUNDS.max(MIN_CALLS.div_ceil(period));
         let key = |at: usize| self.done.get(at).map(|step| (step.call, step.result));
         let repeats =
             (period..period * rounds).all(|at| key(at).is_some() && key(at) == key(at - period));
         let calls = self.done.iter().take(period).rev().map(|step| step.shown.clone());
-        repeats.then(|| LoopEvidence { calls: calls.collect(), rounds })
+        repeats.then(|| Evidence { calls: calls.collect(), rounds })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sandlease_stream_json::Decoder;
+    use serde_json::json;
+
+    use super::*;
+
+    /// The number of calls at which the breaker trips, out of 60.
+    fn trips_at(step: impl Fn(usize) -> (String, String)) -> Option<usize> {
+        let mut breaker = LoopBreaker::default();
+        (1..=60).find(|number| {
+            let ((command, output), id) = (step(*number), number.to_string());
+            let input = json!({"command": command, "description": id});
+            let call = json!({"type": "assistant", "message": {"content": [{"type": "tool_use", "id": id, "name": "Bash", "input": input}]}});
+            let result = json!({"type": "user", "message": {"content": [{"type": "tool_result", "tool_use_id": id, "content": output}]}});
+            Decoder::new().decode_bytes(format!("{call}\n{result}\n").into()).any(|it| breaker.push(&it))
+        })
+    }
+
+    #[test]
+    fn repeats_trip_the_breaker_and_progress_or_waiting_does_not() {
+        let same = |command: String| (command, "same".to_owned());
+        for (period, calls) in [(1, 8), (2, 8), (3, 12), (6, 24)] {
+            assert_eq!(trips_at(|n| same(format!("try {}", n % period))), Some(calls));
+        }
+        assert_eq!(
+            trips_at(|n| same(if n % 2 == 0 { "test".into() } else { format!("edit {n}") })),
+            None
+        );
+        assert_eq!(trips_at(|n| ("poll".into(), format!("{}%", n / 5))), None);
+        assert_eq!(trips_at(|n| same(["sleep 30", "cat status"][n % 2].into())), None);
+        assert_eq!(trips_at(|_| same("jest --watch=false src/wait.js".into())), Some(8));
+        assert_eq!(trips_at(|_| same("gh run watch 7".into())), None);
+    }
+
+    #[test]
+    fn no_captured_run_trips_the_breaker() {
+        let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../stream-json/tests/fixtures");
+        let streams: Vec<_> =
+            std::fs::read_dir(folder).unwrap().map(|it| it.unwrap().path()).collect();
+        assert!(streams.len() > 20);
+        for path in streams {
+            let (mut breaker, stream) = (LoopBreaker::default(), std::fs::read(&path).unwrap());
+            assert!(Decoder::new().decode_slice(&stream).all(|it| !breaker.push(&it)), "{path:?}");
+        }
     }
 }

@@ -2,8 +2,7 @@
 
 mod budget;
 pub(crate) mod deadline;
-mod loops;
-pub(crate) mod progress;
+pub(crate) mod loops;
 
-pub use budget::{Budget, Budgets, Reservation};
-pub use loops::{LoopBreaker, LoopEvidence};
+pub(crate) use budget::Reservation;
+pub use budget::{Budget, Budgets};

@@ -89,10 +89,7 @@ impl ReviewState {
     /// is final, and a decision counts only from a run that was started.
     #[must_use]
     pub fn next(self, event: ReviewEvent) -> Self {
-        let with = |mut evidence: Vec<String>, more| {
-            evidence.push(more);
-            evidence
-        };
+        let with = |evidence: Vec<String>, more| [evidence, vec![more]].concat();
         let blocked = |evidence, first: &str| Self::Blocked {
             evidence,
             next_action: format!("{first} and review again, or read the diff and decide yourself"),

@@ -98,7 +98,7 @@ impl Pipeline {
         self.recorder.add(Entry::Ended { ended_at: None });
         self.events.send(RunEvent::Applying);
         let applied = blocking(move || changes.apply(options)).await?;
-        self.recorder.add(Entry::Delivered { checked: applied.checked() });
+        self.recorder.add(Entry::Delivered { checked: applied.checked });
         Ok(Some(applied))
     }
 }
@@ -115,10 +115,10 @@ fn write_patch(changes: &ChangeSet, path: &Path, is_whole: bool) -> Result<Optio
                 .with_remedy(Remedy::Fetch(changes.run_id().clone()))
         })
     };
-    let is_held = |change: &Change| change.is_held() && !is_whole;
+    let is_held = |change: &Change| change.held && !is_whole;
     write(path, &|change| !is_held(change))?;
     let held: Vec<_> =
-        changes.changes().iter().filter(|it| is_held(it)).map(Change::path).take(20).collect();
+        changes.changes().iter().filter(|it| is_held(it)).map(|it| &it.path).take(20).collect();
     let mut beside = path.to_owned();
     beside.as_mut_os_string().push(".held");
     if held.is_empty() {

@@ -313,10 +313,10 @@ impl World {
         let is_same = work.checked.as_ref().is_some_and(|(checked, _)| *checked == tree);
         let has_passed = work.checked.as_ref().is_some_and(|(_, is_success)| *is_success);
         assert!(
-            is_same || applied.checked() != Some(true),
+            is_same || applied.checked != Some(true),
             "another tree counts as checked:\n{tree}"
         );
-        assert!(!(is_same && has_passed && branch.is_none()) || applied.checked() == Some(true));
+        assert!(!(is_same && has_passed && branch.is_none()) || applied.checked == Some(true));
 
         let tip =
             branch.map(|branch| self.user(&format!("git rev-parse {branch}")).trim().to_owned());
