@@ -15,7 +15,7 @@ use super::hold::Holds;
 use super::journal::{Application, Journal, lock};
 use super::path::is_within_any;
 use super::plan::plan;
-use super::swap::{Step, Swap, clear_stage};
+use super::swap::{Swap, clear_stage};
 use super::tree::{Found, Tree};
 use crate::error::{Context, Error, ErrorKind, Remedy, Result};
 
@@ -41,11 +41,8 @@ impl ChangeSet {
             Error::new(ErrorKind::InvalidInput, message)
         })?;
         if self.is_incomplete() && !options.include_held {
-            let error = Error::naming(
-                ErrorKind::Held,
-                INCOMPLETE,
-                self.skipped().iter().map(|it| &it.path),
-            );
+            let skipped = self.skipped().iter().map(|it| &it.path);
+            let error = Error::naming(ErrorKind::Held, INCOMPLETE, skipped);
             return Err(error.with_remedy(Remedy::IncludeHeld));
         }
         let created = options.target.is_some() && options.branch.is_none() && !target.exists();
@@ -60,12 +57,7 @@ impl ChangeSet {
     }
 }
 
-fn apply_in(
-    set: &ChangeSet,
-    options: &ApplyOptions,
-    target: &Path,
-    created: bool,
-) -> Result<Applied> {
+fn apply_in(set: &ChangeSet, options: &ApplyOptions, target: &Path, made: bool) -> Result<Applied> {
     let opened = target.canonicalize().and_then(|root| Ok((Tree::open(&root)?, root)));
     let (tree, root) = opened.map_err(|error| {
         let message = format!(
@@ -97,8 +89,7 @@ fn apply_in(
     clear_stage(&tree)?;
     let (checked, delivery) =
         (set.is_checked(&root, None, &changes), set.delivery_name(&root, None));
-    let mut application =
-        Application::of_files(&root, created, &tree, &pending, &holds.uncommitted)?;
+    let mut application = Application::of_files(&root, made, &tree, &pending, &holds.uncommitted)?;
     application.delivery = Some(delivery.clone());
     if let Some(import) = &import {
         import.add_objects(&set.blobs)?;
@@ -108,9 +99,7 @@ fn apply_in(
     if pending.is_empty() {
         journal.record(application, create_branch)?;
     } else {
-        let steps = pending.iter().map(|it| (&it.path, it.new.as_ref()));
-        let steps = steps.map(|(path, new)| Step { path, new, mode: None, folders: &[] }).collect();
-        let swap = Swap::stage(&tree, steps, &set.blobs)?;
+        let swap = Swap::stage(&tree, &pending, None, &set.blobs)?;
         // Staging takes time, in which someone may have saved a file.
         plan(&tree, &changes)?.or_refuse(CONFLICT)?;
         journal.record(application, || swap.commit(create_branch))?;
@@ -121,20 +110,9 @@ fn apply_in(
     }
     set.record_delivery(&delivery, &root, None)?;
     journal.finish()?;
-    Ok(Applied {
-        checked,
-        lost_commits,
-        target: root,
-        already_applied: changes.len() - pending.len(),
-        changes: pending.iter().map(|change| Change::of(change, &holds.reasons)).collect(),
-        branch,
-    })
-}
-
-/// The changes that an apply to the files in `root` would make now.
-pub(super) fn pending(set: &ChangeSet, root: &Path) -> Vec<ChangeRecord> {
-    let planned = Tree::open(root).ok().and_then(|tree| plan(&tree, &set.record.changes).ok());
-    planned.map(|it| it.pending).unwrap_or_default()
+    let already_applied = changes.len() - pending.len();
+    let changes = pending.iter().map(|change| Change::of(change, &holds.reasons)).collect();
+    Ok(Applied { target: root, changes, already_applied, branch, checked, lost_commits })
 }
 
 /// What an apply to the set's own workspace would hold now.
@@ -195,11 +173,8 @@ fn refuse_forbidden(set: &ChangeSet, root: &Path) -> Result<()> {
         "nothing was applied, because these would lead out of the folder, or into {STAGE} or \
          sandlease's state"
     );
-    Error::refuse(
-        ErrorKind::InvalidInput,
-        [&what, "apply to another folder"],
-        paths.map(|it| &it.path),
-    )
+    let words = [&what, "apply to another folder"];
+    Error::refuse(ErrorKind::InvalidInput, words, paths.map(|it| &it.path))
 }
 
 const INCOMPLETE: [&str; 2] = [

@@ -12,7 +12,10 @@ use super::hold::Holds;
 use super::journal::{Application, Journal};
 use super::lineage::SUBJECT;
 use super::path::{Raw, TreePath, one_line};
-use super::repository::{Files, Merge, Repository};
+use super::plan::plan;
+use super::repository::{Files, Repository};
+use super::text_merge::merge_cleanly;
+use super::tree::Tree;
 use crate::error::{Context, Error, ErrorKind, Remedy, Result};
 use crate::git::{Git, Version, object_id, records};
 
@@ -39,7 +42,8 @@ pub(super) fn apply(
     let import = history.map(|it| Import::plan(&git.folder, set.run_id(), it)).transpose()?;
     let mut holds = Holds::find(set, &root, &set.record.changes, &[])?;
     // Merging the branch would do what an apply to the files would.
-    holds.find_returns(set, &root, &super::apply::pending(set, &root))?;
+    let planned = Tree::open(&root).ok().and_then(|tree| plan(&tree, &set.record.changes).ok());
+    holds.find_returns(set, &root, &planned.map(|it| it.pending).unwrap_or_default())?;
     if !options.include_held {
         holds.refuse(import.as_ref())?;
     }
@@ -86,8 +90,11 @@ pub(super) fn apply(
     if was_finished || existing.is_some() {
         journal.finish()?;
     }
-    let checked =
-        set.is_checked(&root, Some(base.as_deref().unwrap_or("HEAD")), &set.record.changes);
+    let checked = set.is_checked(
+        &root,
+        Some(base.as_ref().map_or("HEAD", ObjectId::as_str)),
+        &set.record.changes,
+    );
     let branch = Some(name.to_owned());
     Ok(Applied { target: root, changes, already_applied, branch, checked, lost_commits })
 }
@@ -167,8 +174,9 @@ fn wanted(
                     wanted.insert(name, Some(Version { mode, ..committed.clone() }));
                     continue;
                 }
+                // The committed file with only the agent's edit.
                 let merged =
-                    repository.merge(path, committed, [old, new], Merge::AgentsEditAlone, blobs)?;
+                    merge_cleanly(repository.texts(path, committed, [old, new], blobs)?, &[])?;
                 let content = merged.map(|it| blobs.put(&it[..])).transpose().on("merge", path)?;
                 content.map(|content| Entry::File { content, executable: false })
             }

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::apply::foresee;
 use super::blobs::Blobs;
 use super::change::{Change, Commit, Skipped, branch_name};
-use super::format::SetRecord;
+use super::format::{ObjectId, SetRecord};
 use super::path::Raw;
 use super::store::ChangeStore;
 
@@ -114,6 +114,6 @@ impl ChangeSet {
 
     /// The workspace's `HEAD` when it was copied in, if that is known.
     pub fn base(&self) -> Option<&str> {
-        self.record.base.as_deref()
+        self.record.base.as_ref().map(ObjectId::as_str)
     }
 }

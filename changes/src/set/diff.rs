@@ -245,7 +245,7 @@ impl ChangeSet {
     /// The same.
     pub fn write_diff_of(&self, wanted: impl Fn(&Change) -> bool, out: impl Write) -> Result<()> {
         let hash = match &self.record.base {
-            Some(base) if base.len() == 64 => Hash::Sha256,
+            Some(base) if base.as_str().len() == 64 => Hash::Sha256,
             Some(_) => Hash::Sha1,
             None => {
                 let repository = self.workspace().and_then(|root| Repository::around(root).ok()?);

@@ -6,6 +6,7 @@ use std::io::{self, BufWriter, Seek, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
+use derive_more::{AsRef, Display};
 use sandlease_sandbox_core::RunId;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -88,21 +89,9 @@ pub(crate) fn is_executable(mode: u32) -> bool {
 
 /// The id of a git object: hex, so never an option or a revision expression.
 #[derive(
-    Clone,
-    Debug,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    Serialize,
-    Deserialize,
-    derive_more::AsRef,
-    derive_more::Deref,
-    derive_more::Display,
+    Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, AsRef, Display,
 )]
 #[as_ref(OsStr)]
-#[deref(forward)]
 #[serde(try_from = "String")]
 pub(crate) struct ObjectId(pub(super) String);
 
@@ -306,7 +295,7 @@ pub(crate) fn create_folder(path: &Path) -> Result<()> {
 }
 
 /// Why something could not come back.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, derive_more::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, Display)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum SkipReason {

@@ -12,7 +12,8 @@ use super::commits::Import;
 use super::content::Digest;
 use super::format::{ChangeRecord, Entry, ObjectId};
 use super::path::{Raw, TreePath, components, folded, parents};
-use super::repository::{Merge, Repository};
+use super::repository::Repository;
+use super::text_merge::merge_cleanly;
 use super::{guard, journal};
 use crate::error::{Context, Error, ErrorKind, Remedy, Result};
 use crate::git::{Git, raw_diff, records};
@@ -103,9 +104,6 @@ impl Holds {
         let held = held.filter_map(|it| Some((&it.path, it.new.as_ref()?)));
         // A link is no safer for being known: what it leads to may be new.
         let held: Vec<_> = held.filter(|(_, new)| new.content().is_some()).collect();
-        if held.is_empty() {
-            return Ok(());
-        }
         for (&(path, _), id) in held.iter().zip(repository.ids(&held, blobs)?) {
             if is_on_own_branch(&repository.git, &repository.name(path), &id)? {
                 self.reasons.remove(path);
@@ -159,8 +157,10 @@ impl Holds {
             let reason = match (new, committed) {
                 (None, _) => HoldReason::DeletesUncommitted,
                 (Some(new), Some(committed)) => {
-                    let how = Merge::UsersEditAgain;
-                    let merged = repository.merge(path, committed, [old, new], how, blobs)?;
+                    // `new` with the user's edit, wherever the agent left those lines as committed.
+                    let texts = repository.texts(path, committed, [old, new], blobs)?;
+                    let sides = texts.map(|[committed, old, new]| [new, committed, old]);
+                    let merged = merge_cleanly(sides, &["--ours"])?;
                     let is_reverted = match merged.zip(new.content()) {
                         Some((merged, new)) => Digest::of(&merged) != new.sha256,
                         None => repository.ids(&[(path, new)], blobs)?.contains(&committed.id),

@@ -116,8 +116,7 @@ impl ChangeStore {
         let theirs: Vec<_> = theirs.filter(|(_, it)| it.as_ref().is_none_or(is_stored)).collect();
         let files: Vec<_> =
             theirs.iter().filter_map(|(path, it)| Some((*path, it.as_ref()?))).collect();
-        let mut ids =
-            if files.is_empty() { Vec::new() } else { repository.ids(&files, &pool)? }.into_iter();
+        let mut ids = repository.ids(&files, &pool)?.into_iter();
         for (path, version) in theirs {
             let id = version.as_ref().and_then(|_| ids.next());
             if blobs[&repository.name(path)].contains(&id) {
@@ -267,7 +266,7 @@ impl Git {
             let text = self.call("log").args(args).arg("--").run();
             text.map(|it| String::from_utf8_lossy(&it).trim().to_owned())
         };
-        let subject = log(["-1", "--format=%s", made])?;
+        let subject = log(["-1", "--format=%s", made.as_str()])?;
         let later = log(["--format=%B", MAX_COMMITS, &format!("{made}..HEAD")])?;
         let names = |line: &str| {
             let rest = line.trim_start_matches([' ', '*']).strip_prefix(&subject);

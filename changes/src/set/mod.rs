@@ -17,7 +17,6 @@ pub(crate) mod lineage;
 mod pack;
 pub(crate) mod path;
 mod plan;
-mod pool;
 mod repository;
 pub(crate) mod store;
 mod swap;

@@ -6,7 +6,7 @@ use std::fmt::Write as _;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use derive_more::{AsRef, Deref, Display, Into};
+use derive_more::{AsRef, Deref, Display};
 use serde::{Deserialize, Serialize};
 
 /// Any bytes, stored as text in which `%XX` stands for `%` and for what is not UTF-8. It
@@ -79,18 +79,7 @@ impl TryFrom<String> for Raw {
 
 /// A relative path that stays below its root and passes through no `.git`.
 #[derive(
-    Clone,
-    Debug,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Serialize,
-    Deserialize,
-    AsRef,
-    Deref,
-    Display,
-    Into,
+    Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, AsRef, Deref, Display,
 )]
 #[serde(try_from = "Raw")]
 pub(crate) struct TreePath(#[as_ref(Path)] Raw);

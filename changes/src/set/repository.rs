@@ -9,7 +9,6 @@ use super::content::Sink;
 use super::diff;
 use super::format::{Entry, ObjectId};
 use super::path::{Raw, TreePath};
-use super::text_merge::merge_text;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::{Git, Version, object_id, path_option, records};
 
@@ -105,6 +104,9 @@ impl Repository {
         blobs: &Blobs,
         flag: Option<&str>,
     ) -> Result<Vec<ObjectId>> {
+        if files.is_empty() {
+            return Ok(Vec::new());
+        }
         let names: Vec<_> = files.iter().map(|(path, _)| self.name(path)).collect();
         let found = self.git.attributes(&["filter", "ident", "working-tree-encoding"], &names)?;
         let filtered: BTreeSet<_> =
@@ -143,27 +145,20 @@ impl Repository {
         Ok(ids)
     }
 
-    /// `git merge-file`, with `committed` as it would be checked out at `path`. `None` if the edits
-    /// clash, or a side is not text.
-    pub(super) fn merge(
+    /// `committed` as it would be checked out at `path`, and `old` and `new`, if all are text files.
+    pub(super) fn texts(
         &self,
         path: &TreePath,
         committed: &Version,
         [old, new]: [&Entry; 2],
-        how: Merge,
         blobs: &Blobs,
-    ) -> Result<Option<Vec<u8>>> {
+    ) -> Result<Option<[Vec<u8>; 3]>> {
         let text = |entry| diff::text(Some(entry), blobs).on("read", path);
         let are_files = committed.is_file() && old.content().and(new.content()).is_some();
         let (true, Some(old), Some(new)) = (are_files, text(old)?, text(new)?) else {
             return Ok(None);
         };
-        let committed = self.git.checkout(&self.name(path), &committed.id).run()?;
-        let (flags, sides): (&[&str], _) = match how {
-            Merge::AgentsEditAlone => (&[], [committed, old, new]),
-            Merge::UsersEditAgain => (&["--ours"], [new, committed, old]),
-        };
-        Ok(merge_text(sides, flags)?.and_then(|(text, is_clean)| is_clean.then_some(text)))
+        Ok(Some([self.git.checkout(&self.name(path), &committed.id).run()?, old, new]))
     }
 
     pub(super) fn required(root: &Path) -> Result<Self> {
@@ -173,13 +168,4 @@ impl Repository {
             Error::new(ErrorKind::InvalidInput, message)
         })
     }
-}
-
-/// `old` is the committed file with the user's edit, and `new` is what the agent made of it.
-#[derive(Clone, Copy)]
-pub(super) enum Merge {
-    /// The committed file with only the agent's edit.
-    AgentsEditAlone,
-    /// `new` with the user's edit, wherever the agent left those lines as they are committed.
-    UsersEditAgain,
 }

@@ -8,13 +8,12 @@ use sandlease_sandbox_core::RunId;
 use serde::Deserialize;
 use tempfile::TempDir;
 
-use super::blobs::Blobs;
+use super::blobs::{Blobs, Pool};
 use super::change_set::ChangeSet;
 use super::content::Digest;
 use super::format::{self, Flush, SCRATCH, SetRecord};
 use super::guard::STAGE;
 use super::path::Raw;
-use super::pool::Pool;
 use crate::blocking::blocking;
 use crate::error::{Context, Error, ErrorKind, Result};
 

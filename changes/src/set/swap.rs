@@ -3,30 +3,24 @@
 //! Each path goes from old to new in one rename, so after a kill it holds one or the other and the
 //! same apply can finish the job.
 
+use std::collections::BTreeMap;
 use std::io;
 
 use cap_std::fs::{Dir, MetadataExt, OpenOptions, OpenOptionsExt, Permissions, PermissionsExt};
 
 use super::blobs::Blobs;
-use super::format::{Entry, is_executable};
+use super::format::{ChangeRecord, Entry, is_executable};
 use super::guard::STAGE;
+use super::journal::Replaced;
 use super::path::TreePath;
 use super::tree::{Tree, Way, folder_names, open_folder};
 use crate::error::{Context, Error, ErrorKind, Result};
 
-/// What one path is to hold.
-pub(super) struct Step<'a> {
-    pub(super) path: &'a TreePath,
-    pub(super) new: Option<&'a Entry>,
-    /// The file's exact permissions, if they are known.
-    pub(super) mode: Option<u32>,
-    /// Those of its folders, outermost first, should they have to be made.
-    pub(super) folders: &'a [u32],
-}
-
 pub(super) struct Swap<'a> {
     tree: &'a Tree,
-    changes: Vec<Step<'a>>,
+    changes: &'a [ChangeRecord],
+    /// For an undo: the exact permissions of each file, and of folders that have to be made.
+    replaced: Option<&'a BTreeMap<TreePath, Replaced>>,
     stage: Dir,
     undo: Vec<(&'a TreePath, Undo)>,
     keep_stage: bool,
@@ -51,21 +45,26 @@ pub(super) fn clear_stage(tree: &Tree) -> Result<()> {
 
 impl<'a> Swap<'a> {
     /// Writes the new files beside the tree's own, which stay untouched.
-    pub(super) fn stage(tree: &'a Tree, changes: Vec<Step<'a>>, blobs: &Blobs) -> Result<Self> {
+    pub(super) fn stage(
+        tree: &'a Tree,
+        changes: &'a [ChangeRecord],
+        replaced: Option<&'a BTreeMap<TreePath, Replaced>>,
+        blobs: &Blobs,
+    ) -> Result<Self> {
         tree.root().create_dir(STAGE).on("create", STAGE)?;
         let stage = open_folder(tree.root(), STAGE.as_ref()).on("open", STAGE)?;
-        let swap = Self { tree, changes, stage, undo: Vec::new(), keep_stage: false };
+        let swap = Self { tree, changes, replaced, stage, undo: Vec::new(), keep_stage: false };
         // So that a leftover is never committed.
         swap.stage.write(".gitignore", "*\n").on("write in", STAGE)?;
-        for (index, change) in swap.changes.iter().enumerate() {
-            swap.stage_one(index, change, blobs).on("stage", change.path)?;
+        for (index, change) in changes.iter().enumerate() {
+            swap.stage_one(index, change, blobs).on("stage", &change.path)?;
         }
         Ok(swap)
     }
 
-    fn stage_one(&self, index: usize, change: &Step<'_>, blobs: &Blobs) -> io::Result<()> {
+    fn stage_one(&self, index: usize, change: &ChangeRecord, blobs: &Blobs) -> io::Result<()> {
         let name = format!("new-{index}");
-        let (content, executable) = match change.new {
+        let (content, executable) = match &change.new {
             None => return Ok(()),
             Some(Entry::Symlink { target }) => {
                 return self.stage.symlink_contents(target.as_path(), name);
@@ -78,7 +77,7 @@ impl<'a> Swap<'a> {
 
         // An edited file keeps its other permissions and its owner: a private file stays private,
         // and an apply by root does not take it away from its user.
-        let old = self.tree.parent(change.path);
+        let old = self.tree.parent(&change.path);
         let old = old.and_then(|folder| folder.symlink_metadata(change.path.name()));
         if let Some(old) = old.ok().filter(|old| old.is_file()) {
             let mode = old.mode() & 0o777;
@@ -90,7 +89,7 @@ impl<'a> Swap<'a> {
             let _ = std::os::unix::fs::fchown(&file, Some(old.uid()), Some(old.gid()));
             file.set_permissions(Permissions::from_mode(mode))?;
         }
-        if let Some(mode) = change.mode {
+        if let Some(mode) = self.replaced.and_then(|all| all.get(&change.path)?.mode) {
             file.set_permissions(Permissions::from_mode(mode))?;
         }
         blobs.read(content, &mut file)?;
@@ -104,13 +103,13 @@ impl<'a> Swap<'a> {
 
     fn swap_all(&mut self) -> Result<()> {
         // Deletions make room first, for a file that becomes a folder or the reverse.
-        let all = std::mem::take(&mut self.changes).into_iter().enumerate();
+        let all = self.changes.iter().enumerate();
         let (deletions, writes): (Vec<_>, Vec<_>) = all.partition(|(_, it)| it.new.is_none());
         for (index, change) in deletions {
-            self.set_aside(index, change.path).on("delete", change.path)?;
+            self.set_aside(index, &change.path).on("delete", &change.path)?;
         }
         for (index, change) in writes {
-            self.put(index, &change).on("write", change.path)?;
+            self.put(index, &change.path).on("write", &change.path)?;
         }
         Ok(())
     }
@@ -122,9 +121,8 @@ impl<'a> Swap<'a> {
         Ok(())
     }
 
-    fn put(&mut self, index: usize, step: &Step<'a>) -> io::Result<()> {
-        let (path, folder) = (step.path, self.make_parent(step)?);
-        let (name, old) = (path.name(), format!("old-{index}"));
+    fn put(&mut self, index: usize, path: &'a TreePath) -> io::Result<()> {
+        let (folder, name, old) = (self.make_parent(path)?, path.name(), format!("old-{index}"));
         let undo = match folder.symlink_metadata(name) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Undo::RemoveFile,
             Err(error) => return Err(error),
@@ -146,15 +144,15 @@ impl<'a> Swap<'a> {
         Ok(())
     }
 
-    fn make_parent(&mut self, step: &Step<'a>) -> io::Result<Dir> {
-        let Way { mut folder, modes, .. } = self.tree.walk(step.path)?;
-        for (depth, name) in folder_names(step.path).enumerate().skip(modes.len()) {
+    fn make_parent(&mut self, path: &'a TreePath) -> io::Result<Dir> {
+        let Way { mut folder, modes, .. } = self.tree.walk(path)?;
+        for (depth, name) in folder_names(path).enumerate().skip(modes.len()) {
             folder.create_dir(name)?;
             if depth == modes.len() {
-                self.undo.push((step.path, Undo::RemoveFolders(depth)));
+                self.undo.push((path, Undo::RemoveFolders(depth)));
             }
             folder = open_folder(&folder, name)?;
-            if let Some(&mode) = step.folders.get(depth) {
+            if let Some(&mode) = self.replaced.and_then(|all| all.get(path)?.folders.get(depth)) {
                 folder.set_permissions(".", Permissions::from_mode(mode))?;
             }
         }

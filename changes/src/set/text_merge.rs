@@ -23,6 +23,15 @@ pub(crate) fn merge_text(sides: [Vec<u8>; 3], flags: &[&str]) -> Result<Option<(
     Ok((is_clean || has_markers(&text)).then_some((text, is_clean)))
 }
 
+/// The same, or `None` without `sides` or if their edits clash.
+pub(super) fn merge_cleanly(
+    sides: Option<[Vec<u8>; 3]>,
+    flags: &[&str],
+) -> Result<Option<Vec<u8>>> {
+    let merged = sides.map_or(Ok(None), |sides| merge_text(sides, flags))?;
+    Ok(merged.and_then(|(text, is_clean)| is_clean.then_some(text)))
+}
+
 pub(crate) fn has_markers(text: &[u8]) -> bool {
     let markers = [("<<<<<<<", LABELS[0]), (">>>>>>>", LABELS[2])];
     let is_there = |(mark, label)| memchr::memmem::find(text, format!("{mark} {label}").as_bytes());

@@ -9,11 +9,11 @@ use serde::Serialize;
 use super::change::Change;
 use super::change_set::ChangeSet;
 use super::format::ChangeRecord;
-use super::journal::{Application, Journal, Replaced, lock};
+use super::journal::{Journal, Replaced, lock};
 use super::path::{TreePath, parents};
 use super::plan::plan;
 use super::repository::Repository;
-use super::swap::{Step, Swap, clear_stage};
+use super::swap::{Swap, clear_stage};
 use super::tree::Tree;
 use crate::error::{Context, Error, ErrorKind, Result};
 
@@ -62,26 +62,33 @@ impl ChangeSet {
         };
         let reverse: Vec<_> = application.files.iter().map(reverse).collect();
         let pending = plan(&tree, &reverse)?.or_refuse(CHANGED)?;
-        let mut undone = Undone {
-            target: root.to_owned(),
-            changes: pending.iter().map(|it| Change::of(it, &BTreeMap::new())).collect(),
-            deleted_branches: Vec::new(),
-            kept_branches: Vec::new(),
-        };
-        let delete_branches = plan_branches(&application, &mut undone)?;
+        let (mut git, mut commands) = (None, String::new());
+        let (mut deleted_branches, mut kept_branches) = (Vec::new(), Vec::new());
+        for (name, made_at) in &application.branches {
+            let git = git.insert(Repository::required(root)?.git);
+            let reference = format!("refs/heads/{name}");
+            let Some(tip) = git.resolve(&reference)? else { continue };
+            let worktree =
+                git.call("for-each-ref --format=%(worktreepath)").arg(&reference).run()?;
+            if tip != *made_at {
+                kept_branches.push(name.clone());
+            } else if worktree.trim_ascii().is_empty() {
+                commands += &format!("delete {reference}\0{tip}\0");
+                deleted_branches.push(name.clone());
+            } else {
+                let message = format!(
+                    "nothing was undone, because the branch {name} is checked out; switch to another and undo again"
+                );
+                return Err(Error::new(ErrorKind::Conflict, message));
+            }
+        }
+        let delete_branches = || git.map_or(Ok(()), |git| git.update_refs(&commands));
 
         clear_stage(&tree)?;
         if pending.is_empty() {
             journal.change(delete_branches)?;
         } else {
-            let steps = pending.iter().filter_map(|it| application.files.get_key_value(&it.path));
-            let steps = steps.map(|(path, Replaced { old, mode, folders, .. })| Step {
-                path,
-                new: old.as_ref(),
-                mode: *mode,
-                folders,
-            });
-            let swap = Swap::stage(&tree, steps.collect(), &self.blobs)?;
+            let swap = Swap::stage(&tree, &pending, Some(&application.files), &self.blobs)?;
             plan(&tree, &reverse)?.or_refuse(CHANGED)?;
             journal.change(|| swap.commit(delete_branches))?;
         }
@@ -95,32 +102,8 @@ impl ChangeSet {
         }
         application.delivery.iter().try_for_each(|name| self.forget_delivery(name))?;
         journal.save()?;
-        journal.finish().map(|()| undone)
+        journal.finish()?;
+        let changes = pending.iter().map(|it| Change::of(it, &BTreeMap::new())).collect();
+        Ok(Undone { target: root.to_owned(), changes, deleted_branches, kept_branches })
     }
-}
-
-/// Sorts the branches of an apply into `undone`, and returns the step that deletes the unmoved.
-fn plan_branches(
-    application: &Application,
-    undone: &mut Undone,
-) -> Result<impl FnOnce() -> Result<()> + use<>> {
-    let (mut git, mut commands) = (None, String::new());
-    for (name, made_at) in &application.branches {
-        let git = git.insert(Repository::required(application.target.as_path())?.git);
-        let reference = format!("refs/heads/{name}");
-        let Some(tip) = git.resolve(&reference)? else { continue };
-        let worktree = git.call("for-each-ref --format=%(worktreepath)").arg(&reference).run()?;
-        if tip != *made_at {
-            undone.kept_branches.push(name.clone());
-        } else if worktree.trim_ascii().is_empty() {
-            commands += &format!("delete {reference}\0{tip}\0");
-            undone.deleted_branches.push(name.clone());
-        } else {
-            let message = format!(
-                "nothing was undone, because the branch {name} is checked out; switch to another and undo again"
-            );
-            return Err(Error::new(ErrorKind::Conflict, message));
-        }
-    }
-    Ok(move || git.map_or(Ok(()), |git| git.update_refs(&commands)))
 }

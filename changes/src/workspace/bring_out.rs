@@ -26,8 +26,8 @@ const DRAFT: &str = "draft";
 
 impl ChangeStore {
     /// Saves what differs in the sandbox from what was copied in, as the change set of `run_id`,
-    /// and then clears the lease's mark, unless the set is [incomplete](ChangeSet::is_incomplete). A set
-    /// that was saved under that id is replaced.
+    /// and then clears the lease's mark, unless the set is [incomplete](ChangeSet::is_incomplete).
+    /// A set that was saved under that id is replaced.
     ///
     /// Stop the agent first: a file that it is still writing would come back half written. After
     /// an error or a cancellation the mark stays, and this can be called again.

@@ -8,12 +8,18 @@ use crate::git::Git;
 use crate::set::path::{Raw, TreePath, is_git_name, one_line};
 
 /// The files that an agent gets a copy of.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, derive_setters::Setters)]
+#[setters(generate = false)]
 pub struct Workspace {
     root: Option<PathBuf>,
     start: Option<PathBuf>,
     pub(super) included: BTreeSet<TreePath>,
+    /// Leaves the [`dependencies`](Self::dependencies) out.
+    #[setters(generate, bool, rename = "without_dependencies")]
     pub(super) omits_dependencies: bool,
+    /// Starts from `HEAD`, without uncommitted edits and untracked files. Copying it in then fails
+    /// outside a git repository, and before its first commit.
+    #[setters(generate, bool, rename = "clean")]
     pub(super) is_clean: bool,
 }
 
@@ -87,19 +93,6 @@ impl Workspace {
             self.included.insert(below.ok_or_else(outside)?);
         }
         Ok(self)
-    }
-
-    /// Starts from `HEAD`, without uncommitted edits and untracked files. Copying it in then fails
-    /// outside a git repository, and before its first commit.
-    #[must_use]
-    pub fn clean(self) -> Self {
-        Self { is_clean: true, ..self }
-    }
-
-    /// Leaves the [`dependencies`](Self::dependencies) out.
-    #[must_use]
-    pub fn without_dependencies(self) -> Self {
-        Self { omits_dependencies: true, ..self }
     }
 
     /// The folder's canonical path, unless the workspace is empty.

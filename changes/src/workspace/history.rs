@@ -206,8 +206,9 @@ impl Update {
             let (deletions, updates) = plan_refs(&refs, &before.refs, inside_refs, stays);
             vec![("in/deletions", deletions), ("in/updates", updates)]
         } else {
-            let line =
-                |(Raw(name), id): (&Raw, &ObjectId)| [id.as_bytes(), b" ", name, b"\n"].concat();
+            let line = |(Raw(name), id): (&Raw, &ObjectId)| {
+                [id.as_str().as_bytes(), b" ", name, b"\n"].concat()
+            };
             vec![("in/packed-refs", refs.iter().flat_map(line).collect())]
         };
 

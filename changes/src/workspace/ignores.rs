@@ -1,6 +1,7 @@
 //! Git's ignore rules, applied on the host to a sandbox's listing. So they hold with no git inside,
 //! and whatever the agent did to its repository.
 
+use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -18,29 +19,26 @@ pub(super) struct OuterRules {
     pub(super) text: Raw,
 }
 
+#[derive(Default)]
 pub(super) struct Ignores {
     /// Innermost first.
     outer: Vec<(Raw, Gitignore)>,
     /// By folder, and compiled when first needed: most lie in ignored folders.
-    texts: HashMap<Vec<u8>, Vec<u8>>,
-    compiled: HashMap<Vec<u8>, Gitignore>,
+    inner: HashMap<Vec<u8>, (Vec<u8>, OnceCell<Gitignore>)>,
     /// A listing gives a folder's files together. With the length of its ignored part.
     last_folder: (Vec<u8>, Option<usize>),
 }
 
 impl Ignores {
     pub(super) fn new(outer: &[OuterRules]) -> Self {
-        Self {
-            outer: outer.iter().map(|it| (it.way_down.clone(), compile(&it.text.0))).collect(),
-            texts: HashMap::new(),
-            compiled: HashMap::new(),
-            last_folder: (Vec::new(), None),
-        }
+        let outer = outer.iter().map(|it| (it.way_down.clone(), compile(&it.text.0))).collect();
+        Self { outer, ..Self::default() }
     }
 
     /// Adds the `.gitignore` at `path`.
     pub(super) fn add(&mut self, path: &[u8], text: Vec<u8>) {
-        self.texts.insert(parents(path).next_back().unwrap_or_default().to_vec(), text);
+        let folder = parents(path).next_back().unwrap_or_default();
+        self.inner.insert(folder.to_vec(), (text, OnceCell::new()));
     }
 
     /// The outermost folder that leads to `path` and is ignored, or else `path` if it is.
@@ -59,24 +57,20 @@ impl Ignores {
     }
 
     /// The nearest file with a rule for the path decides.
-    fn matches(&mut self, path: &[u8], is_folder: bool) -> bool {
-        let verdict = |rules: &Gitignore, path: &[u8]| {
-            let found = rules.matched(OsStr::from_bytes(path), is_folder);
+    fn matches(&self, path: &[u8], is_folder: bool) -> bool {
+        let verdict = |rules: &Gitignore, path: &OsStr| {
+            let found = rules.matched(path, is_folder);
             (!found.is_none()).then(|| found.is_ignore())
         };
-        for folder in parents(path).rev().chain([&[][..]]) {
-            if let Some(text) = self.texts.remove(folder) {
-                self.compiled.insert(folder.to_vec(), compile(&text));
-            }
+        let inner = parents(path).rev().chain([&[][..]]).filter_map(|folder| {
+            let (text, rules) = self.inner.get(folder)?;
             let below = if folder.is_empty() { path } else { &path[folder.len() + 1..] };
-            if let Some(ignored) = self.compiled.get(folder).and_then(|it| verdict(it, below)) {
-                return ignored;
-            }
-        }
-        let mut outer = self.outer.iter();
-        outer.find_map(|(way, rules)| {
-            verdict(rules, way.as_path().join(OsStr::from_bytes(path)).as_os_str().as_bytes())
-        }) == Some(true)
+            verdict(rules.get_or_init(|| compile(text)), OsStr::from_bytes(below))
+        });
+        let outer = self.outer.iter().filter_map(|(way, rules)| {
+            verdict(rules, way.as_path().join(OsStr::from_bytes(path)).as_os_str())
+        });
+        inner.chain(outer).next() == Some(true)
     }
 }
 

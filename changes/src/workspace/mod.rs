@@ -13,7 +13,6 @@ mod extra_edits;
 mod extras;
 mod fetch;
 mod filter_shim;
-mod filters;
 mod folder;
 mod history;
 mod ignores;

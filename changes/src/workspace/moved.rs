@@ -119,7 +119,7 @@ pub(super) async fn find_similar(
             let text = read(entry.ok()?.content()?)?;
             let new = lines(&text);
             let has_most = |old: &HashSet<_>| old.intersection(&new).count() * 2 > old.len();
-            olds.iter().any(has_most).then(|| Raw::from(path).0)
+            olds.iter().any(has_most).then(|| path.as_bytes().to_vec())
         });
         Ok(similar.collect())
     })

@@ -2,14 +2,19 @@
 //! only the sandbox's pack, and only through its strict checks.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
+use std::ffi::OsString;
+use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read};
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use super::repo_baseline::RepoBaseline;
 use super::settings::Settings;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::{
-    Git, Ids, Sides, Version, borrow_objects, id_lines, object_id, range, raw_diff, records,
+    Call, Git, Ids, Sides, Version, borrow_objects, id_lines, ids, object_id, path_option, range,
+    raw_diff, records,
 };
 use crate::set::blobs::Blobs;
 use crate::set::content::Content;
@@ -19,6 +24,11 @@ use crate::set::path::Raw;
 const MAX_COMMITS: usize = 10_000;
 /// For a file that is read whole, to compare it in spite of its line endings.
 const MAX_TEXT: u64 = 8 << 20;
+
+/// Git LFS hands a pointer back if it is told not to download.
+const LFS_POINTER: &[u8] = b"version https://git-lfs";
+/// So many paths fit in a command's arguments.
+const PATHS_AT_ONCE: usize = 200;
 
 pub(super) type Diff = BTreeMap<Raw, Sides>;
 
@@ -48,7 +58,7 @@ pub(super) struct Quarantine {
     /// The host's tips that the sandbox was given.
     pub(super) known: BTreeSet<ObjectId>,
     /// The host's filter for each path that was [found](Self::find_filters) to have one.
-    pub(super) drivers: BTreeMap<Raw, String>,
+    drivers: BTreeMap<Raw, String>,
     /// The blobs that were [loaded](Self::load).
     pub(super) blobs: Blobs,
     contents: BTreeMap<ObjectId, Content>,
@@ -172,7 +182,7 @@ impl Quarantine {
         edits: &BTreeMap<Raw, Option<Version>>,
         parents: &[ObjectId],
     ) -> Result<ObjectId> {
-        let (git, none) = (&self.git, "0".repeat(commit.id.len()));
+        let (git, none) = (&self.git, "0".repeat(commit.id.as_str().len()));
         let mut lines = Vec::new();
         for (path, version) in edits {
             let (mode, id) =
@@ -215,4 +225,108 @@ fn next_object<T>(
     let Some(size) = size_in(&line) else { return Ok(None) };
     let found = read(&mut batch.take(size))?;
     batch.read_exact(&mut [0]).map(|()| Some(found))
+}
+
+/// The host's clean and smudge filters run in the user's repository, which has their keys and
+/// stores, and git writes its objects here.
+impl Quarantine {
+    /// Notes the host's filter for each of `paths` that has one. It goes by the host's attributes,
+    /// and where those name no filter, by the attributes in `revisions`: a file that the agent marks
+    /// as secret must not come back in the clear.
+    pub(super) fn find_filters<'a>(
+        &mut self,
+        paths: &BTreeSet<&Raw>,
+        revisions: impl Ids<'a>,
+    ) -> Result<()> {
+        let Self { settings, git, drivers, .. } = self;
+        drivers.clear();
+        if settings.drivers("clean").next().is_some() {
+            for revision in revisions {
+                git.call("read-tree").arg(revision).run()?;
+                drivers.extend(settings.filtered(
+                    git,
+                    &["--cached", "filter"],
+                    paths.iter().copied(),
+                )?);
+            }
+            drivers.extend(settings.filtered(&settings.git, &["filter"], paths.iter().copied())?);
+        }
+        Ok(())
+    }
+
+    pub(super) fn filters(&self, path: &Raw) -> bool {
+        self.drivers.contains_key(path)
+    }
+
+    /// Those of `blobs` that the host's filter made: pointers and ciphertext. That the host has a
+    /// blob is not enough, since it may be a plain file's.
+    pub(super) fn filter_outputs<'a>(
+        &self,
+        given: &RepoBaseline,
+        blobs: impl Ids<'a>,
+    ) -> Result<BTreeSet<ObjectId>> {
+        const PAST: &str =
+            "rev-list --objects --no-object-names --full-history --missing=allow-any --stdin --";
+        let mut unsure = self.settings.git.existing(blobs)?;
+        let paired = given.pairs.values().filter_map(|pair| unsure.take(&pair.blob));
+        let mut outputs: BTreeSet<_> = paired.collect();
+        let path = |path: &Raw| OsString::from_vec([b":(literal)", &path.0[..]].concat());
+        for paths in self.drivers.keys().map(path).collect::<Vec<_>>().chunks(PATHS_AT_ONCE) {
+            if unsure.is_empty() {
+                break;
+            }
+            let past = self.settings.git.call(PAST).args(paths).feed(id_lines("", &self.known))?;
+            outputs.extend(ids(&past).filter_map(|id| unsure.take(&id)));
+        }
+        Ok(outputs)
+    }
+
+    pub(super) fn clean(&self, path: &Raw, blob: &ObjectId) -> Result<ObjectId> {
+        let raw = self.git.call("cat-file blob").arg(blob).spool("", &self.git.folder)?;
+        let add = self.settings.git.call("hash-object -w --stdin").arg(path_option(path));
+        let cleaned = self.with_filter(add, path, "clean")?.feed_file(raw).map_err(|error| {
+            Error::new(ErrorKind::Git, format!("the host's filter failed on {path}: {error}"))
+        });
+        object_id(&cleaned?)
+    }
+
+    /// Stores the working content of a blob that the host's filter made.
+    pub(super) fn smudge(&self, path: &Raw, blob: &ObjectId, blobs: &Blobs) -> Result<Content> {
+        let checkout = self.with_filter(self.settings.git.checkout(path, blob), path, "smudge")?;
+        let (file, mut start) = (checkout.spool("", &self.git.folder)?, [0; LFS_POINTER.len()]);
+        if file.read_exact_at(&mut start, 0).is_ok() && start == LFS_POINTER {
+            return Err(Error::new(ErrorKind::Git, "Git LFS did not download it"));
+        }
+        blobs.put(file).on("write in", blobs.folder())
+    }
+
+    /// The blobs that would be checked out as `file`, were there no filter.
+    pub(super) fn unsmudged(&self, path: &Raw, file: &Path) -> Result<[ObjectId; 2]> {
+        let driver = self.drivers.get(path).map_or("", String::as_str);
+        let hash = |option: OsString| {
+            let call = self.settings.git.call("hash-object --stdin").arg(option);
+            let call = call
+                .config(&format!("filter.{driver}.process"), "")
+                .config(&format!("filter.{driver}.required"), "false")
+                .config("core.safecrlf", "false");
+            object_id(&call.feed_file(File::open(file).on("read", file)?)?)
+        };
+        Ok([hash("--no-filters".into())?, hash(path_option(path))?])
+    }
+
+    fn with_filter(&self, call: Call, path: &Raw, step: &str) -> Result<Call> {
+        let driver = self.drivers.get(path).map_or("", String::as_str);
+        // For a path that only a revision's attributes name. The host's own override it.
+        let attributes = self.git.folder.join("attributes");
+        let text =
+            [format!("* filter={driver}\n").into_bytes(), self.settings.global_attributes()?];
+        fs::write(&attributes, text.concat()).on("write", &attributes)?;
+        // Unless a filter is required, git takes its failure for "no change".
+        let is_required = self.settings.drivers(step).any(|name| name == driver);
+        Ok(call
+            .objects_in(&self.git.folder.join("objects"))
+            .config("core.attributesFile", attributes)
+            .config(&format!("filter.{driver}.required"), is_required.to_string())
+            .config("core.safecrlf", "false"))
+    }
 }

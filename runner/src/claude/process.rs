@@ -20,7 +20,7 @@ use super::{ClaudeVersion, ModelApi, launch, tools};
 use crate::error::Result;
 use crate::failure::MCP_FAILED;
 use crate::guards::deadline::Deadline;
-use crate::guards::loops::{Evidence, LoopBreaker, Verdict};
+use crate::guards::loops::{LoopBreaker, Verdict};
 use crate::run::{Turn, events, exit_code, was_terminated};
 use crate::{ChangeStore, RunEvent, RunResult, Settings, Task};
 
@@ -102,7 +102,7 @@ impl Attempt<'_> {
                         match answer {
                             Answer::Ready => prompt.take().into_iter().for_each(|it| agent.send(it)),
                             Answer::Pending => ask_again.set(sleep(servers::ASK_EVERY).fuse()),
-                            Answer::Failed(why) => agent.interrupt(Reason::Server(why)),
+                            Answer::Failed(why) => agent.interrupt(Reason::Failed(MCP_FAILED, why)),
                         }
                         continue;
                     }
@@ -150,10 +150,7 @@ impl Attempt<'_> {
 pub(crate) enum Reason {
     Cancelled,
     Timeout,
-    Unauthorized,
-    Loop(Evidence),
-    UnknownTool(String),
-    Server(String),
+    Failed(FailureKind, String),
 }
 
 impl Reason {
@@ -164,20 +161,7 @@ impl Reason {
                 let timeout = humantime::format_duration(settings.timeout);
                 (FailureKind::Timeout, format!("the agent did not finish in {timeout}"))
             }
-            Self::Loop(Evidence { calls, rounds }) => {
-                let calls = calls.join(", then ");
-                (
-                    FailureKind::Loop,
-                    format!(
-                        "the agent repeated this {rounds} times with the same results: {calls}"
-                    ),
-                )
-            }
-            Self::UnknownTool(name) => (FailureKind::Startup, tools::no_such_tool(name)),
-            Self::Server(why) => (MCP_FAILED, why.clone()),
-            Self::Unauthorized => {
-                (FailureKind::Auth, "the model API refused the credential (401)".to_owned())
-            }
+            Self::Failed(kind, message) => (*kind, message.clone()),
         };
         outcome.into_failure(kind, message)
     }
@@ -238,14 +222,15 @@ impl<'a> Agent<'a> {
             Event::Init(init) if init.json().get("tools").is_some() => {
                 let has = |name: &str| init.tools().any(|it| it == name);
                 if let Some(name) = tools::missing(self.settings, has) {
-                    self.interrupt(Reason::UnknownTool(name.clone()));
+                    self.interrupt(Reason::Failed(FailureKind::Startup, tools::no_such_tool(name)));
                 }
             }
             Event::ControlRequest(request) => self.answer(request),
             Event::BackgroundTasks(live) => self.has_background_tasks = live.tasks().count() > 0,
             // It would try the same credential ten times, for minutes.
             Event::ApiRetry(retry) if retry.status() == Some(401) && retry.attempt() >= Some(2) => {
-                self.interrupt(Reason::Unauthorized);
+                let why = "the model API refused the credential (401)";
+                self.interrupt(Reason::Failed(FailureKind::Auth, why.into()));
             }
             Event::Assistant(message) => {
                 let id = message.message_id().map(String::from);
@@ -275,17 +260,8 @@ impl<'a> Agent<'a> {
     fn judge_loop(&mut self, fingerprint: Option<u64>) {
         let verdict = self.loops.as_mut().and_then(|loops| loops.judge(fingerprint));
         match verdict.filter(|_| self.answers.is_some()) {
-            Some(Verdict::Warn(Evidence { calls, rounds })) => {
-                let text = format!(
-                    "You seem to be in a loop. You made these calls {rounds} times with the same \
-                     results, and the workspace no longer changes: {}\nIf you go on, the run is \
-                     stopped. Try something else, or make many repeats in one command. If you have \
-                     finished, give your final answer in full.",
-                    calls.join(", then "),
-                );
-                self.send(Input::User { text: &text }.to_line());
-            }
-            Some(Verdict::Stop(evidence)) => self.interrupt(Reason::Loop(evidence)),
+            Some(Verdict::Warn(text)) => self.send(Input::User { text: &text }.to_line()),
+            Some(Verdict::Stop(why)) => self.interrupt(Reason::Failed(FailureKind::Loop, why)),
             None => {}
         }
     }
@@ -347,7 +323,9 @@ impl<'a> Agent<'a> {
                 let kind = self.outage.unwrap_or(FailureKind::Timeout);
                 outcome.into_failure(kind, "the run's time ran out while it waited for the API")
             }
-            Some(reason @ Reason::UnknownTool(_)) => reason.fail(outcome, self.settings),
+            Some(reason @ Reason::Failed(FailureKind::Startup, _)) => {
+                reason.fail(outcome, self.settings)
+            }
             Some(reason) if !(is_done && outcome.is_success()) => {
                 reason.fail(outcome, self.settings)
             }

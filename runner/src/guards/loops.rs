@@ -67,16 +67,17 @@ struct Step {
     shown: String,
 }
 
-#[derive(Clone, Debug)]
-pub(crate) struct Evidence {
+struct Evidence {
     /// One round: each call's tool and the start of its input.
-    pub(crate) calls: Vec<String>,
-    pub(crate) rounds: usize,
+    calls: Vec<String>,
+    rounds: usize,
 }
 
 pub(crate) enum Verdict {
-    Warn(Evidence),
-    Stop(Evidence),
+    /// What to tell the agent.
+    Warn(String),
+    /// Why the run fails.
+    Stop(String),
 }
 
 impl LoopBreaker {
@@ -109,20 +110,28 @@ impl LoopBreaker {
 
     /// A workspace with no fingerprint counts as unchanged, so that a loop there still ends.
     pub(crate) fn judge(&mut self, fingerprint: Option<u64>) -> Option<Verdict> {
-        let (key, evidence) = self.suspect.take()?;
+        let (key, Evidence { calls, rounds }) = self.suspect.take()?;
         let streak = self.threads.get_mut(&key)?.streak.as_mut()?;
         if streak.states.len() >= MAX_STATES {
             streak.states.clear();
         }
-        streak.calls_until_look = MIN_CALLS_BETWEEN.max(evidence.calls.len() + 1);
+        streak.calls_until_look = MIN_CALLS_BETWEEN.max(calls.len() + 1);
+        let calls = calls.join(", then ");
         if streak.states.insert(fingerprint) {
             streak.is_warned = false;
             None
         } else if std::mem::replace(&mut streak.is_warned, true) {
-            Some(Verdict::Stop(evidence))
+            let why =
+                format!("the agent repeated this {rounds} times with the same results: {calls}");
+            Some(Verdict::Stop(why))
         } else {
             streak.calls_until_look *= 2;
-            Some(Verdict::Warn(evidence))
+            Some(Verdict::Warn(format!(
+                "You seem to be in a loop. You made these calls {rounds} times with the same \
+                 results, and the workspace no longer changes: {calls}\nIf you go on, the run is \
+                 stopped. Try something else, or make many repeats in one command. If you have \
+                 finished, give your final answer in full."
+            )))
         }
     }
 }
