@@ -9,7 +9,7 @@ use sandlease::{
     sandbox::HostRule,
 };
 
-use crate::flags::{Flags, ForExec, ForProbe, ForReview, ForRun};
+use crate::flags::{Flags, ForBatch, ForExec, ForProbe, ForReview, ForRun};
 
 /// Run Claude Code unattended in a leased sandbox, and trust the outcome.
 #[derive(Parser)]
@@ -42,6 +42,10 @@ pub(crate) struct Global {
 pub(crate) enum Command {
     /// Have Claude Code work on a copy of a repository
     Run(Box<Run>),
+    /// Work through a list of tasks, and put each success on a branch
+    Batch(Box<Batch>),
+    /// Open a terminal in a local sandbox that has a run's files and settings
+    Shell(OneRun),
     /// Run any command in a sandbox, passing stdio and the exit code through
     Exec(Box<Exec>),
     /// Give the outcome of a saved stream-json file
@@ -123,6 +127,36 @@ fn prompt(text: &str) -> Result<String, &'static str> {
 }
 
 #[derive(Args)]
+pub(crate) struct Batch {
+    /// A prompt on each line, JSON objects, or a folder of Markdown files; - for stdin
+    #[arg(value_name = "FILE|DIR|-")]
+    pub(crate) list: PathBuf,
+    /// The batch to make or to go on with [default: from the repository and the list's path]
+    #[arg(long)]
+    pub(crate) name: Option<String>,
+    /// How many agents run at once [default: from the cores and the memory]
+    #[arg(long, short, value_name = "N")]
+    pub(crate) jobs: Option<u32>,
+    /// Give a task up to this many clean starts; the first to pass the check and any review wins
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    pub(crate) attempts: u32,
+    /// Put each success on the branch PREFIX/ID; implies --clean
+    #[arg(long, value_name = "PREFIX")]
+    pub(crate) branches: Option<String>,
+    /// Run this on the host after each task, with its record as JSON on stdin
+    #[arg(long, value_name = "CMD")]
+    pub(crate) on_finish: Option<String>,
+    /// Resume the tasks that have failed
+    #[arg(long)]
+    pub(crate) retry_failed: bool,
+    /// List the tasks and the most that they can cost, and run none
+    #[arg(long)]
+    pub(crate) dry_run: bool,
+    #[command(flatten)]
+    pub(crate) flags: Flags<ForBatch>,
+}
+
+#[derive(Args)]
 pub(crate) struct Exec {
     #[command(flatten)]
     pub(crate) flags: Flags<ForExec>,
@@ -151,7 +185,10 @@ pub(crate) struct Runs {
     /// Only those with this label
     #[arg(long, value_name = "KEY[=VALUE]")]
     pub(crate) label: Vec<String>,
-    /// Only those that failed or died
+    /// Only this batch's, with its tasks that wait
+    #[arg(long, value_name = "NAME", conflicts_with = "since")]
+    pub(crate) batch: Option<String>,
+    /// Only those that failed or died, and that no resume has put right
     #[arg(long)]
     pub(crate) failed: bool,
 }
@@ -169,6 +206,9 @@ pub(crate) struct Logs {
 pub(crate) struct Diff {
     /// The run's id, the start of a generated one, or `last`
     pub(crate) run: Option<String>,
+    /// Show only how many lines each file gained and lost
+    #[arg(long, requires = "run")]
+    pub(crate) stat: bool,
     /// Fetch changes from a kept sandbox however large they are
     #[arg(long, requires = "run")]
     pub(crate) no_limit: bool,
@@ -178,9 +218,15 @@ pub(crate) struct Diff {
 pub(crate) struct Apply {
     /// The run's id, the start of a generated one, or `last`
     pub(crate) run: String,
-    /// Commit the changes on this new branch, and touch no working file
+    /// Commit the changes on this new branch or the one of --from, and touch no working file
     #[arg(long, value_name = "NAME")]
     pub(crate) branch: Option<String>,
+    /// That commit's message, in place of the prompt and the agent's summary
+    #[arg(long, short, value_name = "TEXT", requires = "branch", allow_hyphen_values = true)]
+    pub(crate) message: Option<String>,
+    /// Say what would be applied or refused, and change nothing
+    #[arg(long)]
+    pub(crate) dry_run: bool,
     /// Also apply what is held: files that this machine may run, and losses of uncommitted work
     #[arg(long)]
     pub(crate) include_held: bool,

@@ -7,7 +7,7 @@ use std::{
 
 use sandlease::{
     runner::{
-        ErrorKind, Report, RunEvent, Task,
+        ErrorKind, Report, Run, RunEvent, Task,
         failure::{COMMAND_FAILED, FailureKind, LIMIT},
     },
     sandbox::{Command, Execution, Input, Origin, Output},
@@ -32,11 +32,13 @@ const KILLED: u8 = 137;
 pub(crate) async fn exec(args: Exec, global: &Global) -> Outcome {
     let mut config = args.flags.config(global)?;
     config::default_workspace(&mut config)?;
+    // A file's is meant for `run`.
+    config.resume = None;
     let mut words = args.command.into_iter();
     let command = Command::new(words.next().unwrap_or_default()).args(words);
     // The terminal's input then answers the questions.
     let takes_stdin = !(config.ask && io::stdin().is_terminal() && ask::prompts());
-    let (mut signals, unwritten) = (signals::count(3)?, Arc::new(OnceLock::new()));
+    let (signals, unwritten) = (signals::count(3)?, Arc::new(OnceLock::new()));
     let (for_command, noted) = (signals.clone(), unwritten.clone());
     let task = Task::command(command, move |execution| {
         let (signals, noted) = (for_command.clone(), noted.clone());
@@ -46,8 +48,14 @@ pub(crate) async fn exec(args: Exec, global: &Global) -> Outcome {
         })
     });
     let task = ask::prompt_if(config.ask, config.configure(task)?);
+    let exit_code = follow(config.runner()?.start(task)?, signals).await?;
+    unwritten.get().map_or(Ok(exit_code), |error: &io::Error| {
+        Err(io::Error::new(error.kind(), error.to_string()).into())
+    })
+}
 
-    let mut run = config.runner()?.start(task)?;
+/// Shows the steps around a command, and gives its exit code.
+pub(crate) async fn follow(mut run: Run, mut signals: watch::Receiver<signals::Seen>) -> Outcome {
     let (mut waiting, mut has_started) = (Some(progress::show("starting the sandbox")), false);
     loop {
         let event = tokio::select! {
@@ -78,10 +86,7 @@ pub(crate) async fn exec(args: Exec, global: &Global) -> Outcome {
         Err(held) if held.kind() == ErrorKind::Held => note(Failure::from(held).message),
         delivered => drop(delivered?),
     }
-    report.released?;
-    unwritten.get().map_or(Ok(exit_code), |error: &io::Error| {
-        Err(io::Error::new(error.kind(), error.to_string()).into())
-    })
+    Ok(report.released.map(|_| exit_code)?)
 }
 
 fn conclude(report: &Report) -> u8 {
@@ -143,7 +148,7 @@ fn feed(input: &Input, runtime: &Handle) {
     }
 }
 
-async fn relay<W: Write + 'static>(mut output: Output, to: fn() -> W) -> io::Result<()> {
+pub(crate) async fn relay<W: Write + 'static>(mut output: Output, to: fn() -> W) -> io::Result<()> {
     while let Some(chunk) = output.chunk().await {
         spawn_blocking(move || to().write_all(&chunk).and_then(|()| to().flush())).await??;
     }

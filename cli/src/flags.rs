@@ -16,10 +16,14 @@ use crate::{args::Global, config, failure::Failure};
 
 /// Which settings a command has flags for.
 pub(crate) trait Scope {
+    /// The keys whose flags are there only to be refused with a reason.
+    const HIDDEN: &[&str] = &[];
+
     fn has(key: &Key<Settings>) -> bool;
 }
 
 pub(crate) struct ForRun;
+pub(crate) struct ForBatch;
 pub(crate) struct ForExec;
 pub(crate) struct ForReview;
 pub(crate) struct ForProbe;
@@ -27,6 +31,14 @@ pub(crate) struct ForProbe;
 impl Scope for ForRun {
     fn has(key: &Key<Settings>) -> bool {
         !key.is(Rule::Command)
+    }
+}
+
+impl Scope for ForBatch {
+    const HIDDEN: &[&str] = &["apply", "patch", "runId", "reuse", "reuseStrategy", "resume"];
+
+    fn has(key: &Key<Settings>) -> bool {
+        ForRun::has(key)
     }
 }
 
@@ -70,7 +82,7 @@ impl<S: Scope> Args for Flags<S> {
     fn augment_args(command: Command) -> Command {
         command.args(keys::<S>().map(|key| {
             let arg = Arg::new(key.name).long(key.flag.as_str()).help(key.help.as_str());
-            let arg = arg.value_parser(value_parser!(OsString));
+            let arg = arg.value_parser(value_parser!(OsString)).hide(S::HIDDEN.contains(&key.name));
             let arg = arg.action(if is_list(key) { ArgAction::Append } else { ArgAction::Set });
             let is_for_agent = !ForExec::has(key);
             let arg = arg.help_heading((!is_for_agent).then_some("Sandbox options"));

@@ -3,6 +3,7 @@
 mod approvals;
 mod args;
 mod ask;
+mod batch;
 mod budget;
 mod changes;
 mod config;
@@ -18,6 +19,7 @@ mod render;
 mod review;
 mod run;
 mod runs;
+mod shell;
 mod shield;
 mod signals;
 mod status;
@@ -59,9 +61,11 @@ fn main() -> ExitCode {
 async fn dispatch(Cli { command, global }: Cli) -> Outcome {
     match command {
         Command::Run(args) => run::run(*args, &global).await,
+        Command::Batch(args) => batch::batch(*args, &global).await,
+        Command::Shell(args) => shell::shell(&args, &global).await,
         Command::Exec(args) => exec::exec(*args, &global).await,
         Command::Parse(args) => parse::parse(&args, &global),
-        Command::Runs(args) => runs::runs(&args, &global),
+        Command::Runs(args) => runs::runs(&args, &global).await,
         Command::Show(args) => runs::show(&args, &global),
         Command::Logs(args) => runs::logs(&args, &global),
         Command::Diff(args) => changes::diff(args, &global).await,

@@ -1,4 +1,5 @@
-//! One line on stderr that says what a wait is for, once it has lasted a second.
+//! One line on stderr that says what a wait is for, once it has lasted a second. A batch has a row
+//! above it for each run.
 
 use std::{
     io::{self, IsTerminal, Write},
@@ -15,19 +16,23 @@ struct Line {
     wait: Option<(&'static str, Instant)>,
     detail: String,
     pauses: usize,
-    is_drawn: bool,
+    rows: Vec<(String, Instant)>,
+    /// How many lines are on the screen.
+    drawn: usize,
 }
 
 static LINE: Mutex<Line> =
-    Mutex::new(Line { wait: None, detail: String::new(), pauses: 0, is_drawn: false });
+    Mutex::new(Line { wait: None, detail: String::new(), pauses: 0, rows: Vec::new(), drawn: 0 });
 
 /// The line, taken off the screen.
 fn erased() -> MutexGuard<'static, Line> {
     let mut line = LINE.lock();
-    if std::mem::take(&mut line.is_drawn) {
-        let _ = io::stderr().write_all(ERASE.as_bytes());
-    }
+    let _ = io::stderr().write_all(eraser(&mut line).as_bytes());
     line
+}
+
+fn eraser(line: &mut Line) -> String {
+    vec![ERASE; std::mem::take(&mut line.drawn)].join("\x1b[A")
 }
 
 fn redraw_forever() {
@@ -36,10 +41,22 @@ fn redraw_forever() {
         let mut line = LINE.lock();
         let wait = line.wait.filter(|(_, since)| line.pauses == 0 && since.elapsed() >= DELAY);
         if let Some((what, since)) = wait {
-            let time = humantime::format_duration(Duration::from_secs(since.elapsed().as_secs()));
+            let (height, width) = console::Term::stderr().size();
             let what = if line.detail.is_empty() { what } else { &line.detail };
-            line.is_drawn =
-                io::stderr().write_all(format!("{ERASE}{what}… {time}").as_bytes()).is_ok();
+            let rows = line.rows.iter().take(usize::from(height).saturating_sub(2));
+            // A line that wraps or scrolls away could not be erased.
+            let shown = rows.map(|(text, since)| (&**text, *since)).chain([(what, since)]).map(
+                |(text, since)| {
+                    let time =
+                        humantime::format_duration(Duration::from_secs(since.elapsed().as_secs()));
+                    let text = format!("{text}… {time}");
+                    console::truncate_str(&text, usize::from(width).saturating_sub(1), "")
+                        .into_owned()
+                },
+            );
+            let shown: Vec<_> = shown.collect();
+            let text = eraser(&mut line) + &shown.join("\n");
+            line.drawn = io::stderr().write_all(text.as_bytes()).map_or(0, |()| shown.len());
         }
     }
 }
@@ -67,6 +84,11 @@ pub(crate) fn show(what: &'static str) -> Guard {
 /// Says more exactly what the wait is for, until it is given an empty text.
 pub(crate) fn set_detail(detail: &str) {
     detail.clone_into(&mut LINE.lock().detail);
+}
+
+/// Each has the time since which it has lasted.
+pub(crate) fn set_rows(rows: Vec<(String, Instant)>) {
+    LINE.lock().rows = rows;
 }
 
 /// Keeps the line away while the user types.

@@ -160,8 +160,15 @@ fn note_merge(merge: &Resumed) {
 
 /// Says what the user waits for from this event on.
 pub(crate) fn keep_waiting(waiting: &mut Option<progress::Guard>, event: &RunEvent) {
-    let what = match event {
-        RunEvent::FindingSnapshot => "finding, awaiting or filling the snapshot",
+    if let Some(what) = step_from(event) {
+        drop(waiting.take());
+        *waiting = Some(progress::show(what));
+    }
+}
+
+pub(crate) fn step_from(event: &RunEvent) -> Option<&'static str> {
+    Some(match event {
+        RunEvent::FindingSnapshot => "getting the snapshot",
         RunEvent::Preparing => "running the preparation",
         RunEvent::Acquired { .. } => "copying the workspace",
         RunEvent::SettingUp => "running the set-up",
@@ -172,13 +179,11 @@ pub(crate) fn keep_waiting(waiting: &mut Option<progress::Guard>, event: &RunEve
         RunEvent::Checked(_) => "tidying up after the check",
         RunEvent::Review(_) => "reviewing",
         RunEvent::Applying => "applying the changes",
-        _ => return,
-    };
-    drop(waiting.take());
-    *waiting = Some(progress::show(what));
+        _ => return None,
+    })
 }
 
-async fn drain_on_signal(
+pub(crate) async fn drain_on_signal(
     mut signals: watch::Receiver<signals::Seen>,
     runner: Runner,
     run: Canceller,

@@ -33,23 +33,30 @@ pub(crate) fn resolve(records: &Records, name: &str) -> Result<RunId, Failure> {
     Ok(records.resolve_in(&Workspace::discover(".").unwrap_or_default(), name)?)
 }
 
-pub(crate) fn runs(args: &Runs, global: &Global) -> Outcome {
+pub(crate) async fn runs(args: &Runs, global: &Global) -> Outcome {
     let now = SystemTime::now();
-    let mut list = open(global)?.list(args.since.and_then(|age| now.checked_sub(age)))?;
+    let mut list = match &args.batch {
+        Some(name) => config::load_to_manage(global)?.runner()?.batch_runs(name).await?,
+        None => open(global)?.list(args.since.and_then(|age| now.checked_sub(age)))?,
+    };
+    if args.failed {
+        list.keep_failed();
+    }
     list.damaged.iter().for_each(|error| note(format_args!("warning: {error}")));
-    list.runs.retain(|it| has_labels(&it.labels, &args.label) && (!args.failed || it.has_failed()));
+    list.runs.retain(|it| has_labels(&it.labels, &args.label));
     let runs = list.runs;
     if global.json {
         print_json(&runs)?;
         return Ok(SUCCESS);
     }
     let row = |run: &RunRecord| {
-        let id = run.id.get(..SHORT_ID).filter(|_| run.has_generated_id()).unwrap_or(&run.id);
+        let id = if run.has_generated_id() { short(&run.id) } else { &run.id };
         let task = run.earlier_prompts.first().or(run.prompt.as_ref());
         let task = task.map(|it| {
             if run.resumes.is_some() { "(resumed) " } else { "" }.to_owned() + &render::one_line(it)
         });
         let command = run.command.as_ref().map(|it| format!("$ {}", render::one_line(it)));
+        let folder = || Some(run.workspace.as_ref()?.file_name()?.to_string_lossy().into());
         let cells = [
             Some(id.to_owned()),
             Some(format!("{} ago", brief(now.duration_since(run.started_at).unwrap_or_default()))),
@@ -57,13 +64,14 @@ pub(crate) fn runs(args: &Runs, global: &Global) -> Outcome {
             run.cost_usd.map(|usd| format!("${usd:.2}")),
             time_taken(run).map(brief),
             run.files_changed().map(|files| files.to_string()),
-            run.workspace.as_ref().and_then(|it| Some(it.file_name()?.to_string_lossy().into())),
+            run.task.clone().filter(|_| args.batch.is_some()).or_else(folder),
             task.or(command),
         ];
         cells.map(|cell| cell.unwrap_or_else(|| "-".to_owned()))
     };
     let columns = console::Term::stdout().size_checked().map_or(DEFAULT_COLUMNS, |it| it.1.into());
-    let header = ["RUN", "WHEN", "STATUS", "COST", "TIME", "FILES", "IN", "PROMPT"];
+    let place = if args.batch.is_some() { "TASK" } else { "IN" };
+    let header = ["RUN", "WHEN", "STATUS", "COST", "TIME", "FILES", place, "PROMPT"];
     print_table_within(columns, header, &runs.iter().map(row).collect::<Vec<_>>())?;
     let total = runs.iter().filter_map(|run| run.cost_usd).fold(0.0, |sum, usd| sum + usd);
     let unknown = match runs.iter().filter(|run| run.cost_usd.is_none()).count() {
@@ -75,7 +83,11 @@ pub(crate) fn runs(args: &Runs, global: &Global) -> Outcome {
     Ok(SUCCESS)
 }
 
-fn status(run: &RunRecord) -> String {
+pub(crate) fn short(id: &str) -> &str {
+    id.get(..SHORT_ID).unwrap_or(id)
+}
+
+pub(crate) fn status(run: &RunRecord) -> String {
     let kind = run.error_kind.clone().filter(|_| run.status == RunStatus::Error);
     kind.unwrap_or_else(|| run.status.to_string())
 }
@@ -86,7 +98,7 @@ fn time_taken(run: &RunRecord) -> Option<Duration> {
 }
 
 /// In its largest unit that gives two or more, such as `90s`, `14m` or `3d`.
-fn brief(time: Duration) -> String {
+pub(crate) fn brief(time: Duration) -> String {
     let units = [(86_400, 'd'), (3600, 'h'), (60, 'm')];
     let (size, unit) = units.into_iter().find(|it| time.as_secs() >= 2 * it.0).unwrap_or((1, 's'));
     format!("{}{unit}", time.as_secs() / size)
@@ -94,8 +106,7 @@ fn brief(time: Duration) -> String {
 
 /// How a run ended, and what its check and its review found.
 fn verdict(run: &RunRecord) -> Vec<(&'static str, String)> {
-    let why = run.error_message.as_deref().or(run.activity.stderr.as_deref());
-    let why = why.map(|why| format!(": {}", why.trim())).unwrap_or_default();
+    let why = run.cause().map(|why| format!(": {}", why.trim())).unwrap_or_default();
     let check = run.check.as_ref().map(|check| match check.exit_code {
         Some(0) => "passed".to_owned(),
         Some(code) => format!("failed with code {code}"),
@@ -156,6 +167,10 @@ pub(crate) fn show(args: &OneRun, global: &Global) -> Outcome {
         ("sandbox", run.sandbox.clone()),
         ("workspace", run.workspace.as_ref().map(|it| it.display().to_string())),
         ("base", run.base.clone()),
+        ("prepared", run.prepared.map(|it| it.to_string())),
+        ("batch", run.batch.clone()),
+        ("task", run.task.as_ref().zip(run.attempt).map(|(id, it)| format!("{id}, attempt {it}"))),
+        ("branch", run.branch.clone()),
         ("company", run.company.clone()),
         ("agent", run.agent.clone()),
         ("issue", run.issue.clone()),

@@ -24,7 +24,8 @@
 //!
 //! | To | Use |
 //! |---|---|
-//! | Install dependencies first, or test the work | [`Task::with_setup`], [`Task::with_check`] |
+//! | Work through a list of tasks | [`Batch`] |
+//! | Install dependencies first, or test the work | [`Task::with_prepare`], [`Task::with_setup`], [`Task::with_check`] |
 //! | Limit the cost | [`Task::with_budget`], [`Runner::budgets`] |
 //! | Go on from an earlier run | [`Task::with_resume`] |
 //! | Have another model read the diff | [`Task::with_review`], [`Runner::review`] |
@@ -35,6 +36,7 @@
 //!
 //! The `sandlease` crate builds a runner from settings, and its docs have examples that run.
 
+mod batch;
 pub mod claude;
 mod error;
 mod guards;
@@ -43,9 +45,13 @@ mod review;
 mod run;
 pub mod settings;
 
+pub use batch::{
+    Attempt, Batch, BatchEvent, BatchPlan, BatchReport, PlannedTask, TaskList, TaskReport,
+};
 pub use claude::{ClaudeVersion, Credential, ModelApi};
 pub use error::{Error, ErrorKind, Remedy, Result};
-pub use guards::{Budget, Budgets, LoopBreaker, LoopEvidence, Reservation};
+pub(crate) use guards::Reservation;
+pub use guards::{Budget, Budgets};
 pub use record::{
     Activity, Prepared, Pruned, Records, RunList, RunRecord, RunStatus, Saved, Transcript,
 };

@@ -10,7 +10,10 @@ use crate::{
     gate::Gatekeeper,
     naming::{NameRule, Namer},
     runner::{Budgets, ChangeStore, Records, Runner, Task, command_with_env},
-    sandbox::{self, Command, LeaseRequest, Leases, LeasesBuilder, Reuse, SandboxProvider, Spec, SqliteStore},
+    sandbox::{
+        self, Command, LeaseRequest, Leases, LeasesBuilder, Reuse, SandboxProvider, Spec,
+        SqliteStore,
+    },
 };
 
 /// What a [`Config`] opens, on one provider and one connection to the store.

@@ -9,11 +9,11 @@ use serde::Serialize;
 use super::change::Change;
 use super::change_set::ChangeSet;
 use super::format::ChangeRecord;
-use super::journal::{Application, Journal, lock};
-use super::path::parents;
+use super::journal::{Journal, Replaced, lock};
+use super::path::{TreePath, parents};
 use super::plan::plan;
 use super::repository::Repository;
-use super::swap::{Step, Swap, clear_stage};
+use super::swap::{Swap, clear_stage};
 use super::tree::Tree;
 use crate::error::{Context, Error, ErrorKind, Result};
 
@@ -33,6 +33,8 @@ pub struct Undone {
     pub changes: Vec<Change>,
     /// The branches that the apply made, and that are gone again.
     pub deleted_branches: Vec<String>,
+    /// Those that it added to, and that are back where they were.
+    pub reset_branches: Vec<String>,
     /// Those that stay, because they have moved since.
     pub kept_branches: Vec<String>,
 }
@@ -50,43 +52,47 @@ impl ChangeSet {
     pub fn undo(&self) -> Result<Undone> {
         let mut journal = Journal::open(self)?;
         let application = journal.record.applies.pop().ok_or_else(|| {
-            let message = format!(
-                "no apply of run {:?} is on record, so there is nothing to undo",
-                self.run_id()
-            );
+            let run = self.run_id();
+            let message =
+                format!("no apply of run {run:?} is on record, so there is nothing to undo");
             Error::new(ErrorKind::NotFound, message)
         })?;
         let root = application.target.as_path();
         let (_lock, tree) = (lock(root)?, Tree::open(root).on("open", root)?);
-        let reverse = application.files.iter().map(|(path, file)| ChangeRecord {
-            path: path.clone(),
-            old: file.new.clone(),
-            new: file.old.clone(),
-            earlier: Vec::new(),
-        });
-        let reverse: Vec<_> = reverse.collect();
-        let pending = plan(&tree, &reverse)?.or_refuse(CHANGED)?;
-        let mut undone = Undone {
-            target: root.to_owned(),
-            changes: pending.iter().map(|it| Change::of(it, &BTreeMap::new())).collect(),
-            deleted_branches: Vec::new(),
-            kept_branches: Vec::new(),
+        let reverse = |(path, it): (&TreePath, &Replaced)| {
+            ChangeRecord::new(path.clone(), it.new.clone(), it.old.clone())
         };
-        let delete_branches = plan_branches(&application, &mut undone)?;
+        let reverse: Vec<_> = application.files.iter().map(reverse).collect();
+        let pending = plan(&tree, &reverse)?.or_refuse(CHANGED)?;
+        let (mut git, mut commands) = (None, String::new());
+        let [mut deleted_branches, mut reset_branches, mut kept_branches]: [Vec<_>; 3] =
+            Default::default();
+        for (name, made_at) in &application.branches {
+            let git = git.insert(Repository::required(root)?.git);
+            let reference = format!("refs/heads/{name}");
+            let Some(tip) = git.resolve(&reference)? else { continue };
+            if tip != *made_at {
+                kept_branches.push(name.clone());
+            } else if git.is_checked_out(&reference)? {
+                let message = format!(
+                    "nothing was undone, because the branch {name} is checked out; switch to another and undo again"
+                );
+                return Err(Error::new(ErrorKind::Conflict, message));
+            } else if let Some(before) = &application.followed {
+                commands += &format!("update {reference}\0{before}\0{tip}\0");
+                reset_branches.push(name.clone());
+            } else {
+                commands += &format!("delete {reference}\0{tip}\0");
+                deleted_branches.push(name.clone());
+            }
+        }
+        let delete_branches = || git.map_or(Ok(()), |git| git.update_refs(&commands));
 
         clear_stage(&tree)?;
         if pending.is_empty() {
             journal.change(delete_branches)?;
         } else {
-            let steps = pending.iter().filter_map(|it| application.files.get_key_value(&it.path));
-            let steps = steps.map(|(path, it)| Step {
-                path,
-                new: it.old.as_ref(),
-                mode: it.mode,
-                folders: &it.folders,
-            });
-            let steps: Vec<_> = steps.collect();
-            let swap = Swap::stage(&tree, &steps, &self.blobs)?;
+            let swap = Swap::stage(&tree, &pending, Some(&application.files), &self.blobs)?;
             plan(&tree, &reverse)?.or_refuse(CHANGED)?;
             journal.change(|| swap.commit(delete_branches))?;
         }
@@ -100,35 +106,14 @@ impl ChangeSet {
         }
         application.delivery.iter().try_for_each(|name| self.forget_delivery(name))?;
         journal.save()?;
-        journal.finish().map(|()| undone)
+        journal.finish()?;
+        let changes = pending.iter().map(|it| Change::of(it, &BTreeMap::new())).collect();
+        Ok(Undone {
+            target: root.to_owned(),
+            changes,
+            deleted_branches,
+            reset_branches,
+            kept_branches,
+        })
     }
-}
-
-/// Sorts the branches of an apply into `undone`, and returns the step that deletes the unmoved.
-fn plan_branches(
-    application: &Application,
-    undone: &mut Undone,
-) -> Result<impl FnOnce() -> Result<()> + use<>> {
-    let (mut repository, mut commands) = (None, String::new());
-    for (name, made_at) in &application.branches {
-        let repository = repository.insert(Repository::required(application.target.as_path())?);
-        match repository.branch(name)? {
-            None => {}
-            Some((tip, _)) if tip != *made_at => undone.kept_branches.push(name.clone()),
-            Some((_, true)) => {
-                let message = format!(
-                    "nothing was undone, because the branch {name} is checked out; switch to another and undo again"
-                );
-                return Err(Error::new(ErrorKind::Conflict, message));
-            }
-            Some((tip, false)) => {
-                commands += &format!("delete refs/heads/{name} {tip}\n");
-                undone.deleted_branches.push(name.clone());
-            }
-        }
-    }
-    let args = ["update-ref", "--no-deref", "--stdin"];
-    Ok(move || {
-        repository.iter().try_for_each(|it| it.git().feed(&args, commands.as_bytes()).map(drop))
-    })
 }

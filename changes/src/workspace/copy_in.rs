@@ -51,7 +51,7 @@ pub(super) async fn copy_in(
     let is_prepared = !was_empty && lease.record().spec.preparation.is_some();
     let workspace = workspace.clone();
     let (mut copy, host, mut extras) = blocking(move || {
-        let host = copy.read_host(&own_store, &id, workspace.commit())?;
+        let host = copy.read_host(&own_store, &id, &workspace)?;
         let extras = Extras::read(&workspace, &host, &mut copy.baseline, is_prepared)?;
         Ok((copy, host, extras))
     })
@@ -128,14 +128,14 @@ impl Transfer {
         &mut self,
         store: &ChangeStore,
         lease_id: &str,
-        commit: Option<&str>,
+        workspace: &Workspace,
     ) -> Result<Snapshot> {
         let Self { root, blobs, baseline } = self;
         baseline.excluded = store.excluded_below(root)?;
         format::create_folder(blobs.folder())?;
         let stamps = &mut Stamps::load(store.lease_folder(lease_id).join("host-stamps"));
         let contents = &mut Contents::Stored { blobs, stamps, given: &baseline.files };
-        let host = Snapshot::read(root, &baseline.excluded, contents, commit)?;
+        let host = workspace.read(root, &baseline.excluded, contents)?;
         stamps.save();
         store.pool().share(blobs);
         baseline.root = Some(root.as_path().into());
@@ -149,7 +149,7 @@ impl Transfer {
         let base = baseline.git.as_ref().and_then(|git| git.base());
         let (lineage, place) = (baseline.lineage(lease_id), (root.as_path(), base.as_ref()));
         let mut delivered = store.delivered(&lineage, place, &versions.collect(), |_| true)?;
-        if commit.is_some() {
+        if workspace.is_clean() {
             as_seen_in(&host.files, root, &mut delivered);
         }
         for content in delivered.files.values().flatten().filter_map(Entry::content) {

@@ -66,7 +66,7 @@ impl Workspace {
         let Some(root) = self.root() else { return Ok(String::new()) };
         let mut paths: Vec<_> =
             children(root, b"").into_iter().map(|it| it.0.as_path().to_owned()).collect();
-        if further.is_some() {
+        if further.is_some() && self.from.is_none() && self.pin.is_none() {
             let all = Snapshot::read(root, &[], &mut Contents::Unread, None)?.files;
             paths.extend(all.keys().map(|it| it.as_path().to_owned()));
         }
@@ -88,6 +88,14 @@ impl Workspace {
             Some(commit) => committed(root, commit, counts),
             None => BTreeMap::new(),
         };
+        if let Some(pinned) = self.pinned()?.filter(|_| contents.is_empty()) {
+            let is_sought =
+                |path: &Path| counts(path) && (further.is_some() || path.iter().count() == 1);
+            let files = pinned.files.iter().filter(|(path, _)| is_sought(path.as_path()));
+            contents.extend(files.filter_map(|(path, entry)| {
+                Some((path.as_path().to_owned(), entry.content()?.sha256.as_str().into()))
+            }));
+        }
         for path in paths.into_iter().filter(|it| counts(it)).chain(named.clone()) {
             let full = root.join(&path);
             if full.is_file() && !contents.contains_key(&path) {
@@ -109,7 +117,8 @@ fn committed(
     wanted: impl Fn(&Path) -> bool,
 ) -> BTreeMap<PathBuf, Vec<u8>> {
     let top = enclosing_repository(root).unwrap_or(root);
-    let listing = Git::at(top).run(&["ls-tree", "-r", "-z", commit]).unwrap_or_default();
+    let listing =
+        Git::at(top).call("ls-tree -r -z --end-of-options").arg(commit).run().unwrap_or_default();
     let file = |line: &[u8]| {
         let (id, name) = line.split_at(line.iter().position(|it| *it == b'\t')?);
         let path = top.join(Raw(name[1..].to_vec()).as_path());

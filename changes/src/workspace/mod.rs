@@ -13,8 +13,6 @@ mod extra_edits;
 mod extras;
 mod fetch;
 mod filter_shim;
-mod filters;
-mod fingerprint;
 mod folder;
 mod forks;
 mod history;
@@ -35,6 +33,7 @@ mod seen;
 mod settings;
 mod snapshot;
 mod stamps;
+mod start;
 mod tidy;
 mod tips;
 

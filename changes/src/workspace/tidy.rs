@@ -33,6 +33,7 @@ impl ChangeStore {
             packs::tidy(&store.packs_folder());
             dead.iter().try_for_each(|folder| remove(folder))?;
             store.tidy_deliveries()?;
+            store.tidy_pins()?;
             store.pool().tidy();
             Ok(dead.len())
         })

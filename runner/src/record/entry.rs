@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::{Prepared, RunStatus};
 use crate::settings::Stored;
-use crate::{ChangeSet, Resumed, Reviewed, RunResult, StepOutput};
+use crate::{Attempt, ChangeSet, Resumed, Reviewed, RunResult, StepOutput};
 
 #[derive(Serialize)]
 #[serde(untagged)]
@@ -30,6 +30,8 @@ pub(crate) enum Entry<'a> {
         provider: &'a str,
         model: Option<&'a str>,
         cost_usd: Option<f64>,
+        #[serde(flatten)]
+        attempt: Option<&'a Attempt>,
     },
     /// In its place, for a change set from before there were records.
     Adopted {
@@ -63,6 +65,16 @@ pub(crate) enum Entry<'a> {
     Spent {
         cost_usd: f64,
         tokens: Tokens,
+    },
+    /// What its budget has, for a run that died.
+    Booked {
+        cost_usd: f64,
+    },
+    Superseded {
+        superseded: bool,
+    },
+    Branched {
+        branch: &'a str,
     },
     Saved(&'a ChangeSet),
     Checked {

@@ -1,5 +1,6 @@
 //! What is kept of each run: a record, a transcript and the conversation.
 
+mod apply;
 mod entry;
 mod layout;
 mod prune;
@@ -32,6 +33,8 @@ use crate::{Change, Commit, Resumed, Reviewed, Skipped, StepOutput};
 #[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum RunStatus {
+    /// It is a task of a batch, and has not started.
+    Queued,
     /// Its process is at work.
     Running,
     /// It succeeded, any check passed, and any review approved.
@@ -40,6 +43,8 @@ pub enum RunStatus {
     Error,
     /// Its process ended before it did.
     Died,
+    /// Another attempt at its task won.
+    Superseded,
     /// Only its change set is known.
     Unknown,
 }
@@ -86,6 +91,14 @@ pub struct RunRecord {
     pub reviews: Option<RunId>,
     /// Its settings, as in a [`RunSpec`](crate::RunSpec). A record of an earlier release has none.
     pub settings: Option<Stored>,
+    /// The batch that it is part of.
+    pub batch: Option<String>,
+    /// Its task's id there.
+    pub task: Option<String>,
+    /// Which attempt at that task it is, from 1.
+    pub attempt: Option<u32>,
+    /// The branch that its changes were last put on, unless that was undone.
+    pub branch: Option<String>,
     /// The folder that was copied in.
     pub workspace: Option<PathBuf>,
     /// That repository's `HEAD` at the time.
@@ -194,9 +207,20 @@ impl RunRecord {
         matches!(self.status, RunStatus::Error | RunStatus::Died)
     }
 
+    /// The best account of its failure: the message, else the agent's stderr.
+    pub fn cause(&self) -> Option<&str> {
+        self.error_message.as_deref().or(self.activity.stderr.as_deref())
+    }
+
+    /// What it and its review cost together, as far as that is known.
+    pub fn total_cost_usd(&self) -> Option<f64> {
+        Some(self.cost_usd? + self.review.as_ref().and_then(|it| it.cost_usd).unwrap_or(0.0))
+    }
+
     /// Whether its id was made up for it, so that the start of that id names it too.
     pub fn has_generated_id(&self) -> bool {
-        let is_named = self.settings.as_ref().is_some_and(|it| it.contains_key("runId"));
+        let is_named = self.batch.is_none()
+            && self.settings.as_ref().is_some_and(|it| it.contains_key("runId"));
         !is_named && is_like_generated(&self.id) && self.id.len() == 16
     }
 

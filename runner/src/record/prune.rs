@@ -25,7 +25,7 @@ pub struct Pruned {
 impl Runner {
     /// Removes the runs that nothing has happened to for `age`, each with its record, its
     /// transcript and its change set, applied or not. A run that is live, or whose changes are
-    /// still in a sandbox, stays.
+    /// still in a sandbox, stays. A batch goes with the last of its runs.
     ///
     /// # Errors
     ///
@@ -33,7 +33,8 @@ impl Runner {
     pub async fn prune(&self, age: Duration) -> Result<Vec<Pruned>> {
         let records = self.records().clone();
         blocking(move || records.adopt_all()).await?;
-        self.visit_old(age, Records::delete).await
+        let pruned = self.visit_old(age, Records::delete).await?;
+        self.prune_batches(SystemTime::now().checked_sub(age)).await.map(|()| pruned)
     }
 
     /// What [`prune`](Self::prune) would remove.

@@ -1,5 +1,6 @@
 //! Lists records, and finds one.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -48,6 +49,19 @@ pub struct RunList {
     pub damaged: Vec<Error>,
 }
 
+impl RunList {
+    /// Keeps the runs that failed or died, but for those that a later resume put right.
+    pub fn keep_failed(&mut self) {
+        let mut put_right = HashSet::new();
+        self.runs.retain(|run| {
+            let is_good = run.status == RunStatus::Success || run.status == RunStatus::Superseded;
+            let is_fixed = run.prompt.is_some() && is_good || put_right.contains(&run.id);
+            put_right.extend(run.resumes.clone().filter(|_| is_fixed));
+            run.has_failed() && !is_fixed
+        });
+    }
+}
+
 impl Records {
     /// The records beside these change sets.
     pub fn new(changes: ChangeStore) -> Self {
@@ -61,26 +75,28 @@ impl Records {
     /// [`Storage`](ErrorKind::Storage) if a folder cannot be listed.
     pub fn list(&self, since: Option<SystemTime>) -> Result<RunList> {
         let mut list = RunList::default();
-        if since.is_none() || !self.folder.join(ADOPTED).exists() {
-            for orphan in self.orphans()?.into_iter().map(|first| self.typed(first?, false)) {
-                match orphan {
-                    Ok(run) => {
-                        list.runs.extend(Some(run).filter(|it| Some(it.started_at) >= since))
-                    }
-                    Err(error) => list.damaged.push(error),
-                }
-            }
-        }
-        for hour in self.hours(since)? {
-            for path in children(&hour)? {
-                match self.read(&path) {
-                    Ok(run) => list.runs.extend(run.filter(|it| Some(it.started_at) >= since)),
-                    Err(error) => list.damaged.push(error),
-                }
-            }
-        }
+        self.visit(since, |run| match run {
+            Ok(run) => list.runs.push(run),
+            Err(error) => list.damaged.push(error),
+        })?;
         list.runs.sort_by_key(|run| std::cmp::Reverse(run.started_at));
         Ok(list)
+    }
+
+    /// As [`list`](Self::list), one at a time and in no order.
+    pub(crate) fn visit(
+        &self,
+        since: Option<SystemTime>,
+        visit: impl FnMut(Result<RunRecord>),
+    ) -> Result<()> {
+        let has_orphans = since.is_none() || !self.folder.join(ADOPTED).exists();
+        let orphans = if has_orphans { self.orphans()? } else { Vec::new() };
+        let orphans = orphans.into_iter().map(|first| self.typed(first?, false));
+        let paths = self.hours(since)?.iter().map(|it| children(it)).collect::<Result<Vec<_>>>()?;
+        let runs = orphans.chain(paths.iter().flatten().filter_map(|it| self.read(it).transpose()));
+        runs.filter(|run| !run.as_ref().is_ok_and(|it| Some(it.started_at) < since))
+            .for_each(visit);
+        Ok(())
     }
 
     /// The record of the run with this id.
@@ -232,15 +248,20 @@ impl Records {
         let mut run = run.map_err(|error| Error::new(ErrorKind::Storage, error.to_string()))?;
         run.partly_applied = self.changes.is_partly_applied(&run.id);
         run.applied |= self.changes.applied_at(&run.id).is_some() && !run.partly_applied;
+        run.branch = run.branch.filter(|_| run.applied);
         Ok(run)
     }
 }
 
 impl RunRecord {
     pub(super) fn of(fields: Fields, is_live: bool) -> serde_json::Result<Self> {
+        let is_superseded = fields.contains_key("superseded");
         let mut run: Self = serde_json::from_value(fields.into())?;
         run.run_id = Some(run.id.clone());
-        if run.status == RunStatus::Unknown {
+        if is_superseded {
+            (run.status, run.error_kind, run.error_message) = (RunStatus::Superseded, None, None);
+        }
+        if is_superseded || run.status == RunStatus::Unknown {
             return Ok(run);
         }
         run.ended_at = run.ended_at.filter(|_| !is_live);

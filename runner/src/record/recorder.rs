@@ -73,6 +73,7 @@ impl Records {
             provider: &place.provider,
             model: api.and(task.settings.model.as_deref()),
             cost_usd: api.is_none_or(|api| api.is_metered()).then_some(0.0),
+            attempt: task.attempt.as_ref(),
         };
         let secrets = Secrets::of(lease.access.routes.iter().chain(api.map(|it| it.route())), &id);
         self.create(layout::first_line(&id, SystemTime::now(), &started), secrets)

@@ -49,7 +49,8 @@ impl Billing {
             return Ok(());
         };
         if let Some(name) = &task.settings.budget {
-            meter = meter.with_account(budgets.account(name).await?);
+            let run = task.attempt.as_ref().and(task.lease.identity.run.as_deref());
+            meter = meter.with_account(budgets.account_of(name, run).await?);
         }
         meter = meter.with_final_errors(|error| FailureKind::of_spent_account(error).is_some());
         meter = self.cap.into_iter().fold(meter, Meter::with_cap);

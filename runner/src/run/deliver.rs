@@ -9,7 +9,7 @@ use super::pipeline::{Pipeline, cancelled};
 use super::{Report, RunEvent, Work};
 use crate::error::{Error, ErrorKind, Result, blocking};
 use crate::record::Entry;
-use crate::{Applied, ApplyOptions, Change, ChangeSet, Remedy, Review};
+use crate::{Applied, Change, ChangeSet, Remedy, Review};
 
 impl Pipeline {
     pub(super) async fn review(&mut self, report: &mut Report) {
@@ -91,14 +91,11 @@ impl Pipeline {
                 changes.left_behind().first().map_or(Path::new(""), AsRef::as_ref)
             ));
         }
-        let mut options = ApplyOptions::new();
-        options = if settings.include_held { options.with_held() } else { options };
-        // The reviewer did not see the commits.
-        options = if report.review.is_some() { options.without_commits() } else { options };
+        let options = self.task.apply_options();
         self.recorder.add(Entry::Ended { ended_at: None });
         self.events.send(RunEvent::Applying);
         let applied = blocking(move || changes.apply(options)).await?;
-        self.recorder.add(Entry::Delivered { checked: applied.checked() });
+        self.recorder.add(Entry::Delivered { checked: applied.checked });
         Ok(Some(applied))
     }
 }
@@ -115,10 +112,10 @@ fn write_patch(changes: &ChangeSet, path: &Path, is_whole: bool) -> Result<Optio
                 .with_remedy(Remedy::Fetch(changes.run_id().clone()))
         })
     };
-    let is_held = |change: &Change| change.is_held() && !is_whole;
+    let is_held = |change: &Change| change.held && !is_whole;
     write(path, &|change| !is_held(change))?;
     let held: Vec<_> =
-        changes.changes().iter().filter(|it| is_held(it)).map(Change::path).take(20).collect();
+        changes.changes().iter().filter(|it| is_held(it)).map(|it| &it.path).take(20).collect();
     let mut beside = path.to_owned();
     beside.as_mut_os_string().push(".held");
     if held.is_empty() {

@@ -64,9 +64,7 @@ impl Pipeline {
         }
         task.settings.check_whole()?;
         task.validate()?;
-        let root = task.settings.workspace.as_ref();
-        let workspace =
-            task.settings.shape(root.map_or(Ok(Workspace::empty()), Workspace::folder)?)?;
+        let workspace = task.workspace()?;
         task.lease.source = workspace.root().map(Into::into);
         let mut meter = None;
         if let Work::Agent(api) = &mut task.work {

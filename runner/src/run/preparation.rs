@@ -15,6 +15,7 @@ use super::secret_search::Secrets;
 use super::{RunEvent, Step, Task};
 use crate::error::{Error, Result, blocking};
 use crate::record::{Entry, Prepared};
+use crate::{Settings, Workspace};
 
 /// The note of a lease whose own preparation is done.
 const DONE: &str = "prepared";
@@ -25,7 +26,8 @@ type Failed = (Lease, Result<()>);
 impl Pipeline {
     pub(super) async fn prepared_lease(&mut self) -> Result<ControlFlow<Failed, Lease>> {
         let (mut request, mut prepared) = (self.task.lease.clone(), Prepared::Reused);
-        let Some(name) = self.snapshot_name().await? else {
+        let files = &self.files_to_prepare().await?;
+        let Some(name) = self.snapshot_name(files.clone()).await? else {
             return self.admit(request).await.map(Continue);
         };
         let has_command = self.task.settings.prepare.is_some();
@@ -34,7 +36,7 @@ impl Pipeline {
             request.fork_of = Some(match self.find_snapshot(&name, &request).await? {
                 Snapshot::Found(id) => id,
                 Snapshot::Missing(lease) => {
-                    let mut made = self.prepare_in(&lease, Access::default()).await;
+                    let mut made = self.prepare_in(&lease, files, Access::default()).await;
                     if made.is_ok() && self.result.is_none() {
                         made = lease.snapshot().await.map_err(Error::from);
                     }
@@ -55,7 +57,7 @@ impl Pipeline {
             lease = self.admit(request.clone()).await?;
         }
         if has_command && !is_ready(&lease) {
-            let mut made = self.prepare_in(&lease, request.access).await;
+            let mut made = self.prepare_in(&lease, files, request.access).await;
             if made.is_ok() && self.result.is_none() {
                 made = lease.set_note(DONE, "").await.map_err(Error::from);
             }
@@ -70,9 +72,22 @@ impl Pipeline {
         Ok(Continue(lease))
     }
 
+    /// What the preparation alone may have must not meet an agent's commits.
+    async fn files_to_prepare(&mut self) -> Result<Workspace> {
+        let (store, workspace) = (self.runner.changes.clone(), self.workspace.clone());
+        let Settings { prepare, prepare_env, prepare_hosts, from, .. } = &self.task.settings;
+        if prepare.is_none()
+            || from.is_none()
+            || (prepare_env.is_empty() && prepare_hosts.is_empty())
+        {
+            return Ok(workspace);
+        }
+        blocking(move || store.before_agents(workspace)).await
+    }
+
     /// A name for all that a snapshot of this task depends on, if it is to have one.
-    async fn snapshot_name(&mut self) -> Result<Option<String>> {
-        let (settings, workspace) = (&self.task.settings, self.workspace.clone());
+    async fn snapshot_name(&mut self, workspace: Workspace) -> Result<Option<String>> {
+        let settings = &self.task.settings;
         let forks = self.runner.leases.provider().capabilities().forks;
         let further = settings.prepare.as_ref().map(|_| settings.prepare_keys.clone());
         if further.is_none() && !(forks && workspace.root().is_some()) {
@@ -102,11 +117,11 @@ impl Pipeline {
     }
 
     /// Copies the user's files in and runs any command. The sandbox then has only `later`.
-    async fn prepare_in(&mut self, lease: &Lease, later: Access) -> Result<()> {
+    async fn prepare_in(&mut self, lease: &Lease, files: &Workspace, later: Access) -> Result<()> {
         let (mut task, secrets) = self.task.for_preparation()?;
         let store = self.runner.changes.clone();
         let seeded = tokio::select! {
-            seeded = store.seed(lease, &self.workspace) => seeded,
+            seeded = store.seed(lease, files) => seeded,
             () = self.canceller.work.cancelled() => {
                 self.fail(FailureKind::Interrupted, "cancelled in its preparation");
                 return Ok(());

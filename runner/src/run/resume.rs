@@ -59,7 +59,7 @@ impl Settings {
 
 impl Task {
     pub(crate) fn resumes(&self) -> Option<RunId> {
-        self.api().and(self.settings.resume.as_ref()).map(Into::into)
+        self.settings.resume.as_ref().map(Into::into)
     }
 }
 

@@ -75,7 +75,7 @@ impl Runner {
         Drained { finished: active.saturating_sub(interrupted), interrupted }
     }
 
-    pub(super) fn check_open(&self) -> Result<()> {
+    pub(crate) fn check_open(&self) -> Result<()> {
         if self.runs.is_closed() {
             let message = "the runner is draining, and starts nothing new";
             return Err(Error::new(ErrorKind::Cancelled, message));

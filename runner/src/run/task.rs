@@ -15,7 +15,7 @@ use super::{Step, prompt};
 use crate::claude::{ModelApi, ModelVariables};
 use crate::error::{Error, Result};
 use crate::settings::kinds::path_to_json;
-use crate::{Review, Settings, Workspace};
+use crate::{ApplyOptions, Attempt, Review, Settings, Workspace};
 
 /// What happens between the set-up and the save.
 #[derive(Clone)]
@@ -44,6 +44,9 @@ pub struct Task {
     pub(super) prepare_secrets: BTreeMap<String, SecretString>,
     /// From when on a snapshot counts as made anew, if not from the run's start.
     pub(crate) prepared_since: Option<SystemTime>,
+    /// Its files, where a batch has fixed them.
+    pub(crate) pinned: Option<Workspace>,
+    pub(crate) attempt: Option<Attempt>,
     pub(crate) id_prefix: Option<String>,
     pub(crate) earlier_prompts: Vec<String>,
     pub(crate) reviews: Option<RunId>,
@@ -75,22 +78,21 @@ impl Task {
     }
 
     pub(crate) fn of(work: Work) -> Self {
-        let (prompt, settings, lease, closures, earlier_prompts) = Default::default();
-        let (bridge, defaults, prepare_secrets, prepared_since, id_prefix, reviews) =
-            Default::default();
         Self {
             work,
-            prompt,
-            settings,
-            lease,
-            closures,
-            bridge,
-            defaults,
-            prepare_secrets,
-            prepared_since,
-            id_prefix,
-            earlier_prompts,
-            reviews,
+            prompt: String::new(),
+            settings: Settings::default(),
+            lease: LeaseRequest::default(),
+            closures: BTreeMap::new(),
+            bridge: None,
+            defaults: BTreeMap::new(),
+            prepare_secrets: BTreeMap::new(),
+            prepared_since: None,
+            pinned: None,
+            attempt: None,
+            id_prefix: None,
+            earlier_prompts: Vec::new(),
+            reviews: None,
         }
     }
 
@@ -123,7 +125,10 @@ impl Task {
         self.settings.workspace = workspace.root().map(Into::into);
         self = if workspace.root().is_some() { self.replacing("workspace") } else { self };
         self = workspace.start().into_iter().fold(self, Self::with_cwd);
-        self = if workspace.is_clean() { self.clean() } else { self };
+        self = match workspace.commit() {
+            Some("HEAD") => self.clean(),
+            from => from.into_iter().fold(self, Self::starting_from),
+        };
         self = if workspace.omits_dependencies() { self.without_dependencies() } else { self };
         workspace.included().fold(self, Self::with_included)
     }
@@ -272,7 +277,7 @@ impl Task {
         self.closures.get("setup").cloned().or(self.settings.setup.clone().map(Into::into))
     }
 
-    pub(super) fn check(&self) -> Option<Step> {
+    pub(crate) fn check(&self) -> Option<Step> {
         self.closures.get("check").cloned().or(self.settings.check.clone().map(Into::into))
     }
 
@@ -298,6 +303,21 @@ impl Task {
         parts.chain(self.settings.system_prompt.clone()).map(|part| part + "\n\n").collect()
     }
 
+    pub(crate) fn workspace(&self) -> Result<Workspace> {
+        let Some(pinned) = &self.pinned else {
+            let root = self.settings.workspace.as_ref();
+            return self.settings.shape(root.map_or(Ok(Workspace::empty()), Workspace::folder)?);
+        };
+        Ok(pinned.clone())
+    }
+
+    pub(crate) fn apply_options(&self) -> ApplyOptions {
+        let options = ApplyOptions::new();
+        let options = if self.settings.include_held { options.with_held() } else { options };
+        // A reviewer does not see the commits.
+        if self.settings.review.is_some() { options.without_commits() } else { options }
+    }
+
     /// For a set-up, a check or a command.
     pub(super) fn step_timeout(&self) -> Duration {
         if self.api().is_some() { self.settings.timeout } else { self.settings.command_timeout }
@@ -316,7 +336,7 @@ impl Task {
     pub(crate) fn for_reviewer(&self, prompt: String) -> Self {
         let mut task =
             Self { prompt, id_prefix: self.id_prefix.clone(), ..Self::of(self.work.clone()) };
-        task.defaults = self.defaults.clone();
+        (task.defaults, task.attempt) = (self.defaults.clone(), self.attempt.clone());
         let (own, lease) = (&self.settings, &mut task.lease);
         (lease.spec, lease.labels) = (self.lease.spec.clone(), self.lease.labels.clone());
         lease.identity.company = self.lease.identity.company.clone();
@@ -330,7 +350,8 @@ impl Task {
     }
 
     /// Refuses what no single setting shows to be wrong.
-    pub(super) fn validate(&self) -> Result<()> {
+    pub(crate) fn validate(&self) -> Result<()> {
+        self.lease.check(SystemTime::now())?;
         let settings = &self.settings;
         let refuse = |key, message: &str| Err(Error::invalid(message).about(key));
         let has_no_folder = |path: &Path| path.is_dir() || !path.parent().is_some_and(Path::is_dir);
@@ -368,6 +389,8 @@ impl Task {
             Err(Error::invalid("the prompt is over 16 MiB; put large input in the workspace"))
         } else if settings.cwd.is_some() && settings.workspace.is_none() {
             refuse("cwd", "there is no folder to start in; name a workspace")
+        } else if settings.from.is_some() && settings.workspace.is_none() {
+            refuse("from", "there is no repository to start from; name a workspace")
         } else if settings.apply && settings.workspace.is_none() {
             refuse("workspace", "there is nothing to apply to; name a workspace")
         } else {
@@ -378,7 +401,7 @@ impl Task {
 }
 
 impl Settings {
-    /// `workspace` with [`include`](Self::include), [`clean`](Self::clean) and
+    /// `workspace` with [`include`](Self::include), [`clean`](Self::clean), [`from`](Self::from) and
     /// [`no_toolchains`](Self::no_toolchains) applied.
     ///
     /// # Errors
@@ -386,6 +409,7 @@ impl Settings {
     pub fn shape(&self, workspace: Workspace) -> Result<Workspace> {
         let whole = self.include.iter().try_fold(workspace, Workspace::with_included)?;
         let whole = if self.clean { whole.clean() } else { whole };
+        let whole = self.from.iter().fold(whole, Workspace::starting_from);
         Ok(if self.no_toolchains { whole.without_dependencies() } else { whole })
     }
 }

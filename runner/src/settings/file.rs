@@ -165,14 +165,15 @@ fn trimmed(value: Value) -> Value {
 /// # Errors
 /// If it cannot be read, or is over 1 MiB.
 pub fn read_file(path: &Path) -> Parsed<String> {
-    let mut text = String::new();
-    let read = File::open(path).and_then(|file| {
-        let decoded = DecodeReaderBytesBuilder::new().strip_bom(true).build(file);
-        decoded.take(MAX_FILE_BYTES as u64 + 1).read_to_string(&mut text)
-    });
-    match read {
-        Ok(0..=MAX_FILE_BYTES) => Ok(text),
-        Ok(_) => Err("it is over 1 MiB; is this the right file?".into()),
+    read_text(File::open(path).map_err(|error| format!("cannot read it: {error}"))?, MAX_FILE_BYTES)
+}
+
+pub(crate) fn read_text(input: impl Read, max_bytes: usize) -> Parsed<String> {
+    let (decoded, mut text) =
+        (DecodeReaderBytesBuilder::new().strip_bom(true).build(input), String::new());
+    match decoded.take(max_bytes as u64 + 1).read_to_string(&mut text) {
+        Ok(bytes) if bytes <= max_bytes => Ok(text),
+        Ok(_) => Err(format!("it is over {} MiB; is this the right file?", max_bytes >> 20)),
         Err(error) => Err(format!("cannot read it: {error}")),
     }
 }

@@ -99,7 +99,7 @@ pub(super) fn as_text(value: &Value) -> Parsed<&str> {
 }
 
 /// A number or a flag, which may be quoted.
-pub(super) fn scalar(value: &Value) -> String {
+pub(crate) fn scalar(value: &Value) -> String {
     let text = value.as_str().map_or_else(|| value.to_string(), |it| it.trim().to_lowercase());
     text.strip_suffix(".0").unwrap_or(&text).to_owned()
 }

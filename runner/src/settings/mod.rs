@@ -13,6 +13,7 @@ mod run;
 mod values;
 
 pub use self::bridge::BridgeConfig;
+pub(crate) use self::file::read_text;
 #[doc(hidden)]
 pub use self::file::{MAX_FILE_BYTES, Object, read_file};
 pub use self::key::{Base, Key, Keyed, Rule};

@@ -126,6 +126,9 @@ macro_rules! with_run_settings {
             [key("secretFile", host_path("FILE").list()).with([Sandbox, Adds, Deployment])];
         /// Start from HEAD, without uncommitted work.
         clean: bool => [key("clean", switch()).with([Sandbox])], clean() = true;
+        /// Start from this branch or commit, without uncommitted work.
+        from: Option<String> => [key("from", word("REF")).with([Sandbox])],
+            starting_from(revision: impl Into<String>) = Some(revision.into());
         /// Give the sandbox only the system's programs, and no dependency folders.
         no_toolchains: bool => [key("noToolchains", switch()).with([Sandbox])],
             without_dependencies() = true;

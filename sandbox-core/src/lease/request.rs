@@ -66,7 +66,11 @@ impl LeaseRequest {
         self
     }
 
-    pub(crate) fn check(&self, now: SystemTime) -> Result<()> {
+    /// Refuses now what an acquire at that time would, whatever the provider.
+    ///
+    /// # Errors
+    /// `InvalidInput` for a bad id, label or expiry.
+    pub fn check(&self, now: SystemTime) -> Result<()> {
         self.identity.check()?;
         if self.labels.len() > MAX_LABELS {
             return Err(Error::invalid(format!("a lease takes at most {MAX_LABELS} labels")));

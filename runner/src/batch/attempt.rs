@@ -1,0 +1,224 @@
+//! One attempt at a task: a run, and the resumes that take it to a verdict.
+
+use std::time::{Duration, SystemTime};
+
+use sandlease_sandbox_core::{RunId, random_id};
+
+use super::list::Listed;
+use super::schedule::{Claim, Schedule};
+use super::state::{AttemptState, Stage};
+use super::{Attempt, BatchEvent};
+use crate::error::{ErrorKind, Result, blocking};
+use crate::record::Entry;
+use crate::{RunRecord, RunStatus, Task};
+
+/// Failures that every other task would meet too.
+const SHARED_FAILURES: [&str; 11] = [
+    "auth",
+    "billing",
+    "budget_spent",
+    "prepare_failed",
+    "startup",
+    "setup",
+    "invalid_input",
+    "unsupported",
+    "denied",
+    "storage",
+    "git",
+];
+/// For a limit whose reset should be past. It doubles each time.
+const FIRST_WAIT: Duration = Duration::from_secs(1);
+const LONGEST_WAIT: Duration = Duration::from_secs(900);
+/// The least cap that there is, which lets no second call through.
+const LEAST_USD: f64 = 1e-6;
+
+enum Verdict {
+    Passed,
+    Failed,
+    /// It was stopped from outside, and is resumed when the batch next runs.
+    CutShort,
+    /// Likewise, and no other task would fare better.
+    Blocked(String),
+    Limited(SystemTime),
+}
+
+impl Schedule<'_> {
+    pub(super) async fn attempt(&self, task: &Listed, index: usize, claim: &Claim) -> Result<()> {
+        let mut state = self.ledger.get(&task.id).await?;
+        let (mut is_own, mut least_wait) = (false, FIRST_WAIT);
+        while state.is_open(index) {
+            let attempt = state.attempt(index).clone();
+            let last = attempt.runs.last().cloned().unwrap_or_default();
+            let verdict = match attempt.stage {
+                Stage::Started => self.judge(task, self.record(&last).await?).await?,
+                _ => Verdict::CutShort,
+            };
+            let (stage, winner) = match verdict {
+                Verdict::Passed => (Stage::Started, Some(last)),
+                Verdict::Failed => (Stage::Ended, None),
+                _ => (Stage::Due, None),
+            };
+            if stage != attempt.stage || winner.is_some() {
+                state = self
+                    .ledger
+                    .update(&task.id, move |state| {
+                        state.attempt(index).stage = stage;
+                        state.winner = state.winner.take().or(winner);
+                    })
+                    .await?;
+            }
+            match verdict {
+                Verdict::Passed => claim.won.cancel(),
+                Verdict::Limited(reset) => {
+                    self.pause_until(reset.max(SystemTime::now() + least_wait));
+                    least_wait = LONGEST_WAIT.min(least_wait * 2);
+                }
+                Verdict::Blocked(why) if is_own => drop(self.stopped.set(why)),
+                _ if is_own => break,
+                _ => {}
+            }
+            if !state.is_open(index) {
+                break;
+            }
+            self.wait_out_limit(claim).await;
+            if self.is_stopped() || claim.won.is_cancelled() {
+                break;
+            }
+            let id = if state.runs().next().is_none() && index == 0 {
+                state.queued_id
+            } else {
+                random_id()?.into()
+            };
+            let run = self.next_run(task, index, &attempt).await?.with_run_id(&id);
+            state = self
+                .ledger
+                .update(&task.id, move |state| {
+                    let attempt = state.attempt(index);
+                    attempt.runs.push(id);
+                    attempt.stage = Stage::Started;
+                })
+                .await?;
+            self.follow(run, claim).await?;
+            is_own = true;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn record(&self, run: &RunId) -> Result<Option<RunRecord>> {
+        let (records, run) = (self.runner.records().clone(), run.clone());
+        match blocking(move || records.get(&run)).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            record => record.map(Some),
+        }
+    }
+
+    async fn judge(&self, task: &Listed, record: Option<RunRecord>) -> Result<Verdict> {
+        let Some(run) = record.filter(|it| it.ended_at.is_some()) else {
+            return Ok(Verdict::CutShort);
+        };
+        let kind = run.error_kind.as_deref().unwrap_or_default();
+        let why = format!("{kind}: {}", run.cause().unwrap_or_default().trim());
+        let budget = match (kind, &self.template.settings.budget) {
+            ("max_budget" | "review_blocked", Some(name)) => {
+                Some(self.runner.budgets().get(name).await?)
+            }
+            _ => None,
+        };
+        // A record reads as ended while its review runs.
+        let wants_review = self.template.settings.review.is_some() && kind.is_empty();
+        let is_in_review = run.review.as_ref().map_or(wants_review, |it| !it.state.is_final());
+        Ok(match kind {
+            _ if is_in_review => Verdict::CutShort,
+            "" if run.status == RunStatus::Success => Verdict::Passed,
+            "" | "interrupted" | "cancelled" => Verdict::CutShort,
+            "review_blocked" if self.is_interrupted() => Verdict::CutShort,
+            "usage_limit" => {
+                let reset = run.activity.limit_resets_at.map(Duration::from_secs);
+                let reset = reset.and_then(|it| SystemTime::UNIX_EPOCH.checked_add(it));
+                reset.map_or(Verdict::Blocked(why), Verdict::Limited)
+            }
+            "model_not_found" if !task.settings.contains_key("model") => Verdict::Blocked(why),
+            _ if SHARED_FAILURES.contains(&kind) => Verdict::Blocked(why),
+            _ if budget.is_some_and(|it| it.left_usd() <= 0.0) => Verdict::Blocked(why),
+            _ => Verdict::Failed,
+        })
+    }
+
+    fn pause_until(&self, end: SystemTime) {
+        let mut paused_until = self.paused_until.lock();
+        if end > *paused_until {
+            *paused_until = end;
+            (self.on_event)(BatchEvent::Waiting(end));
+        }
+    }
+
+    /// A resume of the attempt's latest run that got anywhere, or else a clean start.
+    async fn next_run(
+        &self,
+        listed: &Listed,
+        index: usize,
+        attempt: &AttemptState,
+    ) -> Result<Task> {
+        let mut task = self.template.for_listed(listed)?;
+        let (batch, number) = (self.ledger.name.clone(), index as u32 + 1);
+        task.attempt = Some(Attempt { batch, task: listed.id.clone(), attempt: number });
+        let (mut spent, mut resumed) = (0.0, None);
+        for (at, id) in attempt.runs.iter().enumerate().rev() {
+            let Some(run) = self.record(id).await? else { continue };
+            spent += run.total_cost_usd().filter(|_| at >= attempt.retried).unwrap_or(0.0);
+            if resumed.is_none() {
+                // This also frees the sandbox of a run that died.
+                let has_work = match self.runner.changes(id).await {
+                    Ok(set) => !set.is_empty() || run.cost_usd != Some(0.0),
+                    Err(error) => error.kind() != ErrorKind::NotFound,
+                };
+                resumed = has_work.then_some((run, at < attempt.retried));
+            }
+        }
+        if let Some(cap) = self.runner.cap(&task.settings).await?.filter(|_| spent > 0.0) {
+            task = task.with_max_budget_usd(LEAST_USD.max(cap - spent));
+        }
+        let Some((run, is_retry)) = resumed else { return Ok(task) };
+        task.prompt =
+            format!("Go on from where you stopped, and finish this task:\n\n{}", task.prompt);
+        if let Some(cause) = run.cause().filter(|_| is_retry) {
+            let output = run.check.as_ref().map_or("", |check| &check.output);
+            task.prompt += &format!("\n\nYour last run failed: {cause}\n{output}");
+        }
+        // The batch's settings of now count, not those of the run that it resumes.
+        task.settings.layers.resumed = Some(run.id.to_string());
+        Ok(task.with_resume(run.id))
+    }
+
+    async fn follow(&self, task: Task, claim: &Claim) -> Result<()> {
+        let (attempt, is_resume) = (task.attempt.clone(), task.settings.resume.is_some());
+        let mut run = match self.runner.start(task) {
+            Err(error) if error.kind() == ErrorKind::Cancelled => return Ok(()),
+            run => run?,
+        };
+        let id = &run.id().clone();
+        attempt.iter().for_each(|attempt| {
+            (self.on_event)(BatchEvent::Started { run: id, attempt, is_resume })
+        });
+        let mut is_cancelled = false;
+        loop {
+            tokio::select! {
+                event = run.event() => match &event {
+                    Some(event) => (self.on_event)(BatchEvent::Run { run: id, event, cost_usd: run.cost_usd() }),
+                    None => break,
+                },
+                () = claim.won.cancelled(), if !is_cancelled => is_cancelled = true,
+                () = self.batch.canceller.work.cancelled(), if !is_cancelled => is_cancelled = true,
+            }
+            if is_cancelled {
+                run.cancel();
+            }
+        }
+        let _ = run.finish().await;
+        if claim.won.is_cancelled() {
+            self.runner.records().reopen(id).add(Entry::Superseded { superseded: true });
+        }
+        self.record(id).await?.iter().for_each(|run| (self.on_event)(BatchEvent::Ended(run)));
+        Ok(())
+    }
+}
