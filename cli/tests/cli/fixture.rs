@@ -308,3 +308,81 @@ pub(crate) fn holding_model(script: String) -> (ScriptedModel, impl FnOnce() -> 
     });
     (model.unwrap(), move || arrived.recv_timeout(Duration::from_secs(120)).unwrap())
 }
+
+/// A terminal of 80 columns, with a command running in it.
+pub(crate) struct Terminal {
+    master: fs::File,
+    shown: std::sync::Arc<parking_lot::Mutex<String>>,
+    pub(crate) child: Child,
+}
+
+impl Terminal {
+    pub(crate) fn start(command: &Command) -> Self {
+        use rustix::pty::{OpenptFlags, openpt, ptsname, unlockpt};
+        let master =
+            openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
+        unlockpt(&master).unwrap();
+        let path = ptsname(&master, Vec::new()).unwrap().into_string().unwrap();
+        let master = fs::File::from(master);
+        Self::set_size(&master, 24, 80);
+        let mut session = Command::new("setsid");
+        session.args(["-w", "sh", "-c", r#"exec "$@" <>"$0" >&0 2>&0"#, &path]);
+        session
+            .arg(command.get_program())
+            .args(command.get_args())
+            .env_clear()
+            .env("TERM", "xterm");
+        session.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        let child = session.current_dir(command.get_current_dir().unwrap()).spawn().unwrap();
+        let shown = std::sync::Arc::new(parking_lot::Mutex::new(String::new()));
+        let (mut output, own) = (master.try_clone().unwrap(), shown.clone());
+        std::thread::spawn(move || {
+            let mut buffer = [0; 4096];
+            while let Ok(count @ 1..) = std::io::Read::read(&mut output, &mut buffer) {
+                own.lock().push_str(&String::from_utf8_lossy(&buffer[..count]));
+            }
+        });
+        Self { master, shown, child }
+    }
+
+    fn set_size(master: &fs::File, ws_row: u16, ws_col: u16) {
+        let size = rustix::termios::Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 };
+        rustix::termios::tcsetwinsize(master, size).unwrap();
+    }
+
+    pub(crate) fn resize(&self, rows: u16, columns: u16) {
+        Self::set_size(&self.master, rows, columns);
+    }
+
+    pub(crate) fn send(&mut self, keys: &str) {
+        self.master.write_all(keys.as_bytes()).unwrap();
+    }
+
+    /// Waits for this text, and gives and forgets all up to its end.
+    pub(crate) fn expect(&self, text: &str) -> String {
+        let start = Instant::now();
+        loop {
+            let mut shown = self.shown.lock();
+            if let Some(at) = shown.find(text) {
+                return shown.drain(..at + text.len()).collect();
+            }
+            assert!(start.elapsed() < Duration::from_secs(60), "no {text:?} in {shown:?}");
+            drop(shown);
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    }
+}
+
+impl Machine {
+    /// Gives git a user, which commits on a branch need.
+    pub(crate) fn with_git_user(self) -> Self {
+        self.git("config user.name user");
+        self.git("config user.email user@example.invalid");
+        self
+    }
+
+    /// A stand-in that runs the first part of its prompt that is between `<<` and `>>`.
+    pub(crate) fn obedient(&self) -> PathBuf {
+        self.stand_in(r#"told=$(grep -m1 '<<'); eval "$(echo "$told" | grep -oP '<<\K.*?(?=>>)' | head -n1)""#)
+    }
+}

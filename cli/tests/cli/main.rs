@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, clippy::panic)]
 
 mod agent;
+mod batch;
 mod boxd;
 mod bridge;
 mod caches;
@@ -22,6 +23,7 @@ mod kept;
 mod kubernetes;
 mod leases;
 mod money;
+mod morning;
 mod network;
 mod outages;
 mod prepare;
