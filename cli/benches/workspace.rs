@@ -1,4 +1,4 @@
-//! What a large workspace costs, in CPU time, as a ratio to the plain tool.
+//! What a large workspace costs, in time and disk, as a ratio to the plain tool.
 //!
 //! `cargo bench -p sandlease-cli --bench workspace [-- REPOSITORY]`. Without a repository, the long
 //! history is a made-up one.
@@ -10,6 +10,7 @@ use std::{
     io::{BufWriter, Write},
     path::Path,
     process::{Command, Stdio},
+    time::Instant,
 };
 
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
@@ -31,18 +32,13 @@ impl Bench<'_> {
         shell
     }
 
-    /// The CPU seconds of the script and all that it started.
+    /// The seconds that the script takes.
     fn run(&self, script: &str) -> Result<f64> {
-        let spent = || -> Result<f64> {
-            let stat = fs::read_to_string("/proc/self/stat")?;
-            let fields = stat.rsplit(") ").next().unwrap_or_default().split(' ');
-            Ok(fields.skip(13).take(2).flat_map(str::parse::<f64>).sum::<f64>() / 100.0)
-        };
-        let before = spent()?;
+        let start = Instant::now();
         if !self.shell(script).stdout(Stdio::null()).status()?.success() {
             return Err(format!("{script} failed").into());
         }
-        Ok(spent()? - before)
+        Ok(start.elapsed().as_secs_f64())
     }
 
     /// Takes turns, and compares medians.
@@ -51,13 +47,13 @@ impl Bench<'_> {
         for _ in 0..rounds {
             times[0].push(self.run(ours)?);
             times[1].push(self.run(peer)?);
-            self.run("rm -rf copy")?;
+            self.run("rm -rf copy fresh; sync")?;
         }
         let [ours, peer] = times.map(|mut times| {
             times.sort_by(f64::total_cmp);
             times[rounds / 2]
         });
-        println!("{what}: {ours:.2} s against {peer:.2} s, {:.1} times", ours / peer);
+        println!("{what}: {ours:.2} s against {peer:.2} s, {:.2} times", ours / peer);
         Ok(())
     }
 
@@ -82,11 +78,14 @@ impl Bench<'_> {
 }
 
 fn main() -> Result {
-    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+    let folder = tempfile::tempdir()?;
     let bench = Bench(folder.path());
     bench.repository("wide", FILES, 1)?;
+    let first = [r#"SANDLEASE_STATE_DIR=fresh "$0" exec --workspace wide true"#, "cp -a wide copy"];
+    bench.compare("first cold exec on 100,000 files, cp -a", 3, first)?;
     let cold = [r#""$0" exec --workspace wide true"#, "cp -a wide copy"];
-    bench.compare("cold exec on 100,000 files, cp -a", 3, cold)?;
+    bench.run(cold[0])?;
+    bench.compare("second cold exec on them, cp -a", 5, cold)?;
     let idle = [r#""$0" exec --workspace wide --reuse k true"#, "git -C wide status"];
     bench.run(&idle.join("; "))?;
     bench.compare("idle reused exec, git status", 7, idle)?;
@@ -97,5 +96,12 @@ fn main() -> Result {
     }
     let long = [r#""$0" exec --workspace long true"#, "git clone -q --local long copy"];
     bench.run(long[0])?;
-    bench.compare("second cold exec on a long history, git clone --local", 5, long)
+    bench.compare("second cold exec on a long history, git clone --local", 5, long)?;
+
+    let forks = r#"export SANDLEASE_STATE_DIR=$PWD/forks
+        for n in $(seq 10); do "$0" exec --reuse $n --prepare 'head -c 1G /dev/urandom > big' true; done
+        du -sk forks | cut -f1"#;
+    let kib: f64 = String::from_utf8(bench.shell(forks).output()?.stdout)?.trim().parse()?;
+    println!("ten forks of a preparation of 1 GiB: {:.3} times its size", kib / f64::from(1 << 20));
+    Ok(())
 }

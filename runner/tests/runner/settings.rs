@@ -25,7 +25,7 @@ fn everything() -> Value {
         "provider": "docker", "workspace": {"Unix": [47, 255]}, "cwd": "a/b", "include": ["a,b"], "secretFile": ["/s"], "clean": true,
         "noToolchains": true, "image": "i", "mount": ["/a:/b"], "env": {"A": " 1"}, "setup": "make",
         "prepare": "make deps", "prepareAllow": ["d.test:443"], "prepareEnv": ["TOKEN"],
-        "prepareKey": ["Makefile"], "prepareAgain": true,
+        "prepareKey": ["Makefile"], "from": "main", "prepareAgain": true,
         "patch": "/p", "memory": 1024, "cpus": 1, "processes": 9, "disk": 2048,
         "reuseStrategy": null, "reuse": "key", "wait": 4, "allowHosts": ["a.test:443"],
         "allowPrivate": ["b.test:443"], "forward": ["8080:db:80"], "denyHosts": ["c.test:443"],
