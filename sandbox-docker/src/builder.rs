@@ -108,7 +108,7 @@ impl DockerBuilder {
         let host = socket.map_or(host, |socket| format!("unix://{}", socket.display()));
         let mut capabilities = Capabilities::new(Place::new("docker", &host), NameRule::LOCAL);
         Relay::claim(&mut capabilities);
-        (capabilities.confines, capabilities.images) = (true, true);
+        (capabilities.confines, capabilities.images, capabilities.forks) = (true, true, true);
         capabilities.spec_limits = &["memory", "cpus", "processes"];
         capabilities.create_lag = CREATE_LAG;
         let engine = Engine { docker, host };

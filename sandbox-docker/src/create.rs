@@ -16,7 +16,7 @@ use sandlease_sandbox_core::{
     remote::{discard, refused, taken, unsure},
 };
 
-use crate::{DockerProvider, HOME, PROGRAMS, WORKSPACE, engine::LABELS};
+use crate::{DockerProvider, HOME, PROGRAMS, WORKSPACE, engine::LABELS, snapshot::Image};
 
 const USER: u64 = 1000;
 const DEFAULT_MEMORY: u64 = 8 << 30;
@@ -30,10 +30,15 @@ impl DockerProvider {
         let image = new.spec.image.as_deref().filter(|it| !it.is_empty()).ok_or_else(|| {
             refused(Error::new(ErrorKind::InvalidInput, "name an image, such as rust:1 or node:22"))
         })?;
+        let snapshot = match &new.fork_of {
+            Some(snapshot) => Some(self.engine.image_of(snapshot).await.map_err(refused)?),
+            None => None,
+        };
+        let image = snapshot.as_ref().map_or(image, |it| &it.id);
         let mut sandbox =
             Sandbox::new(new.name.clone(), self.add(new, image).await?, WORKSPACE, HOME);
         sandbox.labels.clone_from(&new.labels);
-        match self.start(&sandbox, new.spec.limits).await {
+        match self.start(&sandbox, snapshot, new.spec.limits).await {
             Ok(()) => Ok(sandbox),
             Err(error) => Err(discard(&new.name, error, self.destroy(&sandbox)).await),
         }
@@ -68,7 +73,7 @@ impl DockerProvider {
                 mounts.clear();
             } else if message.contains("already in use") {
                 return Err(taken(&new.name));
-            } else if *status_code == 404 && !is_pulled {
+            } else if *status_code == 404 && !is_pulled && new.fork_of.is_none() {
                 self.pull(image).await.map_err(refused)?;
                 is_pulled = true;
             } else {
@@ -108,13 +113,23 @@ impl DockerProvider {
         })
     }
 
-    async fn start(&self, sandbox: &Sandbox, asked: Limits) -> Result<()> {
+    async fn add_home(&self, sandbox: &Sandbox) -> Result<()> {
         let (engine, root) = (&self.engine, "/".to_owned());
         let options = Some(UploadToContainerOptions { path: root, ..Default::default() });
         let home = home().map_err(|error| Error::new(ErrorKind::Storage, error.to_string()))?;
         let uploaded =
             engine.docker.upload_to_container(&sandbox.id, options, body_full(home.into()));
-        uploaded.await.map_err(|error| engine.error(error))?;
+        uploaded.await.map_err(|error| engine.error(error))
+    }
+
+    async fn start(&self, sandbox: &Sandbox, snapshot: Option<Image>, asked: Limits) -> Result<()> {
+        let engine = &self.engine;
+        if snapshot.as_ref().is_none_or(|it| it.lacks_home) {
+            self.add_home(sandbox).await?;
+        }
+        if let Some(image) = snapshot.filter(|it| it.lacks_home) {
+            engine.copy_volumes(&image.sandbox, sandbox).await?;
+        }
         engine.start(&sandbox.id).await.map_err(|error| {
             match error.to_string().contains("perl") {
                 true => error.context(

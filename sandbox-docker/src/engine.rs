@@ -8,10 +8,12 @@ use bollard::{
     errors::Error as Refusal,
     exec::{CreateExecOptions, StartExecOptions, StartExecResults},
     models::ContainerInspectResponse,
+    query_parameters::RemoveContainerOptions,
 };
 use futures::StreamExt;
 use sandlease_sandbox_core::{
     Ending, Error, ErrorKind, Execution, Result, Sandbox, Status, async_trait, durable::Transport,
+    remote::found,
 };
 use tokio::io::AsyncWriteExt;
 
@@ -61,6 +63,18 @@ impl Engine {
 
     pub(crate) async fn start(&self, id: &str) -> Result<()> {
         self.docker.start_container(id, None).await.map(drop).map_err(|error| self.error(error))
+    }
+
+    pub(crate) async fn remove_container(&self, sandbox: &Sandbox) -> Result<()> {
+        // `v` takes the volumes that the image declares.
+        let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
+        let Err(error) = self.docker.remove_container(&sandbox.id, Some(options)).await else {
+            return Ok(());
+        };
+        match found(self.status(sandbox).await)? {
+            None | Some(Status::Deleting) => Ok(()),
+            Some(_) => Err(self.error(error)),
+        }
     }
 }
 

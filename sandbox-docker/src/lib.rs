@@ -24,12 +24,15 @@ mod builder;
 mod create;
 mod engine;
 mod links;
+mod snapshot;
 
-use std::{collections::HashMap, path::PathBuf, time::Duration};
-
-use bollard::query_parameters::{
-    ListContainersOptions, RemoveContainerOptions, StopContainerOptions,
+use std::{
+    collections::{HashMap, HashSet},
+    path::{Path, PathBuf},
+    time::Duration,
 };
+
+use bollard::query_parameters::{ListContainersOptions, StopContainerOptions};
 pub use builder::{DockerBuilder, find_host};
 use engine::{Engine, describe};
 use sandlease_gate::Relay;
@@ -75,7 +78,10 @@ impl SandboxProvider for DockerProvider {
     async fn inspect(&self, name: &SandboxName) -> Result<Option<Sandbox>> {
         // The engine also takes the start of an id for a name.
         let container = found(self.engine.inspect(name.as_str()).await)?;
-        Ok(container.and_then(engine::sandbox_of).filter(|it| it.name == *name))
+        match container.and_then(engine::sandbox_of).filter(|it| it.name == *name) {
+            None => Ok(self.engine.image(name).await?.map(|image| image.sandbox)),
+            container => Ok(container),
+        }
     }
 
     async fn list(&self, labels: &Labels) -> Result<Vec<Sandbox>> {
@@ -86,7 +92,11 @@ impl SandboxProvider for DockerProvider {
         let listed = listed.map_err(|error| self.engine.error(error))?.into_iter();
         let sandboxes = listed
             .filter_map(|it| describe(it.names?.first()?, it.id?, it.labels?, it.state?.as_ref()));
-        Ok(sandboxes.filter(|sandbox| sandbox.has_labels(labels)).collect())
+        // Snapshots come last, as they can go only after their forks.
+        let (mut all, mut seen) = (Vec::from_iter(sandboxes), HashSet::new());
+        all.extend(self.engine.snapshots().await?);
+        all.retain(|sandbox| sandbox.has_labels(labels) && seen.insert(sandbox.id.clone()));
+        Ok(all)
     }
 
     async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {
@@ -121,16 +131,19 @@ impl SandboxProvider for DockerProvider {
 
     async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {
         self.relay.forget(sandbox);
-        // `v` takes the volumes that the image declares.
-        let options = RemoveContainerOptions { force: true, v: true, ..Default::default() };
-        let Err(error) = self.engine.docker.remove_container(&sandbox.id, Some(options)).await
-        else {
-            return Ok(());
+        self.engine.remove_container(sandbox).await?;
+        self.engine.remove_image(sandbox).await
+    }
+
+    async fn snapshot(&self, sandbox: &Sandbox) -> Result<u64> {
+        self.engine.commit(sandbox).await
+    }
+
+    async fn fingerprint(&self, spec: &Spec, _: Option<&Path>) -> Result<String> {
+        let Some(name) = spec.image.as_deref().filter(|it| !it.is_empty()) else {
+            return Ok(String::new());
         };
-        match found(self.engine.status(sandbox).await)? {
-            None | Some(Status::Deleting) => Ok(()),
-            Some(_) => Err(self.engine.error(error)),
-        }
+        Ok(self.engine.inspect_image(name).await?.and_then(|it| it.id).unwrap_or_default())
     }
 }
 

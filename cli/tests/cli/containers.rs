@@ -1,6 +1,9 @@
 //! Docker, Podman and rootless Podman.
 
-use sandlease::sandbox::Command;
+use std::time::{Duration, Instant, SystemTime};
+
+use rustix::process::Signal;
+use sandlease::sandbox::{Command, Leases};
 use serde_json::{Value, json};
 
 use crate::{engines::*, fixture::*};
@@ -51,6 +54,24 @@ macro_rules! on_each {
             #[ignore = "needs scripts/test --containers"]
             fn a_parked_container_outlasts_an_update_of_claude_code() {
                 outlasts_an_update($host);
+            }
+
+            #[test]
+            #[ignore = "needs scripts/test --containers"]
+            fn a_fork_is_private_and_rebuilds_only_what_changed() {
+                forks($host, None);
+            }
+
+            #[test]
+            #[ignore = "needs scripts/test --containers"]
+            fn a_fork_has_the_files_that_are_in_a_volume() {
+                forks($host, Some(("volumes", "VOLUME /sandbox /sandbox/cache /tmp")));
+            }
+
+            #[test]
+            #[ignore = "needs scripts/test --containers"]
+            fn a_kill_during_the_commit_leaves_nothing_that_a_sweep_misses() {
+                outlives_a_kill_in_its_commit($host);
             }
         }
     )*};
@@ -154,4 +175,116 @@ fn the_engine_is_found_as_its_command_finds_it_and_a_parked_container_is_stopped
         probed.stdout.contains("ok      sandbox") && probed.stdout.contains("Containerfile"),
         "{probed:?}"
     );
+}
+
+fn docker(machine: &Machine, host: &str, script: &str) -> String {
+    finish(machine.command("bash").env("DOCKER_HOST", host).args(["-ec", script])).success()
+}
+
+/// The containers and images that the engine has for a sandbox.
+fn traces(machine: &Machine, host: &str, lease: &Value) -> Vec<String> {
+    let all =
+        "docker ps -a --format 'container {{.Names}}'; docker images --format 'image {{.Tag}}'";
+    let name = format!(" {}", lease["sandbox"].as_str().unwrap());
+    let all = docker(machine, host, all);
+    all.lines().filter_map(|it| Some(it.strip_suffix(&name)?.to_owned())).collect()
+}
+
+/// An image with this instruction, and these files of this machine's with the libraries they need.
+fn derive(machine: &Machine, host: &str, name: &str, change: &str, files: &str) {
+    let script = format!(
+        "id=$(docker create localhost/base:1 true)
+        cd /; libraries=$(ldd {files} 2> /dev/null | grep -oP '=> /\\K\\S+' | sort -u)
+        tar -ch --hard-dereference --ignore-failed-read $libraries {files} | docker cp - $id:/
+        docker commit -c '{change}' $id localhost/{name}:1; docker rm $id"
+    );
+    docker(machine, host, &script);
+}
+
+fn forks(host: &str, volumes: Option<(&str, &str)>) {
+    let machine = on(host).with_env("TOKEN", "left-in-a-volume");
+    machine.write("repo/.gitignore", "*.out\n");
+    machine.write("repo/Makefile", "all: a.out b.out\n%.out: %\n\t@cp $< $@; echo built $<\n");
+    ["repo/a", "repo/b"].iter().for_each(|it| drop(machine.write(it, "old\n")));
+    machine.commit();
+    let (name, change) = volumes.unwrap_or(("make", "ENV A=1"));
+    // Anyone may write in that folder.
+    let files = "usr/bin/make --no-recursion --transform s,^dev/shm,sandbox/cache, dev/shm";
+    derive(&machine, host, name, change, files);
+    let image = format!("--image=localhost/{name}:1");
+    let exec = |script: &str| {
+        let prepare = "--prepare=make; head -c 3M /dev/urandom > ~/cache/big";
+        let said = machine.call(&["exec", &image, prepare, "sh", "-ec", script]).success();
+        let run = machine.call(&["show", "last", "--json"]).json();
+        format!("{} {:?} {said}", run["prepared"].as_str().unwrap(), changed_paths(&run))
+    };
+    assert_eq!(exec("make -s; rm ~/cache/big a.out; touch own /tmp/own"), r#"made ["own"] "#);
+    machine.write("repo/b", "new\n");
+    let look = "make -s; cat a.out b.out; test -s ~/cache/big -a ! -e own -a ! -e /tmp/own";
+    assert_eq!(exec(look), "reused [] built b\nold\nnew\n");
+
+    let leak = ["exec", &image, "--prepare=echo $TOKEN > ~/cache/rc", "--prepare-env=TOKEN", "id"];
+    machine.call(&leak).refused(1, "/sandbox/cache/rc");
+
+    let [snapshot] = &machine.leases()[..] else { panic!("{:?}", machine.leases()) };
+    let sandbox = snapshot["sandbox"].as_str().unwrap();
+    // What a user's own tidying takes away is made anew.
+    if change.contains("/sandbox") {
+        assert_eq!(traces(&machine, host, snapshot), ["container", "image"]);
+        docker(&machine, host, &format!("docker rm -v {sandbox}"));
+    } else {
+        assert_eq!(traces(&machine, host, snapshot), ["image"]);
+        assert!((3 << 20..4 << 20).contains(&snapshot["bytes"].as_u64().unwrap()), "{snapshot}");
+        docker(&machine, host, &format!("docker rmi localhost/sandlease-snapshot:{sandbox}"));
+    }
+    assert_eq!(exec("make -s"), "made [] ");
+    assert_eq!(traces(&machine, host, snapshot), [""; 0]);
+
+    derive(&machine, host, name, change, &format!("{files} usr/bin/tac"));
+    assert_eq!(exec("make -s"), "made [] ");
+    assert_eq!(machine.leases().len(), 2);
+    for snapshot in machine.leases() {
+        machine.call(&["stop", snapshot["id"].as_str().unwrap()]).success();
+        machine.call(&["rm", snapshot["id"].as_str().unwrap()]).success();
+        assert_eq!(traces(&machine, host, &snapshot), [""; 0]);
+    }
+}
+
+/// The engine goes on with a commit whose caller has died, so the image may come after its lease's
+/// record has gone.
+fn outlives_a_kill_in_its_commit(host: &str) {
+    let machine = on(host);
+    let prepare = "--prepare=head -c 300M /dev/zero > ~/big";
+    let child = machine.sandlease(&["exec", prepare, "true"]).spawn().unwrap();
+    wait_until("a lease", || machine.leases().first().is_some_and(|it| it["state"] == "held"));
+    let lease = machine.leases().remove(0);
+    let name = lease["sandbox"].as_str().unwrap();
+    // It is stopped before and after the command, and then for the commit.
+    let stops = format!(
+        "grep -m3 -c . <(timeout 100 docker events --since 1 -f container={name} -f event={} 2>&1)",
+        if host == DOCKER { "die" } else { "died" }
+    );
+    assert_eq!(docker(&machine, host, &stops), "3\n");
+    std::thread::sleep(Duration::from_millis(500));
+    signal(&child, Signal::KILL);
+    wait(child);
+    assert_eq!(machine.leases()[0]["state"], "held");
+    machine.call(&["gc"]).success();
+    assert_eq!(machine.leases(), [""; 0]);
+
+    let runner = config_of(&machine).runner().unwrap();
+    let (provider, store) = (runner.leases().provider(), runner.leases().store());
+    let later = || SystemTime::now() + Duration::from_secs(2 * 3600);
+    let leases = Leases::builder(provider.clone(), store.clone()).with_clock(later);
+    // Docker's commit lands. Podman gives it up.
+    let (start, seconds) = (Instant::now(), if host == DOCKER { 60 } else { 3 });
+    while traces(&machine, host, &lease).is_empty() && start.elapsed().as_secs() < seconds {
+        std::thread::sleep(Duration::from_secs(1));
+    }
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    assert!(runtime.block_on(leases.build().unwrap().sweep()).unwrap().is_clean());
+    let id = lease["id"].as_str().unwrap();
+    let labels = "for id in $(docker images -aq); do docker inspect $id || true; done";
+    assert!(!docker(&machine, host, labels).contains(id));
+    assert_eq!(traces(&machine, host, &lease), [""; 0]);
 }

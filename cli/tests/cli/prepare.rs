@@ -232,7 +232,8 @@ fn without_overlays_a_fork_is_a_copy() {
     let bin = machine.script("old/bwrap", old).parent().unwrap().display().to_string();
     let machine = machine.with_env("PATH", format!("{bin}:/usr/bin:/bin"));
     let prepare = format!("{PREPARE}; echo more >> node_modules/p/index.js");
-    let script = "grep -q overlay /proc/mounts && exit 9; cat out/id; echo x > out/id; echo b >> src/a";
+    let script =
+        "grep -q overlay /proc/mounts && exit 9; cat out/id; echo x > out/id; echo b >> src/a";
     let [first, second] = [(); 2].map(|()| sh(&machine, &[&prepare], script).success());
     assert_eq!(first, second);
     let run = last(&machine);

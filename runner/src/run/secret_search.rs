@@ -56,6 +56,7 @@ impl Search<'_> {
     pub(super) async fn finish(self, lease: &Lease) -> Result<Option<String>> {
         for (name, forms) in self.secrets.0.iter().filter(|(_, forms)| !forms.is_empty()) {
             let search = Command::shell(include_str!("secret_search.sh")).arg(&self.since);
+            let search = search.arg(lease.capabilities().confines.to_string());
             let found = lease.exec(search).await?.capture(forms.join("\n")).await?.into_stdout()?;
             let found = self.secrets.mask(&String::from_utf8_lossy(&found));
             let mut files: Vec<_> = found.split_terminator('\0').collect();

@@ -56,8 +56,8 @@ impl Leases {
                 record.keep |= record.key.is_none();
             };
             let record = engine.update(&id, stop).await?;
-            if record.state == LeaseState::Creating {
-                // Its holder reads the mark once the sandbox exists, and gives up.
+            // A holder reads the mark once its sandbox exists, and nothing runs in a snapshot.
+            if matches!(record.state, LeaseState::Creating | LeaseState::Snapshot) {
                 return Ok(());
             }
             let Some(sandbox) = engine.find(&record).await? else {
@@ -79,8 +79,8 @@ impl Leases {
     /// Destroys a lease's sandbox with all that is in it. It goes on if the future is dropped.
     ///
     /// # Errors
-    /// `Busy` if it is held, or is a snapshot with a fork. `NotFound` if there is no such lease. If the deletion is not
-    /// confirmed, the lease stays on record for the next sweep.
+    /// `Busy` if it is held, or is a snapshot with a fork. `NotFound` if there is no such lease. If
+    /// the deletion is not confirmed, the lease stays on record for the next sweep.
     pub async fn remove(&self, id: impl Into<LeaseId>) -> Result<()> {
         let engine = self.0.clone();
         let record = engine.get_here(&id.into()).await?;

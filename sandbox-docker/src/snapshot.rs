@@ -1,0 +1,141 @@
+//! A snapshot is an image that takes its container's place, under the same name, id and labels. So
+//! a sweep finds it as it would the container, even if the commit outlived its caller.
+
+use std::{collections::HashMap, io, path::Path, time::Duration};
+
+use bollard::{
+    Docker, body_try_stream,
+    models::{ContainerConfig, ImageInspect},
+    query_parameters::{
+        CommitContainerOptions, DownloadFromContainerOptions, InspectImageOptions,
+        ListImagesOptions, RemoveImageOptions, UploadToContainerOptions,
+    },
+};
+use futures::TryStreamExt;
+use sandlease_sandbox_core::{Error, ErrorKind, Result, Sandbox, SandboxName, remote::found};
+
+use crate::{
+    HOME,
+    engine::{Engine, describe},
+};
+
+/// Each image's tag is its sandbox's name.
+const REPOSITORY: &str = "localhost/sandlease-snapshot";
+/// The label with the id of the container that was committed.
+const ORIGIN: &str = "sandlease.snapshot";
+/// Follows that id if the image [lacks the home](Image::lacks_home).
+const LACKS_HOME: &str = "+volumes";
+/// The engine answers only once it has copied every file.
+const COPY_TIME: Duration = Duration::from_secs(3600);
+
+pub(crate) struct Image {
+    pub(crate) id: String,
+    pub(crate) sandbox: Sandbox,
+    /// A commit leaves volumes out, so with one in the home the container stays, to be copied from.
+    pub(crate) lacks_home: bool,
+}
+
+impl Image {
+    fn of(id: String, name: &str, mut labels: HashMap<String, String>) -> Option<Self> {
+        let origin = labels.remove(ORIGIN)?;
+        let lacks_home = origin.ends_with(LACKS_HOME);
+        // Such an image is of no use without its container, which is looked for first.
+        let state = if lacks_home { "dead" } else { "exited" };
+        let sandbox = describe(name, origin.replace(LACKS_HOME, ""), labels, state)?;
+        Some(Self { id, sandbox, lacks_home })
+    }
+}
+
+impl Engine {
+    fn patient(&self) -> Docker {
+        self.docker.clone().with_timeout(COPY_TIME)
+    }
+
+    pub(crate) async fn inspect_image(&self, name: &str) -> Result<Option<ImageInspect>> {
+        let image = self.docker.inspect_image(name, None::<InspectImageOptions>).await;
+        found(image.map_err(|error| self.error(error)))
+    }
+
+    pub(crate) async fn image(&self, name: &SandboxName) -> Result<Option<Image>> {
+        let image = self.inspect_image(&format!("{REPOSITORY}:{name}")).await?;
+        Ok(image.and_then(|it| Image::of(it.id?, name.as_str(), it.config?.labels?)))
+    }
+
+    pub(crate) async fn image_of(&self, sandbox: &Sandbox) -> Result<Image> {
+        let image = self.image(&sandbox.name).await?.filter(|it| it.sandbox.id == sandbox.id);
+        image.ok_or_else(|| {
+            let message = format!("the image of {} is gone; remove its lease", sandbox.name);
+            Error::new(ErrorKind::NotFound, message)
+        })
+    }
+
+    pub(crate) async fn snapshots(&self) -> Result<Vec<Sandbox>> {
+        let filters = Some(HashMap::from([("label".to_owned(), vec![ORIGIN.to_owned()])]));
+        let options = ListImagesOptions { filters, ..Default::default() };
+        let listed = self.docker.list_images(Some(options)).await;
+        let listed = listed.map_err(|error| self.error(error))?.into_iter();
+        let sandboxes = listed.filter_map(|image| {
+            let mut tags = image.repo_tags.iter();
+            let name = tags.find_map(|it| it.strip_prefix(REPOSITORY)?.strip_prefix(':'))?;
+            Some(Image::of(image.id, name, image.labels)?.sandbox)
+        });
+        Ok(sandboxes.collect())
+    }
+
+    /// Gives the size of the image's own layer.
+    pub(crate) async fn commit(&self, sandbox: &Sandbox) -> Result<u64> {
+        if found(self.image_of(sandbox).await)?.is_none() {
+            let mark = if self.home_volumes(sandbox).await?.is_empty() { "" } else { LACKS_HOME };
+            let options = CommitContainerOptions {
+                container: Some(sandbox.id.to_string()),
+                repo: Some(REPOSITORY.to_owned()),
+                tag: Some(sandbox.name.to_string()),
+                changes: Some(format!("LABEL {ORIGIN}={}{mark}", sandbox.id)),
+                ..Default::default()
+            };
+            let committed =
+                self.patient().commit_container(options, ContainerConfig::default()).await;
+            committed.map_err(|error| self.error(error))?;
+        }
+        let image = self.image_of(sandbox).await?;
+        if !image.lacks_home {
+            self.remove_container(sandbox).await?;
+        }
+        let layers = self.docker.image_history(&image.id).await;
+        let layers = layers.map_err(|error| self.error(error))?;
+        Ok(layers.first().and_then(|it| it.size.try_into().ok()).unwrap_or(0))
+    }
+
+    async fn home_volumes(&self, sandbox: &Sandbox) -> Result<Vec<String>> {
+        let mounts = self.inspect(&sandbox.id).await?.mounts.into_iter().flatten();
+        Ok(mounts
+            .filter_map(|it| it.destination)
+            .filter(|it| Path::new(it).starts_with(HOME))
+            .collect())
+    }
+
+    pub(crate) async fn copy_volumes(&self, from: &Sandbox, to: &Sandbox) -> Result<()> {
+        let docker = self.patient();
+        for path in self.home_volumes(from).await? {
+            // Without the dot, the engines name the archive's entries differently.
+            let source = DownloadFromContainerOptions { path: format!("{path}/.") };
+            let files = docker.download_from_container(&from.id, Some(source));
+            let files = body_try_stream(files.map_err(io::Error::other));
+            let target = UploadToContainerOptions { path, ..Default::default() };
+            let copied = docker.upload_to_container(&to.id, Some(target), files).await;
+            copied.map_err(|error| self.error(error))?;
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn remove_image(&self, sandbox: &Sandbox) -> Result<()> {
+        if found(self.image_of(sandbox).await)?.is_none() {
+            return Ok(());
+        }
+        // Its parent is the user's, even if it has no tag.
+        let options = Some(RemoveImageOptions { noprune: true, ..Default::default() });
+        let tag = format!("{REPOSITORY}:{}", sandbox.name);
+        let removed = self.patient().remove_image(&tag, options, None).await;
+        found(removed.map_err(|error| self.error(error))).map(drop)
+    }
+}
