@@ -178,6 +178,9 @@ impl SandboxProvider for MemoryProvider {
     }
 
     async fn snapshot(&self, sandbox: &Sandbox) -> Result<u64> {
+        if !self.capabilities.forks {
+            return Err(self.capabilities.no_forks());
+        }
         // Each counts as one byte, so that a test can reach a limit.
         self.with(sandbox, |_| 1)
     }

@@ -22,6 +22,7 @@
 
 mod claims;
 mod commands;
+mod forks;
 mod lifecycle;
 mod server;
 
@@ -125,7 +126,8 @@ pub async fn run_with_host(provider: Arc<dyn SandboxProvider>, spec: Spec, host:
 }
 
 async fn run_all(provider: Arc<dyn SandboxProvider>, spec: Spec, host: Option<String>) -> Report {
-    let cases = [lifecycle::CASES, commands::CASES, claims::CASES].concat().into_iter();
+    let cases =
+        [lifecycle::CASES, commands::CASES, claims::CASES, forks::CASES].concat().into_iter();
     let runs: Vec<_> =
         cases.map(|case| run_case(provider.clone(), spec.clone(), host.clone(), case)).collect();
     Report(stream::iter(runs).buffered(AT_ONCE).collect().await)

@@ -133,11 +133,13 @@ async fn the_memory_provider_passes_the_conformance_suite_and_a_broken_one_does_
     let broken = FaultyProvider::new(Arc::new(MemoryProvider::new()), |call, _| {
         (call == Call::Renew).then_some(FAIL)
     });
-    let (sound, broken) = tokio::join!(
+    let forkless = MemoryProvider::new().with_capabilities(|it| it.forks = false);
+    let (sound, forkless, broken) = tokio::join!(
         conformance::run(Arc::new(MemoryProvider::new()), spec.clone()),
+        conformance::run(Arc::new(forkless), spec.clone()),
         conformance::run(Arc::new(broken), spec),
     );
-    assert!(sound.passed(), "{sound}");
+    assert!(sound.passed() && forkless.passed(), "{sound}\n{forkless}");
     let failed: Vec<_> = broken.failures().map(|failure| failure.0).collect();
     assert_eq!(failed, ["renew_replaces_the_labels_if_it_claims_to", "a_stale_id_touches_nothing"]);
 }
@@ -153,7 +155,9 @@ impl SandboxProvider for Boastful {
     }
 
     async fn create(&self, new: &NewSandbox) -> Result<Sandbox> {
-        self.0.create(new).await
+        let mut new = new.clone();
+        new.fork_of = None;
+        self.0.create(&new).await
     }
 
     async fn inspect(&self, name: &SandboxName) -> Result<Option<Sandbox>> {
@@ -180,6 +184,10 @@ impl SandboxProvider for Boastful {
         self.0.wake(sandbox).await
     }
 
+    async fn snapshot(&self, _: &Sandbox) -> Result<u64> {
+        Ok(1)
+    }
+
     async fn open_routes(&self, _: &Sandbox, _: &[Route]) -> Result<Attachment> {
         Ok(Attachment::default())
     }
@@ -189,7 +197,7 @@ impl SandboxProvider for Boastful {
 async fn a_provider_that_claims_everything_and_does_nothing_fails_each_claim() {
     let mut claims = Capabilities::new(Place::new("boastful", ""), NameRule::LOCAL);
     (claims.confines, claims.egress_rules, claims.routes) = (true, true, true);
-    claims.limits = Some("all".to_owned());
+    (claims.forks, claims.limits) = (true, Some("all".to_owned()));
     let values = &mut claims.limit_values;
     (values.memory, values.processes, values.disk) = (Some(16 << 20), Some(8), Some(1 << 20));
     let provider = Arc::new(Boastful(MemoryProvider::new(), claims));
@@ -205,6 +213,10 @@ async fn a_provider_that_claims_everything_and_does_nothing_fails_each_claim() {
             "passing_the_memory_limit_ends_the_sandbox",
             "passing_the_process_limit_ends_the_sandbox",
             "passing_the_disk_limit_ends_the_sandbox",
+            "a_fork_has_the_snapshots_files_with_their_modes_and_times",
+            "a_forks_writes_reach_no_other_fork_and_not_the_snapshot",
+            "no_process_of_the_snapshot_runs_in_a_fork",
+            "a_fork_keeps_its_files_over_stop_and_wake",
         ],
         "{report}"
     );
