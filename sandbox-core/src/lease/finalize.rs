@@ -35,7 +35,6 @@ impl Engine {
         match record.state {
             LeaseState::Creating | LeaseState::Destroying => Disposition::Destroyed,
             _ if record.is_expired(self.now()) => Disposition::Destroyed,
-            LeaseState::Snapshot => Disposition::Kept,
             _ if record.is_snapshot() => Disposition::Destroyed,
             _ if record.key.is_some() => Disposition::Parked,
             _ if record.has_work_to_keep() => Disposition::Kept,

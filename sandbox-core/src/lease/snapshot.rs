@@ -45,7 +45,7 @@ impl Leases {
         request: &LeaseRequest,
         not_before: Option<SystemTime>,
     ) -> Result<Snapshot> {
-        let engine = self.0.clone();
+        let engine = &self.0;
         let LeaseRequest { spec, access, source, .. } = request.clone();
         let capabilities = engine.provider.capabilities();
         if !capabilities.forks {
@@ -53,31 +53,44 @@ impl Leases {
         }
         capabilities.check_spec(&spec)?;
         capabilities.check_access(&access)?;
-        let key = engine.snapshot_key(name, request).await?;
-        let key_lock = engine.claim(Claim::Key(&key), Duration::MAX).await?;
         let request = LeaseRequest { spec, access, source, ..Default::default() };
-        let name = name.to_owned();
+        let key = engine.snapshot_key(name, &request).await?;
+        let lease = match engine.find_or_begin(key.clone(), request.clone(), not_before).await? {
+            Snapshot::Missing(lease) => lease,
+            found => return Ok(found),
+        };
+        // An image that was missing has an id only now, and others may have seen that first.
+        let later_key = engine.snapshot_key(name, &request).await?;
+        if later_key == key {
+            return Ok(Snapshot::Missing(lease));
+        }
+        lease.record().warn_if_left(lease.release().await);
+        engine.find_or_begin(later_key, request, not_before).await
+    }
+}
+
+impl Engine {
+    async fn find_or_begin(
+        self: &Arc<Self>,
+        key: String,
+        request: LeaseRequest,
+        not_before: Option<SystemTime>,
+    ) -> Result<Snapshot> {
+        let key_lock = self.claim(Claim::Key(&key), Duration::MAX).await?;
+        let engine = self.clone();
         to_the_end(async move {
             for seen in engine.store.select(Query::Key(key.clone())).await? {
                 if seen.place == *engine.place() && engine.keeps(&seen, not_before).await? {
                     return Ok(Snapshot::Found(seen.id));
                 }
             }
-            let mut ready = engine.create(&request, Some(key.clone()), Origin::Created).await?;
+            let mut ready = engine.create(&request, Some(key), Origin::Created).await?;
             ready.locks.push(key_lock);
-            // An image that was missing has an id only now.
-            let later_key = engine.snapshot_key(&name, &request).await.unwrap_or(key);
-            let lease = Lease::start(engine.clone(), ready, request.access, None, Arc::default());
-            if lease.record().key.as_ref() != Some(&later_key) {
-                engine.update(lease.id(), |record| record.key = Some(later_key)).await?;
-            }
-            Ok(Snapshot::Missing(lease))
+            Ok(Snapshot::Missing(Lease::start(engine, ready, request.access, None, Arc::default())))
         })
         .await
     }
-}
 
-impl Engine {
     async fn snapshot_key(&self, name: &str, request: &LeaseRequest) -> Result<String> {
         let programs = self.provider.fingerprint(&request.spec, request.source.as_deref()).await?;
         let digest = Sha256::digest(format!("{:?}", (name, &request.spec.image, programs)));
@@ -88,16 +101,16 @@ impl Engine {
     async fn keeps(&self, seen: &LeaseRecord, not_before: Option<SystemTime>) -> Result<bool> {
         let _lock = self.lock_lease(seen, LEASE_TIMEOUT).await?;
         let Some(record) = self.get(&seen.id).await? else { return Ok(false) };
-        let is_fresh = !record.is_expired(self.now()) && Some(record.created_at) >= not_before;
+        let now = self.now();
+        let is_fresh = !record.is_expired(now) && Some(record.created_at) >= not_before;
         if let Some(sandbox) = self.frozen(&record).await?.filter(|_| is_fresh) {
-            let end = self.now() + self.timing.parked_ttl;
+            let end = now + self.timing.parked_ttl;
             if end > record.expires_at + USE_INTERVAL {
                 self.provider.renew(&sandbox, &record.sandbox_labels(end), end).await?;
                 self.update(&record.id, move |record| record.expires_at = end).await?;
             }
             return Ok(true);
         }
-        let now = self.now();
         let replace = move |record: &mut LeaseRecord| {
             (record.key, record.expires_at) = (Some(KEY_PREFIX.to_owned()), now);
         };

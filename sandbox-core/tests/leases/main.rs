@@ -11,6 +11,7 @@ mod rescue;
 mod reuse;
 #[cfg(target_os = "linux")]
 mod signals;
+mod snapshots;
 #[cfg(feature = "sqlite")]
 mod sqlite;
 

@@ -1,6 +1,7 @@
 //! One process's view of the store and the provider: faulty, and dead after a crash.
 
 use std::{
+    path::Path,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -13,7 +14,7 @@ use sandlease_sandbox_core::{
     *,
 };
 
-use super::world::{Sabotage, Shared};
+use super::world::{DAY, Sabotage, Shared};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Process {
@@ -34,6 +35,7 @@ impl Process {
         let provider =
             FaultyProvider::new(Arc::new(Watched(shared.clone())), move |_, _| plan.fault());
         let leases = Leases::builder(Arc::new(provider), Arc::new(incarnation.clone()));
+        let leases = leases.with_snapshot_limit(shared.snapshot_limit);
         Self { leases: leases.with_clock(move || clock.now()).build().unwrap(), incarnation }
     }
 }
@@ -97,6 +99,18 @@ impl LeaseStore for Incarnation {
         }
         let mut records = self.around(self.shared.store.select(query)).await?;
         records.sort_by_key(|record| self.shared.number(&record.sandbox));
+        let now = self.shared.now();
+        for record in records.iter_mut().filter(|it| it.is_snapshot() || it.fork_of.is_some()) {
+            match (self.shared.sabotage, record.is_snapshot()) {
+                (Sabotage::ForksAreUnseen, _) => record.fork_of = None,
+                (Sabotage::SizesAreUnseen, _) => record.bytes = None,
+                (Sabotage::SnapshotsLookWhole, true) => record.state = LeaseState::Snapshot,
+                (Sabotage::SnapshotsLookNew, true) => record.created_at = now,
+                (Sabotage::SnapshotsLookUsed, true) => record.expires_at = now + DAY,
+                (Sabotage::SnapshotsLookUnused, true) => record.expires_at = now,
+                _ => {}
+            }
+        }
         Ok(records)
     }
 
@@ -130,7 +144,17 @@ impl SandboxProvider for Watched {
     }
 
     async fn create(&self, new: &NewSandbox) -> Result<Sandbox> {
+        new.fork_of.iter().for_each(|snapshot| self.0.saw_fork_of(snapshot));
+        self.0.facts().snapshots.is_pulled = true;
         self.0.provider.create(new).await
+    }
+
+    async fn snapshot(&self, sandbox: &Sandbox) -> Result<u64> {
+        self.0.provider.snapshot(sandbox).await.inspect(|_| self.0.saw_freeze(sandbox))
+    }
+
+    async fn fingerprint(&self, _: &Spec, _: Option<&Path>) -> Result<String> {
+        Ok(if self.0.facts().snapshots.is_pulled { "image" } else { "" }.to_owned())
     }
 
     async fn inspect(&self, name: &SandboxName) -> Result<Option<Sandbox>> {
@@ -153,6 +177,7 @@ impl SandboxProvider for Watched {
 
     async fn stop(&self, sandbox: &Sandbox) -> Result<()> {
         self.0.check_may_disturb(sandbox);
+        self.0.saw_stop(sandbox);
         self.0.provider.stop(sandbox).await
     }
 
@@ -162,16 +187,19 @@ impl SandboxProvider for Watched {
     }
 
     async fn wake(&self, sandbox: &Sandbox) -> Result<Persistence> {
+        self.0.saw_wake(sandbox);
         self.0.provider.wake(sandbox).await
     }
 
     async fn renew(&self, sandbox: &Sandbox, labels: &Labels, deadline: SystemTime) -> Result<()> {
         self.0.check_timer(sandbox, deadline);
+        self.0.saw_renewal(sandbox, deadline);
         self.0.provider.renew(sandbox, labels, deadline).await
     }
 
     async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {
         self.0.check_may_destroy(sandbox);
+        self.0.saw_destroy(sandbox).await;
         self.0.provider.destroy(sandbox).await
     }
 }

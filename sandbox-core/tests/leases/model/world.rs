@@ -12,18 +12,26 @@ use std::{
 use sandlease_naming::Ownership;
 use sandlease_sandbox_core::*;
 
-use super::process::{Incarnation, Process};
+use super::{
+    process::{Incarnation, Process},
+    snapshots::Snapshots,
+};
 
 const HOUR: Duration = Duration::from_secs(3600);
-const DAY: Duration = Duration::from_secs(24 * 3600);
+pub(crate) const DAY: Duration = Duration::from_secs(24 * 3600);
 /// Long enough for every call in flight to end.
-const QUIET: Duration = Duration::from_secs(5);
+pub(crate) const QUIET: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Breach {
     TwoHolders,
     WronglyDestroyed,
     LeftBehind,
+    MadeTwice,
+    HalfMade,
+    PulledAway,
+    Stale,
+    OverLimit,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -31,6 +39,12 @@ pub(crate) enum Sabotage {
     None,
     LocksNeverExclude,
     SweepsSeeNothing,
+    ForksAreUnseen,
+    SizesAreUnseen,
+    SnapshotsLookWhole,
+    SnapshotsLookNew,
+    SnapshotsLookUsed,
+    SnapshotsLookUnused,
 }
 
 #[derive(Debug)]
@@ -39,6 +53,8 @@ pub(crate) struct Shared {
     pub(crate) store: MemoryStore,
     pub(crate) sabotage: Sabotage,
     pub(crate) faults_per_thousand: AtomicU64,
+    /// Each snapshot counts as one.
+    pub(crate) snapshot_limit: u64,
     random: AtomicU64,
     seconds: AtomicU64,
     facts: Mutex<Facts>,
@@ -46,17 +62,18 @@ pub(crate) struct Shared {
 
 /// What the test knows for itself, by sandbox id.
 #[derive(Debug, Default)]
-struct Facts {
+pub(crate) struct Facts {
+    pub(crate) snapshots: Snapshots,
     holders: Vec<Holder>,
     foreign: HashSet<SandboxId>,
     /// Sandboxes with files that someone counts on, and until when.
-    precious: HashMap<SandboxId, SystemTime>,
+    pub(crate) precious: HashMap<SandboxId, SystemTime>,
     /// Sandboxes with unsaved work, and until when a service's timer must spare them.
     unsaved: HashMap<SandboxId, SystemTime>,
     /// Names are random, so they are ordered by when they were first seen.
     numbers: HashMap<SandboxName, usize>,
-    acquired: Vec<Sandbox>,
-    breaches: Vec<(Breach, String)>,
+    pub(crate) acquired: Vec<Sandbox>,
+    pub(crate) breaches: Vec<(Breach, String)>,
 }
 
 #[derive(Debug)]
@@ -82,7 +99,7 @@ impl Shared {
         (bits ^ (bits >> 31)) % below
     }
 
-    fn pick(&self, count: usize) -> Option<usize> {
+    pub(crate) fn pick(&self, count: usize) -> Option<usize> {
         (count > 0).then(|| self.roll(count as u64) as usize)
     }
 
@@ -90,7 +107,13 @@ impl Shared {
         SystemTime::UNIX_EPOCH + Duration::from_secs(self.seconds.load(Relaxed))
     }
 
-    fn facts(&self) -> MutexGuard<'_, Facts> {
+    /// Moves the clock on by a second.
+    pub(crate) fn tick(&self) -> SystemTime {
+        self.seconds.fetch_add(1, Relaxed);
+        self.now()
+    }
+
+    pub(crate) fn facts(&self) -> MutexGuard<'_, Facts> {
         self.facts.lock().unwrap()
     }
 
@@ -163,17 +186,20 @@ impl Shared {
 pub(crate) struct World {
     pub(crate) shared: Arc<Shared>,
     processes: Vec<Process>,
+    /// Whether its steps include snapshots.
+    forks: bool,
     /// Those that the world broke or removed, which nobody can count on any more.
     broken: HashSet<SandboxId>,
 }
 
 impl World {
-    pub(crate) async fn new(seed: u64, sabotage: Sabotage) -> Self {
+    pub(crate) async fn new(seed: u64, forks: bool, sabotage: Sabotage) -> Self {
         let shared = Arc::new(Shared {
             provider: MemoryProvider::new(),
             store: MemoryStore::new().unwrap(),
             sabotage,
             faults_per_thousand: [0, 10, 30, 100][(seed % 4) as usize].into(),
+            snapshot_limit: [u64::MAX, u64::MAX, 1, 2][(seed / 4 % 4) as usize],
             random: seed.wrapping_mul(0xd134_2543_de82_ef95).into(),
             seconds: 1_800_000_000.into(),
             facts: Mutex::default(),
@@ -187,7 +213,7 @@ impl World {
             .plant(name("another-stores"), shared.labels(shared.store.id(), "x", 3650 * DAY))
             .await;
         let processes = (0..3).map(|_| Process::start(&shared)).collect();
-        Self { shared, processes, broken: HashSet::new() }
+        Self { shared, processes, forks, broken: HashSet::new() }
     }
 
     pub(crate) async fn step(&mut self) {
@@ -197,7 +223,11 @@ impl World {
         }
         shared.facts().holders.retain(|holder| !holder.incarnation.has_crashed());
         let process = self.processes[shared.roll(3) as usize].clone();
-        match shared.roll(100) {
+        shared.check_snapshots_differ().await;
+        match shared.roll(if self.forks { 125 } else { 100 }) {
+            120.. => drop(shared.seconds.fetch_add(4 * DAY.as_secs(), Relaxed)),
+            115.. => self.operate(process),
+            100.. => drop(tokio::spawn(async move { shared.disturb_snapshots(&process).await })),
             0..36 => self.acquire(process),
             36..40 => self.operate(process),
             40..65 => self.release(),
@@ -212,7 +242,7 @@ impl World {
         }
     }
 
-    fn acquire(&self, Process { leases, incarnation }: Process) {
+    fn acquire(&self, process: Process) {
         let shared = self.shared.clone();
         let mut request = LeaseRequest::default().with_spec(Spec::default().unconfined());
         match shared.roll(6) {
@@ -229,7 +259,12 @@ impl World {
         // Some callers give up part way.
         let timeout =
             if shared.roll(6) == 0 { Duration::from_millis(shared.roll(15)) } else { QUIET };
+        let is_fork = self.forks && shared.roll(4) > 0;
         tokio::spawn(async move {
+            if is_fork {
+                request.fork_of = shared.snapshot(&process).await;
+            }
+            let Process { leases, incarnation } = process;
             let started = shared.now();
             if let Ok(Ok(lease)) =
                 tokio::time::timeout(timeout, leases.acquire(request.clone())).await
@@ -322,24 +357,28 @@ impl World {
         let sweeper = Process::start(shared).leases;
         for is_all_expired in [false, true] {
             assert!(sweeper.sweep().await.unwrap().is_clean());
+            shared.check_snapshots_differ().await;
             let records = shared.store.select(Query::All).await.unwrap();
             let sandboxes = shared.provider.list(&Labels::new()).await.unwrap();
             let may_stay = |record: &LeaseRecord| {
-                matches!(record.state, LeaseState::Parked | LeaseState::Kept)
-                    && record.expires_at > shared.now()
-                    && !is_all_expired
+                let is_set_aside = matches!(record.state, LeaseState::Parked | LeaseState::Kept)
+                    && record.expires_at > shared.now();
+                (is_set_aside || shared.snapshot_may_stay(record, &records)) && !is_all_expired
             };
-            let mut facts = shared.facts();
             for record in records.iter().filter(|record| !may_stay(record)) {
-                facts.breaches.push((Breach::LeftBehind, format!("{record:?}")));
+                shared.facts().breaches.push((Breach::LeftBehind, format!("{record:?}")));
             }
             for sandbox in sandboxes {
+                let mut facts = shared.facts();
                 let is_recorded =
                     records.iter().any(|it| it.sandbox_id.as_ref() == Some(&sandbox.id));
                 let is_at_rest = is_recorded && sandbox.status != Status::Running;
                 if !is_at_rest && !facts.foreign.contains(&sandbox.id) {
                     facts.breaches.push((Breach::LeftBehind, format!("{sandbox:?}")));
                 }
+            }
+            if self.forks {
+                shared.check_eviction(&sweeper).await;
             }
             shared.seconds.fetch_add(8 * DAY.as_secs(), Relaxed);
         }
