@@ -192,10 +192,11 @@ fn traces(machine: &Machine, host: &str, lease: &Value) -> Vec<String> {
 
 /// An image with this instruction, and these files of this machine's with the libraries they need.
 fn derive(machine: &Machine, host: &str, name: &str, change: &str, files: &str) {
+    // Podman may refuse an archive with padding after its end, hence the block size.
     let script = format!(
         "id=$(docker create localhost/base:1 true)
         cd /; libraries=$(ldd {files} 2> /dev/null | grep -oP '=> /\\K\\S+' | sort -u)
-        tar -ch --hard-dereference --ignore-failed-read $libraries {files} | docker cp - $id:/
+        tar -chb1 --hard-dereference --ignore-failed-read $libraries {files} | docker cp - $id:/
         docker commit -c '{change}' $id localhost/{name}:1; docker rm $id"
     );
     docker(machine, host, &script);
@@ -287,4 +288,23 @@ fn outlives_a_kill_in_its_commit(host: &str) {
     let labels = "for id in $(docker images -aq); do docker inspect $id || true; done";
     assert!(!docker(&machine, host, labels).contains(id));
     assert_eq!(traces(&machine, host, &lease), [""; 0]);
+}
+
+#[test]
+#[ignore = "needs scripts/test --containers"]
+fn only_the_preparation_gets_into_a_private_registry() {
+    let machine = on(DOCKER);
+    let folders =
+        "import os, pip; print('/usr/bin/python3', os.path.dirname(os.__file__), *pip.__path__)";
+    let folders = finish(machine.command("python3").args(["-c", folders])).success();
+    let files = format!("{} usr/lib/python3*/lib-dynload/*", folders.trim());
+    derive(&machine, DOCKER, "pip", "ENV A=1", &files);
+    let config = json!({"dockerHost": DOCKER, "image": "localhost/pip:1"});
+    machine.write("config.json", config.to_string());
+    // A saved image has its settings, its history and its layers.
+    let says = "fork=$(docker ps -q -f ancestor=localhost/pip:1); docker inspect $fork
+        image=$(docker inspect -f {{.Image}} $fork); docker inspect $image
+        docker history --no-trunc $image; docker save $image
+        docker events --since 1 --until $(date +%s)";
+    crate::registry::only_the_preparation_gets_in(&machine, says);
 }

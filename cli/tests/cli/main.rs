@@ -26,6 +26,7 @@ mod network;
 mod outages;
 mod prepare;
 mod records;
+mod registry;
 mod resume;
 mod secrets;
 mod settings;
