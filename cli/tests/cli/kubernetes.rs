@@ -227,3 +227,10 @@ fn one_process_holds_fifty_pods() {
         );
     });
 }
+
+#[test]
+#[ignore = "needs scripts/test --kubernetes"]
+fn a_preparation_runs_in_each_new_pod_and_leaves_the_agent_no_secret() {
+    let _shared = CLUSTER.read();
+    crate::unforked::runs_in_each_new_sandbox(&with(json!({})));
+}

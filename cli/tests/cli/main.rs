@@ -35,4 +35,5 @@ mod steps;
 mod toolchains;
 mod traps;
 mod unattended;
+mod unforked;
 mod worker;

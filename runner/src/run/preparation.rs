@@ -55,6 +55,15 @@ impl Pipeline {
             lease = self.admit(request.clone()).await?;
         }
         if has_command && !is_ready(&lease) {
+            if lease.origin().is_reused() {
+                let message = format!(
+                    "lease {} holds an agent's work, which no preparation may run on; leave the \
+                     preparation out, or give this run another id",
+                    lease.id()
+                );
+                let _ = lease.release().await;
+                return Err(Error::invalid(message));
+            }
             let mut made = self.prepare_in(&lease, request.access).await;
             if made.is_ok() && self.result.is_none() {
                 made = lease.set_note(DONE, "").await.map_err(Error::from);

@@ -6,6 +6,7 @@ mod deliver;
 mod fixture;
 mod guards;
 mod model;
+mod preparation;
 mod resume;
 mod runs;
 mod settings;
