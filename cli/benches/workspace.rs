@@ -6,7 +6,6 @@
 
 use std::{
     error::Error,
-    fs,
     io::{BufWriter, Write},
     path::Path,
     process::{Command, Stdio},

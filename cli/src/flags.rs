@@ -139,6 +139,15 @@ impl<S> Flags<S> {
                 Failure::usage(message)
             })
         };
-        self.0.iter().try_fold(config::load(global)?, set)
+        let config = self.0.iter().try_fold(config::load(global)?, set)?;
+        let needs_prepare =
+            ["prepareAllow", "prepareEnv", "prepareKey"].into_iter().find(|it| self.has(it));
+        match needs_prepare
+            .and_then(flag)
+            .filter(|_| config.prepare.is_none() && config.resume.is_none())
+        {
+            Some(flag) => Err(Failure::usage(format!("{flag} needs --prepare"))),
+            None => Ok(config),
+        }
     }
 }

@@ -46,6 +46,7 @@ pub(crate) async fn ls(args: &Ls, global: &Global) -> Outcome {
         let keys =
             ["id", "state", "provider", "sandbox", "key", "agent", "issue", "run_id", "expires_at"];
         let mut row = keys.map(|key| lease[key].as_str().unwrap_or("-").to_owned());
+        lease["about"].as_str().into_iter().for_each(|about| row[4] = about.to_owned());
         row[1].extend(record.bytes.map(|bytes| format!(" ({} MiB)", bytes.div_ceil(1 << 20))));
         if matches!(record.state, LeaseState::Creating | LeaseState::Held) && lease["held"] == false
         {
@@ -85,6 +86,7 @@ fn describe(record: &LeaseRecord, is_held: bool) -> Value {
         "changes_inside": record.unsaved_run,
         "fork_of": record.fork_of,
         "bytes": record.bytes,
+        "about": record.notes.get("about"),
         "created_at": time(record.created_at),
         "expires_at": time(record.expires_at),
     })

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::path::Path;
+use std::time::SystemTime;
 
 use sandlease_sandbox_core::{Command, Lease};
 use tar::{EntryType, Header};
@@ -26,11 +27,16 @@ pub(super) struct Payload {
 impl Payload {
     /// Writes and deletes files in the sandbox, and leaves its repository alone.
     pub(super) async fn send(self, lease: &Lease, doing: &str) -> Result<()> {
-        let feed = move |stdin: &mut dyn Write| self.write(stdin).on("send", "the files");
-        exchange(lease, doing, Command::shell(include_str!("copy_in.sh")), feed, |_| Ok(())).await
+        // An image keeps whole seconds, and Cargo takes any other time for a change.
+        let now = SystemTime::UNIX_EPOCH.elapsed().ok().filter(|_| lease.record().is_snapshot());
+        let command =
+            Command::shell(include_str!("copy_in.sh")).args(now.is_none().then_some("--touch"));
+        let time = now.unwrap_or_default().as_secs();
+        let feed = move |stdin: &mut dyn Write| self.write(stdin, time).on("send", "the files");
+        exchange(lease, doing, command, feed, |_| Ok(())).await
     }
 
-    fn write(self, out: &mut dyn Write) -> io::Result<()> {
+    fn write(self, out: &mut dyn Write, time: u64) -> io::Result<()> {
         let Merge { deletions, writes, folders } = &self.files;
         let replaced = writes.iter().filter(|_| self.clears_way).map(|(path, _)| path);
         part(out, &name_list(deletions.iter().chain(replaced)))?;
@@ -40,6 +46,7 @@ impl Payload {
         let mut archive = tar::Builder::new(out);
         for path in folders {
             let mut header = header(EntryType::Directory, 0o755, 0);
+            header.set_mtime(time);
             archive.append_data(&mut header, path, io::empty())?;
         }
         for (path, entry) in writes {
@@ -47,6 +54,7 @@ impl Payload {
                 Entry::File { content, executable } => {
                     let mode = if *executable { 0o755 } else { 0o644 };
                     let mut header = header(EntryType::Regular, mode, content.size);
+                    header.set_mtime(time);
                     archive.append_data(&mut header, path, self.blobs.open(content)?)?;
                 }
                 Entry::Symlink { target } => append_link(&mut archive, path.as_path(), &target.0)?,

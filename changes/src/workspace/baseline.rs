@@ -42,9 +42,9 @@ pub(super) struct Baseline {
     /// The ignored paths that went in, each with the host's stamp unless its copy is unfinished.
     #[serde(default)]
     pub(super) extras: BTreeMap<TreePath, Option<Digest>>,
-    /// The extras that hold installed packages.
+    /// The extras and other ignored paths that a preparation wrote in, once it has.
     #[serde(default)]
-    pub(super) installed: BTreeSet<TreePath>,
+    pub(super) prepared: Option<BTreeSet<TreePath>>,
     #[serde(default)]
     pub(super) paused: Option<Paused>,
     #[serde(default)]

@@ -101,7 +101,12 @@ pub(super) async fn settled(store: &ChangeStore, lease: &Lease) -> Result<Option
     let head = Repository::read(lease).await?.and_then(|it| it.head.id);
     let disowned = Disowned { paths: differing.collect(), head: head.filter(|_| !has_commits) };
     let earlier = std::mem::replace(&mut baseline.disowned, disowned);
-    baseline.disown_extras(lease).await?;
+    let mut written = baseline.disown_extras(lease).await?;
+    // A preparation is the first command in its sandbox.
+    if lease.record().spec.preparation.is_some() && baseline.prepared.is_none() {
+        written.extend(listed.left_behind(&baseline).iter().filter_map(|it| TreePath::new(&it.0)));
+        baseline.prepared = Some(written);
+    }
     if !rewinds {
         exclude_disowned(lease, &mut baseline).await?;
     }

@@ -46,27 +46,27 @@ pub(super) struct Extras {
 }
 
 impl Extras {
-    /// The packages of a sandbox that `is_prepared` stay as its preparation left them.
+    /// The packages that a preparation has installed stay as it left them.
     pub(super) fn read(
         workspace: &Workspace,
         host: &Snapshot,
-        baseline: &mut Baseline,
-        is_prepared: bool,
+        baseline: &Baseline,
     ) -> Result<Self> {
         let root = workspace.root().map(PathBuf::from).unwrap_or_default();
         let (mut all, mut entries, mut bytes) = (BTreeMap::new(), 0, 0_u64);
         let excluded = &baseline.excluded;
         let mut found = extras::find(workspace, host, excluded)?;
-        let is_installed = |kind: &Kind| matches!(kind, Kind::Dependencies | Kind::Editable);
-        if is_prepared {
-            found.retain(|path, kind| !is_installed(kind) && !baseline.installed.contains(path));
-            all.extend(baseline.installed.iter().filter_map(|path| {
+        if let Some(prepared) = &baseline.prepared {
+            let is_prepared = |path: &TreePath| {
+                path.parents().chain([path.clone()]).any(|it| prepared.contains(&it))
+            };
+            found.retain(|path, kind| {
+                matches!(kind, Kind::Plain | Kind::Instructions) || !is_prepared(path)
+            });
+            all.extend(prepared.iter().filter_map(|path| {
                 let stamp = baseline.extras.get(path)?.clone()?;
                 Some((path.clone(), Listing { paths: Vec::new(), stamp }))
             }));
-        } else {
-            let installed = found.iter().filter(|(_, kind)| is_installed(kind));
-            baseline.installed = installed.map(|(path, _)| path.clone()).collect();
         }
         for extra in found.into_keys() {
             let (mut paths, mut states, mut left) = (Vec::new(), Vec::new(), vec![extra.clone()]);

@@ -48,11 +48,10 @@ pub(super) async fn copy_in(
         // In a fork that is a copy, every file has a new change time.
         copy.baseline.watch_from_now(lease).await?;
     }
-    let is_prepared = !was_empty && lease.record().spec.preparation.is_some();
     let workspace = workspace.clone();
     let (mut copy, host, mut extras) = blocking(move || {
         let host = copy.read_host(&own_store, &id, &workspace)?;
-        let extras = Extras::read(&workspace, &host, &mut copy.baseline, is_prepared)?;
+        let extras = Extras::read(&workspace, &host, &copy.baseline)?;
         Ok((copy, host, extras))
     })
     .await?;

@@ -1,5 +1,6 @@
 # shellcheck shell=sh
 # Brings the workspace up to the host's.
+#   $1     --touch, to give files the time of now, so that build tools see what is newer
 #   stdin  parts that each follow a line with their length, then a tar archive
 set -e
 export LC_ALL=C
@@ -13,5 +14,4 @@ next() { read -r size; take >"$part"; [ "$(wc -c <"$part")" -eq "$size" ]; }
 next; xargs -0r rm -rf -- <"$part"
 next; xargs -0r rmdir -- <"$part" 2>/dev/null || true
 
-# With the time of now, so that build tools in a reused sandbox see what is newer.
-tar --extract --touch --no-same-owner --no-same-permissions --file -
+tar --extract "$@" --warning=no-timestamp --no-same-owner --no-same-permissions --file -

@@ -129,12 +129,21 @@ impl Baseline {
         Ok(())
     }
 
-    /// The same after another command, whose changes are not the agent's.
-    pub(super) async fn disown_extras(&mut self, lease: &Lease) -> Result<()> {
-        let Some(root) = self.root().filter(|_| !self.extras.is_empty()) else { return Ok(()) };
-        let gone = Touched::list(lease, self).await?.deleted(root, self);
+    /// The same after another command, whose changes are not the agent's. Gives the extras that it
+    /// wrote in.
+    pub(super) async fn disown_extras(&mut self, lease: &Lease) -> Result<BTreeSet<TreePath>> {
+        let Some(root) = self.root().filter(|_| !self.extras.is_empty()) else {
+            return Ok(BTreeSet::new());
+        };
+        let touched = Touched::list(lease, self).await?;
+        let gone = touched.deleted(root, self);
         self.extra_edits.gone.extend(&gone - &self.extra_edits.own);
-        self.watch_from_now(lease).await
+        self.watch_from_now(lease).await?;
+        let paths = touched.files.into_iter().chain(touched.folders).chain(gone);
+        let extra = |path: TreePath| {
+            path.parents().chain([path.clone()]).find(|it| self.extras.contains_key(it))
+        };
+        Ok(paths.filter_map(extra).collect())
     }
 
     pub(super) async fn watch_from_now(&mut self, lease: &Lease) -> Result<()> {

@@ -1,6 +1,6 @@
 //! What snapshots need of a workspace: whether one pays, what it depends on, and a first copy.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -8,7 +8,9 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use sandlease_sandbox_core::{Command, Lease};
+use serde::{Deserialize, Serialize};
 
+use super::baseline::Baseline;
 use super::copy_in::copy_in;
 use super::extra_edits::{NODE_LOCKS, PYTHON_LOCKS, is_like};
 use super::extras::children;
@@ -19,7 +21,7 @@ use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::{Git, records};
 use crate::set::blobs::SNAPSHOT;
 use crate::set::content::{Content, Digest};
-use crate::set::format;
+use crate::set::format::{self, Flush, ObjectId};
 use crate::set::path::Raw;
 use crate::set::store::{self, ChangeStore};
 
@@ -31,6 +33,14 @@ const OTHER_LOCKS: &str =
 /// Or each fork's first `git status` would read every file.
 const REFRESH_INDEX: &str =
     "[ ! -d .git ] || git -c core.fsmonitor=false update-index -q --refresh";
+
+const TIPS: &str = "tips.json";
+
+/// Apart from the baseline, which takes long to read.
+#[derive(Serialize, Deserialize)]
+struct Tips {
+    tips: BTreeSet<ObjectId>,
+}
 
 impl Workspace {
     /// Whether it has 5,000 files or 64 MiB of history, so that a fork is much quicker than a copy.
@@ -74,7 +84,7 @@ impl Workspace {
         for path in further.unwrap_or_default() {
             let found = root.join(path).canonicalize().map_err(|error| {
                 let message =
-                    format!("cannot read {path:?} ({error}); name a file of the workspace");
+                    format!("cannot read {path:?} ({error}); name it from the workspace's top");
                 Error::new(ErrorKind::InvalidInput, message)
             })?;
             named.push(found.strip_prefix(root).unwrap_or(&found).to_owned());
@@ -96,7 +106,11 @@ impl Workspace {
                 Some((path.as_path().to_owned(), entry.content()?.sha256.as_str().into()))
             }));
         }
-        for path in paths.into_iter().filter(|it| counts(it)).chain(named.clone()) {
+        let below = |path| {
+            let walk = ignore::WalkBuilder::new(root.join(path)).standard_filters(false).build();
+            walk.flatten().map(|it| it.path().strip_prefix(root).unwrap_or(it.path()).to_owned())
+        };
+        for path in paths.into_iter().filter(|it| counts(it)).chain(named.iter().flat_map(below)) {
             let full = root.join(&path);
             if full.is_file() && !contents.contains_key(&path) {
                 let content = File::open(&full).and_then(|it| Content::copy(it, io::sink()));
@@ -151,9 +165,24 @@ impl ChangeStore {
     ///
     /// As `copy_in`.
     pub async fn seed(&self, lease: &Lease, workspace: &Workspace) -> Result<()> {
-        if copy_in(self, lease, workspace).await?.is_some() {
-            lease.output(Command::shell(REFRESH_INDEX)).await?;
-        }
-        Ok(())
+        copy_in(self, lease, workspace).await?;
+        let Some(git) = Baseline::load(self, lease).await?.and_then(|it| it.git) else {
+            return Ok(());
+        };
+        lease.output(Command::shell(REFRESH_INDEX)).await?;
+        let path = self.lease_folder(lease.id()).join(TIPS);
+        blocking(move || format::write(&path, &Tips { tips: git.tips }, Flush::ToDisk)).await
+    }
+
+    /// Whether a lease was [seeded](Self::seed) with commits that the workspace's repository has
+    /// since lost. The user may have purged them, so no agent should get them. This blocks.
+    ///
+    /// # Errors
+    ///
+    /// [`Git`](ErrorKind::Git) or [`Storage`](ErrorKind::Storage) if that cannot be told.
+    pub fn has_lost_commits(&self, lease_id: &str, workspace: &Workspace) -> Result<bool> {
+        let seeded = format::read(&self.lease_folder(lease_id).join(TIPS))?;
+        let Some((Tips { tips }, root)) = seeded.zip(workspace.root()) else { return Ok(false) };
+        Ok(Git::at(root).existing(&tips)?.len() < tips.len())
     }
 }

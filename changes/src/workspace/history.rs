@@ -43,7 +43,9 @@ pub(super) async fn plan(
     host: &Snapshot,
     may_hold_files: bool,
 ) -> Result<Option<Update>> {
-    let given = baseline.git.take().unwrap_or_default();
+    let mut given = baseline.git.take().unwrap_or_default();
+    // A preparation's or a set-up's commit is no work that HEAD must wait for.
+    given.tips.extend(baseline.disowned.head.clone().filter(|_| !given.tips.is_empty()));
     let Some(root) = baseline.root().filter(|root| is_repository(root)).map(Path::to_owned) else {
         return Ok(None);
     };

@@ -47,8 +47,12 @@ done
 if [ -n "$3$4" ]; then
     if [ -n "$3" ]; then git symbolic-ref HEAD "$3"
     else git update-ref --no-deref HEAD "$4"; fi
-    rm -f .git/index
-    git read-tree "${4:---empty}"
+    # An index that is kept spares git the reading of each file, but has its old marks.
+    if git ls-files -v 2>/dev/null | grep -qv '^H' || ! git read-tree --reset "${4:---empty}" 2>/dev/null
+    then
+        rm -f .git/index
+        git read-tree "${4:---empty}"
+    fi
     # It fails for a path that is staged on the host and not committed.
     if [ -s $in/sparse ]; then git update-index -z --skip-worktree --stdin <$in/sparse || true; fi
 fi

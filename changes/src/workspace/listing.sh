@@ -18,15 +18,24 @@ unlock=-false
 upper=$3
 shift 3
 
+# The files that are tracked though a rule may ignore them. A damaged repository can make git wait
+# for ever, which must not cost the files.
+tracked() {
+    [ -d .git ] && [ ! -L .git ] && timeout --foreground 30 git -c core.fsmonitor=false \
+        ls-files -z --cached --ignored --exclude-standard 2>/dev/null
+}
 walk() { find . -ignore_readdir_race -mindepth 1 "$@"; }
+children() { find -files0-from - -ignore_readdir_race -mindepth 1 -maxdepth 1 "$@" <"$list"; }
+# The whole walk is needed if other files may be ignored than before, or if a folder is locked or
+# very deep.
 folders=
-if [ -n "$upper" ]; then
-    written() { (cd "$upper" && find . -ignore_readdir_race -type d "$@"); }
-    children() { find -files0-from - -ignore_readdir_race -mindepth 1 -maxdepth 1 "$@"; }
-    # A folder that is locked or very deep takes the whole walk.
-    list=$(mktemp) && trap 'rm -f "$list"' EXIT &&
-        written \( \( -iname .git -o "$@" \) -prune -o -print0 \) >"$list" &&
-        children -false <"$list" && folders='d 0 0 %p\0\0' && walk() { children "$@" <"$list"; }
+if [ -n "$upper" ] && list=$(mktemp) && trap 'rm -f "$list"' EXIT &&
+    (cd "$upper" && find . -ignore_readdir_race \( -iname .git -o "$@" \) -prune -o \
+        -type d -print0 -o -name .gitignore -exec false {} +) >"$list" &&
+    { [ ! -e "$upper/.git/index" ] || [ -z "$(tracked | head -c 1)" ]; } && children -false
+then
+    folders='d 0 0 %p\0\0'
+    walk() { children "$@"; }
 fi 2>/dev/null
 
 printf '%s\0' "$(date +%s.%N)"
@@ -38,12 +47,7 @@ walk -type d \( \( -iname .git -o "$@" \) -prune -o \
     -exec sh -c 'for f; do printf "%s\0" "${f#./}"; tr -d "\0" <"$f"; printf "\0"; done' sh {} + || exit
 printf '\0'
 
-# The files that are tracked though a rule may ignore them. A damaged repository can make git wait
-# for ever, which must not cost the files.
-if [ -d .git ] && [ ! -L .git ] && { [ -z "$folders" ] || [ -e "$upper/.git/index" ]; }; then
-    timeout --foreground 30 git -c core.fsmonitor=false ls-files -z --cached --ignored \
-        --exclude-standard 2>/dev/null
-fi
+[ -n "$folders" ] || tracked
 printf '\0'
 
 # Every entry but the folders that can be entered: "TYPE MODE SIZE PATH", and then a file's inode

@@ -126,15 +126,15 @@ impl ChangeStore {
         pins.iter().filter(|pin| age(pin) > Some(PIN_TTL)).try_for_each(|pin| remove(pin))
     }
 
-    /// The workspace as it was before any commits of an agent's that it starts from and `HEAD`
-    /// lacks. Those are known by their author, by their trailer, or from a saved set. This blocks.
+    /// If the workspace starts from commits of an agent's that `HEAD` lacks, the revision before
+    /// them and the id that it starts from. Those are known by their author, by their trailer, or from a saved set. This blocks.
     ///
     /// # Errors
     ///
     /// As [`copy_in`](Self::copy_in).
-    pub fn before_agents(&self, workspace: Workspace) -> Result<Workspace> {
+    pub fn before_agents(&self, workspace: &Workspace) -> Result<Option<[String; 2]>> {
         let from = workspace.commit().filter(|from| *from != "HEAD");
-        let Some((root, from)) = workspace.root().zip(from) else { return Ok(workspace) };
+        let Some((root, from)) = workspace.root().zip(from) else { return Ok(None) };
         let (git, tip) = resolve(root, from)?;
         let log = git.call("log -z --reverse --topo-order --format=%H%n%ae%n%ce%n%B");
         let log = log.args([tip.as_str(), "^HEAD", "--"]).run()?;
@@ -146,11 +146,7 @@ impl ChangeStore {
         let is_agents =
             |line: &str| saved.contains(line) || line == AGENTS_EMAIL || names_a_run(line);
         let mut commits = records(&log, 0).map(String::from_utf8_lossy);
-        Ok(match commits.find(|commit| commit.lines().any(is_agents)) {
-            Some(first) => {
-                workspace.starting_from(format!("{}^", first.lines().next().unwrap_or_default()))
-            }
-            None => workspace,
-        })
+        let first = commits.find(|commit| commit.lines().any(is_agents));
+        Ok(first.and_then(|it| Some([format!("{}^", it.lines().next()?), tip.to_string()])))
     }
 }

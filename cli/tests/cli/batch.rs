@@ -196,7 +196,7 @@ fn all_are_queued_first_and_start_from_the_same_files_also_after_a_kill() {
     let night = Night::new(&[
         ("a", "cat README wip > saw"),
         ("b", wait),
-        ("c", "cat README wip > saw; git log --all --oneline | wc -l >> saw"),
+        ("c", "cat README wip > saw; git log --all --oneline | wc -l | tee -a saw"),
     ]);
     night.machine.write("repo/wip", "wip\n");
     let child = night.command(&["--name=n", "--jobs=1"]).spawn().unwrap();

@@ -94,6 +94,7 @@ fn a_preparation_with_secrets_never_sees_an_agents_unmerged_commits() {
         "user\nagent\n"
     );
     assert_eq!(saw(&["--from=plain"]), "agent\nagent\n");
+    assert_eq!(saw(&["--from=feature"]), "user\nuser\n");
 }
 
 #[test]

@@ -47,6 +47,7 @@ fn it_runs_once_and_no_fork_sees_anothers_writes() {
     let [snapshot] = &machine.leases()[..] else { panic!("{:?}", machine.leases()) };
     assert!(snapshot["bytes"].as_u64().unwrap() > 4096);
     assert!(machine.call(&["ls"]).success().contains("snapshot (1 MiB)"));
+    assert!(snapshot["about"].as_str().unwrap().contains("/repo: mkdir -p out"), "{snapshot}");
     machine.call(&["rm", snapshot["id"].as_str().unwrap()]).success();
     machine.assert_nothing_is_left();
 }
@@ -91,7 +92,13 @@ fn what_the_snapshot_depends_on_has_it_made_anew() {
     let before = snapshots(&machine).len();
     assert!(is_made(&["--prepare-again"]));
     assert_eq!(snapshots(&machine).len(), before);
+    for text in ["1", "2"] {
+        machine.write("repo/out/ignored", text);
+        assert!(is_made(&["--prepare-key=out"]));
+    }
+    assert!(is_made(&["--no-fork"]) && is_made(&["--no-fork"]));
     sh(&machine, &[PREPARE, "--prepare-key=typo"], "true").refused(2, "typo");
+    sh(&machine, &["--prepare-env=TOKEN"], "true").refused(2, "needs --prepare");
 }
 
 #[test]
@@ -196,7 +203,7 @@ fn a_resume_and_a_reuse_never_prepare_on_an_agents_files() {
 
     machine.write("repo/pkg/yarn.lock", "2\n");
     let replaced = sh(&machine, &flags, "cat src/a out/saw");
-    assert!(replaced.stderr.contains("preparation was asked for"), "{replaced:?}");
+    assert!(replaced.stderr.contains("preparation is out of date"), "{replaced:?}");
     assert_eq!(replaced.success(), "a\na\n");
 }
 
@@ -258,6 +265,7 @@ fn a_large_workspace_forks_by_itself_and_gives_the_same_changes() {
         "rm -r a; mkdir -p a/b; echo new > a/b/n",
         "rm -r a/b; echo file > a/b; rm a/h; mkdir a/h; touch a/h/in",
         "mv a moved; ln -s d a",
+        "git mv a/ moved; mkdir to; git mv d moved to",
         "rm -r d/e; mkdir d/e; touch d/e/x.log d/e/kept",
         "touch d/e/forced.log; git add -f d/e/forced.log; git rm -q a/h; git commit -qm commit",
         "echo x > a/b/c/n; chmod 0 a/b",
@@ -272,4 +280,61 @@ fn a_large_workspace_forks_by_itself_and_gives_the_same_changes() {
         assert_eq!((whole.1.is_null(), written.1.is_null()), (true, false));
     }
     assert_eq!((small.leases().len(), large.leases().len()), (0, 1));
+}
+
+#[test]
+fn the_hosts_packages_go_in_unless_the_preparation_installed_its_own() {
+    let machine = project();
+    let own = "--prepare=mkdir node_modules; touch node_modules/prepared";
+    [PREPARE, own].iter().for_each(|it| drop(sh(&machine, &[it], "true").success()));
+    machine.write("repo/node_modules/hosts", "");
+    let seen = [PREPARE, own].map(|it| sh(&machine, &[it], "ls node_modules").success());
+    assert_eq!(seen, ["hosts\n", "prepared\n"]);
+}
+
+#[test]
+fn what_the_preparation_built_comes_back_once_the_agent_tracks_it() {
+    let machine = project();
+    let prepare = "--prepare=mkdir -p out/x; echo built > out/x/b";
+    sh(&machine, &[prepare], "git add -f out/x/b").success();
+    assert_eq!(changed_paths(&last(&machine)), ["out/x/b"]);
+    sh(&machine, &[prepare], "rm .gitignore").success();
+    assert_eq!(changed_paths(&last(&machine)), [".gitignore", "out/x/b"]);
+}
+
+#[test]
+fn a_fork_has_the_users_history_and_none_that_was_purged() {
+    let machine = project();
+    let prepare = "--prepare=touch p; git add p; git commit -qm prepared";
+    machine.write("repo/leak", "purge-marker\n");
+    machine.commit();
+    sh(&machine, &[prepare], "true").success();
+    machine.write("repo/src/a", "later\n");
+    machine.commit();
+    let head = sh(&machine, &[prepare], "git rev-parse HEAD; git status -s").success();
+    assert_eq!(
+        (head, &last(&machine)["prepared"]),
+        (machine.git("rev-parse HEAD"), &json!("reused"))
+    );
+
+    for purge in ["reset -q --hard HEAD~2", "reflog expire --expire=now --all", "gc -q --prune=now"]
+    {
+        machine.git(purge);
+    }
+    let objects = sh(&machine, &[prepare], "git cat-file --batch-all-objects --batch").success();
+    assert!(objects.contains("hello") && !objects.contains("purge-marker"));
+    assert_eq!(snapshots(&machine).len(), 1);
+}
+
+#[test]
+fn a_kept_fork_is_taken_up_again_by_its_run_id_alone() {
+    let machine = project();
+    let child = machine
+        .sandlease(&["exec", PREPARE, "--run-id=r", "sh", "-c", "touch own; sleep 600"])
+        .spawn()
+        .unwrap();
+    machine.wait_for_process("sleep 600");
+    signal(&child, Signal::KILL);
+    wait(child);
+    assert_eq!(sh(&machine, &["--run-id=r"], "ls own out").success(), "own\n\nout:\nid\n");
 }

@@ -2,10 +2,10 @@
 //! forks, one in which the command has just run. No agent's work is in a sandbox until then.
 
 use std::ops::ControlFlow::{self, Break, Continue};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use sandlease_sandbox_core::approvals::RequestStatus;
-use sandlease_sandbox_core::{Access, Lease, LeaseRequest, Snapshot};
+use sandlease_sandbox_core::{Access, Lease, LeaseRequest, Query, Snapshot};
 use sandlease_stream_json::FailureKind;
 use sha2::{Digest, Sha256};
 
@@ -20,25 +20,32 @@ use crate::{Settings, Workspace};
 /// The note of a lease whose own preparation is done.
 const DONE: &str = "prepared";
 
+/// Each fork copies what has changed since, so a snapshot that costs only a copy is kept fresh.
+const MAX_UNPREPARED_AGE: Duration = Duration::from_secs(24 * 3600);
+
 /// The sandbox of a preparation that failed, and its error unless it left a result.
 type Failed = (Lease, Result<()>);
 
 impl Pipeline {
     pub(super) async fn prepared_lease(&mut self) -> Result<ControlFlow<Failed, Lease>> {
         let (mut request, mut prepared) = (self.task.lease.clone(), Prepared::Reused);
-        let files = &self.files_to_prepare().await?;
-        let Some(name) = self.snapshot_name(files.clone()).await? else {
+        // A run that is taken up again gets its own sandbox back.
+        let earlier = self.runner.leases.list(Query::Run(self.id.to_string())).await?;
+        let earlier = earlier.into_iter().find(|it| it.unsaved_run.as_ref() == Some(&self.id));
+        request.spec.preparation = earlier.and_then(|it| it.spec.preparation);
+        let (files, tip) = &self.files_to_prepare().await?;
+        let Some(name) = self.snapshot_name(files.clone(), tip).await? else {
             return self.admit(request).await.map(Continue);
         };
         let has_command = self.task.settings.prepare.is_some();
-        request.spec.preparation = has_command.then(|| name.clone());
-        if self.runner.leases.provider().capabilities().forks {
+        request.spec.preparation = has_command.then(|| name.clone()).or(request.spec.preparation);
+        if self.forks() {
             request.fork_of = Some(match self.find_snapshot(&name, &request).await? {
                 Snapshot::Found(id) => id,
                 Snapshot::Missing(lease) => {
                     let mut made = self.prepare_in(&lease, files, Access::default()).await;
                     if made.is_ok() && self.result.is_none() {
-                        made = lease.snapshot().await.map_err(Error::from);
+                        made = self.freeze(&lease).await;
                     }
                     if made.is_err() || self.result.is_some() {
                         return Ok(Break((lease, made)));
@@ -57,6 +64,15 @@ impl Pipeline {
             lease = self.admit(request.clone()).await?;
         }
         if has_command && !is_ready(&lease) {
+            if lease.origin().is_reused() {
+                let message = format!(
+                    "lease {} holds an agent's work, which no preparation may run on; leave the \
+                     preparation out, or give this run another id",
+                    lease.id()
+                );
+                let _ = lease.release().await;
+                return Err(Error::invalid(message));
+            }
             let mut made = self.prepare_in(&lease, files, request.access).await;
             if made.is_ok() && self.result.is_none() {
                 made = lease.set_note(DONE, "").await.map_err(Error::from);
@@ -72,25 +88,37 @@ impl Pipeline {
         Ok(Continue(lease))
     }
 
-    /// What the preparation alone may have must not meet an agent's commits.
-    async fn files_to_prepare(&mut self) -> Result<Workspace> {
+    fn forks(&self) -> bool {
+        self.runner.leases.provider().capabilities().forks && !self.task.settings.no_fork
+    }
+
+    /// What the preparation alone may have must not meet an agent's commits. If it does run on
+    /// some, this gives their tip too, since no other run may share that snapshot.
+    async fn files_to_prepare(&mut self) -> Result<(Workspace, Option<String>)> {
         let (store, workspace) = (self.runner.changes.clone(), self.workspace.clone());
         let Settings { prepare, prepare_env, prepare_hosts, from, .. } = &self.task.settings;
-        if prepare.is_none()
-            || from.is_none()
-            || (prepare_env.is_empty() && prepare_hosts.is_empty())
-        {
-            return Ok(workspace);
+        if prepare.is_none() || from.is_none() {
+            return Ok((workspace, None));
         }
-        blocking(move || store.before_agents(workspace)).await
+        let has_secrets = !(prepare_env.is_empty() && prepare_hosts.is_empty());
+        blocking(move || {
+            Ok::<_, Error>(match store.before_agents(&workspace)? {
+                Some([before, _]) if has_secrets => (workspace.starting_from(before), None),
+                found => (workspace, found.map(|[_, tip]| tip)),
+            })
+        })
+        .await
     }
 
     /// A name for all that a snapshot of this task depends on, if it is to have one.
-    async fn snapshot_name(&mut self, workspace: Workspace) -> Result<Option<String>> {
+    async fn snapshot_name(
+        &mut self,
+        workspace: Workspace,
+        tip: &Option<String>,
+    ) -> Result<Option<String>> {
         let settings = &self.task.settings;
-        let forks = self.runner.leases.provider().capabilities().forks;
         let further = settings.prepare.as_ref().map(|_| settings.prepare_keys.clone());
-        if further.is_none() && !(forks && workspace.root().is_some()) {
+        if further.is_none() && !(self.forks() && workspace.root().is_some()) {
             return Ok(None);
         }
         let files = blocking(move || {
@@ -102,18 +130,39 @@ impl Pipeline {
         let names: std::collections::BTreeSet<_> = settings.prepare_env.iter().collect();
         let command = settings.prepare.as_ref();
         let command = command.map(|it| (it, self.task.cwd(), Vec::from_iter(own), names));
-        Ok(Some(hex::encode(Sha256::digest(format!("{:?}", (files, command))))))
+        Ok(Some(hex::encode(Sha256::digest(format!("{:?}", (files, tip, command))))))
     }
 
     async fn find_snapshot(&mut self, name: &str, request: &LeaseRequest) -> Result<Snapshot> {
         self.events.send(RunEvent::FindingSnapshot);
         let since = self.task.prepared_since.unwrap_or_else(SystemTime::now);
-        let not_before = self.task.settings.prepare_again.then_some(since);
+        let mut not_before = match self.task.settings.prepare {
+            _ if self.task.settings.prepare_again => Some(since),
+            Some(_) => None,
+            None => since.checked_sub(MAX_UNPREPARED_AGE),
+        };
         let request = request.clone().with_access(Access::default());
-        tokio::select! {
-            found = self.runner.leases.snapshot(name, &request, not_before) => Ok(found?),
-            () = self.canceller.work.cancelled() => Err(cancelled("before it had a sandbox")),
+        loop {
+            let found = tokio::select! {
+                found = self.runner.leases.snapshot(name, &request, not_before) => found?,
+                () = self.canceller.work.cancelled() => return Err(cancelled("before it had a sandbox")),
+            };
+            let Snapshot::Found(id) = &found else { return Ok(found) };
+            let (store, workspace, lease_id) =
+                (self.runner.changes.clone(), self.workspace.clone(), id.clone());
+            if !blocking(move || store.has_lost_commits(&lease_id, &workspace)).await? {
+                return Ok(found);
+            }
+            let stale = self.runner.leases.list(Query::Id(id.clone())).await?.pop();
+            not_before = not_before.max(stale.map(|it| it.created_at + Duration::from_millis(1)));
         }
+    }
+
+    async fn freeze(&mut self, lease: &Lease) -> Result<()> {
+        let root = self.workspace.root().map(|it| it.to_string_lossy().into_owned());
+        let about = Vec::from_iter(root.into_iter().chain(self.task.settings.prepare.clone()));
+        lease.set_note("about", format!("{:.200}", about.join(": "))).await?;
+        Ok(lease.snapshot().await?)
     }
 
     /// Copies the user's files in and runs any command. The sandbox then has only `later`.

@@ -138,8 +138,8 @@ macro_rules! with_run_settings {
         mounts: Vec<(PathBuf, PathBuf)> => [key("mount", mounts()).with([Sandbox, Adds, Deployment])];
         /// Variables for the agent and for commands. The agent can read them.
         env: BTreeMap<String, SecretString> => [key("env", variables()).with([Sandbox, Adds, Private])];
-        /// A command that installs and builds once. Each run starts from a private fork of what it
-        /// left, until a lock file changes.
+        /// A command that installs and builds once. Each run starts from a private fork of the
+        /// workspace and home that it left, until a lock file changes.
         prepare: Option<String> =>
             [key("prepare", text("CMD", Step::MAX_BYTES).optional()).with([Sandbox])],
             with_prepare(command: impl Into<String>) = Some(command.into());
@@ -157,6 +157,8 @@ macro_rules! with_run_settings {
         /// Prepare anew, though there is a snapshot.
         prepare_again: bool => [key("prepareAgain", switch()).with([Sandbox, OneCall])],
             prepare_again() = true;
+        /// Copy and prepare each sandbox by itself, and use no snapshot.
+        no_fork: bool => [key("noFork", switch()).with([Sandbox])], without_forks() = true;
         /// A command to run first; its changes do not come back.
         setup: Option<String> =>
             [key("setup", text("CMD", Step::MAX_BYTES).optional()).with([Sandbox])];

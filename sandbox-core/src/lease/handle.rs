@@ -59,7 +59,7 @@ pub enum Replacement {
     #[display("its sandbox expired")]
     Expired,
     /// Another image, size, limit or preparation was asked for.
-    #[display("another image, size, limit or preparation was asked for")]
+    #[display("another image, size or limit was asked for, or its preparation is out of date")]
     SpecChanged,
 }
 

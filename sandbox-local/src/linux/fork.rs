@@ -15,9 +15,18 @@ use super::{
     limits,
     user::User,
 };
+use crate::paths::PROGRAMS;
 
 /// Its presence in a snapshot says that a trial made an overlay there.
 const OVERLAYS: &str = "overlays";
+
+/// A `git` whose `mv` works in an overlay, given the folders of the sandbox's `PATH`.
+pub(super) fn git(mut path: impl Iterator<Item = PathBuf>) -> Option<(PathBuf, Node)> {
+    let real = path.find(|folder| folder.join("git").is_file())?.join("git");
+    let real = real.to_str()?.replace('\'', r"'\''");
+    let script = format!("{}exec '{real}' \"$@\"\n", include_str!("fork_git.sh"));
+    Some((Path::new(PROGRAMS).join("git"), Node::File(script.into_bytes())))
+}
 
 impl Folder {
     /// Makes a stopped sandbox fit to be forked, and gives its size.

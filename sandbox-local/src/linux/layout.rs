@@ -11,7 +11,7 @@ use std::{
 
 use sandlease_sandbox_core::{Error, ErrorKind, Result};
 
-use super::{bwrap::Node, caches, etc, folder::Folder, mounts, sys, user::User};
+use super::{bwrap::Node, caches, etc, folder::Folder, fork, mounts, sys, user::User};
 use crate::{
     builder::{LocalBuilder, Mount},
     paths::{HOME, LIBRARIES, OURS, PROGRAMS, SYSTEM, UPPER_LAYER, WORKSPACE, WRITABLE},
@@ -98,6 +98,8 @@ impl Layout {
         for (part, at) in [("home", HOME), ("tmp", "/tmp")] {
             nodes.push((at.into(), folder.writable(lower.as_ref(), part, user)?));
         }
+        let folders = tools.path.iter().filter(|it| !it.starts_with(&workspace)).cloned();
+        nodes.extend(lower.as_ref().and_then(|_| fork::git(folders.chain(PATH.map(Into::into)))));
         let upper = Node::ReadOnly(folder.path.join("workspace"));
         nodes.extend(lower.as_ref().map(|_| (UPPER_LAYER.into(), upper)));
         nodes.push(("/var/tmp".into(), Node::Link("/tmp".into())));
