@@ -3,6 +3,7 @@
 use std::{io::Read, sync::RwLock, time::Duration};
 
 use sandlease::sandbox::{Access, Command, Disposition, LeaseRecord, Leases, MemoryStore};
+use sandlease::testing::{Reply, ScriptedModel};
 use serde_json::{Value, json};
 use tokio::{runtime::Runtime, task::JoinSet};
 
@@ -233,4 +234,24 @@ fn one_process_holds_fifty_pods() {
 fn a_preparation_runs_in_each_new_pod_and_leaves_the_agent_no_secret() {
     let _shared = CLUSTER.read();
     crate::unforked::runs_in_each_new_sandbox(&with(json!({})));
+}
+
+#[test]
+#[ignore = "needs scripts/test --kubernetes"]
+fn a_batch_of_eight_jobs_ends_in_checked_branches() {
+    let _alone = CLUSTER.write();
+    let machine = with(json!({})).with_git_user();
+    machine.write("tasks", (0..10).map(|it| format!("Task {it}\n")).collect::<String>());
+    let model = ScriptedModel::start_with(|request| match request.tool_results().is_empty() {
+        true => Reply::bash("cp ~/prepared made"),
+        false => Reply::text("Done."),
+    });
+    let model = model.unwrap();
+    let mut batch = machine.sandlease(&["batch", "../tasks", "--jobs=8", "--branches=night"]);
+    batch.args(["--prepare=date > ~/prepared", "--check=test -s made"]);
+    batch.env("ANTHROPIC_API_KEY", KEY).env("ANTHROPIC_BASE_URL", model.url());
+    let table = finish(&mut batch).success();
+    assert!(table.contains("10 of 10 tasks succeeded"), "{table}");
+    assert_eq!(machine.git("branch --list night/*").lines().count(), 10);
+    assert_eq!(machine.leases(), [""; 0]);
 }
