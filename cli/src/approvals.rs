@@ -7,12 +7,10 @@ use sandlease::sandbox::{
 };
 use serde_json::{Value, json};
 
-use crate::{
-    args::{Approvals, Global},
-    config,
-    failure::{Failure, Outcome, SUCCESS},
-    terminal::{note, print, print_json, print_table},
-};
+use crate::args::{Approvals, Global};
+use crate::failure::{Failure, Outcome};
+use crate::terminal::{note, print, print_table};
+use crate::{config, grants::print_grants};
 
 const MAX_HOSTS_NOTED: usize = 20;
 
@@ -23,47 +21,31 @@ pub(crate) struct Asked {
 }
 
 pub(crate) async fn approvals(command: Approvals, global: &Global) -> Outcome {
-    let config = config::load_to_manage(global)?;
-    let sandlease::Services { runner, gatekeeper, .. } = config.open()?;
+    let sandlease::Services { runner, gatekeeper, .. } = config::load_to_manage(global)?.open()?;
     let mut asked = asked(runner.leases()).await?;
     let id = match &command {
         Approvals::List { all } => {
             asked.retain(|asked| *all || asked.request.status == RequestStatus::Pending);
-            if global.json {
-                print_json(&asked.iter().map(Asked::json).collect::<Vec<_>>())?;
-            } else {
-                print_requests(&asked)?;
-            }
-            return Ok(SUCCESS);
+            let json: Vec<_> = asked.iter().map(Asked::json).collect();
+            return global.report(json, || print_requests(&asked));
         }
         Approvals::Approve { id, .. } | Approvals::Reject { id, .. } => id.clone(),
     };
-    let Some(mut asked) = asked.into_iter().find(|asked| asked.request.id == id) else {
-        return Err(Failure::usage(format!(
-            "there is no request {id:?}; see `sandlease approvals list`"
-        )));
-    };
-    let mut grants = Vec::new();
+    let unknown = format!("there is no request {id:?}; see `sandlease approvals list`");
+    let asked = asked.iter().find(|it| it.request.id == id).ok_or(Failure::usage(unknown))?;
+    let (Asked { record, sandbox, request }, mut json) = (asked, asked.json());
     if let Approvals::Approve { scope, ttl, .. } = command {
-        let is_for_key = scope.map_or(asked.record.state == LeaseState::Parked, |it| it == "key");
+        let is_for_key = scope.map_or(record.state == LeaseState::Parked, |it| it == "key");
         let reach = if is_for_key { Reach::Key } else { Reach::Run };
-        grants = gatekeeper.approve(&asked.sandbox, &id, reach, ttl).await?;
-        asked.request.status = RequestStatus::Approved;
+        let grants = gatekeeper.approve(sandbox, &id, reach, ttl).await?;
+        (json["status"], json["grants"]) = (json!(RequestStatus::Approved), json!(grants));
+        return global.report(json, || print_grants(&grants));
     } else if let Approvals::Reject { reason, .. } = command {
-        gatekeeper.decide(&asked.sandbox, &id, &Decision::Reject { reason }).await?;
-        asked.request.status = RequestStatus::Rejected;
+        gatekeeper.decide(sandbox, &id, &Decision::Reject { reason }).await?;
     }
-    let Asked { request, sandbox, .. } = &asked;
-    if global.json {
-        let mut json = asked.json();
-        json["grants"] = json!(grants);
-        print_json(&json)?;
-    } else if grants.is_empty() {
-        print(format_args!("rejected {} for {}", request.hosts.join(", "), sandbox.name))?;
-    } else {
-        crate::grants::print_grants(&grants)?;
-    }
-    Ok(SUCCESS)
+    (json["status"], json["grants"]) = (json!(RequestStatus::Rejected), json!([]));
+    let hosts = request.hosts.join(", ");
+    global.report(json, || print(format_args!("rejected {hosts} for {}", sandbox.name)))
 }
 
 /// The requests of the sandboxes that are held or parked.
@@ -102,8 +84,7 @@ pub(crate) fn print_requests(asked: &[Asked]) -> std::io::Result<()> {
         let (status, hits, name) = (status.to_string(), hits.to_string(), sandbox.name.to_string());
         [id.clone(), status, hosts.join(", "), hits, name, warning.clone().unwrap_or_default()]
     };
-    let rows: Vec<_> = asked.iter().map(row).collect();
-    print_table(["ID", "STATUS", "HOSTS", "HITS", "SANDBOX", "WARNING"], &rows)
+    print_table(["ID", "STATUS", "HOSTS", "HITS", "SANDBOX", "WARNING"], asked.iter().map(row))
 }
 
 pub(crate) fn note_denied(hosts: &[String]) {

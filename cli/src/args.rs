@@ -2,14 +2,14 @@
 
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
-use clap::{Args, Parser, Subcommand};
+use clap::{ArgGroup, Args, Parser, Subcommand};
 use sandlease::{
     Provider,
     runner::settings::kinds::{MAX_TIME, parse_time},
     sandbox::HostRule,
 };
 
-use crate::flags::{Flags, ForBatch, ForExec, ForProbe, ForReview, ForRun};
+use crate::flags::Flags;
 
 /// Run Claude Code unattended in a leased sandbox, and trust the outcome.
 #[derive(Parser)]
@@ -41,13 +41,25 @@ pub(crate) struct Global {
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Have Claude Code work on a copy of a repository
-    Run(Box<Run>),
+    Run {
+        /// What the agent should do; read from stdin if left out
+        #[arg(allow_hyphen_values = true, value_parser = prompt)]
+        prompt: Option<String>,
+        #[command(flatten)]
+        flags: Flags,
+    },
     /// Work through a list of tasks, and put each success on a branch
     Batch(Box<Batch>),
     /// Open a terminal in a local sandbox that has a run's files and settings
     Shell(OneRun),
     /// Run any command in a sandbox, passing stdio and the exit code through
-    Exec(Box<Exec>),
+    Exec {
+        #[command(flatten)]
+        flags: Flags,
+        /// The program and its arguments
+        #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
+        command: Vec<OsString>,
+    },
     /// Give the outcome of a saved stream-json file
     Parse(Parse),
     /// List runs, live ones too, with their total cost
@@ -63,17 +75,27 @@ pub(crate) enum Command {
     /// Take back a run's latest apply, all or nothing
     Undo(OneRun),
     /// Have another model review a saved run
-    Review(Review),
+    Review {
+        /// The run's id, the start of a generated one, or `last`
+        run: String,
+        /// The reviewer's model, which must not be the builder's
+        model: String,
+        #[command(flatten)]
+        flags: Flags,
+    },
     /// List leases
     Ls(Ls),
     /// End the work in a sandbox, and keep its files
-    Stop(Stop),
+    Stop {
+        /// A lease's id, its sandbox's name, its run's id or its reuse key
+        id: String,
+    },
     /// Destroy sandboxes, or delete saved change sets
     Rm(Rm),
     /// Tidy up after dead processes, and destroy what has expired
     Gc(Gc),
     /// Start a real sandbox, and say how to fix what fails
-    Probe(Probe),
+    Probe(Flags),
     /// Show the provider's health, its sandboxes by agent, and pending approvals
     Status,
     /// Decide on hosts that sandboxes asked for
@@ -83,7 +105,11 @@ pub(crate) enum Command {
     #[command(subcommand)]
     Grants(Grants),
     /// Show the log of requests, decisions, grants and revocations
-    Audit(Audit),
+    Audit {
+        /// Only entries whose ids are above this
+        #[arg(long, value_name = "ID", default_value_t = 0)]
+        after: u64,
+    },
     /// List budgets, or make or raise one
     Budget {
         #[command(subcommand)]
@@ -95,7 +121,13 @@ pub(crate) enum Command {
         shell: clap_complete::Shell,
     },
     /// Check the settings, or write a template of them
-    Config(Config),
+    Config {
+        /// The file to check, in place of --config
+        file: Option<PathBuf>,
+        /// Write a file for this provider to stdout
+        #[arg(long, value_name = "PROVIDER", conflicts_with = "file")]
+        template: Option<Provider>,
+    },
     /// Install the plugin in a Paperclip on this machine, or repair it
     #[cfg(feature = "paperclip")]
     PaperclipInstall {
@@ -106,15 +138,6 @@ pub(crate) enum Command {
     /// Serve Paperclip as its sandbox provider, on stdio; the plugin starts this
     #[cfg(feature = "paperclip")]
     PaperclipWorker,
-}
-
-#[derive(Args)]
-pub(crate) struct Run {
-    /// What the agent should do; read from stdin if left out
-    #[arg(allow_hyphen_values = true, value_parser = prompt)]
-    pub(crate) prompt: Option<String>,
-    #[command(flatten)]
-    pub(crate) flags: Flags<ForRun>,
 }
 
 /// A prompt may start with a dash, but a mistyped flag must not be paid for as one.
@@ -153,16 +176,7 @@ pub(crate) struct Batch {
     #[arg(long)]
     pub(crate) dry_run: bool,
     #[command(flatten)]
-    pub(crate) flags: Flags<ForBatch>,
-}
-
-#[derive(Args)]
-pub(crate) struct Exec {
-    #[command(flatten)]
-    pub(crate) flags: Flags<ForExec>,
-    /// The program and its arguments
-    #[arg(required = true, trailing_var_arg = true, value_name = "CMD")]
-    pub(crate) command: Vec<OsString>,
+    pub(crate) flags: Flags,
 }
 
 #[derive(Args)]
@@ -242,16 +256,6 @@ pub(crate) struct OneRun {
 }
 
 #[derive(Args)]
-pub(crate) struct Review {
-    /// The run's id, the start of a generated one, or `last`
-    pub(crate) run: String,
-    /// The reviewer's model, which must not be the builder's
-    pub(crate) model: String,
-    #[command(flatten)]
-    pub(crate) flags: Flags<ForReview>,
-}
-
-#[derive(Args)]
 pub(crate) struct Ls {
     /// Only this company's
     #[arg(long, value_name = "ID")]
@@ -265,12 +269,6 @@ pub(crate) struct Ls {
     /// Only those with this label
     #[arg(long, value_name = "KEY[=VALUE]")]
     pub(crate) label: Vec<String>,
-}
-
-#[derive(Args)]
-pub(crate) struct Stop {
-    /// A lease's id, its sandbox's name, its run's id or its reuse key
-    pub(crate) id: String,
 }
 
 #[derive(Args)]
@@ -297,12 +295,6 @@ pub(crate) struct Gc {
     /// Say what would be done, and do nothing
     #[arg(long)]
     pub(crate) dry_run: bool,
-}
-
-#[derive(Args)]
-pub(crate) struct Probe {
-    #[command(flatten)]
-    pub(crate) flags: Flags<ForProbe>,
 }
 
 #[derive(Subcommand)]
@@ -339,20 +331,16 @@ pub(crate) enum Grants {
     /// List the grants in force
     List,
     /// Open a host for a run, or for every holder of a reuse key
+    #[command(group = ArgGroup::new("scope").required(true))]
     Add {
         /// The host, or a preset
-        #[arg(value_name = "HOST[:PORT]", value_parser = hosts)]
+        #[arg(value_name = "HOST[:PORT]", value_parser = HostRule::expand)]
         host: Hosts,
         /// The run
-        #[arg(
-            long,
-            value_name = "ID",
-            required_unless_present = "reuse",
-            conflicts_with = "reuse"
-        )]
+        #[arg(long, value_name = "ID", group = "scope")]
         run_id: Option<String>,
         /// The reuse key
-        #[arg(long, value_name = "KEY")]
+        #[arg(long, value_name = "KEY", group = "scope")]
         reuse: Option<String>,
         /// For how long
         #[arg(long = "for", value_name = "TIME", value_parser = duration, default_value = "24h")]
@@ -381,22 +369,6 @@ pub(crate) enum Budget {
     },
 }
 
-#[derive(Args)]
-pub(crate) struct Audit {
-    /// Only entries whose ids are above this
-    #[arg(long, value_name = "ID", default_value_t = 0)]
-    pub(crate) after: u64,
-}
-
-#[derive(Args)]
-pub(crate) struct Config {
-    /// The file to check, in place of --config
-    pub(crate) file: Option<PathBuf>,
-    /// Write a file for this provider to stdout
-    #[arg(long, value_name = "PROVIDER", conflicts_with = "file")]
-    pub(crate) template: Option<Provider>,
-}
-
 /// A bare number is seconds.
 fn duration(text: &str) -> Result<Duration, String> {
     parse_time(text, Duration::from_secs(1), &(Duration::from_millis(1)..=MAX_TIME))
@@ -407,10 +379,5 @@ fn age(text: &str) -> Result<Duration, String> {
     humantime::parse_duration(text).map_err(|error| format!("{error}; write it like 12h or 30d"))
 }
 
-/// One rule, or a preset's.
-#[derive(Clone)]
-pub(crate) struct Hosts(pub(crate) Vec<HostRule>);
-
-fn hosts(text: &str) -> Result<Hosts, String> {
-    HostRule::expand(text).map(Hosts).map_err(|error| error.to_string())
-}
+/// One rule, or a preset's. Under this name, clap takes the list for one value.
+type Hosts = Vec<HostRule>;

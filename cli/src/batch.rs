@@ -160,7 +160,7 @@ fn print_plan(plan: &BatchPlan) -> io::Result<()> {
         let most = task.max_cost_usd.map_or("no cap".to_owned(), |usd| format!("${usd:.2}"));
         [task.id.clone(), task.attempts.to_string(), most, prompt]
     });
-    print_table(["TASK", "ATTEMPTS", "AT MOST", "PROMPT"], &rows.collect::<Vec<_>>())?;
+    print_table(["TASK", "ATTEMPTS", "AT MOST", "PROMPT"], rows)?;
     print(introduce(plan))
 }
 

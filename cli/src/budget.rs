@@ -2,13 +2,8 @@
 
 use sandlease::runner::Budget;
 
-use crate::{
-    args::{self, Global},
-    config,
-    failure::{Outcome, SUCCESS},
-    render::dollars,
-    terminal::{print_json, print_table},
-};
+use crate::args::{self, Global};
+use crate::{config, failure::Outcome, render::dollars, terminal::print_table};
 
 pub(crate) async fn budget(command: Option<args::Budget>, global: &Global) -> Outcome {
     let budgets = config::load_to_manage(global)?.open()?.budgets;
@@ -25,12 +20,6 @@ pub(crate) async fn budget(command: Option<args::Budget>, global: &Global) -> Ou
             [it.unconfirmed_usd, it.reserved_usd, it.available_usd].map(usd);
         [it.name.clone(), limit, spent, cut, reserved, left, per_run]
     };
-    if global.json {
-        print_json(&shown)?;
-    } else {
-        let header =
-            ["BUDGET", "LIMIT", "SPENT", "UNCONFIRMED", "RESERVED", "AVAILABLE", "PER RUN"];
-        print_table(header, &shown.iter().map(row).collect::<Vec<_>>())?;
-    }
-    Ok(SUCCESS)
+    let header = ["BUDGET", "LIMIT", "SPENT", "UNCONFIRMED", "RESERVED", "AVAILABLE", "PER RUN"];
+    global.report(&shown, || print_table(header, shown.iter().map(row)))
 }

@@ -4,13 +4,13 @@ use std::io::{self, IsTerminal};
 
 use sandlease::runner::{Applied, ApplyOptions, ChangeLimits, ChangeSet, Commit, Runner, Undone};
 use sandlease::sandbox::Query;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{
     args::{Apply, Diff, Global, OneRun},
     config,
     failure::{Failure, Outcome, SUCCESS},
-    progress, runs, shield,
+    progress, render, runs, shield,
     terminal::{Harmless, note, print, print_json, print_table, quoted},
 };
 
@@ -20,8 +20,8 @@ pub(crate) async fn diff(args: Diff, global: &Global) -> Outcome {
     let Some(run) = args.run else { return list(global).await };
     let run = runs::introduce(&run, global)?;
     let unlimited = ChangeLimits::default().with_entries(usize::MAX).with_bytes(u64::MAX / 4);
-    let set = fetch(&run, global, if args.no_limit { unlimited } else { ChangeLimits::default() })
-        .await?;
+    let limits = if args.no_limit { unlimited } else { ChangeLimits::default() };
+    let set = fetch(&run, global, limits).await?;
     if global.json {
         print_json(&set)?;
         return Ok(SUCCESS);
@@ -46,9 +46,9 @@ pub(crate) async fn diff(args: Diff, global: &Global) -> Outcome {
 
 async fn list(global: &Global) -> Outcome {
     let config = config::load_to_manage(global)?;
-    let time = |time| humantime::format_rfc3339_seconds(time).to_string();
     let saved = config.change_store()?.runs()?.into_iter();
-    let mut runs: Vec<_> = saved.map(|run| (run.run_id, Some(time(run.saved_at)), None)).collect();
+    let saved = saved.map(|run| (run.run_id, Some(render::time(run.saved_at)), None));
+    let mut runs: Vec<_> = saved.collect();
     let leases = async { Ok::<_, Failure>(config.runner()?.leases().list(Query::All).await?) };
     let leases = leases.await.inspect_err(|failure| {
         note(format_args!("warning: work in sandboxes is not listed: {}", failure.message));
@@ -62,15 +62,18 @@ async fn list(global: &Global) -> Outcome {
             None => runs.insert(0, (id, None, Some(sandbox))),
         }
     }
-    if global.json {
-        let runs = runs.iter().map(|(id, at, it)| json!({"id": id, "saved_at": at, "sandbox": it}));
-        print_json(&runs.collect::<Vec<_>>())?;
-    } else {
-        let cell = |text: Option<String>| text.unwrap_or_else(|| "-".to_owned());
-        let rows = runs.into_iter().map(|(id, at, sandbox)| [id.into(), cell(at), cell(sandbox)]);
-        print_table(["RUN", "SAVED", "IN SANDBOX"], &rows.collect::<Vec<_>>())?;
-    }
-    Ok(SUCCESS)
+    let json = runs.iter().map(|(id, at, it)| json!({"id": id, "saved_at": at, "sandbox": it}));
+    let cell = |text: &Option<String>| text.as_deref().unwrap_or("-").to_owned();
+    let rows = runs.iter().map(|(id, at, sandbox)| [id.to_string(), cell(at), cell(sandbox)]);
+    global.report(Vec::from_iter(json), || print_table(["RUN", "SAVED", "IN SANDBOX"], rows))
+}
+
+/// What an apply or an undo did, under the command's keys.
+fn done(done: impl serde::Serialize, set: &ChangeSet) -> Value {
+    let mut json = json!(done);
+    json["workspace"] = json!(json.as_object_mut().and_then(|it| it.remove("target")));
+    (json["status"], json["run_id"]) = (json!("success"), json!(set.run_id()));
+    json
 }
 
 pub(crate) async fn apply(args: Apply, global: &Global) -> Outcome {
@@ -97,18 +100,10 @@ pub(crate) async fn apply(args: Apply, global: &Global) -> Outcome {
     let checked = applied.checked.or(check.as_ref().map(|_| false));
     note_applied(&applied, check.is_some_and(|it| it.is_success()));
     if global.json {
-        print_json(&json!({
-            "status": "success",
-            "dry_run": args.dry_run,
-            "checked": checked,
-            "lost_commits": applied.lost_commits,
-            "run_id": run,
-            "workspace": applied.target.to_string_lossy(),
-            "changes": applied.changes,
-            "already_applied": applied.already_applied,
-            "branch": applied.branch,
-            "skipped": set.skipped(),
-        }))?;
+        let mut json = done(&applied, &set);
+        (json["dry_run"], json["checked"]) = (json!(args.dry_run), json!(checked));
+        json["skipped"] = json!(set.skipped());
+        print_json(&json)?;
     } else {
         applied.changes.iter().try_for_each(print)?;
         match applied.branch.as_ref().filter(|_| is_to_branch) {
@@ -133,28 +128,17 @@ pub(crate) fn undo(args: &OneRun, global: &Global) -> Outcome {
     let config = config::load_to_manage(global)?;
     let set = config.change_store()?.load(runs::resolve(&config.records()?, &args.run)?)?;
     shield::raise()?;
-    let Undone { target, changes, deleted_branches, reset_branches, kept_branches, .. } =
-        set.undo()?;
-    if global.json {
-        print_json(&json!({
-            "status": "success",
-            "run_id": set.run_id(),
-            "workspace": target.to_string_lossy(),
-            "changes": changes,
-            "deleted_branches": deleted_branches,
-            "reset_branches": reset_branches,
-            "kept_branches": kept_branches,
-        }))?;
-        return Ok(SUCCESS);
-    }
-    changes.iter().try_for_each(print)?;
-    deleted_branches.iter().try_for_each(|it| print(format_args!("deleted branch {it}")))?;
-    reset_branches.iter().try_for_each(|it| print(format_args!("reset branch {it}")))?;
-    kept_branches
-        .iter()
-        .try_for_each(|it| print(format_args!("kept branch {it}, which has moved")))?;
-    print(format_args!("took back {} in {}", count(changes.len()), target.display()))?;
-    Ok(SUCCESS)
+    let undone = set.undo()?;
+    let Undone { target, changes, deleted_branches, reset_branches, kept_branches, .. } = &undone;
+    global.report(done(&undone, &set), || {
+        changes.iter().try_for_each(print)?;
+        deleted_branches.iter().try_for_each(|it| print(format!("deleted branch {it}")))?;
+        reset_branches.iter().try_for_each(|it| print(format!("reset branch {it}")))?;
+        kept_branches
+            .iter()
+            .try_for_each(|it| print(format!("kept branch {it}, which has moved")))?;
+        print(format_args!("took back {} in {}", count(changes.len()), target.display()))
+    })
 }
 
 pub(crate) async fn fetch(

@@ -1,16 +1,13 @@
 //! Loads the settings, and `sandlease config`.
 
-use sandlease::{
-    Config, Provider,
-    runner::{Credential, Workspace},
-    sandbox::Limits,
-};
+use std::path::PathBuf;
 
-use crate::{
-    args::{self, Global},
-    failure::{Failure, Outcome, SUCCESS},
-    terminal::{print, print_json},
-};
+use sandlease::runner::{Credential, Records, Runner, Workspace};
+use sandlease::{Config, Provider, sandbox::Limits};
+
+use crate::args::Global;
+use crate::failure::{Failure, Outcome, SUCCESS};
+use crate::terminal::print;
 
 pub(crate) fn load(global: &Global) -> Result<Config, Failure> {
     let mut config = Config::load(global.config.as_deref())?;
@@ -28,6 +25,16 @@ pub(crate) fn load_to_manage(global: &Global) -> Result<Config, Failure> {
     Ok(config)
 }
 
+impl Global {
+    pub(crate) fn runner(&self) -> Result<Runner, Failure> {
+        Ok(load_to_manage(self)?.runner()?)
+    }
+
+    pub(crate) fn records(&self) -> Result<Records, Failure> {
+        Ok(load_to_manage(self)?.records()?)
+    }
+}
+
 /// The git repository that the user stands in, unless another folder is named.
 pub(crate) fn default_workspace(config: &mut Config) -> Result<(), Failure> {
     let named = config.workspace.as_ref().map(Workspace::folder);
@@ -37,35 +44,26 @@ pub(crate) fn default_workspace(config: &mut Config) -> Result<(), Failure> {
     Ok(())
 }
 
-pub(crate) fn check(args: args::Config, mut global: Global) -> Outcome {
-    if let Some(provider) = args.template {
-        print(template(provider).trim_end())?;
-        return Ok(SUCCESS);
-    }
-    global.config = args.file.or(global.config);
+pub(crate) fn check(file: Option<PathBuf>, mut global: Global) -> Outcome {
+    global.config = file.or(global.config);
     let config = load(&global)?;
     config.check()?;
     let mut settings = config.describe();
     settings["stateDir"] = config.state_dir.as_ref().map(|it| it.to_string_lossy()).into();
     settings["credential"] = config.credential.as_ref().map(credential_kind).into();
-    if global.json {
-        print_json(&settings)?;
-    } else {
-        for (key, value) in settings.as_object().into_iter().flatten() {
-            print(format_args!("{key}: {value}"))?;
-        }
-    }
-    Ok(SUCCESS)
+    let mut all = settings.as_object().into_iter().flatten();
+    global.report(&settings, || all.try_for_each(|(key, it)| print(format_args!("{key}: {it}"))))
 }
 
-fn template(provider: Provider) -> &'static str {
-    match provider {
+pub(crate) fn template(provider: Provider) -> Outcome {
+    let text = match provider {
         Provider::ShoreGuard => include_str!("templates/shoreguard.json"),
         Provider::Docker => include_str!("templates/docker.json"),
         Provider::Kubernetes => include_str!("templates/kubernetes.json"),
         Provider::Boxd => include_str!("templates/boxd.json"),
         _ => include_str!("templates/local.json"),
-    }
+    };
+    Ok(print(text.trim_end()).map(|()| SUCCESS)?)
 }
 
 pub(crate) fn credential_kind(credential: &Credential) -> &'static str {

@@ -1,6 +1,7 @@
 //! `sandlease exec`.
 
 use std::{
+    ffi::OsString,
     io::{self, IsTerminal, Read, Write},
     sync::{Arc, OnceLock},
 };
@@ -16,9 +17,10 @@ use tokio::{runtime::Handle, sync::watch, task::spawn_blocking};
 
 use crate::{
     approvals,
-    args::{Exec, Global},
+    args::Global,
     ask, changes, config,
     failure::{self, FAILED, Failure, Outcome, SUCCESS},
+    flags::Flags,
     progress, render, run,
     signals::{self, INTERRUPTED},
     terminal::note,
@@ -29,12 +31,12 @@ const TIMED_OUT: u8 = 124;
 /// As a shell shows SIGKILL.
 const KILLED: u8 = 137;
 
-pub(crate) async fn exec(args: Exec, global: &Global) -> Outcome {
-    let mut config = args.flags.config(global)?;
+pub(crate) async fn exec(words: Vec<OsString>, flags: &Flags, global: &Global) -> Outcome {
+    let mut config = flags.config(global)?;
     config::default_workspace(&mut config)?;
     // A file's is meant for `run`.
     config.resume = None;
-    let mut words = args.command.into_iter();
+    let mut words = words.into_iter();
     let command = Command::new(words.next().unwrap_or_default()).args(words);
     // The terminal's input then answers the questions.
     let takes_stdin = !(config.ask && io::stdin().is_terminal() && ask::prompts());

@@ -56,14 +56,11 @@ impl Failure {
 /// A failure to write the result.
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
-        match error.kind() {
-            // The reader has had enough, as `head` does. A shell shows that as SIGPIPE.
-            io::ErrorKind::BrokenPipe => Self { exit_code: 141, ..Self::sandbox("") },
-            _ => Self {
-                kind: "storage",
-                ..Self::sandbox(format!("cannot write to stdout: {error}"))
-            },
+        // The reader has had enough, as `head` does. A shell shows that as SIGPIPE.
+        if error.kind() == io::ErrorKind::BrokenPipe {
+            return Self { exit_code: 141, ..Self::sandbox("") };
         }
+        Self { kind: "storage", ..Self::sandbox(format!("cannot write to stdout: {error}")) }
     }
 }
 
@@ -80,11 +77,8 @@ impl From<sandbox::Error> for Failure {
         use sandbox::ErrorKind::{InvalidInput, Unsupported};
         let exit_code =
             if matches!(error.kind(), InvalidInput | Unsupported) { USAGE } else { SANDBOX };
-        Self {
-            exit_code,
-            kind: error.kind().code(),
-            message: format!("{error}{}", how_to_free(&error)),
-        }
+        let message = format!("{error}{}", how_to_free(&error));
+        Self { exit_code, kind: error.kind().code(), message }
     }
 }
 

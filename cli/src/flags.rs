@@ -1,6 +1,6 @@
 //! The flags of a run's settings, made from their declarations.
 
-use std::{ffi::OsString, marker::PhantomData};
+use std::ffi::OsString;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
 use sandlease::{
@@ -14,59 +14,22 @@ use serde_json::Value;
 
 use crate::{args::Global, config, failure::Failure};
 
-/// Which settings a command has flags for.
-pub(crate) trait Scope {
-    /// The keys whose flags are there only to be refused with a reason.
-    const HIDDEN: &[&str] = &[];
-
-    fn has(key: &Key<Settings>) -> bool;
-}
-
-pub(crate) struct ForRun;
-pub(crate) struct ForBatch;
-pub(crate) struct ForExec;
-pub(crate) struct ForReview;
-pub(crate) struct ForProbe;
-
-impl Scope for ForRun {
-    fn has(key: &Key<Settings>) -> bool {
-        !key.is(Rule::Command)
-    }
-}
-
-impl Scope for ForBatch {
-    const HIDDEN: &[&str] = &["apply", "patch", "runId", "reuse", "reuseStrategy", "resume"];
-
-    fn has(key: &Key<Settings>) -> bool {
-        ForRun::has(key)
-    }
-}
-
-impl Scope for ForExec {
-    fn has(key: &Key<Settings>) -> bool {
-        key.is(Rule::Sandbox) || key.is(Rule::Command)
-    }
-}
-
-impl Scope for ForReview {
-    fn has(key: &Key<Settings>) -> bool {
-        ["budget", "claude"].contains(&key.name)
-    }
-}
-
-impl Scope for ForProbe {
-    fn has(key: &Key<Settings>) -> bool {
-        // It keeps no sandbox, and has no changes to deliver.
-        (key.is(Rule::Sandbox) && !key.is(Rule::OneCall)) || key.name == "claude"
-    }
-}
+/// The keys whose flags `batch` has only to refuse them with a reason.
+const NOT_FOR_BATCH: [&str; 6] = ["apply", "patch", "runId", "reuse", "reuseStrategy", "resume"];
 
 /// The flags that were given, by their keys.
-pub(crate) struct Flags<S>(Vec<(&'static str, Value)>, PhantomData<S>);
+pub(crate) struct Flags(Vec<(&'static str, Value)>);
 
-/// Every command has `--provider`.
-fn keys<S: Scope>() -> impl Iterator<Item = &'static Key<Settings>> {
-    Settings::keys().iter().filter(|key| S::has(key) && key.name != "provider")
+fn has_flag(command: &str, key: &Key<Settings>) -> bool {
+    match command {
+        // It is a global option.
+        _ if key.name == "provider" => false,
+        "exec" => key.is(Rule::Sandbox) || key.is(Rule::Command),
+        "review" => ["budget", "claude"].contains(&key.name),
+        // It keeps no sandbox, and has no changes to deliver.
+        "probe" => (key.is(Rule::Sandbox) && !key.is(Rule::OneCall)) || key.name == "claude",
+        _ => !key.is(Rule::Command),
+    }
 }
 
 fn is_list(key: &Key<Settings>) -> bool {
@@ -78,14 +41,15 @@ pub(crate) fn flag(key: &str) -> Option<String> {
     Settings::keys().iter().find(|it| it.name == key).map(|key| format!("--{}", key.flag))
 }
 
-impl<S: Scope> Args for Flags<S> {
+impl Args for Flags {
     fn augment_args(command: Command) -> Command {
-        command.args(keys::<S>().map(|key| {
+        let name = command.get_name().to_owned();
+        command.args(Settings::keys().iter().filter(|key| has_flag(&name, key)).map(|key| {
             let arg = Arg::new(key.name).long(key.flag.as_str()).help(key.help.as_str());
-            let arg = arg.value_parser(value_parser!(OsString)).hide(S::HIDDEN.contains(&key.name));
+            let is_hidden = name == "batch" && NOT_FOR_BATCH.contains(&key.name);
+            let arg = arg.value_parser(value_parser!(OsString)).hide(is_hidden);
             let arg = arg.action(if is_list(key) { ArgAction::Append } else { ArgAction::Set });
-            let is_for_agent = !ForExec::has(key);
-            let arg = arg.help_heading((!is_for_agent).then_some("Sandbox options"));
+            let arg = arg.help_heading(has_flag("exec", key).then_some("Sandbox options"));
             match key.value_name {
                 Some(name) => {
                     arg.value_name(name).allow_hyphen_values(["TEXT", "DIR"].contains(&name))
@@ -103,22 +67,20 @@ impl<S: Scope> Args for Flags<S> {
     }
 }
 
-impl<S: Scope> FromArgMatches for Flags<S> {
+impl FromArgMatches for Flags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let given = keys::<S>().filter_map(|key| {
-            let mut values = matches.get_many::<OsString>(key.name)?.map(|value| {
+        let given = Settings::keys().iter().filter_map(|key| {
+            // This fails if the command has no such flag, or an argument of its own by that name.
+            let mut values = matches.try_get_many::<OsString>(key.name).ok()??.map(|value| {
                 // After a flag it is seconds, whatever the key's unit.
                 let is_bare_time = key.value_name == Some("TIME")
                     && value.as_encoded_bytes().last().is_some_and(u8::is_ascii_digit);
-                path_to_json(
-                    [value.as_os_str(), if is_bare_time { "s" } else { "" }.as_ref()]
-                        .into_iter()
-                        .collect::<OsString>(),
-                )
+                let unit = if is_bare_time { "s" } else { "" };
+                path_to_json(OsString::from_iter([value.as_os_str(), unit.as_ref()]))
             });
             Some((key.name, if is_list(key) { values.collect() } else { values.next()? }))
         });
-        Ok(Self(given.collect(), PhantomData))
+        Ok(Self(given.collect()))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
@@ -126,7 +88,7 @@ impl<S: Scope> FromArgMatches for Flags<S> {
     }
 }
 
-impl<S> Flags<S> {
+impl Flags {
     pub(crate) fn has(&self, key: &str) -> bool {
         self.0.iter().any(|it| it.0 == key)
     }

@@ -2,15 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use sandlease::sandbox::{LeaseRecord, LeaseState, Leases, Query, Swept};
+use sandlease::sandbox::{self, Disposition, LeaseRecord, LeaseState, Query, SandboxName};
 use serde_json::{Value, json};
 
-use crate::{
-    args::{Gc, Global, Ls, Rm, Stop},
-    config,
-    failure::{Failure, Outcome, SANDBOX, SUCCESS},
-    terminal::{note, print, print_json, print_table},
-};
+use crate::args::{Gc, Global, Ls, Rm};
+use crate::failure::{Failure, Outcome, SANDBOX, SUCCESS};
+use crate::terminal::{note, print, print_json, print_table};
+use crate::{config, render::time, runs};
 
 /// Whether Paperclip shows the lease's issue under this name, such as `ENG-12`.
 fn is_named(issue: Option<&String>, record: &LeaseRecord) -> bool {
@@ -23,7 +21,7 @@ fn is_named(issue: Option<&String>, record: &LeaseRecord) -> bool {
 }
 
 pub(crate) async fn ls(args: &Ls, global: &Global) -> Outcome {
-    let leases = open(global)?;
+    let leases = global.runner()?.leases().clone();
     let mut records = leases.list(Query::All).await?;
     records.retain(|record| {
         let is = |wanted: &Option<String>, id: &Option<String>| wanted.is_none() || wanted == id;
@@ -35,12 +33,8 @@ pub(crate) async fn ls(args: &Ls, global: &Global) -> Outcome {
     });
     let mut listed = Vec::new();
     for record in &records {
-        listed
-            .push(describe(record, record.due_at().is_none() && leases.is_held(&record.id).await?));
-    }
-    if global.json {
-        print_json(&listed)?;
-        return Ok(SUCCESS);
+        let is_held = record.due_at().is_none() && leases.is_held(&record.id).await?;
+        listed.push(describe(record, is_held));
     }
     let row = |(record, lease): (&LeaseRecord, &Value)| {
         let keys =
@@ -54,8 +48,7 @@ pub(crate) async fn ls(args: &Ls, global: &Global) -> Outcome {
         row
     };
     let header = ["ID", "STATE", "PROVIDER", "SANDBOX", "KEY", "AGENT", "ISSUE", "RUN", "EXPIRES"];
-    print_table(header, &records.iter().zip(&listed).map(row).collect::<Vec<_>>())?;
-    Ok(SUCCESS)
+    global.report(&listed, || print_table(header, records.iter().zip(&listed).map(row)))
 }
 
 /// Whether it has each of `wanted`, which are keys or `KEY=VALUE`.
@@ -67,7 +60,6 @@ pub(crate) fn has_labels(labels: &BTreeMap<String, String>, wanted: &[String]) -
 }
 
 fn describe(record: &LeaseRecord, is_held: bool) -> Value {
-    let time = |time| humantime::format_rfc3339_seconds(time).to_string();
     json!({
         "id": record.id,
         "state": record.state,
@@ -92,34 +84,24 @@ fn describe(record: &LeaseRecord, is_held: bool) -> Value {
 
 /// The key as it was typed.
 fn key(record: &LeaseRecord) -> Option<&str> {
-    record
-        .key
-        .as_deref()
-        .filter(|_| !record.is_snapshot())
-        .map(|key| key.strip_prefix("key:").unwrap_or(key))
+    let key = record.key.as_deref().filter(|_| !record.is_snapshot())?;
+    Some(key.strip_prefix("key:").unwrap_or(key))
 }
 
-pub(crate) async fn stop(args: &Stop, global: &Global) -> Outcome {
-    let leases = open(global)?;
-    let record = resolve(&leases.list(Query::All).await?, &args.id)?;
+pub(crate) async fn stop(name: &str, global: &Global) -> Outcome {
+    let leases = global.runner()?.leases().clone();
+    let record = resolve(&leases.list(Query::All).await?, name)?;
     leases.stop(&record.id).await?;
-    if global.json {
-        print_json(&json!({"id": record.id, "sandbox": record.sandbox, "status": "success"}))?;
-    } else {
-        print(format_args!("stopped {}; its files are kept", record.sandbox))?;
-    }
-    Ok(SUCCESS)
+    let json = json!({"id": record.id, "sandbox": record.sandbox, "status": "success"});
+    global.report(json, || print(format_args!("stopped {}; its files are kept", record.sandbox)))
 }
 
 pub(crate) async fn rm(args: &Rm, global: &Global) -> Outcome {
     let config = config::load_to_manage(global)?;
     if args.changes {
         let (store, records) = (config.change_store()?, config.records()?);
-        let ids = args
-            .ids
-            .iter()
-            .map(|it| crate::runs::resolve(&records, it))
-            .collect::<Result<Vec<_>, _>>()?;
+        let ids = args.ids.iter().map(|it| runs::resolve(&records, it));
+        let ids = ids.collect::<Result<Vec<_>, _>>()?;
         if let Some(unknown) = ids.iter().find(|run| !store.contains(run)) {
             return Err(Failure::usage(format!("run {unknown:?} has no saved change set")));
         }
@@ -131,19 +113,14 @@ pub(crate) async fn rm(args: &Rm, global: &Global) -> Outcome {
     let leases = runner.leases();
     let mut removed = Vec::new();
     if let Some(agent) = &args.agent {
-        removed.extend(
-            leases.end_agent(args.company.as_deref(), agent).await?.iter().map(disposition),
-        );
+        let ended = leases.end_agent(args.company.as_deref(), agent).await?;
+        removed.extend(ended.iter().map(|it| fate(&it.id, &it.sandbox, &it.disposition)));
     }
     let all = leases.list(Query::All).await?;
     let named: Result<Vec<_>, _> = args.ids.iter().map(|id| resolve(&all, id)).collect();
     for record in named? {
-        removed.push(match leases.remove(&record.id).await {
-            Ok(()) => json!({"id": record.id, "sandbox": record.sandbox, "fate": "destroyed"}),
-            Err(error) => {
-                json!({"id": record.id, "sandbox": record.sandbox, "error": error.to_string()})
-            }
-        });
+        let result = leases.remove(&record.id).await.map(|()| Disposition::Destroyed);
+        removed.push(fate(&record.id, &record.sandbox, &result));
     }
     for id in removed.iter().filter(|it| it["error"].is_null()).filter_map(|it| it["id"].as_str()) {
         runner.change_store().forget(id).await?;
@@ -152,73 +129,55 @@ pub(crate) async fn rm(args: &Rm, global: &Global) -> Outcome {
 }
 
 pub(crate) async fn gc(args: &Gc, global: &Global) -> Outcome {
-    let runner = config::load_to_manage(global)?.runner()?;
+    let runner = global.runner()?;
     let sweep =
         if args.dry_run { runner.leases().plan_sweep().await? } else { runner.sweep().await? };
-    for record in &sweep.elsewhere {
-        note(format_args!(
-            "lease {} is on {}; run gc with that provider's settings",
-            record.id, record.place
-        ));
+    for LeaseRecord { id, place, .. } in &sweep.elsewhere {
+        note(format_args!("lease {id} is on {place}; run gc with that provider's settings"));
     }
-    let mut swept: Vec<_> = sweep.swept.iter().map(disposition).collect();
+    let swept = sweep.swept.iter().map(|it| fate(&it.id, &it.sandbox, &it.disposition));
     let pruned = match args.older_than {
         Some(age) if args.dry_run => runner.plan_prune(age).await?,
         Some(age) => runner.prune(age).await?,
         None => Vec::new(),
     };
-    swept.extend(pruned.iter().map(|run| {
-        let mut run = json!(run);
-        run["fate"] = "deleted".into();
-        run
-    }));
+    let pruned =
+        pruned.iter().map(|it| json!({"id": it.id, "unapplied": it.unapplied, "fate": "deleted"}));
+    let swept: Vec<_> = swept.chain(pruned).collect();
     let exit_code = report(&swept, global, if args.dry_run { "would be " } else { "" })?;
     let Some(error) = sweep.listing_error else { return Ok(exit_code) };
     Ok(Failure::from(error).report(false))
 }
 
-fn disposition(swept: &Swept) -> Value {
-    match &swept.disposition {
-        Ok(disposition) => json!({"id": swept.id, "sandbox": swept.sandbox, "fate": disposition}),
-        Err(error) => json!({"id": swept.id, "sandbox": swept.sandbox, "error": error.to_string()}),
+fn fate(id: &str, sandbox: &SandboxName, result: &sandbox::Result<Disposition>) -> Value {
+    match result {
+        Ok(disposition) => json!({"id": id, "sandbox": sandbox, "fate": disposition}),
+        Err(error) => json!({"id": id, "sandbox": sandbox, "error": error.to_string()}),
     }
 }
 
-fn report(dispositions: &[Value], global: &Global, mood: &str) -> Outcome {
-    for disposition in dispositions {
-        let name =
-            disposition["sandbox"].as_str().or(disposition["id"].as_str()).unwrap_or_default();
-        let loss = if disposition["unapplied"] == true { ", with unapplied changes" } else { "" };
-        match (disposition["error"].as_str(), disposition["fate"].as_str()) {
+fn report(fates: &[Value], global: &Global, mood: &str) -> Outcome {
+    for it in fates {
+        let name = it["sandbox"].as_str().or(it["id"].as_str()).unwrap_or_default();
+        let loss = if it["unapplied"] == true { ", with unapplied changes" } else { "" };
+        match (it["error"].as_str(), it["fate"].as_str()) {
             (Some(error), _) => note(format_args!("error: {name}: {error}")),
-            (None, Some(disposition)) if !global.json => {
-                print(format_args!("{name} {mood}{disposition}{loss}"))?
-            }
+            (None, Some(fate)) if !global.json => print(format_args!("{name} {mood}{fate}{loss}"))?,
             _ => {}
         }
     }
     if global.json {
-        print_json(&dispositions)?;
-    } else if dispositions.is_empty() {
+        print_json(&fates)?;
+    } else if fates.is_empty() {
         note("nothing to do");
     }
-    Ok(if dispositions.iter().all(|disposition| disposition["error"].is_null()) {
-        SUCCESS
-    } else {
-        SANDBOX
-    })
-}
-
-fn open(global: &Global) -> Result<Leases, Failure> {
-    Ok(config::load_to_manage(global)?.runner()?.leases().clone())
+    Ok(if fates.iter().all(|it| it["error"].is_null()) { SUCCESS } else { SANDBOX })
 }
 
 fn resolve(records: &[LeaseRecord], name: &str) -> Result<LeaseRecord, Failure> {
-    let is_named = |record: &&LeaseRecord| {
-        let own = [Some(record.id.as_str()), Some(record.sandbox.as_str())];
-        own.into_iter()
-            .chain([record.identity.run.as_deref(), key(record)])
-            .any(|it| it == Some(name))
+    let is_named = |it: &&LeaseRecord| {
+        [Some(&*it.id), Some(it.sandbox.as_str()), it.identity.run.as_deref(), key(it)]
+            .contains(&Some(name))
     };
     match records.iter().filter(is_named).collect::<Vec<_>>()[..] {
         [record] => Ok(record.clone()),

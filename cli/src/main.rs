@@ -43,7 +43,7 @@ fn main() -> ExitCode {
     drop((0..64).map(|_| std::io::stderr().as_fd().try_clone_to_owned()).collect::<Vec<_>>());
 
     // `exec` leaves stdout to its command.
-    let json = cli.global.json && !matches!(cli.command, Command::Exec(_));
+    let json = cli.global.json && !matches!(cli.command, Command::Exec { .. });
     let done = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
         .enable_all()
@@ -60,10 +60,10 @@ fn main() -> ExitCode {
 
 async fn dispatch(Cli { command, global }: Cli) -> Outcome {
     match command {
-        Command::Run(args) => run::run(*args, &global).await,
+        Command::Run { prompt, flags } => run::run(prompt, &flags, &global).await,
         Command::Batch(args) => batch::batch(*args, &global).await,
         Command::Shell(args) => shell::shell(&args, &global).await,
-        Command::Exec(args) => exec::exec(*args, &global).await,
+        Command::Exec { flags, command } => exec::exec(command, &flags, &global).await,
         Command::Parse(args) => parse::parse(&args, &global),
         Command::Runs(args) => runs::runs(&args, &global).await,
         Command::Show(args) => runs::show(&args, &global),
@@ -71,19 +71,22 @@ async fn dispatch(Cli { command, global }: Cli) -> Outcome {
         Command::Diff(args) => changes::diff(args, &global).await,
         Command::Apply(args) => changes::apply(args, &global).await,
         Command::Undo(args) => changes::undo(&args, &global),
-        Command::Review(args) => review::review(args, &global).await,
+        Command::Review { run, model, flags } => {
+            review::review(&run, &model, &flags, &global).await
+        }
         Command::Ls(args) => leases::ls(&args, &global).await,
-        Command::Stop(args) => leases::stop(&args, &global).await,
+        Command::Stop { id } => leases::stop(&id, &global).await,
         Command::Rm(args) => leases::rm(&args, &global).await,
         Command::Gc(args) => leases::gc(&args, &global).await,
-        Command::Probe(args) => probe::probe(args, &global).await,
+        Command::Probe(flags) => probe::probe(&flags, &global).await,
         Command::Status => status::status(&global).await,
         Command::Approvals(args) => approvals::approvals(args, &global).await,
         Command::Grants(args) => grants::grants(args, &global).await,
-        Command::Audit(args) => grants::audit(&args, &global).await,
+        Command::Audit { after } => grants::audit(after, &global).await,
         Command::Budget { command } => budget::budget(command, &global).await,
         Command::Completions { shell } => completions(shell),
-        Command::Config(args) => config::check(args, global),
+        Command::Config { template: Some(provider), .. } => config::template(provider),
+        Command::Config { file, .. } => config::check(file, global),
         #[cfg(feature = "paperclip")]
         Command::PaperclipInstall { url } => {
             let config = config::load_to_manage(&global)?;
@@ -92,7 +95,7 @@ async fn dispatch(Cli { command, global }: Cli) -> Outcome {
             let folder = config.state_dir.ok_or_else(missing)?.join("paperclip-plugin");
             let (token, own) = (config.bridge.token.as_ref(), std::env::current_exe()?);
             sandlease::paperclip::install(&url, token, &folder, &own).await?;
-            terminal::print(format_args!(
+            terminal::print(format!(
                 "installed; go on at {url} under Settings, Plugins, sandlease"
             ))?;
             Ok(failure::SUCCESS)

@@ -38,9 +38,8 @@ pub(crate) fn parse(args: &Parse, global: &Global) -> Outcome {
         let line = line.map_err(|error| unreadable(path, &error))?;
         fold.push(&line);
         if !global.json {
-            let ended = fold
-                .ended_run()
-                .and_then(|run| Some(render::earlier_run(numbers.next()?, &run.into())));
+            let ended =
+                fold.ended_run().and_then(|it| Some(render::earlier_run(numbers.next()?, &it)));
             ended.iter().chain(&render::line(&line)).try_for_each(|text| show(text))?;
         }
     }
@@ -48,7 +47,7 @@ pub(crate) fn parse(args: &Parse, global: &Global) -> Outcome {
     if global.json {
         print_json(&outcome)?;
     } else {
-        show(&format!("\n{}", render::outcome(&outcome.clone().into())))?;
+        show(&format!("\n{}", render::outcome(&outcome)))?;
     }
     out.flush()?;
     Ok(if outcome.is_success() { SUCCESS } else { FAILED })

@@ -9,12 +9,9 @@ use sandlease::{
 };
 use serde_json::json;
 
-use crate::{
-    args::{Global, Probe},
-    config::credential_kind,
-    failure::{Failure, Outcome, SUCCESS},
-    terminal::{print, print_json, quoted},
-};
+use crate::failure::{Failure, Outcome, SUCCESS};
+use crate::terminal::{print, quoted};
+use crate::{args::Global, config::credential_kind, flags::Flags};
 
 const TTL: Duration = Duration::from_secs(15 * 60);
 const TOOLS: &str =
@@ -22,32 +19,19 @@ const TOOLS: &str =
 
 type Check = Result<String, Failure>;
 
-pub(crate) async fn probe(args: Probe, global: &Global) -> Outcome {
-    let mut config = args.flags.config(global)?;
+pub(crate) async fn probe(flags: &Flags, global: &Global) -> Outcome {
+    let mut config = flags.config(global)?;
     crate::config::default_workspace(&mut config)?;
-    let mut checks = Vec::new();
-    let spec = config.spec();
-    let runner = async {
-        let runner = config.runner()?;
-        let took = runner.leases().probe(spec.clone()).await?;
-        Ok::<_, Failure>((runner, took))
+    let mut runner = None;
+    let sandbox = async {
+        let tried = config.runner()?;
+        let ms = tried.leases().probe(config.spec()).await?.as_millis();
+        runner = Some(tried);
+        Ok(format!("{}: started, used and destroyed in {ms} ms", config.provider))
     };
-    let runner = match runner.await {
-        Ok((runner, took)) => {
-            let (provider, ms) = (config.provider, took.as_millis());
-            checks.push((
-                "sandbox",
-                Ok(format!("{provider}: started, used and destroyed in {ms} ms")),
-            ));
-            let limits = runner.leases().provider().capabilities().limits.clone();
-            checks.extend(limits.map(|limits| ("limits", Ok(limits))));
-            Some(runner)
-        }
-        Err(failure) => {
-            checks.push(("sandbox", Err(failure)));
-            None
-        }
-    };
+    let mut checks: Vec<(_, Check)> = vec![("sandbox", sandbox.await)];
+    let limits = runner.iter().flat_map(|it| it.leases().provider().capabilities().limits.clone());
+    checks.extend(limits.map(|limits| ("limits", Ok(limits))));
     checks.push(("claude", claude(&config, runner.as_ref().map(Runner::leases)).await));
     checks.push(("credential", credential(&config)));
     if config.credential.is_some() && config.model_api().is_ok() {
@@ -69,13 +53,11 @@ pub(crate) async fn probe(args: Probe, global: &Global) -> Outcome {
     let found =
         findings.iter().map(|it| (if it.is_ok { "ok" } else { "MISSING" }, &*it.name, advise(it)));
     let mut lines = checked.chain(found);
-    if global.json {
-        let all =
-            lines.map(|(mark, id, detail)| json!({"id": id, "ok": mark == "ok", "detail": detail}));
-        print_json(&all.collect::<Vec<_>>())?;
-    } else {
-        lines.try_for_each(|(mark, id, detail)| print(format_args!("{mark:8}{id}: {detail}")))?;
-    }
+    let json =
+        lines.clone().map(|(mark, id, it)| json!({"id": id, "ok": mark == "ok", "detail": it}));
+    global.report(Vec::from_iter(json), || {
+        lines.try_for_each(|(mark, id, detail)| print(format_args!("{mark:8}{id}: {detail}")))
+    })?;
     // A run may do without what a workspace lacks, so that fails nothing.
     let failures = checks.iter().filter_map(|(_, check)| check.as_ref().err());
     Ok(failures.map(|failure| failure.exit_code).max().unwrap_or(SUCCESS))

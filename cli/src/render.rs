@@ -1,11 +1,9 @@
 //! A stream and its outcome, as people read them.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use sandlease::{
-    runner::{RunResult, failure},
-    stream_json::{Block, Event, Line, Tokens, event::ToolUse},
-};
+use sandlease::runner::failure;
+use sandlease::stream_json::{Block, Event, Line, Outcome, Tokens, event::ToolUse};
 
 const WIDTH: usize = 160;
 
@@ -75,31 +73,23 @@ pub(crate) fn one_line(text: &str) -> String {
 }
 
 /// The verdict, the cost, and what to try.
-pub(crate) fn outcome(outcome: &RunResult) -> String {
-    let mut lines = match outcome.error_kind {
-        None => vec!["success".to_owned()],
-        Some(kind) => {
-            let flag = match kind {
-                failure::SETUP_FAILED => " (--allow)",
-                failure::CHECK_FAILED => " (--check-retries)",
-                _ => "",
-            };
-            vec![
-                format!("error ({kind}): {}", cause(outcome)),
-                format!("try: {}{flag}", kind.hint()),
-            ]
-        }
+pub(crate) fn outcome(outcome: &Outcome) -> String {
+    let flag = match outcome.error_kind {
+        Some(failure::SETUP_FAILED) => " (--allow)",
+        Some(failure::CHECK_FAILED) => " (--check-retries)",
+        _ => "",
     };
+    let mut lines = vec![outcome.error_kind.map_or("success".to_owned(), |kind| {
+        format!("error ({kind}): {}\ntry: {}{flag}", cause(outcome), kind.hint())
+    })];
     if outcome.runs > 1 {
         let failed = outcome.earlier_failures + u64::from(!outcome.is_success());
         lines.push(format!("runs: {}, of which {failed} failed", outcome.runs));
     }
     lines.push(format!("cost: {}", cost(outcome)));
-    match (outcome.tokens, outcome.tokens_at_least) {
-        (_, Some(at_least)) => lines.push(format!("tokens: at least {}", tokens(at_least))),
-        (Some(exactly), None) => lines.push(format!("tokens: {}", tokens(exactly))),
-        (None, None) => {}
-    }
+    let bound = if outcome.tokens_at_least.is_some() { "at least " } else { "" };
+    let counted = outcome.tokens_at_least.or(outcome.tokens);
+    lines.extend(counted.map(|it| format!("tokens: {bound}{}", tokens(it))));
     lines.push(format!("tool calls: {}", outcome.tool_calls));
     if outcome.permission_denials > 0 {
         let tools = outcome.denied_tools.join(", ");
@@ -112,21 +102,25 @@ pub(crate) fn outcome(outcome: &RunResult) -> String {
 }
 
 /// A set-up's output has been shown as it came, so it is not repeated.
-pub(crate) fn cause(outcome: &RunResult) -> &str {
+pub(crate) fn cause(outcome: &Outcome) -> &str {
     let cause = outcome.cause().unwrap_or_default().trim();
     let is_set_up = outcome.error_kind == Some(failure::SETUP_FAILED);
     cause.split_once(":\n").filter(|_| is_set_up).map_or(cause, |it| it.0)
 }
 
 /// One line on a run that another follows in the same log.
-pub(crate) fn earlier_run(number: u64, run: &RunResult) -> String {
+pub(crate) fn earlier_run(number: u64, run: &Outcome) -> String {
     let verdict = run.error_kind.map_or("success", |kind| kind.code());
     format!("-- run {number}: {verdict}, cost {}", cost(run))
 }
 
-fn cost(outcome: &RunResult) -> String {
+fn cost(outcome: &Outcome) -> String {
     let is_bound = outcome.cost_usd.and(outcome.tokens_at_least).is_some();
     format!("{}{}", if is_bound { "at least " } else { "" }, dollars(outcome.cost_usd))
+}
+
+pub(crate) fn time(time: SystemTime) -> String {
+    humantime::format_rfc3339_seconds(time).to_string()
 }
 
 pub(crate) fn dollars(usd: Option<f64>) -> String {

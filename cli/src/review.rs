@@ -3,22 +3,17 @@
 use sandlease::runner::{Review, ReviewState, Reviewed};
 use serde_json::json;
 
-use crate::{
-    args::{self, Global},
-    changes,
-    failure::{FAILED, Failure, Outcome, SUCCESS},
-    render, signals,
-    terminal::{note, print_json},
-};
+use crate::failure::{FAILED, Failure, Outcome, SUCCESS};
+use crate::{args::Global, changes, flags::Flags, render, signals, terminal::note};
 
-pub(crate) async fn review(args: args::Review, global: &Global) -> Outcome {
-    let config = args.flags.config(global)?;
+pub(crate) async fn review(run: &str, model: &str, flags: &Flags, global: &Global) -> Outcome {
+    let config = flags.config(global)?;
     let records = config.records()?;
-    let run = crate::runs::resolve(&records, &args.run)?;
+    let run = crate::runs::resolve(&records, run)?;
     let set = changes::fetch(&run, global, Default::default()).await?;
     // The saved prompt takes the place of this one.
     let task = config.task("Review")?;
-    let review = Review::of_saved(&task, &records.get(&run)?, set.clone(), &args.model)?;
+    let review = Review::of_saved(&task, &records.get(&run)?, set.clone(), model)?;
     let (runner, mut signals) = (config.runner()?, signals::count(2)?);
     let draining = runner.clone();
     tokio::spawn(async move {
@@ -27,7 +22,7 @@ pub(crate) async fn review(args: args::Review, global: &Global) -> Outcome {
     });
     let announce = |state: &ReviewState| {
         if matches!(state, ReviewState::Running { .. }) {
-            note(format_args!("{} reviews the changes", args.model));
+            note(format_args!("{model} reviews the changes"));
         }
     };
     let reviewed = runner.review(review, announce).await;
@@ -39,10 +34,7 @@ pub(crate) async fn review(args: args::Review, global: &Global) -> Outcome {
         Failure { exit_code: FAILED, kind: kind.code(), message }.report(false)
     });
     changes::suggest(&set);
-    if global.json {
-        print_json(&json)?;
-    }
-    Ok(exit_code)
+    global.report(json, || Ok(())).and(Ok(exit_code))
 }
 
 pub(crate) fn show(reviewed: &Reviewed) {

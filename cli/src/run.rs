@@ -16,15 +16,16 @@ use tokio::sync::watch;
 
 use crate::{
     approvals,
-    args::{self, Global},
+    args::Global,
     changes, config,
     failure::{self, FAILED, Failure, Outcome, SUCCESS},
-    flags, parse, progress, render, review, signals,
+    flags::{self, Flags},
+    parse, progress, render, review, signals,
     terminal::{note, print, print_json, quoted},
 };
 
-pub(crate) async fn run(args: args::Run, global: &Global) -> Outcome {
-    let (mut record, ended) = match start(&args, global).await {
+pub(crate) async fn run(prompt: Option<String>, flags: &Flags, global: &Global) -> Outcome {
+    let (mut record, ended) = match start(prompt, flags, global).await {
         Err(failure) => (RunRecord::default(), Err(failure)),
         Ok((run, config)) => match follow(run, &config).await {
             Ok(mut report) => {
@@ -44,16 +45,17 @@ pub(crate) async fn run(args: args::Run, global: &Global) -> Outcome {
         }
         failure.report(false)
     });
-    if global.json {
-        print_json(&record)?;
-    }
-    Ok(exit_code)
+    global.report(record, || Ok(())).and(Ok(exit_code))
 }
 
-async fn start(args: &args::Run, global: &Global) -> Result<(Run, Config), Failure> {
-    let mut config = args.flags.config(global)?;
+async fn start(
+    prompt: Option<String>,
+    flags: &Flags,
+    global: &Global,
+) -> Result<(Run, Config), Failure> {
+    let mut config = flags.config(global)?;
     if let Some(run) = config.resume.clone() {
-        if args.flags.has("reuse") {
+        if flags.has("reuse") {
             return Err(Failure::usage("a resume gets a new sandbox; leave out --reuse"));
         }
         let id = crate::runs::resolve(&config.records()?, &run)?;
@@ -66,16 +68,13 @@ async fn start(args: &args::Run, global: &Global) -> Result<(Run, Config), Failu
     } else {
         config::default_workspace(&mut config)?;
     }
-    if args.flags.has("checkRetries") && config.check_retries > 0 && config.check.is_none() {
+    let is_delivered = config.apply || config.patch.is_some();
+    if flags.has("checkRetries") && config.check_retries > 0 && config.check.is_none() {
         return Err(Failure::usage("--check-retries needs a check; give one with --check"));
-    } else if args.flags.has("includeHeld")
-        && config.include_held
-        && !config.apply
-        && config.patch.is_none()
-    {
+    } else if flags.has("includeHeld") && config.include_held && !is_delivered {
         return Err(Failure::usage("--include-held needs --apply or --patch"));
     }
-    let task = crate::ask::prompt_if(config.ask, config.task(prompt(args)?)?);
+    let task = crate::ask::prompt_if(config.ask, config.task(read_prompt(prompt)?)?);
     let (runner, signals) = (config.runner()?, signals::count(2)?);
     let run = runner.start(task)?;
     crate::shield::guard(run.canceller());
@@ -85,12 +84,8 @@ async fn start(args: &args::Run, global: &Global) -> Result<(Run, Config), Failu
 
 fn carried_over(config: &Config, run: &RunRecord) -> String {
     let shown = |(key, value): (&String, &serde_json::Value)| {
-        let text = value.as_str().map_or_else(|| value.to_string(), quoted);
-        Some(format!(
-            "{} {}",
-            flags::flag(key)?,
-            console::truncate_str(&render::one_line(&text), 40, "…")
-        ))
+        let text = render::one_line(&value.as_str().map_or_else(|| value.to_string(), quoted));
+        Some(format!("{} {}", flags::flag(key)?, console::truncate_str(&text, 40, "…")))
     };
     let all: Vec<_> = config.settings().inherited().iter().filter_map(shown).collect();
     let all = if all.is_empty() { "nothing".to_owned() } else { all.join(" ") };
@@ -119,17 +114,14 @@ async fn follow(mut run: Run, config: &Config) -> sandlease::runner::Result<Repo
                 note(format_args!("run {} in {sandbox} ({origin}), on {files}", run.id()));
             }
             RunEvent::Merged(merge) => note_merge(&merge),
-            RunEvent::Preparing => note("running the preparation"),
-            RunEvent::SettingUp => note("running the set-up"),
-            RunEvent::Checking => note("running the check"),
+            RunEvent::Preparing | RunEvent::SettingUp | RunEvent::Checking => {
+                step_from(&event).iter().for_each(note);
+            }
             RunEvent::Output(lines) => note(lines.trim_end_matches(['\r', '\n'])),
             RunEvent::Checked(check) if check.is_success() => note("the check passed"),
             RunEvent::Checked(check) => note(format_args!("the check {}", check.ending())),
             RunEvent::Review(ReviewState::Running { .. }) => {
-                note(format_args!(
-                    "{} reviews the changes",
-                    config.review.as_deref().unwrap_or_default()
-                ));
+                config.review.iter().for_each(|model| note(format!("{model} reviews the changes")));
             }
             RunEvent::Line(line) => render::line(&line).iter().for_each(note),
             RunEvent::WaitingForMoney { budget } => note(format_args!(
@@ -205,9 +197,9 @@ pub(crate) async fn drain_on_signal(
     runner.drain(grace).await;
 }
 
-fn prompt(args: &args::Run) -> Result<String, Failure> {
-    let mut prompt = args.prompt.clone().unwrap_or_default();
-    if prompt == "-" || (args.prompt.is_none() && !io::stdin().is_terminal()) {
+fn read_prompt(given: Option<String>) -> Result<String, Failure> {
+    let mut prompt = given.clone().unwrap_or_default();
+    if prompt == "-" || (given.is_none() && !io::stdin().is_terminal()) {
         prompt.clear();
         // One over the limit, so that the runner is the one to refuse.
         let mut input = parse::open(Path::new("-"))?.take(Task::MAX_PROMPT_BYTES as u64 + 1);

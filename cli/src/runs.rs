@@ -13,7 +13,6 @@ use sandlease::{
 
 use crate::{
     args::{Global, Logs, OneRun, Runs},
-    config,
     failure::{Failure, Outcome, SUCCESS},
     leases::has_labels,
     render,
@@ -24,10 +23,6 @@ const DEFAULT_COLUMNS: usize = 80;
 /// As much of a random id as tells it from the others.
 const SHORT_ID: usize = 8;
 
-fn open(global: &Global) -> Result<Records, Failure> {
-    Ok(config::load_to_manage(global)?.records()?)
-}
-
 /// In a repository, `last` is that repository's.
 pub(crate) fn resolve(records: &Records, name: &str) -> Result<RunId, Failure> {
     Ok(records.resolve_in(&Workspace::discover(".").unwrap_or_default(), name)?)
@@ -36,8 +31,8 @@ pub(crate) fn resolve(records: &Records, name: &str) -> Result<RunId, Failure> {
 pub(crate) async fn runs(args: &Runs, global: &Global) -> Outcome {
     let now = SystemTime::now();
     let mut list = match &args.batch {
-        Some(name) => config::load_to_manage(global)?.runner()?.batch_runs(name).await?,
-        None => open(global)?.list(args.since.and_then(|age| now.checked_sub(age)))?,
+        Some(name) => global.runner()?.batch_runs(name).await?,
+        None => global.records()?.list(args.since.and_then(|age| now.checked_sub(age)))?,
     };
     if args.failed {
         list.keep_failed();
@@ -45,10 +40,6 @@ pub(crate) async fn runs(args: &Runs, global: &Global) -> Outcome {
     list.damaged.iter().for_each(|error| note(format_args!("warning: {error}")));
     list.runs.retain(|it| has_labels(&it.labels, &args.label));
     let runs = list.runs;
-    if global.json {
-        print_json(&runs)?;
-        return Ok(SUCCESS);
-    }
     let row = |run: &RunRecord| {
         let id = if run.has_generated_id() { short(&run.id) } else { &run.id };
         let task = run.earlier_prompts.first().or(run.prompt.as_ref());
@@ -72,15 +63,16 @@ pub(crate) async fn runs(args: &Runs, global: &Global) -> Outcome {
     let columns = console::Term::stdout().size_checked().map_or(DEFAULT_COLUMNS, |it| it.1.into());
     let place = if args.batch.is_some() { "TASK" } else { "IN" };
     let header = ["RUN", "WHEN", "STATUS", "COST", "TIME", "FILES", place, "PROMPT"];
-    print_table_within(columns, header, &runs.iter().map(row).collect::<Vec<_>>())?;
     let total = runs.iter().filter_map(|run| run.cost_usd).fold(0.0, |sum, usd| sum + usd);
     let unknown = match runs.iter().filter(|run| run.cost_usd.is_none()).count() {
         0 => String::new(),
         count => format!(", and {count} of unknown cost"),
     };
     let noun = if runs.len() == 1 { "run" } else { "runs" };
-    print(format_args!("{} {noun}, ${total:.4} in all{unknown}", runs.len()))?;
-    Ok(SUCCESS)
+    global.report(&runs, || {
+        print_table_within(columns, header, runs.iter().map(row))?;
+        print(format_args!("{} {noun}, ${total:.4} in all{unknown}", runs.len()))
+    })
 }
 
 pub(crate) fn short(id: &str) -> &str {
@@ -126,7 +118,7 @@ fn field(name: &str, text: &str) -> String {
 
 /// Finds the run that `name` stands for, and says how it went.
 pub(crate) fn introduce(name: &str, global: &Global) -> Result<RunId, Failure> {
-    let records = open(global)?;
+    let records = global.records()?;
     let id = resolve(&records, name)?;
     match records.get(&id) {
         Ok(run) => {
@@ -140,7 +132,7 @@ pub(crate) fn introduce(name: &str, global: &Global) -> Result<RunId, Failure> {
 }
 
 pub(crate) fn show(args: &OneRun, global: &Global) -> Outcome {
-    let records = open(global)?;
+    let records = global.records()?;
     let run = records.get(&resolve(&records, &args.run)?)?;
     if global.json {
         print_json(&run)?;
@@ -158,8 +150,9 @@ pub(crate) fn show(args: &OneRun, global: &Global) -> Outcome {
         format!("{}{applied}{}", all.len(), lines.collect::<String>())
     });
     let failed_check = run.check.as_ref().filter(|check| !check.is_success());
+    let settings = run.settings.iter().flatten();
     let fields = [
-        ("started", Some(humantime::format_rfc3339_seconds(run.started_at).to_string())),
+        ("started", Some(render::time(run.started_at))),
         ("time", time_taken(&run).map(brief)),
         ("cost", Some(render::dollars(run.cost_usd))),
         ("model", run.model.clone()),
@@ -175,12 +168,7 @@ pub(crate) fn show(args: &OneRun, global: &Global) -> Outcome {
         ("agent", run.agent.clone()),
         ("issue", run.issue.clone()),
         ("labels", Some(labels.join(", "))),
-        (
-            "settings",
-            run.settings
-                .as_ref()
-                .map(|all| all.iter().map(|(key, value)| format!("{key}: {value}\n")).collect()),
-        ),
+        ("settings", Some(settings.map(|(key, value)| format!("{key}: {value}\n")).collect())),
         ("resumes", run.resumes.as_ref().map(Into::into)),
         ("denied", Some(run.denied_hosts.join(", "))),
         ("logs", run.transcript_cut.then(|| "cut short".to_owned())),
@@ -191,12 +179,8 @@ pub(crate) fn show(args: &OneRun, global: &Global) -> Outcome {
         ("output", failed_check.map(|check| check.output.clone())),
     ];
     let fields = fields.into_iter().filter_map(|(name, text)| Some((name, text?)));
-    for (name, text) in [("run", run.id.to_string())].into_iter().chain(verdict(&run)).chain(fields)
-    {
-        if !text.is_empty() {
-            print(field(name, &text))?;
-        }
-    }
+    let all = [("run", run.id.to_string())].into_iter().chain(verdict(&run)).chain(fields);
+    all.filter(|it| !it.1.is_empty()).try_for_each(|(name, text)| print(field(name, &text)))?;
     if run.has_failed() && run.prompt.is_some() && run.reviews.is_none() {
         note(format_args!("go on with: sandlease run --resume {}", quoted(&run.id)));
     }
@@ -204,7 +188,7 @@ pub(crate) fn show(args: &OneRun, global: &Global) -> Outcome {
 }
 
 pub(crate) fn logs(args: &Logs, global: &Global) -> Outcome {
-    let records = open(global)?;
+    let records = global.records()?;
     let id = records.get(&resolve(&records, &args.run)?)?.id;
     let transcript = records.transcript(&id)?;
     let transcript = if args.follow { transcript.follow() } else { transcript };

@@ -2,7 +2,7 @@
 
 use parking_lot::Mutex;
 use sandlease::runner::Canceller;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::SignalKind;
 
 use crate::failure::Failure;
 
@@ -15,10 +15,8 @@ static SHIELD: Mutex<Option<MayExit>> = Mutex::new(None);
 pub(crate) fn raise() -> Result<(), Failure> {
     *SHIELD.lock() = Some(Box::new(|| false));
     // Tokio's handlers stay for the life of the process.
-    [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()]
-        .into_iter()
-        .try_for_each(|kind| signal(kind).map(drop))
-        .map_err(|error| Failure::sandbox(format!("cannot handle signals: {error}")))
+    let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
+    kinds.into_iter().try_for_each(|kind| crate::signals::listen(kind).map(drop))
 }
 
 /// Raises the shield once this run begins to apply its changes.

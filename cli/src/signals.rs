@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal};
 
 use tokio::{
-    signal::unix::{SignalKind, signal},
+    signal::unix::{Signal, SignalKind, signal},
     sync::watch,
 };
 
@@ -24,9 +24,6 @@ pub(crate) struct Seen {
 ///
 /// It runs on a worker thread, so it works while the main thread is stuck writing.
 pub(crate) fn count(last: u8) -> Result<watch::Receiver<Seen>, Failure> {
-    let listen = |kind| {
-        signal(kind).map_err(|error| Failure::sandbox(format!("cannot handle signals: {error}")))
-    };
     let mut interrupt = listen(SignalKind::interrupt())?;
     let mut terminate = listen(SignalKind::terminate())?;
     let mut hangup = heeds_hangup().then(|| listen(SignalKind::hangup())).transpose()?;
@@ -45,6 +42,10 @@ pub(crate) fn count(last: u8) -> Result<watch::Receiver<Seen>, Failure> {
         crate::shield::exit(INTERRUPTED.into());
     });
     Ok(seen)
+}
+
+pub(crate) fn listen(kind: SignalKind) -> Result<Signal, Failure> {
+    signal(kind).map_err(|error| Failure::sandbox(format!("cannot handle signals: {error}")))
 }
 
 /// Not under `nohup`. Where there is no `/proc` to tell, its redirection does.

@@ -9,13 +9,10 @@ use sandlease::{
 };
 use serde_json::{Value, json};
 
-use crate::{
-    approvals::{self, Asked},
-    args::Global,
-    config,
-    failure::{Failure, Outcome, SUCCESS},
-    terminal::{print, print_json, print_table},
-};
+use crate::approvals::{self, Asked};
+use crate::failure::{Failure, Outcome};
+use crate::terminal::{print, print_table};
+use crate::{args::Global, config};
 
 pub(crate) async fn status(global: &Global) -> Outcome {
     let config = config::load_to_manage(global)?;
@@ -32,11 +29,8 @@ pub(crate) async fn status(global: &Global) -> Outcome {
 
     if service["gateway_status"].as_str().is_some_and(|status| status != "connected") {
         let message = "the gateway is not connected, so its sandboxes cannot be listed";
-        if global.json {
-            print_json(
-                &json!({"status": "error", "error_kind": "unavailable", "error_message": message, "service": service}),
-            )?;
-        }
+        let json = json!({"status": "error", "error_kind": "unavailable", "error_message": message, "service": service});
+        global.report(json, || Ok(()))?;
         return Ok(Failure::sandbox(message).report(false));
     }
 
@@ -57,29 +51,25 @@ pub(crate) async fn status(global: &Global) -> Outcome {
     let mut pending = approvals::asked(leases).await?;
     pending.retain(|asked| asked.request.status == RequestStatus::Pending);
 
-    if global.json {
-        let agents: Vec<_> =
-            agents.iter().map(|(id, all)| json!({"id": id, "sandboxes": all})).collect();
-        let pending: Vec<_> = pending.iter().map(Asked::json).collect();
-        print_json(
-            &json!({"provider": place.provider, "location": place.location, "service": service, "agents": agents, "approvals": pending}),
-        )?;
-        return Ok(SUCCESS);
-    }
-    let mut rows = Vec::new();
-    for (agent, sandboxes) in &agents {
-        for sandbox in sandboxes {
+    let json = json!({
+        "provider": place.provider,
+        "location": place.location,
+        "service": service,
+        "agents": Vec::from_iter(agents.iter().map(|(id, all)| json!({"id": id, "sandboxes": all}))),
+        "approvals": Vec::from_iter(pending.iter().map(Asked::json)),
+    });
+    let rows = agents.iter().flat_map(|(agent, sandboxes)| {
+        sandboxes.iter().map(|sandbox| {
             let [name, status, run] = ["name", "status", "run_id"].map(|key| sandbox[key].as_str());
-            rows.push([agent.as_deref(), name, status, run].map(|it| it.unwrap_or("-").to_owned()));
-        }
-    }
-    print("")?;
-    print_table(["AGENT", "SANDBOX", "STATUS", "RUN"], &rows)?;
-    print(format_args!("\npending approvals: {}", pending.len()))?;
-    if !pending.is_empty() {
-        approvals::print_requests(&pending)?;
-    }
-    Ok(SUCCESS)
+            [agent.as_deref(), name, status, run].map(|it| it.unwrap_or("-").to_owned())
+        })
+    });
+    global.report(json, || {
+        print("")?;
+        print_table(["AGENT", "SANDBOX", "STATUS", "RUN"], rows)?;
+        print(format_args!("\npending approvals: {}", pending.len()))?;
+        if pending.is_empty() { Ok(()) } else { approvals::print_requests(&pending) }
+    })
 }
 
 /// The health of the service behind the provider.

@@ -1,7 +1,7 @@
 //! Writing for people. An agent's text must not be able to drive their terminal.
 
 use std::{
-    borrow::Cow,
+    borrow::{Borrow, Cow},
     fmt::Display,
     io::{self, Write},
 };
@@ -9,6 +9,21 @@ use std::{
 use console::{Alignment, measure_text_width, pad_str, truncate_str};
 pub(crate) use sandlease::runner::quoted;
 use serde::Serialize;
+
+use crate::args::Global;
+use crate::failure::{Outcome, SUCCESS};
+
+impl Global {
+    /// Ends a command with its result: `json` if that is asked for, or else what `text` prints.
+    pub(crate) fn report(
+        &self,
+        json: impl Serialize,
+        text: impl FnOnce() -> io::Result<()>,
+    ) -> Outcome {
+        if self.json { print_json(&json) } else { text() }?;
+        Ok(SUCCESS)
+    }
+}
 
 /// Shows control characters, and those that reorder text, as escapes.
 pub(crate) fn harmless(text: &str) -> Cow<'_, str> {
@@ -56,7 +71,7 @@ pub(crate) fn print_json(value: &impl Serialize) -> io::Result<()> {
 
 pub(crate) fn print_table<const N: usize>(
     header: [&str; N],
-    rows: &[[String; N]],
+    rows: impl IntoIterator<Item: Borrow<[String; N]>>,
 ) -> io::Result<()> {
     print_table_within(usize::MAX, header, rows)
 }
@@ -65,10 +80,10 @@ pub(crate) fn print_table<const N: usize>(
 pub(crate) fn print_table_within<const N: usize>(
     columns: usize,
     header: [&str; N],
-    rows: &[[String; N]],
+    rows: impl IntoIterator<Item: Borrow<[String; N]>>,
 ) -> io::Result<()> {
     let cell = |text: &String| harmless(&text.replace(['\n', '\t'], " ")).into_owned();
-    let rows = rows.iter().map(|row| row.each_ref().map(cell));
+    let rows = rows.into_iter().map(|row| row.borrow().each_ref().map(cell));
     let rows: Vec<_> = [header.map(str::to_owned)].into_iter().chain(rows).collect();
     let widths: [usize; N] = std::array::from_fn(|at| {
         rows.iter().map(|row| measure_text_width(&row[at])).max().unwrap_or(0)

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use sandlease_changes as changes;
 pub use sandlease_changes::ErrorKind;
 use sandlease_sandbox_core::{self as core, LeaseId, RunId};
+use sandlease_stream_json::Outcome;
 
-use crate::{RunRecord, RunResult};
+use crate::RunRecord;
 
 /// The result of a call to this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -22,7 +23,7 @@ pub struct Error {
     remedy: Option<Box<Remedy>>,
     /// The message has its text, so the chain goes on with its source.
     cause: Option<Arc<changes::Error>>,
-    run: Option<Box<(Option<RunResult>, RunRecord)>>,
+    run: Option<Box<(Option<Outcome>, RunRecord)>>,
 }
 
 /// The step that a message advises, for a program that can offer it in its own terms.
@@ -80,7 +81,7 @@ impl Error {
     }
 
     /// How the agent did and what it cost, if it ran before this failure.
-    pub fn outcome(&self) -> Option<&RunResult> {
+    pub fn outcome(&self) -> Option<&Outcome> {
         self.run.as_ref()?.0.as_ref()
     }
 
@@ -106,7 +107,7 @@ impl Error {
         Self { message: format!("{place}: {}", self.message), ..self }
     }
 
-    pub(crate) fn ending(self, result: Option<RunResult>, record: RunRecord) -> Self {
+    pub(crate) fn ending(self, result: Option<Outcome>, record: RunRecord) -> Self {
         Self { run: Some(Box::new((result, record))), ..self }
     }
 

@@ -31,7 +31,7 @@
 mod builder;
 #[cfg(target_os = "linux")]
 mod linux;
-#[cfg(target_os = "linux")]
+#[cfg_attr(not(target_os = "linux"), expect(dead_code))]
 mod paths;
 #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
 mod toolchains;

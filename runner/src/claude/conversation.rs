@@ -1,10 +1,10 @@
 //! The conversation that a reused lease or a resumed run goes on with.
 
 use sandlease_sandbox_core::{Command, Lease};
-use sandlease_stream_json::{Event, FailureKind, Line};
+use sandlease_stream_json::{Event, FailureKind, Line, Outcome};
 
 use super::ClaudeVersion;
-use crate::{Result, RunResult};
+use crate::Result;
 
 const ID_NOTE: &str = "claude.conversation";
 const MAX_ID_BYTES: usize = 128;
@@ -57,7 +57,7 @@ impl<'a> Conversation<'a> {
     }
 
     /// Takes Claude Code's figures out of `outcome` if they include earlier runs.
-    pub(super) async fn close(self, outcome: &mut RunResult) {
+    pub(super) async fn close(self, outcome: &mut Outcome) {
         if outcome.error_kind == Some(FailureKind::PromptTooLong) {
             // Resuming it could only fail the same way.
             let _ = self.lease.set_note(ID_NOTE, "").await;

@@ -21,8 +21,8 @@ use crate::error::Result;
 use crate::failure::MCP_FAILED;
 use crate::guards::deadline::Deadline;
 use crate::guards::loops::{LoopBreaker, Verdict};
-use crate::run::{Turn, events, exit_code, was_terminated};
-use crate::{ChangeStore, RunEvent, RunResult, Settings, Task};
+use crate::run::{Turn, events, exit_code, idle, was_terminated};
+use crate::{ChangeStore, RunEvent, Settings, Task};
 
 /// How long an interrupted agent gets to report its cost, and a finished one to exit.
 const GRACE: Duration = Duration::from_secs(10);
@@ -48,7 +48,7 @@ pub(crate) struct Attempt<'a> {
 }
 
 pub(crate) struct Ended {
-    pub(crate) outcome: RunResult,
+    pub(crate) outcome: Outcome,
     /// Whether it was interrupted or killed, and so may have left anything running.
     pub(crate) was_forced: bool,
     /// The main thread's model calls.
@@ -63,7 +63,7 @@ impl Attempt<'_> {
     ) -> Result<Ended> {
         let Self { task: Task { settings, .. }, lease, store, deadline, cancelled, .. } = self;
         if cancelled.is_cancelled() {
-            let outcome = Reason::Cancelled.fail(RunResult::default(), settings);
+            let outcome = Reason::Cancelled.fail(idle(), settings);
             return Ok(Ended { outcome, was_forced: false, turns: 0 });
         }
         let (command, opening) = launch::command(&self, conversation.resumed(), deadline.left());
@@ -154,7 +154,7 @@ pub(crate) enum Reason {
 }
 
 impl Reason {
-    pub(crate) fn fail(&self, outcome: RunResult, settings: &Settings) -> RunResult {
+    pub(crate) fn fail(&self, outcome: Outcome, settings: &Settings) -> Outcome {
         let (kind, message) = match self {
             Self::Cancelled => (FailureKind::Interrupted, "the run was cancelled".to_owned()),
             Self::Timeout => {
@@ -306,11 +306,11 @@ impl<'a> Agent<'a> {
         }
     }
 
-    fn finish(self, ending: Ending, stderr: &str) -> (RunResult, bool) {
+    fn finish(self, ending: Ending, stderr: &str) -> (Outcome, bool) {
         let exit_code = exit_code(ending);
         let was_forced = self.reason.is_some() || !matches!(ending, Ending::Exited(_));
         let is_done = self.fold.is_settled() && !self.has_background_tasks;
-        let mut outcome = RunResult::from(self.fold.finish(exit_code, stderr));
+        let mut outcome = self.fold.finish(exit_code, stderr);
         for (_, name) in self.withheld {
             outcome.permission_denials += 1;
             if !outcome.denied_tools.contains(&name) {
@@ -347,7 +347,7 @@ impl<'a> Agent<'a> {
 }
 
 /// Names the failures that only we can tell from what Claude Code said.
-fn diagnose(outcome: RunResult, settings: &Settings) -> RunResult {
+fn diagnose(outcome: Outcome, settings: &Settings) -> Outcome {
     let said = outcome.cause().unwrap_or_default().to_owned();
     let never_began = outcome.lines == 0;
     if outcome.is_success() && settings.json_schema.is_some() && outcome.structured_output.is_none()
@@ -364,33 +364,5 @@ fn diagnose(outcome: RunResult, settings: &Settings) -> RunResult {
         outcome.into_failure(FailureKind::Startup, message)
     } else {
         outcome
-    }
-}
-
-impl From<Outcome> for RunResult {
-    fn from(it: Outcome) -> Self {
-        Self {
-            status: it.status,
-            error_kind: it.error_kind,
-            error_message: it.error_message,
-            summary: it.summary,
-            cost_usd: it.cost_usd,
-            tokens: it.tokens,
-            tokens_at_least: it.tokens_at_least,
-            session_id: it.session_id,
-            model: it.model,
-            runs: it.runs,
-            earlier_failures: it.earlier_failures,
-            lines: it.lines,
-            bad_lines: it.bad_lines,
-            results: it.results,
-            tool_calls: it.tool_calls,
-            permission_denials: it.permission_denials,
-            denied_tools: it.denied_tools,
-            structured_output: it.structured_output,
-            limit_resets_at: it.limit_resets_at,
-            exit_code: it.exit_code,
-            stderr: it.stderr,
-        }
     }
 }

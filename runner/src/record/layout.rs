@@ -17,10 +17,10 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
-use super::Entry;
 use crate::error::{Error, ErrorKind, Result};
 
 pub(super) const VERSION: u64 = 1;
@@ -48,15 +48,12 @@ pub(super) fn day(time: SystemTime) -> String {
     timestamp(time)[..10].to_owned()
 }
 
-/// The start of an id's [`name`], which any start of that id gives a start of.
-fn readable(id: &str) -> String {
-    let plain = |it: char| if it.is_ascii_alphanumeric() { it.to_ascii_lowercase() } else { '-' };
-    id.chars().take(64).map(plain).collect()
-}
-
-/// With a hash, since an id may be long, hold any character, or differ from another only in case.
+/// Any start of the id gives a start of this. It ends with a hash, since an id may be long, hold any
+/// character, or differ from another only in case.
 pub(super) fn name(id: &str) -> String {
-    format!("{}.{}", readable(id), hex::encode(&Sha256::digest(id)[..12]))
+    let plain = |it: char| if it.is_ascii_alphanumeric() { it.to_ascii_lowercase() } else { '-' };
+    let readable: String = id.chars().take(64).map(plain).collect();
+    format!("{readable}.{}", hex::encode(&Sha256::digest(id)[..12]))
 }
 
 /// A folder's entries, sorted. One that is missing has none.
@@ -85,19 +82,13 @@ pub(super) fn create_parent(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path))
 }
 
-pub(super) fn fields(entry: &Entry<'_>) -> Fields {
-    if let Ok(Value::Object(keys)) = serde_json::to_value(entry) { keys } else { Fields::new() }
+pub(super) fn fields(line: impl Serialize) -> Fields {
+    if let Ok(Value::Object(keys)) = serde_json::to_value(line) { keys } else { Fields::new() }
 }
 
-pub(super) fn first_line(id: &str, started_at: SystemTime, entry: &Entry<'_>) -> Fields {
-    let mut keys = fields(entry);
-    let own = [
-        ("version", json!(VERSION)),
-        ("id", json!(id)),
-        ("started_at", json!(timestamp(started_at))),
-    ];
-    keys.extend(own.map(|(key, value)| (key.to_owned(), value)));
-    keys
+pub(super) fn first_line(id: &str, started_at: SystemTime, rest: impl Serialize) -> Fields {
+    let own = json!({"version": VERSION, "id": id, "started_at": timestamp(started_at)});
+    fields(rest).into_iter().chain(fields(own)).collect()
 }
 
 /// Appends a line whole or not at all.

@@ -178,10 +178,10 @@ pub struct Saved {
     pub left_behind: Vec<String>,
 }
 
-/// The fields of a [`RunResult`](crate::RunResult) of these names, where they are known.
+/// The fields of an [`Outcome`](sandlease_stream_json::Outcome) of these names, where they are known.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
-#[expect(missing_docs, reason = "`RunResult` has them")]
+#[expect(missing_docs, reason = "`Outcome` has them")]
 pub struct Activity {
     pub summary: Option<String>,
     pub structured_output: Option<serde_json::Value>,

@@ -1,8 +1,8 @@
 //! Removes records, transcripts and change sets.
 
-use std::fs;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
+use std::{fs, io};
 
 use sandlease_sandbox_core::{Query, RunId};
 use serde::Serialize;
@@ -56,12 +56,9 @@ impl Runner {
         let (records, before) = (self.records().clone(), SystemTime::now().checked_sub(age));
         blocking(move || -> Result<_> {
             let mut pruned = Vec::new();
-            let paths =
-                records.hours(None)?.iter().map(|it| children(it)).collect::<Result<Vec<_>>>()?;
-            let runs =
-                paths.concat().into_iter().filter_map(|it| Some((records.read(&it).ok()??, it)));
-            let orphans =
-                records.orphans()?.into_iter().filter_map(|it| records.typed(it.ok()?, false).ok());
+            let paths = records.paths(None)?.into_iter();
+            let runs = paths.filter_map(|it| Some((records.read(&it).ok()??, it)));
+            let orphans = records.orphans()?.into_iter().flatten();
             for (run, path) in runs.chain(orphans.map(|run| (run, Default::default()))) {
                 let last = Some(run.updated_at).max(records.changes.applied_at(&run.id));
                 if last < before && run.status != RunStatus::Running && !inside.contains(&run.id) {
@@ -115,25 +112,23 @@ impl Records {
             self.changes.remove(id)?;
             files.push(Some(link));
         }
-        for file in files.iter().flatten().map(AsRef::as_ref).chain([path]) {
-            match fs::remove_file(file) {
-                Err(error) if !layout::is_missing(&error) => Err(cannot("remove", file)(error))?,
-                _ => {}
-            }
-        }
-        Ok(())
+        let mut files = files.iter().flatten().map(AsRef::as_ref).chain([path]);
+        files.try_for_each(|file| removed(file, fs::remove_file(file)))
     }
 
     /// Deletes the transcripts and conversations whose last day is past.
     pub(crate) fn expire_transcripts(&self) -> Result<()> {
         let folder = self.folder.join(TRANSCRIPTS);
         let today = folder.join(layout::day(SystemTime::now()));
-        for day in children(&folder)?.iter().filter(|day| **day < today) {
-            match fs::remove_dir_all(day) {
-                Err(error) if !layout::is_missing(&error) => Err(cannot("remove", day)(error))?,
-                _ => {}
-            }
-        }
-        Ok(())
+        let mut past = children(&folder)?.into_iter().filter(|day| *day < today);
+        past.try_for_each(|day| removed(&day, fs::remove_dir_all(&day)))
     }
+}
+
+fn removed(path: &Path, result: io::Result<()>) -> Result<()> {
+    result
+        .err()
+        .filter(|it| !layout::is_missing(it))
+        .map(cannot("remove", path))
+        .map_or(Ok(()), Err)
 }

@@ -7,9 +7,10 @@ use std::time::SystemTime;
 
 use parking_lot::Mutex;
 use sandlease_sandbox_core::RunId;
+use serde_json::json;
 
 use super::layout::{self, ADOPTED, Fields, IDS, STARTED, children};
-use super::{Entry, Reviewed, RunRecord, RunStatus, Secrets, is_like_generated};
+use super::{Reviewed, RunRecord, RunStatus, Secrets, is_like_generated};
 use crate::error::{Error, ErrorKind, Result};
 use crate::{ChangeStore, SavedRun, Workspace};
 
@@ -91,11 +92,12 @@ impl Records {
     ) -> Result<()> {
         let has_orphans = since.is_none() || !self.folder.join(ADOPTED).exists();
         let orphans = if has_orphans { self.orphans()? } else { Vec::new() };
-        let orphans = orphans.into_iter().map(|first| self.typed(first?, false));
-        let paths = self.hours(since)?.iter().map(|it| children(it)).collect::<Result<Vec<_>>>()?;
-        let runs = orphans.chain(paths.iter().flatten().filter_map(|it| self.read(it).transpose()));
-        runs.filter(|run| !run.as_ref().is_ok_and(|it| Some(it.started_at) < since))
-            .for_each(visit);
+        let paths = self.paths(since)?;
+        let runs =
+            orphans.into_iter().chain(paths.iter().filter_map(|it| self.read(it).transpose()));
+        let is_older =
+            |run: &Result<RunRecord>| run.as_ref().is_ok_and(|it| Some(it.started_at) < since);
+        runs.filter(|run| !is_older(run)).for_each(visit);
         Ok(())
     }
 
@@ -106,11 +108,9 @@ impl Records {
     /// [`NotFound`](ErrorKind::NotFound) if there is none, and [`Storage`](ErrorKind::Storage) if
     /// it is damaged.
     pub fn get(&self, id: &str) -> Result<RunRecord> {
-        if self.changes.contains(id) && !self.link(id).exists() {
-            let saved = self.changes.runs()?.into_iter().find(|it| it.run_id == id);
-            if let Some(saved) = saved {
-                return self.typed(self.orphan(&saved)?, false);
-            }
+        let is_orphan = self.changes.contains(id) && !self.link(id).exists();
+        if is_orphan && let Some(saved) = self.changes.runs()?.iter().find(|it| it.run_id == id) {
+            return self.typed(self.orphan(saved)?, false);
         }
         self.read(&self.link(id))?.ok_or_else(|| {
             let place = self.changes.folder().display();
@@ -139,12 +139,8 @@ impl Records {
         if name.is_empty() || self.link(name).exists() || self.changes.contains(name) {
             return Ok(name.into());
         }
-        let mut unadopted = Vec::new();
-        if !self.folder.join(ADOPTED).exists() {
-            unadopted.extend(
-                self.orphans()?.into_iter().filter_map(|it| self.typed(it.ok()?, false).ok()),
-            );
-        }
+        let orphans = if self.folder.join(ADOPTED).exists() { Vec::new() } else { self.orphans()? };
+        let unadopted: Vec<_> = orphans.into_iter().flatten().collect();
         if name.eq_ignore_ascii_case("last") {
             return self.last(repository.root(), unadopted);
         }
@@ -175,10 +171,8 @@ impl Records {
     fn last(&self, repository: Option<&Path>, mut runs: Vec<RunRecord>) -> Result<RunId> {
         let is_here = |run: &RunRecord| {
             let Some(top) = repository else { return true };
-            let below = run
-                .workspace
-                .as_deref()
-                .and_then(|it| it.strip_prefix(&*top.to_string_lossy()).ok());
+            let top_as_stored = &*top.to_string_lossy();
+            let below = run.workspace.as_ref().and_then(|it| it.strip_prefix(top_as_stored).ok());
             let folders = below.map(|it| it.ancestors().filter(|it| !it.as_os_str().is_empty()));
             folders.is_some_and(|mut all| !all.any(|nested| top.join(nested).join(".git").exists()))
         };
@@ -195,10 +189,8 @@ impl Records {
         }
         runs.into_iter().max_by_key(|run| run.started_at).map(|run| run.id).ok_or_else(|| {
             let place = repository.map(|it| format!(" of {}", it.display())).unwrap_or_default();
-            Error::new(
-                ErrorKind::NotFound,
-                format!("no run{place} is on record; name one by its id"),
-            )
+            let message = format!("no run{place} is on record; name one by its id");
+            Error::new(ErrorKind::NotFound, message)
         })
     }
 
@@ -207,7 +199,7 @@ impl Records {
     }
 
     /// The folders that may hold runs from `since` on, oldest first.
-    pub(super) fn hours(&self, since: Option<SystemTime>) -> Result<Vec<PathBuf>> {
+    fn hours(&self, since: Option<SystemTime>) -> Result<Vec<PathBuf>> {
         let started = self.folder.join(STARTED);
         let first =
             started.join(layout::hour(&layout::timestamp(since.unwrap_or(SystemTime::UNIX_EPOCH))));
@@ -218,22 +210,31 @@ impl Records {
         Ok(hours)
     }
 
+    /// The records in those folders.
+    pub(super) fn paths(&self, since: Option<SystemTime>) -> Result<Vec<PathBuf>> {
+        Ok(self.hours(since)?.iter().map(|it| children(it)).collect::<Result<Vec<_>>>()?.concat())
+    }
+
     /// The change sets that have no record, newest first.
-    fn unrecorded(&self) -> Result<Vec<SavedRun>> {
+    pub(super) fn unrecorded(&self) -> Result<Vec<SavedRun>> {
         Ok(self.changes.runs()?.into_iter().filter(|it| !self.link(&it.run_id).exists()).collect())
     }
 
     /// The record that each of those would have.
-    pub(super) fn orphans(&self) -> Result<Vec<Result<Fields>>> {
-        Ok(self.unrecorded()?.iter().map(|saved| self.orphan(saved)).collect())
+    pub(super) fn orphans(&self) -> Result<Vec<Result<RunRecord>>> {
+        Ok(self.unrecorded()?.iter().map(|saved| self.typed(self.orphan(saved)?, false)).collect())
     }
 
-    fn orphan(&self, saved: &SavedRun) -> Result<Fields> {
-        let changes = &self.changes.load(&saved.run_id)?;
-        let workspace = changes.workspace().map(|it| it.to_string_lossy().into());
-        let (status, base, updated_at) = (RunStatus::Unknown, changes.base(), saved.saved_at);
-        let entry = Entry::Adopted { status, workspace, base, updated_at, changes };
-        Ok(layout::first_line(&saved.run_id, saved.saved_at, &entry))
+    pub(super) fn orphan(&self, saved: &SavedRun) -> Result<Fields> {
+        let set = self.changes.load(&saved.run_id)?;
+        let mut first = layout::first_line(&saved.run_id, saved.saved_at, &set);
+        first.extend(layout::fields(json!({
+            "status": RunStatus::Unknown,
+            "workspace": set.workspace().map(|it| it.to_string_lossy()),
+            "base": set.base(),
+            "updated_at": layout::timestamp(saved.saved_at),
+        })));
+        Ok(first)
     }
 
     pub(super) fn read(&self, path: &Path) -> Result<Option<RunRecord>> {
@@ -243,7 +244,7 @@ impl Records {
         typed.transpose().map_err(|error| layout::damaged(path, error))
     }
 
-    pub(super) fn typed(&self, fields: Fields, is_live: bool) -> Result<RunRecord> {
+    fn typed(&self, fields: Fields, is_live: bool) -> Result<RunRecord> {
         let run = RunRecord::of(fields, is_live);
         let mut run = run.map_err(|error| Error::new(ErrorKind::Storage, error.to_string()))?;
         run.partly_applied = self.changes.is_partly_applied(&run.id);
@@ -266,20 +267,18 @@ impl RunRecord {
         }
         run.ended_at = run.ended_at.filter(|_| !is_live);
         let refusal = run.review.as_ref().and_then(Reviewed::refusal);
-        let failure = match run.ended_at {
-            None if is_live => None,
-            None => Some(("died", "its process ended before the run did".to_owned())),
-            Some(_) => refusal.filter(|_| run.error_kind.is_none()).map(|it| (it.0.code(), it.1)),
+        let (status, failure) = match (run.ended_at, refusal) {
+            (None, _) if is_live => (RunStatus::Running, None),
+            (None, _) => {
+                (RunStatus::Died, Some(("died", "its process ended before the run did".into())))
+            }
+            _ if run.error_kind.is_some() => (RunStatus::Error, None),
+            (_, Some((kind, message))) => (RunStatus::Error, Some((kind.code(), message))),
+            _ => (RunStatus::Success, None),
         };
         if let Some((kind, message)) = failure {
             (run.error_kind, run.error_message) = (Some(kind.into()), Some(message));
         }
-        run.status = match (run.ended_at, &run.error_kind) {
-            (None, _) if is_live => RunStatus::Running,
-            (None, _) => RunStatus::Died,
-            (Some(_), Some(_)) => RunStatus::Error,
-            (Some(_), None) => RunStatus::Success,
-        };
-        Ok(run)
+        Ok(Self { status, ..run })
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
-use sandlease_sandbox_core::{Place, RunId, random_id};
+use sandlease_sandbox_core::{Command, Place, RunId, random_id};
 use serde_json::{Value, json};
 
 use super::layout::{self, ADOPTED, Fields, STARTED, TRANSCRIPTS, cannot};
@@ -30,11 +30,6 @@ pub(crate) struct Recorder {
 }
 
 impl Records {
-    /// Marks a run as failed by a step of yours that followed it.
-    pub fn fail(&self, id: &str, kind: &str, message: &str) {
-        self.reopen(id).fail(kind, message);
-    }
-
     /// Starts the record of a run.
     pub(crate) fn start(&self, task: &Task, settings: Stored, place: &Place) -> Result<Recorder> {
         if !self.folder.join(ADOPTED).exists() {
@@ -44,39 +39,27 @@ impl Records {
         let id = RunId::from(lease.identity.run.as_deref().unwrap_or_default());
         // A reviewer's prompt is a copy of the diff.
         let review = task.reviews.as_ref().map(|run| format!("Review run {run}"));
-        let command = match &task.work {
-            Work::Command(command, _) => {
-                let words = [command.get_program()]
-                    .into_iter()
-                    .chain(command.get_args().iter().map(AsRef::as_ref));
-                Some(
-                    words
-                        .map(|word| crate::quoted(&word.to_string_lossy()))
-                        .collect::<Vec<_>>()
-                        .join(" "),
-                )
-            }
-            _ => None,
-        };
-        let started = Entry::Started {
-            prompt: api.map(|_| review.as_deref().unwrap_or(&task.prompt)),
-            command,
-            earlier_prompts: &task.earlier_prompts,
-            resumes: task.resumes(),
-            reviews: task.reviews.as_ref(),
-            settings,
-            workspace: lease.source.as_ref().map(|it| it.to_string_lossy().into()),
-            labels: &lease.labels,
-            company: lease.identity.company.as_deref(),
-            agent: lease.identity.agent.as_deref(),
-            issue: lease.identity.issue.as_deref(),
-            provider: &place.provider,
-            model: api.and(task.settings.model.as_deref()),
-            cost_usd: api.is_none_or(|api| api.is_metered()).then_some(0.0),
-            attempt: task.attempt.as_ref(),
-        };
+        let command = if let Work::Command(it, _) = &task.work { Some(typed(it)) } else { None };
+        let started = json!({
+            "prompt": api.map(|_| review.as_deref().unwrap_or(&task.prompt)),
+            "command": command,
+            "earlier_prompts": task.earlier_prompts,
+            "resumes": task.resumes(),
+            "reviews": task.reviews,
+            "settings": settings,
+            "workspace": lease.source.as_ref().map(|it| it.to_string_lossy()),
+            "labels": lease.labels,
+            "company": lease.identity.company,
+            "agent": lease.identity.agent,
+            "issue": lease.identity.issue,
+            "provider": place.provider,
+            "model": api.and(task.settings.model.as_deref()),
+            "cost_usd": api.is_none_or(|api| api.is_metered()).then_some(0.0),
+        });
+        let mut first = layout::first_line(&id, SystemTime::now(), started);
+        first.extend(layout::fields(&task.attempt));
         let secrets = Secrets::of(lease.access.routes.iter().chain(api.map(|it| it.route())), &id);
-        self.create(layout::first_line(&id, SystemTime::now(), &started), secrets)
+        self.create(first, secrets)
     }
 
     pub(super) fn create(&self, first: Fields, secrets: Secrets) -> Result<Recorder> {
@@ -113,9 +96,9 @@ impl Records {
     /// Gives a record to each change set that has none.
     pub(super) fn adopt_all(&self) -> Result<()> {
         let mut is_whole = true;
-        for first in self.orphans()? {
+        for saved in self.unrecorded()? {
             // Another process may have been quicker.
-            let adopted = first.and_then(|first| self.create(first, Secrets::default()));
+            let adopted = self.orphan(&saved).and_then(|it| self.create(it, Secrets::default()));
             is_whole &= adopted.map(|record| record.withdraw()).is_ok();
         }
         if is_whole {
@@ -128,7 +111,7 @@ impl Records {
 impl Recorder {
     /// One that keeps its record in memory alone.
     pub(crate) fn unsaved(id: &str) -> Self {
-        let first = layout::first_line(id, SystemTime::now(), &Entry::Ended { ended_at: None });
+        let first = layout::first_line(id, SystemTime::now(), ());
         Self { fields: Arc::new(first.into()), ..Self::default() }
     }
 
@@ -141,7 +124,7 @@ impl Recorder {
 
     /// A run goes on though its record cannot.
     pub(crate) fn add(&self, entry: Entry<'_>) {
-        let _ = self.append(layout::fields(&entry)).inspect_err(warn);
+        let _ = self.append(layout::fields(entry)).inspect_err(warn);
     }
 
     pub(crate) fn fail(&self, error_kind: &str, error_message: &str) {
@@ -207,6 +190,13 @@ impl Recorder {
         }
         Ok(TranscriptWriter::new(file, self.clone()))
     }
+}
+
+/// A command as it would be typed in a shell.
+fn typed(command: &Command) -> String {
+    let words =
+        [command.get_program()].into_iter().chain(command.get_args().iter().map(AsRef::as_ref));
+    Vec::from_iter(words.map(|word| crate::quoted(&word.to_string_lossy()))).join(" ")
 }
 
 fn warn(error: &impl std::fmt::Display) {

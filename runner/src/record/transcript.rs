@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::layout::{self, TRANSCRIPTS, cannot};
+use super::layout::{self, Fields, TRANSCRIPTS, cannot};
 use super::{Entry, Recorder, Records};
 use crate::error::{Error, ErrorKind, Result};
 use crate::settings::Stored;
@@ -101,11 +101,7 @@ impl Records {
         Ok(layout::read(&self.link(id))?.and_then(|it| self.transcript_of(&it, extension)))
     }
 
-    pub(super) fn transcript_of(
-        &self,
-        record: &layout::Fields,
-        extension: &str,
-    ) -> Option<PathBuf> {
+    pub(super) fn transcript_of(&self, record: &Fields, extension: &str) -> Option<PathBuf> {
         let place = record.get("transcript_path")?.as_str()?;
         Some(self.folder.join(TRANSCRIPTS).join(place).with_extension(extension))
     }

@@ -13,7 +13,7 @@ use crate::claude::may_be_the_same;
 use crate::error::{Error, ErrorKind, Result, blocking};
 use crate::failure::{CHANGES_REQUESTED, REVIEW_BLOCKED};
 use crate::record::{Entry, Recorder};
-use crate::{ChangeSet, Report, RunRecord, RunResult, Runner, Task};
+use crate::{ChangeSet, Report, RunRecord, Runner, Task};
 
 /// The review of one run's changes.
 #[derive(Clone, Debug)]
@@ -176,7 +176,7 @@ impl Review {
         Ok(task.with_tools([""; 0]).with_json_schema(schema))
     }
 
-    fn judge(&self, outcome: &RunResult) -> ReviewEvent {
+    fn judge(&self, outcome: &sandlease_stream_json::Outcome) -> ReviewEvent {
         if let Some((used, builder)) = outcome.model.as_ref().zip(self.builder_model.as_ref())
             && may_be_the_same(used, builder)
         {

@@ -4,9 +4,9 @@ use std::convert::Infallible;
 
 use sandlease_gate::{Meter, Usage};
 use sandlease_sandbox_core::HostRule;
-use sandlease_stream_json::{FailureKind, Tokens};
+use sandlease_stream_json::{FailureKind, Outcome, Tokens};
 
-use super::{RunResult, Runner, Task};
+use super::{Runner, Task};
 use crate::Reservation;
 use crate::error::Result;
 use crate::record::{Entry, Recorder};
@@ -65,7 +65,7 @@ impl Billing {
     }
 
     /// After an agent has ended: names the cause, where the gate knows it better.
-    pub(super) async fn explain(&self, result: RunResult) -> RunResult {
+    pub(super) async fn explain(&self, mut result: Outcome) -> Outcome {
         let Some(meter) = &self.meter else { return result };
         let is_stopped_by_us = matches!(
             result.error_kind,
@@ -75,7 +75,8 @@ impl Billing {
             _ if is_stopped_by_us => result,
             Usage { refusal: Some(why), .. } => result.into_failure(FailureKind::MaxBudget, why),
             Usage { is_unreachable: true, .. } => {
-                RunResult { error_kind: Some(FailureKind::Connection), ..result }
+                result.error_kind = Some(FailureKind::Connection);
+                result
             }
             _ => result,
         }
@@ -93,7 +94,7 @@ impl Billing {
     }
 
     /// Books the run and puts its cost in `result`. Says whether that is only an estimate.
-    pub(super) async fn close(&mut self, result: Option<&mut RunResult>) -> bool {
+    pub(super) async fn close(&mut self, result: Option<&mut Outcome>) -> bool {
         if let Some(meter) = &self.meter {
             let usage = meter.flush().await;
             if let Some(result) = result {
@@ -104,7 +105,7 @@ impl Billing {
         } else if let Some(reservation) = self.reservation.take() {
             // A last turn with no result may have spent all that it could.
             let least =
-                |it: &RunResult| if it.tokens_at_least.is_some() { reservation.usd() } else { 0.0 };
+                |it: &Outcome| if it.tokens_at_least.is_some() { reservation.usd() } else { 0.0 };
             let cost = result.and_then(|result| Some(result.cost_usd?.max(least(result))));
             if let Err(error) = reservation.book(cost).await {
                 tracing::warn!(%error, "the whole reservation will be booked");

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use super::failure::{self, REVIEW_BLOCKED};
 use super::pipeline::{Pipeline, cancelled};
-use super::{Report, RunEvent, Work};
+use super::{Report, RunEvent, Work, report::overrule};
 use crate::error::{Error, ErrorKind, Result, blocking};
 use crate::record::Entry;
 use crate::{Applied, Change, ChangeSet, Remedy, Review};
@@ -19,19 +19,17 @@ impl Pipeline {
             Ok(review) => review,
             Err(error) => {
                 self.recorder.fail(REVIEW_BLOCKED.code(), &error.to_string());
-                return report.outcome.overrule(REVIEW_BLOCKED, error.to_string());
+                return overrule(&mut report.outcome, REVIEW_BLOCKED, error.to_string());
             }
         };
         // If this is cut short, only the review is missing, and a later one can take its place.
         self.recorder.add(Entry::Ended { ended_at: Some(SystemTime::now()) });
         let events = &mut self.events;
         let on_state = |state: &_| events.send(RunEvent::Review(Clone::clone(state)));
-        let reviewed = self
-            .runner
-            .review_on_record(review, &self.recorder, &self.canceller.work, on_state)
-            .await;
+        let (recorder, cancelled) = (&self.recorder, &self.canceller.work);
+        let reviewed = self.runner.review_on_record(review, recorder, cancelled, on_state).await;
         if let Some((kind, message)) = reviewed.refusal() {
-            report.outcome.overrule(kind, message);
+            overrule(&mut report.outcome, kind, message);
         }
         report.review = Some(reviewed);
     }
@@ -45,7 +43,7 @@ impl Pipeline {
         {
             self.recorder.fail(error.code(), &error.to_string());
             let kind = failure::kind(error.code(), "the changes are saved; read their diff");
-            report.outcome.overrule(kind, error.to_string());
+            overrule(&mut report.outcome, kind, error.to_string());
         }
     }
 

@@ -1,13 +1,11 @@
 //! A run's events, queued so that a slow reader never holds up the agent.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::task::{Context, Poll};
+use std::{mem::take, sync::Arc};
 
 use sandlease_sandbox_core::{Origin, SandboxName};
 use sandlease_stream_json::Line;
 use serde::{Serialize, Serializer};
-use tokio::sync::mpsc;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use super::StepOutput;
 use crate::record::TranscriptWriter;
@@ -66,16 +64,6 @@ pub enum RunEvent {
     LinesSkipped(u64),
 }
 
-impl RunEvent {
-    fn size(&self) -> usize {
-        match self {
-            Self::Line(line) => line.raw().len() + LINE_OVERHEAD,
-            Self::Output(text) => text.len() + LINE_OVERHEAD,
-            _ => 0,
-        }
-    }
-}
-
 fn serialize_line<S: Serializer>(line: &Line, serializer: S) -> Result<S::Ok, S::Error> {
     match serde_json::from_slice::<serde_json::Value>(line.raw()) {
         Ok(json) => json.serialize(serializer),
@@ -83,18 +71,18 @@ fn serialize_line<S: Serializer>(line: &Line, serializer: S) -> Result<S::Ok, S:
     }
 }
 
+/// Each event holds its share of the room until it is read.
+type Queued = (RunEvent, Option<OwnedSemaphorePermit>);
+pub(super) type Receiver = mpsc::UnboundedReceiver<Queued>;
+
 pub(super) fn channel(transcript: Option<TranscriptWriter>) -> (Sender, Receiver) {
-    let (sender, receiver) = mpsc::unbounded_channel();
-    let unread = Arc::new(AtomicUsize::new(0));
-    (
-        Sender { queue: sender, unread: unread.clone(), skipped: 0, transcript },
-        Receiver { queue: receiver, unread },
-    )
+    let ((queue, receiver), room) = (mpsc::unbounded_channel(), Semaphore::new(MAX_UNREAD_BYTES));
+    (Sender { queue, room: room.into(), skipped: 0, transcript }, receiver)
 }
 
 pub(crate) struct Sender {
-    queue: mpsc::UnboundedSender<RunEvent>,
-    unread: Arc<AtomicUsize>,
+    queue: mpsc::UnboundedSender<Queued>,
+    room: Arc<Semaphore>,
     skipped: u64,
     transcript: Option<TranscriptWriter>,
 }
@@ -104,19 +92,23 @@ impl Sender {
         if let (RunEvent::Line(line), Some(transcript)) = (&event, &mut self.transcript) {
             transcript.push(line.raw());
         }
-        let size = event.size();
-        if size > 0 && self.unread.load(Relaxed) + size > MAX_UNREAD_BYTES {
-            self.skipped += 1;
-            return;
+        let size = match &event {
+            RunEvent::Line(line) => line.raw().len() + LINE_OVERHEAD,
+            RunEvent::Output(text) => text.len() + LINE_OVERHEAD,
+            _ => 0,
+        };
+        match self.room.clone().try_acquire_many_owned(size.try_into().unwrap_or(u32::MAX)) {
+            Ok(share) => {
+                self.report_skipped();
+                let _ = self.queue.send((event, Some(share)));
+            }
+            Err(_) => self.skipped += 1,
         }
-        self.report_skipped();
-        self.unread.fetch_add(size, Relaxed);
-        let _ = self.queue.send(event);
     }
 
     fn report_skipped(&mut self) {
         if self.skipped > 0 {
-            let _ = self.queue.send(RunEvent::LinesSkipped(std::mem::take(&mut self.skipped)));
+            let _ = self.queue.send((RunEvent::LinesSkipped(take(&mut self.skipped)), None));
         }
     }
 }
@@ -124,27 +116,6 @@ impl Sender {
 impl Drop for Sender {
     fn drop(&mut self) {
         self.report_skipped();
-    }
-}
-
-#[derive(Debug)]
-pub(super) struct Receiver {
-    queue: mpsc::UnboundedReceiver<RunEvent>,
-    unread: Arc<AtomicUsize>,
-}
-
-impl Receiver {
-    pub(super) fn poll(&mut self, context: &mut Context<'_>) -> Poll<Option<RunEvent>> {
-        self.queue.poll_recv(context).map(|event| {
-            event.inspect(|event| {
-                self.unread.fetch_sub(event.size(), Relaxed);
-            })
-        })
-    }
-
-    pub(super) fn close(&mut self) {
-        self.queue.close();
-        while self.queue.try_recv().is_ok() {}
     }
 }
 
@@ -161,7 +132,7 @@ mod tests {
         let (mut sender, mut receiver) = channel(None);
         (0..300).for_each(|_| sender.send(RunEvent::Line(line.clone())));
         drop(sender);
-        let events: Vec<_> = std::iter::from_fn(|| receiver.queue.try_recv().ok()).collect();
+        let events: Vec<_> = std::iter::from_fn(|| Some(receiver.try_recv().ok()?.0)).collect();
         assert!(matches!(events[255..], [RunEvent::Line(_), RunEvent::LinesSkipped(44)]));
     }
 }

@@ -3,7 +3,7 @@
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use futures::Stream;
+use futures::{Stream, StreamExt};
 use sandlease_gate::Meter;
 use sandlease_sandbox_core::RunId;
 use tokio::task::JoinHandle;
@@ -70,7 +70,7 @@ impl Run {
 
     /// The next event, or `None` once the run has ended. Cancelling loses nothing.
     pub async fn event(&mut self) -> Option<RunEvent> {
-        std::future::poll_fn(|context| self.events.poll(context)).await
+        self.next().await
     }
 
     /// Interrupts the agent or its reviewer, and kills it if it does not end. The copy of the
@@ -94,6 +94,7 @@ impl Run {
     /// be exported. In the last case the sandbox is kept, and [`Error::outcome`](crate::Error::outcome) has the cost.
     pub async fn finish(mut self) -> Result<Report> {
         self.events.close();
+        while self.events.try_recv().is_ok() {}
         crate::error::joined((&mut self.work).await)
     }
 }
@@ -102,7 +103,7 @@ impl Stream for Run {
     type Item = RunEvent;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<RunEvent>> {
-        self.events.poll(context)
+        self.events.poll_recv(context).map(|queued| Some(queued?.0))
     }
 }
 

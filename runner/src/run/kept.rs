@@ -49,13 +49,11 @@ impl Runner {
             Stage::Bare => Ok(self.changes.empty_set(run)),
             Stage::Saved(changes) => Ok(*changes),
             Stage::Unsaved { may_stay } => {
-                let save = async {
-                    if !(may_stay && lease.capabilities().parking == Persistence::Processes) {
-                        lease.restart().await?;
-                    }
-                    self.save(&lease, run, recorder).await
-                };
-                save.await
+                let stays = may_stay && lease.capabilities().parking == Persistence::Processes;
+                match if stays { Ok(()) } else { lease.restart().await } {
+                    Ok(()) => self.save(&lease, run, recorder).await,
+                    Err(error) => Err(error.into()),
+                }
             }
         };
         let (id, sandbox) = (lease.id().to_owned(), lease.sandbox().name.clone());

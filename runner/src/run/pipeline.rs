@@ -4,15 +4,13 @@ use sandlease_changes::Claim;
 use sandlease_gate::Meter;
 use sandlease_sandbox_core::approvals::{AccessRequest, RequestStatus};
 use sandlease_sandbox_core::{Ending, Exceeded, Lease, RunId, random_id};
-use sandlease_stream_json::FailureKind;
+use sandlease_stream_json::{FailureKind, Outcome};
 use tokio::time::Instant;
 
 use super::billing::Billing;
 use super::failure::{CHECK_FAILED, CONFLICT, INCOMPLETE, LIMIT};
 use super::kept::{self, Stage};
-use super::{
-    Canceller, Report, RunEvent, RunResult, Runner, StepOutput, Task, Work, events, prompt,
-};
+use super::{Canceller, Report, RunEvent, Runner, StepOutput, Task, Work, events, idle, prompt};
 use crate::claude::ClaudeVersion;
 use crate::error::{Error, Result};
 use crate::record::{Entry, Recorder};
@@ -42,7 +40,7 @@ pub(super) struct Pipeline {
     /// What the agent is told beside its prompt.
     pub(super) news: String,
     /// Of all attempts so far. `None` until something has run or failed.
-    pub(super) result: Option<RunResult>,
+    pub(super) result: Option<Outcome>,
     pub(super) check: Option<StepOutput>,
     pub(super) exceeded: Option<Exceeded>,
 }
@@ -83,13 +81,9 @@ impl Pipeline {
             false => Recorder::unsaved(&id),
         };
         let settings = &task.settings;
-        let transcript = (task.api().is_some() && settings.transcripts).then(|| {
-            recorder.transcript(
-                &runner.records,
-                settings.transcript_ttl + settings.timeout,
-                settings,
-            )
-        });
+        let ttl = settings.transcript_ttl + settings.timeout;
+        let is_written = task.api().is_some() && settings.transcripts;
+        let transcript = is_written.then(|| recorder.transcript(&runner.records, ttl, settings));
         let (events, receiver) = events::channel(transcript.transpose()?);
         let pipeline = Self {
             runner: runner.clone(),
@@ -137,32 +131,26 @@ impl Pipeline {
             Ok((lease, worked)) => self.leave(lease, worked).await,
             Err(error) => Err(error),
         };
-        let result = report.as_mut().map(|it| &mut it.outcome).ok().or(self.result.as_mut());
-        let cost_is_estimate = self.billing.close(result).await;
-        let result = report.as_ref().map(|it| &it.outcome).ok().or(self.result.as_ref());
-        result
-            .into_iter()
-            .for_each(|result| self.recorder.add(Entry::Result { result, cost_is_estimate }));
-        match &mut report {
-            Ok(report) => {
-                report.cost_is_estimate = cost_is_estimate;
-                report.unconfirmed_usd =
-                    self.billing.meter().map_or(0.0, |it| it.usage().unconfirmed_usd);
-                self.review(report).await;
-                self.claim = None;
-                self.deliver(report).await;
-            }
-            Err(error) => self.recorder.fail(error.code(), &error.to_string()),
+        let mut result = report.as_mut().map(|it| &mut it.outcome).ok().or(self.result.as_mut());
+        let cost_is_estimate = self.billing.close(result.as_deref_mut()).await;
+        if let Some(result) = result {
+            self.recorder.add(Entry::Result { result, cost_is_estimate });
         }
-        let record = self.recorder.end();
-        match report {
-            Ok(mut report) => {
-                report.record = record;
-                report.record.applied = matches!(report.delivered, Ok(Some(_)));
-                Ok(report)
+        let mut report = match report {
+            Ok(report) => report,
+            Err(error) => {
+                self.recorder.fail(error.code(), &error.to_string());
+                return Err(error.ending(self.result, self.recorder.end()));
             }
-            Err(error) => Err(error.ending(self.result, record)),
-        }
+        };
+        report.cost_is_estimate = cost_is_estimate;
+        report.unconfirmed_usd = self.billing.meter().map_or(0.0, |it| it.usage().unconfirmed_usd);
+        self.review(&mut report).await;
+        self.claim = None;
+        self.deliver(&mut report).await;
+        report.record = self.recorder.end();
+        report.record.applied = matches!(report.delivered, Ok(Some(_)));
+        Ok(report)
     }
 
     /// Saves what is still inside the sandbox, and releases it.
@@ -204,7 +192,7 @@ impl Pipeline {
             let message = cause.unwrap_or_default() + &kept::what_is_missing(&left.changes);
             self.fail(failed.map_or(INCOMPLETE, |it| it.0), message);
         }
-        let mut outcome = self.result.take().unwrap_or_default();
+        let mut outcome = self.result.take().unwrap_or_else(idle);
         outcome.model = outcome.model.or(self.task.api().and(self.task.settings.model.clone()));
         Ok(Report {
             run_id: self.id.clone(),
@@ -228,7 +216,7 @@ impl Pipeline {
     /// Fails a run that would succeed with a resume's conflict markers still in its files.
     pub(super) fn left_markers(&mut self, changes: &ChangeSet) -> bool {
         let paths: Vec<_> = changes.unresolved().take(20).collect();
-        let fails = !paths.is_empty() && self.result.as_ref().is_none_or(RunResult::is_success);
+        let fails = !paths.is_empty() && self.result.as_ref().is_none_or(Outcome::is_success);
         if fails {
             self.fail(CONFLICT, format!("conflict markers are left in {paths:?}"));
         }
@@ -265,7 +253,7 @@ impl Pipeline {
     }
 
     pub(super) fn fail(&mut self, kind: FailureKind, message: impl Into<String>) {
-        self.result = Some(self.result.take().unwrap_or_default().into_failure(kind, message));
+        self.result = Some(self.result.take().unwrap_or_else(idle).into_failure(kind, message));
     }
 }
 

@@ -62,7 +62,7 @@ impl Pipeline {
             (Ok(Ok(())), _) => Ok(()),
             (Ok(Err(error)), _) => Err(self.explain_full_disk(&lease, error).await),
             (Err(reason), _) => {
-                self.result = Some(reason.fail(Default::default(), &self.task.settings));
+                self.result = Some(reason.fail(super::idle(), &self.task.settings));
                 Ok(())
             }
         };
@@ -186,10 +186,8 @@ impl Runner {
 
     async fn admit(&self, request: LeaseRequest) -> Result<Lease> {
         let run = request.identity.run.clone().unwrap_or_default();
-        let used = |how| {
-            let message = format!("run {run:?} {how}; give this run another id");
-            Err(Error::invalid(message))
-        };
+        let used =
+            |how| Err(Error::invalid(format!("run {run:?} {how}; give this run another id")));
         let mut keyed = None;
         if self.changes.contains(&run) {
             // A run with changes still inside can be taken up again, and needs no key for that.
@@ -210,19 +208,19 @@ impl Runner {
             return used(SAVED);
         }
         let Some(earlier) = inside.filter(|earlier| *earlier != run) else { return Ok(lease) };
-        let (error, workspace) =
-            match kept::save(&self.records, &lease, &earlier, &self.records.reopen(&earlier)).await
-            {
-                Ok(set) if set.is_incomplete() => (
-                    Error::new(ErrorKind::Sandbox, kept::what_is_missing(&set)),
-                    set.workspace().map(Into::into),
-                ),
-                Ok(_) => return Ok(lease),
-                Err(error) => {
-                    let message = format!("{error}; {}", kept::ADVICE);
-                    (error.context(ErrorKind::Sandbox, message), None)
-                }
-            };
+        let recorder = self.records.reopen(&earlier);
+        let (error, workspace) = match kept::save(&self.records, &lease, &earlier, &recorder).await
+        {
+            Ok(set) if set.is_incomplete() => {
+                let error = Error::new(ErrorKind::Sandbox, kept::what_is_missing(&set));
+                (error, set.workspace().map(Into::into))
+            }
+            Ok(_) => return Ok(lease),
+            Err(error) => {
+                let message = format!("{error}; {}", kept::ADVICE);
+                (error.context(ErrorKind::Sandbox, message), None)
+            }
+        };
         let lease_id = lease.id().to_owned();
         let message = format!(
             "the sandbox holds unsaved changes of run {earlier:?} ({error}); removing lease \

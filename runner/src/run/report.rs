@@ -1,9 +1,8 @@
 //! How a run went.
 
 use sandlease_sandbox_core::{Disposition, Exceeded, LeaseId, Origin, RunId, SandboxName};
-use sandlease_stream_json::{FailureKind, Status, Tokens};
+use sandlease_stream_json::{FailureKind, Outcome, Status, Tokens};
 use serde::{Serialize, Serializer};
-use smart_default::SmartDefault;
 
 use crate::{Applied, ChangeSet, Error, Reviewed, RunRecord, StepOutput};
 
@@ -20,8 +19,9 @@ pub struct Report {
     pub sandbox: SandboxName,
     /// Whether that sandbox was reused.
     pub origin: Origin,
-    /// Whether every step succeeded, and what this run cost.
-    pub outcome: RunResult,
+    /// Whether every step succeeded, and what this run cost. Its kind of failure is one of the
+    /// agent's, or of [`failure`](crate::failure).
+    pub outcome: Outcome,
     /// Whether that cost is an estimate: for a model with no price, or on a
     /// credential that the service holds.
     pub cost_is_estimate: bool,
@@ -65,102 +65,37 @@ impl Serialize for Report {
     }
 }
 
-/// A run's verdict, and what its agent did and spent. The default is that of a run in which
-/// nothing has failed and no agent has started.
-#[derive(Clone, Debug, PartialEq, Serialize, SmartDefault)]
-#[non_exhaustive]
-pub struct RunResult {
-    /// The verdict.
-    #[default(Status::Success)]
-    pub status: Status,
-    /// What went wrong: one of the agent's kinds, or of [`failure`](crate::failure).
-    pub error_kind: Option<FailureKind>,
-    /// The same in words.
-    pub error_message: Option<String>,
-    /// The agent's answer, if it succeeded and passed any check.
-    pub summary: Option<String>,
-    /// The same under a JSON schema.
-    pub structured_output: Option<serde_json::Value>,
-    /// What it spent, if that is known.
-    #[default(Some(0.0))]
-    pub cost_usd: Option<f64>,
-    /// The tokens behind that.
-    #[default(Some(Tokens::default()))]
-    pub tokens: Option<Tokens>,
-    /// A lower bound, given when some call was not counted to its end.
-    pub tokens_at_least: Option<Tokens>,
-    /// The agent's id for its conversation.
-    pub session_id: Option<String>,
-    /// The main thread's model.
-    pub model: Option<String>,
-    /// The runs in the agent's output: 1, unless it is a log that several were appended to.
-    #[default(1)]
-    pub runs: u64,
-    /// Those of them before the last one that failed.
-    pub earlier_failures: u64,
-    /// Lines of its output.
-    pub lines: u64,
-    /// Those that could not be read.
-    pub bad_lines: u64,
-    /// Those that were results.
-    pub results: u64,
-    /// Its tool calls, subagents' included.
-    pub tool_calls: u64,
-    /// Those that were refused.
-    pub permission_denials: u64,
-    /// The names of the first 64 tools that were refused.
-    pub denied_tools: Vec<String>,
-    /// When the usage limit that ended the run resets, in Unix seconds.
-    pub limit_resets_at: Option<u64>,
-    /// The agent's or the command's exit code, as a shell gives it.
-    pub exit_code: Option<i32>,
-    /// On failure, the end of the agent's stderr.
-    pub stderr: Option<String>,
+/// The outcome of a run in which nothing has failed and no agent has started.
+pub(crate) fn idle() -> Outcome {
+    let mut idle = Outcome::empty();
+    (idle.status, idle.error_kind, idle.error_message) = (Status::Success, None, None);
+    (idle.cost_usd, idle.tokens, idle.tokens_at_least) = (Some(0.0), Some(Tokens::default()), None);
+    idle
 }
 
-impl RunResult {
-    /// Whether the run succeeded.
-    pub fn is_success(&self) -> bool {
-        self.status == Status::Success
-    }
+/// Makes this a failure, though the agent's answer stands.
+pub(super) fn overrule(outcome: &mut Outcome, kind: FailureKind, message: String) {
+    (outcome.status, outcome.error_kind) = (Status::Error, Some(kind));
+    outcome.error_message = Some(message);
+}
 
-    /// The best account of a failure: its message, else stderr.
-    pub fn cause(&self) -> Option<&str> {
-        self.error_message.as_deref().filter(|text| !text.is_empty()).or(self.stderr.as_deref())
-    }
-
-    /// Makes this a failure. The answer goes; cost and counts stay.
-    #[must_use]
-    pub fn into_failure(mut self, kind: FailureKind, message: impl Into<String>) -> Self {
-        (self.summary, self.structured_output) = (None, None);
-        self.overrule(kind, message.into());
-        self
-    }
-
-    /// Makes this a failure, though the agent's answer stands.
-    pub(crate) fn overrule(&mut self, kind: FailureKind, message: String) {
-        (self.status, self.error_kind) = (Status::Error, Some(kind));
-        self.error_message = Some(message);
-    }
-
-    /// Adds the cost and the counts of an earlier attempt.
-    pub(crate) fn add_earlier(&mut self, earlier: Self) {
-        let is_whole =
-            |it: &Self| it.cost_usd.and(it.tokens).is_some() && it.tokens_at_least.is_none();
-        let least = |it: &Self| it.tokens_at_least.or(it.tokens).unwrap_or_default();
-        // With a part unknown, the rest is a lower bound and is marked as one.
-        self.tokens_at_least =
-            (!is_whole(&earlier) || !is_whole(self)).then(|| least(&earlier) + least(self));
-        self.tokens = earlier.tokens.into_iter().chain(self.tokens).reduce(|a, b| a + b);
-        self.cost_usd = earlier.cost_usd.into_iter().chain(self.cost_usd).reduce(|a, b| a + b);
-        self.session_id = self.session_id.take().or(earlier.session_id);
-        self.model = self.model.take().or(earlier.model);
-        self.lines += earlier.lines;
-        self.bad_lines += earlier.bad_lines;
-        self.results += earlier.results;
-        self.tool_calls += earlier.tool_calls;
-        self.permission_denials += earlier.permission_denials;
-        self.denied_tools.retain(|name| !earlier.denied_tools.contains(name));
-        self.denied_tools.splice(..0, earlier.denied_tools);
-    }
+/// Adds the cost and the counts of an earlier attempt.
+pub(super) fn add_earlier(last: &mut Outcome, earlier: Outcome) {
+    let is_whole =
+        |it: &Outcome| it.cost_usd.and(it.tokens).is_some() && it.tokens_at_least.is_none();
+    let least = |it: &Outcome| it.tokens_at_least.or(it.tokens).unwrap_or_default();
+    // With a part unknown, the rest is a lower bound and is marked as one.
+    last.tokens_at_least =
+        (!is_whole(&earlier) || !is_whole(last)).then(|| least(&earlier) + least(last));
+    last.tokens = earlier.tokens.into_iter().chain(last.tokens).reduce(|a, b| a + b);
+    last.cost_usd = earlier.cost_usd.into_iter().chain(last.cost_usd).reduce(|a, b| a + b);
+    last.session_id = last.session_id.take().or(earlier.session_id);
+    last.model = last.model.take().or(earlier.model);
+    last.lines += earlier.lines;
+    last.bad_lines += earlier.bad_lines;
+    last.results += earlier.results;
+    last.tool_calls += earlier.tool_calls;
+    last.permission_denials += earlier.permission_denials;
+    last.denied_tools.retain(|name| !earlier.denied_tools.contains(name));
+    last.denied_tools.splice(..0, earlier.denied_tools);
 }

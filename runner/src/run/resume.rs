@@ -57,12 +57,6 @@ impl Settings {
     }
 }
 
-impl Task {
-    pub(crate) fn resumes(&self) -> Option<RunId> {
-        self.settings.resume.as_ref().map(Into::into)
-    }
-}
-
 impl Runner {
     /// Gives a task that resumes a run whatever of that run's it does not state itself.
     pub(super) fn continue_task(&self, task: &mut Task) -> Result<()> {
@@ -93,17 +87,13 @@ impl Runner {
     pub(super) async fn inheritance(&self, from: Option<&RunId>) -> Result<Inheritance> {
         let Some(id) = from else { return Ok(Inheritance::default()) };
         let start = Instant::now();
-        let changes = loop {
-            match self.changes(id).await {
-                // Another resume is fetching them.
-                Err(error)
-                    if error.sandbox_kind() == Some(Busy) && start.elapsed() < FETCH_TIME =>
-                {
-                    tokio::time::sleep(Duration::from_millis(250)).await;
-                }
-                changes => break changes,
-            }
-        };
+        let is_busy = |error: &Error| error.sandbox_kind() == Some(Busy);
+        let mut changes = self.changes(id).await;
+        // Another resume is fetching them.
+        while changes.as_ref().is_err_and(is_busy) && start.elapsed() < FETCH_TIME {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+            changes = self.changes(id).await;
+        }
         let changes = match changes {
             Ok(set) if set.is_incomplete() && self.lease_with(id).await?.is_some() => {
                 let message =

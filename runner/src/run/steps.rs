@@ -1,13 +1,14 @@
 //! A run's middle: a command, or the agent and the check in turns.
 
-use futures::future::BoxFuture;
-use sandlease_sandbox_core::{Command, Ending, Execution, Lease};
+use sandlease_sandbox_core::{Command, Ending, Lease};
 use sandlease_stream_json::FailureKind;
 
 use super::failure::{CHECK_FAILED, COMMAND_FAILED};
 use super::kept::Stage;
 use super::pipeline::Pipeline;
-use super::{RunEvent, RunResult, Step, Work, command_with_env, exit_code, was_terminated};
+use super::report::{add_earlier, idle};
+use super::task::Attach;
+use super::{RunEvent, Step, Work, command_with_env, exit_code, was_terminated};
 use crate::claude::{self, Attempt, Conversation, Ended, ModelApi};
 use crate::error::{Error, ErrorKind, Result, blocking};
 use crate::guards::deadline::Deadline;
@@ -42,12 +43,7 @@ impl Pipeline {
         }
     }
 
-    async fn command(
-        &mut self,
-        lease: &Lease,
-        command: &Command,
-        attach: &(dyn Fn(Execution) -> BoxFuture<'static, ()> + Sync),
-    ) -> Result<()> {
+    async fn command(&mut self, lease: &Lease, command: &Command, attach: &Attach) -> Result<()> {
         if self.canceller.work.is_cancelled() {
             self.fail(FailureKind::Interrupted, "the run was cancelled");
             return Ok(());
@@ -67,7 +63,7 @@ impl Pipeline {
                 process.wait().await
             }
         };
-        self.result = Some(RunResult { exit_code: exit_code(ending), ..Default::default() });
+        self.result.insert(idle()).exit_code = exit_code(ending);
         let is_over_limit = self.passed_a_limit(lease).await;
         if is_over_limit || matches!(ending, Ending::TimedOut | Ending::Signaled(_)) {
             // Children that left its process group must not live on in a parked sandbox.
@@ -97,7 +93,7 @@ impl Pipeline {
             let Ended { outcome, was_forced, turns } = self.converse(lease, api, &mut turn).await?;
             let mut result = self.billing.explain(outcome).await;
             let (is_success, cost) = (result.is_success(), result.cost_usd);
-            self.result.take().into_iter().for_each(|earlier| result.add_earlier(earlier));
+            self.result.take().into_iter().for_each(|earlier| add_earlier(&mut result, earlier));
             self.result = Some(result);
             if self.passed_a_limit(lease).await {
                 return Ok(());

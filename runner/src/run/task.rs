@@ -17,11 +17,13 @@ use crate::error::{Error, Result};
 use crate::settings::kinds::path_to_json;
 use crate::{ApplyOptions, Attempt, Review, Settings, Workspace};
 
+pub(crate) type Attach = dyn Fn(Execution) -> BoxFuture<'static, ()> + Send + Sync;
+
 /// What happens between the set-up and the save.
 #[derive(Clone)]
 pub(crate) enum Work {
     Agent(Box<ModelApi>),
-    Command(Command, Arc<dyn Fn(Execution) -> BoxFuture<'static, ()> + Send + Sync>),
+    Command(Command, Arc<Attach>),
     /// Whatever the holder of a [`Job`](crate::Job) does.
     Job,
 }
@@ -180,9 +182,8 @@ impl Task {
         join(&mut own.access.private_hosts, lease.access.private_hosts);
         overlay(&mut own.access.uplink, lease.access.uplink);
         let place = |route: &Route| (route.url_variable.clone(), route.forwarded_port);
-        own.access
-            .routes
-            .retain(|old| lease.access.routes.iter().all(|new| place(new) != place(old)));
+        let places: Vec<_> = lease.access.routes.iter().map(place).collect();
+        own.access.routes.retain(|old| !places.contains(&place(old)));
         own.access.routes.extend(lease.access.routes);
         own.access.approver = lease.access.approver.or(own.access.approver.take());
         overlay(&mut own.access.approval_timeout, lease.access.approval_timeout);
@@ -281,6 +282,10 @@ impl Task {
         self.closures.get("check").cloned().or(self.settings.check.clone().map(Into::into))
     }
 
+    pub(crate) fn resumes(&self) -> Option<RunId> {
+        self.settings.resume.as_ref().map(Into::into)
+    }
+
     pub(crate) fn api(&self) -> Option<&ModelApi> {
         if let Work::Agent(api) = &self.work { Some(api) } else { None }
     }
@@ -326,10 +331,8 @@ impl Task {
     /// Whether it has a record and a change set.
     pub(super) fn is_kept(&self) -> bool {
         let has_files = self.settings.workspace.is_some() || self.settings.patch.is_some();
-        !matches!(self.work, Work::Command(..))
-            || has_files
-            || self.setup().is_some()
-            || self.settings.prepare.is_some()
+        let has_steps = self.setup().is_some() || self.settings.prepare.is_some();
+        !matches!(self.work, Work::Command(..)) || has_files || has_steps
     }
 
     /// A task with the same means and limits that shares nothing of this one's work or access.
@@ -357,32 +360,22 @@ impl Task {
         let has_no_folder = |path: &Path| path.is_dir() || !path.parent().is_some_and(Path::is_dir);
         let is_bridges =
             |name: &str| self.bridge.iter().flat_map(Bridge::variables).any(|it| it == name);
+        let variable = |is_it: &dyn Fn(&str) -> bool| settings.env.keys().find(|it| is_it(it));
         if self.lease.identity.run.as_ref().is_some_and(|id| id.eq_ignore_ascii_case("last")) {
-            return refuse("runId", "`last` stands for the latest run; give this run another id");
+            refuse("runId", "`last` stands for the latest run; give this run another id")
         } else if let Some(path) = settings.patch.as_ref().filter(|path| has_no_folder(path)) {
-            return refuse(
-                "patch",
-                &format!("a patch needs a file in a folder that exists, not {path:?}"),
-            );
-        } else if let Some(name) = settings.env.keys().find(|name| is_bridges(name)) {
-            return refuse(
-                "env",
-                &format!("{name} must not be in the environment, as the bridge sets it"),
-            );
-        } else if let Some(name) =
-            settings.prepare_env.iter().find(|it| settings.env.contains_key(*it))
-        {
-            return refuse("env", &format!("{name} is the preparation's alone; give it only once"));
+            refuse("patch", &format!("a patch needs a file in a folder that exists, not {path:?}"))
+        } else if let Some(name) = variable(&is_bridges) {
+            refuse("env", &format!("{name} must not be in the environment, as the bridge sets it"))
+        } else if let Some(name) = variable(&|name| settings.prepare_env.contains(&name.into())) {
+            refuse("env", &format!("{name} is the preparation's alone; give it only once"))
         } else if let Work::Command(command, _) = &self.work {
-            return Ok(command.check()?);
+            Ok(command.check()?)
         } else if self.api().is_none() {
-            return Ok(());
-        }
-        if let Some(name) = settings.env.keys().find(|name| ModelVariables::includes(name)) {
-            refuse(
-                "env",
-                &format!("{name} must not be in the agent's environment; give it as `ModelApi`"),
-            )
+            Ok(())
+        } else if let Some(name) = variable(&ModelVariables::includes) {
+            let why = "must not be in the agent's environment; give it as `ModelApi`";
+            refuse("env", &format!("{name} {why}"))
         } else if self.prompt.trim().is_empty() {
             Err(Error::invalid("the prompt is empty; say what the agent should do"))
         } else if self.prompt.len() > Self::MAX_PROMPT_BYTES {

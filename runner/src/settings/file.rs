@@ -43,16 +43,13 @@ impl Object {
     /// Unless it is a JSON object, of up to 1 MiB.
     pub fn parse(json: &str) -> Result<Self> {
         if json.len() > MAX_FILE_BYTES {
-            return Err(Error::invalid(
-                "a configuration is 1 MiB at most; is this the right file?",
-            ));
+            let message = "a configuration is 1 MiB at most; is this the right file?";
+            return Err(Error::invalid(message));
         }
         let raw = serde_json::from_str::<&RawValue>(json.trim_start_matches('\u{feff}'));
-        let raw = raw.map_err(|error| {
-            Error::invalid(format!(
-                "not valid JSON ({error}); JSON has no comments or trailing commas"
-            ))
-        })?;
+        let how = "JSON has no comments or trailing commas";
+        let raw =
+            raw.map_err(|error| Error::invalid(format!("not valid JSON ({error}); {how}")))?;
         let Entries(entries) = serde_json::from_str(raw.get())
             .map_err(|_| Error::invalid("expected a JSON object, in braces"))?;
         Ok(Self { entries, ..Self::default() })
@@ -130,16 +127,14 @@ impl Object {
         for (name, _) in &self.entries {
             let typed: String = name.chars().take(64).collect();
             let word = typed.to_lower_camel_case().to_lowercase();
-            let names = || {
-                let both = self.known.iter().flat_map(|(key, flag)| [(*key, *key), (key, flag)]);
-                both.map(|(key, name)| (key, name.to_lowercase()))
-            };
+            let names = self.known.iter().flat_map(|(key, flag)| [(*key, *key), (key, flag)]);
+            let names = names.map(|(key, name)| (key, name.to_lowercase()));
             // `timeoutMs` is one slip from much that is meant for `run`, which ignores it.
             let likeness = |(key, name): &(&str, String)| {
                 strsim::jaro_winkler(name, &word)
                     - if *key == "timeoutMs" && word != "timeoutms" { 0.1 } else { 0.0 }
             };
-            let nearest = names().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+            let nearest = names.max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
             let is_like_ours = nearest.as_ref().is_some_and(|it| likeness(it) > 0.87);
             if !self.around.contains(name) || (is_like_ours && !NOT_OURS.contains(&name.as_str())) {
                 let nearest = nearest.unwrap_or_default().0;

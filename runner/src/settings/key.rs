@@ -50,13 +50,16 @@ pub enum Rule {
 }
 
 /// A key of the settings `S`.
-#[derive(derive_more::Debug)]
+#[derive(derive_more::Debug, derive_setters::Setters)]
+#[setters(generate = false)]
 pub struct Key<S> {
     /// Its name in a file.
     pub name: &'static str,
-    /// Its flag, without the dashes.
+    /// Its flag, without the dashes. By default it is its name in kebab case.
+    #[setters(generate, into)]
     pub flag: String,
     /// What the flag takes. A switch has none.
+    #[setters(generate, strip_option, rename = "takes")]
     pub value_name: Option<&'static str>,
     /// What it means.
     pub help: String,
@@ -86,18 +89,6 @@ impl<T: 'static> Key<T> {
         let (read, write) = (Box::new(read), Box::new(write));
         let flag = name.to_kebab_case();
         Self { name, flag, value_name: None, help: String::new(), rules: Vec::new(), read, write }
-    }
-
-    /// Names its flag, where that is not its name in kebab case.
-    #[must_use]
-    pub fn flag(self, flag: &str) -> Self {
-        Self { flag: flag.to_owned(), ..self }
-    }
-
-    /// Says what its flag takes.
-    #[must_use]
-    pub fn takes(self, value_name: &'static str) -> Self {
-        Self { value_name: Some(value_name), ..self }
     }
 
     /// Says what it means, unless that has been said.

@@ -47,10 +47,6 @@ impl<T: 'static> Kind<T> {
         Self::new(name, read, |value| json!(value))
     }
 
-    /// Reads one.
-    ///
-    /// # Errors
-    /// With what was expected.
     pub fn parse(&self, value: &Value, base: Base<'_>) -> Parsed<T> {
         (self.read)(value, base)
     }
@@ -135,7 +131,6 @@ pub fn words(name: &'static str) -> Kind<Vec<String>> {
     })
 }
 
-/// True or false.
 pub fn switch() -> Kind<bool> {
     let read = |value: &Value, _: Base<'_>| {
         scalar(value).parse().map_err(|_| "expected true or false".to_owned())
@@ -143,7 +138,6 @@ pub fn switch() -> Kind<bool> {
     Kind { name: None, ..Kind::plain("", read) }
 }
 
-/// A whole number.
 pub fn number(range: RangeInclusive<u32>) -> Kind<u32> {
     Kind::plain("N", move |value, _| {
         let number = scalar(value).parse().ok().filter(|number| range.contains(number));
@@ -163,24 +157,17 @@ pub fn dollars() -> Kind<f64> {
 }
 
 /// A size such as `512M`, `2G` or `1.5GiB`, in any letter case, where units are powers of 1,024.
-///
-/// # Errors
-/// For anything else, and for zero.
 pub fn parse_size(text: &str) -> Parsed<u64> {
     let bytes = parse_size::Config::new().with_binary().parse_size(text.trim()).ok();
     let bytes = bytes.filter(|bytes| (1..i64::MAX.cast_unsigned()).contains(bytes));
     bytes.ok_or_else(|| "expected a size above zero and below 8 EiB, such as 512M or 2G".into())
 }
 
-/// A [size](parse_size), or none.
 pub fn size() -> Kind<Option<u64>> {
     Kind::plain("SIZE", |value, _| parse_size(&scalar(value))).optional()
 }
 
 /// A time such as `90s`, or a number of `unit`s.
-///
-/// # Errors
-/// For anything else, and outside `range`.
 pub fn parse_time(
     text: &str,
     unit: Duration,
@@ -199,7 +186,6 @@ pub fn parse_time(
     })
 }
 
-/// A [time](parse_time).
 pub fn time(unit: Duration, range: RangeInclusive<Duration>) -> Kind<Duration> {
     // In its own letter case, since `M` is a month.
     let text = |value: &Value| match value.as_str().map(str::trim) {
@@ -249,11 +235,10 @@ pub(super) fn host_path(name: &'static str) -> Kind<PathBuf> {
 /// An object, or a list of `KEY=VALUE`. Values are texts, numbers, flags, or Paperclip's
 /// `{"type": "plain", "value": …}`.
 pub fn pairs(name: &'static str) -> Kind<BTreeMap<String, String>> {
-    let member = |(key, value): (&String, &Value)| match if value["type"] == "plain" {
-        &value["value"]
-    } else {
-        value
-    } {
+    fn plain(value: &Value) -> &Value {
+        if value["type"] == "plain" { &value["value"] } else { value }
+    }
+    let member = |(key, value): (&String, &Value)| match plain(value) {
         Value::String(text) => Ok((key.clone(), text.clone())),
         value @ (Value::Number(_) | Value::Bool(_)) => Ok((key.clone(), value.to_string())),
         _ => Err(format!("{key:?} must be text; a reference to a secret has to be resolved first")),

@@ -45,9 +45,8 @@ impl Layers {
     }
 
     pub(crate) fn adds(&mut self, name: &'static str, more: Value) {
-        match self.own.entry(name).or_insert(Own::Adds(Value::Null)) {
-            Own::Adds(added) => *added = join(added.take(), more),
-            Own::Replaces => {}
+        if let Own::Adds(added) = self.own.entry(name).or_insert(Own::Adds(Value::Null)) {
+            *added = join(added.take(), more);
         }
     }
 
@@ -65,18 +64,13 @@ impl Settings {
     /// is otherwise bad, as it may be a shell's variable that was not set.
     pub fn set(&mut self, name: &str, value: &Value, base: Base<'_>) -> Result<()> {
         let key = Self::keys().iter().find(|key| key.name.eq_ignore_ascii_case(name));
-        let unknown = || Error::invalid(format!("unknown key {name:?}"));
-        let key = key.ok_or_else(unknown)?;
+        let key = key.ok_or_else(|| Error::invalid(format!("unknown key {name:?}")))?;
         if key.is(Rule::Adds) {
             let all = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
             return all.iter().try_for_each(|item| self.add(key, item, base));
         }
-        let may_clear = self.may_clear(key);
-        key.read(
-            self,
-            &if is_blank(value) && may_clear { key.default() } else { value.clone() },
-            base,
-        )?;
+        let value = if is_blank(value) && self.may_clear(key) { &key.default() } else { value };
+        key.read(self, value, base)?;
         self.layers.replaces(key.name);
         Ok(())
     }
@@ -158,11 +152,8 @@ impl Settings {
     pub(crate) fn stored(&self) -> Stored {
         let stored = |key: &Key<Self>| {
             let (mut value, is_own) = (self.stored_value(key), self.layers.is_own(key.name));
-            if let Some(list) = value.as_array_mut()
-                && is_own
-                && key.is(Rule::Adds)
-                && !list.is_empty()
-            {
+            let replaces = is_own && key.is(Rule::Adds);
+            if let Some(list) = value.as_array_mut().filter(|it| replaces && !it.is_empty()) {
                 list.insert(0, "".into());
             }
             let is_stated = self.layers.stated.contains(key.name) && !key.is(Rule::Adds);
@@ -225,14 +216,11 @@ impl Settings {
             let lacks = |name: &&Value| has.as_array().is_some_and(|has| !has.contains(name));
             let names: Vec<_> = super::kinds::items(had).filter(lacks).collect();
             if *had == withheld() && has != *had && !self.layers.is_own(key.name) {
-                return Err(key.refusal(
-                    "it was a closure or held a token, so it is not stored; give it again",
-                ));
+                let why = "it was a closure or held a token, so it is not stored; give it again";
+                return Err(key.refusal(why));
             } else if key.is(Rule::Private) && !names.is_empty() {
-                let names = json!(names);
-                return Err(
-                    key.refusal(format!("the values of {names} are not stored; give them again"))
-                );
+                let why = format!("the values of {} are not stored; give them again", json!(names));
+                return Err(key.refusal(why));
             }
         }
         Ok(())

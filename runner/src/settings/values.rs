@@ -133,10 +133,9 @@ pub(super) fn variables() -> Kind<BTreeMap<String, SecretString>> {
 
 pub(super) fn variable_name() -> Kind<String> {
     // The text may be `NAME=SECRET`, so the message leaves it out.
-    let check = |name: String| match name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_')
-    {
-        true => Ok(name),
-        false => Err("give a variable's name alone, and export its value".to_owned()),
+    let check = |name: String| {
+        let is_name = name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_');
+        is_name.then_some(name).ok_or("give a variable's name alone, and export its value".into())
     };
     super::kinds::text("NAME", 1 << 10).convert(check, Clone::clone)
 }

@@ -42,20 +42,24 @@ const NEW_RECORD: &str = "sandbox.json.new";
 const STOP: &str = "stop";
 const STOP_PATIENCE: Duration = Duration::from_secs(30);
 
-#[derive(Deserialize, Serialize)]
-struct Record {
+#[derive(Default, Deserialize, Serialize)]
+pub(super) struct Record {
     version: u32,
     id: String,
     labels: Labels,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    source: Option<PathBuf>,
+    /// The host's folder that the workspace is a copy of.
+    pub(super) source: Option<PathBuf>,
     /// Where the workspace lies inside, unless at `/workspace`. It never moves, since what is
     /// installed in it names its path.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     workspace: Option<String>,
     /// The snapshot whose folders are its lower layers.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     lower: Option<SandboxName>,
+}
+
+impl Record {
+    pub(super) fn workspace(&self) -> &str {
+        self.workspace.as_deref().unwrap_or(WORKSPACE)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -110,26 +114,12 @@ impl Folder {
         write().map_err(|error| self.error(error))
     }
 
-    /// The host's folder that the workspace is a copy of.
-    pub(super) fn source(&self) -> Result<Option<PathBuf>> {
-        Ok(self.record()?.and_then(|record| record.source))
-    }
-
-    /// The workspace's real path inside.
-    pub(super) fn workspace(&self) -> Result<String> {
-        Ok(self.record()?.and_then(|record| record.workspace).unwrap_or_else(|| WORKSPACE.into()))
-    }
-
     /// The snapshot's folder, if this is an overlay.
-    pub(super) fn lower(&self) -> Result<Option<PathBuf>> {
-        Ok(self.record()?.and_then(|it| self.lower_of(&it)))
-    }
-
-    fn lower_of(&self, record: &Record) -> Option<PathBuf> {
+    pub(super) fn lower_of(&self, record: &Record) -> Option<PathBuf> {
         record.lower.as_ref().map(|name| self.path.with_file_name(name.as_str()))
     }
 
-    fn record(&self) -> Result<Option<Record>> {
+    pub(super) fn record(&self) -> Result<Option<Record>> {
         use io::ErrorKind::{NotADirectory, NotFound};
         let path = self.path.join(RECORD);
         let json = match fs::read(&path) {
@@ -161,8 +151,7 @@ impl Folder {
     }
 
     fn sandbox(&self, record: Record, status: Status) -> Sandbox {
-        let workspace = record.workspace.as_deref().unwrap_or(WORKSPACE);
-        let mut sandbox = Sandbox::new(self.name.clone(), record.id, workspace, HOME);
+        let mut sandbox = Sandbox::new(self.name.clone(), &record.id, record.workspace(), HOME);
         (sandbox.labels, sandbox.status) = (record.labels, status);
         sandbox.upper_layer = record.lower.map(|_| UPPER_LAYER.to_owned());
         sandbox

@@ -11,7 +11,13 @@ use std::{
 
 use sandlease_sandbox_core::{Error, ErrorKind, Result};
 
-use super::{bwrap::Node, caches, etc, folder::Folder, mounts, sys, user::User};
+use super::{
+    bwrap::Node,
+    caches, etc,
+    folder::{Folder, Record},
+    mounts, sys,
+    user::User,
+};
 use crate::{
     builder::{LocalBuilder, Mount},
     paths::{HOME, LIBRARIES, OURS, PROGRAMS, SYSTEM, UPPER_LAYER, WORKSPACE, WRITABLE},
@@ -31,6 +37,7 @@ const ENV: [(&str, &str); 5] = [
 const RESERVED: [&str; 6] = [WORKSPACE, OURS, "/dev", "/etc", "/proc", "/var/tmp"];
 
 type Nodes = Vec<(PathBuf, Node)>;
+pub(super) type Env = Vec<(String, OsString)>;
 
 /// What all of a provider's sandboxes share.
 #[derive(Debug)]
@@ -69,10 +76,11 @@ impl Layout {
     pub(super) fn plan(
         &self,
         folder: &Folder,
+        record: &Record,
         user: User,
-    ) -> Result<(Nodes, Vec<(String, OsString)>)> {
+    ) -> Result<(Nodes, Env)> {
         let LocalBuilder { toolchains, mounts, certificates, .. } = &self.settings;
-        let (source, workspace) = (folder.source()?, PathBuf::from(folder.workspace()?));
+        let (source, workspace) = (record.source.clone(), PathBuf::from(record.workspace()));
         if let Some(Mount { host, inside }) = mounts::in_the_way(mounts, &workspace) {
             let (host, inside) = (host.display(), inside.display());
             let message = format!(
@@ -94,7 +102,7 @@ impl Layout {
             );
         }
         let mut nodes = self.system();
-        let lower = folder.lower()?;
+        let lower = folder.lower_of(record);
         for (part, at) in [("home", HOME), ("tmp", "/tmp")] {
             nodes.push((at.into(), folder.writable(lower.as_ref(), part, user)?));
         }
@@ -108,9 +116,8 @@ impl Layout {
         let caches = caches::plan(toolchains, source.as_deref(), folder, user)?;
         nodes.extend(caches.nodes);
         nodes.extend(settings.into_iter().chain(etc::jvm_proxies(tools.jdks.into_iter())));
-        nodes.extend(
-            self.programs.iter().map(|it| (it.inside.clone(), Node::ReadOnly(it.host.clone()))),
-        );
+        let programs = self.programs.iter().cloned();
+        nodes.extend(programs.map(|Mount { host, inside }| (inside, Node::ReadOnly(host))));
         let (bundle, trust) = etc::trust(certificates).unzip();
         nodes.extend(bundle);
         // What the caller mounts replaces all that we would have put there.
@@ -168,9 +175,8 @@ impl Layout {
         // Service accounts have homes such as `/usr/sbin`, which are not private.
         let is_on_path = |folder: &Path| PATH.iter().any(|bin| Path::new(bin).starts_with(folder));
         let hidden = self.settings.hidden.iter().filter_map(|folder| folder.canonicalize().ok());
-        nodes.extend(
-            hidden.filter(|it| is_system(it) && !is_on_path(it)).map(|it| (it, Node::Hidden)),
-        );
+        let hidden = hidden.filter(|it| is_system(it) && !is_on_path(it));
+        nodes.extend(hidden.map(|it| (it, Node::Hidden)));
         // Our own executable is the first process, and cannot start without its libraries.
         for library in sys::loaded_libraries().into_iter().filter(|path| !is_system(path)) {
             let inside = Path::new(LIBRARIES).join(library.file_name().unwrap_or_default());
@@ -226,11 +232,10 @@ fn clear_way(
 
 /// Whether a link can stand at `path` without hiding anything or lying in a mount.
 fn is_free(path: &Path, nodes: &Nodes) -> bool {
-    let taken = nodes.iter().map(|(at, _)| at.as_path()).chain(RESERVED.map(Path::new));
-    is_plain(path)
-        && !taken
-            .into_iter()
-            .any(|at| at.starts_with(path) || (path.starts_with(at) && at != Path::new("/tmp")))
+    let mut taken = nodes.iter().map(|(at, _)| at.as_path()).chain(RESERVED.map(Path::new));
+    let overlaps =
+        |at: &Path| at.starts_with(path) || (path.starts_with(at) && at != Path::new("/tmp"));
+    is_plain(path) && !taken.any(overlaps)
 }
 
 fn is_plain(path: &Path) -> bool {

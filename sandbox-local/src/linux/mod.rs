@@ -90,10 +90,13 @@ impl LocalProvider {
         .await
     }
 
+    fn alive(&self, sandbox: &Sandbox) -> Option<Arc<Running>> {
+        self.running.lock().get(&sandbox.id).filter(|it| it.is_alive()).cloned()
+    }
+
     async fn running(&self, sandbox: &Sandbox) -> Result<Arc<Running>> {
-        if let Some(running) = self.running.lock().get(&sandbox.id).filter(|found| found.is_alive())
-        {
-            return Ok(running.clone());
+        if let Some(running) = self.alive(sandbox) {
+            return Ok(running);
         }
         self.own_folder(sandbox).await?;
         Err(not_running(&sandbox.name))
@@ -115,7 +118,7 @@ impl LocalProvider {
         }
         // A process that was killed could not remove its own.
         blocking(move || {
-            limits::remove_cgroups(&folder);
+            limits::remove_cgroups(&folder.path);
             Ok(folder)
         })
         .await
@@ -226,9 +229,7 @@ impl SandboxProvider for LocalProvider {
 
     async fn wake(&self, sandbox: &Sandbox) -> Result<Persistence> {
         let folder = self.own_folder(sandbox).await?;
-        if self.running.lock().get(&sandbox.id).is_some_and(|it| it.is_alive())
-            && folder.is_running()
-        {
+        if self.alive(sandbox).is_some() && folder.is_running() {
             return Ok(Persistence::Processes);
         }
         self.start(&folder, &sandbox.id).await?;

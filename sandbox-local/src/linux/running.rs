@@ -1,7 +1,6 @@
 //! The host's handle to a sandbox that this process started.
 
 use std::{
-    ffi::OsString,
     fs::File,
     io::{self, Read},
     net::TcpListener,
@@ -34,7 +33,7 @@ use super::{
     error::{blocking, control_error},
     folder::Folder,
     init,
-    layout::Layout,
+    layout::{Env, Layout},
     limits::{Enforcer, Watchdog},
     protocol, sys,
     user::{Mapping, User},
@@ -53,7 +52,7 @@ pub(super) struct Running {
     /// What bubblewrap printed, set once it has ended and been reaped.
     ended: watch::Receiver<Option<Result<String, Arc<io::Error>>>>,
     /// The variables that every command starts from.
-    env: Vec<(String, OsString)>,
+    env: Env,
     workspace: String,
     user: User,
     /// The listener outlasts each set of rules, so that running commands keep their proxy's port.
@@ -92,8 +91,9 @@ impl Running {
     fn launch(layout: &Layout, enforcer: &Enforcer, folder: &Folder) -> Result<Self> {
         let user = User::of_this_process()?;
         let stop = folder.claim(user)?;
-        let (nodes, env) = layout.plan(folder, user)?;
-        let workspace = folder.workspace()?;
+        let record = folder.record()?.unwrap_or_default();
+        let ((nodes, env), workspace) =
+            (layout.plan(folder, &record, user)?, record.workspace().into());
         let (watchdog, cgroups, confinement) =
             enforcer.prepare(folder, user).map_err(|error| folder.error(error))?;
         let watchdog = Arc::new(watchdog);
@@ -162,9 +162,7 @@ impl Running {
         self.control.send(protocol::LISTEN, &[theirs.as_fd()]).await?;
         drop(theirs);
         let listener = replies.receive().await?.pop();
-        listener
-            .map(TcpListener::from)
-            .ok_or_else(|| io::Error::other(format!("its port {port} is taken")))
+        Ok(listener.ok_or_else(|| io::Error::other(format!("its port {port} is taken")))?.into())
     }
 
     /// Replaces the proxy's rules, which closes its connections.

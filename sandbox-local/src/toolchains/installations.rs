@@ -85,18 +85,15 @@ impl Planner<'_> {
         if self.has(&prefix.join("bin")) || self.is_personal(prefix) || !is_marked(prefix) {
             return;
         }
-        let parts = match (prefix.join("pyvenv.cfg").exists(), prefix.join("lib/jvm.cfg").exists())
-        {
-            (true, _) => VIRTUALENV_PARTS.to_vec(),
-            (false, true) => [&PARTS.concat(), JDK_PARTS].concat(),
-            (false, false) => PARTS.concat(),
-        };
-        for part in parts.iter().flat_map(|it| glob(prefix, Path::new(it))) {
+        let jdk = if prefix.join("lib/jvm.cfg").exists() { JDK_PARTS } else { &[] };
+        let is_virtualenv = prefix.join("pyvenv.cfg").exists();
+        let parts = if is_virtualenv { VIRTUALENV_PARTS } else { &[&PARTS.concat(), jdk].concat() };
+        for part in parts.iter().flat_map(|it| glob(prefix, it)) {
             self.show_part(prefix, &part);
         }
         self.add_prefix(prefix);
-        glob(prefix, Path::new("versions/*")).iter().for_each(|it| self.add_prefix(it));
-        HOOKS.iter().flat_map(|it| glob(prefix, Path::new(it))).for_each(|it| self.cover(&it, ""));
+        glob(prefix, "versions/*").iter().for_each(|it| self.add_prefix(it));
+        HOOKS.iter().flat_map(|it| glob(prefix, it)).for_each(|it| self.cover(&it, ""));
         // Tools know conda by this file. The real folder holds variables and channels' tokens.
         if prefix.join("conda-meta").is_dir() && !self.has(prefix) {
             self.write(inside(&prefix.join("conda-meta/history")), "");
@@ -157,15 +154,13 @@ impl super::Toolchains {
     /// Where the Rubies on `PATH` keep their own gems.
     pub(crate) fn gem_homes(&self) -> Vec<PathBuf> {
         let prefixes = self.path.iter().filter_map(|folder| folder.parent());
-        let homes = |it| {
-            ["lib/ruby/gems/*", "versions/*/lib/ruby/gems/*"].map(|at| glob(it, Path::new(at)))
-        };
+        let homes = |it| ["lib/ruby/gems/*", "versions/*/lib/ruby/gems/*"].map(|at| glob(it, at));
         prefixes.flat_map(homes).flatten().collect()
     }
 }
 
 fn is_marked(prefix: &Path) -> bool {
-    MARKS.iter().any(|mark| glob(prefix, Path::new(mark)).iter().any(|it| it.exists()))
+    MARKS.iter().any(|mark| glob(prefix, mark).iter().any(|it| it.exists()))
 }
 
 /// `path` with no `..`, if it is absolute.

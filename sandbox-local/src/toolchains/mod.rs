@@ -1,18 +1,12 @@
 //! The toolchains on the caller's `PATH`, and how a sandbox gets to see them.
 
-#[cfg(target_os = "linux")]
 mod installations;
-#[cfg(target_os = "linux")]
 mod nix;
-#[cfg(target_os = "linux")]
 mod plan;
-#[cfg(target_os = "linux")]
 mod planner;
 mod table;
-#[cfg(test)]
-#[cfg(target_os = "linux")]
+#[cfg(all(test, target_os = "linux"))]
 mod tests;
-#[cfg(target_os = "linux")]
 mod versions;
 
 use std::{
@@ -22,7 +16,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use table::{HOMES, LOCATIONS, MANAGERS, PASSED, VERSION_PREFIXES};
+use table::{HOMES, LOCATIONS, PASSED, VERSION_PREFIXES};
 
 /// The activated environment, and what version managers and installers have put on a `PATH`.
 ///
@@ -42,14 +36,13 @@ impl Toolchains {
     pub fn find(get: impl Fn(&str) -> Option<OsString>) -> Self {
         let read = |name: &str| Some((name.to_owned(), get(name).filter(|it| !it.is_empty())?));
         let homes = HOMES.iter().map(|(name, _)| name);
-        let passed = MANAGERS.iter().flat_map(|manager| manager.passes).chain(PASSED);
         let path = get("PATH").unwrap_or_default();
         let mut found = Self {
             path: std::env::split_paths(&path).filter(|it| it.is_absolute()).collect(),
-            variables: homes.chain(passed).chain(LOCATIONS).filter_map(|it| read(it)).collect(),
+            variables: homes.chain(PASSED).chain(LOCATIONS).filter_map(|it| read(it)).collect(),
         };
         for (prefix, installs) in VERSION_PREFIXES {
-            for tool in found.expand(installs).iter().flat_map(|it| children(it)) {
+            for tool in found.expand(installs).into_iter().flat_map(children) {
                 let tool = tool.file_name().unwrap_or_default().to_string_lossy().replace('-', "_");
                 found.variables.extend(read(&format!("{prefix}{}_VERSION", tool.to_uppercase())));
             }
@@ -72,6 +65,6 @@ impl Toolchains {
     }
 }
 
-fn children(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+pub(crate) fn children(folder: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }

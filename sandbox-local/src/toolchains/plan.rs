@@ -44,7 +44,7 @@ impl Planner<'_> {
     fn add_managers(&mut self) {
         let shared = self.folders.iter().filter(|it| self.is_shared(it));
         let links: Vec<_> = shared
-            .flat_map(|folder| children(folder))
+            .flat_map(children)
             .filter_map(|link| Some((link.parent()?.join(link.read_link().ok()?), link)))
             .collect();
         // fnm's folder on PATH is a link that it makes for each shell.
@@ -100,9 +100,7 @@ impl Planner<'_> {
         for name in manager.version_files {
             self.add_version_file(name);
         }
-        if let Some(quirk) = manager.quirk {
-            self.add_settings(quirk);
-        }
+        (manager.quirk)(self);
     }
 
     pub(super) fn add_prefix(&mut self, prefix: &Path) {
@@ -110,11 +108,11 @@ impl Planner<'_> {
         let has = |name: &str| names.iter().any(|it| it.ends_with(name));
         for (pattern, blank) in SECRETS {
             if pattern.split('/').next().is_some_and(has) {
-                glob(prefix, Path::new(pattern)).iter().for_each(|it| self.cover(it, *blank));
+                glob(prefix, pattern).iter().for_each(|it| self.cover(it, *blank));
             }
         }
         let private = PRIVATE.iter().filter(|_| has("lib"));
-        let private = private.flat_map(|it| glob(prefix, Path::new(it))).filter(|it| it.is_dir());
+        let private = private.flat_map(|it| glob(prefix, it)).filter(|it| it.is_dir());
         let private: Vec<_> = private.filter_map(|it| self.real_inside(&it)).collect();
         self.plan.hidden.extend(private);
         if has("release") && prefix.join("bin/java").exists() {
@@ -158,10 +156,7 @@ impl Planner<'_> {
         for (name, value) in &self.host.variables {
             if LOCATIONS.contains(&name.as_str()) {
                 self.locate(Path::new(value)).into_iter().for_each(|it| self.set(name, it));
-            } else if name.ends_with("_VERSION")
-                || PASSED.contains(&name.as_str())
-                || MANAGERS.iter().any(|it| it.passes.contains(&name.as_str()))
-            {
+            } else if name.ends_with("_VERSION") || PASSED.contains(&name.as_str()) {
                 self.set(name, value);
             }
         }
@@ -181,12 +176,12 @@ fn is_standalone(program: &Path) -> bool {
 }
 
 /// The paths under `root` that fit `pattern`, in which a name may have one `*`.
-pub(super) fn glob(root: &Path, pattern: &Path) -> Vec<PathBuf> {
-    pattern.iter().fold(vec![root.to_owned()], |found, name| {
+pub(super) fn glob(root: &Path, pattern: impl AsRef<Path>) -> Vec<PathBuf> {
+    pattern.as_ref().iter().fold(vec![root.to_owned()], |found, name| {
         let Some((start, end)) = name.to_str().and_then(|name| name.split_once('*')) else {
             return found.iter().map(|it| it.join(name)).collect();
         };
-        let all = found.iter().flat_map(|it| children(it));
+        let all = found.iter().flat_map(children);
         let fits =
             |name: &[u8]| name.starts_with(start.as_bytes()) && name.ends_with(end.as_bytes());
         all.filter(|it| fits(it.file_name().unwrap_or_default().as_encoded_bytes())).collect()

@@ -1,5 +1,7 @@
 //! Where each version manager keeps things. A path starts with a variable of [`HOMES`].
 
+use super::planner::Planner;
+
 /// Each variable that names a folder, and where that is when it is unset: the first that exists.
 pub(super) const HOMES: &[(&str, &[&str])] = &[
     ("HOME", &[]),
@@ -47,23 +49,11 @@ pub(super) struct Manager {
     pub(super) prefixes: &'static [&'static str],
     /// The variable by which it finds its files, as `HOME` is another folder inside.
     pub(super) home: Option<&'static str>,
-    /// The caller's variables that choose a version.
-    pub(super) passes: &'static [&'static str],
     pub(super) sets: &'static [(&'static str, &'static str)],
     /// Files that choose a version from a folder above the workspace.
     pub(super) version_files: &'static [&'static str],
-    pub(super) quirk: Option<Quirk>,
-}
-
-/// A manager whose settings cannot be shown as they are.
-#[derive(Clone, Copy)]
-pub(super) enum Quirk {
-    Asdf,
-    Go,
-    Mise,
-    Pyenv,
-    Rustup,
-    Uv,
+    /// Stands in for settings that cannot be shown as they are.
+    pub(super) quirk: fn(&mut Planner<'_>),
 }
 
 const PLAIN: Manager = Manager {
@@ -71,10 +61,9 @@ const PLAIN: Manager = Manager {
     programs: &[],
     prefixes: &[],
     home: None,
-    passes: &[],
     sets: &[],
     version_files: &[],
-    quirk: None,
+    quirk: |_| {},
 };
 
 pub(super) const MANAGERS: &[Manager] = &[
@@ -82,9 +71,8 @@ pub(super) const MANAGERS: &[Manager] = &[
         shows: &["$CARGO_HOME/bin", "$HOME/.cargo/bin", "$RUSTUP_HOME/toolchains"],
         programs: &["rustup"],
         home: Some("RUSTUP_HOME"),
-        passes: &["RUSTUP_TOOLCHAIN"],
         sets: &[("RUSTUP_AUTO_INSTALL", "0")],
-        quirk: Some(Quirk::Rustup),
+        quirk: |planner| planner.rustup(),
         ..PLAIN
     },
     Manager { shows: &["$NVM_DIR/versions"], prefixes: &["$NVM_DIR/versions/*/*"], ..PLAIN },
@@ -109,7 +97,6 @@ pub(super) const MANAGERS: &[Manager] = &[
         ],
         prefixes: &["$VOLTA_HOME/tools/image/node/*"],
         home: Some("VOLTA_HOME"),
-        passes: &["VOLTA_FEATURE_PNPM"],
         ..PLAIN
     },
     Manager {
@@ -124,11 +111,10 @@ pub(super) const MANAGERS: &[Manager] = &[
         // Some archives, such as Maven's, unpack into a folder of their own.
         prefixes: &["$MISE_DATA_DIR/installs/*/*", "$MISE_DATA_DIR/installs/maven/*/*"],
         home: Some("MISE_DATA_DIR"),
-        passes: &["MISE_ENV"],
         // Trust guards a host from a repository's code, which a sandbox is there to run.
         sets: &[("MISE_TRUSTED_CONFIG_PATHS", "/"), ("MISE_OFFLINE", "1")],
         version_files: &[".nvmrc", ".node-version", ".python-version", ".go-version"],
-        quirk: Some(Quirk::Mise),
+        quirk: |planner| planner.mise(),
     },
     Manager {
         shows: &[
@@ -142,7 +128,7 @@ pub(super) const MANAGERS: &[Manager] = &[
         prefixes: &["$ASDF_DATA_DIR/installs/*/*"],
         home: Some("ASDF_DATA_DIR"),
         version_files: &[".nvmrc", ".node-version", ".python-version", ".go-version"],
-        quirk: Some(Quirk::Asdf),
+        quirk: |planner| planner.asdf(),
         ..PLAIN
     },
     Manager {
@@ -155,9 +141,8 @@ pub(super) const MANAGERS: &[Manager] = &[
         ],
         prefixes: &["$PYENV_ROOT/versions/*"],
         home: Some("PYENV_ROOT"),
-        passes: &["PYENV_VERSION"],
         version_files: &[".python-version"],
-        quirk: Some(Quirk::Pyenv),
+        quirk: |planner| planner.pyenv(),
         ..PLAIN
     },
     Manager {
@@ -165,9 +150,8 @@ pub(super) const MANAGERS: &[Manager] = &[
         programs: &["uv", "uvx"],
         prefixes: &["$UV_PYTHON_INSTALL_DIR/*", "$UV_TOOL_DIR/*"],
         home: Some("UV_PYTHON_INSTALL_DIR"),
-        passes: &["UV_PYTHON"],
         version_files: &[".python-version"],
-        quirk: Some(Quirk::Uv),
+        quirk: |planner| planner.uv(),
         ..PLAIN
     },
     Manager {
@@ -185,8 +169,7 @@ pub(super) const MANAGERS: &[Manager] = &[
     Manager {
         shows: &["$GOBIN"],
         programs: &["go", "gofmt"],
-        passes: &["GOTOOLCHAIN"],
-        quirk: Some(Quirk::Go),
+        quirk: |planner| planner.go(),
         ..PLAIN
     },
 ];
@@ -238,8 +221,17 @@ pub(super) const LOCATIONS: &[&str] = &[
     "VIRTUAL_ENV",
 ];
 
-/// Variables that are passed on as they are.
-pub(super) const PASSED: &[&str] = &["CONDA_DEFAULT_ENV", "RBENV_VERSION"];
+/// Variables that choose a version, and are passed on as they are.
+pub(super) const PASSED: &[&str] = &[
+    "CONDA_DEFAULT_ENV",
+    "GOTOOLCHAIN",
+    "MISE_ENV",
+    "PYENV_VERSION",
+    "RBENV_VERSION",
+    "RUSTUP_TOOLCHAIN",
+    "UV_PYTHON",
+    "VOLTA_FEATURE_PNPM",
+];
 
 /// `<prefix><TOOL>_VERSION` chooses the version of each tool in the folder.
 pub(super) const VERSION_PREFIXES: [(&str, &str); 2] =

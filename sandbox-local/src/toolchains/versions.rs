@@ -11,7 +11,6 @@ use toml::{Table, Value};
 use super::{
     children,
     planner::{OURS, Planner, inside},
-    table::Quirk,
 };
 
 const MAX_FILE: u64 = 1 << 20;
@@ -39,28 +38,17 @@ impl<'a> Planner<'a> {
         }
     }
 
-    pub(super) fn add_settings(&mut self, quirk: Quirk) {
-        match quirk {
-            Quirk::Asdf => self.asdf(),
-            Quirk::Go => self.go(),
-            Quirk::Mise => self.mise(),
-            Quirk::Pyenv => self.pyenv(),
-            Quirk::Rustup => self.rustup(),
-            // `uv run` takes a copied project for a changed one, and would need an index to rebuild it.
-            Quirk::Uv if self.source.is_some_and(|it| it.join(".venv/pyvenv.cfg").exists()) => {
-                self.set("UV_NO_SYNC", "1");
-            }
-            Quirk::Uv => {}
+    /// `uv run` takes a copied project for a changed one, and would need an index to rebuild it.
+    pub(super) fn uv(&mut self) {
+        if self.source.is_some_and(|it| it.join(".venv/pyvenv.cfg").exists()) {
+            self.set("UV_NO_SYNC", "1");
         }
     }
 
     /// `rustup override` goes by the host's paths, and names the user's other projects.
-    fn rustup(&mut self) {
+    pub(super) fn rustup(&mut self) {
         let Some(file) = self.host.expand("$RUSTUP_HOME/settings.toml") else { return };
-        let Some(mut settings) = self.read_own(&file).and_then(|it| it.parse::<Table>().ok())
-        else {
-            return;
-        };
+        let Some(Ok(mut settings)) = self.read_own(&file).map(|it| it.parse()) else { return };
         let on_host = table(&settings, "overrides");
         let mut overrides = Table::new();
         for (folder, toolchain) in &on_host {
@@ -82,13 +70,13 @@ impl<'a> Planner<'a> {
     }
 
     /// `pyenv init` rewrites the shims, and would fail on read-only ones.
-    fn pyenv(&mut self) {
+    pub(super) fn pyenv(&mut self) {
         if let Some(rehash) = self.host.expand("$PYENV_ROOT/libexec/pyenv-rehash") {
             self.cover(&rehash, "#!/bin/sh\n");
         }
     }
 
-    fn asdf(&mut self) {
+    pub(super) fn asdf(&mut self) {
         let mut texts: Vec<_> =
             self.above().filter_map(|it| self.read_above(it, TOOL_VERSIONS)).collect();
         texts.extend(self.read_home("$HOME/.tool-versions"));
@@ -114,7 +102,7 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn mise(&mut self) {
+    pub(super) fn mise(&mut self) {
         let home = self.read_home("$HOME/.tool-versions").map(|text| (TOOL_VERSIONS, text));
         let global = self.read_home("$MISE_GLOBAL_CONFIG_FILE").map(|text| ("config.toml", text));
         let file = Path::new(OURS).join("mise.toml");
@@ -131,23 +119,21 @@ impl<'a> Planner<'a> {
 
     /// Go's archive may be unpacked anywhere. The newer ones that `go.mod` files have asked for
     /// are in the module cache, and Go looks for those on `PATH` before it downloads them.
-    fn go(&mut self) {
+    pub(super) fn go(&mut self) {
         let go = self.which("go").and_then(|it| it.canonicalize().ok());
         let root = go.as_deref().and_then(|it| it.ancestors().nth(2));
         if let Some(root) = root.filter(|it| it.join("pkg/tool").is_dir()) {
             self.show(root);
         }
         let modules = self.host.expand("$GOMODCACHE/golang.org");
-        for folder in modules.iter().flat_map(|it| children(it)) {
+        for folder in modules.iter().flat_map(children) {
             let name = folder.file_name().unwrap_or_default().to_string_lossy();
             if let Some(name) = name.strip_prefix("toolchain@v0.0.1-")
                 && let Some((version, _)) = name.split_once(".linux-")
             {
                 self.show(&folder);
-                self.link(
-                    inside(&folder.join("bin/go")),
-                    &Path::new(OURS).join("bin").join(version),
-                );
+                let program = Path::new(OURS).join("bin").join(version);
+                self.link(inside(&folder.join("bin/go")), &program);
             }
         }
     }

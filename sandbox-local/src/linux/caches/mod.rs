@@ -95,7 +95,3 @@ fn names(folder: &Path) -> impl Iterator<Item = String> + use<> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().into_string().ok())
 }
-
-fn children(folder: PathBuf) -> impl Iterator<Item = PathBuf> {
-    names(&folder).map(move |name| folder.join(name))
-}

@@ -40,18 +40,10 @@ extern "C" fn entry() {
     if std::process::id() == 1
         && let Some(confinement) = std::env::var_os(MARKER)
     {
-        sys::exit(run(confinement.as_encoded_bytes()));
-    }
-}
-
-fn run(confinement: &[u8]) -> i32 {
-    match serve(confinement) {
-        Ok(()) => 0,
-        Err(error) => {
-            // Bubblewrap's stderr is a pipe to the host, which puts this in its error.
-            let _ = writeln!(io::stderr(), "the sandbox's first process failed: {error}");
-            1
-        }
+        let Err(error) = serve(confinement.as_encoded_bytes()) else { sys::exit(0) };
+        // Bubblewrap's stderr is a pipe to the host, which puts this in its error.
+        let _ = writeln!(io::stderr(), "the sandbox's first process failed: {error}");
+        sys::exit(1);
     }
 }
 

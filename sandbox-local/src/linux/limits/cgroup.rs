@@ -83,10 +83,8 @@ impl Group {
     }
 
     pub(super) fn ran_out_of_memory(&self) -> bool {
-        self.has_counted(
-            if self.is_v2 { "memory.events" } else { "memory.oom_control" },
-            "oom_kill",
-        )
+        let file = if self.is_v2 { "memory.events" } else { "memory.oom_control" };
+        self.has_counted(file, "oom_kill")
     }
 
     pub(super) fn ran_out_of_processes(&self) -> bool {
@@ -110,7 +108,7 @@ pub(super) fn record<'a>(folder: &Path, groups: impl Iterator<Item = &'a Group>)
 }
 
 /// Removes a sandbox's groups. The kernel refuses while any process is in one.
-pub(super) fn remove(folder: &Path) {
+pub(in crate::linux) fn remove(folder: &Path) {
     for path in fs::read_to_string(folder.join(LIST)).unwrap_or_default().lines() {
         let _ = fs::remove_dir(path);
     }

@@ -7,6 +7,7 @@ mod watchdog;
 use std::{fmt, fs, io, num::NonZero, os::fd::OwnedFd};
 
 use cgroup::Group;
+pub(super) use cgroup::remove as remove_cgroups;
 use rustix::thread::{CpuSet, sched_getaffinity};
 use sandlease_sandbox_core::{Limits, random_id};
 pub(super) use usage::disk;
@@ -59,7 +60,7 @@ impl Enforcer {
         folder: &Folder,
         user: User,
     ) -> io::Result<(Watchdog, Vec<OwnedFd>, Confinement)> {
-        remove_cgroups(folder);
+        cgroup::remove(&folder.path);
         let id = random_id().map_err(io::Error::other)?;
         let name = format!("sandlease-{id}");
         let mut groups = self.parents.each_ref().map(|it| Some(it.as_ref()?.child(&name)));
@@ -78,21 +79,16 @@ impl Enforcer {
             }
         }
         let [memory, processes, cpus] = groups;
+        let pinned = self.cpus.filter(|_| cpus.is_none());
         let confinement = Confinement {
             drops_root: user == User::Unprivileged,
             // Above the limit, so that the watchdog sees it passed.
             processes: processes.is_none().then_some(u64::from(self.processes) * 5 / 4),
-            cpus: self
-                .cpus
-                .filter(|_| cpus.is_none())
-                .map_or(Ok(Vec::new()), |it| pick_cpus(it, &id))?,
+            cpus: pinned.map_or(Ok(Vec::new()), |it| pick_cpus(it, &id))?,
             allocation: usage::Space::of(&folder.path)?.bytes / 2,
         };
-        Ok((
-            Watchdog::new(folder, (self.memory, memory), (self.processes, processes), self.disk)?,
-            members,
-            confinement,
-        ))
+        let (memory, processes) = ((self.memory, memory), (self.processes, processes));
+        Ok((Watchdog::new(folder, memory, processes, self.disk)?, members, confinement))
     }
 }
 
@@ -102,10 +98,6 @@ fn pick_cpus(count: u32, id: &str) -> io::Result<Vec<usize>> {
     let all: Vec<_> = (0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).collect();
     let first = id.bytes().map(usize::from).sum();
     Ok(all.iter().copied().cycle().skip(first).take(all.len().min(count as usize)).collect())
-}
-
-pub(super) fn remove_cgroups(folder: &Folder) {
-    cgroup::remove(&folder.path);
 }
 
 impl fmt::Display for Enforcer {

@@ -50,12 +50,8 @@ impl Watchdog {
         disk: Option<u64>,
     ) -> io::Result<Self> {
         let disk = Disk::new(disk, &folder.path)?;
-        Ok(Self {
-            folder: folder.clone(),
-            memory,
-            processes,
-            state: Mutex::new(State { root: None, disk, exceeded: None, pause: MIN_PAUSE }),
-        })
+        let state = Mutex::new(State { root: None, disk, exceeded: None, pause: MIN_PAUSE });
+        Ok(Self { folder: folder.clone(), memory, processes, state })
     }
 
     pub(in crate::linux) fn watch(&self, root: Option<OwnedFd>) {
