@@ -10,7 +10,7 @@ use crate::{
     args::{Apply, Diff, Global, OneRun},
     config,
     failure::{Failure, Outcome, SUCCESS},
-    progress, render, runs, shield,
+    progress, render, runs, signals,
     terminal::{Harmless, note, print, print_json, print_table, quoted},
 };
 
@@ -54,12 +54,10 @@ async fn list(global: &Global) -> Outcome {
         note(format_args!("warning: work in sandboxes is not listed: {}", failure.message));
     });
     for lease in leases.unwrap_or_default() {
-        let (Some(id), sandbox) = (lease.unsaved_run, lease.sandbox.to_string()) else {
-            continue;
-        };
+        let Some(id) = lease.unsaved_run else { continue };
         match runs.iter_mut().find(|run| run.0 == id) {
-            Some(run) => run.2 = Some(sandbox),
-            None => runs.insert(0, (id, None, Some(sandbox))),
+            Some(run) => run.2 = Some(lease.sandbox.to_string()),
+            None => runs.insert(0, (id, None, Some(lease.sandbox.to_string()))),
         }
     }
     let json = runs.iter().map(|(id, at, it)| json!({"id": id, "saved_at": at, "sandbox": it}));
@@ -92,7 +90,7 @@ pub(crate) async fn apply(args: Apply, global: &Global) -> Outcome {
     let options = args.branch.into_iter().fold(options, ApplyOptions::with_branch);
     let options = args.message.into_iter().fold(options, ApplyOptions::with_message);
     let options = args.workspace.into_iter().fold(options, ApplyOptions::with_target);
-    shield::raise()?;
+    signals::ignore()?;
     let records = config.records()?;
     let applied = records.apply(&set, if args.dry_run { options.dry_run() } else { options })?;
     let check = records.get(&run).ok().and_then(|run| run.check);
@@ -127,7 +125,7 @@ pub(crate) async fn apply(args: Apply, global: &Global) -> Outcome {
 pub(crate) fn undo(args: &OneRun, global: &Global) -> Outcome {
     let config = config::load_to_manage(global)?;
     let set = config.change_store()?.load(runs::resolve(&config.records()?, &args.run)?)?;
-    shield::raise()?;
+    signals::ignore()?;
     let undone = set.undo()?;
     let Undone { target, changes, deleted_branches, reset_branches, kept_branches, .. } = &undone;
     global.report(done(&undone, &set), || {

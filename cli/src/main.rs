@@ -20,12 +20,11 @@ mod review;
 mod run;
 mod runs;
 mod shell;
-mod shield;
 mod signals;
 mod status;
 mod terminal;
 
-use std::{os::fd::AsFd, process::ExitCode};
+use std::{io, os::fd::AsFd, process::ExitCode};
 
 use args::{Cli, Command};
 use clap::{CommandFactory, Parser};
@@ -35,12 +34,12 @@ use tracing_subscriber::filter::LevelFilter;
 fn main() -> ExitCode {
     let cli = Cli::parse();
     let level = if cli.global.verbose { LevelFilter::DEBUG } else { LevelFilter::WARN };
-    let logs = tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level);
+    let logs = tracing_subscriber::fmt().with_writer(io::stderr).with_max_level(level);
     // It would report a closed stderr there, with a panic.
     logs.log_internal_errors(false).without_time().with_target(false).init();
 
     // Linux takes milliseconds to enlarge the descriptor table once there are threads.
-    drop((0..64).map(|_| std::io::stderr().as_fd().try_clone_to_owned()).collect::<Vec<_>>());
+    drop((0..64).map(|_| io::stderr().as_fd().try_clone_to_owned()).collect::<Vec<_>>());
 
     // `exec` leaves stdout to its command.
     let json = cli.global.json && !matches!(cli.command, Command::Exec { .. });
@@ -102,10 +101,9 @@ async fn dispatch(Cli { command, global }: Cli) -> Outcome {
         }
         #[cfg(feature = "paperclip")]
         Command::PaperclipWorker => {
-            let (mut signals, environments) =
-                (signals::count(2)?, sandlease::PaperclipEnvironments);
-            let (input, output) = (std::io::stdin(), std::io::stdout());
-            sandlease::paperclip::serve(environments, input, output, signals.changed()).await;
+            use sandlease::{PaperclipEnvironments, paperclip::serve};
+            let mut signals = signals::count(2)?;
+            serve(PaperclipEnvironments, io::stdin(), io::stdout(), signals.changed()).await;
             Ok(failure::SUCCESS)
         }
     }
@@ -115,6 +113,6 @@ fn completions(shell: clap_complete::Shell) -> Outcome {
     // Into memory first, as the generator panics if stdout is closed.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "sandlease", &mut script);
-    std::io::Write::write_all(&mut std::io::stdout(), &script)?;
+    io::Write::write_all(&mut io::stdout(), &script)?;
     Ok(failure::SUCCESS)
 }

@@ -7,7 +7,9 @@ use std::{
     time::{Duration, Instant},
 };
 
+use humantime::format_duration;
 use parking_lot::{Mutex, MutexGuard};
+
 const DELAY: Duration = Duration::from_secs(1);
 const REDRAW_EVERY: Duration = Duration::from_millis(200);
 const ERASE: &str = "\r\x1b[K";
@@ -44,17 +46,14 @@ fn redraw_forever() {
             let (height, width) = console::Term::stderr().size();
             let what = if line.detail.is_empty() { what } else { &line.detail };
             let rows = line.rows.iter().take(usize::from(height).saturating_sub(2));
-            // A line that wraps or scrolls away could not be erased.
-            let shown = rows.map(|(text, since)| (&**text, *since)).chain([(what, since)]).map(
-                |(text, since)| {
-                    let time =
-                        humantime::format_duration(Duration::from_secs(since.elapsed().as_secs()));
-                    let text = format!("{text}… {time}");
-                    console::truncate_str(&text, usize::from(width).saturating_sub(1), "")
-                        .into_owned()
-                },
-            );
-            let shown: Vec<_> = shown.collect();
+            let show = |(text, since): (&str, Instant)| {
+                let time = format_duration(Duration::from_secs(since.elapsed().as_secs()));
+                let text = format!("{text}… {time}");
+                // A line that wraps or scrolls away could not be erased.
+                console::truncate_str(&text, usize::from(width).saturating_sub(1), "").into_owned()
+            };
+            let rows = rows.map(|(text, since)| (&**text, *since)).chain([(what, since)]);
+            let shown: Vec<_> = rows.map(show).collect();
             let text = eraser(&mut line) + &shown.join("\n");
             line.drawn = io::stderr().write_all(text.as_bytes()).map_or(0, |()| shown.len());
         }

@@ -77,7 +77,7 @@ async fn start(
     let task = crate::ask::prompt_if(config.ask, config.task(read_prompt(prompt)?)?);
     let (runner, signals) = (config.runner()?, signals::count(2)?);
     let run = runner.start(task)?;
-    crate::shield::guard(run.canceller());
+    let _ = signals::RUN.set(run.canceller());
     tokio::spawn(drain_on_signal(signals, runner, run.canceller(), config.drain));
     Ok((run, config))
 }

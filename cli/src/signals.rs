@@ -1,15 +1,18 @@
 //! Ctrl-C, SIGTERM and SIGHUP.
 
 use std::io::{self, IsTerminal};
+use std::sync::OnceLock;
 
-use tokio::{
-    signal::unix::{Signal, SignalKind, signal},
-    sync::watch,
-};
+use sandlease::runner::Canceller;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::watch;
 
 use crate::failure::Failure;
 
 pub(crate) const INTERRUPTED: u8 = 130;
+
+/// The run that may apply its changes. Once it has begun to, no signal ends the process.
+pub(crate) static RUN: OnceLock<Canceller> = OnceLock::new();
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Seen {
@@ -39,12 +42,22 @@ pub(crate) fn count(last: u8) -> Result<watch::Receiver<Seen>, Failure> {
             count += step;
             counter.send_replace(Seen { count: count.max(1), is_terminate });
         }
-        crate::shield::exit(INTERRUPTED.into());
+        if RUN.get().is_none_or(Canceller::forbid_apply) {
+            #[allow(clippy::exit, reason = "this is the program, not a library")]
+            std::process::exit(INTERRUPTED.into());
+        }
     });
     Ok(seen)
 }
 
-pub(crate) fn listen(kind: SignalKind) -> Result<Signal, Failure> {
+/// In place of [`count`], for a command that has only to write the user's files and to report.
+pub(crate) fn ignore() -> Result<(), Failure> {
+    // Tokio's handlers stay for the life of the process.
+    let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
+    kinds.into_iter().try_for_each(|kind| listen(kind).map(drop))
+}
+
+fn listen(kind: SignalKind) -> Result<Signal, Failure> {
     signal(kind).map_err(|error| Failure::sandbox(format!("cannot handle signals: {error}")))
 }
 

@@ -30,20 +30,20 @@ pub(crate) fn harmless(text: &str) -> Cow<'_, str> {
     if text.bytes().fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~' | b'\n')) {
         return text.into();
     }
+    escape(&text.replace("\r\n", "\n"), |it| it.escape_default().to_string()).into()
+}
+
+fn escape(text: &str, escaped: fn(char) -> String) -> String {
     let mut shown = String::with_capacity(text.len());
-    for character in text.replace("\r\n", "\n").chars() {
-        if is_dangerous(character) {
-            shown.extend(character.escape_default());
+    for character in text.chars() {
+        let reorders = matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if reorders || (character.is_control() && !matches!(character, '\n' | '\t')) {
+            shown += &escaped(character);
         } else {
             shown.push(character);
         }
     }
-    shown.into()
-}
-
-fn is_dangerous(character: char) -> bool {
-    let reorders = matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    reorders || (character.is_control() && !matches!(character, '\n' | '\t'))
+    shown
 }
 
 /// Progress, on stderr. A closed stderr must not end a run.
@@ -57,15 +57,8 @@ pub(crate) fn print(text: impl Display) -> io::Result<()> {
 }
 
 pub(crate) fn print_json(value: &impl Serialize) -> io::Result<()> {
-    let mut line = String::new();
     // JSON escapes only some of them itself.
-    for character in serde_json::to_string(value)?.chars() {
-        if is_dangerous(character) {
-            line.push_str(&format!("\\u{:04x}", u32::from(character)));
-        } else {
-            line.push(character);
-        }
-    }
+    let line = escape(&serde_json::to_string(value)?, |it| format!("\\u{:04x}", u32::from(it)));
     writeln!(io::stdout(), "{line}")
 }
 

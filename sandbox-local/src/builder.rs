@@ -2,10 +2,10 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use sandlease_gate::Network;
-use sandlease_sandbox_core::Limits;
+use sandlease_gate::{Network, SystemNetwork};
+use sandlease_sandbox_core::{Limits, Result};
 
-use crate::toolchains::Toolchains;
+use crate::{LocalProvider, Toolchains};
 
 /// A file or folder of the host's that sandboxes see, read-only.
 #[derive(Clone, Debug, Eq, PartialEq)]
@@ -55,6 +55,24 @@ pub struct LocalBuilder {
     pub(crate) network: Arc<dyn Network>,
 }
 
+impl LocalProvider {
+    /// A provider that keeps its sandboxes' files under `folder`.
+    pub fn builder(folder: impl Into<PathBuf>) -> LocalBuilder {
+        LocalBuilder {
+            folder: folder.into(),
+            location: None,
+            bwrap: None,
+            programs: Vec::new(),
+            hidden: Vec::new(),
+            mounts: Vec::new(),
+            toolchains: Toolchains::default(),
+            limits: Limits::default(),
+            certificates: String::new(),
+            network: Arc::new(SystemNetwork),
+        }
+    }
+}
+
 impl LocalBuilder {
     /// Puts one executable of the host's first on each sandbox's `PATH`, read-only, as `name`.
     /// Nothing else of the folder it is in shows.
@@ -74,5 +92,16 @@ impl LocalBuilder {
     pub fn with_hidden(mut self, folder: impl Into<PathBuf>) -> Self {
         self.hidden.push(folder.into());
         self
+    }
+
+    /// Makes the folder if need be. Bubblewrap is first needed when a sandbox starts.
+    ///
+    /// # Errors
+    /// `Unsupported` off Linux. `Storage` if the folder cannot be made. `InvalidInput` for a
+    /// program that is not an executable file, or whose name is not a plain file name; for a limit
+    /// that is too low; and for a mount that is missing, holds the provider's folder, or would
+    /// cover the workspace or the system.
+    pub fn build(self) -> Result<LocalProvider> {
+        LocalProvider::open(self)
     }
 }

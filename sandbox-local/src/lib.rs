@@ -38,47 +38,12 @@ mod toolchains;
 #[cfg(not(target_os = "linux"))]
 mod unsupported;
 
-use std::{path::PathBuf, sync::Arc};
-
 pub use builder::{LocalBuilder, Mount};
 #[cfg(target_os = "linux")]
 pub use linux::LocalProvider;
-use sandlease_gate::SystemNetwork;
-use sandlease_sandbox_core::{Limits, Result};
 pub use toolchains::Toolchains;
 #[cfg(not(target_os = "linux"))]
 pub use unsupported::LocalProvider;
-
-impl LocalProvider {
-    /// A provider that keeps its sandboxes' files under `folder`.
-    pub fn builder(folder: impl Into<PathBuf>) -> LocalBuilder {
-        LocalBuilder {
-            folder: folder.into(),
-            location: None,
-            bwrap: None,
-            programs: Vec::new(),
-            hidden: Vec::new(),
-            mounts: Vec::new(),
-            toolchains: Toolchains::default(),
-            limits: Limits::default(),
-            certificates: String::new(),
-            network: Arc::new(SystemNetwork),
-        }
-    }
-}
-
-impl LocalBuilder {
-    /// Makes the folder if need be. Bubblewrap is first needed when a sandbox starts.
-    ///
-    /// # Errors
-    /// `Unsupported` off Linux. `Storage` if the folder cannot be made. `InvalidInput` for a
-    /// program that is not an executable file, or whose name is not a plain file name; for a limit
-    /// that is too low; and for a mount that is missing, holds the provider's folder, or would
-    /// cover the workspace or the system.
-    pub fn build(self) -> Result<LocalProvider> {
-        LocalProvider::open(self)
-    }
-}
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

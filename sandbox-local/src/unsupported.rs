@@ -1,4 +1,4 @@
-//! Lets a program that names the local provider build on any system.
+//! Lets a program that names the local provider build on any Unix.
 
 use sandlease_sandbox_core::{
     Capabilities, Command, Error, ErrorKind, Execution, Labels, NewSandbox, Result, Sandbox,

@@ -12,10 +12,11 @@ use crate::error::Result;
 use crate::record::{Entry, Recorder};
 use crate::settings::Settings;
 
+#[derive(Default)]
 pub(super) struct Billing {
     /// Each call passes the gate, which holds it to the cap and the budget. With none, the service
     /// holds the credential, and the run is one long call on Claude Code's word.
-    meter: Option<Meter>,
+    pub(super) meter: Option<Meter>,
     /// For that one long call.
     reservation: Option<Reservation>,
     is_estimate: bool,
@@ -23,14 +24,6 @@ pub(super) struct Billing {
 }
 
 impl Billing {
-    pub(super) fn new(meter: Option<Meter>) -> Self {
-        Self { meter, reservation: None, is_estimate: false, cap: None }
-    }
-
-    pub(super) fn meter(&self) -> Option<&Meter> {
-        self.meter.as_ref()
-    }
-
     /// Finds the task's cap, and gives it its way to the model.
     pub(super) async fn open(&mut self, task: &mut Task, runner: &Runner) -> Result<()> {
         let Some(route) = task.api().map(|api| api.route().clone()) else { return Ok(()) };

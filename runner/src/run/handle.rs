@@ -37,7 +37,7 @@ impl Runner {
         }
         let canceller = Canceller { work: parent.child_token(), ..Default::default() };
         let (pipeline, events) = Pipeline::open(self, task, canceller.clone())?;
-        let (id, meter) = (pipeline.id.clone(), pipeline.billing.meter().cloned());
+        let (id, meter) = (pipeline.id.clone(), pipeline.billing.meter.clone());
         let work = self.runs.spawn(pipeline.run().instrument(tracing::info_span!("run", %id)));
         Ok(Run { id, meter, events, canceller, work })
     }

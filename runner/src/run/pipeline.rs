@@ -64,10 +64,10 @@ impl Pipeline {
         task.validate()?;
         let workspace = task.workspace()?;
         task.lease.source = workspace.root().map(Into::into);
-        let mut meter = None;
+        let mut billing = Billing::default();
         if let Work::Agent(api) = &mut task.work {
             api.require_token()?;
-            meter =
+            billing.meter =
                 api.is_metered().then(|| Meter::new(api.prices.clone().and(&task.settings.prices)));
         }
         let capabilities = runner.leases.provider().capabilities();
@@ -87,7 +87,7 @@ impl Pipeline {
         let (events, receiver) = events::channel(transcript.transpose()?);
         let pipeline = Self {
             runner: runner.clone(),
-            billing: Billing::new(meter),
+            billing,
             stage: Stage::Empty,
             deadline: Instant::now(),
             version: None,
@@ -110,7 +110,7 @@ impl Pipeline {
 
     /// Takes every step.
     pub(super) async fn run(mut self) -> Result<Report> {
-        let (meter, recorder) = (self.billing.meter().cloned(), self.recorder.clone());
+        let (meter, recorder) = (self.billing.meter.clone(), self.recorder.clone());
         let steps = async {
             let (lease, mut worked) = self.prepare().await?;
             if worked.is_ok() && self.result.is_none() {
@@ -144,7 +144,8 @@ impl Pipeline {
             }
         };
         report.cost_is_estimate = cost_is_estimate;
-        report.unconfirmed_usd = self.billing.meter().map_or(0.0, |it| it.usage().unconfirmed_usd);
+        report.unconfirmed_usd =
+            self.billing.meter.as_ref().map_or(0.0, |it| it.usage().unconfirmed_usd);
         self.review(&mut report).await;
         self.claim = None;
         self.deliver(&mut report).await;
@@ -166,7 +167,7 @@ impl Pipeline {
         if matches!(self.stage, Stage::Unsaved { .. }) {
             self.events.send(RunEvent::Saving);
         }
-        let (lease_id, origin) = (lease.id().to_owned(), lease.origin());
+        let origin = lease.origin();
         let (sandbox, stage) = (lease.sandbox().name.clone(), std::mem::take(&mut self.stage));
         if let (Some(Exceeded::Disk(bytes)), None) = (self.exceeded, self.task.settings.limits.disk)
         {
@@ -196,7 +197,6 @@ impl Pipeline {
         outcome.model = outcome.model.or(self.task.api().and(self.task.settings.model.clone()));
         Ok(Report {
             run_id: self.id.clone(),
-            lease_id,
             sandbox,
             origin,
             outcome,
@@ -225,7 +225,7 @@ impl Pipeline {
 
     fn was_cut_off(&self) -> bool {
         self.result.as_ref().is_some_and(|result| match result.error_kind {
-            Some(CHECK_FAILED) => self.check.as_ref().is_some_and(|it| it.ending == Ending::Lost),
+            Some(CHECK_FAILED) => self.check.as_ref().is_some_and(|it| it.ending() == Ending::Lost),
             None | Some(LIMIT) => false,
             Some(_) => result.exit_code.is_none(),
         })

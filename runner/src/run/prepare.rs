@@ -138,7 +138,7 @@ impl Pipeline {
         kind: FailureKind,
         step: &str,
     ) {
-        let is_cancelled = self.canceller.work.is_cancelled() || was_terminated(ended.ending);
+        let is_cancelled = self.canceller.work.is_cancelled() || was_terminated(ended.ending());
         if !self.passed_a_limit(lease).await && !ended.is_success() {
             match is_cancelled {
                 true => self.fail(FailureKind::Interrupted, format!("cancelled in its {step}")),

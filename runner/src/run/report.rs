@@ -1,6 +1,6 @@
 //! How a run went.
 
-use sandlease_sandbox_core::{Disposition, Exceeded, LeaseId, Origin, RunId, SandboxName};
+use sandlease_sandbox_core::{Disposition, Exceeded, Origin, RunId, SandboxName};
 use sandlease_stream_json::{FailureKind, Outcome, Status, Tokens};
 use serde::{Serialize, Serializer};
 
@@ -13,8 +13,6 @@ use crate::{Applied, ChangeSet, Error, Reviewed, RunRecord, StepOutput};
 pub struct Report {
     /// The id under which its changes are saved.
     pub run_id: RunId,
-    /// The lease it ran in.
-    pub lease_id: LeaseId,
     /// The sandbox it ran in.
     pub sandbox: SandboxName,
     /// Whether that sandbox was reused.

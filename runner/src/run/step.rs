@@ -40,7 +40,6 @@ enum Kind {
 
 /// How a [`Step`] ended.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(from = "Stored")]
 #[non_exhaustive]
 pub struct StepOutput {
     /// As a shell gives it, and 0 or 1 for a closure. `None` if it timed out or was cut off.
@@ -48,37 +47,26 @@ pub struct StepOutput {
     /// The last 32 KiB of its stdout and stderr together, or a closure's error. It is the
     /// sandbox's text: escape it for a terminal.
     pub output: String,
+    /// An ending that `exit_code` does not tell.
     #[serde(skip)]
-    pub(super) ending: Ending,
-}
-
-#[derive(Deserialize)]
-struct Stored {
-    exit_code: Option<i32>,
-    output: String,
-}
-
-impl From<Stored> for StepOutput {
-    fn from(Stored { exit_code, output }: Stored) -> Self {
-        Self { exit_code, output, ending: exit_code.map_or(Ending::Lost, Ending::Exited) }
-    }
+    cut: Option<Ending>,
 }
 
 impl StepOutput {
     /// Whether it passed.
     pub fn is_success(&self) -> bool {
-        self.ending.is_success()
+        self.ending().is_success()
     }
 
     /// How it ended.
     pub fn ending(&self) -> Ending {
-        self.ending
+        self.cut.or(self.exit_code.map(Ending::Exited)).unwrap_or(Ending::Lost)
     }
 
     pub(super) fn new(ending: Ending, output: &[u8]) -> Self {
-        let exit_code = exit_code(ending);
+        let cut = matches!(ending, Ending::Signaled(_) | Ending::TimedOut).then_some(ending);
         let tail = &output[output.len().saturating_sub(OUTPUT_BYTES)..];
-        Self { exit_code, output: String::from_utf8_lossy(tail).into_owned(), ending }
+        Self { exit_code: exit_code(ending), output: String::from_utf8_lossy(tail).into(), cut }
     }
 }
 
@@ -86,8 +74,8 @@ impl StepOutput {
 impl fmt::Display for StepOutput {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.output.trim_end() {
-            "" => write!(f, "{}", self.ending),
-            output => write!(f, "{}:\n{output}", self.ending),
+            "" => write!(f, "{}", self.ending()),
+            output => write!(f, "{}:\n{output}", self.ending()),
         }
     }
 }

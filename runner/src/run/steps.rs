@@ -144,7 +144,7 @@ impl Pipeline {
                     super::prompt::retold(&std::mem::take(&mut turn.earlier_prompts), &turn.prompt);
             }
             let is_resumed = conversation.resumed().is_some();
-            let deadline = Deadline { at: self.deadline, meter: self.billing.meter() };
+            let deadline = Deadline { at: self.deadline, meter: self.billing.meter.as_ref() };
             let Self { task, version, canceller, runner, events, .. } = self;
             let (version, cancelled) = (*version, &canceller.work);
             let store = &runner.changes;
@@ -171,11 +171,11 @@ impl Pipeline {
         self.recorder.add(Entry::Checked { check: &checked });
         self.events.send(RunEvent::Checked(checked.clone()));
         let is_over_limit = self.passed_a_limit(lease).await;
-        let is_cancelled = self.canceller.check.is_cancelled() || was_terminated(checked.ending);
+        let is_cancelled = self.canceller.check.is_cancelled() || was_terminated(checked.ending());
         if !is_over_limit && !checked.is_success() {
             match is_cancelled {
                 true => self.fail(FailureKind::Interrupted, "the run was cancelled in its check"),
-                false => self.fail(CHECK_FAILED, format!("the check {}", checked.ending)),
+                false => self.fail(CHECK_FAILED, format!("the check {}", checked.ending())),
             }
         }
         if let Stage::Saved(set) = &self.stage {
@@ -186,7 +186,7 @@ impl Pipeline {
             self.stage =
                 Stage::Saved(blocking(move || set.set_checked(has_passed).map(|()| set)).await?);
         }
-        let has_exited = matches!(checked.ending, Ending::Exited(_)) && !is_over_limit;
+        let has_exited = matches!(checked.ending(), Ending::Exited(_)) && !is_over_limit;
         let may_be_fixed = has_exited && !checked.is_success();
         self.check = Some(checked);
         let Some(checkpoint) = checkpoint else { return Ok(may_be_fixed) };
@@ -208,14 +208,14 @@ impl Pipeline {
         let (Some(retries), Some(checked)) = (turn.retries.checked_sub(1), &self.check) else {
             return false;
         };
-        let deadline = Deadline { at: self.deadline, meter: self.billing.meter() };
+        let deadline = Deadline { at: self.deadline, meter: self.billing.meter.as_ref() };
         let spent = [
             (turn.max_turns == Some(0), "turns"),
             (turn.max_budget_usd.is_some_and(|usd| usd <= 0.0), "budget"),
             (deadline.left().is_zero() || self.canceller.work.is_cancelled(), "time"),
         ];
         if let Some((_, what)) = spent.into_iter().find(|(is_spent, _)| *is_spent) {
-            let message = format!("the check {}, with no {what} left to retry", checked.ending);
+            let message = format!("the check {}, with no {what} left to retry", checked.ending());
             self.fail(CHECK_FAILED, message);
             return false;
         }

@@ -81,13 +81,9 @@ impl Layout {
     ) -> Result<(Nodes, Env)> {
         let LocalBuilder { toolchains, mounts, certificates, .. } = &self.settings;
         let (source, workspace) = (record.source.clone(), PathBuf::from(record.workspace()));
-        if let Some(Mount { host, inside }) = mounts::in_the_way(mounts, &workspace) {
-            let (host, inside) = (host.display(), inside.display());
-            let message = format!(
-                "cannot mount {host} at {inside}: this sandbox's workspace is there; mount it \
-                 elsewhere, or use a new sandbox"
-            );
-            return Err(Error::new(ErrorKind::InvalidInput, message));
+        if let Some(mount) = mounts::in_the_way(mounts, &workspace) {
+            let why = "this sandbox's workspace is there; mount it elsewhere, or use a new sandbox";
+            return Err(mounts::refusal(mount, why));
         }
         // Each takes milliseconds of looking around.
         let (tools, settings) = thread::scope(|scope| {

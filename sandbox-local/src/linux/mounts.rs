@@ -28,11 +28,8 @@ pub(super) fn check(mounts: &[Mount], root: &Path) -> Result<Vec<Mount>> {
     let root = std::path::absolute(root).unwrap_or_else(|_| root.to_owned());
     let real = |made: &Path| Some(made.canonicalize().ok()?.join(root.strip_prefix(made).ok()?));
     let root = &root.ancestors().find_map(real).unwrap_or_default();
-    let check = |Mount { host, inside }: &Mount| {
-        let refuse = |why: &str| {
-            let message = format!("cannot mount {} at {}: {why}", host.display(), inside.display());
-            Error::new(ErrorKind::InvalidInput, message)
-        };
+    let check = |mount: &Mount| {
+        let (Mount { host, inside }, refuse) = (mount, |why: &str| refusal(mount, why));
         let real = host.canonicalize().map_err(|it| refuse(&format!("{it}; check the path")))?;
         let covers = |path: &&str| Path::new(path).starts_with(inside);
         let is_in = |path: &&str| inside.starts_with(path);
@@ -58,6 +55,11 @@ pub(super) fn check(mounts: &[Mount], root: &Path) -> Result<Vec<Mount>> {
         }))
     };
     mounts.iter().map(check).collect()
+}
+
+pub(super) fn refusal(Mount { host, inside }: &Mount, why: &str) -> Error {
+    let message = format!("cannot mount {} at {}: {why}", host.display(), inside.display());
+    Error::new(ErrorKind::InvalidInput, message)
 }
 
 /// A mount that lies in the workspace, or above it with no folder for it to stand on.

@@ -5,7 +5,8 @@ mod nix;
 mod plan;
 mod planner;
 mod table;
-#[cfg(all(test, target_os = "linux"))]
+#[cfg(test)]
+#[cfg(target_os = "linux")]
 mod tests;
 mod versions;
 

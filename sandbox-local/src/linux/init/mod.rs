@@ -126,17 +126,13 @@ fn start(fds: Vec<OwnedFd>) -> Option<(Pid, OwnedFd)> {
     match command.stdin(stdin).stdout(stdout).stderr(stderr.try_clone().ok()?).spawn() {
         Ok(child) => Some((Pid::from_child(&child), socket)),
         Err(error) => {
-            let (what, code) = match command.get_current_dir().filter(|cwd| !cwd.is_dir()) {
-                Some(cwd) => (cwd.as_os_str(), CANNOT_RUN),
-                None if error.kind() == io::ErrorKind::NotFound => {
-                    (command.get_program(), NOT_FOUND)
-                }
-                None => (command.get_program(), CANNOT_RUN),
-            };
+            let missing = command.get_current_dir().filter(|cwd| !cwd.is_dir());
+            let is_unknown = missing.is_none() && error.kind() == io::ErrorKind::NotFound;
+            let what = missing.map_or(command.get_program(), AsRef::as_ref);
             // Cut short, so that the write cannot block on the pipe.
             let what: String = what.to_string_lossy().chars().take(256).collect();
             let _ = rustix::io::write(stderr, format!("{what}: {error}\n").as_bytes());
-            report(&socket, code << 8);
+            report(&socket, if is_unknown { NOT_FOUND } else { CANNOT_RUN } << 8);
             None
         }
     }

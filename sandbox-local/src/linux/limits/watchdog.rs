@@ -3,7 +3,7 @@
 use std::{
     io,
     os::fd::{AsRawFd, OwnedFd},
-    path::{Path, PathBuf},
+    path::Path,
     time::{Duration, Instant},
 };
 
@@ -109,7 +109,7 @@ impl Watchdog {
             }
             headroom = limit.checked_sub(memory).ok_or(Exceeded::Memory(limit))?;
         }
-        Ok(headroom.min(disk.headroom(root)?))
+        Ok(headroom.min(disk.headroom(&self.folder.path, root)?))
     }
 }
 
@@ -119,7 +119,6 @@ impl Watchdog {
 /// Measuring it is slow, so that is done only when the disk's loss of free space could be enough.
 #[derive(Debug)]
 struct Disk {
-    folder: PathBuf,
     limit: u64,
     space: Space,
     /// The last measure, and all that the disk has lost since.
@@ -137,16 +136,16 @@ impl Disk {
         let is_urgent = limit.is_some() && floor.is_none();
         let due = Instant::now() + if is_urgent { Duration::ZERO } else { MEASURE_EVERY };
         let (limit, space) = (limit.unwrap_or(u64::MAX), Space::of(folder)?);
-        Ok(Self { folder: folder.to_owned(), limit, space, at_most: 0, floor, due })
+        Ok(Self { limit, space, at_most: 0, floor, due })
     }
 
-    fn headroom(&mut self, root: &Path) -> Result<u64, Exceeded> {
-        let space = Space::of(&self.folder).unwrap_or(self.space);
+    fn headroom(&mut self, folder: &Path, root: &Path) -> Result<u64, Exceeded> {
+        let space = Space::of(folder).unwrap_or(self.space);
         self.at_most += space.taken_since(std::mem::replace(&mut self.space, space));
         let allowed = self.limit.min(space.left());
         let start = Instant::now();
         if self.at_most > allowed.max(self.floor.unwrap_or(0)) || start >= self.due {
-            let used = usage::disk(&self.folder, Some(root));
+            let used = usage::disk(folder, Some(root));
             let floor = *self.floor.get_or_insert(if used > allowed { used + SLACK } else { 0 });
             (self.at_most, self.due) = (used, start + MEASURE_EVERY.max(start.elapsed() * 50));
             if used > allowed.max(floor) {
