@@ -1,16 +1,15 @@
 //! `sandlease approvals`.
 
 use sandlease::gate::Reach;
-use sandlease::sandbox::{
-    ErrorKind, LeaseRecord, LeaseState, Leases, Query, Sandbox,
-    approvals::{AccessRequest, Approvals as _, Decision, RequestStatus},
-};
+use sandlease::sandbox::approvals::{AccessRequest, Approvals as _, Decision, RequestStatus};
+use sandlease::sandbox::{ErrorKind, LeaseRecord, LeaseState, Leases, Query, Sandbox};
 use serde_json::{Value, json};
 
 use crate::args::{Approvals, Global};
+use crate::config;
 use crate::failure::{Failure, Outcome};
+use crate::grants::print_grants;
 use crate::terminal::{note, print, print_table};
-use crate::{config, grants::print_grants};
 
 const MAX_HOSTS_NOTED: usize = 20;
 

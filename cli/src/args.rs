@@ -1,13 +1,13 @@
 //! The command line.
 
-use std::{ffi::OsString, path::PathBuf, time::Duration};
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{ArgGroup, Args, Parser, Subcommand};
-use sandlease::{
-    Provider,
-    runner::settings::kinds::{MAX_TIME, parse_time},
-    sandbox::HostRule,
-};
+use sandlease::Provider;
+use sandlease::runner::settings::kinds::{MAX_TIME, parse_time};
+use sandlease::sandbox::HostRule;
 
 use crate::flags::Flags;
 

@@ -1,16 +1,13 @@
 //! `--ask`: connections wait for a decision, and a terminal prompts for it.
 
-use std::{
-    fs::File,
-    io::{self, BufRead, BufReader, IsTerminal},
-    sync::Arc,
-    time::Duration,
-};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, IsTerminal};
+use std::sync::Arc;
+use std::time::Duration;
 
-use sandlease::{
-    runner::Task,
-    sandbox::{Target, approvals::Verdict},
-};
+use sandlease::runner::Task;
+use sandlease::sandbox::Target;
+use sandlease::sandbox::approvals::Verdict;
 use tokio::sync::{Mutex, mpsc};
 
 use crate::terminal::note;

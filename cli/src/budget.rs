@@ -3,7 +3,10 @@
 use sandlease::runner::Budget;
 
 use crate::args::{self, Global};
-use crate::{config, failure::Outcome, render::dollars, terminal::print_table};
+use crate::config;
+use crate::failure::Outcome;
+use crate::render::dollars;
+use crate::terminal::print_table;
 
 pub(crate) async fn budget(command: Option<args::Budget>, global: &Global) -> Outcome {
     let budgets = config::load_to_manage(global)?.open()?.budgets;

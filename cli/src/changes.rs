@@ -6,13 +6,10 @@ use sandlease::runner::{Applied, ApplyOptions, ChangeLimits, ChangeSet, Commit, 
 use sandlease::sandbox::Query;
 use serde_json::{Value, json};
 
-use crate::{
-    args::{Apply, Diff, Global, OneRun},
-    config,
-    failure::{Failure, Outcome, SUCCESS},
-    progress, render, runs, signals,
-    terminal::{Harmless, note, print, print_json, print_table, quoted},
-};
+use crate::args::{Apply, Diff, Global, OneRun};
+use crate::failure::{Failure, Outcome, SUCCESS};
+use crate::terminal::{Harmless, note, print, print_json, print_table, quoted};
+use crate::{config, progress, render, runs, signals};
 
 const MAX_LISTED: usize = 50;
 

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use sandlease::runner::{Credential, Records, Runner, Workspace};
-use sandlease::{Config, Provider, sandbox::Limits};
+use sandlease::sandbox::Limits;
+use sandlease::{Config, Provider};
 
 use crate::args::Global;
 use crate::failure::{Failure, Outcome, SUCCESS};

@@ -1,30 +1,22 @@
 //! `sandlease exec`.
 
-use std::{
-    ffi::OsString,
-    io::{self, IsTerminal, Read, Write},
-    sync::{Arc, OnceLock},
-};
+use std::ffi::OsString;
+use std::io::{self, IsTerminal, Read, Write};
+use std::sync::{Arc, OnceLock};
 
-use sandlease::{
-    runner::{
-        ErrorKind, Report, Run, RunEvent, Task,
-        failure::{COMMAND_FAILED, FailureKind, LIMIT},
-    },
-    sandbox::{Command, Execution, Input, Origin, Output},
-};
-use tokio::{runtime::Handle, sync::watch, task::spawn_blocking};
+use sandlease::runner::failure::{COMMAND_FAILED, FailureKind, LIMIT};
+use sandlease::runner::{ErrorKind, Report, Run, RunEvent, Task};
+use sandlease::sandbox::{Command, Execution, Input, Origin, Output};
+use tokio::runtime::Handle;
+use tokio::sync::watch;
+use tokio::task::spawn_blocking;
 
-use crate::{
-    approvals,
-    args::Global,
-    ask, changes, config,
-    failure::{self, FAILED, Failure, Outcome, SUCCESS},
-    flags::Flags,
-    progress, render, run,
-    signals::{self, INTERRUPTED},
-    terminal::note,
-};
+use crate::args::Global;
+use crate::failure::{self, FAILED, Failure, Outcome, SUCCESS};
+use crate::flags::Flags;
+use crate::signals::{self, INTERRUPTED};
+use crate::terminal::note;
+use crate::{approvals, ask, changes, config, progress, render, run};
 
 /// As `timeout` exits.
 const TIMED_OUT: u8 = 124;

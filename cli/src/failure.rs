@@ -1,18 +1,14 @@
 //! Exit codes, and the errors behind them.
 
-use std::{io, path::Path};
+use std::io;
+use std::path::Path;
 
-use sandlease::{
-    changes,
-    runner::{self, Remedy},
-    sandbox,
-};
+use sandlease::runner::{self, Remedy};
+use sandlease::{changes, sandbox};
 use serde_json::json;
 
-use crate::{
-    flags,
-    terminal::{note, print_json, quoted},
-};
+use crate::flags;
+use crate::terminal::{note, print_json, quoted};
 
 pub(crate) const SUCCESS: u8 = 0;
 /// The agent failed, or a change set was refused.

@@ -3,16 +3,15 @@
 use std::ffi::OsString;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
-use sandlease::{
-    Config,
-    runner::{
-        Settings,
-        settings::{Key, Keyed, Rule, kinds::path_to_json},
-    },
-};
+use sandlease::Config;
+use sandlease::runner::Settings;
+use sandlease::runner::settings::kinds::path_to_json;
+use sandlease::runner::settings::{Key, Keyed, Rule};
 use serde_json::Value;
 
-use crate::{args::Global, config, failure::Failure};
+use crate::args::Global;
+use crate::config;
+use crate::failure::Failure;
 
 /// The keys whose flags `batch` has only to refuse them with a reason.
 const NOT_FOR_BATCH: [&str; 6] = ["apply", "patch", "runId", "reuse", "reuseStrategy", "resume"];

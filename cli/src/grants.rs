@@ -5,9 +5,10 @@ use sandlease::sandbox::ErrorKind;
 use serde_json::json;
 
 use crate::args::{Global, Grants};
+use crate::config;
 use crate::failure::{Failure, Outcome};
+use crate::render::time;
 use crate::terminal::{note, print, print_table};
-use crate::{config, render::time};
 
 const PAGE: usize = 10_000;
 

@@ -7,8 +7,9 @@ use serde_json::{Value, json};
 
 use crate::args::{Gc, Global, Ls, Rm};
 use crate::failure::{Failure, Outcome, SANDBOX, SUCCESS};
+use crate::render::time;
 use crate::terminal::{note, print, print_json, print_table};
-use crate::{config, render::time, runs};
+use crate::{config, runs};
 
 /// Whether Paperclip shows the lease's issue under this name, such as `ENG-12`.
 fn is_named(issue: Option<&String>, record: &LeaseRecord) -> bool {

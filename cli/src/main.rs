@@ -24,7 +24,9 @@ mod signals;
 mod status;
 mod terminal;
 
-use std::{io, os::fd::AsFd, process::ExitCode};
+use std::io;
+use std::os::fd::AsFd;
+use std::process::ExitCode;
 
 use args::{Cli, Command};
 use clap::{CommandFactory, Parser};
@@ -101,7 +103,8 @@ async fn dispatch(Cli { command, global }: Cli) -> Outcome {
         }
         #[cfg(feature = "paperclip")]
         Command::PaperclipWorker => {
-            use sandlease::{PaperclipEnvironments, paperclip::serve};
+            use sandlease::PaperclipEnvironments;
+            use sandlease::paperclip::serve;
             let mut signals = signals::count(2)?;
             serve(PaperclipEnvironments, io::stdin(), io::stdout(), signals.changed()).await;
             Ok(failure::SUCCESS)

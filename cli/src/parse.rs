@@ -1,20 +1,16 @@
 //! `sandlease parse`.
 
-use std::{
-    fs::File,
-    io::{self, BufWriter, IsTerminal, Read, Write},
-    path::Path,
-};
+use std::fs::File;
+use std::io::{self, BufWriter, IsTerminal, Read, Write};
+use std::path::Path;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use sandlease::stream_json::{Decoder, Fold};
 
-use crate::{
-    args::{Global, Parse},
-    failure::{FAILED, Failure, Outcome, SUCCESS},
-    render,
-    terminal::{harmless, print_json},
-};
+use crate::args::{Global, Parse};
+use crate::failure::{FAILED, Failure, Outcome, SUCCESS};
+use crate::render;
+use crate::terminal::{harmless, print_json};
 
 const MAX_STDERR_BYTES: u64 = 1 << 20;
 

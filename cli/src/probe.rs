@@ -2,16 +2,16 @@
 
 use std::time::{Duration, SystemTime};
 
-use sandlease::{
-    Config, Finding, Provider,
-    runner::{ClaudeVersion, Runner},
-    sandbox::{Command, LeaseRequest, Leases},
-};
+use sandlease::runner::{ClaudeVersion, Runner};
+use sandlease::sandbox::{Command, LeaseRequest, Leases};
+use sandlease::{Config, Finding, Provider};
 use serde_json::json;
 
+use crate::args::Global;
+use crate::config::credential_kind;
 use crate::failure::{Failure, Outcome, SUCCESS};
+use crate::flags::Flags;
 use crate::terminal::{print, quoted};
-use crate::{args::Global, config::credential_kind, flags::Flags};
 
 const TTL: Duration = Duration::from_secs(15 * 60);
 const TOOLS: &str =

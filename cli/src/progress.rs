@@ -1,11 +1,9 @@
 //! One line on stderr that says what a wait is for, once it has lasted a second. A batch has a row
 //! above it for each run.
 
-use std::{
-    io::{self, IsTerminal, Write},
-    sync::Once,
-    time::{Duration, Instant},
-};
+use std::io::{self, IsTerminal, Write};
+use std::sync::Once;
+use std::time::{Duration, Instant};
 
 use humantime::format_duration;
 use parking_lot::{Mutex, MutexGuard};

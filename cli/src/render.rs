@@ -3,7 +3,8 @@
 use std::time::{Duration, SystemTime};
 
 use sandlease::runner::failure;
-use sandlease::stream_json::{Block, Event, Line, Outcome, Tokens, event::ToolUse};
+use sandlease::stream_json::event::ToolUse;
+use sandlease::stream_json::{Block, Event, Line, Outcome, Tokens};
 
 const WIDTH: usize = 160;
 

@@ -3,8 +3,11 @@
 use sandlease::runner::{Review, ReviewState, Reviewed};
 use serde_json::json;
 
+use crate::args::Global;
 use crate::failure::{FAILED, Failure, Outcome, SUCCESS};
-use crate::{args::Global, changes, flags::Flags, render, signals, terminal::note};
+use crate::flags::Flags;
+use crate::terminal::note;
+use crate::{changes, render, signals};
 
 pub(crate) async fn review(run: &str, model: &str, flags: &Flags, global: &Global) -> Outcome {
     let config = flags.config(global)?;

@@ -1,28 +1,22 @@
 //! `sandlease run`.
 
-use std::{
-    io::{self, IsTerminal, Read},
-    path::Path,
-    time::Duration,
-};
+use std::io::{self, IsTerminal, Read};
+use std::path::Path;
+use std::time::Duration;
 
-use sandlease::{
-    Config,
-    runner::{Canceller, Report, Resumed, ReviewState, Run, RunEvent, RunRecord, Runner, Task},
-    sandbox::{Disposition, Origin},
-    stream_json::FailureKind,
+use sandlease::Config;
+use sandlease::runner::{
+    Canceller, Report, Resumed, ReviewState, Run, RunEvent, RunRecord, Runner, Task,
 };
+use sandlease::sandbox::{Disposition, Origin};
+use sandlease::stream_json::FailureKind;
 use tokio::sync::watch;
 
-use crate::{
-    approvals,
-    args::Global,
-    changes, config,
-    failure::{self, FAILED, Failure, Outcome, SUCCESS},
-    flags::{self, Flags},
-    parse, progress, render, review, signals,
-    terminal::{note, print, print_json, quoted},
-};
+use crate::args::Global;
+use crate::failure::{self, FAILED, Failure, Outcome, SUCCESS};
+use crate::flags::{self, Flags};
+use crate::terminal::{note, print, print_json, quoted};
+use crate::{approvals, changes, config, parse, progress, render, review, signals};
 
 pub(crate) async fn run(prompt: Option<String>, flags: &Flags, global: &Global) -> Outcome {
     let (mut record, ended) = match start(prompt, flags, global).await {

@@ -1,23 +1,17 @@
 //! `sandlease runs`, `show` and `logs`.
 
-use std::{
-    io::{self, IsTerminal, Write},
-    time::{Duration, SystemTime},
-};
+use std::io::{self, IsTerminal, Write};
+use std::time::{Duration, SystemTime};
 
-use sandlease::{
-    runner::{Records, RunRecord, RunStatus, Workspace},
-    sandbox::RunId,
-    stream_json::Decoder,
-};
+use sandlease::runner::{Records, RunRecord, RunStatus, Workspace};
+use sandlease::sandbox::RunId;
+use sandlease::stream_json::Decoder;
 
-use crate::{
-    args::{Global, Logs, OneRun, Runs},
-    failure::{Failure, Outcome, SUCCESS},
-    leases::has_labels,
-    render,
-    terminal::{Harmless, note, print, print_json, print_table_within, quoted},
-};
+use crate::args::{Global, Logs, OneRun, Runs};
+use crate::failure::{Failure, Outcome, SUCCESS};
+use crate::leases::has_labels;
+use crate::render;
+use crate::terminal::{Harmless, note, print, print_json, print_table_within, quoted};
 
 const DEFAULT_COLUMNS: usize = 80;
 /// As much of a random id as tells it from the others.

@@ -2,17 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use sandlease::{
-    Config,
-    naming::Ownership,
-    sandbox::{Labels, Sandbox, approvals::RequestStatus},
-};
+use sandlease::Config;
+use sandlease::naming::Ownership;
+use sandlease::sandbox::approvals::RequestStatus;
+use sandlease::sandbox::{Labels, Sandbox};
 use serde_json::{Value, json};
 
 use crate::approvals::{self, Asked};
+use crate::args::Global;
+use crate::config;
 use crate::failure::{Failure, Outcome};
 use crate::terminal::{print, print_table};
-use crate::{args::Global, config};
 
 pub(crate) async fn status(global: &Global) -> Outcome {
     let config = config::load_to_manage(global)?;

@@ -1,10 +1,8 @@
 //! Writing for people. An agent's text must not be able to drive their terminal.
 
-use std::{
-    borrow::{Borrow, Cow},
-    fmt::Display,
-    io::{self, Write},
-};
+use std::borrow::{Borrow, Cow};
+use std::fmt::Display;
+use std::io::{self, Write};
 
 use console::{Alignment, measure_text_width, pad_str, truncate_str};
 pub(crate) use sandlease::runner::quoted;

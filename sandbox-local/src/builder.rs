@@ -1,6 +1,7 @@
 //! What a provider is set up with.
 
-use std::{path::PathBuf, sync::Arc};
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use sandlease_gate::{Network, SystemNetwork};
 use sandlease_sandbox_core::{Limits, Result};

@@ -1,17 +1,13 @@
 //! Bubblewrap's command line, and its failures.
 
-use std::{
-    collections::HashSet,
-    ffi::{OsStr, OsString},
-    fs::{self, File, Metadata},
-    io::{self, Seek, Write},
-    os::{
-        fd::{AsRawFd, OwnedFd},
-        unix::fs::MetadataExt,
-    },
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::collections::HashSet;
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File, Metadata};
+use std::io::{self, Seek, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use sandlease_sandbox_core::{Error, ErrorKind};

@@ -1,6 +1,7 @@
 //! The host's failures, as a provider's errors.
 
-use std::{io, path::Path};
+use std::io;
+use std::path::Path;
 
 use sandlease_sandbox_core::{Error, ErrorKind, Result, SandboxName, joined};
 

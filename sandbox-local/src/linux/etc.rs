@@ -1,12 +1,11 @@
 //! The settings that programs under `/usr` need, and those that must stay out of sight.
 
-use std::{
-    ffi::OsString,
-    os::unix::fs::MetadataExt,
-    path::{Path, PathBuf},
-};
+use std::ffi::OsString;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
-use super::{bwrap::Node, protocol::PROXY_PORT};
+use super::bwrap::Node;
+use super::protocol::PROXY_PORT;
 
 /// What shows of `/etc`. Never all of it: files that anyone may read hold passwords too.
 const PUBLIC: &str = "

@@ -8,29 +8,24 @@
 //! The sandbox's first process holds the FIFO `stop` open. So any process can tell whether it
 //! runs, ask it to stop and see that it has, with no process id that could have been reused.
 
-use std::{
-    ffi::OsStr,
-    fs::{self, File, Permissions},
-    io::{self, Write},
-    os::{
-        fd::OwnedFd,
-        unix::fs::{DirBuilderExt, DirEntryExt, PermissionsExt},
-    },
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::ffi::OsStr;
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{DirBuilderExt, DirEntryExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use rustix::{
-    fs::{CWD, Mode, OFlags},
-    io::Errno,
-};
+use rustix::fs::{CWD, Mode, OFlags};
+use rustix::io::Errno;
 use sandlease_sandbox_core::{
     Error, ErrorKind, Labels, NewSandbox, Result, Sandbox, SandboxName, Status,
 };
 use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 
-use super::{error::storage_error, user::User};
+use super::error::storage_error;
+use super::user::User;
 use crate::paths::{HOME, UPPER_LAYER, WORKSPACE, WRITABLE};
 
 /// A folder that is no overlay still says 1, as it is the same.

@@ -1,27 +1,19 @@
 //! What a sandbox's file system and environment hold.
 
-use std::{
-    ffi::OsString,
-    fs::{self, Permissions},
-    io,
-    os::unix::fs::{PermissionsExt, symlink},
-    path::{Component, Path, PathBuf},
-    thread,
-};
+use std::ffi::OsString;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Component, Path, PathBuf};
+use std::{io, thread};
 
 use sandlease_sandbox_core::{Error, ErrorKind, Result};
 
-use super::{
-    bwrap::Node,
-    caches, etc,
-    folder::{Folder, Record},
-    mounts, sys,
-    user::User,
-};
-use crate::{
-    builder::{LocalBuilder, Mount},
-    paths::{HOME, LIBRARIES, OURS, PROGRAMS, SYSTEM, UPPER_LAYER, WORKSPACE, WRITABLE},
-};
+use super::bwrap::Node;
+use super::folder::{Folder, Record};
+use super::user::User;
+use super::{caches, etc, mounts, sys};
+use crate::builder::{LocalBuilder, Mount};
+use crate::paths::{HOME, LIBRARIES, OURS, PROGRAMS, SYSTEM, UPPER_LAYER, WORKSPACE, WRITABLE};
 
 const PATH: [&str; 6] =
     ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];

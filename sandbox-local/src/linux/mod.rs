@@ -14,14 +14,12 @@ mod running;
 mod sys;
 mod user;
 
-use std::{
-    collections::HashMap,
-    fs,
-    os::unix::fs::DirBuilderExt,
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::SystemTime,
-};
+use std::collections::HashMap;
+use std::fs;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
 
 use error::{blocking, control_error, not_running, storage_error};
 use folder::Folder;

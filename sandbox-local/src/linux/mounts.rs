@@ -1,21 +1,15 @@
 //! The paths that the caller asked to show.
 
-use std::{
-    fs, io,
-    os::unix::fs::FileTypeExt,
-    path::{Component, Path, PathBuf},
-};
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Component, Path, PathBuf};
+use std::{fs, io};
 
 use sandlease_sandbox_core::{Error, ErrorKind, Result};
 
-use super::{
-    bwrap::{Node, can_overlay},
-    user::User,
-};
-use crate::{
-    builder::Mount,
-    paths::{HOME, PROGRAMS, SYSTEM, WORKSPACE},
-};
+use super::bwrap::{Node, can_overlay};
+use super::user::User;
+use crate::builder::Mount;
+use crate::paths::{HOME, PROGRAMS, SYSTEM, WORKSPACE};
 
 const MAX_MOUNTS: usize = 100;
 

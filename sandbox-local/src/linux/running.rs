@@ -1,43 +1,33 @@
 //! The host's handle to a sandbox that this process started.
 
-use std::{
-    fs::File,
-    io::{self, Read},
-    net::TcpListener,
-    os::{
-        fd::{AsFd, BorrowedFd, OwnedFd},
-        unix::process::{CommandExt, ExitStatusExt},
-    },
-    path::Path,
-    process::{self, ExitStatus, Stdio},
-    sync::Arc,
-    thread,
-    time::Duration,
-};
+use std::fs::File;
+use std::io::{self, Read};
+use std::net::TcpListener;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
+use std::process::{self, ExitStatus, Stdio};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
 
-use rustix::{
-    event::{PollFd, PollFlags, Timespec, poll},
-    net::{AddressFamily, SendFlags, SocketFlags, SocketType, socketpair, sockopt},
-};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, socketpair, sockopt};
 use sandlease_gate::{Gate, Network};
 use sandlease_sandbox_core::{
     Access, Command, Ending, Error, ErrorKind, Execution, Result, Signal,
 };
-use tokio::{
-    io::{Interest, unix::AsyncFd},
-    sync::{Mutex, watch},
-};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::{Mutex, watch};
 
-use super::{
-    bwrap::{self, Arguments},
-    error::{blocking, control_error},
-    folder::Folder,
-    init,
-    layout::{Env, Layout},
-    limits::{Enforcer, Watchdog},
-    protocol, sys,
-    user::{Mapping, User},
-};
+use super::bwrap::{self, Arguments};
+use super::error::{blocking, control_error};
+use super::folder::Folder;
+use super::layout::{Env, Layout};
+use super::limits::{Enforcer, Watchdog};
+use super::user::{Mapping, User};
+use super::{init, protocol, sys};
 
 use crate::paths::LIBRARIES;
 

@@ -1,24 +1,19 @@
 //! All of the crate's unsafe code: the few calls that have no safe wrapper.
 
-use std::{
-    ffi::{CStr, OsStr, c_int, c_void},
-    io,
-    ops::Range,
-    os::{
-        fd::{AsRawFd, OwnedFd},
-        unix::{ffi::OsStrExt, process::CommandExt},
-    },
-    path::PathBuf,
-    process::Command,
-    ptr, slice,
-    sync::atomic::{AtomicI32, Ordering},
-};
+use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::ops::Range;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::atomic::{AtomicI32, Ordering};
+use std::{io, ptr, slice};
 
-use rustix::{
-    event::{EventfdFlags, eventfd},
-    io::FdFlags,
-};
-use tokio::io::{Interest, unix::AsyncFd};
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::io::FdFlags;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 
 /// Skips the caller's own exit handlers.
 pub(super) fn exit(code: i32) -> ! {

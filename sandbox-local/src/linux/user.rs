@@ -1,15 +1,11 @@
 //! Who the agent is to the host's kernel.
 
-use std::{
-    fs,
-    io::{self, BufReader, PipeReader, PipeWriter, Write},
-    os::{
-        fd::BorrowedFd,
-        unix::fs::{MetadataExt, chown, fchown},
-    },
-    path::Path,
-    process::Command,
-};
+use std::fs;
+use std::io::{self, BufReader, PipeReader, PipeWriter, Write};
+use std::os::fd::BorrowedFd;
+use std::os::unix::fs::{MetadataExt, chown, fchown};
+use std::path::Path;
+use std::process::Command;
 
 use sandlease_sandbox_core::{Error, ErrorKind, Result};
 use serde::Deserialize;

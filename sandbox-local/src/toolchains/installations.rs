@@ -1,14 +1,10 @@
 //! Shows the installations that the caller's shell uses, wherever they lie and whatever made them.
 
-use std::{
-    fs,
-    path::{Component, Path, PathBuf},
-};
+use std::fs;
+use std::path::{Component, Path, PathBuf};
 
-use super::{
-    plan::glob,
-    planner::{Planner, identity, inside},
-};
+use super::plan::glob;
+use super::planner::{Planner, identity, inside};
 
 /// Variables that name an activated environment.
 const ACTIVATED: [&str; 2] = ["$VIRTUAL_ENV", "$CONDA_PREFIX"];

@@ -10,12 +10,10 @@ mod table;
 mod tests;
 mod versions;
 
-use std::{
-    collections::BTreeMap,
-    ffi::OsString,
-    fs,
-    path::{Path, PathBuf},
-};
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fs;
+use std::path::{Path, PathBuf};
 
 use table::{HOMES, LOCATIONS, PASSED, VERSION_PREFIXES};
 

@@ -1,10 +1,8 @@
 //! Shows the part of Nix's store that the programs on `PATH` need. The rest is other projects'.
 
-use std::{
-    collections::BTreeSet,
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use super::planner::Planner;
 

@@ -1,18 +1,14 @@
 //! Works out what of the host one sandbox must see.
 
-use std::{
-    fs::File,
-    io::Read,
-    path::{Path, PathBuf},
-};
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 
-use super::{
-    Toolchains, children,
-    planner::{OURS, Plan, Planner, identity, inside},
-    table::{
-        CARGO_SECRETS, CRATES_IO, LOCATIONS, MANAGERS, Manager, PASSED, PRIVATE, SECRETS, SHARED,
-    },
+use super::planner::{OURS, Plan, Planner, identity, inside};
+use super::table::{
+    CARGO_SECRETS, CRATES_IO, LOCATIONS, MANAGERS, Manager, PASSED, PRIVATE, SECRETS, SHARED,
 };
+use super::{Toolchains, children};
 
 impl Toolchains {
     /// `source` is the host's folder of which the workspace is a copy, at `workspace` inside.

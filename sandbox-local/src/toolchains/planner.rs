@@ -1,11 +1,9 @@
 //! A plan in the making, and the ways to add to it.
 
-use std::{
-    ffi::OsString,
-    fs,
-    os::unix::fs::MetadataExt,
-    path::{Path, PathBuf},
-};
+use std::ffi::OsString;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use super::Toolchains;
 pub(super) use crate::paths::OURS;

@@ -1,17 +1,13 @@
 //! Has each manager choose the version that it would on the host, where the folders above the
 //! workspace hold files. Inside those folders are empty, so the choices go in `/`.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::fs;
+use std::path::{Path, PathBuf};
 
 use toml::{Table, Value};
 
-use super::{
-    children,
-    planner::{OURS, Planner, inside},
-};
+use super::children;
+use super::planner::{OURS, Planner, inside};
 
 const MAX_FILE: u64 = 1 << 20;
 const RUST_FILES: [&str; 2] = ["rust-toolchain", "rust-toolchain.toml"];

@@ -2,8 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Caches, Lock, is_plain, is_real_folder, locks::read, names, stays_below};
-use crate::{Toolchains, linux::bwrap::Node, toolchains::children};
+use super::locks::read;
+use super::{Caches, Lock, is_plain, is_real_folder, names, stays_below};
+use crate::Toolchains;
+use crate::linux::bwrap::Node;
+use crate::toolchains::children;
 
 const GEMS: &str = "/opt/sandlease/gems";
 /// Where the agent's gems go, and where Bundler looks for programs and git dependencies.

@@ -2,8 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Caches, Lock, is_plain, is_real_folder, locks::read, names, shelves::TREE};
-use crate::{Toolchains, linux::bwrap::Node, paths::PROGRAMS};
+use super::locks::read;
+use super::shelves::TREE;
+use super::{Caches, Lock, is_plain, is_real_folder, names};
+use crate::Toolchains;
+use crate::linux::bwrap::Node;
+use crate::paths::PROGRAMS;
 
 /// Not `config`, `FETCH_HEAD` or `logs`, where an address may hold a token.
 const GIT_PARTS: [&str; 5] = ["HEAD", "objects", "packed-refs", "refs", "shallow"];

@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use super::{Caches, Lock, shelves::TREE};
+use super::shelves::TREE;
+use super::{Caches, Lock};
 use crate::Toolchains;
 
 /// Go's default, for a module that the host lacks.

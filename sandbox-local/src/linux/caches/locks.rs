@@ -1,7 +1,9 @@
 //! Finds and reads a repository's lock files, which anyone may have written.
 
+use std::collections::VecDeque;
+use std::fs;
+use std::io::Read;
 use std::path::{Path, PathBuf};
-use std::{collections::VecDeque, fs, io::Read};
 
 use rustix::fs::{Mode, OFlags};
 

@@ -7,13 +7,17 @@ mod locks;
 mod node;
 pub(super) mod shelves;
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fs;
 use std::path::{Component, Path, PathBuf};
-use std::{collections::BTreeMap, ffi::OsString, fs};
 
 use sandlease_sandbox_core::Result;
 
 use self::locks::Lock;
-use super::{bwrap::Node, folder::Folder, user::User};
+use super::bwrap::Node;
+use super::folder::Folder;
+use super::user::User;
 use crate::Toolchains;
 
 type Ecosystem = fn(&Lock, &Toolchains, &mut Caches);

@@ -4,13 +4,16 @@
 //! folders, the shelves, which are mounted read-only: nothing inside has a writable way to them.
 //! Where a tool needs a deep tree, the first process makes one of symbolic links, in memory.
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
-use std::{collections::BTreeMap, ffi::OsString, fs, io};
+use std::{fs, io};
 
 use super::names;
-use crate::linux::{bwrap::Node, user::User};
+use crate::linux::bwrap::Node;
+use crate::linux::user::User;
 
 /// In a sandbox's folder.
 pub(in crate::linux) const SHELVES: &str = "shelves";

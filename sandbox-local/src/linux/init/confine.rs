@@ -2,13 +2,12 @@
 
 use std::{fs, io};
 
-use rustix::{
-    process::{self, DumpableBehavior, Gid, Resource, Rlimit, Signal, Uid},
-    thread::{self, CapabilitySet, CpuSet},
-};
+use rustix::process::{self, DumpableBehavior, Gid, Resource, Rlimit, Signal, Uid};
+use rustix::thread::{self, CapabilitySet, CpuSet};
 
 use super::seccomp;
-use crate::linux::{protocol::Confinement, user::AGENT};
+use crate::linux::protocol::Confinement;
+use crate::linux::user::AGENT;
 
 pub(super) fn apply(confinement: &Confinement) -> io::Result<()> {
     // When the host runs out of memory, the kernel picks a sandbox before the user's programs.

@@ -7,22 +7,19 @@
 mod confine;
 mod seccomp;
 
-use std::{
-    collections::HashMap,
-    fs::File,
-    io::{self, Read, Seek, Write},
-    net::{Ipv4Addr, TcpListener},
-    os::fd::{AsFd, OwnedFd},
-};
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::fd::{AsFd, OwnedFd};
 
-use rustix::{
-    event::{PollFd, PollFlags, poll},
-    io::Errno,
-    net::SendFlags,
-    process::{self, Pid, Signal, WaitOptions},
-};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use rustix::net::SendFlags;
+use rustix::process::{self, Pid, Signal, WaitOptions};
 
-use super::{caches::shelves, protocol, sys};
+use super::caches::shelves;
+use super::{protocol, sys};
 
 /// The exit codes that shells use for a command that could not be started.
 const CANNOT_RUN: i32 = 126;

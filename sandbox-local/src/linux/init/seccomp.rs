@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use seccompiler::SeccompCmpArgLen::{Dword, Qword};
+use seccompiler::SeccompCmpOp::{Eq, Gt, MaskedEq};
 use seccompiler::{
-    BpfProgram, SeccompAction,
-    SeccompCmpArgLen::{Dword, Qword},
-    SeccompCmpOp::{Eq, Gt, MaskedEq},
-    SeccompCondition, SeccompFilter, SeccompRule, sock_filter,
+    BpfProgram, SeccompAction, SeccompCondition, SeccompFilter, SeccompRule, sock_filter,
 };
 
 use crate::linux::protocol::Confinement;

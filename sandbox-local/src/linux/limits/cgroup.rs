@@ -1,11 +1,10 @@
 //! Control groups, of version 1 or 2, where this user may make them.
 
-use std::{
-    fs::{self, File},
-    io,
-    os::{fd::OwnedFd, unix::ffi::OsStrExt},
-    path::{Path, PathBuf},
-};
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, access};
 

@@ -4,7 +4,9 @@ mod cgroup;
 mod usage;
 mod watchdog;
 
-use std::{fmt, fs, io, num::NonZero, os::fd::OwnedFd};
+use std::num::NonZero;
+use std::os::fd::OwnedFd;
+use std::{fmt, fs, io};
 
 use cgroup::Group;
 pub(super) use cgroup::remove as remove_cgroups;
@@ -13,7 +15,9 @@ use sandlease_sandbox_core::{Limits, random_id};
 pub(super) use usage::disk;
 pub(super) use watchdog::Watchdog;
 
-use super::{folder::Folder, protocol::Confinement, user::User};
+use super::folder::Folder;
+use super::protocol::Confinement;
+use super::user::User;
 
 const PROCESSES_PER_CPU: u32 = 512;
 const MIN_DEFAULT_PROCESSES: u32 = 4096;

@@ -1,11 +1,9 @@
 //! Measures a sandbox from the host. `root` is the way into its file system.
 
-use std::{
-    collections::HashSet,
-    fs, io,
-    os::unix::fs::MetadataExt,
-    path::{Path, PathBuf},
-};
+use std::collections::HashSet;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use crate::linux::caches::shelves::SHELVES;
 

@@ -1,20 +1,17 @@
 //! Ends a sandbox that has passed a limit, and remembers which.
 
-use std::{
-    io,
-    os::fd::{AsRawFd, OwnedFd},
-    path::Path,
-    time::{Duration, Instant},
-};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use sandlease_sandbox_core::Exceeded;
 
-use super::{
-    cgroup::{self, Group},
-    usage::{self, Space},
-};
-use crate::{linux::folder::Folder, paths::WRITABLE};
+use super::cgroup::{self, Group};
+use super::usage::{self, Space};
+use crate::linux::folder::Folder;
+use crate::paths::WRITABLE;
 
 const MIN_PAUSE: Duration = Duration::from_millis(5);
 const MAX_PAUSE: Duration = Duration::from_millis(100);
