@@ -90,7 +90,7 @@ pub(crate) fn brief(time: Duration) -> String {
     format!("{}{unit}", time.as_secs() / size)
 }
 
-/// How a run ended, and what its check and its review found.
+/// Which run it is, how it ended, and what its check and its review found.
 fn verdict(run: &RunRecord) -> Vec<(&'static str, String)> {
     let why = run.cause().map(|why| format!(": {}", why.trim())).unwrap_or_default();
     let check = run.check.as_ref().map(|check| match check.exit_code {
@@ -101,7 +101,9 @@ fn verdict(run: &RunRecord) -> Vec<(&'static str, String)> {
     let review = run.review.as_ref().map(|review| {
         review.refusal().map_or_else(|| format!("approved by {}", review.model), |it| it.1)
     });
-    let lines = [("status", Some(status(run) + &why)), ("check", check), ("review", review)];
+    let id = Some(run.id.to_string());
+    let lines =
+        [("run", id), ("status", Some(status(run) + &why)), ("check", check), ("review", review)];
     lines.into_iter().filter_map(|(name, text)| Some((name, text?))).collect()
 }
 
@@ -115,10 +117,7 @@ pub(crate) fn introduce(name: &str, global: &Global) -> Result<RunId, Failure> {
     let records = global.records()?;
     let id = resolve(&records, name)?;
     match records.get(&id) {
-        Ok(run) => {
-            note(field("run", &run.id));
-            verdict(&run).iter().for_each(|(name, text)| note(field(name, text)));
-        }
+        Ok(run) => verdict(&run).iter().for_each(|(name, text)| note(field(name, text))),
         Err(error) if error.kind() == sandlease::runner::ErrorKind::NotFound => {}
         Err(error) => note(format_args!("warning: {error}")),
     }
@@ -173,7 +172,7 @@ pub(crate) fn show(args: &OneRun, global: &Global) -> Outcome {
         ("output", failed_check.map(|check| check.output.clone())),
     ];
     let fields = fields.into_iter().filter_map(|(name, text)| Some((name, text?)));
-    let all = [("run", run.id.to_string())].into_iter().chain(verdict(&run)).chain(fields);
+    let all = verdict(&run).into_iter().chain(fields);
     all.filter(|it| !it.1.is_empty()).try_for_each(|(name, text)| print(field(name, &text)))?;
     if run.has_failed() && run.prompt.is_some() && run.reviews.is_none() {
         note(format_args!("go on with: sandlease run --resume {}", quoted(&run.id)));

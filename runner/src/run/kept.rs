@@ -98,13 +98,10 @@ impl Runner {
     }
 }
 
-#[derive(Debug)]
-pub(super) struct SaveTo(pub(super) Records);
-
 #[core::async_trait]
-impl Saver for SaveTo {
+impl Saver for Records {
     async fn save(&self, lease: &Lease, run: &str) -> core::Result<()> {
-        let message = match save(&self.0, lease, run, &self.0.reopen(run)).await {
+        let message = match save(self, lease, run, &self.reopen(run)).await {
             Ok(set) if set.is_incomplete() => what_is_missing(&set),
             Ok(_) => return Ok(()),
             Err(error) => error.to_string(),
@@ -113,7 +110,7 @@ impl Saver for SaveTo {
     }
 
     async fn tidy(&self, leases: &core::Leases) {
-        if let Err(error) = tidy(&self.0, leases).await {
+        if let Err(error) = tidy(self, leases).await {
             tracing::warn!(%error, "left for the next sweep");
         }
     }

@@ -36,7 +36,7 @@ impl Runner {
     /// becomes their [saver](Leases::set_saver), so that no work expires with its sandbox.
     pub fn new(leases: Leases, changes: ChangeStore) -> Self {
         let records = Records::new(changes.clone());
-        leases.set_saver(kept::SaveTo(records.clone()));
+        leases.set_saver(records.clone());
         Self { leases, changes, records, runs: TaskTracker::new(), late: CancellationToken::new() }
     }
 
