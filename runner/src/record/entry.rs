@@ -1,9 +1,8 @@
 //! The lines of a record after its first. The keys of each replace those of the lines before it.
 
 use std::path::Path;
-use std::time::SystemTime;
 
-use sandlease_sandbox_core::{LeaseId, SandboxName, rfc3339};
+use sandlease_sandbox_core::{LeaseId, SandboxName};
 use sandlease_stream_json::{Outcome, Tokens};
 use serde::Serialize;
 
@@ -13,66 +12,25 @@ use crate::{ChangeSet, Resumed, Reviewed, StepOutput};
 #[derive(Serialize)]
 #[serde(untagged)]
 pub(crate) enum Entry<'a> {
-    /// The path is below the transcripts' folder, and has no extension.
-    Transcript {
-        transcript_path: &'a Path,
-    },
-    TranscriptCut {
-        transcript_cut: bool,
-    },
-    Acquired {
-        lease_id: &'a LeaseId,
-        sandbox: &'a SandboxName,
-        reused: bool,
-    },
-    Prepared {
-        prepared: Prepared,
-    },
-    Copied {
-        base: Option<&'a str>,
-        merge: &'a Resumed,
-    },
-    Spent {
-        cost_usd: f64,
-        tokens: Tokens,
-    },
-    /// What its budget has, for a run that died.
-    Booked {
-        cost_usd: f64,
-    },
-    Superseded {
-        superseded: bool,
-    },
-    Branched {
-        branch: &'a str,
-    },
+    // The path is below the transcripts' folder, and has no extension.
+    Transcript { transcript_path: &'a Path },
+    TranscriptCut { transcript_cut: bool },
+    Acquired { lease_id: &'a LeaseId, sandbox: &'a SandboxName, reused: bool },
+    Prepared { prepared: Prepared },
+    Copied { base: Option<&'a str>, merge: &'a Resumed },
+    Spent { cost_usd: f64, tokens: Tokens },
+    // What its budget has, for a run that died.
+    Booked { cost_usd: f64 },
+    Superseded { superseded: bool },
+    Branched { branch: &'a str },
     Saved(&'a ChangeSet),
-    Checked {
-        check: &'a StepOutput,
-    },
-    Denied {
-        denied_hosts: &'a [String],
-    },
-    Result {
-        #[serde(flatten)]
-        result: &'a Outcome,
-        cost_is_estimate: bool,
-    },
-    Reviewed {
-        review: &'a Reviewed,
-    },
-    Applied {
-        applied: bool,
-    },
-    Delivered {
-        checked: Option<bool>,
-    },
-    Failed {
-        error_kind: &'a str,
-        error_message: &'a str,
-    },
-    Ended {
-        #[serde(with = "rfc3339::optional")]
-        ended_at: Option<SystemTime>,
-    },
+    Checked { check: &'a StepOutput },
+    Denied { denied_hosts: &'a [String] },
+    Estimated { cost_is_estimate: bool },
+    Outcome(&'a Outcome),
+    Reviewed { review: &'a Reviewed },
+    Applied { applied: bool },
+    Delivered { checked: Option<bool> },
+    Failed { error_kind: &'a str, error_message: &'a str },
+    Ended { ended_at: Option<String> },
 }

@@ -136,9 +136,13 @@ impl Recorder {
         let _ = self.file.as_ref().map(|file| file.try_lock());
     }
 
+    pub(crate) fn mark_ended(&self) {
+        self.add(Entry::Ended { ended_at: Some(layout::timestamp(SystemTime::now())) });
+    }
+
     /// Ends the record, and gives it.
     pub(crate) fn end(&self) -> RunRecord {
-        self.add(Entry::Ended { ended_at: Some(SystemTime::now()) });
+        self.mark_ended();
         let _ = self.file.as_ref().map(|file| file.unlock());
         RunRecord::of(self.fields.lock().clone(), false).unwrap_or_default()
     }

@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::path::Path;
-use std::time::SystemTime;
 
 use super::failure::{self, REVIEW_BLOCKED};
 use super::pipeline::{Pipeline, cancelled};
@@ -23,7 +22,7 @@ impl Pipeline {
             }
         };
         // If this is cut short, only the review is missing, and a later one can take its place.
-        self.recorder.add(Entry::Ended { ended_at: Some(SystemTime::now()) });
+        self.recorder.mark_ended();
         let events = &mut self.events;
         let on_state = |state: &_| events.send(RunEvent::Review(Clone::clone(state)));
         let (recorder, cancelled) = (&self.recorder, &self.canceller.work);

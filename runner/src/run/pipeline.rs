@@ -134,7 +134,8 @@ impl Pipeline {
         let mut result = report.as_mut().map(|it| &mut it.outcome).ok().or(self.result.as_mut());
         let cost_is_estimate = self.billing.close(result.as_deref_mut()).await;
         if let Some(result) = result {
-            self.recorder.add(Entry::Result { result, cost_is_estimate });
+            self.recorder.add(Entry::Estimated { cost_is_estimate });
+            self.recorder.add(Entry::Outcome(result));
         }
         let mut report = match report {
             Ok(report) => report,
