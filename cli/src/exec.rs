@@ -1,40 +1,34 @@
 //! `sandlease exec`.
 
-use std::{
-    io::{self, IsTerminal, Read, Write},
-    sync::{Arc, OnceLock},
-};
+use std::ffi::OsString;
+use std::io::{self, IsTerminal, Read, Write};
+use std::sync::{Arc, OnceLock};
 
-use sandlease::{
-    runner::{
-        ErrorKind, Report, Run, RunEvent, Task,
-        failure::{COMMAND_FAILED, FailureKind, LIMIT},
-    },
-    sandbox::{Command, Execution, Input, Origin, Output},
-};
-use tokio::{runtime::Handle, sync::watch, task::spawn_blocking};
+use sandlease::runner::failure::{COMMAND_FAILED, FailureKind, LIMIT};
+use sandlease::runner::{ErrorKind, Report, Run, RunEvent, Task};
+use sandlease::sandbox::{Command, Execution, Input, Origin, Output};
+use tokio::runtime::Handle;
+use tokio::sync::watch;
+use tokio::task::spawn_blocking;
 
-use crate::{
-    approvals,
-    args::{Exec, Global},
-    ask, changes, config,
-    failure::{self, FAILED, Failure, Outcome, SUCCESS},
-    progress, render, run,
-    signals::{self, INTERRUPTED},
-    terminal::note,
-};
+use crate::args::Global;
+use crate::failure::{self, FAILED, Failure, Outcome, SUCCESS};
+use crate::flags::Flags;
+use crate::signals::{self, INTERRUPTED};
+use crate::terminal::note;
+use crate::{approvals, ask, changes, config, progress, render, run};
 
 /// As `timeout` exits.
 const TIMED_OUT: u8 = 124;
 /// As a shell shows SIGKILL.
 const KILLED: u8 = 137;
 
-pub(crate) async fn exec(args: Exec, global: &Global) -> Outcome {
-    let mut config = args.flags.config(global)?;
+pub(crate) async fn exec(words: Vec<OsString>, flags: &Flags, global: &Global) -> Outcome {
+    let mut config = flags.config(global)?;
     config::default_workspace(&mut config)?;
     // A file's is meant for `run`.
     config.resume = None;
-    let mut words = args.command.into_iter();
+    let mut words = words.into_iter();
     let command = Command::new(words.next().unwrap_or_default()).args(words);
     // The terminal's input then answers the questions.
     let takes_stdin = !(config.ask && io::stdin().is_terminal() && ask::prompts());

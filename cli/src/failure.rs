@@ -1,18 +1,14 @@
 //! Exit codes, and the errors behind them.
 
-use std::{io, path::Path};
+use std::io;
+use std::path::Path;
 
-use sandlease::{
-    changes,
-    runner::{self, Remedy},
-    sandbox,
-};
+use sandlease::runner::{self, Remedy};
+use sandlease::{changes, sandbox};
 use serde_json::json;
 
-use crate::{
-    flags,
-    terminal::{note, print_json, quoted},
-};
+use crate::flags;
+use crate::terminal::{note, print_json, quoted};
 
 pub(crate) const SUCCESS: u8 = 0;
 /// The agent failed, or a change set was refused.
@@ -56,14 +52,11 @@ impl Failure {
 /// A failure to write the result.
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
-        match error.kind() {
-            // The reader has had enough, as `head` does. A shell shows that as SIGPIPE.
-            io::ErrorKind::BrokenPipe => Self { exit_code: 141, ..Self::sandbox("") },
-            _ => Self {
-                kind: "storage",
-                ..Self::sandbox(format!("cannot write to stdout: {error}"))
-            },
+        // The reader has had enough, as `head` does. A shell shows that as SIGPIPE.
+        if error.kind() == io::ErrorKind::BrokenPipe {
+            return Self { exit_code: 141, ..Self::sandbox("") };
         }
+        Self { kind: "storage", ..Self::sandbox(format!("cannot write to stdout: {error}")) }
     }
 }
 
@@ -80,11 +73,8 @@ impl From<sandbox::Error> for Failure {
         use sandbox::ErrorKind::{InvalidInput, Unsupported};
         let exit_code =
             if matches!(error.kind(), InvalidInput | Unsupported) { USAGE } else { SANDBOX };
-        Self {
-            exit_code,
-            kind: error.kind().code(),
-            message: format!("{error}{}", how_to_free(&error)),
-        }
+        let message = format!("{error}{}", how_to_free(&error));
+        Self { exit_code, kind: error.kind().code(), message }
     }
 }
 

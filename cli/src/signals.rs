@@ -1,15 +1,18 @@
 //! Ctrl-C, SIGTERM and SIGHUP.
 
 use std::io::{self, IsTerminal};
+use std::sync::OnceLock;
 
-use tokio::{
-    signal::unix::{SignalKind, signal},
-    sync::watch,
-};
+use sandlease::runner::Canceller;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::watch;
 
 use crate::failure::Failure;
 
 pub(crate) const INTERRUPTED: u8 = 130;
+
+/// The run that may apply its changes. Once it has begun to, no signal ends the process.
+pub(crate) static RUN: OnceLock<Canceller> = OnceLock::new();
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Seen {
@@ -24,9 +27,6 @@ pub(crate) struct Seen {
 ///
 /// It runs on a worker thread, so it works while the main thread is stuck writing.
 pub(crate) fn count(last: u8) -> Result<watch::Receiver<Seen>, Failure> {
-    let listen = |kind| {
-        signal(kind).map_err(|error| Failure::sandbox(format!("cannot handle signals: {error}")))
-    };
     let mut interrupt = listen(SignalKind::interrupt())?;
     let mut terminate = listen(SignalKind::terminate())?;
     let mut hangup = heeds_hangup().then(|| listen(SignalKind::hangup())).transpose()?;
@@ -42,9 +42,23 @@ pub(crate) fn count(last: u8) -> Result<watch::Receiver<Seen>, Failure> {
             count += step;
             counter.send_replace(Seen { count: count.max(1), is_terminate });
         }
-        crate::shield::exit(INTERRUPTED.into());
+        if RUN.get().is_none_or(Canceller::forbid_apply) {
+            #[allow(clippy::exit, reason = "this is the program, not a library")]
+            std::process::exit(INTERRUPTED.into());
+        }
     });
     Ok(seen)
+}
+
+/// In place of [`count`], for a command that has only to write the user's files and to report.
+pub(crate) fn ignore() -> Result<(), Failure> {
+    // Tokio's handlers stay for the life of the process.
+    let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
+    kinds.into_iter().try_for_each(|kind| listen(kind).map(drop))
+}
+
+fn listen(kind: SignalKind) -> Result<Signal, Failure> {
+    signal(kind).map_err(|error| Failure::sandbox(format!("cannot handle signals: {error}")))
 }
 
 /// Not under `nohup`. Where there is no `/proc` to tell, its redirection does.

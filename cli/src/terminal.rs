@@ -1,34 +1,47 @@
 //! Writing for people. An agent's text must not be able to drive their terminal.
 
-use std::{
-    borrow::Cow,
-    fmt::Display,
-    io::{self, Write},
-};
+use std::borrow::{Borrow, Cow};
+use std::fmt::Display;
+use std::io::{self, Write};
 
 use console::{Alignment, measure_text_width, pad_str, truncate_str};
 pub(crate) use sandlease::runner::quoted;
 use serde::Serialize;
+
+use crate::args::Global;
+use crate::failure::{Outcome, SUCCESS};
+
+impl Global {
+    /// Ends a command with its result: `json` if that is asked for, or else what `text` prints.
+    pub(crate) fn report(
+        &self,
+        json: impl Serialize,
+        text: impl FnOnce() -> io::Result<()>,
+    ) -> Outcome {
+        if self.json { print_json(&json) } else { text() }?;
+        Ok(SUCCESS)
+    }
+}
 
 /// Shows control characters, and those that reorder text, as escapes.
 pub(crate) fn harmless(text: &str) -> Cow<'_, str> {
     if text.bytes().fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~' | b'\n')) {
         return text.into();
     }
+    escape(&text.replace("\r\n", "\n"), |it| it.escape_default().to_string()).into()
+}
+
+fn escape(text: &str, escaped: fn(char) -> String) -> String {
     let mut shown = String::with_capacity(text.len());
-    for character in text.replace("\r\n", "\n").chars() {
-        if is_dangerous(character) {
-            shown.extend(character.escape_default());
+    for character in text.chars() {
+        let reorders = matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if reorders || (character.is_control() && !matches!(character, '\n' | '\t')) {
+            shown += &escaped(character);
         } else {
             shown.push(character);
         }
     }
-    shown.into()
-}
-
-fn is_dangerous(character: char) -> bool {
-    let reorders = matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    reorders || (character.is_control() && !matches!(character, '\n' | '\t'))
+    shown
 }
 
 /// Progress, on stderr. A closed stderr must not end a run.
@@ -42,21 +55,14 @@ pub(crate) fn print(text: impl Display) -> io::Result<()> {
 }
 
 pub(crate) fn print_json(value: &impl Serialize) -> io::Result<()> {
-    let mut line = String::new();
     // JSON escapes only some of them itself.
-    for character in serde_json::to_string(value)?.chars() {
-        if is_dangerous(character) {
-            line.push_str(&format!("\\u{:04x}", u32::from(character)));
-        } else {
-            line.push(character);
-        }
-    }
+    let line = escape(&serde_json::to_string(value)?, |it| format!("\\u{:04x}", u32::from(it)));
     writeln!(io::stdout(), "{line}")
 }
 
 pub(crate) fn print_table<const N: usize>(
     header: [&str; N],
-    rows: &[[String; N]],
+    rows: impl IntoIterator<Item: Borrow<[String; N]>>,
 ) -> io::Result<()> {
     print_table_within(usize::MAX, header, rows)
 }
@@ -65,10 +71,10 @@ pub(crate) fn print_table<const N: usize>(
 pub(crate) fn print_table_within<const N: usize>(
     columns: usize,
     header: [&str; N],
-    rows: &[[String; N]],
+    rows: impl IntoIterator<Item: Borrow<[String; N]>>,
 ) -> io::Result<()> {
     let cell = |text: &String| harmless(&text.replace(['\n', '\t'], " ")).into_owned();
-    let rows = rows.iter().map(|row| row.each_ref().map(cell));
+    let rows = rows.into_iter().map(|row| row.borrow().each_ref().map(cell));
     let rows: Vec<_> = [header.map(str::to_owned)].into_iter().chain(rows).collect();
     let widths: [usize; N] = std::array::from_fn(|at| {
         rows.iter().map(|row| measure_text_width(&row[at])).max().unwrap_or(0)

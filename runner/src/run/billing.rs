@@ -2,20 +2,22 @@
 
 use std::convert::Infallible;
 
+use crate::RunResult;
 use sandlease_gate::{Meter, Usage};
 use sandlease_sandbox_core::HostRule;
 use sandlease_stream_json::{FailureKind, Tokens};
 
-use super::{RunResult, Runner, Task};
+use super::{Runner, Task};
 use crate::Reservation;
 use crate::error::Result;
 use crate::record::{Entry, Recorder};
 use crate::settings::Settings;
 
+#[derive(Default)]
 pub(super) struct Billing {
     /// Each call passes the gate, which holds it to the cap and the budget. With none, the service
     /// holds the credential, and the run is one long call on Claude Code's word.
-    meter: Option<Meter>,
+    pub(super) meter: Option<Meter>,
     /// For that one long call.
     reservation: Option<Reservation>,
     is_estimate: bool,
@@ -23,14 +25,6 @@ pub(super) struct Billing {
 }
 
 impl Billing {
-    pub(super) fn new(meter: Option<Meter>) -> Self {
-        Self { meter, reservation: None, is_estimate: false, cap: None }
-    }
-
-    pub(super) fn meter(&self) -> Option<&Meter> {
-        self.meter.as_ref()
-    }
-
     /// Finds the task's cap, and gives it its way to the model.
     pub(super) async fn open(&mut self, task: &mut Task, runner: &Runner) -> Result<()> {
         let Some(route) = task.api().map(|api| api.route().clone()) else { return Ok(()) };
@@ -65,7 +59,7 @@ impl Billing {
     }
 
     /// After an agent has ended: names the cause, where the gate knows it better.
-    pub(super) async fn explain(&self, result: RunResult) -> RunResult {
+    pub(super) async fn explain(&self, mut result: RunResult) -> RunResult {
         let Some(meter) = &self.meter else { return result };
         let is_stopped_by_us = matches!(
             result.error_kind,
@@ -75,7 +69,8 @@ impl Billing {
             _ if is_stopped_by_us => result,
             Usage { refusal: Some(why), .. } => result.into_failure(FailureKind::MaxBudget, why),
             Usage { is_unreachable: true, .. } => {
-                RunResult { error_kind: Some(FailureKind::Connection), ..result }
+                result.error_kind = Some(FailureKind::Connection);
+                result
             }
             _ => result,
         }

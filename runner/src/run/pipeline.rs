@@ -1,5 +1,6 @@
 //! The one way in which a run starts and ends.
 
+use crate::RunResult;
 use sandlease_changes::Claim;
 use sandlease_gate::Meter;
 use sandlease_sandbox_core::approvals::{AccessRequest, RequestStatus};
@@ -10,9 +11,7 @@ use tokio::time::Instant;
 use super::billing::Billing;
 use super::failure::{CHECK_FAILED, CONFLICT, INCOMPLETE, LIMIT};
 use super::kept::{self, Stage};
-use super::{
-    Canceller, Report, RunEvent, RunResult, Runner, StepOutput, Task, Work, events, prompt,
-};
+use super::{Canceller, Report, RunEvent, Runner, StepOutput, Task, Work, events, prompt};
 use crate::claude::ClaudeVersion;
 use crate::error::{Error, Result};
 use crate::record::{Entry, Recorder};
@@ -66,10 +65,10 @@ impl Pipeline {
         task.validate()?;
         let workspace = task.workspace()?;
         task.lease.source = workspace.root().map(Into::into);
-        let mut meter = None;
+        let mut billing = Billing::default();
         if let Work::Agent(api) = &mut task.work {
             api.require_token()?;
-            meter =
+            billing.meter =
                 api.is_metered().then(|| Meter::new(api.prices.clone().and(&task.settings.prices)));
         }
         let capabilities = runner.leases.provider().capabilities();
@@ -83,17 +82,13 @@ impl Pipeline {
             false => Recorder::unsaved(&id),
         };
         let settings = &task.settings;
-        let transcript = (task.api().is_some() && settings.transcripts).then(|| {
-            recorder.transcript(
-                &runner.records,
-                settings.transcript_ttl + settings.timeout,
-                settings,
-            )
-        });
+        let ttl = settings.transcript_ttl + settings.timeout;
+        let is_written = task.api().is_some() && settings.transcripts;
+        let transcript = is_written.then(|| recorder.transcript(&runner.records, ttl, settings));
         let (events, receiver) = events::channel(transcript.transpose()?);
         let pipeline = Self {
             runner: runner.clone(),
-            billing: Billing::new(meter),
+            billing,
             stage: Stage::Empty,
             deadline: Instant::now(),
             version: None,
@@ -116,7 +111,7 @@ impl Pipeline {
 
     /// Takes every step.
     pub(super) async fn run(mut self) -> Result<Report> {
-        let (meter, recorder) = (self.billing.meter().cloned(), self.recorder.clone());
+        let (meter, recorder) = (self.billing.meter.clone(), self.recorder.clone());
         let steps = async {
             let (lease, mut worked) = self.prepare().await?;
             if worked.is_ok() && self.result.is_none() {
@@ -137,32 +132,28 @@ impl Pipeline {
             Ok((lease, worked)) => self.leave(lease, worked).await,
             Err(error) => Err(error),
         };
-        let result = report.as_mut().map(|it| &mut it.outcome).ok().or(self.result.as_mut());
-        let cost_is_estimate = self.billing.close(result).await;
-        let result = report.as_ref().map(|it| &it.outcome).ok().or(self.result.as_ref());
-        result
-            .into_iter()
-            .for_each(|result| self.recorder.add(Entry::Result { result, cost_is_estimate }));
-        match &mut report {
-            Ok(report) => {
-                report.cost_is_estimate = cost_is_estimate;
-                report.unconfirmed_usd =
-                    self.billing.meter().map_or(0.0, |it| it.usage().unconfirmed_usd);
-                self.review(report).await;
-                self.claim = None;
-                self.deliver(report).await;
-            }
-            Err(error) => self.recorder.fail(error.code(), &error.to_string()),
+        let mut result = report.as_mut().map(|it| &mut it.outcome).ok().or(self.result.as_mut());
+        let cost_is_estimate = self.billing.close(result.as_deref_mut()).await;
+        if let Some(result) = result {
+            self.recorder.add(Entry::Estimated { cost_is_estimate });
+            self.recorder.add(Entry::Outcome(result));
         }
-        let record = self.recorder.end();
-        match report {
-            Ok(mut report) => {
-                report.record = record;
-                report.record.applied = matches!(report.delivered, Ok(Some(_)));
-                Ok(report)
+        let mut report = match report {
+            Ok(report) => report,
+            Err(error) => {
+                self.recorder.fail(error.code(), &error.to_string());
+                return Err(error.ending(self.result, self.recorder.end()));
             }
-            Err(error) => Err(error.ending(self.result, record)),
-        }
+        };
+        report.cost_is_estimate = cost_is_estimate;
+        report.unconfirmed_usd =
+            self.billing.meter.as_ref().map_or(0.0, |it| it.usage().unconfirmed_usd);
+        self.review(&mut report).await;
+        self.claim = None;
+        self.deliver(&mut report).await;
+        report.record = self.recorder.end();
+        report.record.applied = matches!(report.delivered, Ok(Some(_)));
+        Ok(report)
     }
 
     /// Saves what is still inside the sandbox, and releases it.
@@ -178,13 +169,14 @@ impl Pipeline {
         if matches!(self.stage, Stage::Unsaved { .. }) {
             self.events.send(RunEvent::Saving);
         }
-        let (lease_id, origin) = (lease.id().to_owned(), lease.origin());
+        let origin = lease.origin();
         let (sandbox, stage) = (lease.sandbox().name.clone(), std::mem::take(&mut self.stage));
         if let (Some(Exceeded::Disk(bytes)), None) = (self.exceeded, self.task.settings.limits.disk)
         {
             // It has taken half of the disk, and must not take the rest on its way out.
             self.runner.records.changes = self.runner.changes.clone().within(bytes / 16);
         }
+        let lease_id = lease.id().clone();
         let left = self.runner.leave(lease, &self.id, stage, &self.recorder).await;
         let left = match (worked, left) {
             (Ok(()), left) => left?,
@@ -237,7 +229,7 @@ impl Pipeline {
 
     fn was_cut_off(&self) -> bool {
         self.result.as_ref().is_some_and(|result| match result.error_kind {
-            Some(CHECK_FAILED) => self.check.as_ref().is_some_and(|it| it.ending == Ending::Lost),
+            Some(CHECK_FAILED) => self.check.as_ref().is_some_and(|it| it.ending() == Ending::Lost),
             None | Some(LIMIT) => false,
             Some(_) => result.exit_code.is_none(),
         })

@@ -1,13 +1,13 @@
 //! A run's middle: a command, or the agent and the check in turns.
 
-use futures::future::BoxFuture;
-use sandlease_sandbox_core::{Command, Ending, Execution, Lease};
+use sandlease_sandbox_core::{Command, Ending, Lease};
 use sandlease_stream_json::FailureKind;
 
 use super::failure::{CHECK_FAILED, COMMAND_FAILED};
 use super::kept::Stage;
 use super::pipeline::Pipeline;
-use super::{RunEvent, RunResult, Step, Work, command_with_env, exit_code, was_terminated};
+use super::task::Attach;
+use super::{RunEvent, Step, Work, command_with_env, exit_code, was_terminated};
 use crate::claude::{self, Attempt, Conversation, Ended, ModelApi};
 use crate::error::{Error, ErrorKind, Result, blocking};
 use crate::guards::deadline::Deadline;
@@ -42,12 +42,7 @@ impl Pipeline {
         }
     }
 
-    async fn command(
-        &mut self,
-        lease: &Lease,
-        command: &Command,
-        attach: &(dyn Fn(Execution) -> BoxFuture<'static, ()> + Sync),
-    ) -> Result<()> {
+    async fn command(&mut self, lease: &Lease, command: &Command, attach: &Attach) -> Result<()> {
         if self.canceller.work.is_cancelled() {
             self.fail(FailureKind::Interrupted, "the run was cancelled");
             return Ok(());
@@ -67,7 +62,7 @@ impl Pipeline {
                 process.wait().await
             }
         };
-        self.result = Some(RunResult { exit_code: exit_code(ending), ..Default::default() });
+        self.result.insert(Default::default()).exit_code = exit_code(ending);
         let is_over_limit = self.passed_a_limit(lease).await;
         if is_over_limit || matches!(ending, Ending::TimedOut | Ending::Signaled(_)) {
             // Children that left its process group must not live on in a parked sandbox.
@@ -148,7 +143,7 @@ impl Pipeline {
                     super::prompt::retold(&std::mem::take(&mut turn.earlier_prompts), &turn.prompt);
             }
             let is_resumed = conversation.resumed().is_some();
-            let deadline = Deadline { at: self.deadline, meter: self.billing.meter() };
+            let deadline = Deadline { at: self.deadline, meter: self.billing.meter.as_ref() };
             let Self { task, version, canceller, runner, events, .. } = self;
             let (version, cancelled) = (*version, &canceller.work);
             let store = &runner.changes;
@@ -175,11 +170,11 @@ impl Pipeline {
         self.recorder.add(Entry::Checked { check: &checked });
         self.events.send(RunEvent::Checked(checked.clone()));
         let is_over_limit = self.passed_a_limit(lease).await;
-        let is_cancelled = self.canceller.check.is_cancelled() || was_terminated(checked.ending);
+        let is_cancelled = self.canceller.check.is_cancelled() || was_terminated(checked.ending());
         if !is_over_limit && !checked.is_success() {
             match is_cancelled {
                 true => self.fail(FailureKind::Interrupted, "the run was cancelled in its check"),
-                false => self.fail(CHECK_FAILED, format!("the check {}", checked.ending)),
+                false => self.fail(CHECK_FAILED, format!("the check {}", checked.ending())),
             }
         }
         if let Stage::Saved(set) = &self.stage {
@@ -190,7 +185,7 @@ impl Pipeline {
             self.stage =
                 Stage::Saved(blocking(move || set.set_checked(has_passed).map(|()| set)).await?);
         }
-        let has_exited = matches!(checked.ending, Ending::Exited(_)) && !is_over_limit;
+        let has_exited = matches!(checked.ending(), Ending::Exited(_)) && !is_over_limit;
         let may_be_fixed = has_exited && !checked.is_success();
         self.check = Some(checked);
         let Some(checkpoint) = checkpoint else { return Ok(may_be_fixed) };
@@ -212,14 +207,14 @@ impl Pipeline {
         let (Some(retries), Some(checked)) = (turn.retries.checked_sub(1), &self.check) else {
             return false;
         };
-        let deadline = Deadline { at: self.deadline, meter: self.billing.meter() };
+        let deadline = Deadline { at: self.deadline, meter: self.billing.meter.as_ref() };
         let spent = [
             (turn.max_turns == Some(0), "turns"),
             (turn.max_budget_usd.is_some_and(|usd| usd <= 0.0), "budget"),
             (deadline.left().is_zero() || self.canceller.work.is_cancelled(), "time"),
         ];
         if let Some((_, what)) = spent.into_iter().find(|(is_spent, _)| *is_spent) {
-            let message = format!("the check {}, with no {what} left to retry", checked.ending);
+            let message = format!("the check {}, with no {what} left to retry", checked.ending());
             self.fail(CHECK_FAILED, message);
             return false;
         }

@@ -14,14 +14,12 @@ mod running;
 mod sys;
 mod user;
 
-use std::{
-    collections::HashMap,
-    fs,
-    os::unix::fs::DirBuilderExt,
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::SystemTime,
-};
+use std::collections::HashMap;
+use std::fs;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
 
 use error::{blocking, control_error, not_running, storage_error};
 use folder::Folder;
@@ -90,10 +88,13 @@ impl LocalProvider {
         .await
     }
 
+    fn alive(&self, sandbox: &Sandbox) -> Option<Arc<Running>> {
+        self.running.lock().get(&sandbox.id).filter(|it| it.is_alive()).cloned()
+    }
+
     async fn running(&self, sandbox: &Sandbox) -> Result<Arc<Running>> {
-        if let Some(running) = self.running.lock().get(&sandbox.id).filter(|found| found.is_alive())
-        {
-            return Ok(running.clone());
+        if let Some(running) = self.alive(sandbox) {
+            return Ok(running);
         }
         self.own_folder(sandbox).await?;
         Err(not_running(&sandbox.name))
@@ -115,7 +116,7 @@ impl LocalProvider {
         }
         // A process that was killed could not remove its own.
         blocking(move || {
-            limits::remove_cgroups(&folder);
+            limits::remove_cgroups(&folder.path);
             Ok(folder)
         })
         .await
@@ -226,9 +227,7 @@ impl SandboxProvider for LocalProvider {
 
     async fn wake(&self, sandbox: &Sandbox) -> Result<Persistence> {
         let folder = self.own_folder(sandbox).await?;
-        if self.running.lock().get(&sandbox.id).is_some_and(|it| it.is_alive())
-            && folder.is_running()
-        {
+        if self.alive(sandbox).is_some() && folder.is_running() {
             return Ok(Persistence::Processes);
         }
         self.start(&folder, &sandbox.id).await?;

@@ -1,44 +1,33 @@
 //! The host's handle to a sandbox that this process started.
 
-use std::{
-    ffi::OsString,
-    fs::File,
-    io::{self, Read},
-    net::TcpListener,
-    os::{
-        fd::{AsFd, BorrowedFd, OwnedFd},
-        unix::process::{CommandExt, ExitStatusExt},
-    },
-    path::Path,
-    process::{self, ExitStatus, Stdio},
-    sync::Arc,
-    thread,
-    time::Duration,
-};
+use std::fs::File;
+use std::io::{self, Read};
+use std::net::TcpListener;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
+use std::process::{self, ExitStatus, Stdio};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
 
-use rustix::{
-    event::{PollFd, PollFlags, Timespec, poll},
-    net::{AddressFamily, SendFlags, SocketFlags, SocketType, socketpair, sockopt},
-};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, socketpair, sockopt};
 use sandlease_gate::{Gate, Network};
 use sandlease_sandbox_core::{
     Access, Command, Ending, Error, ErrorKind, Execution, Result, Signal,
 };
-use tokio::{
-    io::{Interest, unix::AsyncFd},
-    sync::{Mutex, watch},
-};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::{Mutex, watch};
 
-use super::{
-    bwrap::{self, Arguments},
-    error::{blocking, control_error},
-    folder::Folder,
-    init,
-    layout::Layout,
-    limits::{Enforcer, Watchdog},
-    protocol, sys,
-    user::{Mapping, User},
-};
+use super::bwrap::{self, Arguments};
+use super::error::{blocking, control_error};
+use super::folder::Folder;
+use super::layout::{Env, Layout};
+use super::limits::{Enforcer, Watchdog};
+use super::user::{Mapping, User};
+use super::{init, protocol, sys};
 
 use crate::paths::LIBRARIES;
 
@@ -53,7 +42,7 @@ pub(super) struct Running {
     /// What bubblewrap printed, set once it has ended and been reaped.
     ended: watch::Receiver<Option<Result<String, Arc<io::Error>>>>,
     /// The variables that every command starts from.
-    env: Vec<(String, OsString)>,
+    env: Env,
     workspace: String,
     user: User,
     /// The listener outlasts each set of rules, so that running commands keep their proxy's port.
@@ -92,8 +81,9 @@ impl Running {
     fn launch(layout: &Layout, enforcer: &Enforcer, folder: &Folder) -> Result<Self> {
         let user = User::of_this_process()?;
         let stop = folder.claim(user)?;
-        let (nodes, env) = layout.plan(folder, user)?;
-        let workspace = folder.workspace()?;
+        let record = folder.record()?.unwrap_or_default();
+        let ((nodes, env), workspace) =
+            (layout.plan(folder, &record, user)?, record.workspace().into());
         let (watchdog, cgroups, confinement) =
             enforcer.prepare(folder, user).map_err(|error| folder.error(error))?;
         let watchdog = Arc::new(watchdog);
@@ -162,9 +152,7 @@ impl Running {
         self.control.send(protocol::LISTEN, &[theirs.as_fd()]).await?;
         drop(theirs);
         let listener = replies.receive().await?.pop();
-        listener
-            .map(TcpListener::from)
-            .ok_or_else(|| io::Error::other(format!("its port {port} is taken")))
+        Ok(listener.ok_or_else(|| io::Error::other(format!("its port {port} is taken")))?.into())
     }
 
     /// Replaces the proxy's rules, which closes its connections.

@@ -7,13 +7,17 @@ mod locks;
 mod node;
 pub(super) mod shelves;
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fs;
 use std::path::{Component, Path, PathBuf};
-use std::{collections::BTreeMap, ffi::OsString, fs};
 
 use sandlease_sandbox_core::Result;
 
 use self::locks::Lock;
-use super::{bwrap::Node, folder::Folder, user::User};
+use super::bwrap::Node;
+use super::folder::Folder;
+use super::user::User;
 use crate::Toolchains;
 
 type Ecosystem = fn(&Lock, &Toolchains, &mut Caches);
@@ -94,8 +98,4 @@ fn is_real_folder(path: &Path) -> bool {
 fn names(folder: &Path) -> impl Iterator<Item = String> + use<> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().into_string().ok())
-}
-
-fn children(folder: PathBuf) -> impl Iterator<Item = PathBuf> {
-    names(&folder).map(move |name| folder.join(name))
 }

@@ -7,22 +7,19 @@
 mod confine;
 mod seccomp;
 
-use std::{
-    collections::HashMap,
-    fs::File,
-    io::{self, Read, Seek, Write},
-    net::{Ipv4Addr, TcpListener},
-    os::fd::{AsFd, OwnedFd},
-};
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::fd::{AsFd, OwnedFd};
 
-use rustix::{
-    event::{PollFd, PollFlags, poll},
-    io::Errno,
-    net::SendFlags,
-    process::{self, Pid, Signal, WaitOptions},
-};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use rustix::net::SendFlags;
+use rustix::process::{self, Pid, Signal, WaitOptions};
 
-use super::{caches::shelves, protocol, sys};
+use super::caches::shelves;
+use super::{protocol, sys};
 
 /// The exit codes that shells use for a command that could not be started.
 const CANNOT_RUN: i32 = 126;
@@ -40,18 +37,10 @@ extern "C" fn entry() {
     if std::process::id() == 1
         && let Some(confinement) = std::env::var_os(MARKER)
     {
-        sys::exit(run(confinement.as_encoded_bytes()));
-    }
-}
-
-fn run(confinement: &[u8]) -> i32 {
-    match serve(confinement) {
-        Ok(()) => 0,
-        Err(error) => {
-            // Bubblewrap's stderr is a pipe to the host, which puts this in its error.
-            let _ = writeln!(io::stderr(), "the sandbox's first process failed: {error}");
-            1
-        }
+        let Err(error) = serve(confinement.as_encoded_bytes()) else { sys::exit(0) };
+        // Bubblewrap's stderr is a pipe to the host, which puts this in its error.
+        let _ = writeln!(io::stderr(), "the sandbox's first process failed: {error}");
+        sys::exit(1);
     }
 }
 
@@ -134,17 +123,13 @@ fn start(fds: Vec<OwnedFd>) -> Option<(Pid, OwnedFd)> {
     match command.stdin(stdin).stdout(stdout).stderr(stderr.try_clone().ok()?).spawn() {
         Ok(child) => Some((Pid::from_child(&child), socket)),
         Err(error) => {
-            let (what, code) = match command.get_current_dir().filter(|cwd| !cwd.is_dir()) {
-                Some(cwd) => (cwd.as_os_str(), CANNOT_RUN),
-                None if error.kind() == io::ErrorKind::NotFound => {
-                    (command.get_program(), NOT_FOUND)
-                }
-                None => (command.get_program(), CANNOT_RUN),
-            };
+            let missing = command.get_current_dir().filter(|cwd| !cwd.is_dir());
+            let is_unknown = missing.is_none() && error.kind() == io::ErrorKind::NotFound;
+            let what = missing.map_or(command.get_program(), AsRef::as_ref);
             // Cut short, so that the write cannot block on the pipe.
             let what: String = what.to_string_lossy().chars().take(256).collect();
             let _ = rustix::io::write(stderr, format!("{what}: {error}\n").as_bytes());
-            report(&socket, code << 8);
+            report(&socket, if is_unknown { NOT_FOUND } else { CANNOT_RUN } << 8);
             None
         }
     }

@@ -1,20 +1,17 @@
 //! Ends a sandbox that has passed a limit, and remembers which.
 
-use std::{
-    io,
-    os::fd::{AsRawFd, OwnedFd},
-    path::{Path, PathBuf},
-    time::{Duration, Instant},
-};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use sandlease_sandbox_core::Exceeded;
 
-use super::{
-    cgroup::{self, Group},
-    usage::{self, Space},
-};
-use crate::{linux::folder::Folder, paths::WRITABLE};
+use super::cgroup::{self, Group};
+use super::usage::{self, Space};
+use crate::linux::folder::Folder;
+use crate::paths::WRITABLE;
 
 const MIN_PAUSE: Duration = Duration::from_millis(5);
 const MAX_PAUSE: Duration = Duration::from_millis(100);
@@ -50,12 +47,8 @@ impl Watchdog {
         disk: Option<u64>,
     ) -> io::Result<Self> {
         let disk = Disk::new(disk, &folder.path)?;
-        Ok(Self {
-            folder: folder.clone(),
-            memory,
-            processes,
-            state: Mutex::new(State { root: None, disk, exceeded: None, pause: MIN_PAUSE }),
-        })
+        let state = Mutex::new(State { root: None, disk, exceeded: None, pause: MIN_PAUSE });
+        Ok(Self { folder: folder.clone(), memory, processes, state })
     }
 
     pub(in crate::linux) fn watch(&self, root: Option<OwnedFd>) {
@@ -113,7 +106,7 @@ impl Watchdog {
             }
             headroom = limit.checked_sub(memory).ok_or(Exceeded::Memory(limit))?;
         }
-        Ok(headroom.min(disk.headroom(root)?))
+        Ok(headroom.min(disk.headroom(&self.folder.path, root)?))
     }
 }
 
@@ -123,7 +116,6 @@ impl Watchdog {
 /// Measuring it is slow, so that is done only when the disk's loss of free space could be enough.
 #[derive(Debug)]
 struct Disk {
-    folder: PathBuf,
     limit: u64,
     space: Space,
     /// The last measure, and all that the disk has lost since.
@@ -141,16 +133,16 @@ impl Disk {
         let is_urgent = limit.is_some() && floor.is_none();
         let due = Instant::now() + if is_urgent { Duration::ZERO } else { MEASURE_EVERY };
         let (limit, space) = (limit.unwrap_or(u64::MAX), Space::of(folder)?);
-        Ok(Self { folder: folder.to_owned(), limit, space, at_most: 0, floor, due })
+        Ok(Self { limit, space, at_most: 0, floor, due })
     }
 
-    fn headroom(&mut self, root: &Path) -> Result<u64, Exceeded> {
-        let space = Space::of(&self.folder).unwrap_or(self.space);
+    fn headroom(&mut self, folder: &Path, root: &Path) -> Result<u64, Exceeded> {
+        let space = Space::of(folder).unwrap_or(self.space);
         self.at_most += space.taken_since(std::mem::replace(&mut self.space, space));
         let allowed = self.limit.min(space.left());
         let start = Instant::now();
         if self.at_most > allowed.max(self.floor.unwrap_or(0)) || start >= self.due {
-            let used = usage::disk(&self.folder, Some(root));
+            let used = usage::disk(folder, Some(root));
             let floor = *self.floor.get_or_insert(if used > allowed { used + SLACK } else { 0 });
             (self.at_most, self.due) = (used, start + MEASURE_EVERY.max(start.elapsed() * 50));
             if used > allowed.max(floor) {
