@@ -3,22 +3,19 @@
 //! `cargo bench --bench gate`
 #![allow(clippy::print_stdout)]
 
-use std::{
-    error::Error,
-    io::{BufRead, BufReader, Read, Write},
-    net::{TcpListener, TcpStream},
-    process,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::error::Error;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::process;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use sandlease::Config;
+use sandlease::gate::{Bridge, Gate, Meter, Prices};
 use sandlease::paperclip::BridgePreset;
-use sandlease::{
-    Config,
-    gate::{Bridge, Gate, Meter, Prices},
-    sandbox::{Access, Command, LeaseRequest, Route, http::Method},
-    testing::LoopbackNetwork,
-};
+use sandlease::sandbox::http::Method;
+use sandlease::sandbox::{Access, Command, LeaseRequest, Route};
+use sandlease::testing::LoopbackNetwork;
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 

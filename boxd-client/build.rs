@@ -1,6 +1,8 @@
 //! Compiles the schema in Rust, so that users need no `protoc`.
 
-use std::{env, error::Error, fs, path::PathBuf};
+use std::error::Error;
+use std::path::PathBuf;
+use std::{env, fs};
 
 use prost_build::{Config, Service, ServiceGenerator};
 

@@ -3,12 +3,12 @@
 //! `cargo run --example approver -- https://example.org https://example.com`
 #![allow(clippy::print_stdout)]
 
-use std::{error::Error, time::Duration};
+use std::error::Error;
+use std::time::Duration;
 
-use sandlease::{
-    Config,
-    sandbox::{Access, Command, LeaseRequest, Target, approvals::Verdict},
-};
+use sandlease::Config;
+use sandlease::sandbox::approvals::Verdict;
+use sandlease::sandbox::{Access, Command, LeaseRequest, Target};
 
 async fn approver(target: Target) -> Verdict {
     // A real one would ask a person here, in chat or on a board.

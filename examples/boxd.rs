@@ -6,10 +6,8 @@
 
 use std::error::Error;
 
-use sandlease::{
-    Config, Provider,
-    sandbox::{Command, Reuse},
-};
+use sandlease::sandbox::{Command, Reuse};
+use sandlease::{Config, Provider};
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn Error>> {

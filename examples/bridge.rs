@@ -3,9 +3,12 @@
 //! `PAPERCLIP_API_URL=… PAPERCLIP_API_KEY=… PAPERCLIP_RUN_ID=… cargo run --example bridge -- ISSUE`
 #![allow(clippy::print_stdout)]
 
-use std::{env, error::Error};
+use std::env;
+use std::error::Error;
 
-use sandlease::{Config, gate::Bridge, paperclip::BridgePreset};
+use sandlease::Config;
+use sandlease::gate::Bridge;
+use sandlease::paperclip::BridgePreset;
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn Error>> {

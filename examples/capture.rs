@@ -4,19 +4,15 @@
 //! Claude Code runs unconfined, but with a fresh home, a dummy key and only the scripted commands.
 #![allow(clippy::print_stdout)]
 
-use std::{
-    collections::BTreeMap,
-    error::Error,
-    ffi::OsStr,
-    fs,
-    path::PathBuf,
-    process::{Command, Output, Stdio},
-};
+use std::collections::BTreeMap;
+use std::error::Error;
+use std::ffi::OsStr;
+use std::fs;
+use std::path::PathBuf;
+use std::process::{Command, Output, Stdio};
 
-use sandlease::{
-    stream_json::{Block, Decoder, Event, Fold, Json, Line},
-    testing::{Reply, ScriptedModel},
-};
+use sandlease::stream_json::{Block, Decoder, Event, Fold, Json, Line};
+use sandlease::testing::{Reply, ScriptedModel};
 use serde_json::json;
 
 type Scene = (&'static str, &'static [&'static str], Vec<Reply>);

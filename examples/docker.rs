@@ -5,7 +5,8 @@
 
 use std::error::Error;
 
-use sandlease::{Config, Provider, sandbox::Command};
+use sandlease::sandbox::Command;
+use sandlease::{Config, Provider};
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn Error>> {

@@ -4,7 +4,10 @@
 //! `cargo run --example own_provider`
 #![allow(clippy::print_stdout)]
 
-use std::{collections::HashMap, io, process::ExitCode, sync::Arc};
+use std::collections::HashMap;
+use std::io;
+use std::process::ExitCode;
+use std::sync::Arc;
 
 use sandlease::sandbox::{
     Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule, NewSandbox, Place,

@@ -4,10 +4,8 @@
 //! `cargo run --example queue -- tasks.txt "cargo test"`
 #![allow(clippy::print_stdout)]
 
-use sandlease::{
-    Config,
-    runner::{Batch, TaskList, Workspace},
-};
+use sandlease::Config;
+use sandlease::runner::{Batch, TaskList, Workspace};
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {

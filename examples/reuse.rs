@@ -3,12 +3,11 @@
 //! `cargo run --example reuse`, and `sandlease rm counter` when you are done.
 #![allow(clippy::print_stdout)]
 
-use std::{error::Error, time::Duration};
+use std::error::Error;
+use std::time::Duration;
 
-use sandlease::{
-    Config,
-    sandbox::{Command, LeaseRequest, Reuse},
-};
+use sandlease::Config;
+use sandlease::sandbox::{Command, LeaseRequest, Reuse};
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn Error>> {

@@ -5,11 +5,9 @@
 
 use std::error::Error;
 
-use sandlease::{
-    Config,
-    runner::{RunEvent, Workspace},
-    stream_json::{Block, Event},
-};
+use sandlease::Config;
+use sandlease::runner::{RunEvent, Workspace};
+use sandlease::stream_json::{Block, Event};
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn Error>> {

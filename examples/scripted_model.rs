@@ -2,10 +2,8 @@
 //!
 //! `cargo run --example scripted_model -- sandlease run "Fix the test"`
 
-use std::{
-    error::Error,
-    process::{Command, ExitCode},
-};
+use std::error::Error;
+use std::process::{Command, ExitCode};
 
 use sandlease::testing::{ModelRequest, Reply, ScriptedModel};
 use serde_json::json;

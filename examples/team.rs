@@ -4,12 +4,11 @@
 //! `cargo run --example team -- "Add a --quiet flag"`
 #![allow(clippy::print_stdout)]
 
-use std::{error::Error, io};
+use std::error::Error;
+use std::io;
 
-use sandlease::{
-    Config,
-    runner::{ApplyOptions, ErrorKind, Report, Review, Runner, Task, Workspace},
-};
+use sandlease::Config;
+use sandlease::runner::{ApplyOptions, ErrorKind, Report, Review, Runner, Task, Workspace};
 
 async fn succeed(runner: &Runner, task: Task) -> Result<Report, Box<dyn Error>> {
     let report = runner.start(task)?.finish().await?;

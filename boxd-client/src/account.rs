@@ -5,7 +5,9 @@ use std::sync::Arc;
 use secrecy::{ExposeSecret, SecretString};
 use serde::Serialize;
 
-use crate::{Client, Error, ErrorKind, Result, check, endpoint::Endpoint, wire::pb};
+use crate::endpoint::Endpoint;
+use crate::wire::pb;
+use crate::{Client, Error, ErrorKind, Result, check};
 
 const MAX_SECRET_BYTES: usize = 64 * 1024;
 

@@ -5,16 +5,13 @@ use std::time::{Duration, SystemTime};
 use reqwest::{Certificate, Response, StatusCode, header, redirect};
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
-use tokio::{
-    sync::Mutex,
-    time::{Instant, sleep},
-};
-use tonic::{Code, Status, metadata::AsciiMetadataValue};
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep};
+use tonic::metadata::AsciiMetadataValue;
+use tonic::{Code, Status};
 
-use crate::{
-    Error, ErrorKind, Result,
-    endpoint::{CONNECT_TIME, Endpoint, USER_AGENT},
-};
+use crate::endpoint::{CONNECT_TIME, Endpoint, USER_AGENT};
+use crate::{Error, ErrorKind, Result};
 
 const MAX_BEARER_BYTES: usize = 8192;
 const MAX_REPLY_BYTES: usize = 64 * 1024;

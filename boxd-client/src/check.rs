@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use crate::{Error, Labels, Result, error::printable};
+use crate::error::printable;
+use crate::{Error, Labels, Result};
 
 const MAX_LABELS: usize = 64;
 const MAX_LABEL_VALUE_BYTES: usize = 256;

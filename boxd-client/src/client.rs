@@ -1,12 +1,13 @@
-use std::{
-    sync::{Arc, atomic::AtomicBool},
-    time::Duration,
-};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use reqwest::Certificate;
 use secrecy::SecretString;
 
-use crate::{Error, Result, auth::Auth, check, endpoint::Endpoint};
+use crate::auth::Auth;
+use crate::endpoint::Endpoint;
+use crate::{Error, Result, check};
 
 const DEFAULT_URL: &str = "https://boxd.sh:9443";
 const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 3600);

@@ -1,8 +1,10 @@
 //! Making a machine: from boxd's image, from a snapshot, or as a fork.
 
-use std::{mem::take, time::Duration};
+use std::mem::take;
+use std::time::Duration;
 
-use crate::{Client, Egress, ErrorKind, Labels, MachineInfo, Result, check, wire::pb};
+use crate::wire::pb;
+use crate::{Client, Egress, ErrorKind, Labels, MachineInfo, Result, check};
 
 pub(crate) const CPU_COUNTS: [u32; 4] = [1, 2, 4, 8];
 const GIB_PER_CPU: u32 = 4;

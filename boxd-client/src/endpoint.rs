@@ -1,11 +1,11 @@
 //! Where calls go, and the connection there.
 
-use std::{net::IpAddr, time::Duration};
+use std::net::IpAddr;
+use std::time::Duration;
 
-use hyper_util::client::{
-    legacy::connect::{HttpConnector, proxy::Tunnel},
-    proxy::matcher::Matcher,
-};
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::client::legacy::connect::proxy::Tunnel;
+use hyper_util::client::proxy::matcher::Matcher;
 use reqwest::Url;
 use tokio::sync::OnceCell;
 use tonic::transport::{self, Certificate, Channel, ClientTlsConfig};

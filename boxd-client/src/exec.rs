@@ -1,20 +1,19 @@
 //! Commands, as streams of bytes.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
 
-use futures::{
-    Stream, StreamExt,
-    future::{Either, select},
-    stream,
-};
-use tokio::{
-    sync::{Mutex, mpsc, oneshot},
-    task::JoinSet,
-    time::{sleep, timeout},
-};
+use futures::future::{Either, select};
+use futures::{Stream, StreamExt, stream};
+use tokio::sync::{Mutex, mpsc, oneshot};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
 use tonic::Code;
 
-use crate::{Error, ErrorKind, Machine, Result, check, rpc::Failure, wire::pb};
+use crate::rpc::Failure;
+use crate::wire::pb;
+use crate::{Error, ErrorKind, Machine, Result, check};
 
 /// Linux takes 128 KiB in one argument, and the text is one.
 const MAX_COMMAND_BYTES: usize = 120 * 1024;

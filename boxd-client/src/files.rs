@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use futures::stream;
 
-use crate::{Error, ErrorKind, Machine, Result, check, wire::pb};
+use crate::wire::pb;
+use crate::{Error, ErrorKind, Machine, Result, check};
 
 const MAX_FILE_BYTES: usize = 256 << 20;
 const PIECE_BYTES: usize = 1 << 20;

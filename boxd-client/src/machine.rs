@@ -1,9 +1,7 @@
 //! A machine's state and settings.
 
-use std::{
-    collections::BTreeMap,
-    time::{Duration, SystemTime},
-};
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
 
 use backon::{ConstantBuilder, Retryable};
 use derive_more::Display;
@@ -11,12 +9,10 @@ use serde::Serialize;
 use strum::{AsRefStr, EnumString};
 use tokio::time::sleep;
 
-use crate::{
-    Client, Error, ErrorKind, Exec, Result, check,
-    error::printable,
-    rpc::Wire,
-    wire::{self, Method, pb},
-};
+use crate::error::printable;
+use crate::rpc::Wire;
+use crate::wire::{self, Method, pb};
+use crate::{Client, Error, ErrorKind, Exec, Result, check};
 
 /// A machine's labels: at most 64, with keys of up to 63 bytes and values of up to 256.
 pub type Labels = BTreeMap<String, String>;

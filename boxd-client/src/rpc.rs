@@ -1,16 +1,20 @@
 //! One call: its bearer, its deadline and its retries.
 
-use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
 use futures::{Stream, stream};
 use prost::Message;
 use secrecy::ExposeSecret;
 use tokio::time::{Instant, timeout};
-use tonic::{Request, Status, Streaming, client::Grpc};
+use tonic::client::Grpc;
+use tonic::{Request, Status, Streaming};
 use tonic_prost::ProstCodec;
 
-use crate::{Client, Error, ErrorKind, Result, auth::Bearer, wire::Method};
+use crate::auth::Bearer;
+use crate::wire::Method;
+use crate::{Client, Error, ErrorKind, Result};
 
 const MAX_SENT_BYTES: usize = 4 << 20;
 const MAX_RECEIVED_BYTES: usize = 64 << 20;

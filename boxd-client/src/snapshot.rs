@@ -6,9 +6,10 @@ use derive_more::Display;
 use serde::Serialize;
 use strum::{AsRefStr, EnumString};
 
-use crate::{
-    Client, Error, ErrorKind, Machine, Result, check, error::printable, machine::poll, wire::pb,
-};
+use crate::error::printable;
+use crate::machine::poll;
+use crate::wire::pb;
+use crate::{Client, Error, ErrorKind, Machine, Result, check};
 
 /// How far a snapshot has come.
 #[derive(Clone, Debug, Eq, PartialEq, Serialize, Display, AsRefStr, EnumString)]

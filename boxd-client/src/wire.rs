@@ -1,9 +1,7 @@
 //! The generated messages, and what reading them takes.
 
-use std::{
-    marker::PhantomData,
-    time::{Duration, SystemTime},
-};
+use std::marker::PhantomData;
+use std::time::{Duration, SystemTime};
 
 #[allow(unreachable_pub)]
 pub(crate) mod pb {

@@ -5,13 +5,11 @@
 
 mod turns;
 
-use std::{
-    fs,
-    io::{BufRead, BufReader},
-    path::Path,
-    process::{Command, Stdio},
-    time::{Duration, Instant},
-};
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 use sandlease::testing::{ModelRequest, Reply, ScriptedModel};
 use turns::{Result, compare, run};

@@ -5,11 +5,9 @@
 
 mod turns;
 
-use std::{
-    path::Path,
-    process::{Command, Stdio},
-    time::Duration,
-};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use sandlease::testing::{ModelRequest, Reply, ScriptedModel};
 use serde_json::json;

@@ -5,15 +5,14 @@
 
 mod turns;
 
-use std::{
-    env,
-    io::{Read, Write},
-    net::TcpListener,
-    process,
-    sync::Arc,
-};
+use std::io::{Read, Write};
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::{env, process};
 
-use sandlease::{Config, sandbox::Command, testing::LoopbackNetwork};
+use sandlease::Config;
+use sandlease::sandbox::Command;
+use sandlease::testing::LoopbackNetwork;
 use serde_json::json;
 use turns::{Result, compare, run};
 

@@ -7,10 +7,8 @@ mod turns;
 
 use std::process;
 
-use sandlease::{
-    Config,
-    sandbox::{Command, LeaseRequest},
-};
+use sandlease::Config;
+use sandlease::sandbox::{Command, LeaseRequest};
 use turns::{Result, compare, run};
 
 const ROUNDS: usize = 300;

@@ -3,13 +3,11 @@
 //! `cargo bench -p sandlease-cli --bench parse`
 #![allow(clippy::print_stdout)]
 
-use std::{
-    error::Error,
-    hint::black_box,
-    io::Write,
-    process::{Command, Stdio},
-    time::{Duration, Instant},
-};
+use std::error::Error;
+use std::hint::black_box;
+use std::io::Write;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 use sandlease::stream_json::{Decoder, Fold};
 use serde_json::Value;

@@ -3,13 +3,11 @@
 //! `cargo bench -p sandlease-cli --bench runs`
 #![allow(clippy::print_stdout)]
 
-use std::{
-    error::Error,
-    fs,
-    path::Path,
-    process::Command,
-    time::{Duration, Instant, SystemTime},
-};
+use std::error::Error;
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant, SystemTime};
 
 const RECENT: u32 = 20;
 const ROUNDS: usize = 101;

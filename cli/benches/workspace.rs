@@ -4,13 +4,11 @@
 //! history is a made-up one.
 #![allow(clippy::print_stdout)]
 
-use std::{
-    error::Error,
-    io::{BufWriter, Write},
-    path::Path,
-    process::{Command, Stdio},
-    time::Instant,
-};
+use std::error::Error;
+use std::io::{BufWriter, Write};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Instant;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
 

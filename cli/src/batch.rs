@@ -1,25 +1,21 @@
 //! `sandlease batch`.
 
-use std::{io, path::Path, time::Instant};
+use std::io;
+use std::path::Path;
+use std::time::Instant;
 
 use parking_lot::Mutex;
-use sandlease::{
-    runner::{
-        Batch, BatchEvent, BatchPlan, BatchReport, Credential, RunEvent, RunStatus, TaskList,
-        TaskReport,
-    },
-    sandbox::RunId,
+use sandlease::runner::{
+    Batch, BatchEvent, BatchPlan, BatchReport, Credential, RunEvent, RunStatus, TaskList,
+    TaskReport,
 };
+use sandlease::sandbox::RunId;
 
-use crate::{
-    args::{self, Global},
-    ask, config,
-    failure::{FAILED, Failure, Outcome, SUCCESS},
-    progress, render, run,
-    runs::{self, short},
-    signals,
-    terminal::{note, print, print_json, print_table, quoted},
-};
+use crate::args::{self, Global};
+use crate::failure::{FAILED, Failure, Outcome, SUCCESS};
+use crate::runs::{self, short};
+use crate::terminal::{note, print, print_json, print_table, quoted};
+use crate::{ask, config, progress, render, run, signals};
 
 const PROMPT_COLUMNS: usize = 60;
 

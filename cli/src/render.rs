@@ -2,8 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use sandlease::runner::RunResult;
-use sandlease::runner::failure;
+use sandlease::runner::{RunResult, failure};
 use sandlease::stream_json::event::ToolUse;
 use sandlease::stream_json::{Block, Event, Line, Tokens};
 

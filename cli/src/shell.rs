@@ -1,27 +1,19 @@
 //! `sandlease shell`. The sandbox has a terminal of its own, and never a descriptor of the user's.
 
-use std::{
-    io::{self, IsTerminal, Read},
-    time::Duration,
-};
+use std::io::{self, IsTerminal, Read};
+use std::time::Duration;
 
 use rustix::termios::{OptionalActions, tcgetattr, tcsetattr};
-use sandlease::{
-    runner::{Task, settings::kinds::MAX_TIME},
-    sandbox::{Command, Execution},
-};
-use tokio::{
-    signal::unix::{SignalKind, signal},
-    sync::{mpsc, watch},
-};
+use sandlease::runner::Task;
+use sandlease::runner::settings::kinds::MAX_TIME;
+use sandlease::sandbox::{Command, Execution};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{mpsc, watch};
 
-use crate::{
-    args::{Global, OneRun},
-    changes, config, exec,
-    failure::{Failure, Outcome},
-    runs, signals,
-    terminal::note,
-};
+use crate::args::{Global, OneRun};
+use crate::failure::{Failure, Outcome};
+use crate::terminal::note;
+use crate::{changes, config, exec, runs, signals};
 
 /// For the terminal's answers to what the sandbox printed last, which the user's shell must not read.
 const ANSWER_TIME: Duration = Duration::from_millis(300);

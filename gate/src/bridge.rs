@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use http::{HeaderName, Method, header::AUTHORIZATION};
+use http::header::AUTHORIZATION;
+use http::{HeaderName, Method};
 use sandlease_sandbox_core::{
     Access, Bounds, Capabilities, Command, Error, ErrorKind, Lease, Result, Route, SecretString,
 };

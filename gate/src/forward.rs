@@ -3,10 +3,8 @@
 use std::io;
 
 use sandlease_sandbox_core::http::Uri;
-use tokio::{
-    io::{AsyncRead, AsyncWrite},
-    net::{TcpStream, lookup_host},
-};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpStream, lookup_host};
 
 use crate::proxy::is_metadata;
 

@@ -2,7 +2,8 @@
 
 use std::net::{Ipv4Addr, TcpListener};
 
-use http::{HeaderName, header::AUTHORIZATION};
+use http::HeaderName;
+use http::header::AUTHORIZATION;
 use sandlease_sandbox_core::{
     Attachment, Error, ErrorKind, ProxyConfig, Result, Route, RouteGuard, random_id,
 };

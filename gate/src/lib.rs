@@ -43,12 +43,10 @@ mod route;
 mod server;
 mod upstream;
 
-use std::{
-    collections::BTreeMap,
-    io,
-    net::{SocketAddr, TcpListener},
-    sync::Arc,
-};
+use std::collections::BTreeMap;
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
 
 pub use bridge::Bridge;
 use futures::{Stream, StreamExt};
@@ -57,11 +55,9 @@ pub use meter::{Account, Meter, Price, Prices, Quote, TokenCounts, Usage, Wait};
 pub use proxy::{Network, SystemNetwork};
 pub use relay::{Relay, relay_routes};
 use sandlease_sandbox_core::{Access, Result, Route};
-use tokio::{
-    io::{AsyncRead, AsyncWrite},
-    sync::watch,
-    task::JoinSet,
-};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
 pub use upstream::Upstream;
 
 /// Serves one sandbox. Dropping it closes its listeners and all their connections.

@@ -1,27 +1,24 @@
 //! The gate for a sandbox that is not on this machine, over the relay that carries its commands.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    net::Ipv4Addr,
-    sync::Arc,
-    time::Duration,
-};
+use std::collections::{BTreeMap, HashMap};
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::time::Duration;
 
 use futures::{Stream, stream};
 use parking_lot::Mutex;
+use sandlease_sandbox_core::durable::{DurableExec, EntryPoint, Listener, Transport};
 use sandlease_sandbox_core::{
     Access, Attachment, Capabilities, Command, Execution, ProxyConfig, Result, Route, Sandbox,
     SandboxId,
-    durable::{DurableExec, EntryPoint, Listener, Transport},
 };
-use tokio::{
-    io::{AsyncRead, AsyncWrite},
-    sync::{oneshot, watch},
-    task::JoinSet,
-};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::sync::{oneshot, watch};
+use tokio::task::JoinSet;
 use tokio_util::io::InspectReader;
 
-use crate::{Gate, Network, proxy::Proxy, proxy_variables, server};
+use crate::proxy::Proxy;
+use crate::{Gate, Network, proxy_variables, server};
 
 /// How long a relayed connection gets to deliver its last bytes.
 const CLOSE_TIME: Duration = Duration::from_secs(60);

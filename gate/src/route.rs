@@ -1,32 +1,28 @@
 //! Forwards the requests that a route allows.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::time::Duration;
 
 use bytes::Bytes;
+use http::request::Parts;
 use http::{
-    HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Uri, Version,
-    header, request::Parts,
+    HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Uri, Version, header,
 };
 use http_body_util::{BodyExt, Limited};
 use hyper::body::{Body as _, Incoming};
 use sandlease_sandbox_core::{Bounds, HostRule, Route, random_id};
 use secrecy::ExposeSecret;
 use sha2::{Digest, Sha256};
-use tokio::{net::TcpStream, time::timeout};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
 
-use crate::{
-    Meter,
-    meter::Endpoint,
-    refusal::{Refusal, WasSent, whole, without_retry},
-    server::{Answer, Body, Failure},
-    upstream::{self, Upstream},
-};
+use crate::Meter;
+use crate::meter::Endpoint;
+use crate::refusal::{Refusal, WasSent, whole, without_retry};
+use crate::server::{Answer, Body, Failure};
+use crate::upstream::{self, Upstream};
 
 /// Twice what the Messages API accepts.
 const MAX_STREAMED_BYTES: usize = 64 << 20;

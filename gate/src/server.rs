@@ -1,18 +1,21 @@
 //! Accepts a sandbox's HTTP connections, within bounds.
 
-use std::{convert::Infallible, io, pin::pin, time::Duration};
+use std::convert::Infallible;
+use std::io;
+use std::pin::pin;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt, stream};
 use http::{Request, Response};
 use http_body_util::combinators::BoxBody;
-use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::{
-    io::{AsyncRead, AsyncWrite},
-    net::{TcpListener, TcpStream},
-    task::JoinSet,
-};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
 
 /// Further connections wait in the listener's queue, where they cost this process nothing.
 const MAX_CONNECTIONS: usize = 64;

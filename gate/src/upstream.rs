@@ -1,6 +1,7 @@
 //! The connection from the host to an upstream.
 
-use std::{io, time::Duration};
+use std::io;
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, Request, Response, StatusCode, Uri, header};
@@ -10,11 +11,9 @@ use reqwest::{Certificate, Client, Proxy, redirect};
 use sandlease_sandbox_core::ProxyConfig;
 use tokio::sync::OnceCell;
 
-use crate::{
-    refusal::whole,
-    route::held,
-    server::{Body, Failure},
-};
+use crate::refusal::whole;
+use crate::route::held;
+use crate::server::{Body, Failure};
 
 const CONNECT_TIME: Duration = Duration::from_secs(10);
 

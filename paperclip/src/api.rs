@@ -1,6 +1,8 @@
 //! Paperclip's HTTP API.
 
-use std::{io, sync::Arc, time::Duration};
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
 
 use http::{HeaderValue, Method, Request, header};
 use sandlease_gate::Upstream;

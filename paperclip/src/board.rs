@@ -3,15 +3,12 @@
 
 use http::Method;
 use sandlease_gate::{ApprovalTicket, Gatekeeper};
-use sandlease_sandbox_core::{
-    Error, ErrorKind, Result, Sandbox, SecretString, approvals::Decision,
-};
+use sandlease_sandbox_core::approvals::Decision;
+use sandlease_sandbox_core::{Error, ErrorKind, Result, Sandbox, SecretString};
 use serde_json::{Value, json};
 
-use crate::{
-    ISSUE_LABEL,
-    api::{Api, is_id},
-};
+use crate::ISSUE_LABEL;
+use crate::api::{Api, is_id};
 
 /// One company's board on a Paperclip server. Clones share its connections.
 #[derive(Clone, Debug)]

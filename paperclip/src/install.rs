@@ -1,6 +1,8 @@
 //! Installs the plugin in a Paperclip server on this machine, or repairs it.
 
-use std::{fs, io, os::unix::fs::symlink, path::Path};
+use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::{fs, io};
 
 use http::Method;
 use sandlease_sandbox_core::{Error, ErrorKind, Result, SecretString};

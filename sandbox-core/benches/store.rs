@@ -3,7 +3,9 @@
 //! `cargo bench -p sandlease-sandbox-core --features sqlite --bench store`
 #![allow(clippy::print_stdout)]
 
-use std::{error::Error, sync::Arc, time::Instant};
+use std::error::Error;
+use std::sync::Arc;
+use std::time::Instant;
 
 use sandlease_sandbox_core::{
     Identity, LeaseRequest, Leases, MemoryProvider, Reuse, Spec, SqliteStore, random_id,

@@ -1,12 +1,11 @@
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{HostRule, ProxyConfig, Route, approvals::Approver};
+use crate::approvals::Approver;
+use crate::{HostRule, ProxyConfig, Route};
 
 /// What one holder lets a sandbox reach. The default is nothing.
 ///

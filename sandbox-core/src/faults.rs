@@ -21,18 +21,17 @@
 //! # }
 //! ```
 
-use std::{
-    fmt,
-    path::Path,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 
+use crate::approvals::Approvals;
 use crate::{
     Access, Attachment, Capabilities, Command, Error, ErrorKind, Execution, Labels, NewSandbox,
-    Persistence, Result, Route, Sandbox, SandboxName, SandboxProvider, Spec, approvals::Approvals,
+    Persistence, Result, Route, Sandbox, SandboxName, SandboxProvider, Spec,
 };
 
 /// A method of [`SandboxProvider`].

@@ -1,11 +1,9 @@
 //! Commands as plain processes of this machine.
 
-use std::{
-    io,
-    os::unix::process::CommandExt,
-    process::{self, Child, Stdio},
-    sync::{Arc, OnceLock},
-};
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::{self, Child, Stdio};
+use std::sync::{Arc, OnceLock};
 
 use rustix::process::{Pid, WaitId, WaitIdOptions, kill_process_group, waitid};
 use tokio::sync::oneshot;

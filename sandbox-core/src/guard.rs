@@ -1,12 +1,9 @@
 //! Keeps a provider from serving a route without what must see its requests.
 
-use std::{
-    fmt,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::SeqCst},
-    },
-};
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use crate::{Attachment, Result, Route, Sandbox, SandboxProvider};
 

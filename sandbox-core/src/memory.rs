@@ -1,8 +1,10 @@
 //! A provider for tests.
 
-use std::{
-    collections::BTreeMap, fs, io, os::unix::fs::DirBuilderExt, path::Path, time::SystemTime,
-};
+use std::collections::BTreeMap;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+use std::time::SystemTime;
+use std::{fs, io};
 
 use async_trait::async_trait;
 use parking_lot::Mutex;

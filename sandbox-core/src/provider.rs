@@ -1,12 +1,15 @@
-use std::{fmt, path::Path, time::SystemTime};
+use std::fmt;
+use std::path::Path;
+use std::time::SystemTime;
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
 use sandlease_naming::{Labels, SandboxName};
 
+use crate::approvals::Approvals;
 use crate::{
     Access, Attachment, Capabilities, Command, Execution, NewSandbox, Persistence, Result, Route,
-    Sandbox, Spec, approvals::Approvals,
+    Sandbox, Spec,
 };
 
 /// A back end that makes sandboxes and runs commands in them.

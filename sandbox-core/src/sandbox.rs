@@ -1,4 +1,5 @@
-use std::{path::PathBuf, time::SystemTime};
+use std::path::PathBuf;
+use std::time::SystemTime;
 
 use crate::{Error, Exceeded, Labels, Result, SandboxId, SandboxName, Spec};
 

@@ -1,4 +1,7 @@
-use std::{ffi::OsString, fs::File, io::Read, path::PathBuf};
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::Read;
+use std::path::PathBuf;
 
 use http::Uri;
 

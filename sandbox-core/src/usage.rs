@@ -1,10 +1,8 @@
 //! What fills a disk.
 
-use std::{
-    cmp::Reverse,
-    collections::BTreeMap,
-    path::{Path, PathBuf},
-};
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
 /// For the error of a full disk: names the three places, two levels below `root`, where `paths`
 /// and all that is in them take most space. This blocks.

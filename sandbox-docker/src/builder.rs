@@ -1,16 +1,15 @@
 //! Finds an engine, and sets a provider up for it.
 
-use std::{
-    env,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::env;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use bollard::Docker;
 use sandlease_gate::{Network, Relay, SystemNetwork};
 use sandlease_sandbox_core::{Capabilities, Error, ErrorKind, NameRule, Place, Result};
 
-use crate::{CREATE_LAG, DockerProvider, engine::Engine};
+use crate::engine::Engine;
+use crate::{CREATE_LAG, DockerProvider};
 
 const DOCKER_SOCKET: &str = "/var/run/docker.sock";
 

@@ -2,21 +2,23 @@
 
 use std::collections::HashMap;
 
-use bollard::{
-    body_full,
-    errors::Error as Refusal,
-    models::{
-        ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountType,
-    },
-    query_parameters::{CreateContainerOptions, CreateImageOptions, UploadToContainerOptions},
+use bollard::body_full;
+use bollard::errors::Error as Refusal;
+use bollard::models::{
+    ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountType,
+};
+use bollard::query_parameters::{
+    CreateContainerOptions, CreateImageOptions, UploadToContainerOptions,
 };
 use futures::TryStreamExt;
+use sandlease_sandbox_core::remote::{discard, refused, taken, unsure};
 use sandlease_sandbox_core::{
     Error, ErrorKind, Limits, NewSandbox, Result, Sandbox, SandboxProvider,
-    remote::{discard, refused, taken, unsure},
 };
 
-use crate::{DockerProvider, HOME, PROGRAMS, WORKSPACE, engine::LABELS, snapshot::Image};
+use crate::engine::LABELS;
+use crate::snapshot::Image;
+use crate::{DockerProvider, HOME, PROGRAMS, WORKSPACE};
 
 const USER: u64 = 1000;
 const DEFAULT_MEMORY: u64 = 8 << 30;

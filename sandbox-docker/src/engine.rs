@@ -1,19 +1,19 @@
 //! The engine's containers, errors and exec in our terms.
 
-use std::{collections::HashMap, error::Error as _};
+use std::collections::HashMap;
+use std::error::Error as _;
 
-use bollard::{
-    Docker,
-    container::LogOutput,
-    errors::Error as Refusal,
-    exec::{CreateExecOptions, StartExecOptions, StartExecResults},
-    models::ContainerInspectResponse,
-    query_parameters::RemoveContainerOptions,
-};
+use bollard::Docker;
+use bollard::container::LogOutput;
+use bollard::errors::Error as Refusal;
+use bollard::exec::{CreateExecOptions, StartExecOptions, StartExecResults};
+use bollard::models::ContainerInspectResponse;
+use bollard::query_parameters::RemoveContainerOptions;
 use futures::StreamExt;
+use sandlease_sandbox_core::durable::Transport;
+use sandlease_sandbox_core::remote::found;
 use sandlease_sandbox_core::{
-    Ending, Error, ErrorKind, Execution, Result, Sandbox, Status, async_trait, durable::Transport,
-    remote::found,
+    Ending, Error, ErrorKind, Execution, Result, Sandbox, Status, async_trait,
 };
 use tokio::io::AsyncWriteExt;
 

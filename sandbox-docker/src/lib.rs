@@ -26,19 +26,18 @@ mod engine;
 mod links;
 mod snapshot;
 
-use std::{
-    collections::{HashMap, HashSet},
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use bollard::query_parameters::{ListContainersOptions, StopContainerOptions};
 pub use builder::{DockerBuilder, find_host};
 use engine::{Engine, describe};
 use sandlease_gate::Relay;
+use sandlease_sandbox_core::remote::found;
 use sandlease_sandbox_core::{
     Access, Attachment, Capabilities, Command, Execution, Labels, NewSandbox, Persistence, Result,
-    Route, Sandbox, SandboxName, SandboxProvider, Spec, Status, async_trait, remote::found,
+    Route, Sandbox, SandboxName, SandboxProvider, Spec, Status, async_trait,
 };
 
 const HOME: &str = "/sandbox";

@@ -1,13 +1,10 @@
 //! A container cannot start again once a file that it mounts is gone, and updates remove old
 //! versions of a program. So it mounts a link, which can be turned to the new one.
 
-use std::{
-    fs,
-    hash::{DefaultHasher, Hash, Hasher},
-    io,
-    os::unix::fs::{DirBuilderExt, symlink},
-    path::{Path, PathBuf},
-};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::fs::{DirBuilderExt, symlink};
+use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use sandlease_sandbox_core::random_id;
 

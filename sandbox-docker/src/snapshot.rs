@@ -1,23 +1,23 @@
 //! A snapshot is an image that takes its container's place, under the same name, id and labels. So
 //! a sweep finds it as it would the container, even if the commit outlived its caller.
 
-use std::{collections::HashMap, io, path::Path, time::Duration};
+use std::collections::HashMap;
+use std::io;
+use std::path::Path;
+use std::time::Duration;
 
-use bollard::{
-    Docker, body_try_stream,
-    models::{ContainerConfig, ImageInspect},
-    query_parameters::{
-        CommitContainerOptions, DownloadFromContainerOptions, InspectImageOptions,
-        ListImagesOptions, RemoveImageOptions, UploadToContainerOptions,
-    },
+use bollard::models::{ContainerConfig, ImageInspect};
+use bollard::query_parameters::{
+    CommitContainerOptions, DownloadFromContainerOptions, InspectImageOptions, ListImagesOptions,
+    RemoveImageOptions, UploadToContainerOptions,
 };
+use bollard::{Docker, body_try_stream};
 use futures::TryStreamExt;
-use sandlease_sandbox_core::{Error, ErrorKind, Result, Sandbox, SandboxName, remote::found};
+use sandlease_sandbox_core::remote::found;
+use sandlease_sandbox_core::{Error, ErrorKind, Result, Sandbox, SandboxName};
 
-use crate::{
-    HOME,
-    engine::{Engine, describe},
-};
+use crate::HOME;
+use crate::engine::{Engine, describe};
 
 /// Each image's tag is its sandbox's name.
 const REPOSITORY: &str = "localhost/sandlease-snapshot";

@@ -1,16 +1,20 @@
 //! Finds a cluster, and sets a provider up for it.
 
-use std::{collections::BTreeMap, env, io, path::PathBuf, sync::Arc, time::Duration};
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{env, io};
 
 use futures::FutureExt;
-use kube::{
-    Config,
-    config::{KubeConfigOptions, Kubeconfig, KubeconfigError::*},
-};
+use kube::Config;
+use kube::config::KubeconfigError::*;
+use kube::config::{KubeConfigOptions, Kubeconfig};
 use sandlease_gate::{Network, Relay, SystemNetwork};
 use sandlease_sandbox_core::{Capabilities, Error, ErrorKind, NameRule, Place, Result};
 
-use crate::{KubernetesProvider, cluster::Cluster};
+use crate::KubernetesProvider;
+use crate::cluster::Cluster;
 
 const CREATE_LAG: Duration = Duration::from_secs(10);
 

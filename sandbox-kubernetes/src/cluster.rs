@@ -1,19 +1,17 @@
 //! The cluster's pods, errors and exec in our terms.
 
-use std::{
-    error::Error as _,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
-    time::Duration,
-};
+use std::error::Error as _;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use futures::{SinkExt, StreamExt};
 use k8s_openapi::api::core::v1::Pod;
-use kube::{
-    Api, Client, Config, Resource,
-    api::{AttachParams, DeleteParams, Preconditions, Request},
-};
+use kube::api::{AttachParams, DeleteParams, Preconditions, Request};
+use kube::{Api, Client, Config, Resource};
+use sandlease_sandbox_core::durable::Transport;
 use sandlease_sandbox_core::{
-    Ending, Error, ErrorKind, Execution, Result, Sandbox, Status, async_trait, durable::Transport,
+    Ending, Error, ErrorKind, Execution, Result, Sandbox, Status, async_trait,
 };
 use tokio::sync::OnceCell;
 

@@ -4,14 +4,13 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::PostParams;
-use sandlease_sandbox_core::{
-    Error, ErrorKind, NewSandbox, Result, Sandbox, Status,
-    remote::{destroy, discard, refused, taken, unsure},
-};
+use sandlease_sandbox_core::remote::{destroy, discard, refused, taken, unsure};
+use sandlease_sandbox_core::{Error, ErrorKind, NewSandbox, Result, Sandbox, Status};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
-use crate::{KubernetesProvider, cluster::error, pod};
+use crate::cluster::error;
+use crate::{KubernetesProvider, pod};
 
 /// A large image can take this long to pull.
 const START_TIME: Duration = Duration::from_secs(600);

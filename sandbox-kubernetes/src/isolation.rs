@@ -1,19 +1,15 @@
 //! Cuts pods off from the network, and proves it: many clusters take a policy and ignore it.
 
 use k8s_openapi::api::networking::v1::NetworkPolicy;
-use kube::{
-    Api, ResourceExt,
-    api::{ListParams, PostParams},
-    core::{Selector, SelectorExt},
-};
+use kube::api::{ListParams, PostParams};
+use kube::core::{Selector, SelectorExt};
+use kube::{Api, ResourceExt};
 use sandlease_sandbox_core::{Command, Error, ErrorKind, Result, Sandbox};
 use serde_json::json;
 
-use crate::{
-    KubernetesProvider,
-    cluster::error,
-    pod::{MANAGER, SANDBOX},
-};
+use crate::KubernetesProvider;
+use crate::cluster::error;
+use crate::pod::{MANAGER, SANDBOX};
 
 const PROBE: &str = "sandlease-probe";
 const PORT: u16 = 8080;

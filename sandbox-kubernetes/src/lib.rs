@@ -27,7 +27,8 @@ mod create;
 mod isolation;
 mod pod;
 
-use std::{sync::Arc, time::SystemTime};
+use std::sync::Arc;
+use std::time::SystemTime;
 
 pub use builder::KubernetesBuilder;
 use cluster::{Cluster, error};

@@ -4,10 +4,8 @@ use reqwest::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::{
-    NetworkRule, Result, Sandbox, check,
-    wire::{Page, open_enum},
-};
+use crate::wire::{Page, open_enum};
+use crate::{NetworkRule, Result, Sandbox, check};
 
 /// How long the server waits for a sandbox to load an approved rule.
 const LOAD_TIME: Duration = Duration::from_secs(30);

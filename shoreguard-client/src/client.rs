@@ -1,11 +1,15 @@
-use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
 
 use reqwest::{Method, Url, redirect};
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Error, ErrorKind, Result, check, wire::open_enum};
+use crate::wire::open_enum;
+use crate::{Error, ErrorKind, Result, check};
 
 /// The server closes an idle connection after 5 seconds, and a write that met that is lost.
 const IDLE_TIME: Duration = Duration::from_secs(2);

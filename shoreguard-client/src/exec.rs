@@ -1,23 +1,19 @@
 use std::time::Duration;
 
-use base64::{Engine, prelude::BASE64_STANDARD};
-use futures::{
-    SinkExt, StreamExt,
-    stream::{SplitSink, SplitStream},
-};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use futures::stream::{SplitSink, SplitStream};
+use futures::{SinkExt, StreamExt};
 use reqwest::Method;
 use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio_tungstenite::tungstenite::Message;
 
-use crate::{
-    Client, Error, ErrorKind, Operation, Result, Sandbox,
-    check::{self, Env},
-    sandbox::OPERATION_TIME,
-    socket::{Socket, lost, next_frame},
-    wire,
-};
+use crate::check::{self, Env};
+use crate::sandbox::OPERATION_TIME;
+use crate::socket::{Socket, lost, next_frame};
+use crate::{Client, Error, ErrorKind, Operation, Result, Sandbox, wire};
 
 /// Well under the gateway's limit for one message.
 const INPUT_FRAME_BYTES: usize = 64 << 10;

@@ -1,14 +1,14 @@
-use futures::{StreamExt, TryStreamExt, stream, stream::BoxStream};
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt, stream};
 use reqwest::Method;
 use secrecy::{ExposeSecret, SecretString};
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::{
-    Client, Error, ErrorKind, Result, check,
-    http::Call,
-    wire::{Page, open_enum},
-};
+use crate::http::Call;
+use crate::wire::{Page, open_enum};
+use crate::{Client, Error, ErrorKind, Result, check};
 
 /// The most that the server gives. Pages go by offset, so a deletion between two hides an item.
 const PAGE_SIZE: usize = 1000;

@@ -1,15 +1,14 @@
 use std::time::Duration;
 
 use reqwest::Method;
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::time::Instant;
 
-use crate::{
-    Client, Error, ErrorKind, Result, check,
-    http::Call,
-    wire::{self, Page, open_enum},
-};
+use crate::http::Call;
+use crate::wire::{self, Page, open_enum};
+use crate::{Client, Error, ErrorKind, Result, check};
 
 /// Under the idle timeout of common reverse proxies.
 const LONG_POLL_SECONDS: u64 = 30;

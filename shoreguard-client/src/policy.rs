@@ -1,11 +1,13 @@
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
 use reqwest::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use tokio::time::Instant;
 
-use crate::{Client, Error, ErrorKind, Result, Sandbox, Summary, wire::open_enum};
+use crate::wire::open_enum;
+use crate::{Client, Error, ErrorKind, Result, Sandbox, Summary};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);

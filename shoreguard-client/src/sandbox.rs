@@ -1,4 +1,5 @@
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
 use futures::stream::BoxStream;
 use reqwest::Method;
@@ -6,12 +7,10 @@ use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{
-    Error, ErrorKind, Gateway, Result,
-    check::{self, Env},
-    http::Call,
-    wire::open_enum,
-};
+use crate::check::{self, Env};
+use crate::http::Call;
+use crate::wire::open_enum;
+use crate::{Error, ErrorKind, Gateway, Result};
 
 /// The server itself gives up on an operation after about this long.
 pub(crate) const OPERATION_TIME: Duration = Duration::from_secs(600);

@@ -1,17 +1,15 @@
 //! WebSockets, upgraded through the HTTP client so that both share TLS and proxy settings.
 
-use futures::{Stream, StreamExt, stream, stream::BoxStream};
+use futures::stream::BoxStream;
+use futures::{Stream, StreamExt, stream};
 use reqwest::{Method, StatusCode, Upgraded, header};
 use secrecy::ExposeSecret;
 use serde_json::Value;
-use tokio_tungstenite::{
-    WebSocketStream,
-    tungstenite::{
-        self, Message,
-        handshake::{client::generate_key, derive_accept_key},
-        protocol::{Role, WebSocketConfig},
-    },
-};
+use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::handshake::client::generate_key;
+use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
+use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
+use tokio_tungstenite::tungstenite::{self, Message};
 
 use crate::{Client, Error, ErrorKind, LogEntry, Result, Sandbox, SandboxInfo, wire};
 

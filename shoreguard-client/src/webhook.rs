@@ -5,10 +5,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sha2::Sha256;
 
-use crate::{
-    Client, Error, ErrorKind, Result, check,
-    wire::{self, Page},
-};
+use crate::wire::{self, Page};
+use crate::{Client, Error, ErrorKind, Result, check};
 
 const MAX_DELIVERY_BYTES: usize = 1 << 20;
 

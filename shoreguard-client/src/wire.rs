@@ -1,6 +1,7 @@
 //! Reading replies, in a way that a newer server does not break.
 
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::{Error, ErrorKind, Result};

@@ -1,9 +1,7 @@
 //! The settings of the boxd provider.
 
-use crate::runner::settings::{
-    Rule, key,
-    kinds::{number, secret, word},
-};
+use crate::runner::settings::kinds::{number, secret, word};
+use crate::runner::settings::{Rule, key};
 use crate::sandbox::{ProxyConfig, SecretString};
 
 sandlease_runner::declare_settings! {

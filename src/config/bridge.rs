@@ -1,7 +1,9 @@
 //! The callback bridge that the settings describe.
 
 use super::Config;
-use crate::{Error, Result, gate::Bridge, sandbox::SecretString};
+use crate::gate::Bridge;
+use crate::sandbox::SecretString;
+use crate::{Error, Result};
 
 impl Config {
     /// The callback bridge, if it is switched on.

@@ -1,20 +1,18 @@
 //! Turns settings into a provider, a runner and a task.
 
-use std::{path::Path, sync::Arc};
+use std::path::Path;
+use std::sync::Arc;
 
 use secrecy::ExposeSecret;
 
 use super::{Config, Provider};
-use crate::{
-    Error, Result,
-    gate::Gatekeeper,
-    naming::{NameRule, Namer},
-    runner::{Budgets, ChangeStore, Records, Runner, Task, command_with_env},
-    sandbox::{
-        self, Command, LeaseRequest, Leases, LeasesBuilder, Reuse, SandboxProvider, Spec,
-        SqliteStore,
-    },
+use crate::gate::Gatekeeper;
+use crate::naming::{NameRule, Namer};
+use crate::runner::{Budgets, ChangeStore, Records, Runner, Task, command_with_env};
+use crate::sandbox::{
+    self, Command, LeaseRequest, Leases, LeasesBuilder, Reuse, SandboxProvider, Spec, SqliteStore,
 };
+use crate::{Error, Result};
 
 /// What a [`Config`] opens, on one provider and one connection to the store.
 #[derive(Clone, Debug)]

@@ -1,6 +1,7 @@
 //! The settings of the Docker provider.
 
-use crate::runner::settings::{key, kinds::word};
+use crate::runner::settings::key;
+use crate::runner::settings::kinds::word;
 
 sandlease_runner::declare_settings! {
     /// Which Docker or Podman engine makes the containers.

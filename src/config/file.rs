@@ -5,14 +5,10 @@ use std::path::Path;
 use serde_json::{Map, Value, json};
 
 use super::{BoxdConfig, Config, DockerConfig, KubernetesConfig, Provider, ShoreGuardConfig};
-use crate::{
-    Error, Result,
-    runner::{
-        Credential, RunSpec, Settings,
-        settings::{Base, Key, Keyed, Object, Rule, kinds, read_file},
-    },
-    sandbox::Reuse,
-};
+use crate::runner::settings::{Base, Key, Keyed, Object, Rule, kinds, read_file};
+use crate::runner::{Credential, RunSpec, Settings};
+use crate::sandbox::Reuse;
+use crate::{Error, Result};
 
 impl Config {
     /// Lays a JSON file's settings over these. If the file holds a secret, it is never copied

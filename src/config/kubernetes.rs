@@ -1,10 +1,13 @@
 //! The settings of the Kubernetes provider.
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::runner::settings::{Base, Parsed, key, kinds::*};
+use crate::runner::settings::kinds::*;
+use crate::runner::settings::{Base, Parsed, key};
 
 sandlease_runner::declare_settings! {
     /// Which cluster makes the pods, and where it puts them.

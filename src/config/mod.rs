@@ -13,7 +13,11 @@ mod sandbox;
 mod shoreguard;
 mod survey;
 
-use std::{env, ffi::OsString, path::Path, sync::Arc, time::SystemTime};
+use std::env;
+use std::ffi::OsString;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::SystemTime;
 
 pub use boxd::BoxdConfig;
 pub use build::Services;
@@ -25,13 +29,13 @@ pub use shoreguard::ShoreGuardConfig;
 use smart_default::SmartDefault;
 pub use survey::Finding;
 
+use crate::Error;
+use crate::gate::{Network, SystemNetwork};
+use crate::runner::claude::Search;
+use crate::runner::settings::types::*;
 pub use crate::runner::settings::{BridgeConfig, Provider};
-use crate::{
-    Error,
-    gate::{Network, SystemNetwork},
-    runner::{Credential, Settings, claude::Search, settings::types::*},
-    sandbox::{ProxyConfig, SandboxProvider},
-};
+use crate::runner::{Credential, Settings};
+use crate::sandbox::{ProxyConfig, SandboxProvider};
 
 /// Makes a struct that has the fields of a run's [`Settings`] beside its own.
 macro_rules! with_fields {

@@ -1,14 +1,14 @@
 //! Claude Code and its model API.
 
-use std::{path::PathBuf, time::SystemTime};
+use std::path::PathBuf;
+use std::time::SystemTime;
 
 use super::{Config, Provider};
-use crate::{
-    Error, Result,
-    gate::Upstream,
-    runner::{Credential, ModelApi, claude::ModelVariables},
-    sandbox::SecretString,
-};
+use crate::gate::Upstream;
+use crate::runner::claude::ModelVariables;
+use crate::runner::{Credential, ModelApi};
+use crate::sandbox::SecretString;
+use crate::{Error, Result};
 
 impl Config {
     /// The model API with its credential.

@@ -1,27 +1,19 @@
 //! The settings of a Paperclip environment, as a [`Config`].
 
-use std::{
-    env,
-    error::Error as StdError,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::env;
+use std::error::Error as StdError;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
 use super::{Config, Provider, Services};
-use crate::{
-    Error, Result,
-    paperclip::{Backend, Board, Environments, Settings},
-    runner::{
-        Credential, ModelApi,
-        settings::{
-            Base, Keyed, Object, key,
-            kinds::{is_blank, word},
-        },
-    },
-    sandbox::{HostRule, Reuse},
-};
+use crate::paperclip::{Backend, Board, Environments, Settings};
+use crate::runner::settings::kinds::{is_blank, word};
+use crate::runner::settings::{Base, Keyed, Object, key};
+use crate::runner::{Credential, ModelApi};
+use crate::sandbox::{HostRule, Reuse};
+use crate::{Error, Result};
 
 /// These and the providers' keys mean what they do in a file.
 const FILE_KEYS: &str =

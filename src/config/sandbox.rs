@@ -1,10 +1,9 @@
 //! What a sandbox is given, and its limits.
 
 use super::{Config, Provider};
-use crate::{
-    Error, Result,
-    runner::{Workspace, claude::CHOICES},
-};
+use crate::runner::Workspace;
+use crate::runner::claude::CHOICES;
+use crate::{Error, Result};
 
 const LOCALE: &str = "LANG LANGUAGE LC_ALL LC_ADDRESS LC_COLLATE LC_CTYPE LC_IDENTIFICATION \
     LC_MEASUREMENT LC_MESSAGES LC_MONETARY LC_NAME LC_NUMERIC LC_PAPER LC_TELEPHONE LC_TIME";

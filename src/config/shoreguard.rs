@@ -1,9 +1,7 @@
 //! The settings of the ShoreGuard provider.
 
-use crate::runner::settings::{
-    Rule, key,
-    kinds::{secret, switch, word, words},
-};
+use crate::runner::settings::kinds::{secret, switch, word, words};
+use crate::runner::settings::{Rule, key};
 use crate::sandbox::{ProxyConfig, SecretString};
 
 sandlease_runner::declare_settings! {

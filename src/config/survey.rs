@@ -1,15 +1,11 @@
 //! What a workspace needs, against what a sandbox has.
 
-use std::{
-    path::{Path, PathBuf},
-    time::{Duration, SystemTime},
-};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use super::{Config, Provider};
-use crate::{
-    runner::{self, Runner, Workspace},
-    sandbox::{Lease, LeaseRequest},
-};
+use crate::runner::{self, Runner, Workspace};
+use crate::sandbox::{Lease, LeaseRequest};
 
 /// A program, the argument that prints its version, and the files that call for it.
 const NEEDS: [(&str, &str, &[&str]); 12] = [

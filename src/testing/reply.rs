@@ -2,7 +2,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::Full;
-use hyper::{Response, StatusCode, header::HeaderValue};
+use hyper::header::HeaderValue;
+use hyper::{Response, StatusCode};
 use serde_json::{Value, json};
 
 use super::ModelRequest;

@@ -2,15 +2,15 @@
 #![cfg(target_os = "linux")]
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
 
-use sandlease::{
-    Config,
-    runner::{ChangeStore, Credential, ErrorKind, RunEvent, Runner, Task},
-    sandbox::{LeaseRequest, Leases, MemoryProvider, MemoryStore, Query, Spec},
-    stream_json::FailureKind,
-    testing::{Reply, ScriptedModel},
-};
+use sandlease::Config;
+use sandlease::runner::{ChangeStore, Credential, ErrorKind, RunEvent, Runner, Task};
+use sandlease::sandbox::{LeaseRequest, Leases, MemoryProvider, MemoryStore, Query, Spec};
+use sandlease::stream_json::FailureKind;
+use sandlease::testing::{Reply, ScriptedModel};
 use serde_json::json;
 use tempfile::TempDir;
 

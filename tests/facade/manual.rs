@@ -1,7 +1,8 @@
 //! The manual's links lead somewhere, and its Rust is compiled.
 #![cfg(test)]
 
-use std::{fs, path::PathBuf};
+use std::fs;
+use std::path::PathBuf;
 
 fn pages() -> impl Iterator<Item = (PathBuf, String)> {
     let files = [".", "docs"].into_iter().flat_map(|folder| fs::read_dir(folder).unwrap());
@@ -42,7 +43,8 @@ fn every_link_leads_to_a_file_and_a_heading() {
 
 #[test]
 fn every_setting_is_listed_with_its_flag() {
-    use sandlease::runner::{Settings, settings::Keyed};
+    use sandlease::runner::Settings;
+    use sandlease::runner::settings::Keyed;
     let page = fs::read_to_string("docs/configuration.md").unwrap();
     for key in Settings::keys() {
         let (name, flag) = (format!("`{}`", key.name), format!("`--{}", key.flag));

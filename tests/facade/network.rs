@@ -2,17 +2,13 @@
 #![cfg(target_os = "linux")]
 #![allow(clippy::unwrap_used)]
 
-use std::{
-    io::{BufRead, BufReader},
-    process::{self, Stdio},
-    sync::Arc,
-};
+use std::io::{BufRead, BufReader};
+use std::process::{self, Stdio};
+use std::sync::Arc;
 
-use sandlease::{
-    Config,
-    sandbox::{Command, Lease},
-    testing::LoopbackNetwork,
-};
+use sandlease::Config;
+use sandlease::sandbox::{Command, Lease};
+use sandlease::testing::LoopbackNetwork;
 use tempfile::TempDir;
 
 const SITE: &str = r#"set -e

@@ -2,15 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use sandlease_sandbox_core::{
-    Error, ErrorKind, NewSandbox, Result,
-    remote::{discard, found, refused, taken, unsure},
-};
+use sandlease_sandbox_core::remote::{discard, found, refused, taken, unsure};
+use sandlease_sandbox_core::{Error, ErrorKind, NewSandbox, Result};
 
-use super::{
-    egress, own_labels, power,
-    timer::{self, Timer},
-};
+use super::timer::{self, Timer};
+use super::{egress, own_labels, power};
 use crate::{Client, CreateMachine, Egress, ErrorKind as Cause, Machine, MachineInfo};
 
 /// For this long, boxd may answer NOT_FOUND for a machine that it has made.

@@ -3,7 +3,8 @@
 //! The list has no ports. Every rule has one, so refusing them would leave no way to allow a
 //! host: a rule opens its host on every port. What the list cannot say at all is refused.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::collections::BTreeSet;
+use std::time::Duration;
 
 use sandlease_sandbox_core::{Error, ErrorKind, HostRule, Result};
 

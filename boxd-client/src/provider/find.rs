@@ -1,16 +1,20 @@
 //! Looks machines up, knowing that boxd may not find one that it has just made, and opens the Exec
 //! stream under durable commands.
 
-use std::{collections::HashMap, sync::Arc, time::Instant};
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Instant;
 
 use async_trait::async_trait;
 use parking_lot::{Mutex, MutexGuard};
+use sandlease_sandbox_core::durable::Transport;
 use sandlease_sandbox_core::{
     Ending, Error, ErrorKind, Execution, Input, Output, Result, Sandbox, SandboxName, Status,
-    durable::Transport, remote,
+    remote,
 };
 
-use super::{create, is_same, power::has_alarm, status};
+use super::power::has_alarm;
+use super::{create, is_same, status};
 use crate::{Client, Exec, ExecEvent, ExecEvents, ExecInput, Machine, MachineInfo, State};
 
 const SECOND_LOOKS: usize = 6;

@@ -6,20 +6,20 @@ mod find;
 mod power;
 mod timer;
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant, SystemTime},
-};
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
 
 use async_trait::async_trait;
+use sandlease_sandbox_core::durable::DurableExec;
 use sandlease_sandbox_core::{
     Access, Attachment, Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule,
     NewSandbox, Persistence, Place, Result, Route, Sandbox, SandboxName, SandboxProvider, Status,
-    durable::DurableExec, remote,
+    remote,
 };
 
 use self::find::Finder;
-use crate::{Client, ErrorKind as Cause, MachineInfo, State, check, create::CPU_COUNTS};
+use crate::create::CPU_COUNTS;
+use crate::{Client, ErrorKind as Cause, MachineInfo, State, check};
 
 const HOME: &str = "/home/boxd";
 const WORKSPACE: &str = "/home/boxd/workspace";

@@ -3,10 +3,9 @@
 //! Each of these looks, takes one step and looks again, since a machine also wakes and sleeps by
 //! itself, and what boxd reports may be stale.
 
-use std::{
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
-    time::Duration,
-};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use sandlease_sandbox_core::Persistence;
 

@@ -1,6 +1,7 @@
 //! The contract that every provider keeps.
 
-use std::{env, sync::Arc};
+use std::env;
+use std::sync::Arc;
 
 use sandlease_boxd_client::{BoxdProvider, Client, ClientBuilder};
 use sandlease_peers::{Boxd, Mode};

@@ -1,9 +1,7 @@
 //! What the provider adds to the contract: no leaked machine, no open network, no lost output.
 
-use std::{
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use sandlease_boxd_client::{
     BoxdProvider, Client, CreateMachine, Egress, Labels, MachineInfo, State,

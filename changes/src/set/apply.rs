@@ -27,7 +27,6 @@ impl ChangeSet {
     /// second call is harmless, and finishes the work of one that was killed.
     ///
     /// # Errors
-    ///
     /// - [`Conflict`](ErrorKind::Conflict) if files changed on the host meanwhile or the run is
     ///   live, and
     ///   [`Held`](ErrorKind::Held) if held files were not asked for, and there are some or

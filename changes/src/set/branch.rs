@@ -137,7 +137,6 @@ impl Workspace {
     /// valid if the longest is. This blocks.
     ///
     /// # Errors
-    ///
     /// [`InvalidInput`](ErrorKind::InvalidInput) if one is taken or is no name, if this is no
     /// repository, or if git does not know who the user is.
     pub fn check_new_branches(&self, names: &[String]) -> Result<()> {

@@ -26,7 +26,6 @@ impl ChangeSet {
     /// Records the verdict of a check that ran in the sandbox just as it was saved. This blocks.
     ///
     /// # Errors
-    ///
     /// [`Storage`](crate::ErrorKind::Storage) if it cannot be written.
     pub fn set_checked(&mut self, has_passed: bool) -> Result<()> {
         self.record.checked = Some(has_passed);

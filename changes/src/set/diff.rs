@@ -232,7 +232,6 @@ impl ChangeSet {
     /// The lines are the agent's own bytes: escape control characters before a terminal gets them.
     ///
     /// # Errors
-    ///
     /// [`Storage`](ErrorKind::Storage) if a stored file is damaged or `out` fails. The
     /// source is the [`std::io::Error`].
     pub fn write_diff(&self, out: impl Write) -> Result<()> {
@@ -242,7 +241,6 @@ impl ChangeSet {
     /// As [`write_diff`](Self::write_diff), with only the changes that are `wanted`.
     ///
     /// # Errors
-    ///
     /// The same.
     pub fn write_diff_of(&self, wanted: impl Fn(&Change) -> bool, out: impl Write) -> Result<()> {
         let hash = match &self.record.base {
@@ -259,7 +257,6 @@ impl ChangeSet {
     /// As [`write_diff`](Self::write_diff), for a person: it only says that a binary file differs.
     ///
     /// # Errors
-    ///
     /// The same.
     pub fn write_text_diff(&self, out: impl Write) -> Result<()> {
         self.write_for(Reader::Person, |_| true, out)
@@ -268,7 +265,6 @@ impl ChangeSet {
     /// The lines added and removed in each file, as `git diff --stat` shows them.
     ///
     /// # Errors
-    ///
     /// The same, and [`Git`](ErrorKind::Git) if that fails.
     pub fn stat(&self) -> Result<String> {
         if self.changes.is_empty() {
@@ -283,7 +279,6 @@ impl ChangeSet {
     /// A diff in which a reviewer sees every change.
     ///
     /// # Errors
-    ///
     /// The same, also past 4 MiB, and [`InvalidInput`](ErrorKind::InvalidInput) if a binary file
     /// cannot be shown.
     pub fn diff_for_review(&self) -> Result<Vec<u8>> {

@@ -212,7 +212,6 @@ impl ChangeStore {
     /// Has `apply` and `undo` refuse this run's changes, in every process.
     ///
     /// # Errors
-    ///
     /// [`Storage`](ErrorKind::Storage) if the lock cannot be made.
     pub fn claim(&self, run_id: &str) -> Result<Claim> {
         let path = self.place("live", run_id);
@@ -224,7 +223,6 @@ impl ChangeStore {
     /// Refuses a run that is [claimed](Self::claim).
     ///
     /// # Errors
-    ///
     /// [`Conflict`](ErrorKind::Conflict) if it is.
     pub fn check_unclaimed(&self, run_id: &str) -> Result<()> {
         let locked = File::open(self.place("live", run_id)).map(|file| file.try_lock());

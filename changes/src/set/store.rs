@@ -93,7 +93,6 @@ impl ChangeStore {
     /// The saved change set of a run. This blocks.
     ///
     /// # Errors
-    ///
     /// [`NotFound`](ErrorKind::NotFound) if there is none, and [`Storage`](ErrorKind::Storage) if
     /// it is damaged or from a newer version.
     pub fn load(&self, run_id: impl Into<RunId>) -> Result<ChangeSet> {
@@ -158,7 +157,6 @@ impl ChangeStore {
     /// The runs with a change set that this version can read, newest first. This blocks.
     ///
     /// # Errors
-    ///
     /// [`Storage`](ErrorKind::Storage) if the folder cannot be listed.
     pub fn runs(&self) -> Result<Vec<SavedRun>> {
         #[derive(Deserialize)]
@@ -180,7 +178,6 @@ impl ChangeStore {
     /// Deletes a run's change set, if there is one. This blocks.
     ///
     /// # Errors
-    ///
     /// [`Storage`](ErrorKind::Storage) if it cannot be removed.
     pub fn remove(&self, run_id: &str) -> Result<()> {
         let folder = self.run_folder(run_id);
@@ -195,7 +192,6 @@ impl ChangeStore {
     /// so this is worth calling without waiting for [`tidy`](Self::tidy). Change sets stay.
     ///
     /// # Errors
-    ///
     /// [`Storage`](ErrorKind::Storage) if it cannot be removed.
     pub async fn forget(&self, lease_id: &str) -> Result<()> {
         let (store, folder) = (self.clone(), self.lease_folder(lease_id));

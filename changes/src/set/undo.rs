@@ -44,7 +44,6 @@ impl ChangeSet {
     /// killed: all of it or nothing. A branch that has moved since stays. This blocks.
     ///
     /// # Errors
-    ///
     /// - [`Conflict`](ErrorKind::Conflict) if files have changed since, which
     ///   [`Error::paths`] names, or if its branch is checked out.
     /// - [`NotFound`](ErrorKind::NotFound) if there is nothing to undo.

@@ -33,7 +33,6 @@ impl ChangeStore {
     /// an error or a cancellation the mark stays, and this can be called again.
     ///
     /// # Errors
-    ///
     /// [`TooLarge`](crate::ErrorKind::TooLarge) past the [limits](crate::ChangeLimits),
     /// [`Sandbox`](crate::ErrorKind::Sandbox) if a command fails inside or sends what it should not, and
     /// [`Storage`](crate::ErrorKind::Storage) if the set cannot be saved.

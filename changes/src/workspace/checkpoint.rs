@@ -144,7 +144,6 @@ impl ChangeStore {
     /// [`copy_in`](Self::copy_in) disowns all that changed since.
     ///
     /// # Errors
-    ///
     /// As [`bring_out`](Self::bring_out). After an error or a cancellation the work is still in the
     /// sandbox.
     pub async fn checkpoint(&self, lease: &Lease) -> Result<Checkpoint> {
@@ -155,7 +154,6 @@ impl ChangeStore {
     /// must leave nothing that the next one would test but no change set would hold.
     ///
     /// # Errors
-    ///
     /// As [`checkpoint`](Self::checkpoint).
     pub async fn checkpoint_to_rewind(&self, lease: &Lease) -> Result<Checkpoint> {
         self.pause(lease, true).await
@@ -165,7 +163,6 @@ impl ChangeStore {
     /// check has rewritten one, the check's verdict is about another tree. New files do not count.
     ///
     /// # Errors
-    ///
     /// As [`bring_out`](Self::bring_out).
     pub async fn is_as_saved(&self, lease: &Lease, set: &ChangeSet) -> Result<bool> {
         let baseline = Baseline::load(self, lease).await?.unwrap_or_default();
@@ -215,7 +212,6 @@ impl ChangeStore {
     /// again.
     ///
     /// # Errors
-    ///
     /// [`InvalidInput`](ErrorKind::InvalidInput) if the checkpoint is another lease's,
     /// [`TooLarge`](ErrorKind::TooLarge) past 2,000,000 new unignored files, and otherwise as
     /// [`bring_out`](Self::bring_out). After an error or a cancellation the checkpoint stays open.
@@ -236,7 +232,6 @@ impl ChangeStore {
     /// running. Compare only numbers from one build of sandlease.
     ///
     /// # Errors
-    ///
     /// [`TooLarge`](crate::ErrorKind::TooLarge) past 2,000,000 unignored files, and otherwise as
     /// [`bring_out`](Self::bring_out).
     pub async fn fingerprint(&self, lease: &Lease) -> Result<u64> {

@@ -172,7 +172,6 @@ impl ChangeStore {
     /// fixes the half-made copy.
     ///
     /// # Errors
-    ///
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the lease holds another workspace,
     /// [`Sandbox`](crate::ErrorKind::Sandbox) if a command fails inside, and [`Git`](crate::ErrorKind::Git) or
     /// [`Storage`](crate::ErrorKind::Storage) if the host's files cannot be read or recorded.

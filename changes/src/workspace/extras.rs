@@ -255,7 +255,6 @@ impl Workspace {
     /// workspace. This blocks.
     ///
     /// # Errors
-    ///
     /// [`Git`](ErrorKind::Git) or [`Storage`](ErrorKind::Storage) if the workspace cannot be
     /// listed, and [`InvalidInput`](ErrorKind::InvalidInput) if an included path is gone.
     pub fn dependencies(&self) -> Result<Vec<PathBuf>> {

@@ -36,7 +36,6 @@ impl Workspace {
     /// without, since the history would show the rest of the repository.
     ///
     /// # Errors
-    ///
     /// [`InvalidInput`](ErrorKind::InvalidInput) if `path` is not a readable folder, is `/`, or
     /// lies in a `.git`.
     pub fn folder(path: impl AsRef<Path>) -> Result<Self> {
@@ -52,7 +51,6 @@ impl Workspace {
     /// The git working tree that `start` lies in, or else an empty workspace.
     ///
     /// # Errors
-    ///
     /// [`InvalidInput`](ErrorKind::InvalidInput) if `start` is not a readable folder.
     pub fn discover(start: impl AsRef<Path>) -> Result<Self> {
         let start = readable_folder(start.as_ref())?;
@@ -70,7 +68,6 @@ impl Workspace {
     /// back. Files in it that are not ignored stay ordinary files.
     ///
     /// # Errors
-    ///
     /// [`InvalidInput`](ErrorKind::InvalidInput) if `path` is missing, leads out of the workspace,
     /// or lies in a `.git`.
     pub fn with_included(mut self, path: impl AsRef<Path>) -> Result<Self> {

@@ -69,7 +69,6 @@ impl Workspace {
     /// blocks.
     ///
     /// # Errors
-    ///
     /// [`InvalidInput`](ErrorKind::InvalidInput) if a further path is missing, and
     /// [`Git`](ErrorKind::Git) or [`Storage`](ErrorKind::Storage) if the workspace cannot be read.
     pub fn fingerprint(&self, further: Option<&[PathBuf]>) -> Result<String> {
@@ -162,7 +161,6 @@ impl ChangeStore {
     /// If it becomes a snapshot, a copy into a fork of it sends only what differs.
     ///
     /// # Errors
-    ///
     /// As `copy_in`.
     pub async fn seed(&self, lease: &Lease, workspace: &Workspace) -> Result<()> {
         copy_in(self, lease, workspace).await?;
@@ -178,7 +176,6 @@ impl ChangeStore {
     /// since lost. The user may have purged them, so no agent should get them. This blocks.
     ///
     /// # Errors
-    ///
     /// [`Git`](ErrorKind::Git) or [`Storage`](ErrorKind::Storage) if that cannot be told.
     pub fn has_lost_commits(&self, lease_id: &str, workspace: &Workspace) -> Result<bool> {
         let seeded = format::read(&self.lease_folder(lease_id).join(TIPS))?;

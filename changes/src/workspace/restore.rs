@@ -55,7 +55,6 @@ impl ChangeStore {
     /// copy is never taken for work.
     ///
     /// # Errors
-    ///
     /// [`Conflict`](ErrorKind::Conflict) if the host now has a folder where the set has a file, or
     /// the reverse, and otherwise as `copy_in`. Discard the sandbox after an error.
     pub async fn resume(

@@ -83,7 +83,6 @@ impl ChangeStore {
     /// is not asked for in 30 days is [tidied](Self::tidy) away. This blocks.
     ///
     /// # Errors
-    ///
     /// As [`copy_in`](Self::copy_in).
     pub fn pin(&self, name: &str, mut workspace: Workspace) -> Result<Workspace> {
         let Some(root) = workspace.root() else { return Ok(workspace) };
@@ -114,7 +113,6 @@ impl ChangeStore {
     /// Removes a [pin](Self::pin), if there is one. This blocks.
     ///
     /// # Errors
-    ///
     /// [`Storage`](ErrorKind::Storage) if it cannot be removed.
     pub fn unpin(&self, name: &str) -> Result<()> {
         remove(&self.place("pins", name))
@@ -130,7 +128,6 @@ impl ChangeStore {
     /// them and the id that it starts from. Those are known by their author, by their trailer, or from a saved set. This blocks.
     ///
     /// # Errors
-    ///
     /// As [`copy_in`](Self::copy_in).
     pub fn before_agents(&self, workspace: &Workspace) -> Result<Option<[String; 2]>> {
         let from = workspace.commit().filter(|from| *from != "HEAD");

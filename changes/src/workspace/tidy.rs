@@ -17,7 +17,6 @@ impl ChangeStore {
     /// candidates are listed, so a lease that starts meanwhile is never mistaken for a dead one.
     ///
     /// # Errors
-    ///
     /// The error of `on_record`, with nothing removed, or [`Storage`](crate::ErrorKind::Storage).
     pub async fn tidy<F, E>(&self, on_record: impl FnOnce() -> F) -> Result<usize>
     where

@@ -1,10 +1,8 @@
 //! Times two ways of doing one thing.
 
-use std::{
-    error::Error,
-    process::{self, Stdio},
-    time::{Duration, Instant},
-};
+use std::error::Error;
+use std::process::{self, Stdio};
+use std::time::{Duration, Instant};
 
 pub(crate) type Result<T> = std::result::Result<T, Box<dyn Error>>;
 

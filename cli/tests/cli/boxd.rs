@@ -1,6 +1,7 @@
 //! The whole product on the boxd test server.
 
-use std::{process::Command, time::Duration};
+use std::process::Command;
+use std::time::Duration;
 
 use sandlease::testing::{Reply, ScriptedModel};
 use sandlease_peers::{Boxd, Mode};

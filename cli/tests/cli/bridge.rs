@@ -1,6 +1,7 @@
 //! The callback bridge on each provider, from the real Claude Code's shell.
 
-use std::{path::Path, process::Command};
+use std::path::Path;
+use std::process::Command;
 
 use sandlease::testing::{Reply, ScriptedModel};
 use sandlease_peers::{Boxd, ShoreGuard};

@@ -1,8 +1,10 @@
 //! Packages in the host's caches. Few machines have every tool, so most layouts are made by hand.
 
-use std::{fs, os::unix::fs::symlink};
+use std::fs;
+use std::os::unix::fs::symlink;
 
-use crate::{fixture::*, toolchains::rust};
+use crate::fixture::*;
+use crate::toolchains::rust;
 
 const GO: &str = "home/go/pkg/mod/cache/download";
 

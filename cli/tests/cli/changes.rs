@@ -1,6 +1,7 @@
 //! Changes on their way from a real sandbox to the host.
 
-use std::{fs, os::unix::fs::PermissionsExt};
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
 
 use crate::fixture::*;
 

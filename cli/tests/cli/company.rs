@@ -1,9 +1,7 @@
 //! Gateways, a company's proxy and certificates, and its private services.
 
-use std::{
-    net::{TcpListener, TcpStream},
-    process::Child,
-};
+use std::net::{TcpListener, TcpStream};
+use std::process::Child;
 
 use sandlease::testing::{Reply, ScriptedModel};
 use sandlease_peers::{Boxd, Mode};

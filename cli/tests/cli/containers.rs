@@ -6,7 +6,8 @@ use rustix::process::Signal;
 use sandlease::sandbox::{Command, Leases};
 use serde_json::{Value, json};
 
-use crate::{engines::*, fixture::*};
+use crate::engines::*;
+use crate::fixture::*;
 
 const DOCKER: &str = "unix:///run/docker.sock";
 const PODMAN: &str = "unix:///run/root/podman.sock";

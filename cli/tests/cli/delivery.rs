@@ -1,6 +1,7 @@
 //! What is applied is what was checked, and no work is dropped unseen.
 
-use std::{ffi::OsStr, os::unix::ffi::OsStrExt};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};

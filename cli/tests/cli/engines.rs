@@ -1,14 +1,14 @@
 //! What must hold on Docker, Podman and Kubernetes alike. `tests/peers/engines/run` starts them.
 
-use std::{net::TcpListener, sync::Arc, time::Duration};
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::process::Signal;
-use sandlease::{
-    Config,
-    runner::{Credential, Workspace},
-    sandbox::{Labels, conformance},
-    testing::{LoopbackNetwork, Reply, ScriptedModel},
-};
+use sandlease::Config;
+use sandlease::runner::{Credential, Workspace};
+use sandlease::sandbox::{Labels, conformance};
+use sandlease::testing::{LoopbackNetwork, Reply, ScriptedModel};
 use serde_json::Value;
 use tokio::runtime::Runtime;
 

@@ -1,6 +1,7 @@
 //! `sandlease exec`.
 
-use std::{io::Read, process::Stdio};
+use std::io::Read;
+use std::process::Stdio;
 
 use rustix::process::Signal;
 

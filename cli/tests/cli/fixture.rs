@@ -1,14 +1,12 @@
 //! A user's machine: a fresh home, a state folder and a repository.
 
-use std::{
-    fs,
-    io::Write,
-    os::unix::fs::PermissionsExt,
-    path::{Path, PathBuf},
-    process::{Child, Command, Output, Stdio},
-    sync::{LazyLock, mpsc},
-    time::{Duration, Instant},
-};
+use std::fs;
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Output, Stdio};
+use std::sync::{LazyLock, mpsc};
+use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal};
 use sandlease::testing::{Reply, ScriptedModel};

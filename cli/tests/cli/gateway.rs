@@ -1,12 +1,14 @@
 //! What OpenShell gateways of each version and setting do, behind the real ShoreGuard.
 
-use std::{process::Child, time::SystemTime};
+use std::process::Child;
+use std::time::SystemTime;
 
 use sandlease::testing::{Reply, ScriptedModel};
 use sandlease_peers::ShoreGuard;
 use serde_json::{Value, json};
 
-use crate::{fixture::*, shoreguard::machine_on};
+use crate::fixture::*;
+use crate::shoreguard::machine_on;
 
 fn playing(settings: Value) -> ShoreGuard {
     let server = ShoreGuard::start();

@@ -4,7 +4,8 @@ use std::path::Path;
 
 use sandlease::testing::{Reply, ScriptedModel};
 
-use crate::{fixture::*, toolchains::rust};
+use crate::fixture::*;
+use crate::toolchains::rust;
 
 #[test]
 fn the_guide_works_word_for_word() {

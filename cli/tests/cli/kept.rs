@@ -1,9 +1,7 @@
 //! No work is lost to a limit, a signal, a full disk, a move or an upgrade.
 
-use std::{
-    fs,
-    process::{Child, Command},
-};
+use std::fs;
+use std::process::{Child, Command};
 
 use rustix::process::{Pid, Signal, kill_process};
 use sandlease::testing::{Reply, ScriptedModel};

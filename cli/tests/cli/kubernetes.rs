@@ -1,13 +1,17 @@
 //! A real cluster of one node. Only the enforcer of its NetworkPolicies is a stand-in.
 
-use std::{io::Read, sync::RwLock, time::Duration};
+use std::io::Read;
+use std::sync::RwLock;
+use std::time::Duration;
 
 use sandlease::sandbox::{Access, Command, Disposition, LeaseRecord, Leases, MemoryStore};
 use sandlease::testing::{Reply, ScriptedModel};
 use serde_json::{Value, json};
-use tokio::{runtime::Runtime, task::JoinSet};
+use tokio::runtime::Runtime;
+use tokio::task::JoinSet;
 
-use crate::{engines::*, fixture::*};
+use crate::engines::*;
+use crate::fixture::*;
 
 const KUBECTL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../.tools/kubernetes/bin/kubectl");
 const KUBECONFIG: &str = "/var/lib/cluster/config";

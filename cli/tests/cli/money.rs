@@ -1,13 +1,11 @@
 //! What runs cost and book, against what the scripted model served.
 
 use rustix::process::Signal;
-use sandlease::{
-    Config,
-    gate::Prices,
-    runner::{Credential, RunEvent},
-    stream_json::Event,
-    testing::{ModelRequest, Reply, ScriptedModel},
-};
+use sandlease::Config;
+use sandlease::gate::Prices;
+use sandlease::runner::{Credential, RunEvent};
+use sandlease::stream_json::Event;
+use sandlease::testing::{ModelRequest, Reply, ScriptedModel};
 use sandlease_peers::{Boxd, CuttingProxy, ShoreGuard};
 use serde_json::{Value, json};
 

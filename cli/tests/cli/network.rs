@@ -1,18 +1,14 @@
 //! Approvals and grants from the command line. Local sandboxes are held by the test itself, so
 //! that their proxy resolves only `*.test`, to loopback.
 
-use std::{
-    io::{Read, Write},
-    net::TcpListener,
-    sync::Arc,
-    time::Duration,
-};
+use std::io::{Read, Write};
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::time::Duration;
 
-use sandlease::{
-    Config,
-    runner::Credential,
-    testing::{LoopbackNetwork, Reply, ScriptedModel},
-};
+use sandlease::Config;
+use sandlease::runner::Credential;
+use sandlease::testing::{LoopbackNetwork, Reply, ScriptedModel};
 use sandlease_peers::{Boxd, ShoreGuard};
 use serde_json::{Value, json};
 

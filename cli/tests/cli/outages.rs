@@ -1,6 +1,7 @@
 //! What the real Claude Code does when the API is overloaded or refuses, and what it sends.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use sandlease::testing::{Reply, ScriptedModel};
 use serde_json::json;

@@ -1,15 +1,15 @@
 //! What can be learned of runs afterwards, from the commands alone.
 
-use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf};
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
 
 use rustix::process::Signal;
 use sandlease::testing::{Reply, ScriptedModel};
 use serde_json::{Value, json};
 
-use crate::{
-    fixture::*,
-    money::{MODEL, assert_calls},
-};
+use crate::fixture::*;
+use crate::money::{MODEL, assert_calls};
 
 fn runs(machine: &Machine, args: &[&str]) -> Vec<Value> {
     machine.call(&[&["runs", "--json"], args].concat()).json().as_array().unwrap().clone()

@@ -1,16 +1,15 @@
 //! The real pip installs from a registry that needs a token, which the agent then cannot get.
 
-use std::{
-    io::{BufRead, BufReader, Write},
-    net::TcpListener,
-    sync::{Arc, Mutex},
-};
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::sync::{Arc, Mutex};
 
 use sandlease::runner::{Credential, Workspace};
 use serde_json::json;
 use tokio::runtime::Runtime;
 
-use crate::{engines::config_of, fixture::*};
+use crate::engines::config_of;
+use crate::fixture::*;
 
 const TOKEN: &str = "registry-token-9d2e71";
 /// `me:TOKEN`, as pip sends it.

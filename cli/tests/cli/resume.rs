@@ -5,10 +5,8 @@ use sandlease::testing::{Reply, ScriptedModel};
 use sandlease_peers::Boxd;
 use serde_json::{Value, json};
 
-use crate::{
-    fixture::*,
-    money::{MODEL, assert_calls},
-};
+use crate::fixture::*;
+use crate::money::{MODEL, assert_calls};
 
 const FIRST: &str =
     "echo one > one; git add one; git commit -qm one; echo two > two; echo first-$?";

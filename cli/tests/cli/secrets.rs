@@ -1,6 +1,8 @@
 //! Where a key or a host's secret must never be.
 
-use std::{fs, path::Path, process::Command};
+use std::fs;
+use std::path::Path;
+use std::process::Command;
 
 use sandlease::testing::{Reply, ScriptedModel};
 use serde_json::json;

@@ -1,11 +1,9 @@
 //! `--setup` and `--check`, and the limits that can end them.
 
 use rustix::process::Signal;
-use sandlease::{
-    Config,
-    runner::{Credential, Step, Workspace},
-    testing::{Reply, ScriptedModel},
-};
+use sandlease::Config;
+use sandlease::runner::{Credential, Step, Workspace};
+use sandlease::testing::{Reply, ScriptedModel};
 use serde_json::json;
 
 use crate::fixture::*;

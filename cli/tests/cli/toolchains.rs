@@ -1,11 +1,9 @@
 //! Repositories that need the caller's toolchains and their own dependency folders.
 
-use std::{
-    env, fs,
-    os::unix::fs::{MetadataExt, symlink},
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
 
 use sandlease::testing::{Reply, ScriptedModel};
 

@@ -1,11 +1,9 @@
 //! The loop breaker, draining and review, with the real Claude Code.
 
 use rustix::process::Signal;
-use sandlease::{
-    Config,
-    runner::Credential,
-    testing::{ModelRequest, Reply, ScriptedModel},
-};
+use sandlease::Config;
+use sandlease::runner::Credential;
+use sandlease::testing::{ModelRequest, Reply, ScriptedModel};
 use serde_json::json;
 
 use crate::fixture::*;

@@ -2,15 +2,14 @@
 
 mod pages;
 
-use std::{
-    collections::HashMap,
-    fs::File,
-    io::{BufRead, BufReader, Lines, Write},
-    process::{Child, ChildStdout, Stdio},
-    time::{Duration, SystemTime},
-};
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{BufRead, BufReader, Lines, Write};
+use std::process::{Child, ChildStdout, Stdio};
+use std::time::{Duration, SystemTime};
 
-use base64::{Engine, prelude::BASE64_STANDARD};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use sandlease::testing::{Reply, ScriptedModel};
 use sandlease_peers::{Boxd, ShoreGuard};
 use serde_json::{Value, json};

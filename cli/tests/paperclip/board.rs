@@ -4,7 +4,9 @@ use sandlease::testing::ScriptedModel;
 use sandlease_peers::{Paperclip, ShoreGuard};
 use serde_json::{Value, json};
 
-use crate::{company::*, fixture::*, runs::on_shoreguard};
+use crate::company::*;
+use crate::fixture::*;
+use crate::runs::on_shoreguard;
 
 /// Paperclip would hide this name if it were filed as it is.
 const YES: &str = "yes-please.eu-west-1.amazonaws.test";

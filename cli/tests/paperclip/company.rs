@@ -1,11 +1,9 @@
 //! A company of its own for each test, on the one server.
 
-use std::{
-    fs,
-    process::Command,
-    sync::{LazyLock, Mutex, MutexGuard, PoisonError},
-    time::{Duration, Instant},
-};
+use std::fs;
+use std::process::Command;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use sandlease::testing::{Reply, ScriptedModel};
 use sandlease_peers::Paperclip;

@@ -1,11 +1,13 @@
 //! A lease across two runs, and across the worker's death.
 
-use std::{process::Command, time::Duration};
+use std::process::Command;
+use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
-use crate::{company::*, fixture::*};
+use crate::company::*;
+use crate::fixture::*;
 
 #[test]
 #[ignore = "needs a real Paperclip: run scripts/test --paperclip"]

@@ -1,13 +1,13 @@
 //! The plugin's pages in a browser.
 
-use sandlease::{
-    Config,
-    testing::{Reply, ScriptedModel},
-};
+use sandlease::Config;
+use sandlease::testing::{Reply, ScriptedModel};
 use sandlease_peers::Paperclip;
 use serde_json::{Value, json};
 
-use crate::{browser::Browser, company::*, fixture::*};
+use crate::browser::Browser;
+use crate::company::*;
+use crate::fixture::*;
 
 const MARKUP: &str = "<img src=x onerror=document.title='hacked'>";
 

@@ -4,7 +4,8 @@ use sandlease::testing::ModelRequest;
 use sandlease_peers::{Boxd, Mode, ShoreGuard};
 use serde_json::{Value, json};
 
-use crate::{company::*, fixture::*};
+use crate::company::*;
+use crate::fixture::*;
 
 /// Gives what the agent saw of its environment.
 fn work_an_issue(config: Value) -> (Company, String) {

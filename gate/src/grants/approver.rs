@@ -3,18 +3,16 @@
 //! However many connections ask, the store is consulted for all of them at once, and no more often
 //! than every [`SYNC_EVERY`], so that one sandbox cannot keep it from the others.
 
-use std::{
-    collections::BTreeMap,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
-use futures::{FutureExt, future::select};
+use futures::FutureExt;
+use futures::future::select;
 use parking_lot::Mutex;
+use sandlease_sandbox_core::approvals::{Approver, Verdict};
 use sandlease_sandbox_core::{
-    Access, Documents, Holder, LeaseStore, Result, Target,
-    approvals::{Approver, Verdict},
-    async_trait, random_id,
+    Access, Documents, Holder, LeaseStore, Result, Target, async_trait, random_id,
 };
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 

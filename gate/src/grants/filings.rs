@@ -2,17 +2,14 @@
 
 use std::time::{Duration, SystemTime};
 
+use sandlease_sandbox_core::approvals::{Approvals, Decision};
 use sandlease_sandbox_core::{
-    Documents, Holder, Identity, Labels, Query, Result, Sandbox, Table,
-    approvals::{Approvals, Decision},
-    random_id, rfc3339,
+    Documents, Holder, Identity, Labels, Query, Result, Sandbox, Table, random_id, rfc3339,
 };
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Gatekeeper, Reach, Scope,
-    ledger::{self, Asked, DEFAULT_TTL},
-};
+use super::ledger::{self, Asked, DEFAULT_TTL};
+use super::{Gatekeeper, Reach, Scope};
 
 /// By sandbox and request.
 const FILINGS: Table<ApprovalTicket> = Table::new("filing");

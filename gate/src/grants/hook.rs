@@ -2,19 +2,15 @@
 
 use std::sync::Arc;
 
+use sandlease_sandbox_core::approvals::{AccessRequest, Approvals, Decision, RequestStatus};
 use sandlease_sandbox_core::{
-    Access, Attachment, Documents, EgressHook, Holder, Result, Sandbox,
-    approvals::{AccessRequest, Approvals, Decision, RequestStatus},
-    async_trait,
+    Access, Attachment, Documents, EgressHook, Holder, Result, Sandbox, async_trait,
 };
 use tokio::task::JoinSet;
 
-use super::{
-    AuditAction, Gatekeeper, Reach,
-    approver::QueueApprover,
-    check,
-    ledger::{self, Asked, HOLDINGS, Holding},
-};
+use super::approver::QueueApprover;
+use super::ledger::{self, Asked, HOLDINGS, Holding};
+use super::{AuditAction, Gatekeeper, Reach, check};
 
 #[async_trait]
 impl EgressHook for Gatekeeper {

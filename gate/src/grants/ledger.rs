@@ -1,10 +1,8 @@
 //! Grants, requests and the audit log as stored. A change and its entry share one transaction, and
 //! what enforces a grant reads it from here, so nothing applies before it is logged.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::{Duration, SystemTime},
-};
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, SystemTime};
 
 use sandlease_sandbox_core::{
     Documents, Holder, HostRule, Log, Place, Result, SandboxName, Table, random_id, rfc3339,

@@ -5,10 +5,8 @@ use std::time::Duration;
 use sandlease_sandbox_core::{Access, Documents, Error, ErrorKind, Result, Sandbox, StoreLock};
 use tokio::time::{Instant, sleep};
 
-use super::{
-    Gatekeeper,
-    ledger::{HOLDINGS, Holding, HostList},
-};
+use super::Gatekeeper;
+use super::ledger::{HOLDINGS, Holding, HostList};
 
 /// How soon a sandbox's holder notices that a grant has ended.
 const WATCH_EVERY: Duration = Duration::from_secs(1);

@@ -6,14 +6,15 @@ mod hook;
 mod ledger;
 mod lists;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 
 pub use filings::ApprovalTicket;
 use ledger::{AUDIT, Asked};
 pub use ledger::{AuditAction, AuditEntry, Grant, Scope};
+use sandlease_sandbox_core::approvals::{AccessRequest, Approvals, Decision, RequestStatus};
 use sandlease_sandbox_core::{
     Documents, Error, ErrorKind, HostRule, LeaseStore, Query, Result, Sandbox, SandboxProvider,
-    approvals::{AccessRequest, Approvals, Decision, RequestStatus},
 };
 
 const MAX_TTL: Duration = Duration::from_secs(30 * 24 * 3600);

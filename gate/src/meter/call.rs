@@ -1,9 +1,8 @@
 //! One metered call. It is a task of its own, so a caller that hangs up does not escape its cost.
 
-use std::{
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
-    time::Duration,
-};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::stream;
@@ -12,16 +11,13 @@ use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
 use parking_lot::Mutex;
 use sandlease_sandbox_core::ErrorKind;
-use tokio::{
-    sync::{mpsc, oneshot},
-    time::{Instant, sleep, timeout_at},
-};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{Meter, Usage, tally::Tally};
-use crate::{
-    refusal::{Refusal, without_retry},
-    server::{Body, Failure},
-};
+use super::tally::Tally;
+use super::{Meter, Usage};
+use crate::refusal::{Refusal, without_retry};
+use crate::server::{Body, Failure};
 
 /// How long a call whose caller has left is followed for its usage: the API's own longest wait.
 const LINGER: Duration = Duration::from_secs(600);

@@ -5,11 +5,12 @@ use std::io;
 use http::{Method, Response};
 use serde::{Deserialize, Deserializer};
 
-use super::{
-    BYTES_PER_TOKEN,
-    protocol::{Activity, Endpoint, Part, Progress, Protocol, Reader, Request, Tier, TokenCounts},
+use super::BYTES_PER_TOKEN;
+use super::protocol::{
+    Activity, Endpoint, Part, Progress, Protocol, Reader, Request, Tier, TokenCounts,
 };
-use crate::{refusal::Refusal, server::Body};
+use crate::refusal::Refusal;
+use crate::server::Body;
 
 /// Far above any real `usage` object, and any key or model name.
 const MAX_USAGE_BYTES: usize = 64 * 1024;

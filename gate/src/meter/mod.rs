@@ -7,7 +7,9 @@ mod protocol;
 mod room;
 mod tally;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
 
 use http::{Method, Response};
 pub use prices::{Price, Prices};
@@ -18,7 +20,10 @@ pub use room::{Account, Quote, Wait};
 use sandlease_sandbox_core::Route;
 use tokio::sync::watch;
 
-use crate::{front::Front, refusal::Refusal, route::path_matches, server::Body};
+use crate::front::Front;
+use crate::refusal::Refusal;
+use crate::route::path_matches;
+use crate::server::Body;
 
 /// For what has to be estimated.
 const BYTES_PER_TOKEN: u64 = 4;

@@ -4,7 +4,8 @@ use std::{fmt, io};
 
 use http::{Method, Response};
 
-use crate::{refusal::Refusal, server::Body};
+use crate::refusal::Refusal;
+use crate::server::Body;
 
 /// One model API's endpoints, requests, replies and errors.
 pub(super) trait Protocol: fmt::Debug + Send + Sync {

@@ -3,7 +3,9 @@
 //! A call gets more only while what was spent and what all other calls hold is under the limit.
 //! So whichever call got more last is the only one that can pass it.
 
-use std::{fmt, pin::pin, time::Duration};
+use std::fmt;
+use std::pin::pin;
+use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
 use futures::{Stream, stream};

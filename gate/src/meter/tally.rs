@@ -1,16 +1,16 @@
 //! What a call has cost so far: most likely, and at most.
 
-use std::{io::Write, time::Duration};
+use std::io::Write;
+use std::time::Duration;
 
 use flate2::write::MultiGzDecoder;
 use http::{Response, header};
 use tokio::time::Instant;
 
-use super::{
-    BYTES_PER_TOKEN, Meter, Quote, TokenCounts, Usage,
-    protocol::{Activity, Part, Progress, Reader, Request},
-};
-use crate::{refusal::WasSent, server::Body};
+use super::protocol::{Activity, Part, Progress, Reader, Request};
+use super::{BYTES_PER_TOKEN, Meter, Quote, TokenCounts, Usage};
+use crate::refusal::WasSent;
+use crate::server::Body;
 
 /// The output tokens a second that no model is taken to pass. Caps and budgets rest on this.
 const CEILING: f64 = 400.0;

@@ -4,41 +4,33 @@
 mod network;
 mod tunnel;
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use futures::future::BoxFuture;
 use http::{HeaderValue, Method, Request, Response, StatusCode, Uri, Version, header};
 use http_body_util::BodyExt;
-use hyper::{body::Incoming, client::conn::http1};
-use hyper_util::{
-    client::{
-        legacy::connect::{HttpConnector, proxy::Tunnel},
-        proxy::matcher::Intercept,
-    },
-    rt::TokioIo,
-};
+use hyper::body::Incoming;
+use hyper::client::conn::http1;
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::client::legacy::connect::proxy::Tunnel;
+use hyper_util::client::proxy::matcher::Intercept;
+use hyper_util::rt::TokioIo;
 pub(crate) use network::is_metadata;
 pub use network::{Network, SystemNetwork};
-use sandlease_sandbox_core::{Access, Target, approvals::Verdict};
-use tokio::{
-    net::TcpStream,
-    sync::{Semaphore, watch},
-    time::timeout,
-};
+use sandlease_sandbox_core::approvals::Verdict;
+use sandlease_sandbox_core::{Access, Target};
+use tokio::net::TcpStream;
+use tokio::sync::{Semaphore, watch};
+use tokio::time::timeout;
 use tokio_util::io::{InspectReader, InspectWriter};
 use tower_service::Service;
 
-use crate::{
-    refusal::{Refusal, whole},
-    server::{Answer, Body, Failure},
-    upstream,
-};
+use crate::refusal::{Refusal, whole};
+use crate::server::{Answer, Body, Failure};
+use crate::upstream;
 
 /// Further connections wait their turn.
 const MAX_UPSTREAMS: usize = 64;

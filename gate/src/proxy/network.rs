@@ -1,9 +1,7 @@
 //! Names, addresses, and which of those a sandbox may reach.
 
-use std::{
-    fmt, io,
-    net::{IpAddr, SocketAddr, UdpSocket},
-};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::{fmt, io};
 
 use ipnet::IpNet;
 use sandlease_sandbox_core::async_trait;

@@ -2,10 +2,13 @@
 
 use std::sync::{Arc, Mutex};
 
-use sandlease_gate::{AuditAction::*, Gatekeeper, Reach, Scope};
-use sandlease_sandbox_core::{approvals::*, *};
+use sandlease_gate::AuditAction::*;
+use sandlease_gate::{Gatekeeper, Reach, Scope};
+use sandlease_sandbox_core::approvals::*;
+use sandlease_sandbox_core::*;
 
-use super::{proxy::Rig, *};
+use super::proxy::Rig;
+use super::*;
 
 const HOUR: Duration = Duration::from_secs(3600);
 const PENDING: &str = "403 sandlease approval_pending";

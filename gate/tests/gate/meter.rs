@@ -1,12 +1,14 @@
 //! The meter, between a raw client and a raw model API.
 
-use std::{io::Write, sync::Arc};
+use std::io::Write;
+use std::sync::Arc;
 
 use sandlease_gate::{Gate, Meter, Price, Prices};
+use sandlease_sandbox_core::http::Method;
 use sandlease_sandbox_core::{
     Attachment, Capabilities, Command, Execution, Labels, LeaseRequest, Leases, MemoryProvider,
     MemoryStore, NewSandbox, Result, Route, Sandbox, SandboxName, SandboxProvider, Spec,
-    async_trait, http::Method,
+    async_trait,
 };
 
 use super::*;

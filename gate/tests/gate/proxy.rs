@@ -1,13 +1,12 @@
 //! The proxy, with a resolver and a dialer that reach only the test's own server.
 
-use std::{
-    io,
-    net::IpAddr,
-    sync::{Arc, Mutex},
-};
+use std::io;
+use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
 
 use sandlease_gate::{Gate, Network};
-use sandlease_sandbox_core::{Access, Target, approvals::Verdict, async_trait};
+use sandlease_sandbox_core::approvals::Verdict;
+use sandlease_sandbox_core::{Access, Target, async_trait};
 
 use super::*;
 

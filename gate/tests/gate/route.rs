@@ -1,10 +1,8 @@
 //! A route between a raw client and a raw upstream, both on loopback.
 
 use sandlease_gate::Gate;
-use sandlease_sandbox_core::{
-    Route,
-    http::{HeaderName, Method},
-};
+use sandlease_sandbox_core::Route;
+use sandlease_sandbox_core::http::{HeaderName, Method};
 
 use super::*;
 

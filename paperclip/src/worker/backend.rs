@@ -1,11 +1,9 @@
 //! What an environment's settings open, and the sweeps of the places where its leases are.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    error::Error,
-    sync::Arc,
-    time::Duration,
-};
+use std::collections::{BTreeMap, HashMap};
+use std::error::Error;
+use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use sandlease_gate::Gatekeeper;

@@ -2,21 +2,18 @@
 
 use std::env;
 
-use base64::{Engine, prelude::BASE64_STANDARD};
-use sandlease_runner::{
-    ModelApi,
-    claude::{BASE_URL, CREDENTIALS, CUSTOM_HEADERS, ModelVariables},
-};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use sandlease_runner::ModelApi;
+use sandlease_runner::claude::{BASE_URL, CREDENTIALS, CUSTOM_HEADERS, ModelVariables};
 use sandlease_sandbox_core::Attachment;
 use secrecy::ExposeSecret;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{
-    leases::Held,
-    params::Variables,
-    wire::{Answer, Fault},
-};
+use super::leases::Held;
+use super::params::Variables;
+use super::wire::{Answer, Fault};
 
 /// The server sets this for itself, and never for an agent.
 const SERVERS_MARK: &str = "PAPERCLIP_LISTEN_PORT";

@@ -1,16 +1,16 @@
 //! What Paperclip announces, and what it does not: that an idle agent is gone.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
 
 use sandlease_gate::ApprovalTicket;
 use serde_json::{Value, json};
 
-use super::{
-    backend::Backend,
-    leases::ActiveLeases,
-    request::ENVIRONMENT_LABEL,
-    wire::{Answer, Host},
-};
+use super::backend::Backend;
+use super::leases::ActiveLeases;
+use super::request::ENVIRONMENT_LABEL;
+use super::wire::{Answer, Host};
 
 const CHECK_AGENTS_EVERY: Duration = Duration::from_secs(30);
 

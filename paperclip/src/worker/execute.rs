@@ -7,13 +7,10 @@ use sandlease_sandbox_core::{Command, Ending, Execution, Output};
 use secrecy::ExposeSecret;
 use serde_json::json;
 
-use super::{
-    environment,
-    leases::ActiveLeases,
-    params::Params,
-    seed,
-    wire::{Answer, Fault, Host},
-};
+use super::leases::ActiveLeases;
+use super::params::Params;
+use super::wire::{Answer, Fault, Host};
+use super::{environment, seed};
 
 /// For each stream, so that both fit in one answer.
 const MAX_OUTPUT_BYTES: usize = 60 << 20;

@@ -1,15 +1,14 @@
 //! What this worker has last seen of each company's environments.
 
-use std::{
-    collections::BTreeMap,
-    time::{Duration, Instant},
-};
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
-use super::{backend::Settings, params::Params};
+use super::backend::Settings;
+use super::params::Params;
 use crate::Board;
 
 /// A board's key can expire at any time.

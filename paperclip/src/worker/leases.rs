@@ -1,31 +1,25 @@
 //! Acquires, holds and ends leases for Paperclip, which names them by id.
 
-use std::{
-    collections::{HashMap, VecDeque},
-    convert::Infallible,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::collections::{HashMap, VecDeque};
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 use sandlease_gate::{ApprovalTicket, Gatekeeper};
-use sandlease_sandbox_core::{Disposition, Lease, LeaseState, Sandbox, remote::found};
+use sandlease_sandbox_core::remote::found;
+use sandlease_sandbox_core::{Disposition, Lease, LeaseState, Sandbox};
 use serde_json::{Value, json};
-use tokio::{
-    sync::{OwnedRwLockReadGuard, RwLock, watch},
-    task::JoinSet,
-    time::{sleep, timeout},
-};
+use tokio::sync::{OwnedRwLockReadGuard, RwLock, watch};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
 
-use super::{
-    backend::{Backend, Backends},
-    events,
-    health::Health,
-    params::{Params, Variables},
-    probe,
-    request::lease_request,
-    wire::{Answer, Fault, Host},
-};
+use super::backend::{Backend, Backends};
+use super::health::Health;
+use super::params::{Params, Variables};
+use super::request::lease_request;
+use super::wire::{Answer, Fault, Host};
+use super::{events, probe};
 use crate::Board;
 
 /// Paperclip waits a minute for a resume, whatever `timeoutMs` is.

@@ -13,11 +13,9 @@ mod request;
 mod seed;
 mod wire;
 
-use std::{
-    io::{Read, Write},
-    pin::pin,
-    sync::Arc,
-};
+use std::io::{Read, Write};
+use std::pin::pin;
+use std::sync::Arc;
 
 use backend::Backends;
 pub use backend::{Backend, Environments, Settings};

@@ -1,18 +1,18 @@
 //! The data and the actions of the plugin's pages. One worker serves every company, and Paperclip
 //! lets an agent's key call any action.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use sandlease_gate::{ApprovalTicket, Scope};
-use sandlease_sandbox_core::{Identity, Labels, LeaseRecord, approvals::Decision};
+use sandlease_sandbox_core::approvals::Decision;
+use sandlease_sandbox_core::{Identity, Labels, LeaseRecord};
 use serde_json::{Value, json};
 
-use super::{
-    backend::Backend,
-    events,
-    leases::ActiveLeases,
-    wire::{Answer, Fault, Host},
-};
+use super::backend::Backend;
+use super::events;
+use super::leases::ActiveLeases;
+use super::wire::{Answer, Fault, Host};
 use crate::ISSUE_LABEL;
 
 /// Of all companies' entries, so that a busy one does not hide a quiet one's.

@@ -1,6 +1,7 @@
 //! The parameters of Paperclip's calls. It adds fields freely, so unknown ones are ignored.
 
-use std::{collections::BTreeMap, time::SystemTime};
+use std::collections::BTreeMap;
+use std::time::SystemTime;
 
 use sandlease_sandbox_core::rfc3339;
 use serde::Deserialize;

@@ -6,11 +6,9 @@ use sandlease_runner::ClaudeVersion;
 use sandlease_sandbox_core::{Command, Lease, LeaseRequest};
 use serde_json::{Value, json};
 
-use super::{
-    backend::Backends,
-    params::Params,
-    wire::{Answer, Fault},
-};
+use super::backend::Backends;
+use super::params::Params;
+use super::wire::{Answer, Fault};
 use crate::Board;
 
 const TTL: Duration = Duration::from_secs(15 * 60);

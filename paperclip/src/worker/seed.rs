@@ -3,15 +3,14 @@
 
 use std::io::{self, Read};
 
-use base64::{Engine, prelude::BASE64_STANDARD};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use sandlease_runner::Credential;
 use secrecy::ExposeSecret;
 use serde_json::Value;
 
-use super::{
-    params::{Params, Variables},
-    wire::{Answer, Fault},
-};
+use super::params::{Params, Variables};
+use super::wire::{Answer, Fault};
 
 const ARCHIVE: &str = "config-seed-upload.tar";
 /// Settings that hold a secret, or a command that prints one.

@@ -1,15 +1,12 @@
 //! JSON-RPC 2.0, one message to a line. No message is ever logged or quoted.
 
-use std::{
-    collections::HashMap,
-    io::{self, BufRead, BufReader, Read, Write},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    thread,
-    time::Duration,
-};
+use std::collections::HashMap;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use sandlease_sandbox_core as sandbox;

@@ -50,7 +50,6 @@ impl Runner {
     /// Checks all that [`run_batch`](Self::run_batch) checks first, and changes nothing.
     ///
     /// # Errors
-    ///
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for a setting or a task that is wrong, for an
     /// edited prompt of a finished task, and for a branch that is taken.
     pub async fn plan_batch(&self, batch: &Batch) -> Result<BatchPlan> {

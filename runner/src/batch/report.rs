@@ -163,7 +163,6 @@ impl Runner {
     /// started.
     ///
     /// # Errors
-    ///
     /// [`NotFound`](crate::ErrorKind::NotFound) if there is no such batch, and as
     /// [`Records::list`](crate::Records::list).
     pub async fn batch_runs(&self, name: &str) -> Result<RunList> {

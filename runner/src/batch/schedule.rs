@@ -47,7 +47,6 @@ impl Runner {
     /// one that was cut short is resumed. Dropping the future cancels its runs.
     ///
     /// # Errors
-    ///
     /// As [`plan_batch`](Self::plan_batch), and if the state folder fails. A task that fails is no
     /// error: see the report.
     pub async fn run_batch(

@@ -1,7 +1,8 @@
 //! Where the model is, and how its credential gets there.
 
 use sandlease_gate::Prices;
-use sandlease_sandbox_core::http::{HeaderName, Method, header::AUTHORIZATION};
+use sandlease_sandbox_core::http::header::AUTHORIZATION;
+use sandlease_sandbox_core::http::{HeaderName, Method};
 use sandlease_sandbox_core::{Route, SecretString, random_id};
 use secrecy::ExposeSecret;
 
@@ -44,7 +45,6 @@ impl ModelApi {
     /// Anthropic's own API.
     ///
     /// # Errors
-    ///
     /// As [`at`](Self::at).
     pub fn new(credential: Credential) -> Result<Self> {
         Self::of(None, credential, None)
@@ -53,7 +53,6 @@ impl ModelApi {
     /// The API at this base URL, or else Anthropic's, with any [headers](Self::with_headers).
     ///
     /// # Errors
-    ///
     /// As [`at`](Self::at) and [`with_headers`](Self::with_headers).
     pub fn of(
         url: Option<&str>,
@@ -68,7 +67,6 @@ impl ModelApi {
     /// The API at this base URL.
     ///
     /// # Errors
-    ///
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless the URL is a plain `http` or `https` one,
     /// and the credential is one word of printable ASCII, of up to 8 KiB.
     pub fn at(base_url: &str, credential: Credential) -> Result<Self> {
@@ -100,7 +98,6 @@ impl ModelApi {
     /// Adds headers on the host, given as in `ANTHROPIC_CUSTOM_HEADERS`: `Name: Value` on each line.
     ///
     /// # Errors
-    ///
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for any other line, for over 64 KiB, and with
     /// [`FromSandbox`](Credential::FromSandbox), whose calls do not pass the host.
     pub fn with_headers(mut self, lines: &SecretString) -> Result<Self> {
@@ -147,7 +144,6 @@ impl ModelApi {
     /// Makes this one run's own: its route then takes only a new, random token.
     ///
     /// # Errors
-    ///
     /// If the system has no randomness.
     pub fn require_token(&mut self) -> Result<()> {
         let token = ["sandlease-".to_owned(), random_id()?, random_id()?].concat();

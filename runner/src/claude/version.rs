@@ -44,7 +44,6 @@ impl ClaudeVersion {
     /// it does not say.
     ///
     /// # Errors
-    ///
     /// If the sandbox runs no commands.
     pub async fn of(lease: &Lease, path: Option<&str>) -> Result<Option<Self>> {
         let ask = command_with_env("sh", path.map(|path| ("PATH", path))).args(["-c", ASK]);

@@ -149,7 +149,6 @@ impl Budgets {
     /// of a run that has none of its own: as before, or at first none.
     ///
     /// # Errors
-    ///
     /// [`InvalidInput`](ErrorKind::InvalidInput) for a name outside 1 to 253 bytes, or an amount
     /// outside 0 to a billion.
     pub async fn set(
@@ -177,7 +176,6 @@ impl Budgets {
     /// One budget.
     ///
     /// # Errors
-    ///
     /// [`NotFound`](ErrorKind::NotFound) if there is none.
     pub async fn get(&self, name: &str) -> Result<Budget> {
         Ok(self.load(name).await?.0.ok_or_else(|| missing(name))?.view())
@@ -186,7 +184,6 @@ impl Budgets {
     /// Every budget, by name.
     ///
     /// # Errors
-    ///
     /// If the store cannot be read.
     pub async fn list(&self) -> Result<Vec<Budget>> {
         let mut budgets = Vec::new();
@@ -199,7 +196,6 @@ impl Budgets {
     /// The budget as a [`Meter`](sandlease_gate::Meter)'s account, which books call by call.
     ///
     /// # Errors
-    ///
     /// [`BudgetSpent`](ErrorKind::BudgetSpent) if it is spent, and as [`get`](Self::get).
     pub async fn account(&self, name: &str) -> Result<Arc<dyn Account>> {
         self.account_of(name, None).await

@@ -14,7 +14,6 @@ impl Records {
     /// that the run started from, and the record names it.
     ///
     /// # Errors
-    ///
     /// As `ChangeSet::apply`.
     pub fn apply(&self, set: &ChangeSet, mut options: ApplyOptions) -> Result<Applied> {
         let run = self.get(set.run_id()).unwrap_or_default();

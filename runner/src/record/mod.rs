@@ -18,12 +18,13 @@ use sandlease_stream_json::Tokens;
 use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 
+pub(crate) use self::entry::Entry;
 pub use self::prune::Pruned;
 pub use self::read::{Records, RunList};
 pub(crate) use self::recorder::Recorder;
+pub(crate) use self::secrets::Secrets;
 pub use self::transcript::Transcript;
 pub(crate) use self::transcript::TranscriptWriter;
-pub(crate) use self::{entry::Entry, secrets::Secrets};
 use crate::settings::Stored;
 use crate::{Change, Commit, Resumed, Reviewed, Skipped, StepOutput};
 

@@ -28,7 +28,6 @@ impl Runner {
     /// still in a sandbox, stays. A batch goes with the last of its runs.
     ///
     /// # Errors
-    ///
     /// If a store cannot be read, or a file cannot be removed. Those before it are gone.
     pub async fn prune(&self, age: Duration) -> Result<Vec<Pruned>> {
         let records = self.records().clone();
@@ -40,7 +39,6 @@ impl Runner {
     /// What [`prune`](Self::prune) would remove.
     ///
     /// # Errors
-    ///
     /// If a store cannot be read.
     pub async fn plan_prune(&self, age: Duration) -> Result<Vec<Pruned>> {
         self.visit_old(age, |_, _, _| Ok(())).await
@@ -79,7 +77,6 @@ impl Records {
     /// Deletes a run's change set, and keeps its record.
     ///
     /// # Errors
-    ///
     /// [`Conflict`](crate::ErrorKind::Conflict) while the run is live, and
     /// [`Storage`](crate::ErrorKind::Storage) if it cannot be removed.
     pub fn remove_changes(&self, id: &str) -> Result<()> {
@@ -93,7 +90,6 @@ impl Records {
     /// Deletes a run's record, its transcript and its change set.
     ///
     /// # Errors
-    ///
     /// As [`remove_changes`](Self::remove_changes).
     pub fn remove(&self, id: &str) -> Result<()> {
         self.changes.check_unclaimed(id)?;

@@ -72,7 +72,6 @@ impl Records {
     /// The runs that started at `since` or later, or all. Older ones cost no time.
     ///
     /// # Errors
-    ///
     /// [`Storage`](ErrorKind::Storage) if a folder cannot be listed.
     pub fn list(&self, since: Option<SystemTime>) -> Result<RunList> {
         let mut list = RunList::default();
@@ -104,7 +103,6 @@ impl Records {
     /// The record of the run with this id.
     ///
     /// # Errors
-    ///
     /// [`NotFound`](ErrorKind::NotFound) if there is none, and [`Storage`](ErrorKind::Storage) if
     /// it is damaged.
     pub fn get(&self, id: &str) -> Result<RunRecord> {
@@ -123,7 +121,6 @@ impl Records {
     /// latest run that is no reviewer's. A name that fits no run is given back as it is.
     ///
     /// # Errors
-    ///
     /// [`InvalidInput`](ErrorKind::InvalidInput) if it is the start of several ids.
     pub fn resolve(&self, name: &str) -> Result<RunId> {
         self.resolve_in(&Workspace::empty(), name)
@@ -133,7 +130,6 @@ impl Records {
     /// it, unless the workspace is empty.
     ///
     /// # Errors
-    ///
     /// Also [`NotFound`](ErrorKind::NotFound) if there is no such last run.
     pub fn resolve_in(&self, repository: &Workspace, name: &str) -> Result<RunId> {
         if name.is_empty() || self.link(name).exists() || self.changes.contains(name) {

@@ -70,7 +70,6 @@ impl Records {
     /// A run's transcript, as far as it has been written.
     ///
     /// # Errors
-    ///
     /// [`NotFound`](ErrorKind::NotFound) if it has none, or if that has expired.
     pub fn transcript(&self, id: &str) -> Result<Transcript> {
         let missing = |why| {

@@ -67,7 +67,6 @@ impl Review {
     /// limits and budget, what that run left of its cap, and no tools, network or workspace.
     ///
     /// # Errors
-    ///
     /// As [`check_models`](Self::check_models), with the model that the builder really used.
     pub fn new(task: &Task, report: &Report, model: impl Into<String>) -> Result<Self> {
         let builder_model = report.outcome.model.clone().or_else(|| task.settings.model.clone());
@@ -84,7 +83,6 @@ impl Review {
     /// As [`new`](Self::new), for a saved change set and a state that was stored.
     ///
     /// # Errors
-    ///
     /// As [`check_models`](Self::check_models).
     pub fn resume(
         task: &Task,
@@ -99,7 +97,6 @@ impl Review {
     /// As [`new`](Self::new), for a saved run: its own prompt takes the place of `task`'s.
     ///
     /// # Errors
-    ///
     /// As [`check_models`](Self::check_models), and [`NotFound`](ErrorKind::NotFound) if the
     /// record is not that of an agent's run.
     pub fn of_saved(
@@ -134,7 +131,6 @@ impl Review {
     /// as any model of its family. Call it before the builder runs, to spend nothing in vain.
     ///
     /// # Errors
-    ///
     /// [`InvalidInput`](ErrorKind::InvalidInput) if it is, or if it is blank.
     pub fn check_models(builder: Option<&str>, reviewer: &str) -> Result<()> {
         let message = match builder.filter(|builder| may_be_the_same(builder, reviewer)) {

@@ -1,6 +1,7 @@
 //! A run's events, queued so that a slow reader never holds up the agent.
 
-use std::{mem::take, sync::Arc};
+use std::mem::take;
+use std::sync::Arc;
 
 use sandlease_sandbox_core::{Origin, SandboxName};
 use sandlease_stream_json::Line;

@@ -18,7 +18,6 @@ impl Runner {
     /// Starts a run on the current Tokio runtime. It goes on whether or not its events are read.
     ///
     /// # Errors
-    ///
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the task is not valid,
     /// [`NotFound`](crate::ErrorKind::NotFound) if the run to resume is unknown,
     /// [`Storage`](crate::ErrorKind::Storage) if no record can be written, and
@@ -89,7 +88,6 @@ impl Run {
     /// An agent that failed is no error: see [`Report::outcome`].
     ///
     /// # Errors
-    ///
     /// If there was no sandbox, or the workspace could not be copied in, or the changes could not
     /// be exported. In the last case the sandbox is kept, and [`Error::outcome`](crate::Error::outcome) has the cost.
     pub async fn finish(mut self) -> Result<Report> {

@@ -23,7 +23,6 @@ impl Runner {
     /// Acquires a lease and copies `workspace` into it. A request with no run id is given one.
     ///
     /// # Errors
-    ///
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the run id has been used, and otherwise
     /// as [`Leases::acquire`](sandlease_sandbox_core::Leases::acquire) and
     /// [`ChangeStore::copy_in`](crate::ChangeStore::copy_in). The lease is then released, and a
@@ -55,7 +54,6 @@ impl Job {
     /// the provider can park them. If this is cancelled, the sandbox is kept.
     ///
     /// # Errors
-    ///
     /// If the changes could not be exported. The sandbox is kept, and the message says how to
     /// fetch them.
     pub async fn finish(mut self) -> Result<Report> {

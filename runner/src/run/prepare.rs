@@ -177,7 +177,6 @@ impl Runner {
     /// are first saved under that run's id, so that nothing done from now on mixes with them.
     ///
     /// # Errors
-    ///
     /// As [`begin`](Self::begin), and if those changes cannot be saved.
     pub async fn acquire(&self, request: LeaseRequest) -> Result<Lease> {
         self.check_open()?;

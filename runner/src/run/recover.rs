@@ -12,7 +12,6 @@ impl Runner {
     /// fetches them from its sandbox first. An incomplete set is given as it was saved.
     ///
     /// # Errors
-    ///
     /// [`NotFound`](crate::ErrorKind::NotFound) if there is no such run, and
     /// [`Sandbox`](crate::ErrorKind::Sandbox) if it is still in progress or its sandbox is gone.
     pub async fn changes(&self, run_id: impl Into<RunId>) -> Result<ChangeSet> {
@@ -36,7 +35,6 @@ impl Runner {
     /// runner's [limits](crate::ChangeStore::with_limits).
     ///
     /// # Errors
-    ///
     /// As [`changes`](Self::changes).
     pub async fn fetch_changes(&self, run_id: impl Into<RunId>) -> Result<ChangeSet> {
         let run_id = &run_id.into();

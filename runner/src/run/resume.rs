@@ -4,7 +4,8 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use sandlease_sandbox_core::{ErrorKind::Busy, Lease, Reuse, RunId};
+use sandlease_sandbox_core::ErrorKind::Busy;
+use sandlease_sandbox_core::{Lease, Reuse, RunId};
 
 use super::{Runner, Task, kept};
 use crate::error::{Error, ErrorKind, Result, blocking};

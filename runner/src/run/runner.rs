@@ -87,7 +87,6 @@ impl Runner {
     /// transcripts that have expired. Records and change sets stay.
     ///
     /// # Errors
-    ///
     /// If the lease store or the change store cannot be read.
     pub async fn sweep(&self) -> Result<Sweep> {
         let sweep = self.leases.sweep().await?;

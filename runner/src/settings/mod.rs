@@ -27,7 +27,9 @@ pub use self::values::{McpServers, Permissions, Provider, Trust};
 /// The names that the declarations' types and defaults need.
 #[doc(hidden)]
 pub mod types {
-    pub use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+    pub use std::collections::BTreeMap;
+    pub use std::path::PathBuf;
+    pub use std::time::Duration;
 
     pub use sandlease_gate::Prices;
     pub use sandlease_sandbox_core::{

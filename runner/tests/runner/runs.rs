@@ -1,7 +1,8 @@
 //! Real runners, with a script in the place of Claude Code.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use sandlease_runner::{ErrorKind, Remedy, RunEvent, Step, Task, Workspace};

@@ -1,18 +1,20 @@
 //! Many calls at once, with long, cut and failed replies and kills, against what the model served.
 
-use std::{
-    io::{self, BufRead, BufReader, Read, Write},
-    net::{SocketAddr, TcpListener, TcpStream},
-    sync::Arc,
-    thread,
-    time::Duration,
-};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use proptest::{collection::vec, prelude::*, strategy::ValueTree, test_runner::TestRunner};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::strategy::ValueTree;
+use proptest::test_runner::TestRunner;
 use sandlease_gate::{Gate, Meter, Price, Prices};
 use sandlease_runner::Budgets;
-use sandlease_sandbox_core::{MemoryStore, Route, http::Method};
+use sandlease_sandbox_core::http::Method;
+use sandlease_sandbox_core::{MemoryStore, Route};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 

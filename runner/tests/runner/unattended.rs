@@ -1,6 +1,9 @@
 //! The loop breaker and draining.
 
-use std::{fs, path::Path, process::Command, time::Duration};
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
 
 use sandlease_runner::Report;
 use sandlease_sandbox_core::{Labels, Query};

@@ -1,13 +1,13 @@
 //! Cases on what a provider's [`Capabilities`](crate::Capabilities) say that it enforces.
 
-use std::{fs, sync::Arc};
+use std::fs;
+use std::sync::Arc;
 
-use http::{Method, header::AUTHORIZATION};
+use http::Method;
+use http::header::AUTHORIZATION;
 
-use super::{
-    Bench, Skipped, TIMEOUT, Verdict, cases, ensure_eq,
-    server::{REPLY, Server},
-};
+use super::server::{REPLY, Server};
+use super::{Bench, Skipped, TIMEOUT, Verdict, cases, ensure_eq};
 use crate::{Access, Attachment, Command, Exceeded, Route, RouteGuard, guard, random_id};
 
 cases![

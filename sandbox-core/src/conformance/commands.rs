@@ -1,6 +1,7 @@
 //! Cases on running commands.
 
-use std::{path::Path, time::Duration};
+use std::path::Path;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::future::try_join_all;

@@ -26,13 +26,12 @@ mod forks;
 mod lifecycle;
 mod server;
 
-use std::{
-    fmt,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
-use futures::{StreamExt, future::BoxFuture, stream};
+use futures::future::BoxFuture;
+use futures::{StreamExt, stream};
 use sandlease_naming::{Namer, Ownership};
 
 use crate::{

@@ -1,13 +1,12 @@
 //! An HTTP server on the host's loopback, for a sandbox to reach or to miss.
 
-use std::{io, sync::Arc};
+use std::io;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tokio::{
-    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
-    net::{TcpListener, TcpStream},
-    task::JoinSet,
-};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
 
 pub(super) const REPLY: &str = "the-suite's-server";
 

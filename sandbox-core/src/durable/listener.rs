@@ -3,9 +3,11 @@
 
 use std::time::Duration;
 
-use tokio::{io::AsyncReadExt, sync::mpsc::WeakUnboundedSender};
+use tokio::io::AsyncReadExt;
+use tokio::sync::mpsc::WeakUnboundedSender;
 
-use super::{DurableExec, session::Start};
+use super::DurableExec;
+use super::session::Start;
 use crate::{Command, Ending, Error, ErrorKind, Execution, Result, Sandbox, random_id};
 
 /// Beyond any lease's use of one session.

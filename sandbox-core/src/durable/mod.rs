@@ -15,7 +15,10 @@ mod link;
 mod listener;
 mod session;
 
-use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 pub use listener::Listener;

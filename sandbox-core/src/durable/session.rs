@@ -1,23 +1,17 @@
 //! All of one sandbox's commands, as two numbered streams of frames that outlive any connection.
 
-use std::{
-    collections::{HashMap, VecDeque},
-    sync::Arc,
-    time::Duration,
-};
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::{
-    sync::{mpsc, oneshot},
-    task::JoinSet,
-    time::{Instant, interval_at, sleep_until, timeout},
-};
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, interval_at, sleep_until, timeout};
 
-use super::{
-    CONNECT_TIMEOUT, Transport,
-    channel::Channel,
-    link::{Frame, Link, retry},
-};
+use super::channel::Channel;
+use super::link::{Frame, Link, retry};
+use super::{CONNECT_TIMEOUT, Transport};
 use crate::{Command, Error, ErrorKind, Execution, Result, Sandbox, random_id};
 
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(300);

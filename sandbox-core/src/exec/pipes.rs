@@ -1,13 +1,14 @@
 //! Drives an [`Execution`] for a process on this machine.
 
-use std::{io, os::fd::OwnedFd, pin::pin, time::Duration};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::pin::pin;
+use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::unix::pipe,
-    sync::watch,
-};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::unix::pipe;
+use tokio::sync::watch;
 
 use super::{Control, Driver, Ending, Execution, Input, Output, Signal};
 

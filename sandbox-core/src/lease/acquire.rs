@@ -1,17 +1,15 @@
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, Weak},
-    time::Duration,
-};
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use tracing::Instrument;
 
+use super::finalize::Processes;
+use super::handle::{Ready, RunSlot};
+use super::locks::{Claim, LEASE_TIMEOUT};
+use super::revive::Revival;
 use super::{
     Disposition, Engine, Lease, LeaseRecord, LeaseRequest, LeaseState, Leases, Origin, Replacement,
-    finalize::Processes,
-    handle::{Ready, RunSlot},
-    locks::{Claim, LEASE_TIMEOUT},
-    revive::Revival,
     to_the_end,
 };
 use crate::{

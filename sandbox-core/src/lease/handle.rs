@@ -1,20 +1,21 @@
-use std::{
-    collections::BTreeMap,
-    path::Path,
-    sync::{Arc, Weak},
-    time::Duration,
-};
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 use serde::Serialize;
-use tokio::{sync::oneshot, task::JoinHandle};
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
 use tracing::{Instrument, Span};
 
-use super::{Disposition, Engine, LeaseRecord, LeaseState, finalize::Processes, to_the_end};
+use super::finalize::Processes;
+use super::{Disposition, Engine, LeaseRecord, LeaseState, to_the_end};
+use crate::approvals::AccessRequest;
 use crate::{
     Access, Attachment, Capabilities, Captured, Command, Error, ErrorKind, Exceeded, Execution,
-    LeaseId, Persistence, Result, Sandbox, SandboxProviderExt, StoreLock, approvals::AccessRequest,
+    LeaseId, Persistence, Result, Sandbox, SandboxProviderExt, StoreLock,
 };
 
 /// A timer stands still while the machine sleeps, so deadlines are checked against the clock.

@@ -3,7 +3,8 @@
 use async_trait::async_trait;
 
 use super::{Engine, Leases};
-use crate::{Access, Attachment, Holder, Result, Sandbox, approvals::Approvals};
+use crate::approvals::Approvals;
+use crate::{Access, Attachment, Holder, Result, Sandbox};
 
 /// Decides what held sandboxes may reach beyond their holders' own rules, as grants do. Give one to
 /// [`LeasesBuilder::with_egress_hook`](crate::LeasesBuilder::with_egress_hook).

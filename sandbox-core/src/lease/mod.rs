@@ -17,11 +17,9 @@ mod revive;
 mod snapshot;
 mod sweep;
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Weak},
-    time::{Duration, SystemTime},
-};
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, SystemTime};
 
 pub use finalize::Disposition;
 pub use handle::{Lease, Origin, Replacement};

@@ -2,10 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use super::finalize::{Processes, condemn};
 use super::{
-    Disposition, Engine, LeaseRecord, LeaseRequest, LeaseState, Leases, Swept,
-    finalize::{Processes, condemn},
-    to_the_end,
+    Disposition, Engine, LeaseRecord, LeaseRequest, LeaseState, Leases, Swept, to_the_end,
 };
 use crate::{Command, Error, ErrorKind, LeaseId, Query, Result, Sandbox, Spec};
 

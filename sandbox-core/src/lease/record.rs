@@ -1,4 +1,5 @@
-use std::{collections::BTreeMap, time::SystemTime};
+use std::collections::BTreeMap;
+use std::time::SystemTime;
 
 use sandlease_naming::{Identity, Labels, Ownership, SandboxName};
 use serde::{Deserialize, Serialize};

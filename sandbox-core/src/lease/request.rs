@@ -1,7 +1,5 @@
-use std::{
-    path::PathBuf,
-    time::{Duration, SystemTime},
-};
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
 
 use sandlease_naming::{Identity, Labels, check_label};
 

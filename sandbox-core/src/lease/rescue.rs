@@ -1,13 +1,13 @@
 //! Saves the work in a sandbox that nobody holds, before the sandbox can expire.
 
-use std::{fmt, sync::Arc};
+use std::fmt;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::{
-    Disposition, Engine, Lease, LeaseRecord, LeaseState, Leases, finalize::Processes,
-    revive::Revival,
-};
+use super::finalize::Processes;
+use super::revive::Revival;
+use super::{Disposition, Engine, Lease, LeaseRecord, LeaseState, Leases};
 use crate::{Access, Error, ErrorKind, Result};
 
 /// Brings work out of a sandbox, for [`Leases::set_saver`].

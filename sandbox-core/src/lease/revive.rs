@@ -2,9 +2,9 @@
 
 use tracing::Instrument;
 
-use super::{
-    Engine, LeaseRecord, LeaseState, Origin, Replacement, finalize::Processes, handle::Ready,
-};
+use super::finalize::Processes;
+use super::handle::Ready;
+use super::{Engine, LeaseRecord, LeaseState, Origin, Replacement};
 use crate::{Access, Error, ErrorKind, Result, Status};
 
 pub(super) enum Revival {

@@ -1,18 +1,13 @@
 //! Snapshots: leases whose sandboxes are frozen for forks to start from. So each is on record before
 //! it exists, and is listed, swept and removed as any lease is.
 
-use std::{
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use sha2::{Digest, Sha256};
 
-use super::{
-    Engine, Lease, LeaseRecord, LeaseRequest, LeaseState, Leases, Origin,
-    locks::{Claim, LEASE_TIMEOUT},
-    to_the_end,
-};
+use super::locks::{Claim, LEASE_TIMEOUT};
+use super::{Engine, Lease, LeaseRecord, LeaseRequest, LeaseState, Leases, Origin, to_the_end};
 use crate::{Error, ErrorKind, LeaseId, Query, Result, Sandbox, Status, StoreLock};
 
 /// Alone, it is the key of a snapshot that was replaced and still has forks.

@@ -5,7 +5,8 @@ use sandlease_naming::{Labels, OWNER_LABEL, Ownership, SandboxName};
 use tokio::task::JoinHandle;
 use tracing::Instrument;
 
-use super::{Disposition, Engine, LeaseRecord, Leases, finalize::Processes, to_the_end};
+use super::finalize::Processes;
+use super::{Disposition, Engine, LeaseRecord, Leases, to_the_end};
 use crate::{Error, LeaseId, Query, Result, Sandbox};
 
 /// So that one slow deletion does not hold up the rest.

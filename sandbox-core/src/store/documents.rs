@@ -1,8 +1,10 @@
 //! What is kept beside the leases, such as grants and budgets.
 
-use std::{marker::PhantomData, sync::mpsc};
+use std::marker::PhantomData;
+use std::sync::mpsc;
 
-use serde::{Serialize, de::DeserializeOwned};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::LeaseStore;
 use crate::{Error, ErrorKind, Result};

@@ -5,11 +5,9 @@ mod memory;
 #[cfg(feature = "sqlite")]
 mod sqlite;
 
-use std::{
-    fmt,
-    path::Path,
-    time::{Duration, SystemTime},
-};
+use std::fmt;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 pub use documents::{Documents, Log, Table, Transaction};

@@ -2,7 +2,8 @@
 //!
 //! `end_processes` kills all of a user's processes, so only providers that confine test it.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use sandlease_sandbox_core::durable::{DurableExec, Transport};
 

@@ -1,6 +1,7 @@
 //! Parsing and matching hosts.
 
-use proptest::{prelude::*, test_runner::RngSeed};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 
 use super::*;
 

@@ -15,15 +15,11 @@ mod snapshots;
 #[cfg(feature = "sqlite")]
 mod sqlite;
 
-use std::{
-    sync::{Arc, Mutex},
-    time::{Duration, SystemTime},
-};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
 
-use sandlease_sandbox_core::{
-    faults::{Call, Fault, FaultyProvider, Moment},
-    *,
-};
+use sandlease_sandbox_core::faults::{Call, Fault, FaultyProvider, Moment};
+use sandlease_sandbox_core::*;
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const FAIL: Fault = Fault::Fail(ErrorKind::Unavailable);

@@ -1,20 +1,16 @@
 //! Snapshots, and their forks: overlays where the system has them, and else copies.
 
-use std::{
-    fs::{self, File},
-    io,
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use sandlease_sandbox_core::Result;
 
-use super::{
-    bwrap::{Node, can_overlay, work_folder},
-    folder::{FORKED, Folder},
-    limits,
-    user::User,
-};
+use super::bwrap::{Node, can_overlay, work_folder};
+use super::folder::{FORKED, Folder};
+use super::limits;
+use super::user::User;
 use crate::paths::PROGRAMS;
 
 /// Its presence in a snapshot says that a trial made an overlay there.

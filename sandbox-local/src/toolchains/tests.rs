@@ -1,10 +1,9 @@
-use std::{
-    fs,
-    os::unix::fs::symlink,
-    path::{Path, PathBuf},
-};
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
 
-use super::{Toolchains, planner::Plan};
+use super::Toolchains;
+use super::planner::Plan;
 
 const ELF: &str = "\x7fELF";
 

@@ -1,9 +1,7 @@
 //! `end_processes` kills all of a user's processes, so it is tested where that is confined.
 
-use sandlease_sandbox_core::{
-    Execution, Result, Sandbox, async_trait,
-    durable::{DurableExec, EntryPoint, Transport},
-};
+use sandlease_sandbox_core::durable::{DurableExec, EntryPoint, Transport};
+use sandlease_sandbox_core::{Execution, Result, Sandbox, async_trait};
 
 use super::*;
 

@@ -8,17 +8,17 @@ mod mounts;
 mod system;
 mod workspace;
 
-use std::{
-    fs,
-    io::{Read, Write},
-    net::{IpAddr, SocketAddr, TcpListener},
-    os::unix::{fs::PermissionsExt, process::CommandExt},
-    sync::Arc,
-};
+use std::fs;
+use std::io::{Read, Write};
+use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::sync::Arc;
 
+use sandlease_sandbox_core::http::Method;
 use sandlease_sandbox_core::{
     Access, Command, Ending, ErrorKind, Lease, LeaseRequest, Leases, MemoryStore, Query, Reuse,
-    Route, SandboxProvider, Spec, conformance, http::Method,
+    Route, SandboxProvider, Spec, conformance,
 };
 use sandlease_sandbox_local::{LocalBuilder, LocalProvider};
 use tempfile::TempDir;

@@ -4,10 +4,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use reqwest::Method;
-use sandlease_sandbox_core::{
-    Error, ErrorKind, Holder, HostRule, Result, Sandbox,
-    approvals::{AccessRequest, Approvals, Decision, RequestStatus},
-};
+use sandlease_sandbox_core::approvals::{AccessRequest, Approvals, Decision, RequestStatus};
+use sandlease_sandbox_core::{Error, ErrorKind, Holder, HostRule, Result, Sandbox};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 

@@ -4,22 +4,19 @@
 //! between, the sandbox has none. So we check first that the name is free, and after any failure
 //! take an unmarked sandbox of that name for our own.
 
-use std::{error::Error as _, time::Duration};
+use std::error::Error as _;
+use std::time::Duration;
 
 use backon::{ConstantBuilder, Retryable};
 use futures::{TryFutureExt, future};
-use sandlease_sandbox_core::{
-    Access, Error, ErrorKind, NewSandbox, Result,
-    remote::{self, found, taken},
-};
+use sandlease_sandbox_core::remote::{self, found, taken};
+use sandlease_sandbox_core::{Access, Error, ErrorKind, NewSandbox, Result};
 use tokio::time::{Instant, sleep};
 
 use super::{ShoreGuardProvider, delete, egress, is_unmarked};
-use crate::{
-    CreateSandbox, ErrorKind as Cause, Phase, Sandbox, SandboxInfo,
-    operation::RESTART_TIME,
-    sandbox::{OPERATION_TIME, not_ready},
-};
+use crate::operation::RESTART_TIME;
+use crate::sandbox::{OPERATION_TIME, not_ready};
+use crate::{CreateSandbox, ErrorKind as Cause, Phase, Sandbox, SandboxInfo};
 
 /// The server's own default.
 const READY_TIME: Duration = Duration::from_secs(180);

@@ -7,10 +7,8 @@ use sandlease_sandbox_core::{Access, Result as CoreResult};
 use serde::de::IgnoredAny;
 use tokio::time::{Instant, sleep};
 
-use super::{
-    approvals, preflight,
-    rules::{self, Plan},
-};
+use super::rules::{self, Plan};
+use super::{approvals, preflight};
 use crate::{ChunkStatus, Error, ErrorKind, PolicyState, Result, Sandbox};
 
 const PROVIDER_RULE: &str = "_provider_";

@@ -6,20 +6,18 @@ mod egress;
 mod preflight;
 mod rules;
 
-use std::{
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
-use futures::{TryStreamExt, future::BoxFuture};
+use futures::TryStreamExt;
+use futures::future::BoxFuture;
+use sandlease_sandbox_core::approvals::Approvals;
+use sandlease_sandbox_core::durable::{DurableExec, EntryPoint, Transport};
 use sandlease_sandbox_core::{
     Access, Attachment, Capabilities, Command, Ending, Error, ErrorKind, Execution, Input, Labels,
     NameRule, NewSandbox, Output, Persistence, Place, Result, Route, Sandbox, SandboxName,
-    SandboxProvider, Spec, Status,
-    approvals::Approvals,
-    durable::{DurableExec, EntryPoint, Transport},
-    remote,
+    SandboxProvider, Spec, Status, remote,
 };
 
 use crate::{

@@ -4,7 +4,8 @@ use reqwest::Method;
 use sandlease_sandbox_core::{Error, ErrorKind, Result, Spec, remote};
 use serde::Deserialize;
 
-use crate::{ErrorKind as Cause, Gateway, Policy, Sandbox, SandboxInfo, wire::Page};
+use crate::wire::Page;
+use crate::{ErrorKind as Cause, Gateway, Policy, Sandbox, SandboxInfo};
 
 type Version = [u32; 3];
 

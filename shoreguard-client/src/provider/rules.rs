@@ -1,9 +1,7 @@
 //! A holder's hosts as OpenShell's network rules.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::{IpAddr, Ipv4Addr},
-};
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, Ipv4Addr};
 
 use sandlease_sandbox_core::{Access, HostRule};
 use serde_json::{Map, Value, json};

@@ -4,7 +4,8 @@ use futures::{StreamExt, TryStreamExt};
 use sandlease_peers::ShoreGuard;
 use sandlease_shoreguard_client::*;
 use serde_json::json;
-use wiremock::{Mock, MockServer, ResponseTemplate, matchers::method};
+use wiremock::matchers::method;
+use wiremock::{Mock, MockServer, ResponseTemplate};
 
 use crate::{TIMEOUT, client, eventually, kind};
 

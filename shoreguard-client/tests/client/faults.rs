@@ -7,10 +7,8 @@ use hmac::{Hmac, KeyInit, Mac};
 use sandlease_peers::CuttingProxy;
 use sandlease_shoreguard_client::*;
 use serde_json::{Value, json};
-use wiremock::{
-    Mock, MockServer, Request, ResponseTemplate,
-    matchers::{any, query_param},
-};
+use wiremock::matchers::{any, query_param};
+use wiremock::{Mock, MockServer, Request, ResponseTemplate};
 
 use crate::{TIMEOUT, client, kind};
 

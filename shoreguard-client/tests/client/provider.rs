@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use futures::future::join_all;
 use sandlease_peers::{CuttingProxy, ShoreGuard};
+use sandlease_sandbox_core::approvals::{Decision, RequestStatus};
 use sandlease_sandbox_core::{
     Access, Command, Disposition, ErrorKind, LeaseRequest, Leases, MemoryStore, Origin,
     Replacement, Reuse, SandboxProvider, SandboxProviderExt, Spec,
-    approvals::{Decision, RequestStatus},
 };
 use sandlease_shoreguard_client::ShoreGuardProvider;
 use serde_json::json;

@@ -4,9 +4,11 @@ use sandlease_peers::ShoreGuard;
 use sandlease_sandbox_core::{ErrorKind, SandboxProvider};
 use sandlease_shoreguard_client::{CreateSandbox, ShoreGuardProvider};
 use serde_json::{Value, json};
-use wiremock::{Mock, MockServer, Request, matchers::any};
+use wiremock::matchers::any;
+use wiremock::{Mock, MockServer, Request};
 
-use crate::{client, faults::reply, new_sandbox};
+use crate::faults::reply;
+use crate::{client, new_sandbox};
 
 /// The real server, except that a create is passed on with `labels` in place of its own, and its
 /// operation is reported as orphaned.

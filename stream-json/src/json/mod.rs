@@ -54,7 +54,6 @@ impl<'a> Json<'a> {
     /// Validates JSON text of your own.
     ///
     /// # Errors
-    ///
     /// If `text` is not one JSON value, or nests more than 1,024 deep.
     pub fn parse(text: &'a str) -> Result<Self, Error> {
         let raw = text.trim_matches([' ', '\t', '\r', '\n']).as_bytes();
@@ -145,7 +144,6 @@ impl<'a> Json<'a> {
     /// Decodes the value into a type of yours. Unpaired surrogates become U+FFFD.
     ///
     /// # Errors
-    ///
     /// If the value does not fit `T`, or nests beyond serde_json's limit of 127.
     pub fn deserialize<T: DeserializeOwned>(self) -> Result<T, Error> {
         let text: Cow<'_, str> = text::replace_surrogates(self.raw());

@@ -105,7 +105,8 @@ fn a_read_error_comes_after_what_was_read() {
 #[cfg(feature = "futures")]
 #[test]
 fn streams_wait_for_whole_lines_and_end_at_an_error() {
-    use futures::{FutureExt, StreamExt, TryStreamExt, channel::mpsc, stream};
+    use futures::channel::mpsc;
+    use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 
     let (send, chunks) = mpsc::unbounded();
     let mut lines = Decoder::new().decode_stream(chunks);

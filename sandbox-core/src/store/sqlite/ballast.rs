@@ -1,10 +1,8 @@
 //! Space that the store holds back, since even removing a lease takes a write.
 
-use std::{
-    fs::File,
-    io::{self, Write},
-    path::Path,
-};
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::Path;
 
 const SIZE: u64 = 1 << 20;
 /// Enough for any one write.

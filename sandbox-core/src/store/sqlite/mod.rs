@@ -3,25 +3,22 @@ mod documents;
 mod error;
 mod file_lock;
 
-use std::{
-    fs::{self, File},
-    io::Write,
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use rusqlite::{
-    Connection, TransactionBehavior::Immediate, config::DbConfig, params, types::Value,
-};
+use rusqlite::TransactionBehavior::Immediate;
+use rusqlite::config::DbConfig;
+use rusqlite::types::Value;
+use rusqlite::{Connection, params};
 
-use self::{
-    documents::Tables,
-    error::{Fault, explain},
-    file_lock::{FileLock, is_at},
-};
+use self::documents::Tables;
+use self::error::{Fault, explain};
+use self::file_lock::{FileLock, is_at};
 use super::{LeaseStore, Query, RecordEdit, StoreLock, Transaction};
 use crate::{LeaseRecord, Result, joined, random_id};
 

@@ -1,18 +1,13 @@
 //! One process's view of the store and the provider: faulty, and dead after a crash.
 
-use std::{
-    path::Path,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::{Duration, SystemTime},
-};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, SystemTime};
 
-use sandlease_sandbox_core::{
-    faults::{Fault, FaultyProvider},
-    *,
-};
+use sandlease_sandbox_core::faults::{Fault, FaultyProvider};
+use sandlease_sandbox_core::*;
 
 use super::world::{DAY, Sabotage, Shared};
 

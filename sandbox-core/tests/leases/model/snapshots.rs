@@ -1,16 +1,12 @@
 //! The steps on snapshots, and what must hold of them.
 
-use std::{
-    collections::{HashMap, HashSet},
-    time::{Duration, SystemTime},
-};
+use std::collections::{HashMap, HashSet};
+use std::time::{Duration, SystemTime};
 
 use sandlease_sandbox_core::*;
 
-use super::{
-    process::{Incarnation, Process},
-    world::{Breach, DAY, QUIET, Shared},
-};
+use super::process::{Incarnation, Process};
+use super::world::{Breach, DAY, QUIET, Shared};
 
 const NAMES: u64 = 3;
 const WEEK: Duration = Duration::from_secs(7 * DAY.as_secs());

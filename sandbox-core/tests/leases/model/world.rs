@@ -1,21 +1,16 @@
 //! The steps, and what must hold after any sequence of them.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::{
-        Arc, Mutex, MutexGuard,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-    time::{Duration, SystemTime},
-};
+use std::collections::{HashMap, HashSet};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, SystemTime};
 
 use sandlease_naming::Ownership;
 use sandlease_sandbox_core::*;
 
-use super::{
-    process::{Incarnation, Process},
-    snapshots::Snapshots,
-};
+use super::process::{Incarnation, Process};
+use super::snapshots::Snapshots;
 
 const HOUR: Duration = Duration::from_secs(3600);
 pub(crate) const DAY: Duration = Duration::from_secs(24 * 3600);
