@@ -18,6 +18,7 @@ use crate::terminal::{note, print, print_json, print_table, quoted};
 use crate::{ask, config, progress, render, run, signals};
 
 const PROMPT_COLUMNS: usize = 60;
+const LEAST_ID_COLUMNS: usize = 10;
 
 pub(crate) async fn batch(args: args::Batch, global: &Global) -> Outcome {
     let mut config = args.flags.config(global)?;
@@ -95,7 +96,7 @@ impl Board {
                 let (id, step, since) = (run.clone(), "starting the sandbox", Instant::now());
                 self.running.push(Running { id, name, step, cost_usd: 0.0, since });
             }
-            BatchEvent::Run { run, event, cost_usd } => {
+            BatchEvent::Run { run, event } => {
                 let Some(it) = self.running.iter_mut().find(|it| it.id == *run) else { return };
                 // The other steps' output would be interleaved, and is on record.
                 if let RunEvent::Output(lines) = event
@@ -104,14 +105,20 @@ impl Board {
                     note(lines.trim_end_matches(['\r', '\n']));
                 }
                 it.step = run::step_from(event).unwrap_or(it.step);
-                it.cost_usd = cost_usd.unwrap_or(0.0);
+            }
+            BatchEvent::Spent { run, cost_usd } => {
+                self.running
+                    .iter_mut()
+                    .filter(|it| it.id == *run)
+                    .for_each(|it| it.cost_usd = cost_usd);
             }
             BatchEvent::Ended(run) => {
                 self.spent_usd += run.total_cost_usd().unwrap_or(0.0);
                 for Running { name, since, .. } in self.running.extract_if(.., |it| it.id == run.id)
                 {
-                    let (cost, time) =
-                        (render::dollars(run.total_cost_usd()), runs::brief(since.elapsed()));
+                    let cost = run.total_cost_usd().map(|usd| format!("${usd:.2}"));
+                    let cost = cost.unwrap_or_else(|| render::dollars(None));
+                    let time = runs::brief(since.elapsed());
                     note(format_args!("{name}: {}, {cost}, {time}", runs::status(run)));
                 }
             }
@@ -164,6 +171,7 @@ fn print_report(report: &BatchReport) -> io::Result<()> {
     let row = |task: &TaskReport| {
         let result = match (&task.error_kind, task.status) {
             (Some(kind), RunStatus::Error) => kind.clone(),
+            (_, RunStatus::Success) if task.files_changed == Some(0) => "unchanged".to_owned(),
             _ if task.checked == Some(false) => "unchecked".to_owned(),
             (_, status) => status.to_string(),
         };
@@ -172,7 +180,14 @@ fn print_report(report: &BatchReport) -> io::Result<()> {
         let branch = task.branch.as_deref().unwrap_or(none).to_owned();
         [task.id.clone(), result, task.attempts.to_string(), cost, branch]
     };
-    let rows: Vec<_> = report.tasks.iter().map(row).collect();
+    let mut rows: Vec<_> = report.tasks.iter().map(row).collect();
+    // An id gives way to its branch, which repeats it.
+    let widest = |at: usize| rows.iter().map(|row| row[at].len()).fold("RESULT".len(), usize::max);
+    let taken = widest(1) + widest(3) + widest(4) + "  ATTEMPTS      ".len();
+    if let Some((_, columns)) = console::Term::stdout().size_checked() {
+        let width = usize::from(columns).saturating_sub(taken).max(LEAST_ID_COLUMNS);
+        rows.iter_mut().for_each(|it| it[0] = console::truncate_str(&it[0], width, "…").into());
+    }
     print_table(["TASK", "RESULT", "ATTEMPTS", "COST", "BRANCH"], &rows)?;
     let passed = report.tasks.iter().filter(|task| task.status == RunStatus::Success).count();
     print(format_args!(
@@ -194,11 +209,11 @@ fn advise(report: &BatchReport) {
         if let Some(run) = task.run_id.as_deref().filter(|_| task.status == RunStatus::Error) {
             let why = render::one_line(task.error_message.as_deref().unwrap_or_default());
             note(format_args!("{}: {why} (run {})", task.id, short(run)));
-            has_failures = true;
+            has_failures |= task.error_kind.as_deref() != Some("held");
         }
     }
     if has_failures {
-        note("look with `sandlease show RUN` or `shell RUN`; --retry-failed resumes the failures");
+        note("look with `sandlease show RUN` or `shell RUN`; --retry-failed resumes them");
     }
     if let Some(why) = &report.stopped {
         note(format_args!("the batch stopped: {why}\nthe same command goes on with the rest"));

@@ -35,7 +35,5 @@ until (waitpid($shell, WNOHANG)) {
     select(my $ready = $wanted, undef, undef, 0.1) > 0 or next;
     print $_ if sysread($master, $_, 65536);
 }
-my $status = $?;
 print $_ if select(my $ready = $wanted, undef, undef, 0) > 0 && sysread($master, $_, 65536);
 kill KILL => $typist;
-exit($status & 127 ? 128 + ($status & 127) : $status >> 8);

@@ -210,9 +210,6 @@ pub struct ApplyOptions {
     pub(super) branch: Option<String>,
     /// The message of that commit. Trailers for the run and its check follow it.
     pub(super) message: Option<String>,
-    /// Makes that commit even if the agent's own leave nothing for it.
-    #[setters(bool, rename = "allow_empty")]
-    pub(super) allows_empty: bool,
     /// Lets that branch be one that is at the run's base, and is not checked out.
     #[setters(bool, rename = "following_up")]
     pub(super) follows_up: bool,

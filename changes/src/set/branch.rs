@@ -58,9 +58,8 @@ pub(super) fn apply(
     let at = base.as_ref().map_or("HEAD", ObjectId::as_str);
     let checked = set.is_checked(&root, Some(at), &set.record.changes);
     let tip = match parent {
-        Some(parent) if wanted.is_empty() && !(options.allows_empty && history.is_some()) => {
-            parent.to_owned()
-        }
+        // The agent's commit is never the tip, as it could say anything of the check.
+        Some(parent) if wanted.is_empty() && history.is_none() => parent.to_owned(),
         _ => commit(git, parent, &wanted, &message(set, options, checked)?)?,
     };
 

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
@@ -61,6 +63,11 @@ impl Night {
         runs.clone()
     }
 
+    fn needs_a_person(&self) -> Vec<String> {
+        let runs = self.machine.call(&["runs", "--batch=n", "--failed", "--json"]).json();
+        runs.as_array().unwrap().iter().map(|it| it["task"].as_str().unwrap().to_owned()).collect()
+    }
+
     fn history(&self) -> Vec<String> {
         let line = |run: &Value| {
             let end = run["error_kind"].as_str().or(run["status"].as_str()).unwrap();
@@ -104,7 +111,7 @@ fn the_real_agent_takes_a_list_to_checked_branches_and_a_table() {
             "TASK RESULT ATTEMPTS BRANCH",
             "Good-One success 1 night/Good-One",
             "bad check_failed 1 -",
-            "idle success 1 -"
+            "idle unchanged 1 -"
         ]
     );
     for said in
@@ -167,6 +174,11 @@ fn all_is_checked_before_anything_runs_and_an_error_names_its_line() {
         (second(r#"{"prompt": "b",}"#), "line 3 column"),
         ("[\n{\"prompt\": \"a\"},\n\n4]".to_owned(), "line 4: expected a JSON object"),
         ("same\nother\nsame".to_owned(), "line 3: line 1 has the id"),
+        ("# Tonight\nFix it".to_owned(), "line 1: this does not look like a prompt"),
+        ("Fix it\n---".to_owned(), "line 2: this does not look like a prompt"),
+        (format!("```json\n{}", second("```")), "line 1: this does not look like a prompt"),
+        (format!("Tasks:\n{}", second("")), "line 2: this does not look like a prompt"),
+        (second(r#"{"prompt": "b\u0000"}"#), "line 3: the prompt has a NUL"),
         ("\n \n".to_owned(), "there is no task"),
         ((0..=10_000).map(|it| format!("task {it}\n")).collect(), "over 10,000"),
     ] {
@@ -267,15 +279,15 @@ fn the_first_attempt_to_pass_wins_and_first_attempts_go_first() {
     let night = Night::new(&[("a", "touch own"), ("b", "touch ok")]);
     let report = night.run(1, &["--attempts=2", "--jobs=1", "--check=test -e ok"]);
     assert_eq!(night.history(), ["a check_failed", "b success", "a check_failed"]);
+    assert_eq!(night.needs_a_person(), ["a"]);
     assert_eq!(
         (&report["tasks"][0]["attempts"], &night.runs()[2]["attempt"]),
         (&json!(2), &json!(2))
     );
 
     // Only the third to call the model gets an answer.
-    let (mut night, calls) =
-        (Night::new(&[("a", "ask && touch ok")]), std::sync::atomic::AtomicU32::new(0));
-    let reply = move |_: &_| match calls.fetch_add(1, std::sync::atomic::Ordering::SeqCst) {
+    let (mut night, calls) = (Night::new(&[("a", "ask && touch ok")]), AtomicU32::new(0));
+    let reply = move |_: &_| match calls.fetch_add(1, Ordering::SeqCst) {
         2 => Reply::text("Ok."),
         _ => Reply::stall(),
     };
@@ -289,12 +301,62 @@ fn the_first_attempt_to_pass_wins_and_first_attempts_go_first() {
 }
 
 #[test]
+fn an_attempt_that_changes_nothing_wins_only_if_no_other_does() {
+    let (mut night, calls) = (Night::new(&[("a", "ask && touch made; true")]), AtomicU32::new(0));
+    let reply = move |_: &_| match calls.fetch_add(1, Ordering::SeqCst) {
+        1 => Reply::text("Ok."),
+        _ => Reply::error(400, "invalid_request_error", "no"),
+    };
+    night.model = ScriptedModel::start_with(reply).unwrap();
+    let flags = ["--attempts=3", "--jobs=1", "--check=true", "--branches=p"];
+    assert_eq!(column(&night.run(0, &flags), "branch"), ["p/a"]);
+    assert_eq!(night.history(), ["a success"; 2]);
+
+    night.list(&[("idle", "true")]);
+    let task = &night.run(0, &flags)["tasks"][0];
+    assert_eq!((&task["attempts"], &task["files_changed"]), (&json!(3), &json!(0)));
+}
+
+#[test]
+fn a_reviewer_without_money_stops_the_batch_and_only_the_review_runs_again() {
+    let has_money = Arc::new(AtomicBool::new(false));
+    let is_paid = has_money.clone();
+    let model = ScriptedModel::start_with(move |request| {
+        let is_review = request.user_texts().concat().contains("You review a change");
+        match (is_review, request.tool_results().is_empty()) {
+            (true, _) if !is_paid.load(Ordering::SeqCst) => {
+                Reply::error(400, "invalid_request_error", "Your credit balance is too low")
+            }
+            (true, true) => {
+                Reply::tool("StructuredOutput", json!({"decision": "approve", "reasons": []}))
+            }
+            (false, true) => Reply::bash("touch made"),
+            (_, false) => Reply::text("Done."),
+        }
+    });
+    let night =
+        Night { model: model.unwrap(), agent: claude(), ..Night::new(&[("a", ""), ("b", "")]) };
+    let flags = ["--jobs=1", "--model=sonnet", "--review=opus", "--branches=p"];
+    assert!(night.run(1, &flags)["stopped"].as_str().unwrap().starts_with("billing"));
+    assert_eq!(night.history(), ["a review_blocked", "a billing", "b queued"]);
+
+    has_money.store(true, Ordering::SeqCst);
+    assert_eq!(column(&night.run(0, &flags), "branch"), ["p/a", "p/b"]);
+    assert_eq!(night.runs().iter().filter(|it| it["reviews"].is_null()).count(), 2);
+    assert_eq!(night.needs_a_person(), [""; 0]);
+}
+
+#[test]
 fn a_spent_budget_a_bad_key_or_a_failed_preparation_leaves_the_rest_queued() {
     let tasks = [("a", "ask"), ("b", "ask"), ("c", "ask")];
     let night = Night::new(&tasks);
     let report = night.run(1, &["--jobs=1", "--prepare=exit 3"]);
     assert!(report["stopped"].as_str().unwrap().starts_with("prepare_failed"), "{report}");
     assert_eq!(night.history(), ["a prepare_failed", "b queued", "c queued"]);
+
+    let other = Night::new(&tasks);
+    other.run(1, &["--jobs=1", "--setup=exit 3"]);
+    assert_eq!(other.history(), ["a setup_failed", "b queued", "c queued"]);
 
     night.machine.call(&["budget", "set", "b", "0.001"]).success();
     assert_eq!(
@@ -339,7 +401,13 @@ fn a_held_change_gets_its_branch_only_when_asked_and_runs_no_agent_again() {
         "{held:#?}"
     );
     assert_eq!(night.machine.git("branch --list p/*"), "");
-    assert_eq!(column(&night.run(0, &["--branches=p", "--include-held"]), "branch"), ["p/a"]);
+    assert!(!held.stderr.contains("--retry-failed"), "{held:#?}");
+    assert_eq!(night.needs_a_person(), ["a"]);
+    for prefix in ["p", "q"] {
+        let report = night.run(0, &["--branches", prefix, "--include-held"]);
+        assert_eq!(column(&report, "branch"), [format!("{prefix}/a")]);
+    }
+    assert_eq!(night.needs_a_person(), [""; 0]);
     assert_eq!(night.history(), ["a success"]);
 }
 
@@ -379,15 +447,34 @@ fn a_signal_drains_it_and_the_same_command_goes_on() {
 }
 
 #[test]
+fn after_a_signal_no_further_command_starts() {
+    let night = Night::new(&[("a", "true"), ("b", "true")]);
+    let flags = [
+        "--name=n",
+        "--jobs=2",
+        "--on-finish=echo >> ../began; until test -e ../go; do sleep 0.1; done; sleep 1",
+    ];
+    let child = night.command(&flags).spawn().unwrap();
+    let have_ended = || night.history().iter().all(|it| it.ends_with("success"));
+    wait_until("the first command", || night.machine.path("began").exists() && have_ended());
+    signal(&child, Signal::TERM);
+    night.machine.write("go", "");
+    wait(child).refused(1, "was interrupted first");
+    assert_eq!(night.machine.read("began"), "\n");
+}
+
+#[test]
 fn on_a_terminal_each_run_has_a_live_line() {
     let long = "a-task-with-a-name-that-is-much-too-long-for-one-line-of-a-narrow-terminal-to-hold";
     let night = Night::new(&[("short", "ask; sleep 4"), (long, "ask; sleep 4")]);
     let mut terminal = Terminal::start(&night.command(&["--jobs=2"]));
     let shown = terminal.expect("2 of 2 tasks succeeded");
     let mut frames = shown.split("\x1b[K").map(|it| it.trim_end_matches(['\r', '\n']));
-    let frame = frames.find(|it| it.contains("2 tasks left, $0.01 so far")).unwrap();
+    let frame = frames.find(|it| it.contains("2 tasks left, $0.01 so far")).expect(&shown);
     let lines: Vec<_> = frame.lines().filter(|it| it.contains('…')).collect();
     assert!(lines.len() == 3 && lines.iter().all(|it| it.chars().count() < 80), "{frame}");
+    let table = shown.rsplit_once("TASK").unwrap().1;
+    assert!(table.lines().all(|it| it.trim_end().chars().count() <= 80), "{table}");
     assert!(terminal.child.wait().unwrap().success());
 }
 

@@ -6,11 +6,11 @@ use sandlease_sandbox_core::{RunId, random_id};
 
 use super::list::Listed;
 use super::schedule::{Claim, Schedule};
-use super::state::{AttemptState, Stage};
+use super::state::{AttemptState, Stage, TaskState};
 use super::{Attempt, BatchEvent};
 use crate::error::{ErrorKind, Result, blocking};
 use crate::record::Entry;
-use crate::{RunRecord, RunStatus, Task};
+use crate::{Review, RunRecord, RunStatus, Task};
 
 /// Failures that every other task would meet too.
 const SHARED_FAILURES: [&str; 11] = [
@@ -34,6 +34,8 @@ const LEAST_USD: f64 = 1e-6;
 
 enum Verdict {
     Passed,
+    /// It passed with no change, as a project's tests do before any work. Any rival goes first.
+    Idle,
     Failed,
     /// It was stopped from outside, and is resumed when the batch next runs.
     CutShort,
@@ -53,19 +55,21 @@ impl Schedule<'_> {
                 Stage::Started => self.judge(task, self.record(&last).await?).await?,
                 _ => Verdict::CutShort,
             };
-            let (stage, winner) = match verdict {
-                Verdict::Passed => (Stage::Started, Some(last)),
-                Verdict::Failed => (Stage::Ended, None),
-                _ => (Stage::Due, None),
+            let (stage, winner, idle) = match verdict {
+                Verdict::Passed => (Stage::Ended, Some(last.clone()), None),
+                Verdict::Idle => (Stage::Ended, None, Some(last.clone())),
+                Verdict::Failed => (Stage::Ended, None, None),
+                _ => (Stage::Due, None, None),
             };
-            if stage != attempt.stage || winner.is_some() {
-                state = self
-                    .ledger
-                    .update(&task.id, move |state| {
-                        state.attempt(index).stage = stage;
-                        state.winner = state.winner.take().or(winner);
-                    })
-                    .await?;
+            let attempts = self.batch.attempts_of(task);
+            let settle = move |state: &mut TaskState| {
+                state.attempt(index).stage = stage;
+                state.idle = state.idle.take().or(idle);
+                let idle = state.idle.clone().filter(|_| state.is_finished(attempts));
+                state.winner = state.winner.take().or(winner).or(idle);
+            };
+            if stage != attempt.stage {
+                state = self.ledger.update(&task.id, settle).await?;
             }
             match verdict {
                 Verdict::Passed => claim.won.cancel(),
@@ -90,15 +94,18 @@ impl Schedule<'_> {
                 random_id()?.into()
             };
             let run = self.next_run(task, index, &attempt).await?.with_run_id(&id);
-            state = self
-                .ledger
-                .update(&task.id, move |state| {
-                    let attempt = state.attempt(index);
-                    attempt.runs.push(id);
-                    attempt.stage = Stage::Started;
-                })
-                .await?;
-            self.follow(run, claim).await?;
+            let review = self.missing_review(&run, &last).await?;
+            let id = review.is_none().then_some(id);
+            let start = move |state: &mut TaskState| {
+                let attempt = state.attempt(index);
+                attempt.runs.extend(id);
+                attempt.stage = Stage::Started;
+            };
+            state = self.ledger.update(&task.id, start).await?;
+            match review {
+                Some(review) => self.review_again(review, &run, &last, claim).await?,
+                None => self.follow(run, claim).await?,
+            }
             is_own = true;
         }
         Ok(())
@@ -116,6 +123,19 @@ impl Schedule<'_> {
         let Some(run) = record.filter(|it| it.ended_at.is_some()) else {
             return Ok(Verdict::CutShort);
         };
+        // A record reads as ended while its review runs.
+        let wants_review = self.template.settings.review.is_some() && run.error_kind.is_none();
+        if run.review.as_ref().map_or(wants_review, |it| !it.state.is_final()) {
+            return Ok(Verdict::CutShort);
+        }
+        // What blocks a review may stop the batch, or make it wait, as it would from an agent.
+        let reviewer = run.review.as_ref().and_then(|it| it.run_id.clone());
+        let reviewer = match reviewer.filter(|_| is_unreviewed(&run)) {
+            Some(id) => self.record(&id).await?.filter(RunRecord::has_failed),
+            None => None,
+        };
+        let has_own_model = reviewer.is_none() && task.settings.contains_key("model");
+        let run = reviewer.unwrap_or(run);
         let kind = run.error_kind.as_deref().unwrap_or_default();
         let why = format!("{kind}: {}", run.cause().unwrap_or_default().trim());
         let budget = match (kind, &self.template.settings.budget) {
@@ -124,20 +144,20 @@ impl Schedule<'_> {
             }
             _ => None,
         };
-        // A record reads as ended while its review runs.
-        let wants_review = self.template.settings.review.is_some() && kind.is_empty();
-        let is_in_review = run.review.as_ref().map_or(wants_review, |it| !it.state.is_final());
         Ok(match kind {
-            _ if is_in_review => Verdict::CutShort,
-            "" if run.status == RunStatus::Success => Verdict::Passed,
-            "" | "interrupted" | "cancelled" => Verdict::CutShort,
+            "" if run.status != RunStatus::Success => Verdict::CutShort,
+            "" if run.files_changed() == Some(0) => Verdict::Idle,
+            "" => Verdict::Passed,
+            "interrupted" | "cancelled" => Verdict::CutShort,
             "review_blocked" if self.is_interrupted() => Verdict::CutShort,
             "usage_limit" => {
                 let reset = run.activity.limit_resets_at.map(Duration::from_secs);
                 let reset = reset.and_then(|it| SystemTime::UNIX_EPOCH.checked_add(it));
                 reset.map_or(Verdict::Blocked(why), Verdict::Limited)
             }
-            "model_not_found" if !task.settings.contains_key("model") => Verdict::Blocked(why),
+            "model_not_found" if !has_own_model => Verdict::Blocked(why),
+            // In a resume, the agent's files may be the cause.
+            "setup_failed" if run.resumes.is_none() => Verdict::Blocked(why),
             _ if SHARED_FAILURES.contains(&kind) => Verdict::Blocked(why),
             _ if budget.is_some_and(|it| it.left_usd() <= 0.0) => Verdict::Blocked(why),
             _ => Verdict::Failed,
@@ -190,6 +210,37 @@ impl Schedule<'_> {
         Ok(task.with_resume(run.id))
     }
 
+    /// The review that is all a run lacks. Its agent need not be paid again.
+    async fn missing_review(&self, task: &Task, id: &RunId) -> Result<Option<Review>> {
+        let Some(model) = task.settings.review.as_ref().filter(|_| !id.is_empty()) else {
+            return Ok(None);
+        };
+        let lacks_it = |run: &RunRecord| run.status == RunStatus::Success || is_unreviewed(run);
+        let Some(run) = self.record(id).await?.filter(lacks_it) else { return Ok(None) };
+        Review::of_saved(task, &run, self.runner.changes(id).await?, model).map(Some)
+    }
+
+    async fn review_again(
+        &self,
+        it: Review,
+        task: &Task,
+        run: &RunId,
+        claim: &Claim,
+    ) -> Result<()> {
+        if let Some(attempt) = &task.attempt {
+            (self.on_event)(BatchEvent::Started { run, attempt, is_resume: true });
+        }
+        tokio::select! {
+            _ = self.runner.review(it, |_| {}) => {}
+            () = self.called_off(claim) => {}
+        }
+        self.note_end(run, claim).await
+    }
+
+    async fn called_off(&self, claim: &Claim) {
+        claim.won.run_until_cancelled(self.batch.canceller.work.cancelled()).await;
+    }
+
     async fn follow(&self, task: Task, claim: &Claim) -> Result<()> {
         let (attempt, is_resume) = (task.attempt.clone(), task.settings.resume.is_some());
         let mut run = match self.runner.start(task) {
@@ -200,25 +251,36 @@ impl Schedule<'_> {
         attempt.iter().for_each(|attempt| {
             (self.on_event)(BatchEvent::Started { run: id, attempt, is_resume })
         });
-        let mut is_cancelled = false;
+        let (meter, mut usage, mut is_cancelled) = (run.meter.clone(), Default::default(), false);
         loop {
             tokio::select! {
                 event = run.event() => match &event {
-                    Some(event) => (self.on_event)(BatchEvent::Run { run: id, event, cost_usd: run.cost_usd() }),
+                    Some(event) => (self.on_event)(BatchEvent::Run { run: id, event }),
                     None => break,
                 },
-                () = claim.won.cancelled(), if !is_cancelled => is_cancelled = true,
-                () = self.batch.canceller.work.cancelled(), if !is_cancelled => is_cancelled = true,
-            }
-            if is_cancelled {
-                run.cancel();
+                Some(next) = async { Some(meter.as_ref()?.next_usage(&usage).await) } => {
+                    usage = next;
+                    (self.on_event)(BatchEvent::Spent { run: id, cost_usd: usage.cost_usd });
+                }
+                () = self.called_off(claim), if !is_cancelled => {
+                    is_cancelled = true;
+                    run.cancel();
+                }
             }
         }
         let _ = run.finish().await;
+        self.note_end(id, claim).await
+    }
+
+    async fn note_end(&self, id: &RunId, claim: &Claim) -> Result<()> {
         if claim.won.is_cancelled() {
             self.runner.records().reopen(id).add(Entry::Superseded { superseded: true });
         }
         self.record(id).await?.iter().for_each(|run| (self.on_event)(BatchEvent::Ended(run)));
         Ok(())
     }
+}
+
+fn is_unreviewed(run: &RunRecord) -> bool {
+    run.error_kind.as_deref() == Some(crate::failure::REVIEW_BLOCKED.code())
 }

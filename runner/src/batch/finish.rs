@@ -17,8 +17,12 @@ const HOOK_TIMEOUT: Duration = Duration::from_secs(600);
 
 impl Batch {
     fn lacks_branch(&self, state: &TaskState) -> bool {
-        let is_delivered =
-            matches!(state.delivery, Some(Delivery::Branch { .. } | Delivery::Unchanged));
+        let is_delivered = match &state.delivery {
+            Some(Delivery::Branch { name, .. }) => {
+                self.branch_of(&state.task.id).as_ref() == Some(name)
+            }
+            other => *other == Some(Delivery::Unchanged),
+        };
         self.branches.is_some() && state.winner.is_some() && !is_delivered
     }
 
@@ -82,6 +86,9 @@ impl Schedule<'_> {
 
     /// Files carry its input and output, so that it may read none, and leave children behind.
     async fn run_hook(&self, command: &str, record: &RunRecord) -> std::io::Result<()> {
+        if self.is_interrupted() {
+            return Err(std::io::Error::other("the batch was interrupted first"));
+        }
         let (mut input, mut output) = (tempfile::tempfile()?, tempfile::tempfile()?);
         input.write_all(format!("{}\n", serde_json::to_string(record)?).as_bytes())?;
         input.rewind()?;

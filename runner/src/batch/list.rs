@@ -91,7 +91,7 @@ impl TaskList {
         let lines = text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
         let task = |(line, number): (&str, u32)| {
             let place = format!("line {number}");
-            Listed::new(line, None, &place).map_err(|error| error.at(place))
+            Listed::from_line(line.trim(), &place).map_err(|error| error.at(place))
         };
         Self::of(lines.take(MAX_TASKS + 1).map(task).collect::<Result<_>>()?)
     }
@@ -128,11 +128,24 @@ impl Listed {
         );
         if prompt.is_empty() {
             return Err(Error::invalid("there is no prompt; say what the agent should do"));
-        } else if prompt.len() > Task::MAX_PROMPT_BYTES / 2 || prompt.contains('\0') {
-            return Err(Error::invalid("a prompt is text of up to 8 MiB; shorten it"));
+        } else if prompt.len() > Task::MAX_PROMPT_BYTES / 2 {
+            return Err(Error::invalid("a prompt has up to 8 MiB; shorten it"));
+        } else if prompt.contains('\0') {
+            return Err(Error::invalid("the prompt has a NUL character; remove it"));
         }
         check_name("id", &id)?;
         Ok(Self { id, prompt, place: place.to_owned(), ..Self::default() })
+    }
+
+    /// Each line is paid for, so one that looks like a heading, a comment or JSON is refused.
+    fn from_line(line: &str, place: &str) -> Result<Self> {
+        let is_markup =
+            ["# ", "##", "//", "```", "<!--", "{\""].iter().any(|it| line.starts_with(it));
+        if is_markup || !line.contains(char::is_alphanumeric) {
+            let why = "this does not look like a prompt; give only prompts, or only JSON";
+            return Err(Error::invalid(why));
+        }
+        Self::new(line, None, place)
     }
 
     fn from_json(json: &str, place: &str) -> Result<Self> {

@@ -118,8 +118,13 @@ pub enum BatchEvent<'a> {
         run: &'a RunId,
         /// What happened.
         event: &'a RunEvent,
+    },
+    /// A run has made a model call.
+    Spent {
+        /// The run.
+        run: &'a RunId,
         /// What its agent has cost so far.
-        cost_usd: Option<f64>,
+        cost_usd: f64,
     },
     /// A run has ended.
     Ended(&'a RunRecord),

@@ -45,6 +45,8 @@ pub struct TaskReport {
     pub cost_usd: Option<f64>,
     /// The run that won, or else its last.
     pub run_id: Option<RunId>,
+    /// How many files that run changed.
+    pub files_changed: Option<usize>,
     /// Its branch. A success that changed nothing has none.
     pub branch: Option<String>,
     /// Whether its check passed on the very tree of that branch.
@@ -87,6 +89,7 @@ impl Schedule<'_> {
             attempts: state.attempts.iter().filter(|it| !it.runs.is_empty()).count(),
             cost_usd: None,
             run_id,
+            files_changed: record.as_ref().and_then(RunRecord::files_changed),
             branch: None,
             checked: None,
             on_finish_error: None,
@@ -160,7 +163,7 @@ impl Schedule<'_> {
 
 impl Runner {
     /// A batch's runs and their reviews, newest first, and then a record of each task that has not
-    /// started.
+    /// started. Its [failures](RunList::keep_failed) are one run for each task that needs a person.
     ///
     /// # Errors
     /// [`NotFound`](crate::ErrorKind::NotFound) if there is no such batch, and as
@@ -171,6 +174,12 @@ impl Runner {
         let batch = batch.ok_or_else(|| ledger.gone())?;
         let mut list = blocking(move || records.list(Some(batch.created_at))).await?;
         list.runs.retain(|run| run.batch.as_deref() == Some(name));
+        let unsettled = |state: &TaskState| match (&state.winner, &state.delivery) {
+            (None, _) => state.runs().next_back().cloned(),
+            (winner, Some(Delivery::Refused { .. })) => winner.clone(),
+            _ => None,
+        };
+        list.unsettled = Some(states.iter().filter_map(unsettled).collect());
         let waiting = states.into_iter().filter(|state| state.runs().next().is_none());
         list.runs.extend(waiting.map(|TaskState { task, queued_id, .. }| RunRecord {
             run_id: Some(queued_id.clone()),

@@ -37,6 +37,8 @@ pub(super) struct TaskState {
     pub(super) queued_id: RunId,
     pub(super) attempts: Vec<AttemptState>,
     pub(super) winner: Option<RunId>,
+    /// The first run that passed with no change. It wins if no other does.
+    pub(super) idle: Option<RunId>,
     pub(super) delivery: Option<Delivery>,
     /// Whether the command that follows it has passed.
     pub(super) is_announced: bool,

@@ -22,9 +22,6 @@ impl Records {
         if from.is_some() && from == options.branch() {
             options = options.following_up();
         }
-        if options.message().is_some() || run.batch.is_some() {
-            options = options.allow_empty();
-        }
         if let Some(message) = message(&run).filter(|_| options.message().is_none()) {
             options = options.with_message(message);
         }
@@ -73,5 +70,5 @@ fn defused(text: &str) -> String {
         let is_end = line.starts_with("---") || line.contains("-- >8 --");
         if is_trailer || is_end { format!("> {line}\n") } else { format!("{line}\n") }
     };
-    plain.replace("***NO_CI***", "NO_CI").lines().map(quote).collect()
+    plain.replace("*NO_CI*", "*NO CI*").lines().map(quote).collect()
 }

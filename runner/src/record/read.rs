@@ -48,11 +48,15 @@ pub struct RunList {
     pub runs: Vec<RunRecord>,
     /// An error that names each record that could not be read.
     pub damaged: Vec<Error>,
+    pub(crate) unsettled: Option<HashSet<RunId>>,
 }
 
 impl RunList {
     /// Keeps the runs that failed or died, but for those that a later resume put right.
     pub fn keep_failed(&mut self) {
+        if let Some(ids) = &self.unsettled {
+            return self.runs.retain(|it| ids.contains(&it.id) && it.status != RunStatus::Running);
+        }
         let mut put_right = HashSet::new();
         self.runs.retain(|run| {
             let is_good = run.status == RunStatus::Success || run.status == RunStatus::Superseded;

@@ -2,7 +2,7 @@
 
 mod state;
 
-use sandlease_sandbox_core::random_id;
+use sandlease_sandbox_core::{RunId, random_id};
 use sandlease_stream_json::FailureKind::{self, Billing, MaxBudget, Startup, UsageLimit};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -40,6 +40,8 @@ pub struct Reviewed {
     pub runs: u32,
     /// What they cost, if all of that is known.
     pub cost_usd: Option<f64>,
+    /// The run of the last of them.
+    pub run_id: Option<RunId>,
 }
 
 impl Reviewed {
@@ -212,8 +214,8 @@ impl Runner {
     ) -> Reviewed {
         let (mut state, mut runs, mut cost_usd) = (review.state.clone(), 0, Some(0.0));
         // So that a run whose review is cut short does not read as a success.
-        let begun =
-            Reviewed { state: state.clone(), model: review.model.clone(), runs, cost_usd: None };
+        let (model, mut run_id) = (review.model.clone(), None);
+        let begun = Reviewed { state: state.clone(), model, runs, cost_usd: None, run_id: None };
         recorder.add(Entry::Reviewed { review: &begun });
         let mut step = |state: &mut ReviewState, event| {
             *state = state.clone().next(event);
@@ -235,7 +237,9 @@ impl Runner {
             step(&mut state, ReviewEvent::Started);
             let outcome = async {
                 let task = review.task(cap?.map(|cap| cap - spent)).await?;
-                self.start_under(task, cancelled)?.finish().await
+                let run = self.start_under(task, cancelled)?;
+                run_id = Some(run.id().clone());
+                run.finish().await
             };
             let outcome = match outcome.await {
                 Ok(report) => {
@@ -262,7 +266,7 @@ impl Runner {
             };
             step(&mut state, event);
         }
-        let reviewed = Reviewed { state, model: review.model, runs, cost_usd };
+        let reviewed = Reviewed { state, runs, cost_usd, run_id, ..begun };
         recorder.add(Entry::Reviewed { review: &reviewed });
         reviewed
     }

@@ -50,7 +50,7 @@ impl Runner {
 #[must_use = "dropping a run cancels it"]
 pub struct Run {
     id: RunId,
-    meter: Option<Meter>,
+    pub(crate) meter: Option<Meter>,
     events: events::Receiver,
     canceller: Canceller,
     work: JoinHandle<Result<Report>>,

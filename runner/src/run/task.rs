@@ -31,6 +31,7 @@ pub(crate) enum Work {
 /// A prompt or a command, and how to run it. `Debug` shows neither, nor any secret.
 #[derive(Clone, derive_more::Debug)]
 #[debug("Task {{ workspace: {:?}, lease: {lease:?}, .. }}", settings.workspace)]
+#[must_use]
 pub struct Task {
     pub(crate) work: Work,
     pub(crate) prompt: String,
@@ -99,14 +100,12 @@ impl Task {
     }
 
     /// Sets a variable unless its settings do. It is not stored with the run.
-    #[must_use]
     pub fn with_default_env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         self.defaults.insert(name.into(), value.into());
         self
     }
 
     /// Replaces all of its settings.
-    #[must_use]
     pub fn with_settings(mut self, settings: Settings) -> Self {
         settings.fill(&mut self.lease);
         Self { settings, ..self }
@@ -114,7 +113,6 @@ impl Task {
 
     /// Keeps its transcript and its conversation for this long, of up to 100 years. With `None`,
     /// neither is written.
-    #[must_use]
     pub fn with_transcript_ttl(mut self, ttl: Option<Duration>) -> Self {
         self.settings.transcripts = ttl.is_some();
         self.settings.transcript_ttl = ttl.unwrap_or(Self::TRANSCRIPT_TTL);
@@ -122,7 +120,6 @@ impl Task {
     }
 
     /// Sets the files that the sandbox gets a copy of.
-    #[must_use]
     pub fn with_workspace(mut self, workspace: Workspace) -> Self {
         self.settings.workspace = workspace.root().map(Into::into);
         self = if workspace.root().is_some() { self.replacing("workspace") } else { self };
@@ -136,7 +133,6 @@ impl Task {
     }
 
     /// As [`Workspace::with_included`], for whichever workspace it has when it starts.
-    #[must_use]
     pub fn with_included(mut self, path: impl Into<PathBuf>) -> Self {
         let path = path.into();
         self.settings.layers.adds("include", json!([path_to_json(&path)]));
@@ -145,7 +141,6 @@ impl Task {
     }
 
     /// Gives the preparation alone a variable that this process need not have.
-    #[must_use]
     pub fn with_prepare_secret(
         mut self,
         name: impl Into<String>,
@@ -159,14 +154,12 @@ impl Task {
     }
 
     /// Runs this before the agent, which starts only if it passes. Its changes are not the agent's.
-    #[must_use]
     pub fn with_setup(mut self, setup: impl Into<Step>) -> Self {
         self.settings.setup = self.keep_closure("setup", setup.into());
         self.replacing("setup")
     }
 
     /// Runs this once the agent has succeeded and its changes are saved. The run fails if it does.
-    #[must_use]
     pub fn with_check(mut self, check: impl Into<Step>) -> Self {
         self.settings.check = self.keep_closure("check", check.into());
         self.replacing("check")
@@ -174,7 +167,6 @@ impl Task {
 
     /// Adds to the request for a sandbox. The hosts and labels of `lease` join the task's, and
     /// whatever it leaves at its default stays as it was. [`lease_mut`](Self::lease_mut) replaces.
-    #[must_use]
     pub fn with_lease(mut self, lease: LeaseRequest) -> Self {
         let own = &mut self.lease;
         join(&mut own.access.allowed_hosts, lease.access.allowed_hosts);
@@ -202,14 +194,12 @@ impl Task {
     }
 
     /// Names the run, in place of a random id. Its changes are saved under this id.
-    #[must_use]
     pub fn with_run_id(mut self, id: impl Into<RunId>) -> Self {
         self.lease.identity.run = Some(id.into().into());
         self
     }
 
     /// Sets a variable for the agent and its shell. The agent can read it.
-    #[must_use]
     pub fn with_env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         let (name, value) = (name.into(), value.into());
         self.settings.layers.adds("env", json!({&name: value}));
@@ -219,13 +209,11 @@ impl Task {
 
     /// Gives the agent `PREFIX_RUN_ID` and, where its identity has them, `PREFIX_AGENT_ID`,
     /// `PREFIX_COMPANY_ID` and its issue's id in `PREFIX_TASK_ID`.
-    #[must_use]
     pub fn with_id_variables(self, prefix: impl Into<String>) -> Self {
         Self { id_prefix: Some(prefix.into()), ..self }
     }
 
     /// Adds to Claude Code's system prompt, up to 1 MiB in all.
-    #[must_use]
     pub fn with_system_prompt(mut self, text: impl AsRef<str>) -> Self {
         let all: Vec<_> = self.settings.system_prompt.as_deref().into_iter().collect();
         let all = [&all[..], &[text.as_ref()]].concat().join("\n\n");
@@ -235,7 +223,6 @@ impl Task {
 
     /// Adds an MCP server, as an entry of `mcpServers` in `.mcp.json`, and allows its tools. A
     /// server with a `command` runs inside the sandbox.
-    #[must_use]
     pub fn with_mcp_server(mut self, name: impl Into<String>, config: Value) -> Self {
         let name = name.into();
         self.settings.layers.adds("mcpConfig", json!({&name: config}));
@@ -245,7 +232,6 @@ impl Task {
 
     /// Lets the sandbox's shell call its orchestrator. The run fails before the agent starts if the
     /// bridge does not work from inside.
-    #[must_use]
     pub fn with_bridge(mut self, bridge: Bridge) -> Self {
         self.settings.bridge.is_on = true;
         Self { bridge: Some(bridge), ..self }

@@ -222,7 +222,6 @@ macro_rules! setters {
     };
     ($(#[$doc:meta])+ $field:ident [$key:expr] $setter:ident($($argument:tt)*) $value:expr) => {
         $(#[$doc])+
-        #[must_use]
         pub fn $setter(mut self, $($argument)*) -> Self {
             self.settings.$field = $value;
             self.settings.layers.replaces($key.name);
