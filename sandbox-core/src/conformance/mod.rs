@@ -35,8 +35,8 @@ use futures::{StreamExt, stream};
 use sandlease_naming::{Namer, Ownership};
 
 use crate::{
-    Access, Command, Execution, NewSandbox, Sandbox, SandboxProvider, SandboxProviderExt, Spec,
-    random_id,
+    Access, Command, ErrorKind, Execution, NewSandbox, Sandbox, SandboxProvider,
+    SandboxProviderExt, Spec, random_id,
 };
 
 const TTL: Duration = Duration::from_secs(15 * 60);
@@ -45,11 +45,14 @@ const CASE_TIME: Duration = Duration::from_secs(300);
 const TIMEOUT: Duration = Duration::from_secs(60);
 const AT_ONCE: usize = 4;
 
-type Verdict<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
+type Verdict<T = ()> = Result<T, Stop>;
 type Case = (&'static str, fn(&Bench) -> BoxFuture<'_, Verdict>);
 
+/// Defines cases, and lists them by their names.
 macro_rules! cases {
-    ($($name:ident),* $(,)?) => {
+    ($($(#[$doc:meta])* async fn $name:ident $arguments:tt -> Verdict $body:block)*) => {
+        $($(#[$doc])* async fn $name $arguments -> Verdict $body)*
+
         pub(super) const CASES: &[super::Case] =
             &[$((stringify!($name), |bench| Box::pin($name(bench)))),*];
     };
@@ -57,32 +60,41 @@ macro_rules! cases {
 use cases;
 
 macro_rules! ensure_eq {
-    ($actual:expr, $expected:expr) => {{
-        let (actual, expected) = ($actual, $expected);
-        if actual != expected {
-            let what = stringify!($actual);
-            return Err(format!("{what} is {actual:?}, not {expected:?}").into());
-        }
-    }};
+    ($actual:expr, $expected:expr) => {
+        super::compare(stringify!($actual), $actual, $expected)
+    };
 }
 use ensure_eq;
+
+fn compare<A: fmt::Debug + PartialEq<E>, E: fmt::Debug>(what: &str, got: A, wanted: E) -> Verdict {
+    if got == wanted { Ok(()) } else { Err(format!("{what} is {got:?}, not {wanted:?}").into()) }
+}
+
+fn require(holds: bool, otherwise: &'static str) -> Verdict {
+    if holds { Ok(()) } else { Err(Stop::Skipped(otherwise)) }
+}
+
+fn kind<T>(result: crate::Result<T>) -> Option<ErrorKind> {
+    result.err().map(|error| error.kind())
+}
 
 /// The result of each case. `Display` lists them.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Report(Vec<(&'static str, Outcome)>);
+pub struct Report(Vec<(&'static str, Verdict)>);
 
-#[derive(Clone, Debug, PartialEq)]
-enum Outcome {
-    Passed,
+/// Why a case did not pass.
+#[derive(Clone, Debug)]
+enum Stop {
     Skipped(&'static str),
     Failed(String),
 }
 
-/// Ends a case that does not apply, and says why.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct Skipped(&'static str);
+impl<E: fmt::Display> From<E> for Stop {
+    fn from(error: E) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
 
 impl Report {
     /// Whether no case failed.
@@ -93,7 +105,7 @@ impl Report {
     /// The name of each case that failed, and why.
     pub fn failures(&self) -> impl Iterator<Item = (&str, &str)> {
         self.0.iter().filter_map(|(name, outcome)| match outcome {
-            Outcome::Failed(why) => Some((*name, why.as_str())),
+            Err(Stop::Failed(why)) => Some((*name, why.as_str())),
             _ => None,
         })
     }
@@ -103,12 +115,12 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (name, outcome) in &self.0 {
             match outcome {
-                Outcome::Passed => writeln!(f, "ok      {name}")?,
-                Outcome::Skipped(why) => writeln!(f, "skipped {name}: {why}")?,
-                Outcome::Failed(why) => writeln!(f, "FAILED  {name}: {why}")?,
+                Ok(()) => writeln!(f, "ok      {name}")?,
+                Err(Stop::Skipped(why)) => writeln!(f, "skipped {name}: {why}")?,
+                Err(Stop::Failed(why)) => writeln!(f, "FAILED  {name}: {why}")?,
             }
         }
-        let passed = self.0.iter().filter(|case| case.1 == Outcome::Passed).count();
+        let passed = self.0.iter().filter(|case| case.1.is_ok()).count();
         write!(f, "{passed} of {} cases passed", passed + self.failures().count())
     }
 }
@@ -137,7 +149,7 @@ async fn run_case(
     spec: Spec,
     host: Option<String>,
     (name, check): Case,
-) -> (&'static str, Outcome) {
+) -> (&'static str, Verdict) {
     let verdict = async {
         let new = new_sandbox(&*provider, spec)?;
         let checked = async {
@@ -151,12 +163,7 @@ async fn run_case(
         }
         checked.map_err(|_| "it did not finish in five minutes")?
     };
-    let outcome = match verdict.await.map_err(|error| error.downcast::<Skipped>()) {
-        Ok(()) => Outcome::Passed,
-        Err(Ok(skipped)) => Outcome::Skipped(skipped.0),
-        Err(Err(error)) => Outcome::Failed(error.to_string()),
-    };
-    (name, outcome)
+    (name, verdict.await)
 }
 
 fn new_sandbox(provider: &dyn SandboxProvider, spec: Spec) -> Verdict<NewSandbox> {
@@ -202,16 +209,6 @@ impl Bench {
     /// Whether a [`HEARTBEAT`] is still at work.
     async fn is_beating(&self) -> Verdict<bool> {
         Ok(self.sh(include_str!("is_beating.sh")).await? == "yes\n")
-    }
-
-    async fn heartbeat_ends(&self) -> Verdict {
-        let start = tokio::time::Instant::now();
-        while self.is_beating().await? {
-            if start.elapsed() > TIMEOUT / 4 {
-                return Err("the command's child is still running".into());
-            }
-        }
-        Ok(())
     }
 }
 
