@@ -27,6 +27,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
+use futures::future::BoxFuture;
 
 use crate::approvals::Approvals;
 use crate::{
@@ -123,88 +124,50 @@ impl FaultyProvider {
     }
 }
 
-#[async_trait]
-#[deny(clippy::missing_trait_methods)]
-impl SandboxProvider for FaultyProvider {
-    fn capabilities(&self) -> &Capabilities {
-        self.inner.capabilities()
-    }
+/// Passes every call on to `inner`. A fault can strike those that are listed.
+macro_rules! forward {
+    ($($call:ident: $method:ident($($name:ident: $type:ty),*) -> $output:ty;)*) => {
+        #[async_trait]
+        #[deny(clippy::missing_trait_methods)]
+        impl SandboxProvider for FaultyProvider {
+            $(async fn $method(&self, $($name: $type),*) -> Result<$output> {
+                self.around(Call::$call, self.inner.$method($($name),*)).await
+            })*
 
-    async fn create(&self, new: &NewSandbox) -> Result<Sandbox> {
-        self.around(Call::Create, self.inner.create(new)).await
-    }
+            fn capabilities(&self) -> &Capabilities {
+                self.inner.capabilities()
+            }
 
-    async fn inspect(&self, name: &SandboxName) -> Result<Option<Sandbox>> {
-        self.around(Call::Inspect, self.inner.inspect(name)).await
-    }
+            async fn check(&self, spec: &Spec) -> Result<()> {
+                self.inner.check(spec).await
+            }
 
-    async fn list(&self, labels: &Labels) -> Result<Vec<Sandbox>> {
-        self.around(Call::List, self.inner.list(labels)).await
-    }
+            async fn fingerprint(&self, spec: &Spec, source: Option<&Path>) -> Result<String> {
+                self.inner.fingerprint(spec, source).await
+            }
 
-    async fn set_egress(&self, sandbox: &Sandbox, access: &Access) -> Result<()> {
-        self.around(Call::SetEgress, self.inner.set_egress(sandbox, access)).await
-    }
+            fn approvals(&self) -> Option<&dyn Approvals> {
+                self.inner.approvals()
+            }
+        }
+    };
+}
 
-    async fn submit_egress(
-        &self,
-        sandbox: &Sandbox,
-        access: &Access,
-    ) -> Result<futures::future::BoxFuture<'static, Result<()>>> {
-        self.around(Call::SetEgress, self.inner.submit_egress(sandbox, access)).await
-    }
-
-    async fn open_routes(&self, sandbox: &Sandbox, routes: &[Route]) -> Result<Attachment> {
-        self.around(Call::OpenRoutes, self.inner.open_routes(sandbox, routes)).await
-    }
-
-    async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {
-        self.around(Call::Exec, self.inner.exec(sandbox, command)).await
-    }
-
-    async fn stop(&self, sandbox: &Sandbox) -> Result<()> {
-        self.around(Call::Stop, self.inner.stop(sandbox)).await
-    }
-
-    async fn check(&self, spec: &Spec) -> Result<()> {
-        self.inner.check(spec).await
-    }
-
-    async fn park(&self, sandbox: &Sandbox) -> Result<()> {
-        self.around(Call::Park, self.inner.park(sandbox)).await
-    }
-
-    async fn wake(&self, sandbox: &Sandbox) -> Result<Persistence> {
-        self.around(Call::Wake, self.inner.wake(sandbox)).await
-    }
-
-    async fn renew(&self, sandbox: &Sandbox, labels: &Labels, deadline: SystemTime) -> Result<()> {
-        self.around(Call::Renew, self.inner.renew(sandbox, labels, deadline)).await
-    }
-
-    async fn renew_keeping(
-        &self,
-        sandbox: &Sandbox,
-        labels: &Labels,
-        stop_at: SystemTime,
-        deadline: SystemTime,
-    ) -> Result<()> {
-        self.around(Call::Renew, self.inner.renew_keeping(sandbox, labels, stop_at, deadline)).await
-    }
-
-    async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {
-        self.around(Call::Destroy, self.inner.destroy(sandbox)).await
-    }
-
-    async fn snapshot(&self, sandbox: &Sandbox) -> Result<u64> {
-        self.around(Call::Snapshot, self.inner.snapshot(sandbox)).await
-    }
-
-    async fn fingerprint(&self, spec: &Spec, source: Option<&Path>) -> Result<String> {
-        self.inner.fingerprint(spec, source).await
-    }
-
-    fn approvals(&self) -> Option<&dyn Approvals> {
-        self.inner.approvals()
-    }
+forward! {
+    Create: create(new: &NewSandbox) -> Sandbox;
+    Inspect: inspect(name: &SandboxName) -> Option<Sandbox>;
+    List: list(labels: &Labels) -> Vec<Sandbox>;
+    SetEgress: set_egress(sandbox: &Sandbox, access: &Access) -> ();
+    SetEgress: submit_egress(sandbox: &Sandbox, access: &Access) -> BoxFuture<'static, Result<()>>;
+    OpenRoutes: open_routes(sandbox: &Sandbox, routes: &[Route]) -> Attachment;
+    Exec: exec(sandbox: &Sandbox, command: Command) -> Execution;
+    Stop: stop(sandbox: &Sandbox) -> ();
+    Park: park(sandbox: &Sandbox) -> ();
+    Wake: wake(sandbox: &Sandbox) -> Persistence;
+    Renew: renew(sandbox: &Sandbox, labels: &Labels, deadline: SystemTime) -> ();
+    Renew: renew_keeping(
+        sandbox: &Sandbox, labels: &Labels, stop_at: SystemTime, deadline: SystemTime
+    ) -> ();
+    Snapshot: snapshot(sandbox: &Sandbox) -> u64;
+    Destroy: destroy(sandbox: &Sandbox) -> ();
 }
