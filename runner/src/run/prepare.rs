@@ -194,7 +194,11 @@ impl Runner {
             keyed = Some(kept).filter(|kept| kept.key.is_some() && request.reuse == Reuse::PerRun);
         }
         let lease = match keyed {
-            Some(kept) => self.leases.resume_for(&kept.id, &run, request.access).await?,
+            Some(kept) => {
+                let mut again = LeaseRequest::default().with_access(request.access);
+                (again.identity, again.labels) = (kept.identity.with_run(&run), kept.labels);
+                self.leases.resume_as(&kept.id, again).await?
+            }
             None => self.leases.acquire(request).await?,
         };
         if lease.is_repeat() {

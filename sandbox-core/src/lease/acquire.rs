@@ -6,14 +6,13 @@ use tracing::Instrument;
 
 use super::finalize::Processes;
 use super::handle::{Ready, RunSlot};
-use super::locks::{Claim, LEASE_TIMEOUT};
-use super::revive::Revival;
+use super::locks::LEASE_TIMEOUT;
 use super::{
     Disposition, Engine, Lease, LeaseRecord, LeaseRequest, LeaseState, Leases, Origin, Replacement,
     to_the_end,
 };
 use crate::{
-    Access, Error, ErrorKind, Identity, LeaseId, NewSandbox, Query, Result, RunId, random_id,
+    Access, Error, ErrorKind, Identity, Labels, LeaseId, NewSandbox, Query, Result, random_id,
 };
 
 impl Leases {
@@ -35,24 +34,19 @@ impl Leases {
         engine.provider.capabilities().check_spec(&request.spec)?;
         engine.provider.capabilities().check_access(&request.access)?;
 
-        let slot = engine.run_slot(request.identity.run.as_deref());
+        let run = request.identity.run.as_deref();
+        let slot = engine.run_slot(run);
         let mut holding = slot.clone().lock_owned().await;
         if let Some(lease) = holding.upgrade().and_then(|handle| Lease::repeat(handle, &key)) {
             return Ok(lease);
         }
-        let mut locks = Vec::new();
-        if let Some(run) = &request.identity.run {
-            locks.push(engine.claim(Claim::Run(run), request.wait).await?);
-        }
-        if let Some(key) = &key {
-            locks.push(engine.claim(Claim::Key(key), request.wait).await?);
-        }
+        let locks = engine.claim(run, key.as_deref(), request.wait).await?;
         to_the_end(async move {
             let mut ready = engine.reuse_or_create(&request, key).await?;
             ready.locks.extend(locks);
             let sweep = engine.sweep_now_and_then().await;
             let lease = Lease::start(engine, ready, request.access, sweep, slot);
-            *holding = lease.downgrade();
+            *holding = Arc::downgrade(&lease.handle);
             Ok(lease)
         })
         .await
@@ -65,43 +59,24 @@ impl Leases {
     /// `NotFound` if the lease or its sandbox is gone, or has expired with no changes inside.
     /// `Busy` if it is held.
     pub async fn resume(&self, id: impl Into<LeaseId>, access: Access) -> Result<Lease> {
-        self.hold_again(&id.into(), None, access, |_| {}).await
+        self.hold_again(&id.into(), None, access).await
     }
 
-    /// As [`resume`](Self::resume), for another run: the earlier run's grants do not apply to it.
-    ///
-    /// # Errors
-    /// As [`resume`](Self::resume), and `InvalidInput` for a run id that cannot be a label.
-    pub async fn resume_for(
-        &self,
-        id: impl Into<LeaseId>,
-        run: impl Into<RunId>,
-        access: Access,
-    ) -> Result<Lease> {
-        let run = String::from(run.into());
-        Identity::default().with_run(&run).check()?;
-        self.hold_again(&id.into(), Some(run), access, |_| {}).await
-    }
-
-    /// As [`resume_for`](Self::resume_for), with the identity, labels and access of `request`.
+    /// As [`resume`](Self::resume), with the identity, labels and access of `request`. An earlier
+    /// run's grants do not apply to another.
     ///
     /// # Errors
     /// As [`resume`](Self::resume), and `InvalidInput` for a request that is not valid.
     pub async fn resume_as(&self, id: impl Into<LeaseId>, request: LeaseRequest) -> Result<Lease> {
         request.check(self.0.now())?;
-        let LeaseRequest { identity, labels, access, .. } = request;
-        let run = identity.run.clone();
-        let rename =
-            |record: &mut LeaseRecord| (record.identity, record.labels) = (identity, labels);
-        self.hold_again(&id.into(), run, access, rename).await
+        self.hold_again(&id.into(), Some((request.identity, request.labels)), request.access).await
     }
 
     async fn hold_again(
         &self,
         id: &str,
-        run: Option<String>,
+        holder: Option<(Identity, Labels)>,
         access: Access,
-        rename: impl FnOnce(&mut LeaseRecord) + Send + 'static,
     ) -> Result<Lease> {
         let engine = self.0.clone();
         engine.provider.capabilities().check_access(&access)?;
@@ -109,13 +84,8 @@ impl Leases {
         if seen.is_snapshot() {
             return Err(Error::invalid(format!("lease {id} is a snapshot; acquire a fork of it")));
         }
-        let mut locks = Vec::new();
-        if let Some(run) = &run {
-            locks.push(engine.claim(Claim::Run(run), Duration::ZERO).await?);
-        }
-        if let Some(key) = &seen.key {
-            locks.push(engine.claim(Claim::Key(key), Duration::ZERO).await?);
-        }
+        let run = holder.as_ref().and_then(|(identity, _)| identity.run.as_deref());
+        let mut locks = engine.claim(run, seen.key.as_deref(), Duration::ZERO).await?;
         locks.push(engine.lock_unheld(&seen).await?);
         to_the_end(async move {
             let mut record = engine.get_here(&seen.id).await?;
@@ -123,19 +93,17 @@ impl Leases {
                 record.state = LeaseState::Held;
             }
             let take_over = |record: &mut LeaseRecord| {
-                rename(record);
-                record.identity.run = run.or(record.identity.run.take());
-            };
-            match engine.revive(record, &access, take_over).await? {
-                Revival::Ready(ready) => {
-                    let ready = Ready { locks, ..*ready };
-                    Ok(Lease::start(engine, ready, access, None, Arc::default()))
+                if let Some(holder) = holder {
+                    (record.identity, record.labels) = holder;
                 }
-                Revival::Replace(why) => Err(Error::new(
+            };
+            let ready = engine.revive(record, &access, take_over).await?.map_err(|why| {
+                Error::new(
                     ErrorKind::NotFound,
                     format!("lease {} cannot be resumed: {why}", seen.id),
-                )),
-            }
+                )
+            })?;
+            Ok(Lease::start(engine, Ready { locks, ..ready }, access, None, Arc::default()))
         })
         .await
     }
@@ -207,11 +175,11 @@ impl Engine {
                 };
                 self.revive(record.clone(), &request.access, take_over).await?
             } else {
-                Revival::Replace(Replacement::SpecChanged)
+                Err(Replacement::SpecChanged)
             };
             match revival {
-                Revival::Ready(ready) => return Ok(Ready { locks: vec![lock], ..*ready }),
-                Revival::Replace(why) => {
+                Ok(ready) => return Ok(Ready { locks: vec![lock], ..ready }),
+                Err(why) => {
                     self.retire(&record).await?;
                     origin = Origin::Replaced(why);
                 }
@@ -235,7 +203,7 @@ impl Engine {
     ) -> Result<Ready> {
         let (id, snapshot) = (random_id()?, self.hold_snapshot(request.fork_of.as_deref()).await?);
         let record = LeaseRecord {
-            sandbox: self.namer.name(&request.identity, &id),
+            sandbox: self.namer()?.name(&request.identity, &id),
             id: id.into(),
             state: LeaseState::Creating,
             place: self.place().clone(),
@@ -247,7 +215,7 @@ impl Engine {
             labels: request.labels.clone(),
             holder_pid: std::process::id(),
             created_at: self.now(),
-            expires_at: self.deadline(self.timing.held_ttl, request.expires_at),
+            expires_at: self.deadline(self.held_ttl, request.expires_at),
             not_after: request.expires_at,
             unsaved_run: None,
             stopped: false,

@@ -59,8 +59,8 @@ impl Engine {
             _ => disposition,
         };
         let (state, ttl) = match disposition {
-            Disposition::Parked => (LeaseState::Parked, self.timing.parked_ttl),
-            _ => (LeaseState::Kept, self.timing.kept_ttl),
+            Disposition::Parked => (LeaseState::Parked, self.parked_ttl),
+            _ => (LeaseState::Kept, self.kept_ttl),
         };
         // First, so that a service's timer does not delete the work if the rest fails.
         let expires_at = self.deadline(ttl, record.not_after);
@@ -99,10 +99,14 @@ impl Engine {
     }
 
     pub(super) async fn destroy(&self, record: &LeaseRecord) -> Result<Disposition> {
-        self.check_unforked(record).await?;
+        if let Some(fork) = self.fork_of(record).await? {
+            let message =
+                format!("snapshot {} is in use by lease {}; remove that first", record.id, fork.id);
+            return Err(Error::new(ErrorKind::Busy, message));
+        }
         // First on record, so that a half-deleted sandbox is never reused, and so that nothing
         // is deleted while the store cannot be written.
-        let record = self.condemn(&record.id).await?;
+        let record = self.update(&record.id, condemn).await?;
         if let Some(sandbox) = self.find(&record).await? {
             self.destroy_sandbox(&sandbox).await?;
         } else if let Some(id) = &record.sandbox_id {
@@ -118,10 +122,6 @@ impl Engine {
         }
         self.store.remove(&record.id).await?;
         Ok(Disposition::Destroyed)
-    }
-
-    pub(super) async fn condemn(&self, id: &str) -> Result<LeaseRecord> {
-        self.update(id, condemn).await
     }
 
     pub(super) async fn destroy_sandbox(&self, sandbox: &Sandbox) -> Result<()> {

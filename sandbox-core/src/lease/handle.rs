@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tracing::{Instrument, Span};
 
-use super::finalize::Processes;
+use super::finalize::{Processes, condemn};
 use super::{Disposition, Engine, LeaseRecord, LeaseState, to_the_end};
 use crate::approvals::AccessRequest;
 use crate::{
@@ -71,7 +71,7 @@ pub enum Replacement {
 #[derive(Debug)]
 #[must_use = "dropping a lease releases it"]
 pub struct Lease {
-    handle: Arc<Handle>,
+    pub(super) handle: Arc<Handle>,
     is_repeat: bool,
 }
 
@@ -146,10 +146,6 @@ impl Lease {
     pub(super) fn repeat(handle: Arc<Handle>, key: &Option<String>) -> Option<Self> {
         let same = handle.held.attachment.lock().is_some() && handle.held.record.lock().key == *key;
         same.then_some(Self { handle, is_repeat: true })
-    }
-
-    pub(super) fn downgrade(&self) -> Weak<Handle> {
-        Arc::downgrade(&self.handle)
     }
 
     /// The lease's id, which stays the same across reuse.
@@ -227,13 +223,9 @@ impl Lease {
     /// As [`Approvals::requests`](crate::approvals::Approvals::requests).
     pub async fn access_requests(&self) -> Result<Vec<AccessRequest>> {
         let held = &self.handle.held;
-        match held.engine.approvals() {
-            Some(approvals) => {
-                approvals.flush(&held.sandbox).await?;
-                approvals.requests(&held.sandbox).await
-            }
-            None => Ok(Vec::new()),
-        }
+        let Some(approvals) = held.engine.approvals() else { return Ok(Vec::new()) };
+        approvals.flush(&held.sandbox).await?;
+        approvals.requests(&held.sandbox).await
     }
 
     /// The limit that has ended the sandbox's processes, if any has. Ask before a
@@ -343,7 +335,7 @@ impl Lease {
     /// # Errors
     /// As [`release`](Self::release).
     pub async fn discard(self) -> Result<Disposition> {
-        let condemned = self.change(super::finalize::condemn).await;
+        let condemned = self.change(condemn).await;
         condemned.and(self.release().await)
     }
 
@@ -429,7 +421,7 @@ impl Held {
             () = self.renew_forever() => {}
             () = self.expiry() => {
                 if let Ok(_tenure) = self.holding().await
-                    && self.engine.condemn(&self.id).await.is_err()
+                    && self.engine.update(&self.id, condemn).await.is_err()
                 {
                     let _ = self.engine.provider.stop(&self.sandbox).await;
                 }
@@ -438,9 +430,8 @@ impl Held {
         if matches!(*self.tenure.lock().await, Tenure::Ended(_)) {
             return;
         }
-        if let Err(error) = self.release().await {
-            tracing::warn!(lease = %self.id, %error, "left for the next sweep");
-        }
+        let released = self.release().await;
+        self.record.lock().warn_if_left(released);
     }
 
     async fn expiry(&self) {
@@ -453,7 +444,7 @@ impl Held {
     }
 
     async fn renew_forever(&self) {
-        let ttl = self.engine.timing.held_ttl;
+        let ttl = self.engine.held_ttl;
         loop {
             tokio::time::sleep(CHECK_EVERY.min(ttl / 6)).await;
             let Ok(mut tenure) = self.holding().await else { return };
@@ -471,7 +462,7 @@ impl Held {
         else {
             return;
         };
-        let expires_at = self.engine.deadline(self.engine.timing.held_ttl, record.not_after);
+        let expires_at = self.engine.deadline(self.engine.held_ttl, record.not_after);
         let renew = async {
             self.engine.renew(&record, &self.sandbox, expires_at).await?;
             self.engine.update(&self.id, move |record| record.expires_at = expires_at).await

@@ -11,11 +11,6 @@ use crate::{Error, ErrorKind, Query, Result, StoreLock};
 pub(super) const LEASE_TIMEOUT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(20);
 
-pub(super) enum Claim<'a> {
-    Key(&'a str),
-    Run(&'a str),
-}
-
 impl Engine {
     pub(super) async fn try_lock_lease(&self, id: &str) -> Result<Option<StoreLock>> {
         self.store.try_lock(&lease_lock(id)).await
@@ -49,30 +44,36 @@ impl Engine {
         }
     }
 
-    /// Takes the lock of a key or a run, or says who has it.
-    pub(super) async fn claim(&self, claim: Claim<'_>, timeout: Duration) -> Result<StoreLock> {
-        let (kind, value, query) = match claim {
-            Claim::Key(key) => ("reuse key", key, Query::Key(key.to_owned())),
-            Claim::Run(run) => ("run id", run, Query::Run(run.to_owned())),
-        };
-        let name = format!("{kind}\0{}\0{value}", self.place());
-        if let Some(lock) = self.lock_within(&name, timeout).await? {
-            return Ok(lock);
+    /// Takes the lock of a run and then that of a key, or says who has one.
+    pub(super) async fn claim(
+        &self,
+        run: Option<&str>,
+        key: Option<&str>,
+        timeout: Duration,
+    ) -> Result<Vec<StoreLock>> {
+        let run = run.map(|run| ("run id", run, Query::Run(run.to_owned())));
+        let key = key.map(|key| ("reuse key", key, Query::Key(key.to_owned())));
+        let mut locks = Vec::new();
+        for (kind, value, query) in [run, key].into_iter().flatten() {
+            let name = format!("{kind}\0{}\0{value}", self.place());
+            if let Some(lock) = self.lock_within(&name, timeout).await? {
+                locks.push(lock);
+                continue;
+            }
+            let subject = format!("the {kind} {:?}", value.strip_prefix("key:").unwrap_or(value));
+            let records = self.store.select(query).await?;
+            let active = |record: &&LeaseRecord| {
+                record.place == *self.place()
+                    && matches!(record.state, LeaseState::Creating | LeaseState::Held)
+            };
+            let by = records.iter().find(active).map_or_else(
+                || "a caller that is just starting or ending".to_owned(),
+                |record| format!("{} with lease {}", holder(record), record.id),
+            );
+            let message = format!("{subject} is held by {by}; wait for it or stop it");
+            return Err(Error::new(ErrorKind::Busy, message));
         }
-        let subject = format!("the {kind} {:?}", value.strip_prefix("key:").unwrap_or(value));
-        let records = self.store.select(query).await?;
-        let active = |record: &&LeaseRecord| {
-            record.place == *self.place()
-                && matches!(record.state, LeaseState::Creating | LeaseState::Held)
-        };
-        let by = records.iter().find(active).map_or_else(
-            || "a caller that is just starting or ending".to_owned(),
-            |record| format!("{} with lease {}", holder(record), record.id),
-        );
-        Err(Error::new(
-            ErrorKind::Busy,
-            format!("{subject} is held by {by}; wait for it or stop it"),
-        ))
+        Ok(locks)
     }
 }
 

@@ -39,8 +39,6 @@ const DAY: Duration = Duration::from_secs(24 * 3600);
 const MAX_TTL: Duration = Duration::from_secs(3650 * DAY.as_secs());
 const MAX_OWNER_BYTES: usize = 253;
 
-type Clock = Arc<dyn Fn() -> SystemTime + Send + Sync>;
-
 /// Hands out sandboxes of one provider, and sees that each is reused or destroyed.
 ///
 /// Clones are cheap and share their state. Any number of processes may share one store.
@@ -81,53 +79,45 @@ type Clock = Arc<dyn Fn() -> SystemTime + Send + Sync>;
 pub struct Leases(Arc<Engine>);
 
 /// Sets up [`Leases`].
-#[derive(Debug, derive_setters::Setters)]
-#[setters(prefix = "with_", into, strip_option, generate = false)]
+#[derive(Debug)]
 #[must_use]
 pub struct LeasesBuilder {
-    provider: Arc<dyn SandboxProvider>,
-    store: Arc<dyn LeaseStore>,
-    hook: Option<Arc<dyn EgressHook>>,
-    /// Labels sandboxes with this owner in place of the store's id, so that a caller whose store
-    /// was lost, such as a CI job, can still sweep them once they expire.
-    #[setters(generate)]
-    owner: Option<String>,
-    /// Starts names with this in place of `pc`.
-    #[setters(generate, rename = "with_name_prefix")]
-    prefix: Option<String>,
-    /// The most bytes that snapshots take together; 32 GiB by default. Past it the least recently
-    /// used go, except for the newest and those in use.
-    #[setters(generate, into = false)]
-    snapshot_limit: u64,
-    timing: Timing,
+    engine: Engine,
 }
 
 #[derive(derive_more::Debug, derive_setters::Setters)]
-#[setters(prefix = "with_", generate_delegates(ty = "LeasesBuilder", field = "timing"))]
-struct Timing {
-    #[debug(skip)]
-    #[setters(skip)]
-    clock: Clock,
-    /// How far ahead a held sandbox's deadline is kept; one hour by default. Where the service
-    /// has a timer, this is how long a sandbox with no work inside outlives a holder that died.
-    held_ttl: Duration,
-    /// How long a parked sandbox waits for its key, and a snapshot for a fork; seven days by default.
-    parked_ttl: Duration,
-    /// How long a sandbox with unfetched work is kept; three days by default.
-    kept_ttl: Duration,
-    /// How often an acquire also sweeps, across all processes; ten minutes by default.
-    sweep_interval: Option<Duration>,
-}
-
-#[derive(Debug)]
+#[setters(prefix = "with_", generate = false)]
+#[setters(generate_delegates(ty = "LeasesBuilder", field = "engine"))]
 struct Engine {
     provider: Arc<dyn SandboxProvider>,
     store: Arc<dyn LeaseStore>,
     hook: Option<Arc<dyn EgressHook>>,
+    #[debug(skip)]
+    clock: Box<dyn Fn() -> SystemTime + Send + Sync>,
+    /// Labels sandboxes with this owner in place of the store's id, so that a caller whose store
+    /// was lost, such as a CI job, can still sweep them once they expire.
+    #[setters(generate, into)]
     owner: String,
-    namer: Namer,
+    /// Starts names with this in place of `pc`.
+    #[setters(generate, into, strip_option)]
+    name_prefix: Option<String>,
+    /// The most bytes that snapshots take together; 32 GiB by default. Past it the least recently
+    /// used go, except for the newest and those in use.
+    #[setters(generate)]
     snapshot_limit: u64,
-    timing: Timing,
+    /// How far ahead a held sandbox's deadline is kept; one hour by default. Where the service
+    /// has a timer, this is how long a sandbox with no work inside outlives a holder that died.
+    #[setters(generate)]
+    held_ttl: Duration,
+    /// How long a parked sandbox waits for its key, and a snapshot for a fork; seven days by default.
+    #[setters(generate)]
+    parked_ttl: Duration,
+    /// How long a sandbox with unfetched work is kept; three days by default.
+    #[setters(generate)]
+    kept_ttl: Duration,
+    /// How often an acquire also sweeps, across all processes; ten minutes by default.
+    #[setters(generate)]
+    sweep_interval: Option<Duration>,
     /// The lease that each run holds in this process, so that a repeated acquire finds it.
     runs: Mutex<HashMap<String, Weak<handle::RunSlot>>>,
     saver: Mutex<Option<Arc<dyn Saver>>>,
@@ -136,9 +126,7 @@ struct Engine {
 impl Leases {
     /// Leases with the default times to live, owned by the store's own id.
     pub fn new(provider: Arc<dyn SandboxProvider>, store: Arc<dyn LeaseStore>) -> Self {
-        let builder = Self::builder(provider, store);
-        let namer = builder.namer();
-        builder.finish(namer)
+        Self(Arc::new(Self::builder(provider, store).engine))
     }
 
     /// Leases with other settings.
@@ -146,23 +134,22 @@ impl Leases {
         provider: Arc<dyn SandboxProvider>,
         store: Arc<dyn LeaseStore>,
     ) -> LeasesBuilder {
-        let timing = Timing {
-            clock: Arc::new(SystemTime::now),
+        let engine = Engine {
+            owner: store.id().to_owned(),
+            provider,
+            store,
+            hook: None,
+            clock: Box::new(SystemTime::now),
+            name_prefix: None,
+            snapshot_limit: 32 << 30,
             held_ttl: Duration::from_secs(3600),
             parked_ttl: 7 * DAY,
             kept_ttl: 3 * DAY,
             sweep_interval: Some(Duration::from_secs(600)),
+            runs: Mutex::default(),
+            saver: Mutex::default(),
         };
-        let snapshot_limit = 32 << 30;
-        LeasesBuilder {
-            provider,
-            store,
-            hook: None,
-            owner: None,
-            prefix: None,
-            snapshot_limit,
-            timing,
-        }
+        LeasesBuilder { engine }
     }
 
     /// The owner label of the sandboxes that it makes.
@@ -184,13 +171,13 @@ impl Leases {
 impl LeasesBuilder {
     /// Has `hook` set each holder's host rules, so that its grants apply.
     pub fn with_egress_hook(mut self, hook: impl EgressHook) -> Self {
-        self.hook = Some(Arc::new(hook));
+        self.engine.hook = Some(Arc::new(hook));
         self
     }
 
     /// Reads the time from `clock`, so that a test can make leases expire.
     pub fn with_clock(mut self, clock: impl Fn() -> SystemTime + Send + Sync + 'static) -> Self {
-        self.timing.clock = Arc::new(clock);
+        self.engine.clock = Box::new(clock);
         self
     }
 
@@ -200,53 +187,30 @@ impl LeasesBuilder {
     /// [`ErrorKind::InvalidInput`] for an owner that cannot be a label, a prefix that cannot start
     /// a name, or a time to live outside one second to ten years.
     pub fn build(self) -> Result<Leases> {
-        let owner = self.owner();
+        let Engine { ref owner, held_ttl, parked_ttl, kept_ttl, .. } = self.engine;
         if !(1..=MAX_OWNER_BYTES).contains(&owner.len()) || owner.contains(char::is_control) {
             return Err(Error::invalid(format!(
                 "an owner has from 1 to {MAX_OWNER_BYTES} bytes and no control characters"
             )));
         }
-        let Timing { held_ttl, parked_ttl, kept_ttl, .. } = self.timing;
         let allowed = Duration::from_secs(1)..=MAX_TTL;
         if ![held_ttl, parked_ttl, kept_ttl].iter().all(|ttl| allowed.contains(ttl)) {
             return Err(Error::invalid("a sandbox's time to live is from one second to ten years"));
         }
-        let namer = match &self.prefix {
-            Some(prefix) => self.namer().with_prefix(prefix)?,
-            None => self.namer(),
-        };
-        Ok(self.finish(namer))
-    }
-
-    fn owner(&self) -> &str {
-        self.owner.as_deref().unwrap_or_else(|| self.store.id())
-    }
-
-    fn namer(&self) -> Namer {
-        Namer::new(self.owner(), self.provider.capabilities().name_rule)
-    }
-
-    fn finish(self, namer: Namer) -> Leases {
-        let owner = self.owner().to_owned();
-        let Self { provider, store, hook, snapshot_limit, timing, .. } = self;
-        let (runs, saver) = Default::default();
-        Leases(Arc::new(Engine {
-            provider,
-            store,
-            hook,
-            owner,
-            namer,
-            snapshot_limit,
-            timing,
-            runs,
-            saver,
-        }))
+        self.engine.namer()?;
+        Ok(Leases(Arc::new(self.engine)))
     }
 }
 
 impl Engine {
+    fn namer(&self) -> Result<Namer> {
+        let namer = Namer::new(&self.owner, self.provider.capabilities().name_rule);
+        let Some(prefix) = &self.name_prefix else { return Ok(namer) };
+        Ok(namer.with_prefix(prefix)?)
+    }
+
     fn now(&self) -> SystemTime {
-        (self.timing.clock)()
+        (self.clock)()
     }
 
     fn place(&self) -> &Place {
@@ -270,7 +234,7 @@ impl Engine {
             let labels = record.sandbox_labels(to);
             return self.provider.renew(sandbox, &labels, to).await.map(|()| labels);
         }
-        let end = self.deadline(self.timing.held_ttl + self.timing.kept_ttl, record.not_after);
+        let end = self.deadline(self.held_ttl + self.kept_ttl, record.not_after);
         let labels = record.sandbox_labels(end);
         self.provider.renew_keeping(sandbox, &labels, to, end).await.map(|()| labels)
     }

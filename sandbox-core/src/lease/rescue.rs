@@ -6,7 +6,6 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use super::finalize::Processes;
-use super::revive::Revival;
 use super::{Disposition, Engine, Lease, LeaseRecord, LeaseState, Leases};
 use crate::{Access, Error, ErrorKind, Result};
 
@@ -52,9 +51,9 @@ impl Engine {
         let held = self.update(&record.id, |record| record.enter(LeaseState::Held)).await?;
         let (saved, disposition) =
             match self.revive(held.clone(), &Access::default(), |_| {}).await? {
-                Revival::Ready(ready) => {
+                Ok(ready) => {
                     let lease =
-                        Lease::start(self.clone(), *ready, Access::default(), None, Arc::default());
+                        Lease::start(self.clone(), ready, Access::default(), None, Arc::default());
                     let saved = saver.save(&lease, &run).await.map_err(|error| error.to_string());
                     if saved.is_ok() && is_expired {
                         return lease.discard().await.map(Some);
@@ -63,9 +62,7 @@ impl Engine {
                     let marked = lease.mark_unsaved(&run).await;
                     (saved, marked.and(lease.release().await)?)
                 }
-                Revival::Replace(why) => {
-                    (Err(why.to_string()), self.finalize(&held, Processes::End).await?)
-                }
+                Err(why) => (Err(why.to_string()), self.finalize(&held, Processes::End).await?),
             };
         let Some(why) = saved.err().filter(|_| disposition != Disposition::Destroyed) else {
             return Ok(Some(disposition));

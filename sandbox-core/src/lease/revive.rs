@@ -7,35 +7,31 @@ use super::handle::Ready;
 use super::{Engine, LeaseRecord, LeaseState, Origin, Replacement};
 use crate::{Access, Error, ErrorKind, Result, Status};
 
-pub(super) enum Revival {
-    Ready(Box<Ready>),
-    Replace(Replacement),
-}
-
 impl Engine {
+    /// Gives the sandbox, or why it must be replaced.
     pub(super) async fn revive(
         &self,
         record: LeaseRecord,
         access: &Access,
         take_over: impl FnOnce(&mut LeaseRecord) + Send + 'static,
-    ) -> Result<Revival> {
+    ) -> Result<Result<Ready, Replacement>> {
         match record.state {
-            LeaseState::Creating => return Ok(Revival::Replace(Replacement::Failed)),
-            LeaseState::Destroying => return Ok(Revival::Replace(Replacement::Vanished)),
+            LeaseState::Creating => return Ok(Err(Replacement::Failed)),
+            LeaseState::Destroying => return Ok(Err(Replacement::Vanished)),
             _ if record.is_expired(self.now()) => {
-                return Ok(Revival::Replace(Replacement::Expired));
+                return Ok(Err(Replacement::Expired));
             }
             _ => {}
         }
         let mut sandbox = match self.find(&record).await? {
             Some(found) if found.status == Status::Failed => {
-                return Ok(Revival::Replace(Replacement::Failed));
+                return Ok(Err(Replacement::Failed));
             }
             Some(found) if found.status != Status::Deleting => found,
-            _ => return Ok(Revival::Replace(Replacement::Vanished)),
+            _ => return Ok(Err(Replacement::Vanished)),
         };
         let (abandoned, earlier) = (record.is_abandoned(), record.clone());
-        let renewed = self.deadline(self.timing.held_ttl, None);
+        let renewed = self.deadline(self.held_ttl, None);
         let hold = move |record: &mut LeaseRecord| {
             take_over(record);
             record.enter(LeaseState::Held);
@@ -54,23 +50,20 @@ impl Engine {
             let labels = self.renew(&record, &sandbox, record.expires_at).await?;
             let record = self.get_here(&record.id).await?;
             record.check_wanted()?;
-            Ok::<_, Error>((record, labels, survived, attachment))
+            sandbox.status = Status::Running;
+            if self.provider.capabilities().relabels {
+                sandbox.labels = labels;
+            }
+            let origin = Origin::Reused(survived);
+            Ok::<_, Error>(Ready { record, sandbox, origin, attachment, locks: Vec::new() })
         };
         match wake.instrument(record.span()).await {
-            Ok((record, labels, survived, attachment)) => {
-                sandbox.status = Status::Running;
-                if self.provider.capabilities().relabels {
-                    sandbox.labels = labels;
-                }
-                let origin = Origin::Reused(survived);
-                let ready = Ready { record, sandbox, origin, attachment, locks: Vec::new() };
-                Ok(Revival::Ready(Box::new(ready)))
-            }
+            Ok(ready) => Ok(Ok(ready)),
             Err(error)
                 if error.kind() == ErrorKind::NotFound
                     && matches!(self.find(&record).await, Ok(None)) =>
             {
-                Ok(Revival::Replace(Replacement::Vanished))
+                Ok(Err(Replacement::Vanished))
             }
             Err(error) => {
                 let put_back = move |record: &mut LeaseRecord| {

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use sha2::{Digest, Sha256};
 
-use super::locks::{Claim, LEASE_TIMEOUT};
+use super::locks::LEASE_TIMEOUT;
 use super::{Engine, Lease, LeaseRecord, LeaseRequest, LeaseState, Leases, Origin, to_the_end};
 use crate::{Error, ErrorKind, LeaseId, Query, Result, Sandbox, Status, StoreLock};
 
@@ -71,7 +71,7 @@ impl Engine {
         request: LeaseRequest,
         not_before: Option<SystemTime>,
     ) -> Result<Snapshot> {
-        let key_lock = self.claim(Claim::Key(&key), Duration::MAX).await?;
+        let locks = self.claim(None, Some(&key), Duration::MAX).await?;
         let engine = self.clone();
         to_the_end(async move {
             for seen in engine.store.select(Query::Key(key.clone())).await? {
@@ -80,7 +80,7 @@ impl Engine {
                 }
             }
             let mut ready = engine.create(&request, Some(key), Origin::Created).await?;
-            ready.locks.push(key_lock);
+            ready.locks.extend(locks);
             Ok(Snapshot::Missing(Lease::start(engine, ready, request.access, None, Arc::default())))
         })
         .await
@@ -99,7 +99,7 @@ impl Engine {
         let now = self.now();
         let is_fresh = !record.is_expired(now) && Some(record.created_at) >= not_before;
         if let Some(sandbox) = self.frozen(&record).await?.filter(|_| is_fresh) {
-            let end = now + self.timing.parked_ttl;
+            let end = now + self.parked_ttl;
             if end > record.expires_at + USE_INTERVAL {
                 self.provider.renew(&sandbox, &record.sandbox_labels(end), end).await?;
                 self.update(&record.id, move |record| record.expires_at = end).await?;
@@ -141,7 +141,7 @@ impl Engine {
         }
         self.provider.stop(sandbox).await?;
         let bytes = self.provider.snapshot(sandbox).await?;
-        let end = self.now() + self.timing.parked_ttl;
+        let end = self.now() + self.parked_ttl;
         self.provider.renew(sandbox, &record.sandbox_labels(end), end).await?;
         if let Some(hook) = &self.hook {
             hook.release(sandbox).await?;
@@ -195,12 +195,5 @@ impl Engine {
         }
         let mut all = self.store.select(Query::All).await?.into_iter();
         Ok(all.find(|it| it.fork_of.as_ref() == Some(&record.id)))
-    }
-
-    pub(super) async fn check_unforked(&self, record: &LeaseRecord) -> Result<()> {
-        let Some(fork) = self.fork_of(record).await? else { return Ok(()) };
-        let message =
-            format!("snapshot {} is in use by lease {}; remove that first", record.id, fork.id);
-        Err(Error::new(ErrorKind::Busy, message))
     }
 }

@@ -79,7 +79,7 @@ impl Leases {
 
 impl Engine {
     pub(super) async fn sweep_now_and_then(self: &Arc<Self>) -> Option<JoinHandle<()>> {
-        let interval = self.timing.sweep_interval?;
+        let interval = self.sweep_interval?;
         self.store.claim_sweep(self.place(), self.now(), interval).await.ok()?.then(|| {
             let engine = self.clone();
             tokio::spawn(async move {
@@ -130,22 +130,13 @@ impl Engine {
         }
 
         let ours = Labels::from([(OWNER_LABEL.to_owned(), self.owner.clone())]);
-        match self.provider.list(&ours).await {
-            Ok(listed) => {
-                for sandbox in listed {
-                    let Some(id) = self.expired_lease_of(&sandbox) else { continue };
-                    if let Some(disposition) =
-                        self.sweep_orphan(&id, &sandbox, mode).await.transpose()
-                    {
-                        sweep.swept.push(Swept {
-                            id: id.into(),
-                            sandbox: sandbox.name,
-                            disposition,
-                        });
-                    }
-                }
+        let listed = self.provider.list(&ours).await;
+        sweep.listing_error = listed.as_ref().err().cloned();
+        for sandbox in listed.unwrap_or_default() {
+            let Some(id) = self.expired_lease_of(&sandbox) else { continue };
+            if let Some(disposition) = self.sweep_orphan(&id, &sandbox, mode).await.transpose() {
+                sweep.swept.push(Swept { id: id.into(), sandbox: sandbox.name, disposition });
             }
-            Err(error) => sweep.listing_error = Some(error),
         }
         if mode == Mode::Act {
             self.store.tidy().await;
