@@ -17,7 +17,7 @@ use crate::{Error, ProxyConfig, Result, Target};
 /// assert!(!format!("{route:?}").contains("hunter2"));
 /// # Ok::<(), sandlease_sandbox_core::Error>(())
 /// ```
-#[derive(Clone, Debug, derive_setters::Setters)]
+#[derive(Clone, Debug, Default, derive_setters::Setters)]
 #[setters(prefix = "with_", generate = false)]
 #[non_exhaustive]
 pub struct Route {
@@ -72,20 +72,7 @@ impl Route {
                  with no user, password or query"
             ))
         })?;
-        Ok(Self {
-            url_variable,
-            upstream,
-            endpoints: Vec::new(),
-            denied: Vec::new(),
-            token_variable: None,
-            passed_headers: None,
-            bounds: None,
-            added_headers: Vec::new(),
-            token: None,
-            forwarded_port: None,
-            uplink: ProxyConfig::default(),
-            extensions: Extensions::new(),
-        })
+        Ok(Self { url_variable, upstream, ..Self::default() })
     }
 
     /// Reads `[PORT:]HOST:PORT`: a port on the sandbox's loopback whose bytes go, unread, to a TCP

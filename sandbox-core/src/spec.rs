@@ -54,7 +54,7 @@ impl Spec {
 }
 
 /// Where a provider keeps its sandboxes. Only that place can confirm a deletion.
-#[derive(Clone, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Eq, Hash, PartialEq, Serialize)]
 pub struct Place {
     /// The kind of provider, such as `local`.
     pub provider: String,
@@ -90,18 +90,20 @@ pub enum Persistence {
 }
 
 /// What a provider can do and enforce. Start from [`Capabilities::new`] and set what holds.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, smart_default::SmartDefault)]
 #[non_exhaustive]
 pub struct Capabilities {
     /// Where its sandboxes live.
     pub place: Place,
     /// The names it accepts.
+    #[default(NameRule::LOCAL)]
     pub name_rule: NameRule,
     /// Whether commands are kept from the host's files and from the network.
     pub confines: bool,
     /// How long after a create call that got no answer its sandbox may still appear.
     pub create_lag: Duration,
     /// The most that a parked sandbox keeps.
+    #[default(Persistence::Files)]
     pub parking: Persistence,
     /// Whether it can change a sandbox's labels. If not, they stay those of its first holder.
     pub relabels: bool,
@@ -136,26 +138,7 @@ pub struct Capabilities {
 impl Capabilities {
     /// A provider that can do nothing optional.
     pub fn new(place: Place, name_rule: NameRule) -> Self {
-        Self {
-            place,
-            name_rule,
-            confines: false,
-            create_lag: Duration::ZERO,
-            parking: Persistence::Files,
-            relabels: false,
-            forks: false,
-            images: false,
-            cpu_counts: Vec::new(),
-            spec_limits: &[],
-            gpu: false,
-            service_credentials: false,
-            egress_rules: false,
-            asks: false,
-            private_hosts: false,
-            routes: false,
-            limits: None,
-            limit_values: Limits::default(),
-        }
+        Self { place, name_rule, ..Self::default() }
     }
 
     /// Refuses a spec that this provider cannot enforce.

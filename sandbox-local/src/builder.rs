@@ -26,7 +26,7 @@ impl Mount {
 }
 
 /// Sets up a [`LocalProvider`](crate::LocalProvider).
-#[derive(Clone, Debug, derive_setters::Setters)]
+#[derive(Clone, Debug, derive_setters::Setters, smart_default::SmartDefault)]
 #[setters(prefix = "with_", strip_option)]
 #[must_use]
 pub struct LocalBuilder {
@@ -53,24 +53,14 @@ pub struct LocalBuilder {
     #[setters(into)]
     pub(crate) certificates: String,
     /// Has the proxy resolve and dial through `network`, as a test does.
+    #[default(Arc::new(SystemNetwork))]
     pub(crate) network: Arc<dyn Network>,
 }
 
 impl LocalProvider {
     /// A provider that keeps its sandboxes' files under `folder`.
     pub fn builder(folder: impl Into<PathBuf>) -> LocalBuilder {
-        LocalBuilder {
-            folder: folder.into(),
-            location: None,
-            bwrap: None,
-            programs: Vec::new(),
-            hidden: Vec::new(),
-            mounts: Vec::new(),
-            toolchains: Toolchains::default(),
-            limits: Limits::default(),
-            certificates: String::new(),
-            network: Arc::new(SystemNetwork),
-        }
+        LocalBuilder { folder: folder.into(), ..LocalBuilder::default() }
     }
 }
 
