@@ -123,13 +123,8 @@ impl State {
             tracing::warn!(sandbox = %self.sandbox.name, %error, "its commands are lost");
         }
         self.to_start.close();
-        // Only one caller can have the error's source.
-        let first = self.to_start.try_recv();
         while let Ok(start) = self.to_start.try_recv() {
-            let _ = start.reply.send(Err(Error::new(error.kind(), error.to_string())));
-        }
-        if let Ok(start) = first {
-            let _ = start.reply.send(Err(error));
+            let _ = start.reply.send(Err(error.clone()));
         }
     }
 

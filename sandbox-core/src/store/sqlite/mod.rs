@@ -75,14 +75,13 @@ impl SqliteStore {
 
     async fn write<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Connection) -> Result<T, Fault> + Send + 'static,
+        work: impl FnOnce(&Connection, &Path) -> Result<T, Fault> + Send + 'static,
     ) -> Result<T> {
-        let folder = self.folder.clone();
-        self.run(move |connection| {
-            let _ = ballast::make_room(&folder);
+        self.run(|connection, folder| {
+            let _ = ballast::make_room(folder);
             let transaction = connection.transaction_with_behavior(Immediate)?;
             let before = transaction.total_changes();
-            let done = work(&transaction)?;
+            let done = work(&transaction, folder)?;
             if transaction.total_changes() == before {
                 return Ok(done);
             }
@@ -99,7 +98,7 @@ impl SqliteStore {
 
     async fn run<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&mut Connection) -> Result<T, Fault> + Send + 'static,
+        work: impl FnOnce(&mut Connection, &Path) -> Result<T, Fault> + Send + 'static,
     ) -> Result<T> {
         let (connection, opened) = (self.connection.clone(), self.opened.clone());
         self.blocking(move |folder| {
@@ -107,7 +106,7 @@ impl SqliteStore {
             if opened.iter().any(|opened| matches!(is_at(opened, folder), Ok(false))) {
                 return Err(Fault::Moved);
             }
-            work(&mut connection.lock())
+            work(&mut connection.lock(), folder)
         })
         .await
     }
@@ -206,8 +205,8 @@ impl LeaseStore for SqliteStore {
     }
 
     async fn insert(&self, record: &LeaseRecord) -> Result<()> {
-        let (record, folder) = (record.clone(), self.folder.clone());
-        self.write(move |connection| match ballast::is_disk_full(&folder) {
+        let record = record.clone();
+        self.write(move |connection, folder| match ballast::is_disk_full(folder) {
             true => Err(std::io::Error::from(std::io::ErrorKind::StorageFull).into()),
             false => write(connection, &record),
         })
@@ -216,7 +215,7 @@ impl LeaseStore for SqliteStore {
 
     async fn update(&self, id: &str, change: RecordEdit) -> Result<Option<LeaseRecord>> {
         let query = Query::Id(id.into());
-        self.write(|connection| {
+        self.write(|connection, _| {
             let Some(mut record) = read(connection, query)?.pop() else { return Ok(None) };
             change(&mut record);
             write(connection, &record)?;
@@ -227,22 +226,21 @@ impl LeaseStore for SqliteStore {
 
     async fn remove(&self, id: &str) -> Result<()> {
         let id = id.to_owned();
-        self.write(|it| Ok(it.execute("DELETE FROM leases WHERE id = ?1", [id]).map(drop)?)).await
+        self.write(|it, _| Ok(it.execute("DELETE FROM leases WHERE id = ?1", [id]).map(drop)?))
+            .await
     }
 
     async fn select(&self, query: Query) -> Result<Vec<LeaseRecord>> {
-        self.run(|connection| read(connection, query)).await
+        self.run(|connection, _| read(connection, query)).await
     }
 
     async fn transact(&self, work: Transaction) -> Result<()> {
-        let folder = self.folder.clone();
-        self.write(move |connection| Ok(work(&mut Tables { connection, folder: &folder })?)).await
+        self.write(|connection, folder| Ok(work(&mut Tables { connection, folder })?)).await
     }
 
     async fn snapshot(&self, work: Transaction) -> Result<()> {
-        let folder = self.folder.clone();
-        self.run(move |connection| {
-            Ok(work(&mut Tables { connection: &*connection.transaction()?, folder: &folder })?)
+        self.run(|connection, folder| {
+            Ok(work(&mut Tables { connection: &*connection.transaction()?, folder })?)
         })
         .await
     }
