@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::Path;
+use std::process::Command;
 
 use sandlease_sandbox_core::{Error, ErrorKind, Result, SandboxName, joined};
 
@@ -9,6 +10,12 @@ pub(super) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     joined(tokio::task::spawn_blocking(work)).await
+}
+
+pub(super) fn succeed(command: &mut Command) -> io::Result<()> {
+    let done = command.output()?;
+    let failed = || io::Error::other(String::from_utf8_lossy(&done.stderr).trim());
+    done.status.success().then_some(()).ok_or_else(failed)
 }
 
 pub(super) fn storage_error(path: &Path, error: io::Error) -> Error {

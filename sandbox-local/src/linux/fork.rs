@@ -8,6 +8,7 @@ use std::process::Command;
 use sandlease_sandbox_core::Result;
 
 use super::bwrap::{Node, can_overlay, work_folder};
+use super::error::succeed;
 use super::folder::{FORKED, Folder};
 use super::limits;
 use super::user::User;
@@ -49,14 +50,9 @@ impl Folder {
     /// Fills a new sandbox that is no overlay.
     pub(super) fn copy_from(&self, snapshot: &Self) -> Result<()> {
         let mut copy = Command::new("/bin/cp");
-        copy.env_clear()
-            .args(["--archive", "--reflink=auto", "--target-directory"])
-            .arg(&self.path);
-        let copied = copy.args(FORKED.map(|part| snapshot.path.join(part))).output();
-        match copied.map_err(|error| self.error(error))? {
-            done if done.status.success() => Ok(()),
-            done => Err(self.error(io::Error::other(String::from_utf8_lossy(&done.stderr).trim()))),
-        }
+        copy.env_clear().args(["--archive", "--reflink=auto", "--target-directory"]);
+        copy.arg(&self.path).args(FORKED.map(|part| snapshot.path.join(part)));
+        succeed(&mut copy).map_err(|error| self.error(error))
     }
 
     /// What shows one of the folders that the agent can write.

@@ -10,6 +10,7 @@ use sandlease_sandbox_core::{Error, ErrorKind, Result};
 
 use super::bwrap::Node;
 use super::folder::{Folder, Record};
+use super::limits::Enforcer;
 use super::user::User;
 use super::{caches, etc, fork, mounts, sys};
 use crate::builder::{LocalBuilder, Mount};
@@ -34,7 +35,8 @@ pub(super) type Env = Vec<(String, OsString)>;
 /// What all of a provider's sandboxes share.
 #[derive(Debug)]
 pub(super) struct Layout {
-    settings: LocalBuilder,
+    pub(super) settings: LocalBuilder,
+    pub(super) enforcer: Enforcer,
     programs: Vec<Mount>,
 }
 
@@ -42,7 +44,9 @@ impl Layout {
     /// `root` is the provider's folder.
     pub(super) fn new(builder: LocalBuilder, root: &Path) -> Result<Self> {
         let programs = builder.programs.iter().map(|(name, path)| program(name, path));
-        Ok(Self { programs: programs.collect::<Result<_>>()?, settings: builder.with_hidden(root) })
+        let programs = programs.collect::<Result<_>>()?;
+        let enforcer = Enforcer::of_this_host(builder.limits);
+        Ok(Self { settings: builder.with_hidden(root), enforcer, programs })
     }
 
     pub(super) fn bwrap(&self) -> &Path {

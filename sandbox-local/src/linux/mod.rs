@@ -24,10 +24,9 @@ use std::time::SystemTime;
 use error::{blocking, control_error, not_running, storage_error};
 use folder::Folder;
 use layout::Layout;
-use limits::Enforcer;
 use parking_lot::Mutex;
 use running::Running;
-use sandlease_gate::{Gate, Network};
+use sandlease_gate::Gate;
 use sandlease_sandbox_core::{
     Access, Attachment, Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule,
     NewSandbox, Persistence, Place, Result, Route, Sandbox, SandboxId, SandboxName,
@@ -46,8 +45,6 @@ pub struct LocalProvider {
     capabilities: Capabilities,
     root: PathBuf,
     layout: Arc<Layout>,
-    enforcer: Arc<Enforcer>,
-    network: Arc<dyn Network>,
     /// By sandbox id.
     running: Mutex<HashMap<SandboxId, Arc<Running>>>,
 }
@@ -65,13 +62,11 @@ impl LocalProvider {
         capabilities.confines = true;
         (capabilities.relabels, capabilities.forks) = (true, true);
         (capabilities.egress_rules, capabilities.asks, capabilities.routes) = (true, true, true);
-        let network = builder.network.clone();
-        let enforcer = Arc::new(Enforcer::of_this_host(builder.limits));
-        capabilities.limits = Some(enforcer.to_string());
-        capabilities.limit_values = builder.limits;
-        capabilities.limit_values.memory = Some(enforcer.memory);
         let layout = Arc::new(Layout::new(LocalBuilder { mounts, ..builder }, &root)?);
-        Ok(Self { capabilities, root, layout, enforcer, network, running: Mutex::default() })
+        capabilities.limits = Some(layout.enforcer.to_string());
+        capabilities.limit_values = layout.settings.limits;
+        capabilities.limit_values.memory = Some(layout.enforcer.memory);
+        Ok(Self { capabilities, root, layout, running: Mutex::default() })
     }
 
     fn folder(&self, name: &SandboxName) -> Folder {
@@ -101,7 +96,7 @@ impl LocalProvider {
     }
 
     async fn start(&self, folder: &Folder, id: &str) -> Result<()> {
-        let running = Running::start(&self.layout, &self.enforcer, folder).await?;
+        let running = Running::start(self.layout.clone(), folder.clone()).await?;
         self.running.lock().insert(id.into(), Arc::new(running));
         Ok(())
     }
@@ -201,7 +196,8 @@ impl SandboxProvider for LocalProvider {
 
     async fn set_egress(&self, sandbox: &Sandbox, access: &Access) -> Result<()> {
         self.capabilities.check_access(access)?;
-        let served = self.running(sandbox).await?.serve_proxy(self.network.clone(), access).await;
+        let gate = Gate::on(self.layout.settings.network.clone());
+        let served = self.running(sandbox).await?.serve_proxy(gate, access).await;
         served.map_err(|error| control_error(&sandbox.name, error))
     }
 

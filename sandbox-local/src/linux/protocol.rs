@@ -45,9 +45,7 @@ const MAX_FDS: usize = 5;
 pub(super) fn send(socket: impl AsFd, tag: u8, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
     let mut control = SendAncillaryBuffer::new(&mut space);
-    if !fds.is_empty() {
-        control.push(SendAncillaryMessage::ScmRights(fds));
-    }
+    control.push(SendAncillaryMessage::ScmRights(fds));
     sendmsg(socket, &[IoSlice::new(&[tag])], &mut control, SendFlags::NOSIGNAL)?;
     Ok(())
 }

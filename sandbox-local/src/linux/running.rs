@@ -5,7 +5,6 @@ use std::io::{self, Read};
 use std::net::TcpListener;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::path::Path;
 use std::process::{self, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::thread;
@@ -13,7 +12,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, socketpair, sockopt};
-use sandlease_gate::{Gate, Network};
+use sandlease_gate::Gate;
 use sandlease_sandbox_core::{
     Access, Command, Ending, Error, ErrorKind, Execution, Result, Signal,
 };
@@ -25,7 +24,7 @@ use super::bwrap::{self, Arguments};
 use super::error::{blocking, control_error};
 use super::folder::Folder;
 use super::layout::{Env, Layout};
-use super::limits::{Enforcer, Watchdog};
+use super::limits::Watchdog;
 use super::user::{Mapping, User};
 use super::{init, protocol, sys};
 
@@ -39,8 +38,8 @@ const MAX_STDERR_BYTES: u64 = 4096;
 #[derive(Debug)]
 pub(super) struct Running {
     control: Socket,
-    /// What bubblewrap printed, set once it has ended and been reaped.
-    ended: watch::Receiver<Option<Result<String, Arc<io::Error>>>>,
+    /// Set once bubblewrap has ended and been reaped, to what that means if it never got ready.
+    ended: watch::Receiver<Option<Error>>,
     /// The variables that every command starts from.
     env: Env,
     workspace: String,
@@ -51,11 +50,7 @@ pub(super) struct Running {
 }
 
 impl Running {
-    pub(super) async fn start(
-        layout: &Arc<Layout>,
-        enforcer: &Arc<Enforcer>,
-        folder: &Folder,
-    ) -> Result<Self> {
+    pub(super) async fn start(layout: Arc<Layout>, folder: Folder) -> Result<Self> {
         if !sys::is_in_the_executable(&init::ENTRY) {
             return Err(Error::new(
                 ErrorKind::Unsupported,
@@ -63,14 +58,13 @@ impl Running {
                  it loads; call the `sandlease` command in its place",
             ));
         }
-        let own = (layout.clone(), enforcer.clone(), folder.clone());
-        let running = blocking(move || Self::launch(&own.0, &own.1, &own.2)).await?;
+        let running = blocking(move || Self::launch(&layout, &folder)).await?;
         match tokio::time::timeout(START_PATIENCE, running.control.receive()).await {
             Ok(Ok(mut root)) => {
                 running.watchdog.watch(root.pop());
                 Ok(running)
             }
-            Ok(Err(_)) => Err(running.why_it_failed(layout.bwrap()).await),
+            Ok(Err(_)) => Err(running.gone().await.unwrap_or_else(|| bwrap::explain("", ""))),
             Err(_) => Err(Error::new(
                 ErrorKind::Unavailable,
                 "the sandbox did not start in a minute; check the machine's load",
@@ -78,17 +72,17 @@ impl Running {
         }
     }
 
-    fn launch(layout: &Layout, enforcer: &Enforcer, folder: &Folder) -> Result<Self> {
+    fn launch(layout: &Layout, folder: &Folder) -> Result<Self> {
         let user = User::of_this_process()?;
         let stop = folder.claim(user)?;
         let record = folder.record()?.unwrap_or_default();
         let ((nodes, env), workspace) =
             (layout.plan(folder, &record, user)?, record.workspace().into());
         let (watchdog, cgroups, confinement) =
-            enforcer.prepare(folder, user).map_err(|error| folder.error(error))?;
+            layout.enforcer.prepare(folder, user).map_err(|error| folder.error(error))?;
         let watchdog = Arc::new(watchdog);
         let launch = || -> io::Result<_> {
-            let mut arguments = Arguments::new(&nodes, enforcer.memory)?;
+            let mut arguments = Arguments::new(&nodes, layout.enforcer.memory)?;
             let mapping = user.add_to(&mut arguments)?;
             arguments.add("--setenv", &[&"LD_LIBRARY_PATH", &LIBRARIES]);
             arguments.add("--setenv", &[&init::MARKER, &serde_json::to_string(&confinement)?]);
@@ -110,29 +104,11 @@ impl Running {
             thread::Builder::new().name("sandbox".to_owned()).spawn(move || {
                 let ended = run(bwrap, mapping, &own);
                 own.finish();
-                report.send(Some(ended.map_err(Arc::new)))
+                report.send(Some(ended))
             })?;
             Ok(Self { control, ended, env, workspace, user, proxy: Mutex::default(), watchdog })
         };
         launch().map_err(|error| control_error(&folder.name, error))
-    }
-
-    async fn why_it_failed(&self, bwrap: &Path) -> Error {
-        self.gone().await;
-        let ended = self.ended.borrow().clone();
-        match ended.unwrap_or_else(|| Ok(String::new())) {
-            Ok(stderr) => {
-                bwrap::explain(&stderr, &rustix::system::uname().release().to_string_lossy())
-            }
-            Err(error) => {
-                let message = format!(
-                    "cannot run {}: {error}; install bubblewrap, with `apt install bubblewrap` or \
-                     `dnf install bubblewrap`",
-                    bwrap.display()
-                );
-                Error::new(ErrorKind::Setup, message).with_source(error)
-            }
-        }
     }
 
     pub(super) fn is_alive(&self) -> bool {
@@ -140,9 +116,13 @@ impl Running {
     }
 
     /// Waits for bubblewrap itself to end, after a stop.
-    pub(super) async fn gone(&self) {
+    pub(super) async fn gone(&self) -> Option<Error> {
         let mut ended = self.ended.clone();
-        let _ = tokio::time::timeout(EXIT_PATIENCE, ended.wait_for(Option::is_some)).await;
+        tokio::time::timeout(EXIT_PATIENCE, ended.wait_for(Option::is_some))
+            .await
+            .ok()?
+            .ok()?
+            .clone()
     }
 
     /// A listener on the sandbox's own loopback, so that no relay is needed.
@@ -156,17 +136,12 @@ impl Running {
     }
 
     /// Replaces the proxy's rules, which closes its connections.
-    pub(super) async fn serve_proxy(
-        &self,
-        network: Arc<dyn Network>,
-        access: &Access,
-    ) -> io::Result<()> {
+    pub(super) async fn serve_proxy(&self, mut gate: Gate, access: &Access) -> io::Result<()> {
         let mut proxy = self.proxy.lock().await;
         let listener = match proxy.take() {
             Some((listener, _)) => listener,
             None => self.listen(protocol::PROXY_PORT).await?,
         };
-        let mut gate = Gate::on(network);
         gate.serve_proxy(listener.try_clone()?, access)?;
         *proxy = Some((listener, gate));
         Ok(())
@@ -199,13 +174,19 @@ impl Running {
     }
 }
 
-/// Runs bubblewrap to its end under the watchdog, and returns what it printed.
-fn run(
-    mut bwrap: process::Command,
-    mapping: Option<Mapping>,
-    watchdog: &Watchdog,
-) -> io::Result<String> {
-    let mut child = bwrap.spawn()?;
+/// Runs bubblewrap to its end under the watchdog, and explains what it printed.
+fn run(mut bwrap: process::Command, mapping: Option<Mapping>, watchdog: &Watchdog) -> Error {
+    let mut child = match bwrap.spawn() {
+        Ok(child) => child,
+        Err(error) => {
+            let message = format!(
+                "cannot run {}: {error}; install bubblewrap, with `apt install bubblewrap` or \
+                 `dnf install bubblewrap`",
+                bwrap.get_program().display()
+            );
+            return Error::new(ErrorKind::Setup, message).with_source(error);
+        }
+    };
     drop(bwrap);
     let mut printed = Vec::new();
     if let Some(Err(error)) = mapping.map(Mapping::write) {
@@ -222,7 +203,8 @@ fn run(
         let _ = stderr.take(MAX_STDERR_BYTES).read_to_end(&mut printed);
     }
     let status = child.wait().map_or_else(|error| error.to_string(), |status| status.to_string());
-    Ok(if printed.is_empty() { status } else { String::from_utf8_lossy(&printed).into_owned() })
+    let said = if printed.is_empty() { status.into() } else { String::from_utf8_lossy(&printed) };
+    bwrap::explain(&said, &rustix::system::uname().release().to_string_lossy())
 }
 
 #[derive(Debug)]

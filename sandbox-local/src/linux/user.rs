@@ -8,9 +8,10 @@ use std::path::Path;
 use std::process::Command;
 
 use sandlease_sandbox_core::{Error, ErrorKind, Result};
-use serde::Deserialize;
+use serde_json::Value;
 
 use super::bwrap::Arguments;
+use super::error::succeed;
 
 /// The agent's user and group id inside.
 pub(super) const AGENT: u32 = 1000;
@@ -73,11 +74,8 @@ impl User {
             return Ok(());
         }
         // It follows no link, takes any depth, and changes the top folder last.
-        let mut chown = Command::new("/bin/chown");
-        let done =
-            chown.arg("-hR").arg(format!("{UNPRIVILEGED}:{UNPRIVILEGED}")).arg(folder).output()?;
-        let failed = || io::Error::other(String::from_utf8_lossy(&done.stderr).trim());
-        done.status.success().then_some(()).ok_or_else(failed)
+        let owner = format!("{UNPRIVILEGED}:{UNPRIVILEGED}");
+        succeed(Command::new("/bin/chown").args(["-hR", &owner]).arg(folder))
     }
 
     /// Bubblewrap can map only its own user. As root, it waits for us to map the agent's, makes
@@ -106,16 +104,9 @@ pub(super) struct Mapping {
 impl Mapping {
     /// After a failure bubblewrap goes on with no users, and fails in turn.
     pub(super) fn write(mut self) -> io::Result<()> {
-        #[derive(Deserialize)]
-        struct Info {
-            #[serde(rename = "child-pid")]
-            pid: u32,
-        }
-
         // If it said nothing, it has failed, and its own message says why.
-        let Ok(Info { pid }) = serde_json::from_reader(BufReader::new(self.info)) else {
-            return Ok(());
-        };
+        let info: Value = serde_json::from_reader(BufReader::new(self.info)).unwrap_or_default();
+        let Some(pid) = info["child-pid"].as_u64() else { return Ok(()) };
         for map in ["uid_map", "gid_map"] {
             fs::write(format!("/proc/{pid}/{map}"), ID_MAP)?;
         }
