@@ -6,10 +6,10 @@
 use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 use tokio::time::{Instant, timeout};
 
-use super::{EntryPoint, Transport};
+use super::Transport;
 use crate::{Error, ErrorKind, Execution, Input, Output, Process, Result, Sandbox};
 
 /// The most data in one frame.
@@ -22,9 +22,6 @@ const PAUSES: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(100))
     .with_max_delay(Duration::from_secs(5))
     .without_max_times();
-
-const RELAY: &str = include_str!("relay.pl");
-const END_PROCESSES: &str = include_str!("end_processes.pl");
 
 const READY: &[u8] = b"\0sandlease\0";
 /// Says that the terminal is raw, then runs a program from stdin: its length, a newline, its text.
@@ -58,12 +55,8 @@ impl Frame {
     }
 
     pub(super) fn encode(&self) -> Bytes {
-        let mut bytes = BytesMut::with_capacity(HEADER + self.payload.len());
-        bytes.put_u8(self.kind);
-        bytes.put_u32(self.channel);
-        bytes.put_u32(u32::try_from(self.payload.len()).unwrap_or(u32::MAX));
-        bytes.put_slice(&self.payload);
-        bytes.freeze()
+        let length = u32::try_from(self.payload.len()).unwrap_or(u32::MAX).to_be_bytes();
+        [&[self.kind][..], &self.channel.to_be_bytes(), &length, &self.payload].concat().into()
     }
 }
 
@@ -110,20 +103,8 @@ impl Reader {
 }
 
 impl Link {
-    /// Connects to the relay of `token`, and gives its first frame. Only with `received: None` may
-    /// a relay be started.
-    pub(super) async fn to_relay(
-        transport: &dyn Transport,
-        sandbox: &Sandbox,
-        token: &str,
-        received: Option<u64>,
-    ) -> Result<(Self, Frame)> {
-        let received = received.map_or_else(|| "new".to_owned(), |count| count.to_string());
-        let hello = format!("{token}\0{received}\0{}\0{}\0", sandbox.workspace, sandbox.home);
-        Self::open(transport, sandbox, RELAY, &hello).await
-    }
-
-    async fn open(
+    /// Runs a Perl program on `input`, and gives its first frame.
+    pub(super) async fn open(
         transport: &dyn Transport,
         sandbox: &Sandbox,
         program: &str,
@@ -157,21 +138,6 @@ impl Link {
             cut("stayed silent for a minute; if a login profile there hangs, remove the sandbox")
         })?
     }
-}
-
-pub(super) async fn end_processes(
-    transport: &dyn Transport,
-    sandbox: &Sandbox,
-    entry_point: EntryPoint,
-) -> Result<()> {
-    let spares_oldest = u8::from(entry_point == EntryPoint::OldestProcess);
-    let program = format!("$::spares_oldest = {spares_oldest};\n{END_PROCESSES}");
-    let (_, left) = Link::open(transport, sandbox, &program, "").await?;
-    if left.count() == Some(0_u32) {
-        return Ok(());
-    }
-    let message = format!("processes in sandbox {} would not end; remove it", sandbox.name);
-    Err(Error::new(ErrorKind::Unavailable, message))
 }
 
 /// Tries again for this long while the failure is transient: at once, then ever more slowly.

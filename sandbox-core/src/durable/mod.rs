@@ -21,6 +21,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use link::{Link, retry};
 pub use listener::Listener;
 use parking_lot::Mutex;
 use session::{Session, Start};
@@ -29,6 +30,7 @@ use crate::{Command, Error, ErrorKind, Execution, Result, Sandbox};
 
 /// How long a first connection is tried for.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+const END_PROCESSES: &str = include_str!("end_processes.pl");
 
 /// A provider's plain exec.
 #[async_trait]
@@ -95,13 +97,10 @@ impl DurableExec {
     fn submit(&self, sandbox: &Sandbox, start: Start) -> Result<()> {
         let mut sessions = self.sessions.lock();
         sessions.retain(|_, session| !session.starts.is_closed());
-        if !sessions.contains_key(&sandbox.id) {
-            let session = Session::spawn(self.transport.clone(), sandbox.clone())?;
-            sessions.insert(sandbox.id.clone(), session);
-        }
-        if let Some(session) = sessions.get(&sandbox.id) {
-            let _ = session.starts.send(start);
-        }
+        let spawn = || Session::spawn(self.transport.clone(), sandbox.clone());
+        let session = sessions.remove(&sandbox.id).map_or_else(spawn, Ok)?;
+        let _ = session.starts.send(start);
+        sessions.insert(sandbox.id.clone(), session);
         Ok(())
     }
 
@@ -112,8 +111,17 @@ impl DurableExec {
     /// As the transport, and `Unavailable` if a process would not end.
     pub async fn end_processes(&self, sandbox: &Sandbox, entry_point: EntryPoint) -> Result<()> {
         self.forget(sandbox);
-        link::retry(CONNECT_TIMEOUT, || link::end_processes(&*self.transport, sandbox, entry_point))
-            .await
+        let spares_oldest = u8::from(entry_point == EntryPoint::OldestProcess);
+        let program = format!("$::spares_oldest = {spares_oldest};\n{END_PROCESSES}");
+        let end = || async {
+            let (_, left) = Link::open(&*self.transport, sandbox, &program, "").await?;
+            if left.count() == Some(0_u32) {
+                return Ok(());
+            }
+            let message = format!("processes in sandbox {} would not end; remove it", sandbox.name);
+            Err(Error::new(ErrorKind::Unavailable, message))
+        };
+        retry(CONNECT_TIMEOUT, end).await
     }
 
     /// As [`forget`](Self::forget), for a sandbox that is being parked: first dismisses the relay,

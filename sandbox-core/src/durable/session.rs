@@ -14,6 +14,7 @@ use super::link::{Frame, Link, retry};
 use super::{CONNECT_TIMEOUT, Transport};
 use crate::{Command, Error, ErrorKind, Execution, Result, Sandbox, random_id};
 
+const RELAY: &str = include_str!("relay.pl");
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(300);
 /// The time between pings. After two with no commands the relay is dismissed, and after three with
 /// no answer the connection counts as cut.
@@ -94,8 +95,12 @@ impl State {
     async fn run(mut self, transport: Arc<dyn Transport>, token: String) {
         let (mut received, mut limit) = (None, CONNECT_TIMEOUT);
         loop {
+            let Sandbox { workspace, home, .. } = &self.sandbox;
+            // Only with "new" may a relay be started.
+            let from = received.map_or_else(|| "new".to_owned(), |count: u64| count.to_string());
+            let input = format!("{token}\0{from}\0{workspace}\0{home}\0");
             let connect = || async {
-                let connected = Link::to_relay(&*transport, &self.sandbox, &token, received).await;
+                let connected = Link::open(&*transport, &self.sandbox, RELAY, &input).await;
                 // A proxy in front of a restarting server may answer anything.
                 connected.map_err(|error| match error.kind() {
                     ErrorKind::NotFound | ErrorKind::NotRunning | ErrorKind::Denied => error,
