@@ -84,11 +84,8 @@ struct Leader(Child);
 
 impl Leader {
     fn signal(&self, signal: Signal) {
-        let signal = match signal {
-            Signal::Interrupt => rustix::process::Signal::INT,
-            Signal::Kill => rustix::process::Signal::KILL,
-        };
-        let _ = kill_process_group(Pid::from_child(&self.0), signal);
+        let signal = rustix::process::Signal::from_named_raw(signal.number());
+        let _ = signal.map(|signal| kill_process_group(Pid::from_child(&self.0), signal));
     }
 
     fn wait(&self) -> Ending {

@@ -36,11 +36,6 @@ impl Route {
     pub fn vouch_for_guard(&self) {
         self.extensions.get::<Guarded>().inspect(|it| it.is_vouched_for.store(true, SeqCst));
     }
-
-    fn lost_guard(&self) -> Option<Arc<dyn RouteGuard>> {
-        let guarded = self.extensions.get::<Guarded>()?;
-        (!guarded.is_vouched_for.load(SeqCst)).then(|| guarded.guard.clone())
-    }
 }
 
 /// Opens `routes`. If the provider passed over a guard, opens them anew with it in between.
@@ -56,7 +51,9 @@ pub(crate) async fn open_routes(
     let opened = provider.open_routes(sandbox, &routes).await?;
     let (mut guards, mut plain) = (Vec::new(), routes.clone());
     for (route, plain) in routes.into_iter().zip(&mut plain) {
-        if let Some(guard) = route.lost_guard() {
+        let guarded =
+            route.extensions.get::<Guarded>().filter(|it| !it.is_vouched_for.load(SeqCst));
+        if let Some(Guarded { guard, .. }) = guarded.cloned() {
             let (outer, served) = guard.stand_before(route)?;
             *plain = outer;
             guards.push(served);

@@ -99,9 +99,7 @@ cases!(
     async fn a_snapshot_is_unsupported_unless_forks_are_claimed(bench: &Bench) -> Verdict {
         bench.provider.stop(&bench.sandbox).await?;
         let refusal = kind(bench.provider.snapshot(&bench.sandbox).await);
-        ensure_eq!(
-            refusal,
-            (!bench.provider.capabilities().forks).then_some(ErrorKind::Unsupported)
-        )
+        let forks = bench.provider.capabilities().forks;
+        ensure_eq!(refusal, (!forks).then_some(ErrorKind::Unsupported))
     }
 );

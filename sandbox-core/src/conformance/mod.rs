@@ -137,33 +137,23 @@ pub async fn run_with_host(provider: Arc<dyn SandboxProvider>, spec: Spec, host:
 }
 
 async fn run_all(provider: Arc<dyn SandboxProvider>, spec: Spec, host: Option<String>) -> Report {
-    let cases =
-        [lifecycle::CASES, commands::CASES, claims::CASES, forks::CASES].concat().into_iter();
-    let runs: Vec<_> =
-        cases.map(|case| run_case(provider.clone(), spec.clone(), host.clone(), case)).collect();
-    Report(stream::iter(runs).buffered(AT_ONCE).collect().await)
-}
-
-async fn run_case(
-    provider: Arc<dyn SandboxProvider>,
-    spec: Spec,
-    host: Option<String>,
-    (name, check): Case,
-) -> (&'static str, Verdict) {
-    let verdict = async {
-        let new = new_sandbox(&*provider, spec)?;
+    let cases = [lifecycle::CASES, commands::CASES, claims::CASES, forks::CASES].concat();
+    let runs = Vec::from_iter(cases.iter().map(|(_, check)| async {
+        let new = new_sandbox(&*provider, spec.clone())?;
         let checked = async {
             let sandbox = provider.create(&new).await?;
             provider.set_egress(&sandbox, &Access::default()).await?;
-            check(&Bench { provider: provider.clone(), new: new.clone(), sandbox, host }).await
+            let (provider, new, host) = (provider.clone(), new.clone(), host.clone());
+            check(&Bench { provider, new, sandbox, host }).await
         };
         let checked = tokio::time::timeout(CASE_TIME, checked).await;
         if let Some(left) = provider.inspect(&new.name).await? {
             provider.destroy(&left).await?;
         }
         checked.map_err(|_| "it did not finish in five minutes")?
-    };
-    (name, verdict.await)
+    }));
+    let verdicts: Vec<_> = stream::iter(runs).buffered(AT_ONCE).collect().await;
+    Report(cases.iter().map(|(name, _)| *name).zip(verdicts).collect())
 }
 
 fn new_sandbox(provider: &dyn SandboxProvider, spec: Spec) -> Verdict<NewSandbox> {

@@ -11,7 +11,7 @@ use tokio::task::JoinHandle;
 use tracing::{Instrument, Span};
 
 use super::finalize::{Processes, condemn};
-use super::{Disposition, Engine, LeaseRecord, LeaseState, to_the_end};
+use super::{Disposition, Engine, LeaseRecord, LeaseState, Leases, to_the_end};
 use crate::approvals::AccessRequest;
 use crate::{
     Access, Attachment, Capabilities, Captured, Command, Error, ErrorKind, Exceeded, Execution,
@@ -223,7 +223,8 @@ impl Lease {
     /// As [`Approvals::requests`](crate::approvals::Approvals::requests).
     pub async fn access_requests(&self) -> Result<Vec<AccessRequest>> {
         let held = &self.handle.held;
-        let Some(approvals) = held.engine.approvals() else { return Ok(Vec::new()) };
+        let leases = Leases(held.engine.clone());
+        let Some(approvals) = leases.approvals() else { return Ok(Vec::new()) };
         approvals.flush(&held.sandbox).await?;
         approvals.requests(&held.sandbox).await
     }

@@ -24,15 +24,11 @@ pub trait EgressHook: Approvals + 'static {
 impl Leases {
     /// Its sandboxes' requests for network access: the hook's, or else the provider's, if any.
     pub fn approvals(&self) -> Option<&dyn Approvals> {
-        self.0.approvals()
+        self.0.hook.as_deref().map(|hook| hook as &dyn Approvals).or(self.0.provider.approvals())
     }
 }
 
 impl Engine {
-    pub(super) fn approvals(&self) -> Option<&dyn Approvals> {
-        self.hook.as_deref().map(|hook| hook as &dyn Approvals).or(self.provider.approvals())
-    }
-
     pub(super) async fn connect(
         &self,
         sandbox: &Sandbox,

@@ -157,10 +157,8 @@ impl Engine {
             return Err(Error::invalid(format!("it is on {}; sweep that provider", record.place)));
         }
         if let Some(_lock) = self.try_lock_lease(id).await? {
-            return match self.get(id).await? {
-                Some(record) => self.destroy(&record).await,
-                None => Ok(Disposition::Destroyed),
-            };
+            let Some(record) = self.get(id).await? else { return Ok(Disposition::Destroyed) };
+            return self.destroy(&record).await;
         }
         // Its holder removes the record on release.
         if let Some(sandbox) = self.find(record).await? {

@@ -134,11 +134,6 @@ impl LeaseRecord {
         Err(Error::new(ErrorKind::NotRunning, message))
     }
 
-    /// For a lease that nobody holds: whether a holder may have left something running.
-    pub(crate) fn is_abandoned(&self) -> bool {
-        self.state == LeaseState::Held && !self.is_unused
-    }
-
     pub(crate) fn has_work_to_keep(&self) -> bool {
         self.unsaved_run.is_some() || self.keep
     }

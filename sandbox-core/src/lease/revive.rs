@@ -30,7 +30,9 @@ impl Engine {
             Some(found) if found.status != Status::Deleting => found,
             _ => return Ok(Err(Replacement::Vanished)),
         };
-        let (abandoned, earlier) = (record.is_abandoned(), record.clone());
+        // Whether a holder may have left something running.
+        let abandoned = record.state == LeaseState::Held && !record.is_unused;
+        let earlier = record.clone();
         let renewed = self.deadline(self.held_ttl, None);
         let hold = move |record: &mut LeaseRecord| {
             take_over(record);

@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use futures::{StreamExt, stream};
 use sandlease_naming::{Labels, OWNER_LABEL, Ownership, SandboxName};
@@ -7,10 +8,12 @@ use tracing::Instrument;
 
 use super::finalize::Processes;
 use super::{Disposition, Engine, LeaseRecord, Leases, to_the_end};
-use crate::{Error, LeaseId, Query, Result, Sandbox};
+use crate::{Error, LeaseId, Query, Result, Sandbox, Table};
 
 /// So that one slow deletion does not hold up the rest.
 const AT_ONCE: usize = 8;
+/// When each place was last swept.
+const SWEEPS: Table<SystemTime> = Table::new("sweep");
 
 /// What a sweep did, or would do.
 #[derive(Debug, Default)]
@@ -79,26 +82,32 @@ impl Leases {
 
 impl Engine {
     pub(super) async fn sweep_now_and_then(self: &Arc<Self>) -> Option<JoinHandle<()>> {
-        let interval = self.sweep_interval?;
-        self.store.claim_sweep(self.place(), self.now(), interval).await.ok()?.then(|| {
-            let engine = self.clone();
-            tokio::spawn(async move {
-                match engine.sweep(Mode::Act).await {
-                    Ok(sweep) => {
-                        let failed =
-                            sweep.swept.into_iter().filter_map(|swept| swept.disposition.err());
-                        for error in failed.chain(sweep.listing_error) {
-                            tracing::warn!(%error, "a sweep left work for the next one");
-                        }
-                    }
-                    Err(error) => tracing::warn!(%error, "a sweep failed"),
+        let (every, place, now) = (self.sweep_interval?, self.place().to_string(), self.now());
+        let claim = self.store.write(move |documents| {
+            // A clock that was set back must not put sweeps off until it catches up.
+            let gap = |last| now.duration_since(last).unwrap_or_else(|back| back.duration());
+            if SWEEPS.get(documents, &place)?.is_some_and(|last| gap(last) < every) {
+                return Ok(false);
+            }
+            SWEEPS.put(documents, &place, &now).map(|()| true)
+        });
+        claim.await.ok()?.then(|| tokio::spawn(self.clone().sweep_unasked()))
+    }
+
+    async fn sweep_unasked(self: Arc<Self>) {
+        match self.sweep(Mode::Act).await {
+            Ok(sweep) => {
+                let failed = sweep.swept.into_iter().filter_map(|swept| swept.disposition.err());
+                for error in failed.chain(sweep.listing_error) {
+                    tracing::warn!(%error, "a sweep left work for the next one");
                 }
-                let saver = engine.saver.lock().clone();
-                if let Some(saver) = saver {
-                    saver.tidy(&Leases(engine)).await;
-                }
-            })
-        })
+            }
+            Err(error) => tracing::warn!(%error, "a sweep failed"),
+        }
+        let saver = self.saver.lock().clone();
+        if let Some(saver) = saver {
+            saver.tidy(&Leases(self)).await;
+        }
     }
 
     async fn sweep(self: &Arc<Self>, mode: Mode) -> Result<Sweep> {
@@ -117,16 +126,12 @@ impl Engine {
         // A snapshot can go only after its forks.
         let (snapshots, without) = without.into_iter().partition(LeaseRecord::is_snapshot);
         for records in [without, with_work, snapshots] {
-            let mut recorded = stream::iter(records)
-                .map(|record| async move {
-                    let disposition = self.sweep_record(&record.id, mode).instrument(record.span());
-                    let disposition = disposition.await.transpose()?;
-                    Some(Swept::of(&record, disposition))
-                })
-                .buffered(AT_ONCE);
-            while let Some(swept) = recorded.next().await {
-                sweep.swept.extend(swept);
-            }
+            let recorded = stream::iter(records).map(|record| async move {
+                let disposition = self.sweep_record(&record.id, mode).instrument(record.span());
+                Some(Swept::of(&record, disposition.await.transpose()?))
+            });
+            let swept: Vec<_> = recorded.buffered(AT_ONCE).collect().await;
+            sweep.swept.extend(swept.into_iter().flatten());
         }
 
         let ours = Labels::from([(OWNER_LABEL.to_owned(), self.owner.clone())]);

@@ -111,7 +111,7 @@ impl dyn LeaseStore {
     }
 }
 
-pub(super) async fn with_result<T: Send + 'static, F: Future<Output = Result<()>>>(
+async fn with_result<T: Send + 'static, F: Future<Output = Result<()>>>(
     work: impl FnOnce(&mut dyn Documents) -> Result<T> + Send + 'static,
     run: impl FnOnce(Transaction) -> F,
 ) -> Result<T> {

@@ -1,5 +1,5 @@
-use std::collections::{BTreeMap, HashSet};
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
@@ -12,7 +12,7 @@ use crate::{LeaseRecord, Result, random_id};
 pub struct MemoryStore {
     id: String,
     records: Mutex<BTreeMap<String, LeaseRecord>>,
-    locks: Arc<Mutex<HashSet<String>>>,
+    locks: Mutex<BTreeMap<String, Weak<()>>>,
     shelf: Mutex<Shelf>,
 }
 
@@ -63,14 +63,6 @@ impl MemoryStore {
     }
 }
 
-struct Unlock(Arc<Mutex<HashSet<String>>>, String);
-
-impl Drop for Unlock {
-    fn drop(&mut self) {
-        self.0.lock().remove(&self.1);
-    }
-}
-
 #[async_trait]
 impl LeaseStore for MemoryStore {
     fn id(&self) -> &str {
@@ -105,7 +97,9 @@ impl LeaseStore for MemoryStore {
     }
 
     async fn try_lock(&self, name: &str) -> Result<Option<StoreLock>> {
-        let taken = self.locks.lock().insert(name.to_owned());
-        Ok(taken.then(|| StoreLock::new(Unlock(self.locks.clone(), name.to_owned()))))
+        let (mut locks, lock) = (self.locks.lock(), Arc::new(()));
+        locks.retain(|_, held| held.strong_count() > 0);
+        let held = locks.entry(name.to_owned()).or_insert_with(|| Arc::downgrade(&lock));
+        Ok(held.ptr_eq(&Arc::downgrade(&lock)).then(|| StoreLock::new(lock)))
     }
 }

@@ -7,7 +7,7 @@ mod sqlite;
 
 use std::fmt;
 use std::path::Path;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use async_trait::async_trait;
 pub use documents::{Documents, Log, Table, Transaction};
@@ -15,10 +15,7 @@ pub use memory::MemoryStore;
 #[cfg(feature = "sqlite")]
 pub use sqlite::SqliteStore;
 
-use crate::{LeaseId, LeaseRecord, Place, Result};
-
-/// When each place was last swept.
-const SWEEPS: Table<SystemTime> = Table::new("sweep");
+use crate::{LeaseId, LeaseRecord, Result};
 
 /// Keeps lease records, and the locks that tell a live holder from a dead one.
 ///
@@ -51,20 +48,6 @@ pub trait LeaseStore: fmt::Debug + Send + Sync + 'static {
     /// Takes a lock, or gives `None` if anyone has it, this process too. The lock must come free
     /// when its holder dies, and at no other time.
     async fn try_lock(&self, name: &str) -> Result<Option<StoreLock>>;
-
-    /// Whether `place` is due a sweep. It answers yes to one caller, once in `every`.
-    async fn claim_sweep(&self, place: &Place, now: SystemTime, every: Duration) -> Result<bool> {
-        let place = place.to_string();
-        let claim = move |documents: &mut dyn Documents| {
-            // A clock that was set back must not put sweeps off until it catches up.
-            let gap = |last| now.duration_since(last).unwrap_or_else(|back| back.duration());
-            if SWEEPS.get(documents, &place)?.is_some_and(|last| gap(last) < every) {
-                return Ok(false);
-            }
-            SWEEPS.put(documents, &place, &now).map(|()| true)
-        };
-        documents::with_result(claim, |work| self.transact(work)).await
-    }
 
     /// Runs `work` on the documents, alone among all processes. If it fails, nothing is written.
     async fn transact(&self, work: Transaction) -> Result<()>;

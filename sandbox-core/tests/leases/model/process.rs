@@ -122,10 +122,6 @@ impl LeaseStore for Incarnation {
             _ => self.shared.store.try_lock(name).await,
         }
     }
-
-    async fn claim_sweep(&self, place: &Place, now: SystemTime, every: Duration) -> Result<bool> {
-        self.around(self.shared.store.claim_sweep(place, now, every)).await
-    }
 }
 
 /// Shows the world each call that would end work or lose files.
