@@ -18,6 +18,8 @@ const CONFINEMENT: &str = "--unshare-user --unshare-pid --unshare-net --unshare-
     --unshare-cgroup --cap-drop ALL --hostname sandbox --new-session --as-pid-1 \
     --chdir /";
 
+pub(super) type Nodes = Vec<(PathBuf, Node)>;
+
 /// What stands at one path of a sandbox's file system.
 #[derive(Debug)]
 pub(super) enum Node {

@@ -19,12 +19,13 @@ use std::time::Duration;
 use rustix::fs::{CWD, Mode, OFlags};
 use rustix::io::Errno;
 use sandlease_sandbox_core::{
-    Error, ErrorKind, Labels, NewSandbox, Result, Sandbox, SandboxName, Status,
+    Error, ErrorKind, Labels, NewSandbox, Result, Sandbox, SandboxName, Status, random_id,
 };
 use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 
 use super::error::storage_error;
+use super::layout::Layout;
 use super::user::User;
 use crate::paths::{HOME, UPPER_LAYER, WORKSPACE, WRITABLE};
 
@@ -70,12 +71,11 @@ impl Folder {
 
     pub(super) fn create(
         &self,
-        id: String,
         new: &NewSandbox,
-        workspace: Option<String>,
+        layout: &Layout,
         lower: Option<SandboxName>,
-        user: User,
     ) -> Result<Sandbox> {
+        let (id, user) = (random_id()?, User::of_this_process()?);
         match fs::DirBuilder::new().mode(0o700).create(&self.path) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
                 let message = format!("a sandbox named {} exists; choose another name", self.name);
@@ -85,9 +85,10 @@ impl Folder {
         }
         // JSON cannot hold every path, and the source is only a hint.
         let source = new.source.clone().filter(|path| path.to_str().is_some());
-        let labels = new.labels.clone();
+        let workspace = new.fork_of.as_ref().map(|it| it.workspace.clone());
+        let workspace = workspace.or_else(|| layout.host_path(new.source.as_deref()?));
         let version = if lower.is_some() { FORMAT_VERSION } else { 1 };
-        let record = Record { version, id, labels, source, workspace, lower };
+        let record = Record { version, id, labels: new.labels.clone(), source, workspace, lower };
         self.write(&record).inspect_err(|_| self.remove_if_empty())?;
         for part in FORKED {
             user.create_folder(&self.path.join(part)).map_err(|error| self.error(error))?;

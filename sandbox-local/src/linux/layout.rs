@@ -8,11 +8,12 @@ use std::{io, thread};
 
 use sandlease_sandbox_core::{Error, ErrorKind, Result};
 
-use super::bwrap::Node;
+use super::bwrap::{Node, Nodes};
+use super::caches::Caches;
 use super::folder::{Folder, Record};
 use super::limits::Enforcer;
 use super::user::User;
-use super::{caches, etc, fork, mounts, sys};
+use super::{etc, fork, mounts, sys};
 use crate::builder::{LocalBuilder, Mount};
 use crate::paths::{HOME, LIBRARIES, OURS, PROGRAMS, SYSTEM, UPPER_LAYER, WORKSPACE, WRITABLE};
 
@@ -29,7 +30,6 @@ const ENV: [(&str, &str); 5] = [
 /// The workspace can lie neither in these nor above them.
 const RESERVED: [&str; 6] = [WORKSPACE, OURS, "/dev", "/etc", "/proc", "/var/tmp"];
 
-type Nodes = Vec<(PathBuf, Node)>;
 pub(super) type Env = Vec<(String, OsString)>;
 
 /// What all of a provider's sandboxes share.
@@ -107,8 +107,9 @@ impl Layout {
         nodes.extend(tools.hidden.into_iter().map(|at| (at, Node::Hidden)));
         nodes.extend(tools.links.into_iter().map(|(target, at)| (at, Node::Link(target))));
         nodes.extend(tools.files.into_iter().map(|(at, content)| (at, Node::File(content))));
-        let caches = caches::plan(toolchains, source.as_deref(), folder, user)?;
-        nodes.extend(caches.nodes);
+        let caches = source.as_ref().map(|it| Caches::find(toolchains, it)).unwrap_or_default();
+        let shelves = caches.shelve(&folder.path, user).map_err(|error| folder.error(error))?;
+        nodes.extend(caches.nodes.into_iter().chain(shelves));
         nodes.extend(settings.into_iter().chain(etc::jvm_proxies(tools.jdks.into_iter())));
         let programs = self.programs.iter().cloned();
         nodes.extend(programs.map(|Mount { host, inside }| (inside, Node::ReadOnly(host))));

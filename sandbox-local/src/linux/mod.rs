@@ -30,9 +30,8 @@ use sandlease_gate::Gate;
 use sandlease_sandbox_core::{
     Access, Attachment, Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule,
     NewSandbox, Persistence, Place, Result, Route, Sandbox, SandboxId, SandboxName,
-    SandboxProvider, Spec, async_trait, random_id,
+    SandboxProvider, Spec, async_trait,
 };
-use user::User;
 
 use crate::builder::LocalBuilder;
 
@@ -69,13 +68,9 @@ impl LocalProvider {
         Ok(Self { capabilities, root, layout, running: Mutex::default() })
     }
 
-    fn folder(&self, name: &SandboxName) -> Folder {
-        Folder::new(&self.root, name)
-    }
-
     /// The sandbox's folder, unless its name has passed to another.
     async fn own_folder(&self, sandbox: &Sandbox) -> Result<Folder> {
-        let (folder, id) = (self.folder(&sandbox.name), sandbox.id.clone());
+        let (folder, id) = (Folder::new(&self.root, &sandbox.name), sandbox.id.clone());
         blocking(move || match folder.read()? {
             Some(found) if found.id == id => Ok(folder),
             _ => Err(Error::new(ErrorKind::NotFound, format!("sandbox {} is gone", folder.name))),
@@ -126,25 +121,16 @@ impl SandboxProvider for LocalProvider {
 
     async fn create(&self, new: &NewSandbox) -> Result<Sandbox> {
         self.capabilities.check_spec(&new.spec)?;
-        let folder = self.folder(&new.name);
-        let (made, id, new) = (folder.clone(), random_id()?, new.clone());
-        let layout = self.layout.clone();
-        let snapshot = match &new.fork_of {
+        let folder = Folder::new(&self.root, &new.name);
+        let (made, layout, new) = (folder.clone(), self.layout.clone(), new.clone());
+        let mut snapshot = match &new.fork_of {
             Some(snapshot) => Some(self.own_folder(snapshot).await.map_err(Error::nothing_made)?),
             None => None,
         };
-        let (lower, copied) = match snapshot {
-            Some(snapshot) if snapshot.takes_overlays() => (Some(snapshot.name), None),
-            snapshot => (None, snapshot),
-        };
-        let sandbox = blocking(move || {
-            let workspace = new.fork_of.as_ref().map(|it| it.workspace.clone());
-            let workspace = workspace.or_else(|| layout.host_path(new.source.as_deref()?));
-            made.create(id, &new, workspace, lower, User::of_this_process()?)
-        })
-        .await?;
+        let lower = snapshot.take_if(|it| it.takes_overlays()).map(|it| it.name);
+        let sandbox = blocking(move || made.create(&new, &layout, lower)).await?;
         let start = async {
-            if let Some((folder, snapshot)) = Some(folder.clone()).zip(copied) {
+            if let Some((folder, snapshot)) = Some(folder.clone()).zip(snapshot) {
                 blocking(move || folder.copy_from(&snapshot)).await?;
             }
             self.start(&folder, &sandbox.id).await
@@ -157,7 +143,7 @@ impl SandboxProvider for LocalProvider {
     }
 
     async fn inspect(&self, name: &SandboxName) -> Result<Option<Sandbox>> {
-        let (folder, root) = (self.folder(name), self.root.clone());
+        let (folder, root) = (Folder::new(&self.root, name), self.root.clone());
         let read = blocking(move || match folder.read()? {
             // If the whole folder has moved, the sandbox has gone with it and is not lost.
             None if !root.exists() => {

@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use sandlease_sandbox_core::{Error, ErrorKind, Result};
 
-use super::bwrap::{Node, can_overlay};
+use super::bwrap::{Node, Nodes, can_overlay};
 use super::user::User;
 use crate::builder::Mount;
 use crate::paths::{HOME, PROGRAMS, SYSTEM, WORKSPACE};
@@ -67,11 +67,7 @@ pub(super) fn in_the_way<'a>(mounts: &'a [Mount], workspace: &Path) -> Option<&'
 
 /// A socket takes connections through a read-only mount, and a FIFO takes writes. An overlay
 /// stops both; where none can be had, those that are there now are covered.
-pub(super) fn nodes(
-    mounts: &[Mount],
-    bwrap: &Path,
-    folder: &Path,
-) -> io::Result<Vec<(PathBuf, Node)>> {
+pub(super) fn nodes(mounts: &[Mount], bwrap: &Path, folder: &Path) -> io::Result<Nodes> {
     let mut nodes = Vec::new();
     for Mount { host, inside } in mounts {
         let empty = folder.join("empty");

@@ -12,12 +12,8 @@ use std::ffi::OsString;
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
-use sandlease_sandbox_core::Result;
-
 use self::locks::Lock;
 use super::bwrap::Node;
-use super::folder::Folder;
-use super::user::User;
 use crate::Toolchains;
 
 type Ecosystem = fn(&Lock, &Toolchains, &mut Caches);
@@ -43,6 +39,15 @@ pub(super) struct Caches {
 }
 
 impl Caches {
+    /// `source` is the user's own repository: an agent's lock file must not open the host's caches.
+    pub(super) fn find(host: &Toolchains, source: &Path) -> Self {
+        let mut caches = Self::default();
+        for (lock, ecosystem) in locks::find(source) {
+            ecosystem(&lock, host, &mut caches);
+        }
+        caches
+    }
+
     /// Shows the file `cache/name` as `inside/name`.
     fn file(&mut self, cache: &Path, name: &str, inside: &Path) {
         if stays_below(name) {
@@ -63,22 +68,6 @@ impl Caches {
     fn set(&mut self, name: &str, value: impl Into<OsString>) {
         self.env.push((name.to_owned(), value.into()));
     }
-}
-
-/// `source` is the user's own repository: an agent's lock file must not open the host's caches.
-pub(super) fn plan(
-    host: &Toolchains,
-    source: Option<&Path>,
-    folder: &Folder,
-    user: User,
-) -> Result<Caches> {
-    let mut caches = Caches::default();
-    for (lock, ecosystem) in source.into_iter().flat_map(locks::find) {
-        ecosystem(&lock, host, &mut caches);
-    }
-    let shelves = shelves::fill(&caches.files, &folder.path, user);
-    caches.nodes.extend(shelves.map_err(|error| folder.error(error))?);
-    Ok(caches)
 }
 
 fn stays_below(name: &str) -> bool {

@@ -5,14 +5,13 @@
 //! Where a tool needs a deep tree, the first process makes one of symbolic links, in memory.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::{fs, io};
 
-use super::names;
-use crate::linux::bwrap::Node;
+use super::{Caches, names};
+use crate::linux::bwrap::{Node, Nodes};
 use crate::linux::user::User;
 
 /// In a sandbox's folder.
@@ -24,39 +23,39 @@ const FOLDED: &str = "/opt/sandlease/shelf";
 /// Stands for `/` in their names.
 pub(super) const SLASH: char = '\\';
 
-/// Brings the shelves of a stopped sandbox up to date.
-pub(super) fn fill(
-    files: &BTreeMap<OsString, PathBuf>,
-    sandbox: &Path,
-    user: User,
-) -> io::Result<Vec<(PathBuf, Node)>> {
-    let mut shelves: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    let mut hasher = DefaultHasher::new();
-    for (inside, host) in files {
-        let Some((mount, name)) = place(Path::new(inside)) else { continue };
-        let Some(file) = host.symlink_metadata().ok().filter(|it| it.is_file()) else { continue };
-        (inside, file.ino(), file.len(), file.modified().ok()).hash(&mut hasher);
-        let is_readable = user == User::Caller || file.mode() & 0o004 != 0;
-        shelves.entry(mount).or_default().push((host, name, is_readable));
-    }
-    // A sandbox starts again to hand over its changes, mostly with the same packages.
-    let root = sandbox.join(SHELVES);
-    let stamp = root.join(format!("filled-{:x}", hasher.finish()));
-    let is_stale = !stamp.exists();
-    if is_stale && root.exists() {
-        fs::remove_dir_all(&root)?;
-    }
-    let mut nodes = Vec::new();
-    for (number, (mount, files)) in shelves.into_iter().enumerate() {
-        let shelf = root.join(number.to_string());
-        if is_stale {
-            fs::create_dir_all(&root).and_then(|()| user.create_folder(&shelf))?;
-            files.iter().for_each(|(host, name, open)| put(host, &shelf.join(name), *open));
+impl Caches {
+    /// Brings the shelves of a stopped sandbox up to date.
+    pub(in crate::linux) fn shelve(&self, sandbox: &Path, user: User) -> io::Result<Nodes> {
+        let mut shelves: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        let mut hasher = DefaultHasher::new();
+        for (inside, host) in &self.files {
+            let Some((mount, name)) = place(Path::new(inside)) else { continue };
+            let Some(file) = host.symlink_metadata().ok().filter(|it| it.is_file()) else {
+                continue;
+            };
+            (inside, file.ino(), file.len(), file.modified().ok()).hash(&mut hasher);
+            let is_readable = user == User::Caller || file.mode() & 0o004 != 0;
+            shelves.entry(mount).or_default().push((host, name, is_readable));
         }
-        nodes.extend((mount == Path::new(FOLDED)).then(|| (TREE.into(), Node::Scratch)));
-        nodes.push((mount.to_owned(), Node::ReadOnly(shelf)));
+        // A sandbox starts again to hand over its changes, mostly with the same packages.
+        let root = sandbox.join(SHELVES);
+        let stamp = root.join(format!("filled-{:x}", hasher.finish()));
+        let is_stale = !stamp.exists();
+        if is_stale && root.exists() {
+            fs::remove_dir_all(&root)?;
+        }
+        let mut nodes = Vec::new();
+        for (number, (mount, files)) in shelves.into_iter().enumerate() {
+            let shelf = root.join(number.to_string());
+            if is_stale {
+                fs::create_dir_all(&root).and_then(|()| user.create_folder(&shelf))?;
+                files.iter().for_each(|(host, name, open)| put(host, &shelf.join(name), *open));
+            }
+            nodes.extend((mount == Path::new(FOLDED)).then(|| (TREE.into(), Node::Scratch)));
+            nodes.push((mount.to_owned(), Node::ReadOnly(shelf)));
+        }
+        if nodes.is_empty() { Ok(nodes) } else { fs::write(stamp, "").map(|()| nodes) }
     }
-    if nodes.is_empty() { Ok(nodes) } else { fs::write(stamp, "").map(|()| nodes) }
 }
 
 /// Where a file's shelf is mounted, and its name there.
