@@ -37,7 +37,7 @@ pub fn find_host() -> Result<String> {
 }
 
 /// The settings of a [`DockerProvider`].
-#[derive(derive_setters::Setters, derive_more::Debug)]
+#[derive(derive_setters::Setters, derive_more::Debug, smart_default::SmartDefault)]
 #[debug("DockerBuilder {{ host: {host:?}, .. }}")]
 #[setters(prefix = "with_", strip_option)]
 #[must_use]
@@ -51,22 +51,17 @@ pub struct DockerBuilder {
     #[setters(into)]
     state_dir: Option<PathBuf>,
     /// Has the proxy resolve and dial through `network`.
+    #[default(Arc::new(SystemNetwork))]
     network: Arc<dyn Network>,
     /// Is told how far the pull of an image has come, in a few words. At its end they are empty.
+    #[default(|_| {})]
     progress: fn(&str),
 }
 
 impl DockerProvider {
     /// For the engine at `host`, written as in `DOCKER_HOST`. See [`find_host`].
     pub fn builder(host: impl Into<String>) -> DockerBuilder {
-        let network = Arc::new(SystemNetwork);
-        DockerBuilder {
-            host: host.into(),
-            programs: Vec::new(),
-            state_dir: None,
-            network,
-            progress: |_| {},
-        }
+        DockerBuilder { host: host.into(), ..DockerBuilder::default() }
     }
 }
 
@@ -93,14 +88,10 @@ impl DockerBuilder {
         })?;
         programs.retain(|_| cfg!(target_os = "linux") && host.starts_with("unix://"));
         if let Some(folder) = state_dir {
-            std::path::absolute(&folder)
-                .and_then(|it| crate::links::link(&it, &mut programs))
-                .map_err(|error| {
-                    Error::new(
-                        ErrorKind::Storage,
-                        format!("cannot write {}: {error}", folder.display()),
-                    )
-                })?;
+            crate::links::link(&folder, &mut programs).map_err(|error| {
+                let message = format!("cannot write {}: {error}", folder.display());
+                Error::new(ErrorKind::Storage, message)
+            })?;
         }
         // A socket has several names, and a lease is swept only under the one that it was made under.
         let socket = host.strip_prefix("unix://").and_then(|it| Path::new(it).canonicalize().ok());

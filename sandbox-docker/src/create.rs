@@ -115,19 +115,14 @@ impl DockerProvider {
         })
     }
 
-    async fn add_home(&self, sandbox: &Sandbox) -> Result<()> {
-        let (engine, root) = (&self.engine, "/".to_owned());
-        let options = Some(UploadToContainerOptions { path: root, ..Default::default() });
-        let home = home().map_err(|error| Error::new(ErrorKind::Storage, error.to_string()))?;
-        let uploaded =
-            engine.docker.upload_to_container(&sandbox.id, options, body_full(home.into()));
-        uploaded.await.map_err(|error| engine.error(error))
-    }
-
     async fn start(&self, sandbox: &Sandbox, snapshot: Option<Image>, asked: Limits) -> Result<()> {
         let engine = &self.engine;
         if snapshot.as_ref().is_none_or(|it| it.lacks_home) {
-            self.add_home(sandbox).await?;
+            let options = Some(UploadToContainerOptions { path: "/".into(), ..Default::default() });
+            let home = home().map_err(|error| Error::new(ErrorKind::Storage, error.to_string()))?;
+            let uploaded =
+                engine.docker.upload_to_container(&sandbox.id, options, body_full(home.into()));
+            uploaded.await.map_err(|error| engine.error(error))?;
         }
         if let Some(image) = snapshot.filter(|it| it.lacks_home) {
             engine.copy_volumes(&image.sandbox, sandbox).await?;

@@ -10,6 +10,7 @@ use sandlease_sandbox_core::random_id;
 
 /// Replaces each program's path with a link in `folder`, and fixes the links that lead nowhere.
 pub(crate) fn link(folder: &Path, programs: &mut [(String, PathBuf)]) -> io::Result<()> {
+    let folder = &std::path::absolute(folder)?;
     fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     for entry in fs::read_dir(folder)? {
         let link = entry?.path();
