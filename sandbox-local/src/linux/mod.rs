@@ -24,16 +24,14 @@ use std::time::SystemTime;
 use error::{blocking, control_error, not_running, storage_error};
 use folder::Folder;
 use layout::Layout;
-use limits::Enforcer;
 use parking_lot::Mutex;
 use running::Running;
-use sandlease_gate::{Gate, Network};
+use sandlease_gate::Gate;
 use sandlease_sandbox_core::{
     Access, Attachment, Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule,
     NewSandbox, Persistence, Place, Result, Route, Sandbox, SandboxId, SandboxName,
-    SandboxProvider, Spec, async_trait, random_id,
+    SandboxProvider, Spec, async_trait,
 };
-use user::User;
 
 use crate::builder::LocalBuilder;
 
@@ -46,8 +44,6 @@ pub struct LocalProvider {
     capabilities: Capabilities,
     root: PathBuf,
     layout: Arc<Layout>,
-    enforcer: Arc<Enforcer>,
-    network: Arc<dyn Network>,
     /// By sandbox id.
     running: Mutex<HashMap<SandboxId, Arc<Running>>>,
 }
@@ -65,22 +61,16 @@ impl LocalProvider {
         capabilities.confines = true;
         (capabilities.relabels, capabilities.forks) = (true, true);
         (capabilities.egress_rules, capabilities.asks, capabilities.routes) = (true, true, true);
-        let network = builder.network.clone();
-        let enforcer = Arc::new(Enforcer::of_this_host(builder.limits));
-        capabilities.limits = Some(enforcer.to_string());
-        capabilities.limit_values = builder.limits;
-        capabilities.limit_values.memory = Some(enforcer.memory);
         let layout = Arc::new(Layout::new(LocalBuilder { mounts, ..builder }, &root)?);
-        Ok(Self { capabilities, root, layout, enforcer, network, running: Mutex::default() })
-    }
-
-    fn folder(&self, name: &SandboxName) -> Folder {
-        Folder::new(&self.root, name)
+        capabilities.limits = Some(layout.enforcer.to_string());
+        capabilities.limit_values = layout.settings.limits;
+        capabilities.limit_values.memory = Some(layout.enforcer.memory);
+        Ok(Self { capabilities, root, layout, running: Mutex::default() })
     }
 
     /// The sandbox's folder, unless its name has passed to another.
     async fn own_folder(&self, sandbox: &Sandbox) -> Result<Folder> {
-        let (folder, id) = (self.folder(&sandbox.name), sandbox.id.clone());
+        let (folder, id) = (Folder::new(&self.root, &sandbox.name), sandbox.id.clone());
         blocking(move || match folder.read()? {
             Some(found) if found.id == id => Ok(folder),
             _ => Err(Error::new(ErrorKind::NotFound, format!("sandbox {} is gone", folder.name))),
@@ -101,7 +91,7 @@ impl LocalProvider {
     }
 
     async fn start(&self, folder: &Folder, id: &str) -> Result<()> {
-        let running = Running::start(&self.layout, &self.enforcer, folder).await?;
+        let running = Running::start(self.layout.clone(), folder.clone()).await?;
         self.running.lock().insert(id.into(), Arc::new(running));
         Ok(())
     }
@@ -131,25 +121,16 @@ impl SandboxProvider for LocalProvider {
 
     async fn create(&self, new: &NewSandbox) -> Result<Sandbox> {
         self.capabilities.check_spec(&new.spec)?;
-        let folder = self.folder(&new.name);
-        let (made, id, new) = (folder.clone(), random_id()?, new.clone());
-        let layout = self.layout.clone();
-        let snapshot = match &new.fork_of {
+        let folder = Folder::new(&self.root, &new.name);
+        let (made, layout, new) = (folder.clone(), self.layout.clone(), new.clone());
+        let mut snapshot = match &new.fork_of {
             Some(snapshot) => Some(self.own_folder(snapshot).await.map_err(Error::nothing_made)?),
             None => None,
         };
-        let (lower, copied) = match snapshot {
-            Some(snapshot) if snapshot.takes_overlays() => (Some(snapshot.name), None),
-            snapshot => (None, snapshot),
-        };
-        let sandbox = blocking(move || {
-            let workspace = new.fork_of.as_ref().map(|it| it.workspace.clone());
-            let workspace = workspace.or_else(|| layout.host_path(new.source.as_deref()?));
-            made.create(id, &new, workspace, lower, User::of_this_process()?)
-        })
-        .await?;
+        let lower = snapshot.take_if(|it| it.takes_overlays()).map(|it| it.name);
+        let sandbox = blocking(move || made.create(&new, &layout, lower)).await?;
         let start = async {
-            if let Some((folder, snapshot)) = Some(folder.clone()).zip(copied) {
+            if let Some((folder, snapshot)) = Some(folder.clone()).zip(snapshot) {
                 blocking(move || folder.copy_from(&snapshot)).await?;
             }
             self.start(&folder, &sandbox.id).await
@@ -162,7 +143,7 @@ impl SandboxProvider for LocalProvider {
     }
 
     async fn inspect(&self, name: &SandboxName) -> Result<Option<Sandbox>> {
-        let (folder, root) = (self.folder(name), self.root.clone());
+        let (folder, root) = (Folder::new(&self.root, name), self.root.clone());
         let read = blocking(move || match folder.read()? {
             // If the whole folder has moved, the sandbox has gone with it and is not lost.
             None if !root.exists() => {
@@ -201,7 +182,8 @@ impl SandboxProvider for LocalProvider {
 
     async fn set_egress(&self, sandbox: &Sandbox, access: &Access) -> Result<()> {
         self.capabilities.check_access(access)?;
-        let served = self.running(sandbox).await?.serve_proxy(self.network.clone(), access).await;
+        let gate = Gate::on(self.layout.settings.network.clone());
+        let served = self.running(sandbox).await?.serve_proxy(gate, access).await;
         served.map_err(|error| control_error(&sandbox.name, error))
     }
 
