@@ -16,7 +16,8 @@ use sandlease_sandbox_core::{
 };
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::ledger::{self, Asked, AuditAction, DEFAULT_TTL, Grant, Scope};
+use super::Gatekeeper;
+use super::ledger::{self, Asked, AuditAction, Grant, Scope};
 
 const SYNC_EVERY: Duration = Duration::from_millis(25);
 /// How old a view may be and still allow a new connection.
@@ -64,13 +65,9 @@ impl View {
 }
 
 impl QueueApprover {
-    pub(super) fn new(
-        store: Arc<dyn LeaseStore>,
-        id: &str,
-        holder: Holder,
-        access: Access,
-    ) -> Self {
-        let (sandbox_id, (unsaved_hits, turns, latest)) = (id.to_owned(), Default::default());
+    pub(super) fn new(keeper: &Gatekeeper, id: &str, holder: Holder, access: Access) -> Self {
+        let (store, sandbox_id) = (keeper.store.clone(), id.to_owned());
+        let (unsaved_hits, turns, latest) = Default::default();
         Self(Arc::new(Shared { store, sandbox_id, holder, access, unsaved_hits, turns, latest }))
     }
 
@@ -135,7 +132,7 @@ impl QueueApprover {
         let recorded = self.0.store.write(move |documents| {
             match verdict {
                 Verdict::Allow => {
-                    drop(ledger::approve(documents, &id, asked, &scope, DEFAULT_TTL)?)
+                    drop(ledger::approve(documents, &id, asked, &scope, Gatekeeper::DEFAULT_TTL)?)
                 }
                 // No grant, which would outlast the approver's word.
                 Verdict::AllowUntil(ended) => {

@@ -2,13 +2,13 @@
 
 use std::time::{Duration, SystemTime};
 
-use sandlease_sandbox_core::approvals::{Approvals, Decision};
+use sandlease_sandbox_core::approvals::{Approvals, Decision, RequestStatus};
 use sandlease_sandbox_core::{
     Documents, Holder, Identity, Labels, Query, Result, Sandbox, Table, random_id, rfc3339,
 };
 use serde::{Deserialize, Serialize};
 
-use super::ledger::{self, Asked, DEFAULT_TTL};
+use super::ledger::{self, Asked};
 use super::{Gatekeeper, Reach, Scope};
 
 /// By sandbox and request.
@@ -74,7 +74,8 @@ impl ApprovalTicket {
         let is_same_need = self.issue().is_some()
             && (self.issue(), &self.hosts, &self.program)
                 == (new.issue(), &new.hosts, &new.program);
-        let is_refused = self.rejected_at.is_some_and(|at| at + DEFAULT_TTL > SystemTime::now());
+        let is_refused =
+            self.rejected_at.is_some_and(|at| at + Gatekeeper::DEFAULT_TTL > SystemTime::now());
         // A service keeps a request from run to run, and an answer was for one of them.
         (self.key() == new.key() && (self.run == new.run || !self.is_applied))
             || (is_same_need && (!self.is_applied || is_refused))
@@ -114,9 +115,12 @@ impl Gatekeeper {
     /// # Errors
     /// As [`Approvals::requests`].
     pub async fn file(&self, sandbox: &Sandbox) -> Result<Vec<ApprovalTicket>> {
-        let pending = self.pending(sandbox).await?;
+        let (requests, id) = (self.requests(sandbox).await?, sandbox.id.clone());
+        let noted = self.store.read(move |it| Asked::all(it, &id)).await?;
         let (mut filings, mut open) = (self.filings().await?, Vec::new());
-        for (request, run) in pending {
+        for request in requests.into_iter().filter(|it| it.status == RequestStatus::Pending) {
+            let Some(asked) = noted.iter().find(|it| it.id == request.id) else { continue };
+            let run = asked.holder.run.clone();
             let records = self.store.select(Query::Run(run.clone())).await?;
             let record = records.into_iter().find(|it| it.sandbox == sandbox.name);
             let new = ApprovalTicket {
@@ -159,7 +163,7 @@ impl Gatekeeper {
         let reach = if filing.issue().is_some() { Reach::Issue } else { Reach::Run };
         match (self.still_asking(&filing).await?, decision, filing.holder.clone()) {
             (Some(sandbox), Decision::Approve, _) => {
-                self.approve(&sandbox, &id, reach, DEFAULT_TTL).await?;
+                self.approve(&sandbox, &id, reach, Self::DEFAULT_TTL).await?;
             }
             (Some(sandbox), ..) => self.decide(&sandbox, &id, decision).await?,
             (None, _, Some(holder)) => {
@@ -171,7 +175,7 @@ impl Gatekeeper {
                 let record = move |it: &mut dyn Documents| {
                     let mut grants = Vec::new();
                     if let Decision::Approve = decision {
-                        grants = ledger::approve(it, "", asked.clone(), &scope, DEFAULT_TTL)?;
+                        grants = ledger::approve(it, "", asked.clone(), &scope, Self::DEFAULT_TTL)?;
                     } else if let Decision::Reject { reason } = &decision {
                         ledger::deny(it, "", asked.clone(), Some(reason))?;
                     }

@@ -18,8 +18,7 @@ impl EgressHook for Gatekeeper {
         let mut access = access.clone();
         if !self.lists_hosts() {
             if self.inner.capabilities().asks {
-                let approver =
-                    QueueApprover::new(self.store.clone(), &sandbox.id, holder, access.clone());
+                let approver = QueueApprover::new(self, &sandbox.id, holder, access.clone());
                 access.approver = Some(Arc::new(approver));
             }
             return self.inner.set_egress(sandbox, &access).await.map(|()| Attachment::default());
@@ -53,7 +52,12 @@ impl EgressHook for Gatekeeper {
 
     async fn forget(&self, sandbox_id: &str) -> Result<()> {
         let id = sandbox_id.to_owned();
-        self.store.write(move |it| ledger::forget(it, &id)).await
+        // The audit log and the sandbox's filings stay.
+        let forget = move |it: &mut dyn Documents| {
+            Asked::all(it, &id)?.iter().try_for_each(|asked| asked.remove(it, &id))?;
+            HOLDINGS.remove(it, &id)
+        };
+        self.store.write(forget).await
     }
 }
 
@@ -64,13 +68,13 @@ impl Approvals for Gatekeeper {
         let Some(service) = self.inner.approvals() else {
             return self.store.read(move |documents| own_requests(documents, &id)).await;
         };
-        let requests = service.requests(sandbox).await?;
-        let (own_id, seen) = (id.clone(), requests.clone());
-        if !self.store.read(move |it| unnoted(it, &own_id, &seen)).await?.is_empty() {
-            let (id, seen) = (id.clone(), requests.clone());
-            self.store.write(move |it| note(it, &id, &seen)).await?;
+        let (seen, own_id) = (service.requests(sandbox).await?, id.clone());
+        let (requests, unnoted) = self.store.read(move |it| compare(it, &own_id, seen)).await?;
+        if !unnoted.is_empty() {
+            let seen = requests.clone();
+            self.store.write(move |it| note(it, &id, seen)).await?;
         }
-        self.store.read(move |it| with_grants(it, &id, requests)).await
+        Ok(requests)
     }
 
     async fn flush(&self, sandbox: &Sandbox) -> Result<()> {
@@ -117,47 +121,39 @@ fn own_requests(documents: &dyn Documents, sandbox_id: &str) -> Result<Vec<Acces
     all.into_iter().map(describe).collect()
 }
 
-/// Marks as approved what a grant opens without the service's knowing.
-fn with_grants(
+/// Requests that the ledger does not have under the sandbox's present holder, each with whether it
+/// is wholly new.
+type Unnoted = Vec<(Asked, bool)>;
+
+/// Compares the service's requests with the ledger, and marks as approved what a grant opens
+/// without the service's knowing.
+fn compare(
     documents: &dyn Documents,
     sandbox_id: &str,
     mut requests: Vec<AccessRequest>,
-) -> Result<Vec<AccessRequest>> {
-    let Some(holding) = HOLDINGS.get(documents, sandbox_id)? else { return Ok(requests) };
-    let grants = ledger::grants_of(documents, &holding.holder)?;
-    for request in &mut requests {
-        let mut grants = grants.iter().filter(|grant| grant.is_for(request.program.as_ref()));
-        let is_granted =
-            grants.any(|it| request.hosts.iter().any(|host| it.host.allows_text(host)));
-        if request.status == RequestStatus::Pending && is_granted {
-            request.status = RequestStatus::Approved;
-        }
-    }
-    Ok(requests)
-}
-
-/// The service's requests that the ledger does not have under the sandbox's present holder, each
-/// with whether it is wholly new.
-fn unnoted(
-    documents: &dyn Documents,
-    sandbox_id: &str,
-    requests: &[AccessRequest],
-) -> Result<Vec<(Asked, bool)>> {
+) -> Result<(Vec<AccessRequest>, Unnoted)> {
     let Some(Holding { holder, .. }) = HOLDINGS.get(documents, sandbox_id)? else {
-        return Ok(Vec::new());
+        return Ok((requests, Vec::new()));
     };
-    let known = Asked::all(documents, sandbox_id)?;
-    let unnoted = |request: &AccessRequest| {
-        let earlier = known.iter().find(|asked| asked.id == request.id);
+    let grants = ledger::grants_of(documents, &holder)?;
+    let (known, mut unnoted) = (Asked::all(documents, sandbox_id)?, Vec::new());
+    for request in &mut requests {
         let mut asked = Asked::new(request.id.clone(), request.hosts.clone(), holder.clone());
         (asked.program, asked.hits) = (request.program.clone(), request.hits);
-        earlier.is_none_or(|it| it.holder != holder).then_some((asked, earlier.is_none()))
-    };
-    Ok(requests.iter().filter_map(unnoted).collect())
+        let mut grants = grants.iter().filter(|grant| grant.is_for(asked.program.as_ref()));
+        if request.status == RequestStatus::Pending && grants.any(|it| asked.is_opened_by(it)) {
+            request.status = RequestStatus::Approved;
+        }
+        let earlier = known.iter().find(|it| it.id == request.id);
+        if earlier.is_none_or(|it| it.holder != holder) {
+            unnoted.push((asked, earlier.is_none()));
+        }
+    }
+    Ok((requests, unnoted))
 }
 
-fn note(documents: &mut dyn Documents, sandbox_id: &str, seen: &[AccessRequest]) -> Result<()> {
-    for (asked, is_new) in unnoted(documents, sandbox_id, seen)? {
+fn note(documents: &mut dyn Documents, sandbox_id: &str, seen: Vec<AccessRequest>) -> Result<()> {
+    for (asked, is_new) in compare(documents, sandbox_id, seen)?.1 {
         if is_new {
             asked.log(documents, AuditAction::Requested, "")?;
         }

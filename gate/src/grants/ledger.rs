@@ -17,9 +17,6 @@ const REQUESTS: Table<Asked> = Table::new("request");
 pub(super) const HOLDINGS: Table<Holding> = Table::new("holding");
 pub(super) const AUDIT: Log<AuditEntry> = Log::new("audit");
 
-/// How long a grant lasts if nobody says.
-pub(super) const DEFAULT_TTL: Duration = Duration::from_secs(24 * 3600);
-
 /// Whom a grant is for.
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize, derive_more::Display)]
 #[serde(rename_all = "snake_case")]
@@ -208,21 +205,10 @@ impl Holding {
     }
 }
 
-/// Drops all that is kept for a sandbox, but for the audit log and its filings.
-pub(super) fn forget(documents: &mut dyn Documents, sandbox_id: &str) -> Result<()> {
-    let all = Asked::all(documents, sandbox_id)?;
-    all.iter().try_for_each(|it| it.remove(documents, sandbox_id))?;
-    HOLDINGS.remove(documents, sandbox_id)
-}
-
-fn unexpired(documents: &dyn Documents, prefix: &str) -> Result<Vec<Grant>> {
+pub(super) fn unexpired(documents: &dyn Documents, prefix: &str) -> Result<Vec<Grant>> {
     let mut grants = GRANTS.scan(documents, prefix)?;
     grants.retain(|grant| grant.expires_at > SystemTime::now());
     Ok(grants)
-}
-
-pub(super) fn all_grants(documents: &dyn Documents) -> Result<Vec<Grant>> {
-    unexpired(documents, "")
 }
 
 pub(super) fn grants_of(documents: &dyn Documents, holder: &Holder) -> Result<Vec<Grant>> {

@@ -12,7 +12,7 @@ use std::time::Duration;
 pub use filings::ApprovalTicket;
 use ledger::{AUDIT, Asked};
 pub use ledger::{AuditAction, AuditEntry, Grant, Scope};
-use sandlease_sandbox_core::approvals::{AccessRequest, Approvals, Decision, RequestStatus};
+use sandlease_sandbox_core::approvals::{Approvals, Decision};
 use sandlease_sandbox_core::{
     Documents, Error, ErrorKind, HostRule, LeaseStore, Query, Result, Sandbox, SandboxProvider,
 };
@@ -47,7 +47,7 @@ pub enum Reach {
 
 impl Gatekeeper {
     /// How long a grant lasts if nobody says.
-    pub const DEFAULT_TTL: Duration = ledger::DEFAULT_TTL;
+    pub const DEFAULT_TTL: Duration = Duration::from_secs(24 * 3600);
 
     /// A gatekeeper for `provider`'s sandboxes that keeps its grants in `store`.
     pub fn new(provider: Arc<dyn SandboxProvider>, store: Arc<dyn LeaseStore>) -> Self {
@@ -125,7 +125,7 @@ impl Gatekeeper {
     pub async fn revoke(&self, id: &str) -> Result<Option<Grant>> {
         let id = id.to_owned();
         let revoked = self.store.write(move |documents| {
-            let found = ledger::all_grants(documents)?.into_iter().find(|grant| grant.id == id);
+            let found = ledger::unexpired(documents, "")?.into_iter().find(|grant| grant.id == id);
             found.iter().try_for_each(|grant| ledger::revoke(documents, grant)).map(|()| found)
         });
         let revoked = revoked.await?;
@@ -137,7 +137,7 @@ impl Gatekeeper {
     /// # Errors
     /// If the store cannot be read.
     pub async fn grants(&self) -> Result<Vec<Grant>> {
-        self.store.read(ledger::all_grants).await
+        self.store.read(|it| ledger::unexpired(it, "")).await
     }
 
     /// Up to `limit` entries of the audit log whose ids are above `after`, oldest first.
@@ -163,18 +163,6 @@ impl Gatekeeper {
         };
         let end = self.store.read(find_end).await? + 1;
         self.audit(end.saturating_sub(limit as u64), limit).await
-    }
-
-    /// The requests that wait for an answer, each with the run that it would be for.
-    async fn pending(&self, sandbox: &Sandbox) -> Result<Vec<(AccessRequest, String)>> {
-        let (requests, id) = (self.requests(sandbox).await?, sandbox.id.clone());
-        let all = self.store.read(move |documents| Asked::all(documents, &id)).await?;
-        let pending = requests.into_iter().filter(|it| it.status == RequestStatus::Pending);
-        let with_run = |request: AccessRequest| {
-            let asked = all.iter().find(|asked| asked.id == request.id)?;
-            Some((request, asked.holder.run.clone()))
-        };
-        Ok(pending.filter_map(with_run).collect())
     }
 
     /// A stored key starts with its kind. That of an agent or an issue is typed as it is stored.
