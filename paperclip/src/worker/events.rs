@@ -27,17 +27,16 @@ pub(super) async fn subscribe(host: &Host) {
 }
 
 pub(super) async fn handle(
-    active: &Arc<ActiveLeases>,
-    host: &Host,
+    active: &ActiveLeases,
     event: &Value,
-    invocation: Option<String>,
+    invocation: Option<&str>,
 ) -> Answer {
     let company = event["companyId"].as_str();
     match (event["eventType"].as_str(), event["payload"]["runId"].as_str()) {
         (Some("agent.run.cancelled"), Some(run)) => {
             active.cancel(run);
             active.release_when_idle(run).await;
-            check_agents(active, host, company, invocation.as_deref()).await;
+            check_agents(active, company, invocation).await;
         }
         (Some("approval.decided"), _) => {
             let is_it =
@@ -68,17 +67,16 @@ pub(super) async fn sync(
     }
 }
 
-pub(super) async fn check_agents_forever(active: Arc<ActiveLeases>, host: Arc<Host>) {
+pub(super) async fn check_agents_forever(active: Arc<ActiveLeases>) {
     loop {
         tokio::time::sleep(CHECK_AGENTS_EVERY).await;
-        check_agents(&active, &host, None, None).await;
+        check_agents(&active, None, None).await;
     }
 }
 
 /// Removes the sandboxes of agents that were terminated or deleted: in one company, or in all.
 pub(super) async fn check_agents(
     active: &ActiveLeases,
-    host: &Host,
     only: Option<&str>,
     invocation: Option<&str>,
 ) {
@@ -90,8 +88,11 @@ pub(super) async fn check_agents(
         let identities = records.iter().map(|it| &it.identity);
         let agents = identities.filter_map(|it| it.company.as_ref().zip(it.agent.as_ref()));
         for (company, agent) in BTreeSet::from_iter(agents) {
-            let found =
-                host.ask("agents.get", json!({"companyId": company, "agentId": agent}), invocation);
+            let found = active.host.ask(
+                "agents.get",
+                json!({"companyId": company, "agentId": agent}),
+                invocation,
+            );
             if !found.await.is_some_and(|it| it.is_null() || it["status"] == "terminated") {
                 continue;
             }

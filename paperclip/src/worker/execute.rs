@@ -29,7 +29,7 @@ const DEFAULT_ENV: [(&str, &str); 3] = [
     ("CLAUDE_CODE_NO_MODEL_FALLBACK", "1"),
 ];
 
-pub(super) async fn execute(active: &ActiveLeases, host: &Host, mut params: Params) -> Answer {
+pub(super) async fn execute(active: &ActiveLeases, mut params: Params) -> Answer {
     environment::check_arguments(params.args.as_deref().unwrap_or_default())?;
     let held = active.held(&params).await?;
     let mut env = params.env.take().unwrap_or_default();
@@ -70,8 +70,8 @@ pub(super) async fn execute(active: &ActiveLeases, host: &Host, mut params: Para
     let work = async {
         let ((), stdout, stderr) = tokio::try_join!(
             feed,
-            collect(host, stdout, "stdout", invocation.as_deref()),
-            collect(host, stderr, "stderr", invocation.as_deref()),
+            collect(&active.host, stdout, "stdout", invocation.as_deref()),
+            collect(&active.host, stderr, "stderr", invocation.as_deref()),
         )?;
         Ok::<_, Fault>((stdout, stderr, process.wait().await))
     };

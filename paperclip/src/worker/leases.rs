@@ -36,6 +36,7 @@ const IDLE_TIME: Duration = Duration::from_secs(10);
 type Slot = Arc<RwLock<Option<Held>>>;
 
 pub(super) struct ActiveLeases {
+    pub(super) host: Arc<Host>,
     pub(super) backends: Arc<Backends>,
     pub(super) health: Health,
     slots: Mutex<HashMap<String, Slot>>,
@@ -94,9 +95,9 @@ pub(super) enum End {
 }
 
 impl ActiveLeases {
-    pub(super) fn new(backends: Backends) -> Self {
+    pub(super) fn new(host: Arc<Host>, backends: Backends) -> Self {
         let (health, slots, cancellations) = Default::default();
-        Self { backends: Arc::new(backends), health, slots, cancellations }
+        Self { host, backends: Arc::new(backends), health, slots, cancellations }
     }
 
     fn slot(&self, id: &str) -> Slot {
@@ -234,12 +235,12 @@ async fn keep_if_in_time(slot: &mut Option<Held>, held: Held, start: Instant, en
 }
 
 impl ActiveLeases {
-    pub(super) async fn acquire(&self, host: &Host, params: &Params) -> Answer {
+    pub(super) async fn acquire(&self, params: &Params) -> Answer {
         let (start, mut store, mut board) = (Instant::now(), None, None);
         let acquire = async {
             let backend = self.backends.of(params)?;
             (store, board) = (Some(backend.metadata.clone()), backend.board(params)?);
-            let request = lease_request(&backend, host, params).await?;
+            let request = lease_request(&backend, &self.host, params).await?;
             self.catch_up(&backend, &board, params).await;
             let lease = backend.leases.acquire(request).await?;
             if params.is_test()
@@ -269,7 +270,7 @@ impl ActiveLeases {
         let _ = timeout(BOARD_TIME, events::sync(self, backend, is_for_it)).await;
     }
 
-    pub(super) async fn resume(&self, host: &Host, params: &Params) -> Answer {
+    pub(super) async fn resume(&self, params: &Params) -> Answer {
         let (start, id) = (Instant::now(), params.lease_id()?);
         let mut slot = self.slot(id).write_owned().await;
         if let Some(held) = slot.take() {
@@ -278,7 +279,7 @@ impl ActiveLeases {
         }
         let backend = self.backends.of(params)?;
         let (board, request) =
-            (backend.board(params)?, lease_request(&backend, host, params).await?);
+            (backend.board(params)?, lease_request(&backend, &self.host, params).await?);
         self.catch_up(&backend, &board, params).await;
         let Some(lease) = found(backend.leases.resume_as(id, request).await)? else {
             return Ok(json!({"providerLeaseId": null, "metadata": {"expired": true}}));

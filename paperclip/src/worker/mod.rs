@@ -22,7 +22,7 @@ pub use backend::{Backend, Environments, Settings};
 use leases::{ActiveLeases, End};
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
-use wire::{Answer, Fault, Host, Request};
+use wire::{Answer, Fault, Request};
 
 const METHODS: [&str; 8] = [
     "environmentValidateConfig",
@@ -44,10 +44,10 @@ pub async fn serve(
     stop: impl Future,
 ) {
     let (host, mut requests) = wire::connect(input, output);
-    let (host, active) = (Arc::new(host), Arc::new(ActiveLeases::new(Backends::new(environments))));
+    let active = Arc::new(ActiveLeases::new(host.clone(), Backends::new(environments)));
     let (mut stop, mut sweeper) = (pin!(stop), JoinSet::new());
     sweeper.spawn(active.backends.clone().sweep_forever());
-    sweeper.spawn(events::check_agents_forever(active.clone(), host.clone()));
+    sweeper.spawn(events::check_agents_forever(active.clone()));
     let (mut commands, mut others) = (JoinSet::new(), JoinSet::new());
     let shutdown = loop {
         let request = tokio::select! {
@@ -67,7 +67,7 @@ pub async fn serve(
         tasks.spawn(async move {
             let id = request.id.clone();
             let is_first = request.method == "initialize";
-            let answer = answer(&active, &host, request).await;
+            let answer = answer(&active, request).await;
             if let Some(id) = id {
                 host.reply(&id, answer).await;
             }
@@ -83,30 +83,28 @@ pub async fn serve(
     if let Some(id) = shutdown {
         host.reply(&id, Ok(Value::Null)).await;
     }
-    host.flush().await;
+    host.close().await;
 }
 
-async fn answer(active: &Arc<ActiveLeases>, host: &Arc<Host>, request: Request) -> Answer {
+async fn answer(active: &ActiveLeases, request: Request) -> Answer {
     let Request { method, params, invocation, .. } = request;
+    let invocation = invocation.as_deref();
+    let read = |params| params::read(params, invocation);
     match method.as_str() {
-        "initialize" => return Ok(json!({"ok": true, "supportedMethods": METHODS})),
-        "health" => return Ok(active.health.summary().await),
-        "configChanged" => return Ok(Value::Null),
-        "onEvent" => return events::handle(active, host, &params["event"], invocation).await,
-        "getData" => return pages::data(active, host, &params, invocation).await,
-        "performAction" => return pages::act(active, &params).await,
-        _ => {}
-    }
-    let read = || params::read(params, invocation);
-    match method.as_str() {
-        "environmentValidateConfig" => Ok(validate(&active.backends, read()?.config)),
-        "environmentProbe" => Ok(probe::probe(&active.backends, &read()?).await),
-        "environmentAcquireLease" => active.acquire(host, &read()?).await,
-        "environmentResumeLease" => active.resume(host, &read()?).await,
-        "environmentRealizeWorkspace" => active.realize(&read()?).await,
-        "environmentExecute" => execute::execute(active, host, read()?).await,
-        "environmentReleaseLease" => active.end(&read()?, End::Release).await,
-        "environmentDestroyLease" => active.end(&read()?, End::Destroy).await,
+        "initialize" => Ok(json!({"ok": true, "supportedMethods": METHODS})),
+        "health" => Ok(active.health.summary().await),
+        "configChanged" => Ok(Value::Null),
+        "onEvent" => events::handle(active, &params["event"], invocation).await,
+        "getData" => pages::data(active, &params, invocation).await,
+        "performAction" => pages::act(active, &params).await,
+        "environmentValidateConfig" => Ok(validate(&active.backends, read(params)?.config)),
+        "environmentProbe" => Ok(probe::probe(&active.backends, &read(params)?).await),
+        "environmentAcquireLease" => active.acquire(&read(params)?).await,
+        "environmentResumeLease" => active.resume(&read(params)?).await,
+        "environmentRealizeWorkspace" => active.realize(&read(params)?).await,
+        "environmentExecute" => execute::execute(active, read(params)?).await,
+        "environmentReleaseLease" => active.end(&read(params)?, End::Release).await,
+        "environmentDestroyLease" => active.end(&read(params)?, End::Destroy).await,
         _ => Err(Fault::not_implemented(&method)),
     }
 }

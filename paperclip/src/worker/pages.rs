@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::backend::Backend;
 use super::events;
 use super::leases::ActiveLeases;
-use super::wire::{Answer, Fault, Host};
+use super::wire::{Answer, Fault};
 use crate::ISSUE_LABEL;
 
 /// Of all companies' entries, so that a busy one does not hide a quiet one's.
@@ -66,17 +66,12 @@ fn with(mut names: Value, more: Value) -> Value {
     names
 }
 
-pub(super) async fn data(
-    active: &ActiveLeases,
-    host: &Host,
-    call: &Value,
-    invocation: Option<String>,
-) -> Answer {
+pub(super) async fn data(active: &ActiveLeases, call: &Value, invocation: Option<&str>) -> Answer {
     let company = call["companyId"].as_str().ok_or_else(|| Fault::params("choose a company"))?;
     if call["key"] != "overview" {
         return Err(Fault::params("there is no such data"));
     }
-    events::check_agents(active, host, Some(company), invocation.as_deref()).await;
+    events::check_agents(active, Some(company), invocation).await;
     let time = |at| humantime::format_rfc3339_seconds(at).to_string();
     // By id, as two places may share a store.
     let [mut sandboxes, mut requests, mut grants, mut audit] = [(); 4].map(|()| BTreeMap::new());
@@ -115,7 +110,7 @@ pub(super) async fn data(
     }))
 }
 
-pub(super) async fn act(active: &Arc<ActiveLeases>, call: &Value) -> Answer {
+pub(super) async fn act(active: &ActiveLeases, call: &Value) -> Answer {
     let (actor, action) = (&call["actorContext"], call["key"].as_str().unwrap_or_default());
     let company = actor["companyId"].as_str().filter(|_| actor["type"] == "user");
     let company = company.ok_or_else(|| Fault::new("only a user of the company may do this"))?;

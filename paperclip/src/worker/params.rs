@@ -37,12 +37,12 @@ pub(super) struct Params {
     pub(super) timeout_ms: Option<f64>,
 }
 
-pub(super) fn read(params: Value, invocation: Option<String>) -> Answer<Params> {
+pub(super) fn read(params: Value, invocation: Option<&str>) -> Answer<Params> {
     // The parser's own message quotes the value, which may be a secret.
     let why =
         "a parameter has the wrong type or form; check that sandlease supports this Paperclip";
     let params = serde_json::from_value(params).map_err(|_| Fault::params(why))?;
-    Ok(Params { invocation, ..params })
+    Ok(Params { invocation: invocation.map(str::to_owned), ..params })
 }
 
 impl Params {

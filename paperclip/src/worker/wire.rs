@@ -59,41 +59,34 @@ pub(super) struct Request {
     pub(super) invocation: Option<String>,
 }
 
-enum Outgoing {
-    Line(String),
-    Flush(oneshot::Sender<()>),
-}
-
 /// The way to Paperclip.
 pub(super) struct Host {
-    lines: mpsc::Sender<Outgoing>,
-    waiting: Arc<Waiting>,
+    /// `None` ends the output.
+    lines: mpsc::Sender<Option<String>>,
+    /// Who waits for the answer to which question.
+    waiting: Mutex<HashMap<String, oneshot::Sender<Value>>>,
     /// It takes no questions before its `initialize`.
     is_listening: AtomicBool,
 }
-
-/// Who waits for the answer to which question.
-type Waiting = Mutex<HashMap<String, oneshot::Sender<Value>>>;
 
 /// The streams block, so each direction has a thread.
 pub(super) fn connect(
     input: impl Read + Send + 'static,
     output: impl Write + Send + 'static,
-) -> (Host, mpsc::Receiver<Request>) {
+) -> (Arc<Host>, mpsc::Receiver<Request>) {
     let (lines, outgoing) = mpsc::channel(LINES_IN_FLIGHT);
     let (incoming, requests) = mpsc::channel(LINES_IN_FLIGHT);
-    let (refusals, waiting) = (lines.clone(), Arc::<Waiting>::default());
-    let answers = waiting.clone();
+    let host = Arc::new(Host { lines, waiting: Mutex::default(), is_listening: false.into() });
+    let own = host.clone();
     thread::spawn(move || write_lines(outgoing, output));
     thread::spawn(move || {
         let mut input = BufReader::new(input);
         while let Some(line) = read_line(&mut input, MAX_LINE_BYTES) {
-            let is_sent = match line.and_then(|line| parse(&line, &answers)) {
+            let is_sent = match line.and_then(|line| parse(&line, &own)) {
                 Ok(Some(request)) => incoming.blocking_send(request).is_ok(),
                 Ok(None) => true,
                 Err(fault) => {
-                    let line = response(&Value::Null, Err(fault));
-                    refusals.blocking_send(Outgoing::Line(line)).is_ok()
+                    own.lines.blocking_send(Some(response(&Value::Null, Err(fault)))).is_ok()
                 }
             };
             if !is_sent {
@@ -101,7 +94,7 @@ pub(super) fn connect(
             }
         }
     });
-    (Host { lines, waiting, is_listening: AtomicBool::new(false) }, requests)
+    (host, requests)
 }
 
 impl Host {
@@ -111,7 +104,7 @@ impl Host {
             let message = "the output is over 128 MiB as JSON; write it to a file instead";
             line = response(id, Err(Fault::new(message)));
         }
-        let _ = self.lines.send(Outgoing::Line(line)).await;
+        let _ = self.lines.send(Some(line)).await;
     }
 
     pub(super) async fn log(&self, invocation: &str, stream: &str, chunk: &str) {
@@ -121,7 +114,7 @@ impl Host {
             "paperclipInvocationId": invocation,
             "params": {"stream": stream, "chunk": chunk},
         });
-        let _ = self.lines.send(Outgoing::Line(message.to_string())).await;
+        let _ = self.lines.send(Some(message.to_string())).await;
     }
 
     pub(super) fn start_asking(&self) {
@@ -140,17 +133,16 @@ impl Host {
         self.waiting.lock().insert(id.clone(), answer);
         let mut message = json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params});
         invocation.into_iter().for_each(|it| message["paperclipInvocationId"] = it.into());
-        let _ = self.lines.send(Outgoing::Line(message.to_string())).await;
+        let _ = self.lines.send(Some(message.to_string())).await;
         let result = tokio::time::timeout(ASK_TIME, answered).await;
         self.waiting.lock().remove(&id);
         result.ok()?.ok()
     }
 
-    /// Waits until all that was sent is written.
-    pub(super) async fn flush(&self) {
-        let (done, written) = oneshot::channel();
-        let _ = self.lines.send(Outgoing::Flush(done)).await;
-        let _ = written.await;
+    /// Ends the output, once all that was sent is written.
+    pub(super) async fn close(&self) {
+        let _ = self.lines.send(None).await;
+        self.gone().await;
     }
 
     /// Waits until a write fails, as it does once Paperclip has ended.
@@ -159,15 +151,10 @@ impl Host {
     }
 }
 
-fn write_lines(mut outgoing: mpsc::Receiver<Outgoing>, mut output: impl Write) -> io::Result<()> {
-    while let Some(next) = outgoing.blocking_recv() {
-        match next {
-            Outgoing::Line(mut line) => {
-                line.push('\n');
-                output.write_all(line.as_bytes()).and_then(|()| output.flush())?;
-            }
-            Outgoing::Flush(done) => drop(done),
-        }
+fn write_lines(mut lines: mpsc::Receiver<Option<String>>, mut to: impl Write) -> io::Result<()> {
+    while let Some(line) = lines.blocking_recv().flatten() {
+        to.write_all((line + "\n").as_bytes())?;
+        to.flush()?;
     }
     Ok(())
 }
@@ -183,7 +170,7 @@ fn read_line(input: &mut impl BufRead, limit: usize) -> Option<Answer<Vec<u8>>> 
 }
 
 /// `None` for a blank line, and for a response, which goes to whoever waits for it.
-fn parse(line: &[u8], waiting: &Waiting) -> Answer<Option<Request>> {
+fn parse(line: &[u8], host: &Host) -> Answer<Option<Request>> {
     if line.trim_ascii().is_empty() {
         return Ok(None);
     }
@@ -192,7 +179,7 @@ fn parse(line: &[u8], waiting: &Waiting) -> Answer<Option<Request>> {
     };
     let id = message.remove("id");
     let Some(Value::String(method)) = message.remove("method") else {
-        let asker = id.and_then(|id| waiting.lock().remove(id.as_str()?));
+        let asker = id.and_then(|id| host.waiting.lock().remove(id.as_str()?));
         if let Some((asker, result)) = asker.zip(message.remove("result")) {
             let _ = asker.send(result);
         }
