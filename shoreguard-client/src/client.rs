@@ -168,11 +168,7 @@ impl Client {
     /// # Errors
     /// If the server cannot be reached.
     pub async fn version(&self) -> Result<String> {
-        #[derive(Deserialize)]
-        struct Reply {
-            version: String,
-        }
-        Ok(self.call(Method::GET, &["version"]).json::<Reply>().await?.version)
+        self.call(Method::GET, &["version"]).field("version").await
     }
 
     /// The role of our key.

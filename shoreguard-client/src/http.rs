@@ -1,10 +1,11 @@
 //! One request: its URL, its retries, and what its refusal means.
 
+use std::error::Error as _;
 use std::time::{Duration, SystemTime};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use reqwest::header::{CONTENT_TYPE, RETRY_AFTER};
-use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
+use reqwest::{Method, Response, Url};
 use secrecy::ExposeSecret;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -31,12 +32,6 @@ pub(crate) struct Call<'a> {
     held_for: Duration,
 }
 
-struct Failure {
-    error: Error,
-    /// Whether the server certainly did not act on the request.
-    harmless: bool,
-}
-
 impl<'a> Call<'a> {
     pub(crate) fn under(mut self, path: &[&'a str]) -> Self {
         self.path.extend(path);
@@ -52,15 +47,14 @@ impl<'a> Call<'a> {
         Self { body: Some(body.to_string().into_bytes()), ..self }
     }
 
-    /// The server's keys are global and it never compares requests, so each call gets its own.
-    pub(crate) fn idempotent(self) -> Result<Self> {
-        let random = || {
-            getrandom::u64().map_err(|error| {
-                Error::new(ErrorKind::Unavailable, format!("no random numbers here: {error}"))
-            })
-        };
-        let key = format!("{:016x}{:016x}", random()?, random()?);
-        Ok(Self { idempotency_key: Some(key), ..self })
+    /// Starts an operation, once however often the request is repeated, and gives its id. The
+    /// server's keys are global and it never compares requests, so each call gets its own.
+    pub(crate) async fn start(self) -> Result<String> {
+        let mut key = [0; 16];
+        getrandom::fill(&mut key).map_err(|error| {
+            Error::new(ErrorKind::Unavailable, format!("no random numbers here: {error}"))
+        })?;
+        Self { idempotency_key: Some(hex::encode(key)), ..self }.field("operation_id").await
     }
 
     /// Allows for a server that holds its answer back this long.
@@ -72,6 +66,12 @@ impl<'a> Call<'a> {
         wire::parse(&self.send().await?, &self.what())
     }
 
+    /// One field of the reply.
+    pub(crate) async fn field<T: DeserializeOwned>(self, name: &str) -> Result<T> {
+        let (what, reply) = (self.what(), self.json::<Value>().await?);
+        wire::decode(reply[name].clone(), &what)
+    }
+
     pub(crate) async fn send(&self) -> Result<Vec<u8>> {
         let url = self.url()?;
         let size = self.body.as_ref().map_or(0, Vec::len);
@@ -81,9 +81,9 @@ impl<'a> Call<'a> {
         let (mut retries, mut waited, mut uncertain) = (0, Duration::ZERO, None);
         let mut pauses = PAUSES.build();
         loop {
-            let Failure { mut error, harmless } = match self.attempt(&url).await {
+            let mut error = match self.attempt(&url).await {
                 Ok(body) => return Ok(body),
-                Err(failure) => failure,
+                Err(error) => error,
             };
             if retries == 0 {
                 error = self.tell_gateways_apart(error).await;
@@ -92,6 +92,9 @@ impl<'a> Call<'a> {
             let pause = pause.saturating_add(error.retry_after().unwrap_or_default());
             waited = waited.saturating_add(pause);
             let limited = error.kind() == ErrorKind::RateLimited;
+            // Whether the server certainly did not act on the request.
+            let cause = error.source().and_then(|it| it.downcast_ref());
+            let harmless = limited || cause.is_some_and(reqwest::Error::is_connect);
             let may_repeat = limited || error.is_transient() && (harmless || repeatable);
             if !may_repeat || retries >= settings.retries || waited > settings.retry_time {
                 // A refusal says that nothing was done, which an earlier try may have.
@@ -123,7 +126,7 @@ impl<'a> Call<'a> {
         format!("{} /{}", self.method, self.path.join("/"))
     }
 
-    fn request(&self, url: &Url) -> RequestBuilder {
+    async fn attempt(&self, url: &Url) -> Result<Vec<u8>> {
         let settings = &self.client.0;
         let mut request = settings
             .http
@@ -136,18 +139,11 @@ impl<'a> Call<'a> {
         if let Some(body) = &self.body {
             request = request.header(CONTENT_TYPE, "application/json").body(body.clone());
         }
-        request
-    }
-
-    async fn attempt(&self, url: &Url) -> Result<Vec<u8>, Failure> {
-        let sent = self.request(url).send().await;
-        let response = sent
-            .map_err(|error| Failure { harmless: error.is_connect(), error: self.broken(error) })?;
-        if response.status().is_success() {
-            return self.read(response).await.map_err(|error| Failure { error, harmless: false });
+        let response = request.send().await.map_err(|error| self.broken(error))?;
+        if !response.status().is_success() {
+            return Err(self.refusal(response).await);
         }
-        let harmless = response.status() == StatusCode::TOO_MANY_REQUESTS;
-        Err(Failure { error: self.refusal(response).await, harmless })
+        self.read(response).await
     }
 
     async fn read(&self, mut response: Response) -> Result<Vec<u8>> {

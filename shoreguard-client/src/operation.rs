@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::time::Instant;
 
-use crate::http::Call;
 use crate::wire::{self, Page, open_enum};
 use crate::{Client, Error, ErrorKind, Result, check};
 
@@ -76,17 +75,6 @@ impl Operation {
         let message =
             format!("{what} did not succeed ({why}); see operation {id} and the gateway's log");
         Err(Error::new(kind, message))
-    }
-}
-
-impl Call<'_> {
-    /// Starts an operation, once however often the request is repeated, and gives its id.
-    pub(crate) async fn start(self) -> Result<String> {
-        #[derive(Deserialize)]
-        struct Accepted {
-            operation_id: String,
-        }
-        Ok(self.idempotent()?.json::<Accepted>().await?.operation_id)
     }
 }
 

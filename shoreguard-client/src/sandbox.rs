@@ -81,8 +81,9 @@ pub struct LogEntry {
     pub fields: BTreeMap<String, Value>,
 }
 
-/// What [`Gateway::create`] makes. It has no policy, since the server would drop it.
-#[derive(Clone, Debug, Default, derive_setters::Setters)]
+/// What [`Gateway::create`] makes. It has no policy, since the server would drop it. It serialises
+/// without its variables, which are secret.
+#[derive(Clone, Debug, Default, Serialize, derive_setters::Setters)]
 #[setters(prefix = "with_", into, strip_option)]
 #[must_use]
 pub struct CreateSandbox {
@@ -98,6 +99,7 @@ pub struct CreateSandbox {
     #[setters(skip)]
     presets: Vec<String>,
     #[setters(skip)]
+    #[serde(skip)]
     env: Env,
     /// Sets the labels.
     #[setters(into = false)]
@@ -168,16 +170,8 @@ impl Gateway {
                 })?;
             }
         }
-        let body = json!({
-            "name": new.name,
-            "image": new.image,
-            "gpu": new.gpu,
-            "providers": new.providers,
-            "presets": new.presets,
-            "environment": check::exposed(&new.env),
-            "labels": new.labels,
-            "description": new.description,
-        });
+        let mut body = json!(new);
+        body["environment"] = json!(check::exposed(&new.env));
         self.call(Method::POST, &["sandboxes"]).body(&body).start().await
     }
 

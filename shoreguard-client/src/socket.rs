@@ -4,6 +4,7 @@ use futures::stream::BoxStream;
 use futures::{Stream, StreamExt, stream};
 use reqwest::{Method, StatusCode, Upgraded, header};
 use secrecy::ExposeSecret;
+use serde::Deserialize;
 use serde_json::Value;
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::handshake::client::generate_key;
@@ -74,7 +75,8 @@ pub(crate) fn lost() -> Error {
 }
 
 /// Something that happened in a sandbox.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize)]
+#[serde(tag = "type", content = "data", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Event {
     /// Its state, first as it is and then at each change. The labels are not filled in.
@@ -82,35 +84,21 @@ pub enum Event {
     /// A line of its log.
     Log(LogEntry),
     /// Its [draft chunks](crate::Chunk) changed.
+    #[serde(rename = "draft_policy_update")]
     Approvals {
         /// How many now wait for a decision.
+        #[serde(rename = "total_pending")]
         pending: u64,
     },
     /// Nothing happened for a while.
     Heartbeat {
         /// How many events the server has dropped, as we read too slowly.
+        #[serde(rename = "dropped_events")]
         dropped: u64,
     },
     /// Any other frame, whole.
+    #[serde(untagged)]
     Other(Value),
-}
-
-impl Event {
-    fn read(frame: Value) -> Self {
-        let data = &frame["data"];
-        let known = match frame["type"].as_str() {
-            Some("status") => wire::decode(data.clone(), "").ok().map(Self::Status),
-            Some("log") => wire::decode(data.clone(), "").ok().map(Self::Log),
-            Some("draft_policy_update") => {
-                data["total_pending"].as_u64().map(|pending| Self::Approvals { pending })
-            }
-            Some("heartbeat") => {
-                data["dropped_events"].as_u64().map(|dropped| Self::Heartbeat { dropped })
-            }
-            _ => None,
-        };
-        known.unwrap_or(Self::Other(frame))
-    }
 }
 
 impl Sandbox {
@@ -122,7 +110,8 @@ impl Sandbox {
         let state = (self.connect(&[]).await?, self.gateway.client.clone());
         let events = stream::try_unfold(state, |(mut socket, client)| async move {
             let frame = next_frame(&mut socket, &client).await?;
-            Ok(frame.map(|frame| (Event::read(frame), (socket, client))))
+            let event = frame.map(|frame| wire::decode(frame, "a WebSocket")).transpose()?;
+            Ok(event.map(|event| (event, (socket, client))))
         });
         Ok(events.boxed())
     }

@@ -58,11 +58,6 @@ impl Client {
     /// # Errors
     /// `NotFound` if there is none of this name.
     pub async fn template(&self, name: &str) -> Result<Template> {
-        #[derive(Deserialize)]
-        struct Reply {
-            sandbox: Template,
-        }
-        let call = self.call(Method::GET, &["api", "sandbox-templates", name]);
-        Ok(call.json::<Reply>().await?.sandbox)
+        self.call(Method::GET, &["api", "sandbox-templates", name]).field("sandbox").await
     }
 }

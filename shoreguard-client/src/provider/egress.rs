@@ -7,8 +7,7 @@ use sandlease_sandbox_core::{Access, Result as CoreResult};
 use serde::de::IgnoredAny;
 use tokio::time::{Instant, sleep};
 
-use super::rules::{self, Plan};
-use super::{approvals, preflight};
+use super::{approvals, preflight, rules};
 use crate::{ChunkStatus, Error, ErrorKind, PolicyState, Result, Sandbox};
 
 const PROVIDER_RULE: &str = "_provider_";
@@ -44,10 +43,11 @@ pub(super) async fn submit(remote: &Sandbox, access: &Access) -> CoreResult<Poli
     let providers = remote.call(Method::GET, &["providers"]);
     let has_providers = !is_closed && !providers.json::<Vec<IgnoredAny>>().await?.is_empty();
     let brought = effective.network.into_iter().filter(|(name, _)| name.starts_with(PROVIDER_RULE));
-    let plan = Plan { access, brought: brought.flat_map(|(_, rule)| rule.endpoints).collect() };
+    let brought: Vec<_> = brought.flat_map(|(_, rule)| rule.endpoints).collect();
+    let plan = |is_read: fn(u16) -> bool| rules::plan(access, &brought, is_read);
     let (wanted, otherwise) = match has_providers {
-        true => (plan.rules(|port| matches!(port, 80 | 443)), Some(plan.rules(|_| true))),
-        false => (plan.rules(|_| false), None),
+        true => (plan(|port| matches!(port, 80 | 443)), Some(plan(|_| true))),
+        false => (plan(|_| false), None),
     };
     if otherwise.iter().chain([&wanted]).any(|it| rules::are_stored(it, &policy.network)) {
         return Ok(state);

@@ -70,7 +70,7 @@ impl ShoreGuardProvider {
         capabilities.routes = true;
         capabilities.parking = Persistence::Processes;
         capabilities.create_lag = CREATE_LAG;
-        let durable = DurableExec::new(Arc::new(Terminals(gateway.clone())));
+        let durable = DurableExec::new(Arc::new(gateway.clone()));
         Self { gateway, capabilities, durable }
     }
 
@@ -232,13 +232,10 @@ impl From<crate::Error> for Error {
 }
 
 /// A terminal over a WebSocket, as the plain exec under durable commands.
-#[derive(Debug)]
-struct Terminals(Gateway);
-
 #[async_trait]
-impl Transport for Terminals {
+impl Transport for Gateway {
     async fn open(&self, sandbox: &Sandbox, argv: &[&str]) -> Result<Execution> {
-        let remote = find_ready(&self.0, sandbox).await?;
+        let remote = find_ready(self, sandbox).await?;
         let (input, output) = remote.open_terminal(&Exec::new(argv.iter().copied())).await?;
         let read = |stdout, stderr| read(output, stdout, stderr);
         Ok(Execution::over_connection(|stdin| feed(stdin, input), read))

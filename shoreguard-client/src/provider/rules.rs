@@ -31,71 +31,62 @@ const INTERNAL: [([u8; 4], u32); 13] = [
     ([224, 0, 0, 0], 3),
 ];
 
-/// What a sandbox's rules are made from.
-pub(super) struct Plan<'a> {
-    pub(super) access: &'a Access,
-    /// What its providers add to the policy, which no edit of ours removes.
-    pub(super) brought: Vec<Endpoint>,
-}
-
-impl Plan<'_> {
-    /// The gateway refuses a host that has a credential unless it may read the requests, and does
-    /// not say which hosts those are. `is_read` picks them by port.
-    pub(super) fn rules(&self, is_read: fn(u16) -> bool) -> Rules {
-        let Access { allowed_hosts, private_hosts, programs, .. } = self.access;
-        let all: BTreeSet<_> = allowed_hosts.iter().chain(private_hosts).collect();
-        let wildcards: Vec<_> = all.iter().filter(|it| it.pattern().starts_with('*')).collect();
-        let (mut rules, public) = (Rules::new(), json!(public_networks()));
-        let any_program = BTreeSet::from([ANY_PROGRAM.to_owned()]);
-        let mut add = |name: &str, programs: &BTreeSet<String>, endpoint: Endpoint| {
-            let new = || programs.iter().fold(NetworkRule::new(name), NetworkRule::with_binary);
-            rules.entry(name.to_owned()).or_insert_with(new).endpoints.push(endpoint);
-        };
-        for (number, host) in all.iter().enumerate() {
-            let (name, port, is_private) =
-                (host.pattern(), host.port(), private_hosts.contains(host));
-            if !is_private && wildcards.iter().any(|it| it.allows_text(&host.to_string())) {
-                continue;
+/// `brought` is what the sandbox's providers add to its policy, which no edit of ours removes.
+///
+/// The gateway refuses a host that has a credential unless it may read the requests, and does not
+/// say which hosts those are. `is_read` picks them by port.
+pub(super) fn plan(access: &Access, brought: &[Endpoint], is_read: fn(u16) -> bool) -> Rules {
+    let Access { allowed_hosts, private_hosts, programs, .. } = access;
+    let all: BTreeSet<_> = allowed_hosts.iter().chain(private_hosts).collect();
+    let wildcards: Vec<_> = all.iter().filter(|it| it.pattern().starts_with('*')).collect();
+    let (mut rules, public) = (Rules::new(), json!(public_networks()));
+    let any_program = BTreeSet::from([ANY_PROGRAM.to_owned()]);
+    let mut add = |name: &str, programs: &BTreeSet<String>, endpoint: Endpoint| {
+        let new = || programs.iter().fold(NetworkRule::new(name), NetworkRule::with_binary);
+        rules.entry(name.to_owned()).or_insert_with(new).endpoints.push(endpoint);
+    };
+    for (number, host) in all.iter().enumerate() {
+        let (name, port, is_private) = (host.pattern(), host.port(), private_hosts.contains(host));
+        if !is_private && wildcards.iter().any(|it| it.allows_text(&host.to_string())) {
+            continue;
+        }
+        // Two endpoints for one host must agree on how it is reached.
+        let mut endpoints: Vec<_> = brought.iter().filter(|it| is(it, host)).cloned().collect();
+        if endpoints.is_empty() {
+            let mut other = Map::from_iter([("ports".into(), json!([port]))]);
+            // The gateway trusts a name that is spelled out to lead anywhere, unless it has these.
+            if !is_private && !name.starts_with(['*', '[']) && name.parse::<IpAddr>().is_err() {
+                other.insert("allowed_ips".into(), public.clone());
             }
-            // Two endpoints for one host must agree on how it is reached.
-            let mut endpoints: Vec<_> =
-                self.brought.iter().filter(|it| is(it, host)).cloned().collect();
-            if endpoints.is_empty() {
-                let mut other = Map::from_iter([("ports".into(), json!([port]))]);
-                // The gateway trusts a name that is spelled out to lead anywhere, unless it has these.
-                if !is_private && !name.starts_with(['*', '[']) && name.parse::<IpAddr>().is_err() {
-                    other.insert("allowed_ips".into(), public.clone());
-                }
-                if is_read(port) {
-                    // npm asks for `@scope%2fname`.
-                    other.insert("allow_encoded_slash".into(), true.into());
-                }
-                endpoints.push(Endpoint { host: name.into(), port, other });
+            if is_read(port) {
+                // npm asks for `@scope%2fname`.
+                other.insert("allow_encoded_slash".into(), true.into());
             }
-            for endpoint in endpoints {
-                let is_read = is_read(port) || endpoint.other.contains_key("protocol");
-                let endpoint = if is_read { read_in_full(endpoint) } else { endpoint };
-                match programs.get(host) {
-                    Some(programs) => add(&format!("{OPEN}_approved_{number}"), programs, endpoint),
-                    None => add(OPEN, &any_program, endpoint),
-                }
+            endpoints.push(Endpoint { host: name.into(), port, other });
+        }
+        for endpoint in endpoints {
+            let is_read = is_read(port) || endpoint.other.contains_key("protocol");
+            let endpoint = if is_read { read_in_full(endpoint) } else { endpoint };
+            match programs.get(host) {
+                Some(programs) => add(&format!("{OPEN}_approved_{number}"), programs, endpoint),
+                None => add(OPEN, &any_program, endpoint),
             }
         }
-        // A deny rule wins over any other rule's permission.
-        for endpoint in &self.brought {
-            let text = format!("{}:{}", endpoint.host, endpoint.port);
-            if !all.iter().any(|host| is(endpoint, host) || host.allows_text(&text)) {
-                let mut endpoint = read_in_full(endpoint.clone());
-                let everything = match endpoint.other["protocol"] == "graphql" {
-                    true => json!({"method": "", "path": "", "command": "", "operation_type": "*"}),
-                    false => json!({"method": "*", "path": "**", "command": ""}),
-                };
-                endpoint.other.insert("deny_rules".into(), json!([everything]));
-                add(SHUT, &any_program, endpoint);
-            }
-        }
-        rules
     }
+    // A deny rule wins over any other rule's permission.
+    for endpoint in brought {
+        let text = format!("{}:{}", endpoint.host, endpoint.port);
+        if !all.iter().any(|host| is(endpoint, host) || host.allows_text(&text)) {
+            let mut endpoint = read_in_full(endpoint.clone());
+            let everything = match endpoint.other["protocol"] == "graphql" {
+                true => json!({"method": "", "path": "", "command": "", "operation_type": "*"}),
+                false => json!({"method": "*", "path": "**", "command": ""}),
+            };
+            endpoint.other.insert("deny_rules".into(), json!([everything]));
+            add(SHUT, &any_program, endpoint);
+        }
+    }
+    rules
 }
 
 fn read_in_full(mut endpoint: Endpoint) -> Endpoint {
