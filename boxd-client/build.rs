@@ -4,22 +4,19 @@ use std::error::Error;
 use std::path::PathBuf;
 use std::{env, fs};
 
-use prost_build::{Config, Service, ServiceGenerator};
+use prost_build::{Config, Method, Service, ServiceGenerator};
 
 /// A typed constant for each method, so that no call can stray from the schema.
 struct Methods;
 
 impl ServiceGenerator for Methods {
     fn generate(&mut self, service: Service, code: &mut String) {
-        for method in service.methods {
+        for Method { name, proto_name, input_type, output_type, .. } in service.methods {
+            let path = format!("/{}.{}/{proto_name}", service.package, service.proto_name);
             code.push_str(&format!(
-                "pub const {}: Method<{}, {}> = Method::new(\"/{}.{}/{}\");\n",
-                method.name.to_uppercase(),
-                method.input_type,
-                method.output_type,
-                service.package,
-                service.proto_name,
-                method.proto_name,
+                "pub const {}: Method<{input_type}, {output_type}> = \
+                 Method {{ name: {proto_name:?}, path: {path:?}, types: PhantomData }};\n",
+                name.to_uppercase(),
             ));
         }
     }

@@ -1,5 +1,6 @@
 //! The bearer of each call: the key itself, or a token for it once a server has refused that.
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use reqwest::{Certificate, Response, StatusCode, header, redirect};
@@ -52,8 +53,8 @@ impl Bearer {
 pub(crate) struct Auth {
     pub(crate) key: SecretString,
     url: String,
-    loopback: bool,
-    tls: bool,
+    /// The endpoint for what concerns the whole account.
+    pub(crate) home: Arc<Endpoint>,
     roots: Vec<Certificate>,
     timeout: Duration,
     /// Held through an exchange, so that all callers share one.
@@ -76,22 +77,16 @@ struct Grant {
 impl Auth {
     pub(crate) fn new(
         key: &SecretString,
-        home: &Endpoint,
+        home: Arc<Endpoint>,
         roots: Vec<Certificate>,
         timeout: Duration,
     ) -> Result<Self> {
         let bearer = Bearer::new(key.expose_secret().trim(), 0).ok_or_else(|| {
             Error::invalid("the boxd API key is empty or malformed; copy it again")
         })?;
-        Ok(Self {
-            key: bearer.secret.clone(),
-            url: home.exchange_url(),
-            loopback: home.is_loopback(),
-            tls: home.tls,
-            roots,
-            timeout,
-            state: Mutex::new(State { bearer, renew_at: None, failure: None }),
-        })
+        let (key, url) = (bearer.secret.clone(), home.exchange_url());
+        let state = Mutex::new(State { bearer, renew_at: None, failure: None });
+        Ok(Self { key, url, home, roots, timeout, state })
     }
 
     pub(crate) async fn bearer(&self) -> Bearer {
@@ -156,10 +151,10 @@ impl Auth {
             .http1_only()
             .connect_timeout(CONNECT_TIME)
             .timeout(self.timeout);
-        if self.loopback {
+        if self.home.is_loopback() {
             http = http.no_proxy();
         }
-        http = match self.tls {
+        http = match self.home.tls {
             true => http.tls_certs_merge(self.roots.clone()),
             false => http.tls_certs_only([]),
         };

@@ -24,7 +24,6 @@ pub struct Client {
 }
 
 pub(crate) struct Settings {
-    pub(crate) home: Arc<Endpoint>,
     pub(crate) auth: Auth,
     /// Whether any call has been accepted, which shows the kind of bearer that the server takes.
     pub(crate) accepted: AtomicBool,
@@ -74,7 +73,7 @@ impl ClientBuilder {
     /// in plain text. The message repeats neither the URL nor the key.
     pub fn build(self) -> Result<Client> {
         let Self { key, url, org, roots, timeout, retries } = self;
-        let home = Arc::new(Endpoint::parse(&url)?);
+        let endpoint = Arc::new(Endpoint::parse(&url)?);
         let org = org.trim().to_owned();
         if !org.is_empty() {
             check::reference("the boxd org", &org)?;
@@ -90,9 +89,8 @@ impl ClientBuilder {
                 Error::invalid("a root certificate must be PEM text of 1 MiB at most")
             })?);
         }
-        let auth = Auth::new(&key, &home, certificates, timeout)?;
-        let (endpoint, accepted) = (home.clone(), AtomicBool::new(false));
-        let settings = Settings { home, auth, accepted, org, roots, timeout, retries };
+        let auth = Auth::new(&key, endpoint.clone(), certificates, timeout)?;
+        let settings = Settings { auth, accepted: false.into(), org, roots, timeout, retries };
         Ok(Client { settings: Arc::new(settings), endpoint })
     }
 }
@@ -122,6 +120,6 @@ impl Client {
 
     /// The client for calls that concern the whole account.
     pub(crate) fn at_home(&self) -> Self {
-        Self { settings: self.settings.clone(), endpoint: self.settings.home.clone() }
+        Self { settings: self.settings.clone(), endpoint: self.settings.auth.home.clone() }
     }
 }

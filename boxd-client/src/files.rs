@@ -55,16 +55,23 @@ impl Machine {
     pub async fn read_file(&self, path: &str) -> Result<Vec<u8>> {
         check::path(path)?;
         let request = pb::FsReadRequest { vm_id: self.checked_id()?, path: path.into() };
-        let add = |(content, size): &mut (Vec<u8>, Option<u64>), chunk: pb::FsReadChunk| {
-            if content.len() + chunk.data.len() > MAX_FILE_BYTES {
-                let message = "the file is over 256 MiB; read it as a stream with `exec`";
-                return Err(Error::new(ErrorKind::TooLarge, message));
+        let (call, request) = (&self.client.call(pb::FS_READ, path), &request);
+        // The deadline is for each piece, so a long file is no failure.
+        let read = |bearer| async move {
+            let requests = stream::iter([request.clone()]);
+            let mut pieces = call.in_time(call.open(&bearer, requests, None)).await?;
+            let (mut content, mut size) = (Vec::new(), None);
+            while let Some(piece) = call.in_time(async { Ok(pieces.message().await?) }).await? {
+                if content.len() + piece.data.len() > MAX_FILE_BYTES {
+                    let message = "the file is over 256 MiB; read it as a stream with `exec`";
+                    return Err(Error::new(ErrorKind::TooLarge, message).into());
+                }
+                content.extend(piece.data);
+                size = size.or(piece.eof.then_some(piece.bytes_read));
             }
-            content.extend(chunk.data);
-            *size = size.or(chunk.eof.then_some(chunk.bytes_read));
-            Ok(())
+            Ok((content, size))
         };
-        let (content, size) = self.client.call(pb::FS_READ, path).fold(request, add).await?;
+        let (content, size) = call.repeat(read).await?;
         whole(path, size, content.len()).map(|()| content)
     }
 

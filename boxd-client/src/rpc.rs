@@ -91,25 +91,6 @@ impl<Q: Wire, R: Wire> Call<'_, Q, R> {
         .await
     }
 
-    /// Folds a stream of replies. The deadline is for each, so a long stream is no failure.
-    pub(crate) async fn fold<T: Default>(
-        &self,
-        request: Q,
-        add: impl Fn(&mut T, R) -> Result<()>,
-    ) -> Result<T> {
-        let (request, add) = (&request, &add);
-        self.repeat(|bearer| async move {
-            let requests = stream::iter([request.clone()]);
-            let mut replies = self.in_time(self.open(&bearer, requests, None)).await?;
-            let mut all = T::default();
-            while let Some(reply) = self.in_time(async { Ok(replies.message().await?) }).await? {
-                add(&mut all, reply)?;
-            }
-            Ok(all)
-        })
-        .await
-    }
-
     /// Every kind of gRPC call is a pair of streams on the wire.
     pub(crate) async fn open(
         &self,
@@ -132,7 +113,7 @@ impl<Q: Wire, R: Wire> Call<'_, Q, R> {
     }
 
     /// The clock decides what is a timeout: tonic reports its own as a cancellation.
-    async fn in_time<T>(
+    pub(crate) async fn in_time<T>(
         &self,
         step: impl Future<Output = Result<T, Failure>>,
     ) -> Result<T, Failure> {
@@ -147,7 +128,7 @@ impl<Q: Wire, R: Wire> Call<'_, Q, R> {
         }
     }
 
-    async fn repeat<T, F>(&self, attempt: impl Fn(Bearer) -> F) -> Result<T>
+    pub(crate) async fn repeat<T, F>(&self, attempt: impl Fn(Bearer) -> F) -> Result<T>
     where
         F: Future<Output = Result<T, Failure>>,
     {
@@ -187,8 +168,8 @@ impl<Q: Wire, R: Wire> Call<'_, Q, R> {
 
     fn what(&self) -> String {
         match self.subject {
-            "" => self.method.name().to_owned(),
-            subject => format!("{} for {subject:?}", self.method.name()),
+            "" => self.method.name.to_owned(),
+            subject => format!("{} for {subject:?}", self.method.name),
         }
     }
 }

@@ -5,24 +5,15 @@ use std::time::{Duration, SystemTime};
 
 #[allow(unreachable_pub)]
 pub(crate) mod pb {
-    use super::Method;
+    use super::{Method, PhantomData};
     include!(concat!(env!("OUT_DIR"), "/boxd.api.v1.rs"));
 }
 
 /// A method that takes `Q` and gives `R`.
 pub(crate) struct Method<Q, R> {
+    pub(crate) name: &'static str,
     pub(crate) path: &'static str,
     types: PhantomData<fn(Q) -> R>,
-}
-
-impl<Q, R> Method<Q, R> {
-    const fn new(path: &'static str) -> Self {
-        Self { path, types: PhantomData }
-    }
-
-    pub(crate) fn name(&self) -> &'static str {
-        self.path.rsplit('/').next().unwrap_or_default()
-    }
 }
 
 /// boxd writes an unset time as 0.
