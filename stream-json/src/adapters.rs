@@ -39,7 +39,7 @@ impl Decoder {
                 if let Some(line) = self.next_line() {
                     return Some(Ok(line));
                 }
-                if self.is_finished() {
+                if self.finished {
                     return failure.take().map(Err);
                 }
                 // Short reads share a buffer, which is zeroed only once.

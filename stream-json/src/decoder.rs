@@ -43,7 +43,7 @@ pub struct Decoder {
     partial: Vec<u8>,
     /// The current line was reported as too long, and the rest of it is dropped.
     skipping: bool,
-    finished: bool,
+    pub(crate) finished: bool,
     /// The current line's number.
     #[default(1)]
     number: u64,
@@ -80,10 +80,6 @@ impl Decoder {
         if !mem::replace(&mut self.finished, true) {
             self.push("\n");
         }
-    }
-
-    pub(crate) fn is_finished(&self) -> bool {
-        self.finished
     }
 
     /// The next line, or `None` until more is pushed.

@@ -35,7 +35,7 @@ impl Decoder {
         poll_fn(move |cx| {
             loop {
                 let line = self.next_line();
-                if line.is_some() || self.is_finished() {
+                if line.is_some() || self.finished {
                     return Poll::Ready(line.map(Ok).or_else(|| failure.take().map(Err)));
                 }
                 let next = ready!(chunks.as_mut().poll_next(cx));

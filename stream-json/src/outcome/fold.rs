@@ -57,7 +57,10 @@ impl Fold {
             Event::Init(_) | Event::Assistant(_) | Event::Result(_)
                 if self.run.is_other_session(line) =>
             {
-                self.start_run();
+                self.seen.clear();
+                self.before_turn = None;
+                let ended = std::mem::take(&mut self.run);
+                self.end(ended);
             }
             Event::Init(_) if self.run.is_settled() => self.before_turn = Some(self.run.clone()),
             Event::Result(result) => {
@@ -71,13 +74,6 @@ impl Fold {
             _ => {}
         }
         self.run.push(line, event, &mut self.seen);
-    }
-
-    fn start_run(&mut self) {
-        self.seen.clear();
-        self.before_turn = None;
-        let ended = std::mem::take(&mut self.run);
-        self.end(ended);
     }
 
     fn end(&mut self, run: Run) {

@@ -88,11 +88,6 @@ fn one() -> u64 {
 }
 
 impl Outcome {
-    /// The outcome of a stream with nothing in it: [`FailureKind::NoResult`].
-    pub fn empty() -> Self {
-        Fold::new().finish(None, "")
-    }
-
     /// Whether the run succeeded.
     pub fn is_success(&self) -> bool {
         self.status == Status::Success

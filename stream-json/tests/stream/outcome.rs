@@ -189,7 +189,7 @@ fn an_empty_stream_is_named_by_exit_code_and_stderr() {
         assert_eq!((outcome.error_kind, outcome.cause()), (Some(kind), Some(stderr)));
         assert_eq!(outcome.error_message.as_deref(), Some(stderr));
     }
-    assert_eq!(Outcome::empty().error_kind, Some(FailureKind::NoResult));
+    assert_eq!(Fold::new().finish(None, "").error_kind, Some(FailureKind::NoResult));
     assert_eq!(Fold::new().finish(None, &"€".repeat(5000)).stderr.unwrap().len(), 4095);
 }
 
