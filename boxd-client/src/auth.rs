@@ -151,7 +151,7 @@ impl Auth {
             .http1_only()
             .connect_timeout(CONNECT_TIME)
             .timeout(self.timeout);
-        if self.home.is_loopback() {
+        if self.home.is_loopback {
             http = http.no_proxy();
         }
         http = match self.home.tls {

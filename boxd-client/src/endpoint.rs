@@ -26,6 +26,7 @@ pub(crate) struct Endpoint {
     pub(crate) url: String,
     host: String,
     pub(crate) tls: bool,
+    pub(crate) is_loopback: bool,
     channel: OnceCell<Channel>,
 }
 
@@ -46,21 +47,19 @@ impl Endpoint {
         let host = url.host_str().ok_or_else(malformed)?.to_owned();
         // `Url` hides a stated 443, and here a missing port means another.
         let port = url.port().unwrap_or(if authority.ends_with(":443") { 443 } else { API_PORT });
+        let is_loopback =
+            host == "localhost" || address(&host).is_some_and(|ip| ip.to_canonical().is_loopback());
         let tls = match scheme {
             Some("https") => true,
             Some("http") => false,
             Some(_) => return Err(malformed()),
-            None => !is_loopback(&host),
+            None => !is_loopback,
         };
-        check::ensure(tls || is_loopback(&host), || {
+        check::ensure(tls || is_loopback, || {
             format!("the boxd API key would go to {host} in plain text; use an https:// URL")
         })?;
         let url = format!("{}://{host}:{port}", if tls { "https" } else { "http" });
-        Ok(Self { url, host, tls, channel: OnceCell::new() })
-    }
-
-    pub(crate) fn is_loopback(&self) -> bool {
-        is_loopback(&self.host)
+        Ok(Self { url, host, tls, is_loopback, channel: OnceCell::new() })
     }
 
     /// The console, which exchanges keys, is on the same port only for a development server.
@@ -102,7 +101,7 @@ impl Endpoint {
             };
         }
         // The same variables as for the exchange of keys, which reqwest reads itself.
-        let via = Matcher::from_env().intercept(endpoint.uri()).filter(|_| !self.is_loopback());
+        let via = Matcher::from_env().intercept(endpoint.uri()).filter(|_| !self.is_loopback);
         let Some(via) = via else { return Ok(endpoint.connect_lazy()) };
         let mut tcp = HttpConnector::new();
         tcp.set_nodelay(true);
@@ -114,10 +113,6 @@ impl Endpoint {
 
 fn address(host: &str) -> Option<IpAddr> {
     host.trim_matches(['[', ']']).parse().ok()
-}
-
-fn is_loopback(host: &str) -> bool {
-    host == "localhost" || address(host).is_some_and(|ip| ip.to_canonical().is_loopback())
 }
 
 #[cfg(test)]

@@ -74,7 +74,7 @@ async fn connect(held: &Held, env: &mut Variables) -> Answer<Option<Attachment>>
         && !CREDENTIALS.iter().any(|it| env.get(*it).is_some_and(is_set))
     {
         // An agent with no key of its own would have found one in its settings.
-        let seeded = held.usage().seeded.clone();
+        let seeded = held.usage.lock().seeded.clone();
         // That key is the server user's, and must not go to a URL that an agent's settings name.
         let is_redirected =
             env.get(BASE_URL).is_some_and(is_set) && !seeded.get(BASE_URL).is_some_and(is_set);

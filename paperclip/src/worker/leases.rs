@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use sandlease_gate::{ApprovalTicket, Gatekeeper};
 use sandlease_sandbox_core::remote::found;
 use sandlease_sandbox_core::{Disposition, Lease, LeaseState, Sandbox};
@@ -50,7 +50,7 @@ pub(super) struct Held {
     filer: Filer,
     /// Files its requests until it is dropped.
     follower: JoinSet<Infallible>,
-    usage: Mutex<Usage>,
+    pub(super) usage: Mutex<Usage>,
 }
 
 /// What a lease's commands have shown.
@@ -135,13 +135,9 @@ impl Held {
         Self { lease, backend, filer, follower, usage: usage.into() }
     }
 
-    pub(super) fn usage(&self) -> MutexGuard<'_, Usage> {
-        self.usage.lock()
-    }
-
     /// The command counts as running until the result is dropped.
     pub(super) fn start_command(&self, run: Option<String>, seeded: Option<Variables>) -> Arc<()> {
-        let mut usage = self.usage();
+        let mut usage = self.usage.lock();
         usage.run = run.or(usage.run.take());
         seeded.into_iter().for_each(|seeded| usage.seeded = seeded);
         usage.started += 1;
@@ -297,10 +293,6 @@ impl ActiveLeases {
         }
     }
 
-    pub(super) async fn realize(&self, params: &Params) -> Answer {
-        Ok(json!({"cwd": self.held(params).await?.lease.sandbox().workspace}))
-    }
-
     pub(super) async fn end(&self, params: &Params, end: End) -> Answer {
         // Paperclip also ends leases that never got a sandbox, and takes no receipt for those.
         let Ok(id) = params.lease_id() else { return Ok(Value::Null) };
@@ -365,13 +357,13 @@ impl ActiveLeases {
     }
 
     pub(super) fn run_of(&self, id: &str) -> Option<String> {
-        self.peek(id, |held| held.usage().run.clone())?
+        self.peek(id, |held| held.usage.lock().run.clone())?
     }
 
     /// Returns once the run's lease is released: by Paperclip, or here if that has gone quiet.
     pub(super) async fn release_when_idle(&self, run: &str) {
         let activity = |held: &Held| {
-            let usage = held.usage();
+            let usage = held.usage.lock();
             let is_its =
                 [usage.run.clone(), held.lease.record().identity.run].contains(&Some(run.into()));
             is_its.then(|| (usage.started, Arc::strong_count(&usage.running) > 1))

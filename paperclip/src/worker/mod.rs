@@ -101,7 +101,9 @@ async fn answer(active: &ActiveLeases, request: Request) -> Answer {
         "environmentProbe" => Ok(probe::probe(&active.backends, &read(params)?).await),
         "environmentAcquireLease" => active.acquire(&read(params)?).await,
         "environmentResumeLease" => active.resume(&read(params)?).await,
-        "environmentRealizeWorkspace" => active.realize(&read(params)?).await,
+        "environmentRealizeWorkspace" => {
+            Ok(json!({"cwd": active.held(&read(params)?).await?.lease.sandbox().workspace}))
+        }
         "environmentExecute" => execute::execute(active, read(params)?).await,
         "environmentReleaseLease" => active.end(&read(params)?, End::Release).await,
         "environmentDestroyLease" => active.end(&read(params)?, End::Destroy).await,
