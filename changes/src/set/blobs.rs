@@ -22,7 +22,7 @@ const MAX_PACKED: u64 = 256 << 10;
 pub(crate) const SNAPSHOT: &str = "snapshot";
 
 /// A folder of contents.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Blobs(PathBuf, Arc<Mutex<Option<Pack>>>, Arc<OnceLock<Option<Self>>>);
 
 impl Blobs {
@@ -139,11 +139,9 @@ impl Blobs {
     }
 }
 
-/// Stores each content once across runs and leases: their files of one name are hard links to one
-/// file, which the pool also links to so that it can be found. No record depends on the pool.
-pub(crate) struct Pool(pub(crate) Blobs);
-
-impl Pool {
+/// The pool stores each content once across runs and leases: their files of one name are hard links
+/// to one file, which the pool also links to so that it can be found. No record depends on the pool.
+impl Blobs {
     /// Gives up the files of `blobs` that the pool has, and adds the others to it. Where that
     /// fails, as on a file system with no hard links, a content is only stored again.
     pub(crate) fn share(&self, blobs: &Blobs) {
@@ -154,7 +152,7 @@ impl Pool {
             let _ = if found.is_ok_and(|found| own.ends_with(found.sha256.as_str())) {
                 fs::hard_link(&pooled, &spare).and_then(|()| fs::rename(&spare, &own))
             } else {
-                let _ = (create_folder(self.0.folder()), fs::remove_file(&pooled));
+                let _ = (create_folder(&self.0), fs::remove_file(&pooled));
                 fs::hard_link(&own, &pooled)
             };
         }
@@ -169,11 +167,11 @@ impl Pool {
     }
 
     pub(crate) fn tidy(&self) {
-        self.0.files().for_each(remove_if_unused);
+        self.files().for_each(remove_if_unused);
     }
 
     fn twin(&self, own: &Path) -> PathBuf {
-        self.0.folder().join(own.file_name().unwrap_or_default())
+        self.0.join(own.file_name().unwrap_or_default())
     }
 }
 

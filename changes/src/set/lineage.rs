@@ -108,7 +108,7 @@ impl ChangeStore {
         for (name, (_, new)) in raw_diff(&log).flatten() {
             blobs.entry(name).or_default().push(new.map(|it| it.id));
         }
-        let (pool, mut found) = (self.pool().0, BTreeMap::new());
+        let (pool, mut found) = (self.pool(), BTreeMap::new());
         let touched =
             versions.iter().filter(|(path, _)| blobs.contains_key(&repository.name(path)));
         let theirs = touched.flat_map(|(path, all)| all.iter().skip(1).map(move |it| (path, it)));

@@ -103,6 +103,11 @@ impl TreePath {
         OsStr::from_bytes(components(self.as_bytes()).next_back().unwrap_or_default())
     }
 
+    /// Its [`parents`], and then itself.
+    pub(crate) fn ancestors(&self) -> impl Iterator<Item = &[u8]> {
+        parents(self.as_bytes()).chain([self.as_bytes()])
+    }
+
     /// The folders that lead to this path, outermost first.
     pub(crate) fn parents(&self) -> impl DoubleEndedIterator<Item = Self> + '_ {
         parents(self.as_bytes()).map(|parent| Self(Raw(parent.to_vec())))

@@ -8,7 +8,7 @@ use sandlease_sandbox_core::RunId;
 use serde::Deserialize;
 use tempfile::TempDir;
 
-use super::blobs::{Blobs, Pool};
+use super::blobs::Blobs;
 use super::change_set::ChangeSet;
 use super::content::Digest;
 use super::format::{self, Flush, SCRATCH, SetRecord};
@@ -182,9 +182,7 @@ impl ChangeStore {
     pub fn remove(&self, run_id: &str) -> Result<()> {
         let folder = self.run_folder(run_id);
         // The record first, so that a set is never there in part.
-        if self.contains(run_id) {
-            fs::remove_file(folder.join(RECORD)).on("remove", &folder)?;
-        }
+        remove(&folder.join(RECORD))?;
         self.discard(&folder)
     }
 
@@ -202,8 +200,8 @@ impl ChangeStore {
         self.folder.join("packs")
     }
 
-    pub(crate) fn pool(&self) -> Pool {
-        Pool(Blobs::of(&self.folder))
+    pub(crate) fn pool(&self) -> Blobs {
+        Blobs::of(&self.folder)
     }
 
     /// Removes a run's or a lease's folder, with the contents that no other has.

@@ -1,7 +1,7 @@
 //! The host's record of what a lease's sandbox was given. Whatever differs from it is a change.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use sandlease_sandbox_core::Lease;
 use serde::de::{MapAccess, Visitor};
@@ -13,6 +13,7 @@ use super::repo_baseline::RepoBaseline;
 use super::seen::Seen;
 use crate::blocking::blocking;
 use crate::error::{Error, ErrorKind, Result};
+use crate::set::blobs::Blobs;
 use crate::set::content::{Content, Digest};
 use crate::set::format::{self, Entry, Flush, ObjectId};
 use crate::set::lineage::Lineage;
@@ -56,6 +57,14 @@ pub(super) struct Baseline {
     /// Whether a resume put conflict markers in.
     #[serde(default)]
     pub(super) had_conflicts: bool,
+    /// Whether the lease has a record, of its own or its snapshot's.
+    #[serde(skip)]
+    pub(super) is_on_record: bool,
+    /// The lease's folder in the store.
+    #[serde(skip)]
+    pub(super) folder: PathBuf,
+    #[serde(skip)]
+    pub(super) blobs: Blobs,
 }
 
 /// A map is built at once from sorted entries, where each insertion would search it.
@@ -78,23 +87,25 @@ fn sorted<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<TreePath, Entry
 }
 
 impl Baseline {
-    /// The lease's baseline, or `None` if it never had anything but an empty workspace.
+    /// The lease's baseline, which is empty if it never had anything but an empty workspace.
     /// A fork has its snapshot's, until it saves one of its own.
-    pub(super) async fn load(store: &ChangeStore, lease: &Lease) -> Result<Option<Self>> {
+    pub(super) async fn load(store: &ChangeStore, lease: &Lease) -> Result<Self> {
         let snapshot = super::forks::link_snapshot(store, lease).await?;
-        if !Self::is_saved(lease) {
-            let Some(snapshot) = snapshot else { return Ok(None) };
-            return blocking(move || format::read(&snapshot.join(RECORD))).await;
+        let (id, folder) = (lease.id(), store.lease_folder(lease.id()));
+        let found = match Self::is_saved(lease).then(|| folder.clone()).or(snapshot) {
+            Some(folder) => blocking(move || format::read::<Self>(&folder.join(RECORD))).await?,
+            None => None,
+        };
+        if found.is_none() && Self::is_saved(lease) {
+            let message = format!(
+                "the record of what lease {id} was given, {}, is missing; use the state folder \
+                 that the lease was made with, or remove the lease",
+                folder.join(RECORD).display()
+            );
+            return Err(Error::new(ErrorKind::Storage, message));
         }
-        let path = store.lease_folder(lease.id()).join(RECORD);
-        let lost = format!(
-            "the record of what lease {} was given, {}, is missing; use the state folder that \
-             the lease was made with, or remove the lease",
-            lease.id(),
-            path.display()
-        );
-        let baseline = blocking(move || format::read(&path)).await?;
-        baseline.map(Some).ok_or_else(|| Error::new(ErrorKind::Storage, lost))
+        let (is_on_record, blobs) = (found.is_some(), Blobs::of(&folder));
+        Ok(Self { is_on_record, folder, blobs, ..found.unwrap_or_default() })
     }
 
     pub(super) fn is_saved(lease: &Lease) -> bool {
@@ -102,11 +113,10 @@ impl Baseline {
     }
 
     /// Saves it, and hands it back.
-    pub(super) async fn save(self, store: &ChangeStore, lease: &Lease) -> Result<Self> {
-        let folder = store.lease_folder(lease.id());
+    pub(super) async fn save(self, lease: &Lease) -> Result<Self> {
         let saved = blocking(move || {
-            format::create_folder(&folder)?;
-            format::write(&folder.join(RECORD), &self, Flush::ToDisk).map(|()| self)
+            format::create_folder(&self.folder)?;
+            format::write(&self.folder.join(RECORD), &self, Flush::ToDisk).map(|()| self)
         });
         let saved = saved.await?;
         if !Self::is_saved(lease) {
@@ -123,16 +133,11 @@ impl Baseline {
     }
 
     /// Spares the rewriting of a long record, if its outline is still the `saved` one.
-    pub(super) async fn save_if_changed(
-        self,
-        store: &ChangeStore,
-        lease: &Lease,
-        saved: &mut Vec<u8>,
-    ) -> Result<Self> {
+    pub(super) async fn save_if_changed(self, lease: &Lease, saved: &mut Vec<u8>) -> Result<Self> {
         if std::mem::replace(saved, self.outline()) == *saved {
             Ok(self)
         } else {
-            self.save(store, lease).await
+            self.save(lease).await
         }
     }
 
@@ -140,6 +145,12 @@ impl Baseline {
     pub(super) fn lineage(&self, lease_id: &str) -> Lineage {
         let id = self.lineage.id.clone().or(Some(lease_id.to_owned()));
         Lineage { id, ..self.lineage.clone() }
+    }
+
+    /// The host's `HEAD` at the last copy.
+    pub(super) fn base(&self) -> Option<&ObjectId> {
+        let git = self.git.as_ref()?;
+        git.base.as_ref().or_else(|| git.head.as_ref()?.id.as_ref())
     }
 
     pub(super) fn root(&self) -> Option<&Path> {

@@ -6,12 +6,12 @@ use std::fs;
 use sandlease_sandbox_core::{Command, Lease};
 
 use super::baseline::Baseline;
-use super::checkpoint::{agents_scan, settled};
+use super::checkpoint::settled;
 use super::differences::Differences;
 use super::export::Export;
 use super::extras::has_within;
 use super::fetch::fetch;
-use super::repo_baseline::RepoBaseline;
+use super::listing::Request;
 use super::seen::Seen;
 use crate::blocking::blocking;
 use crate::error::{Context, Result};
@@ -37,7 +37,7 @@ impl ChangeStore {
     /// [`Sandbox`](crate::ErrorKind::Sandbox) if a command fails inside or sends what it should not, and
     /// [`Storage`](crate::ErrorKind::Storage) if the set cannot be saved.
     pub async fn bring_out(&self, lease: &Lease, run_id: &str) -> Result<ChangeSet> {
-        let mut baseline = settled(self, lease).await?.unwrap_or_default();
+        let mut baseline = settled(self, lease).await?;
         let (store, id) = (self.clone(), lease.id().to_owned());
         let (scratch, blobs) = blocking(move || {
             let scratch = store.scratch(&id)?;
@@ -47,37 +47,33 @@ impl ChangeStore {
         let limits = self.limits();
 
         let mut saved = baseline.outline();
-        let mut scan = agents_scan(self, lease, &mut baseline, BTreeSet::new(), limits).await?;
+        let request = Request { max_new: Some(limits.entries), ..Request::default() };
+        let scan = baseline.agents_scan(lease, request).await?;
         let mut found = Differences::between(&baseline, &scan, limits)?;
-        let mut wanted = std::mem::take(&mut found.to_fetch);
-        // Where another command has replaced the agent's version, the host has it.
-        let mut set_aside = Vec::new();
-        for path in baseline.disowned.paths.keys() {
-            if let Some(seen @ &Seen::File { executable, .. }) = scan.entries.get(&path.0)
-                && let Some(content) = seen.content()
-                && let Some(path) = wanted.take(&path.0[..])
-            {
-                set_aside.push(content.clone());
-                found.changed.insert(path, Some(Entry::File { content, executable }));
+        let (pool, draft) = (self.pool(), blobs.clone());
+        let (mut baseline, mut scan, mut found, wanted) = blocking(move || {
+            // What the host has is not fetched: the agent's version where another command has
+            // replaced it, and what an earlier set of this lease holds.
+            let mut wanted = BTreeSet::new();
+            for path in std::mem::take(&mut found.to_fetch) {
+                let entry = scan.entries.get(path.as_bytes()).and_then(Seen::entry);
+                // The sandbox's word alone must not bring up another workspace's content.
+                let is_known = baseline.exported.get(&path).is_some_and(|it| it.contains(&entry));
+                match entry.as_ref().and_then(Entry::content) {
+                    Some(content) if baseline.disowned.paths.contains_key(path.as_bytes()) => {
+                        draft.adopt(&baseline.blobs, content).on("write in", draft.folder())?;
+                    }
+                    Some(content) if is_known && draft.adopt(&pool, content).is_ok() => {}
+                    _ => {
+                        wanted.insert(path);
+                        continue;
+                    }
+                }
+                found.changed.insert(path, entry);
             }
-        }
-        // What an earlier set of this lease holds is not fetched again. The sandbox's word alone must
-        // not bring up another workspace's content.
-        let known = wanted.iter().filter_map(|path| {
-            let entry = scan.entries.get(path.as_bytes())?.entry();
-            baseline.exported.get(path)?.contains(&entry).then_some((path.clone(), entry?))
-        });
-        let (mut known, pool, own): (Vec<_>, _, _) = (known.collect(), self.pool(), blobs.clone());
-        let known = blocking(move || {
-            known.retain(|(_, entry)| {
-                entry.content().is_some_and(|it| own.adopt(&pool.0, it).is_ok())
-            });
-            Ok(known)
-        });
-        for (path, entry) in known.await? {
-            wanted.remove(&path);
-            found.changed.insert(path, Some(entry));
-        }
+            Ok((baseline, scan, found, wanted))
+        })
+        .await?;
         for (path, fetched) in fetch(lease, wanted, blobs.clone(), limits.bytes).await? {
             match fetched {
                 Ok(entry) => {
@@ -97,19 +93,18 @@ impl ChangeStore {
 
         baseline.find_extra_edits(lease).await?;
         let (left_behind, lineage) = (scan.left_behind(&baseline), baseline.lineage(lease.id()));
-        let mut export = Export::fetch(self, lease, &baseline, scratch.path(), &mut found).await?;
+        let room = self.limits().bytes;
+        let mut export = Export::fetch(lease, &baseline, scratch.path(), room, &mut found).await?;
         let (store, run_id) = (self.clone(), run_id.to_owned());
-        let lease_folder = self.lease_folder(lease.id());
         let (set, baseline) = blocking(move || {
             export.smudge(&baseline, &mut found, &blobs);
             let changes = found.changes(&mut baseline, &scan);
             let undone = found.undone(&baseline, &changes);
             let all = || changes.iter().chain(&undone);
-            let given = Blobs::of(&lease_folder);
             // The old side serves only the diff, so its loss must not cost the agent's work.
             let olds = all().filter_map(|change| change.old.as_ref()?.content());
-            for content in olds.filter(|old| given.contains(old)).chain(&set_aside) {
-                blobs.adopt(&given, content).on("write in", blobs.folder())?;
+            for content in olds.filter(|old| baseline.blobs.contains(old)) {
+                blobs.adopt(&baseline.blobs, content).on("write in", blobs.folder())?;
             }
             let sides = all().flat_map(|change| change.old.iter().chain(&change.new));
             blobs.retain(sides.filter_map(Entry::content));
@@ -137,16 +132,16 @@ impl ChangeStore {
                 left_behind,
                 skipped: found.skipped,
                 history,
-                base: baseline.git.as_ref().and_then(RepoBaseline::base),
+                base: baseline.base().cloned(),
             };
             let set = store.save(&scratch.path().join(DRAFT), record)?;
             drop(scratch);
             // It is empty if the workspace was.
-            let _ = fs::remove_dir(lease_folder);
+            let _ = fs::remove_dir(&baseline.folder);
             Ok((set, baseline))
         })
         .await?;
-        baseline.save_if_changed(self, lease, &mut saved).await?;
+        baseline.save_if_changed(lease, &mut saved).await?;
         if !set.is_incomplete() {
             lease.clear_unsaved().await?;
         }

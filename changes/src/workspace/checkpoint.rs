@@ -6,16 +6,15 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use sandlease_sandbox_core::{Lease, LeaseId};
 
-use super::archive::Payload;
 use super::baseline::{Baseline, Disowned, Paused, Versions};
 use super::differences::Differences;
 use super::fetch::fetch;
 use super::history::exclude_disowned;
 use super::ignores::Ignores;
-use super::listing::{Look, Paths};
+use super::listing::{Look, Request};
 use super::merge::Merge;
 use super::repository::Repository;
-use super::scan::{Scan, WIDE};
+use super::scan::Scan;
 use super::seen::Seen;
 use crate::blocking::blocking;
 use crate::error::{Context, Error, ErrorKind, Result};
@@ -23,7 +22,7 @@ use crate::set::ChangeSet;
 use crate::set::blobs::Blobs;
 use crate::set::format::{self, Entry};
 use crate::set::path::{Raw, TreePath, parents};
-use crate::set::store::{ChangeLimits, ChangeStore};
+use crate::set::store::ChangeStore;
 
 /// The point from which changes in a sandbox are not the agent's. See
 /// [`ChangeStore::checkpoint`].
@@ -51,44 +50,37 @@ impl Disowned {
     }
 }
 
-/// The workspace as it would be had only the agent worked there. The baseline's files are `known`
-/// too.
-pub(super) async fn agents_scan(
-    store: &ChangeStore,
-    lease: &Lease,
-    baseline: &mut Baseline,
-    known: BTreeSet<TreePath>,
-    limits: ChangeLimits,
-) -> Result<Scan> {
-    let mut paths = Paths { known, hashed: BTreeSet::new() };
-    // A rule that the host has added since must not hide the agent's earlier work.
-    let mut outer = Ignores::new(&baseline.outer_rules);
-    let hidden = baseline.exported.keys().filter(|it| outer.ignores(it.as_bytes(), false));
-    paths.known.extend(hidden.cloned());
-    for (path, versions) in &baseline.disowned.paths {
-        let list = if versions.own.is_some() { &mut paths.known } else { &mut paths.hashed };
-        list.extend(TreePath::new(&path.0));
+impl Baseline {
+    /// The workspace as it would be had only the agent worked there.
+    pub(super) async fn agents_scan(&mut self, lease: &Lease, mut wanted: Request) -> Result<Scan> {
+        // A rule that the host has added since must not hide the agent's earlier work.
+        let mut outer = Ignores::new(&self.outer_rules);
+        let hidden = self.exported.keys().filter(|it| outer.ignores(it.as_bytes(), false));
+        wanted.known.extend(hidden.cloned());
+        for (path, versions) in &self.disowned.paths {
+            let list = if versions.own.is_some() { &mut wanted.known } else { &mut wanted.hashed };
+            list.extend(TreePath::new(&path.0));
+        }
+        let mut scan = Scan::run(lease, self, wanted).await?;
+        self.disowned.hide(&mut scan);
+        Ok(scan)
     }
-    let mut scan = Scan::run(store, lease, baseline, paths, limits).await?;
-    baseline.disowned.hide(&mut scan);
-    Ok(scan)
 }
 
 /// The lease's baseline, with any open checkpoint closed.
-pub(super) async fn settled(store: &ChangeStore, lease: &Lease) -> Result<Option<Baseline>> {
-    let Some(mut baseline) = Baseline::load(store, lease).await? else { return Ok(None) };
+pub(super) async fn settled(store: &ChangeStore, lease: &Lease) -> Result<Baseline> {
+    let mut baseline = Baseline::load(store, lease).await?;
     let Some(Paused { entries: before, has_commits, rewinds }) = baseline.paused.take() else {
-        return Ok(Some(baseline));
+        return Ok(baseline);
     };
-    let listed = Scan::run(store, lease, &baseline, Paths::default(), WIDE).await?;
+    let listed = Scan::run(lease, &baseline, Request::default()).await?;
     let names: BTreeSet<_> = before.keys().map(|it| &it.0).chain(listed.entries.keys()).collect();
     let is_new =
         |name: &&Vec<u8>| !baseline.files.contains_key(name.as_slice()) && *name != b".git";
     let mut hashed = None;
     if names.iter().any(is_new) {
         let known = names.iter().filter_map(|name| TreePath::new(name)).collect();
-        let paths = Paths { known, hashed: BTreeSet::new() };
-        hashed = Some(Scan::run(store, lease, &baseline, paths, WIDE).await?);
+        hashed = Some(Scan::run(lease, &baseline, Request { known, ..Request::default() }).await?);
     }
     let after = &hashed.as_ref().unwrap_or(&listed).entries;
     let differing = names.into_iter().filter_map(|name| {
@@ -111,9 +103,9 @@ pub(super) async fn settled(store: &ChangeStore, lease: &Lease) -> Result<Option
         exclude_disowned(lease, &mut baseline).await?;
     }
     // Saved first, so that a rewind that breaks off is never taken for work.
-    let mut baseline = baseline.save(store, lease).await?;
+    let mut baseline = baseline.save(lease).await?;
     if !rewinds {
-        return Ok(Some(baseline));
+        return Ok(baseline);
     }
     let mut files = Merge::default();
     baseline.disowned.paths.retain(|name, versions| {
@@ -129,11 +121,9 @@ pub(super) async fn settled(store: &ChangeStore, lease: &Lease) -> Result<Option
         false
     });
     if !(files.deletions.is_empty() && files.writes.is_empty()) {
-        let blobs = Blobs::of(&store.lease_folder(lease.id()));
-        let payload = Payload { files, blobs, clears_way: true };
-        payload.send(lease, "put the agent's files back").await?;
+        files.send(lease, "put the agent's files back", baseline.blobs.clone()).await?;
     }
-    baseline.save(store, lease).await.map(Some)
+    baseline.save(lease).await
 }
 
 impl ChangeStore {
@@ -165,27 +155,25 @@ impl ChangeStore {
     /// # Errors
     /// As [`bring_out`](Self::bring_out).
     pub async fn is_as_saved(&self, lease: &Lease, set: &ChangeSet) -> Result<bool> {
-        let baseline = Baseline::load(self, lease).await?.unwrap_or_default();
+        let baseline = Baseline::load(self, lease).await?;
         let changes = set.record.changes.iter().map(|it| (&it.path, it.new.as_ref()));
         let known = changes.clone().map(|(path, _)| path.clone()).collect();
-        let paths = Paths { known, hashed: BTreeSet::new() };
-        let scan = Scan::run(self, lease, &baseline, paths, WIDE).await?;
+        let scan = Scan::run(lease, &baseline, Request { known, ..Request::default() }).await?;
         let given = baseline.files.iter().map(|(path, entry)| (path, Some(entry)));
         let tree: BTreeMap<_, _> = given.chain(changes).collect();
-        Ok(tree.into_iter().all(|(path, entry)| match (scan.entries.get(path.as_bytes()), entry) {
-            (Some(seen), Some(entry)) => seen.is(entry),
-            (seen, entry) => seen.is_none() && entry.is_none(),
-        }))
+        let seen = |path: &TreePath| scan.entries.get(path.as_bytes()).map(Seen::entry);
+        Ok(tree.into_iter().all(|(path, entry)| seen(path) == entry.cloned().map(Some)))
     }
 
     async fn pause(&self, lease: &Lease, rewinds: bool) -> Result<Checkpoint> {
-        let mut baseline = settled(self, lease).await?.unwrap_or_default();
+        let mut baseline = settled(self, lease).await?;
         let limits = self.limits();
-        let mut scan = agents_scan(self, lease, &mut baseline, BTreeSet::new(), limits).await?;
+        let request = Request { max_new: Some(limits.entries), ..Request::default() };
+        let mut scan = baseline.agents_scan(lease, request).await?;
         let mut wanted = Differences::between(&baseline, &scan, limits)?.to_fetch;
         wanted.retain(|path| !baseline.disowned.paths.contains_key(path.as_bytes()));
 
-        let folder = self.lease_folder(lease.id());
+        let folder = baseline.folder.clone();
         let blobs = blocking(move || Blobs::create(&folder)).await?;
         let mut stored = Vec::new();
         for (path, fetched) in fetch(lease, wanted, blobs.clone(), limits.bytes).await? {
@@ -203,7 +191,7 @@ impl ChangeStore {
             head.as_ref().is_some_and(|id| !is_given(id) && !baseline.disowned.is_head(Some(id)));
         let entries = scan.entries.into_iter().map(|(path, seen)| (Raw(path), seen)).collect();
         baseline.paused = Some(Paused { entries, has_commits, rewinds });
-        baseline.save(self, lease).await?;
+        baseline.save(lease).await?;
         Ok(Checkpoint { lease_id: lease.id().to_owned() })
     }
 
@@ -235,9 +223,9 @@ impl ChangeStore {
     /// [`TooLarge`](crate::ErrorKind::TooLarge) past 2,000,000 unignored files, and otherwise as
     /// [`bring_out`](Self::bring_out).
     pub async fn fingerprint(&self, lease: &Lease) -> Result<u64> {
-        let baseline = Baseline::load(self, lease).await?.unwrap_or_default();
-        let mut scan =
-            Scan::list(self, lease, &baseline, Paths::default(), (Look::Only, WIDE)).await?;
+        let baseline = Baseline::load(self, lease).await?;
+        let request = Request { look: Look::Only, ..Request::default() };
+        let mut scan = Scan::list(lease, &baseline, request).await?;
         let unignored: HashSet<_> = scan.entries.keys().cloned().collect();
         scan.hash(lease, |path, _| unignored.contains(path)).await?;
         let mut hasher = DefaultHasher::new();

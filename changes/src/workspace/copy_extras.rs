@@ -22,7 +22,7 @@ use super::scan::Scan;
 use super::snapshot::Snapshot;
 use crate::error::{Context, Error, ErrorKind, Remedy, Result};
 use crate::set::content::Digest;
-use crate::set::path::{Raw, TreePath, is_within, is_within_any, parents};
+use crate::set::path::{Raw, TreePath, is_within, is_within_any};
 use crate::set::tree::open_file;
 
 /// For all extras together.
@@ -57,9 +57,7 @@ impl Extras {
         let excluded = &baseline.excluded;
         let mut found = extras::find(workspace, host, excluded)?;
         if let Some(prepared) = &baseline.prepared {
-            let is_prepared = |path: &TreePath| {
-                path.parents().chain([path.clone()]).any(|it| prepared.contains(&it))
-            };
+            let is_prepared = |path: &TreePath| path.ancestors().any(|it| prepared.contains(it));
             found.retain(|path, kind| {
                 matches!(kind, Kind::Plain | Kind::Instructions) || !is_prepared(path)
             });
@@ -109,20 +107,15 @@ impl Extras {
         // The agent's own work at such a path stays, and stays visible.
         let remains =
             |path: &[u8]| inside.entries.contains_key(path) && !files.deletions.contains(path);
-        let is_taken = |path: &TreePath| {
-            let path = path.as_bytes();
-            parents(path).chain([path]).chain(inside.below(path)).any(remains)
-        };
+        let is_taken =
+            |it: &TreePath| it.ancestors().chain(inside.below(it.as_bytes())).any(remains);
         self.all.retain(|path, _| !is_taken(path) && !has_within(&baseline.files, path.as_bytes()));
         baseline.extras.retain(|path, _| !is_taken(path));
 
         let stamp = |path: &TreePath| self.all.get(path).map(|listing| &listing.stamp);
-        let is_current = |path: &TreePath| {
-            stamp(path).is_some()
-                && stamp(path) == baseline.extras.get(path).and_then(Option::as_ref)
-        };
-        let outdated =
-            baseline.extras.keys().chain(self.all.keys()).filter(|path| !is_current(path));
+        let given = |path: &TreePath| baseline.extras.get(path)?.as_ref();
+        let paths = baseline.extras.keys().chain(self.all.keys());
+        let outdated = paths.filter(|path| stamp(path).is_none() || stamp(path) != given(path));
         for path in outdated.cloned().collect::<Vec<_>>() {
             if self.all.contains_key(&path) {
                 self.to_send.insert(path.clone());
@@ -166,18 +159,12 @@ impl Extras {
     ) -> io::Result<()> {
         let (full, root) = (self.root.join(path.as_path()), self.root.as_os_str().as_bytes());
         let meta = full.symlink_metadata()?;
-        let head = |kind, rights, size| {
-            let mut head = header(kind, meta.mode() & 0o777 | rights, size);
-            head.set_mtime(meta.mtime().try_into().unwrap_or(0));
-            head
-        };
+        let time = meta.mtime().try_into().unwrap_or(0);
+        let head = |kind, rights, size| header(kind, meta.mode() & 0o777 | rights, size, time);
         if meta.is_dir() {
             // The owner must be able to replace it later.
-            return archive.append_data(
-                &mut head(EntryType::Directory, 0o700, 0),
-                path,
-                io::empty(),
-            );
+            let mut head = head(EntryType::Directory, 0o700, 0);
+            return archive.append_data(&mut head, path, io::empty());
         } else if meta.is_symlink() {
             let Raw(target) = Raw::of(fs::read_link(&full)?);
             let moved = is_within(&target, root).then(|| [place, &target[root.len()..]].concat());
@@ -198,7 +185,7 @@ impl Extras {
             text = moved;
             head.set_size(text.len() as u64);
             // Python trusts a .pyc while its source has the same size and time.
-            head.set_mtime(head.mtime()?.saturating_sub(1));
+            head.set_mtime(time.saturating_sub(1));
         }
         archive.append_data(&mut head, path.as_path(), &text[..])
     }

@@ -121,10 +121,9 @@ impl Differences {
     ) -> Vec<ChangeRecord> {
         let skipped: BTreeSet<_> = self.skipped.iter().map(|it| it.path.0.as_slice()).collect();
         let is_back = |path: &TreePath| {
-            let bytes = path.as_bytes();
             changes.binary_search_by(|change| change.path.cmp(path)).is_err()
                 && !baseline.unsettled.contains(path)
-                && !parents(bytes).chain([bytes]).any(|part| skipped.contains(part))
+                && !path.ancestors().any(|part| skipped.contains(part))
         };
         let back = baseline.exported.iter().filter(|(path, _)| is_back(path));
         let undo = |(path, earlier): (&TreePath, &Vec<_>)| {

@@ -14,7 +14,7 @@ use super::exchange::{bytes, exchange};
 use super::filter_shim::is_attributes;
 use super::preamble;
 use super::quarantine::{Commit, Quarantine, over_limit};
-use super::repo_baseline::{RepoBaseline, Rewritten};
+use super::repo_baseline::RepoBaseline;
 use super::repository::Repository;
 use super::rewrite::Rewrite;
 use super::settings::Settings;
@@ -29,7 +29,6 @@ use crate::set::format::{
 };
 use crate::set::guard;
 use crate::set::path::{Raw, one_line};
-use crate::set::store::ChangeStore;
 
 const PACK: &str = include_str!("export.sh");
 const MAX_BRANCHES: usize = 100;
@@ -38,7 +37,6 @@ const MAX_SUBJECT: usize = 200;
 #[derive(Default)]
 pub(super) struct Export {
     scratch: PathBuf,
-    lease_folder: PathBuf,
     limit: u64,
     head: Option<ObjectId>,
     tips: Vec<Tip>,
@@ -48,18 +46,16 @@ pub(super) struct Export {
 
 impl Export {
     pub(super) async fn fetch(
-        store: &ChangeStore,
         lease: &Lease,
         baseline: &Baseline,
         scratch: &Path,
+        limit: u64,
         found: &mut Differences,
     ) -> Result<Self> {
-        let (lease_folder, limit) = (store.lease_folder(lease.id()), store.limits().bytes);
-        let mut export =
-            Self { scratch: scratch.to_owned(), lease_folder, limit, ..Self::default() };
+        let mut export = Self { scratch: scratch.to_owned(), limit, ..Self::default() };
         let Some(given) = &baseline.git else { return Ok(export) };
         let Some(inside) = Repository::with_tips(lease).await? else {
-            if given.is_complete() {
+            if given.head.is_some() {
                 found.skip_commits("the repository in the sandbox is broken or gone");
             }
             return Ok(export);
@@ -168,12 +164,8 @@ impl Export {
         let mut tips = tips::resolve(&mut quarantine, baseline, &self.tips)?;
         let mut commits = quarantine.commits(tips.iter().map(|tip| &tip.id))?;
 
-        let mut earlier = Rewritten::load(&self.lease_folder);
-        let taken = quarantine.git.existing(earlier.ids.values())?;
-        earlier.ids.retain(|_, id| taken.contains(id));
-        let rewrite = Rewrite::run(&mut quarantine, baseline, given, &commits, &earlier.ids)?;
+        let rewrite = Rewrite::run(&mut quarantine, baseline, given, &commits)?;
         if !rewrite.ids.is_empty() {
-            Rewritten { ids: rewrite.ids.clone() }.save(&self.lease_folder)?;
             for tip in &mut tips {
                 tip.id = rewrite.ids.get(&tip.id).unwrap_or(&tip.id).clone();
             }

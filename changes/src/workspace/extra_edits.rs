@@ -117,9 +117,7 @@ impl Baseline {
     ) -> Result<()> {
         let edits = &mut self.extra_edits;
         for paths in [&mut edits.own, &mut edits.locked, &mut edits.gone] {
-            paths.retain(|path| {
-                path.parents().chain([path.clone()]).all(|it| !copied.contains(&it))
-            });
+            paths.retain(|path| !path.ancestors().any(|it| copied.contains(it)));
         }
         if !copied.is_empty() {
             edits.copied_at =
@@ -140,10 +138,8 @@ impl Baseline {
         self.extra_edits.gone.extend(&gone - &self.extra_edits.own);
         self.watch_from_now(lease).await?;
         let paths = touched.files.into_iter().chain(touched.folders).chain(gone);
-        let extra = |path: TreePath| {
-            path.parents().chain([path.clone()]).find(|it| self.extras.contains_key(it))
-        };
-        Ok(paths.filter_map(extra).collect())
+        let extra = |path: TreePath| path.ancestors().find_map(|it| self.extras.get_key_value(it));
+        Ok(paths.filter_map(extra).map(|it| it.0.clone()).collect())
     }
 
     pub(super) async fn watch_from_now(&mut self, lease: &Lease) -> Result<()> {
@@ -162,9 +158,7 @@ impl Baseline {
         let touched = Touched::list(lease, self).await?;
         let mut edited = &touched.deleted(&root, self) - &self.extra_edits.gone;
         let earlier = std::mem::take(&mut self.extra_edits.own);
-        let is_file = |path: &TreePath| {
-            root.join(path.as_path()).symlink_metadata().is_ok_and(|it| it.is_file())
-        };
+        let is_file = |it: &TreePath| root.join(it).symlink_metadata().is_ok_and(|it| it.is_file());
         let (mut files, others): (BTreeSet<_>, BTreeSet<_>) =
             earlier.into_iter().partition(is_file);
         edited.extend(others.into_iter().filter(|path| !touched.present.contains(path)));

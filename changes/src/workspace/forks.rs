@@ -1,6 +1,6 @@
 //! What snapshots need of a workspace: whether one pays, what it depends on, and a first copy.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -8,20 +8,19 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use sandlease_sandbox_core::{Command, Lease};
-use serde::{Deserialize, Serialize};
 
-use super::baseline::Baseline;
 use super::copy_in::copy_in;
 use super::extra_edits::{NODE_LOCKS, PYTHON_LOCKS, is_like};
 use super::extras::children;
 use super::folder::{Workspace, enclosing_repository, is_repository};
+use super::repo_baseline::RepoBaseline;
 use super::snapshot::{Contents, Snapshot};
 use crate::blocking::blocking;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::{Git, records};
 use crate::set::blobs::SNAPSHOT;
 use crate::set::content::{Content, Digest};
-use crate::set::format::{self, Flush, ObjectId};
+use crate::set::format::{self, Flush};
 use crate::set::path::Raw;
 use crate::set::store::{self, ChangeStore};
 
@@ -34,13 +33,8 @@ const OTHER_LOCKS: &str =
 const REFRESH_INDEX: &str =
     "[ ! -d .git ] || git -c core.fsmonitor=false update-index -q --refresh";
 
+/// A [`RepoBaseline`] with only its tips, since the whole baseline takes long to read.
 const TIPS: &str = "tips.json";
-
-/// Apart from the baseline, which takes long to read.
-#[derive(Serialize, Deserialize)]
-struct Tips {
-    tips: BTreeSet<ObjectId>,
-}
 
 impl Workspace {
     /// Whether it has 5,000 files or 64 MiB of history, so that a fork is much quicker than a copy.
@@ -163,13 +157,11 @@ impl ChangeStore {
     /// # Errors
     /// As `copy_in`.
     pub async fn seed(&self, lease: &Lease, workspace: &Workspace) -> Result<()> {
-        copy_in(self, lease, workspace).await?;
-        let Some(git) = Baseline::load(self, lease).await?.and_then(|it| it.git) else {
-            return Ok(());
-        };
+        let baseline = copy_in(self, lease, workspace).await?;
+        let Some(RepoBaseline { tips, .. }) = baseline.git else { return Ok(()) };
         lease.output(Command::shell(REFRESH_INDEX)).await?;
-        let path = self.lease_folder(lease.id()).join(TIPS);
-        blocking(move || format::write(&path, &Tips { tips: git.tips }, Flush::ToDisk)).await
+        let seeded = RepoBaseline { tips, ..RepoBaseline::default() };
+        blocking(move || format::write(&baseline.folder.join(TIPS), &seeded, Flush::ToDisk)).await
     }
 
     /// Whether a lease was [seeded](Self::seed) with commits that the workspace's repository has
@@ -178,8 +170,8 @@ impl ChangeStore {
     /// # Errors
     /// [`Git`](ErrorKind::Git) or [`Storage`](ErrorKind::Storage) if that cannot be told.
     pub fn has_lost_commits(&self, lease_id: &str, workspace: &Workspace) -> Result<bool> {
-        let seeded = format::read(&self.lease_folder(lease_id).join(TIPS))?;
-        let Some((Tips { tips }, root)) = seeded.zip(workspace.root()) else { return Ok(false) };
-        Ok(Git::at(root).existing(&tips)?.len() < tips.len())
+        let seeded = format::read::<RepoBaseline>(&self.lease_folder(lease_id).join(TIPS))?;
+        let Some((seeded, root)) = seeded.zip(workspace.root()) else { return Ok(false) };
+        Ok(Git::at(root).existing(&seeded.tips)?.len() < seeded.tips.len())
     }
 }

@@ -16,8 +16,9 @@ use super::filter_shim::{self, Pair};
 use super::folder::is_repository;
 use super::listing::name_list;
 use super::packs::Packs;
-use super::repo_baseline::{Head, RepoBaseline, Rewritten, parse_refs};
+use super::repo_baseline::{Head, RepoBaseline, parse_refs};
 use super::repository::Repository;
+use super::rewrite::Rewrite;
 use super::settings::{Settings, rules};
 use super::snapshot::Snapshot;
 use crate::blocking::blocking;
@@ -107,7 +108,8 @@ pub(super) async fn send(
             .arg(&update.object_format)
             .arg(branch.map_or(OsStr::new(""), |branch| branch.as_path().as_os_str()))
             .arg(head.and_then(|head| head.id.as_ref()).map_or("", |id| id.as_str()));
-        let feed = move |out: &mut dyn Write| update.write(out).on("send", "the history");
+        let blobs = baseline.blobs.clone();
+        let feed = move |out: &mut dyn Write| update.write(out, &blobs).on("send", "the history");
         exchange(lease, "copy the history in", command, feed, |_| Ok(())).await?;
     }
     baseline.git = Some(after);
@@ -159,7 +161,6 @@ pub(super) struct Update {
     /// More of them, which are sent together if any has changed.
     settings: Vec<(&'static str, Vec<u8>)>,
     pairs: BTreeMap<TreePath, Pair>,
-    blobs: Blobs,
     /// The baseline's record while the update is under way, and once it is done.
     during: RepoBaseline,
     after: RepoBaseline,
@@ -174,7 +175,7 @@ impl Update {
         before: &RepoBaseline,
         inside: Option<&Repository>,
     ) -> Result<Self> {
-        let (git, lease_folder) = (&settings.git, store.lease_folder(lease_id));
+        let git = &settings.git;
         let shallow = rules([Some(settings.common.join("shallow"))])?;
         let shallow: BTreeSet<_> = ids(&shallow).collect();
         let wanted: BTreeSet<_> = refs.values().chain(&head.id).cloned().collect();
@@ -183,7 +184,7 @@ impl Update {
         let inside_refs = inside.map_or(&no_refs, |inside| &inside.refs);
         let inside_head = inside.and_then(|inside| inside.head.id.as_ref());
         let inside_tips: BTreeSet<_> = inside_refs.values().chain(inside_head).collect();
-        let rewritten = Rewritten::load(&lease_folder).ids;
+        let rewritten = Rewrite::load(&store.lease_folder(lease_id)).ids;
         let unsure = inside_tips.iter().copied().chain(&before.tips).chain(rewritten.values());
         let mut on_host = git.existing(unsure.filter(|id| !wanted.contains(id)))?;
         on_host.extend(wanted.iter().cloned());
@@ -248,7 +249,6 @@ impl Update {
                 (filter_shim::INSTALLED_NAME, include_bytes!("filter_shim.pl").into()),
             ],
             pairs: BTreeMap::new(),
-            blobs: Blobs::of(&lease_folder),
             after: RepoBaseline {
                 refs,
                 base: head.id.clone(),
@@ -260,10 +260,10 @@ impl Update {
         })
     }
 
-    fn write(mut self, out: &mut dyn Write) -> io::Result<()> {
+    fn write(mut self, out: &mut dyn Write, blobs: &Blobs) -> io::Result<()> {
         let mut archive = tar::Builder::new(out);
         let mut add = |path: &Path, size, data: &mut dyn io::Read| {
-            archive.append_data(&mut header(EntryType::Regular, 0o644, size), path, data)
+            archive.append_data(&mut header(EntryType::Regular, 0o644, size, 0), path, data)
         };
         let kept = self.packs.files.into_iter();
         let kept = kept.map(|(name, file)| (Path::new("in/pack").join(name), file));
@@ -272,7 +272,7 @@ impl Update {
         }
         for Pair { content, .. } in self.pairs.values() {
             let path = Path::new("content").join(content.sha256.as_str());
-            add(&path, content.size, &mut self.blobs.open(content)?)?;
+            add(&path, content.size, &mut blobs.open(content)?)?;
         }
         let pairs = self.pairs.iter().flat_map(|(path, pair)| pair.record(path)).collect();
         self.parts.extend([("in/pairs", pairs), ("in/end", Vec::new())]);

@@ -13,13 +13,14 @@ use super::baseline::Baseline;
 use super::exchange::{exchange, garbled};
 use super::extras::{below, is_covered};
 use super::ignores::Ignores;
+use super::scan::Scan;
 use super::seen::Seen;
 use super::stamps::{Stamp, Stamps, TICK};
+use crate::blocking::blocking;
 use crate::error::{Error, ErrorKind, Result};
 use crate::set::content::Digest;
 use crate::set::format::{SkipReason, is_executable};
 use crate::set::path::{Raw, TreePath, components, is_git_name, parents, shown};
-use crate::set::store::ChangeLimits;
 
 const MAX_NAME: u64 = 64 << 10;
 /// For all `.gitignore` files together, and for the tracked files that they match.
@@ -30,19 +31,25 @@ const MAX_PRUNED: usize = 32 << 10;
 /// For the names of ignored files. Past it, only the first of each ignored folder is noted.
 const MAX_IGNORED_BYTES: usize = 64 << 20;
 
-/// Paths beside the baseline's that are hashed, and do not count against the limit.
+/// For scans that make no change set.
+const MAX_NEW: usize = 2_000_000;
+
+/// How to scan. Its paths are hashed like the baseline's, and do not count against the limit.
 #[derive(Clone, Default)]
-pub(super) struct Paths {
+pub(super) struct Request {
+    pub(super) look: Look,
+    pub(super) max_new: Option<usize>,
     /// These are listed even if a rule ignores them.
     pub(super) known: BTreeSet<TreePath>,
     pub(super) hashed: BTreeSet<TreePath>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Look {
     /// It changes nothing, so the agent may be running.
     Only,
     /// It first makes readable what the agent's `chmod` hid.
+    #[default]
     Unlock,
     /// It first lets the clock tick, so that files which were just written get a stamp.
     AfterCopy,
@@ -62,16 +69,6 @@ impl Ignored {
     }
 }
 
-/// See [`Scan`](super::scan::Scan).
-pub(super) struct Listing {
-    pub(super) entries: BTreeMap<Vec<u8>, Seen>,
-    pub(super) ignored: Vec<Ignored>,
-    pub(super) unread: BTreeMap<Vec<u8>, Option<Stamp>>,
-    pub(super) stamps: Stamps,
-    /// The folders of a fork that nothing was written in or below.
-    unwritten: BTreeSet<Vec<u8>>,
-}
-
 struct Parser {
     ignores: Ignores,
     extras: BTreeMap<TreePath, Option<Digest>>,
@@ -80,18 +77,17 @@ struct Parser {
     /// The folders that hold what other commands left.
     disowned: HashSet<Vec<u8>>,
     hashed: BTreeSet<TreePath>,
-    limits: ChangeLimits,
+    max_new: usize,
+    stamps: Stamps,
 }
 
-impl Listing {
-    pub(super) async fn run(
-        lease: &Lease,
-        baseline: &Baseline,
-        Paths { known: more, hashed }: Paths,
-        stamps: Stamps,
-        look: Look,
-        limits: ChangeLimits,
-    ) -> Result<Self> {
+impl Scan {
+    /// Lists the workspace, and reads no file.
+    pub(super) async fn list(lease: &Lease, baseline: &Baseline, request: Request) -> Result<Self> {
+        let Request { look, max_new, known: more, hashed } = request;
+        let (stamps, max_new) =
+            (baseline.folder.join("sandbox-stamps"), max_new.unwrap_or(MAX_NEW));
+        let stamps = blocking(move || Ok(Stamps::load(stamps))).await?;
         let mut known = HashSet::with_capacity(baseline.files.len() * 5 / 4);
         for path in baseline.files.keys().chain(&more).map(TreePath::as_bytes) {
             let _ =
@@ -101,7 +97,7 @@ impl Listing {
         let (ignores, extras) = (Ignores::new(&baseline.outer_rules), baseline.extras.clone());
         let disowned = baseline.disowned.paths.keys().flat_map(|path| parents(&path.0));
         let disowned = disowned.map(<[u8]>::to_vec).collect();
-        let parser = Parser { ignores, extras, known, disowned, hashed, limits };
+        let parser = Parser { ignores, extras, known, disowned, hashed, max_new, stamps };
         let wait = if look == Look::AfterCopy { TICK.as_secs_f64() } else { 0.0 };
         // Only then does the baseline say what an unwritten folder holds.
         let is_exact = baseline.unsettled.is_empty() && baseline.lineage.id.is_none();
@@ -110,15 +106,11 @@ impl Listing {
             .args([if look == Look::Unlock { "unlock" } else { "look" }, &wait.to_string()])
             .arg(upper.unwrap_or_default())
             .args(prune_test(baseline));
-        let read = move |stdout: &mut _| parser.parse(stdout, stamps);
-        let mut listing = exchange(lease, "list the workspace", command, |_| Ok(()), read).await?;
-        listing.add_unwritten(baseline);
-        Ok(listing)
-    }
-
-    fn add_unwritten(&mut self, baseline: &Baseline) {
+        let read = move |stdout: &mut _| parser.parse(stdout);
+        let (mut scan, unwritten) =
+            exchange(lease, "list the workspace", command, |_| Ok(()), read).await?;
         let mut entries = Vec::new();
-        for folder in &self.unwritten {
+        for folder in &unwritten {
             let disowned = &baseline.disowned.paths;
             let given = below(&baseline.files, folder).filter(|it| !disowned.contains_key(it.0));
             entries.extend(given.map(|(path, entry)| (path.to_vec(), Seen::from(entry))));
@@ -126,12 +118,14 @@ impl Listing {
                 below(disowned, folder).filter_map(|(path, it)| Some((path, it.left.clone()?)));
             entries.extend(left.map(|(path, seen)| (path.to_vec(), seen)));
         }
-        self.entries.append(&mut entries.into_iter().collect());
+        scan.entries.append(&mut entries.into_iter().collect());
+        Ok(scan)
     }
 }
 
 impl Parser {
-    fn parse(mut self, input: &mut impl BufRead, mut stamps: Stamps) -> Result<Listing> {
+    /// Also gives the folders of a fork that nothing was written in or below.
+    fn parse(mut self, input: &mut impl BufRead) -> Result<(Scan, BTreeSet<Vec<u8>>)> {
         let now = parse_time(&field(input, MAX_NAME)?).unwrap_or_default();
         let mut list = input.take(MAX_LIST);
         while let Some(path) = item(&mut list)? {
@@ -147,7 +141,7 @@ impl Parser {
         let (mut added, mut name_bytes, mut ignored_bytes) = (0, 0, 0);
         let mut unwritten = BTreeSet::new();
         // Names may be long, so their number alone does not bound memory.
-        let most_names = self.limits.entries.saturating_add(self.known.len() + self.hashed.len());
+        let most_names = self.max_new.saturating_add(self.known.len() + self.hashed.len());
         let most_bytes = most_names.saturating_mul(1024).max(1 << 20);
         while let Some(line) = item(input)? {
             let detail = field(input, MAX_NAME)?;
@@ -158,10 +152,8 @@ impl Parser {
             } else if kind == b"w" {
                 unwritten.remove(path);
             }
-            if kind == b"d" || kind == b"w" {
-                continue;
-            }
-            if !self.extras.is_empty() && is_covered(&self.extras, path) {
+            let is_extra = !self.extras.is_empty() && is_covered(&self.extras, path);
+            if kind == b"d" || kind == b"w" || is_extra {
                 continue;
             }
             let is_new = !self.known.contains(path);
@@ -178,7 +170,7 @@ impl Parser {
                     detail.split_at(detail.iter().position(|it| *it == b' ').unwrap_or(0));
                 let stamp =
                     parse_time(time).and_then(|it| Stamp::new((path, inode, *size), it, now));
-                *sha256 = stamps.get(stamp).cloned();
+                *sha256 = self.stamps.get(stamp).cloned();
                 unread.extend(sha256.is_none().then(|| (path.to_vec(), stamp)));
             }
             let bytes = path.len() + detail.len() + size_of::<Seen>();
@@ -190,16 +182,17 @@ impl Parser {
             added += usize::from(is_new && !self.hashed.contains(path));
             name_bytes += bytes;
             entries.push((path.to_vec(), seen));
-            if added > self.limits.entries || name_bytes > most_bytes {
+            if added > self.max_new || name_bytes > most_bytes {
                 let paths = entries.iter().map(|(path, _)| path.as_slice());
                 let new =
                     paths.filter(|it| !self.known.contains(*it) && !self.hashed.contains(*it));
-                let what = format!("more than {} new files", self.limits.entries);
+                let what = format!("more than {} new files", self.max_new);
                 return Err(too_large(&what, new));
             }
         }
         let (entries, unread) = (entries.into_iter().collect(), unread.into_iter().collect());
-        Ok(Listing { entries, ignored, unread, stamps, unwritten })
+        let (moved, stamps) = (BTreeSet::new(), self.stamps);
+        Ok((Scan { entries, moved, ignored, unread, stamps }, unwritten))
     }
 }
 

@@ -17,6 +17,8 @@ pub(super) struct Merge {
     pub(super) deletions: BTreeSet<TreePath>,
     pub(super) writes: Vec<(TreePath, Entry)>,
     pub(super) folders: Vec<TreePath>,
+    /// Whether the sandbox is known to hold no files.
+    pub(super) is_first: bool,
 }
 
 /// Plans the copy, and moves `baseline` to what holds once it is done. Where both sides changed a
@@ -70,7 +72,7 @@ pub(super) fn merge(baseline: &mut Baseline, host: &Snapshot, inside: &Scan) -> 
     deletions.extend(writes.iter().flat_map(|(path, _)| path.parents()).filter(is_left));
     baseline.unsettled = writes.iter().map(|(path, _)| path).chain(&deletions).cloned().collect();
     disowned.retain(|path, _| !baseline.unsettled.contains(&path.0[..]));
-    Merge { deletions, writes, folders }
+    Merge { deletions, writes, folders, is_first: false }
 }
 
 /// Leaves out of `delivered` the paths at which `host`, being a commit's files, lacks what is in

@@ -11,7 +11,6 @@ use super::listing::Ignored;
 use super::seen::Seen;
 use crate::blocking::blocking;
 use crate::error::Result;
-use crate::set::blobs::Blobs;
 use crate::set::content::Content;
 use crate::set::format::Entry;
 use crate::set::hold::lines;
@@ -28,11 +27,6 @@ fn name(path: &[u8]) -> &[u8] {
 
 fn is_on_host(baseline: &Baseline, path: &[u8]) -> bool {
     baseline.root().is_some_and(|root| root.join(Raw(path.to_vec()).as_path()).exists())
-}
-
-/// The sizes at which a new file may be one of the `deleted`.
-pub(super) fn sizes(deleted: &[(&TreePath, &Entry)]) -> HashSet<u64> {
-    deleted.iter().filter_map(|it| Some(it.1.content()?.size)).filter(|size| *size > 0).collect()
 }
 
 /// Those of `ignored` that have a deleted file's content, or else its name, since it may have been
@@ -89,15 +83,13 @@ pub(super) fn find<'a>(
 }
 
 /// Those of `ignored` that have most lines of a `deleted` file, which was renamed and edited.
-/// `blobs` are the lease's.
 pub(super) async fn find_similar(
     lease: &Lease,
     baseline: &Baseline,
     deleted: Vec<Content>,
     ignored: &[Ignored],
-    blobs: Blobs,
 ) -> Result<Vec<Vec<u8>>> {
-    let (most, largest) = MAX_COMPARED;
+    let ((most, largest), blobs) = (MAX_COMPARED, baseline.blobs.clone());
     let mut parts = BTreeMap::<_, Vec<_>>::new();
     ignored.iter().for_each(|file| parts.entry(file.part()).or_default().push(file));
     // A folder with many files, or one that the host has too, holds build output.

@@ -1,15 +1,13 @@
 //! The host's record of the repository in a sandbox.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
 use super::filter_shim::Pair;
-use crate::error::Result;
 use crate::git::records;
 use crate::set::content::Digest;
-use crate::set::format::{self, Flush, ObjectId};
+use crate::set::format::ObjectId;
 use crate::set::path::{Raw, TreePath};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -27,7 +25,8 @@ pub(super) struct RepoBaseline {
     /// Commits that these do not lead to are the agent's.
     pub(super) tips: BTreeSet<ObjectId>,
     pub(super) refs: BTreeMap<Raw, ObjectId>,
-    /// The host's `HEAD` when the sandbox's last followed it.
+    /// The host's `HEAD` when the sandbox's last followed it. It is set once the repository inside
+    /// is complete.
     pub(super) head: Option<Head>,
     pub(super) shallow: BTreeSet<ObjectId>,
     pub(super) base: Option<ObjectId>,
@@ -37,37 +36,6 @@ pub(super) struct RepoBaseline {
     pub(super) is_unfiltered: bool,
     /// Of the config, the attributes and the ignore rules inside.
     pub(super) settings: Option<Digest>,
-}
-
-impl RepoBaseline {
-    /// Whether the repository inside was set up to the end.
-    pub(super) fn is_complete(&self) -> bool {
-        self.head.is_some()
-    }
-
-    /// The host's `HEAD` at the last copy.
-    pub(super) fn base(&self) -> Option<ObjectId> {
-        self.base.clone().or_else(|| self.head.as_ref()?.id.clone())
-    }
-}
-
-/// The commits that came back with another id, by which we know those that the host has taken.
-#[derive(Default, Serialize, Deserialize)]
-pub(super) struct Rewritten {
-    pub(super) ids: BTreeMap<ObjectId, ObjectId>,
-}
-
-impl Rewritten {
-    const RECORD: &str = "rewritten.json";
-
-    /// Without the record, commits only come back once more.
-    pub(super) fn load(lease_folder: &Path) -> Self {
-        format::read(&lease_folder.join(Self::RECORD)).ok().flatten().unwrap_or_default()
-    }
-
-    pub(super) fn save(&self, lease_folder: &Path) -> Result<()> {
-        format::write(&lease_folder.join(Self::RECORD), self, Flush::No)
-    }
 }
 
 /// Lines of an id and a name.

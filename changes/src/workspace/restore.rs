@@ -6,7 +6,6 @@ use std::io::{self, Write};
 use sandlease_sandbox_core::{Command, Lease};
 use serde::{Deserialize, Serialize};
 
-use super::archive::Payload;
 use super::baseline::Baseline;
 use super::copy_in::copy_in;
 use super::exchange::{bytes, exchange};
@@ -18,7 +17,7 @@ use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::{Git, range};
 use crate::set::blobs::Blobs;
 use crate::set::commits::open_pack;
-use crate::set::format::{Entry, ObjectId};
+use crate::set::format::{self, Entry, ObjectId};
 use crate::set::lineage::{Delivered, Lineage};
 use crate::set::path::{nul_ended, parents};
 use crate::set::text_merge::merge_text;
@@ -64,12 +63,11 @@ impl ChangeStore {
         run_id: &str,
         set: &ChangeSet,
     ) -> Result<Resumed> {
-        let base = copy_in(self, lease, workspace).await?.map(|id| id.as_str().to_owned());
-        let mut baseline = Baseline::load(self, lease).await?.unwrap_or_default();
-        let (own, folder) = (set.clone(), self.lease_folder(lease.id()));
-        let (pool, is_clean) = (self.pool().0, workspace.is_clean());
-        let (mut baseline, payload, resumed, has_commits) = blocking(move || {
-            let blobs = Blobs::create(&folder)?;
+        let mut baseline = copy_in(self, lease, workspace).await?;
+        let (own, pool, is_clean) = (set.clone(), self.pool(), workspace.is_clean());
+        let (mut baseline, files, resumed, has_commits) = blocking(move || {
+            format::create_folder(baseline.blobs.folder())?;
+            let base = baseline.base().map(ToString::to_string);
             let mut resumed = Resumed { base, ..Resumed::default() };
             let (mut delivered, mut has_commits) = (Delivered::default(), false);
             if let Some(root) = baseline.root() {
@@ -80,26 +78,26 @@ impl ChangeStore {
                 let history = own.usable_history(root, false)?;
                 (has_commits, resumed.lost_commits) = (history.0.is_some(), history.1);
             }
-            let files = plan(&mut baseline, &own, delivered, [&blobs, &pool], &mut resumed)?;
+            let files = plan(&mut baseline, &own, delivered, &pool, &mut resumed)?;
             // What a preparation left at these paths gives way to the agent's work.
             for path in files.writes.iter().map(|(path, _)| path).chain(&files.deletions) {
                 baseline.disowned.paths.remove(path.as_bytes());
             }
-            Ok((baseline, Payload { files, blobs, clears_way: true }, resumed, has_commits))
+            Ok((baseline, files, resumed, has_commits))
         })
         .await?;
-        let paths = nul_ended(payload.files.writes.iter().map(|(path, _)| &**path));
+        let paths = nul_ended(files.writes.iter().map(|(path, _)| &**path));
         // If all of its files were taken, its commits could only bring them again.
         let is_taken = !set.changes().is_empty()
             && baseline.exported.is_empty()
             && resumed.unmerged.is_empty();
-        payload.send(lease, "put the earlier changes in").await?;
+        files.send(lease, "put the earlier changes in", baseline.blobs.clone()).await?;
         if has_commits {
             send_commits(lease, &mut baseline, set, is_taken).await?;
         }
         let doing = "track the earlier changes";
         exchange(lease, doing, Command::shell(TRACK_IGNORED), bytes(paths), |_| Ok(())).await?;
-        baseline.save(self, lease).await?;
+        baseline.save(lease).await?;
         lease.mark_unsaved(run_id).await?;
         Ok(resumed)
     }
@@ -142,9 +140,10 @@ fn plan(
     baseline: &mut Baseline,
     set: &ChangeSet,
     delivered: Delivered,
-    [given, pool]: [&Blobs; 2],
+    pool: &Blobs,
     resumed: &mut Resumed,
 ) -> Result<Merge> {
+    let given = &baseline.blobs;
     let (mut files, mut remaining) = (Merge::default(), baseline.files.clone());
     baseline.lineage = Lineage { merged: Default::default(), ..set.lineage() };
     baseline.lineage.known.extend(delivered.ids);

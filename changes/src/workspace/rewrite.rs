@@ -3,7 +3,10 @@
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 use std::rc::Rc;
+
+use serde::{Deserialize, Serialize};
 
 use super::baseline::Baseline;
 use super::extras::is_covered;
@@ -12,29 +15,39 @@ use super::quarantine::{Commit, Quarantine};
 use super::repo_baseline::RepoBaseline;
 use crate::error::Result;
 use crate::git::Version;
-use crate::set::format::ObjectId;
+use crate::set::format::{self, Flush, ObjectId};
 use crate::set::path::Raw;
 
 /// Where a rewritten tree differs from the agent's.
 type Edits = Rc<BTreeMap<Raw, Option<Version>>>;
 
+const RECORD: &str = "rewritten.json";
+
+/// It is stored, since by its ids we know the commits that the host has taken.
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Rewrite {
     /// What became of each commit that changed: a new one, or its parent if nothing is left of it.
     pub(super) ids: BTreeMap<ObjectId, ObjectId>,
     /// For each blob that the host's filter made here, the agent's.
+    #[serde(skip)]
     pub(super) raw: BTreeMap<ObjectId, ObjectId>,
 }
 
 impl Rewrite {
-    /// `earlier` has the commits that an earlier change set rewrote and the host has taken. They
-    /// are used again, since a filter need not give the same blob twice.
+    /// The last one. Without its record, commits only come back once more.
+    pub(super) fn load(lease_folder: &Path) -> Self {
+        format::read(&lease_folder.join(RECORD)).ok().flatten().unwrap_or_default()
+    }
+
     pub(super) fn run(
         quarantine: &mut Quarantine,
         baseline: &Baseline,
         given: &RepoBaseline,
         commits: &[Commit],
-        earlier: &BTreeMap<ObjectId, ObjectId>,
     ) -> Result<Self> {
+        // Those that the host has taken are used again: a filter need not give the same blob twice.
+        let earlier = Self::load(&baseline.folder).ids;
+        let taken = quarantine.git.existing(earlier.values())?;
         let changes = || commits.iter().flat_map(|commit| &commit.diff);
         let new = || changes().filter_map(|(path, (_, new))| Some((path, new.as_ref()?)));
         let marking = commits.iter().filter(|it| it.diff.keys().any(|path| is_attributes(&path.0)));
@@ -83,7 +96,7 @@ impl Rewrite {
             let mut seen = BTreeSet::new();
             let parents = commit.parents.iter().map(|id| ids.get(id).unwrap_or(id));
             let parents: Vec<ObjectId> = parents.filter(|id| seen.insert(*id)).cloned().collect();
-            let id = match (earlier.get(&commit.id), &parents[..]) {
+            let id = match (earlier.get(&commit.id).filter(|id| taken.contains(id)), &parents[..]) {
                 (Some(id), _) => Some(id.clone()),
                 (_, [parent]) if is_emptied => Some(parent.clone()),
                 _ if edits.is_empty() && parents == commit.parents => None,
@@ -93,7 +106,11 @@ impl Rewrite {
             all_edits.insert(&commit.id, edits);
         }
         let raw = cleaned.into_iter().map(|((_, raw), clean)| (clean, raw.clone())).collect();
-        Ok(Self { ids, raw })
+        let rewrite = Self { ids, raw };
+        if !rewrite.ids.is_empty() {
+            format::write(&baseline.folder.join(RECORD), &rewrite, Flush::No)?;
+        }
+        Ok(rewrite)
     }
 }
 

@@ -1,26 +1,22 @@
 //! What a sandbox's workspace holds: a listing, and the contents of the files that matter. A file
 //! is read only if it was written since it was last seen.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use sandlease_sandbox_core::{Command, Lease};
 
 use super::baseline::Baseline;
 use super::exchange::{bytes, exchange, garbled};
 use super::extras::below;
-use super::listing::{Ignored, Listing, Look, Paths, item, name_list};
+use super::listing::{Ignored, Request, item, name_list};
 use super::moved;
 use super::seen::Seen;
 use super::stamps::{Stamp, Stamps};
 use crate::blocking::blocking;
 use crate::error::Result;
-use crate::set::blobs::Blobs;
 use crate::set::content::{Content, Digest};
 use crate::set::path::{Raw, TreePath};
-use crate::set::store::{ChangeLimits, ChangeStore};
 
-/// For scans that make no change set.
-pub(super) const WIDE: ChangeLimits = ChangeLimits { entries: 2_000_000, bytes: 0 };
 const MAX_LEFT_BEHIND: usize = 1000;
 
 const HASH: &str = include_str!("scan.sh");
@@ -32,38 +28,16 @@ pub(super) struct Scan {
     pub(super) entries: BTreeMap<Vec<u8>, Seen>,
     /// The entries that are ignored, and there only because a file was moved to them.
     pub(super) moved: BTreeSet<Vec<u8>>,
-    ignored: Vec<Ignored>,
+    pub(super) ignored: Vec<Ignored>,
     /// The files whose content is not known.
-    unread: BTreeMap<Vec<u8>, Option<Stamp>>,
-    stamps: Stamps,
+    pub(super) unread: BTreeMap<Vec<u8>, Option<Stamp>>,
+    pub(super) stamps: Stamps,
 }
 
 impl Scan {
-    /// Lists the workspace, and reads no file.
-    pub(super) async fn list(
-        store: &ChangeStore,
-        lease: &Lease,
-        baseline: &Baseline,
-        paths: Paths,
-        (look, limits): (Look, ChangeLimits),
-    ) -> Result<Self> {
-        let stamps = store.lease_folder(lease.id()).join("sandbox-stamps");
-        let stamps = blocking(move || Ok(Stamps::load(stamps))).await?;
-        let Listing { entries, ignored, unread, stamps, .. } =
-            Listing::run(lease, baseline, paths, stamps, look, limits).await?;
-        Ok(Self { entries, moved: BTreeSet::new(), ignored, unread, stamps })
-    }
-
-    /// Lists the workspace with the contents of the baseline's files and of `paths`.
-    pub(super) async fn run(
-        store: &ChangeStore,
-        lease: &Lease,
-        baseline: &Baseline,
-        paths: Paths,
-        limits: ChangeLimits,
-    ) -> Result<Self> {
-        let mut scan =
-            Self::list(store, lease, baseline, paths.clone(), (Look::Unlock, limits)).await?;
+    /// Lists the workspace with the contents of the baseline's files and of the request's.
+    pub(super) async fn run(lease: &Lease, baseline: &Baseline, request: Request) -> Result<Self> {
+        let mut scan = Self::list(lease, baseline, request.clone()).await?;
         let mut deleted = Vec::new();
         if !scan.ignored.is_empty() {
             let is_gone = |path: &TreePath| {
@@ -71,22 +45,21 @@ impl Scan {
             };
             deleted.extend(baseline.files.iter().filter(|(path, _)| is_gone(path)));
         }
-        let sizes = moved::sizes(&deleted);
+        // At these, a new file may be one that was moved.
+        let sizes: HashSet<_> =
+            deleted.iter().filter_map(|it| Some(it.1.content()?.size)).collect();
         let is_wanted = |path: &[u8], size| {
-            let Paths { known, hashed } = &paths;
             baseline.files.contains_key(path)
-                || known.contains(path)
-                || hashed.contains(path)
-                || sizes.contains(&size)
+                || request.known.contains(path)
+                || request.hashed.contains(path)
+                || (size > 0 && sizes.contains(&size))
         };
         scan.hash(lease, is_wanted).await?;
         if !deleted.is_empty() {
             let added = scan.entries.iter().filter(|(it, _)| !baseline.files.contains_key(&it[..]));
             scan.moved = moved::find(baseline, &mut deleted, added, &scan.ignored);
             let rest = deleted.iter().filter_map(|(_, entry)| entry.content().cloned()).collect();
-            let blobs = Blobs::of(&store.lease_folder(lease.id()));
-            scan.moved
-                .extend(moved::find_similar(lease, baseline, rest, &scan.ignored, blobs).await?);
+            scan.moved.extend(moved::find_similar(lease, baseline, rest, &scan.ignored).await?);
             let moved = scan.ignored.extract_if(.., |file| scan.moved.contains(&file.path));
             scan.entries.extend(moved.map(|file| (file.path, file.seen)));
         }
@@ -165,8 +138,7 @@ pub(super) async fn digests(
     lease: &Lease,
     mut paths: BTreeSet<TreePath>,
 ) -> Result<BTreeMap<TreePath, Digest>> {
-    let names = name_list(&paths);
-    let feed = bytes(names);
+    let feed = bytes(name_list(&paths));
     exchange(lease, "read the workspace", Command::shell(HASH), feed, move |stdout| {
         let mut digests = BTreeMap::new();
         while let Some(line) = item(stdout)? {

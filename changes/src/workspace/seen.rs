@@ -48,12 +48,6 @@ impl Seen {
     }
 
     pub(super) fn is(&self, entry: &Entry) -> bool {
-        match (self, entry) {
-            (Self::File { executable: ours, .. }, Entry::File { content, executable }) => {
-                ours == executable && self.content().as_ref() == Some(content)
-            }
-            (Self::Symlink(ours), Entry::Symlink { target }) => ours == target,
-            _ => false,
-        }
+        self.entry().as_ref() == Some(entry)
     }
 }
