@@ -1,6 +1,6 @@
 //! Git on the host. It runs in the user's repository or in one of our own, never in the agent's.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -118,6 +118,18 @@ impl Git {
 
     pub(crate) fn ignores(&self, path: &Path) -> Result<bool> {
         Ok(self.call("check-ignore --quiet").arg(path).ask()?.is_some())
+    }
+
+    pub(crate) fn files(&self, commit: Option<impl AsRef<OsStr>>) -> Result<Files> {
+        let Some(commit) = commit else { return Ok(Files::new()) };
+        let listing = self.call("ls-tree -r -z --end-of-options").arg(commit).run()?;
+        // "MODE TYPE ID\tPATH".
+        let file = |record: &[u8]| {
+            let mut words = record.splitn(4, |byte| b" \t".contains(byte));
+            let version = Version::parse(words.next()?, words.nth(1)?)?;
+            Some((Raw(words.next()?.to_vec()), version))
+        };
+        Ok(records(&listing, 0).filter_map(file).collect())
     }
 
     /// A blob as it would be checked out at `path`.
@@ -314,6 +326,9 @@ impl Version {
         self.mode == 0o160_000
     }
 }
+
+/// A commit's files, by their paths from the repository's top.
+pub(crate) type Files = BTreeMap<Raw, Version>;
 
 /// The old and the new version of a path.
 pub(crate) type Sides = (Option<Version>, Option<Version>);

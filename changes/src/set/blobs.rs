@@ -158,10 +158,10 @@ impl Blobs {
         }
     }
 
-    /// Calls `remove`, and then frees the contents that only `blobs` had.
-    pub(crate) fn release<T>(&self, blobs: &Blobs, remove: impl FnOnce() -> T) -> T {
-        let pooled: Vec<_> = blobs.files().map(|own| self.twin(&own)).collect();
-        let removed = remove();
+    /// Removes a run's or a lease's folder, with the contents that no other has.
+    pub(crate) fn discard(&self, folder: &Path) -> Result<()> {
+        let pooled: Vec<_> = Self::of(folder).files().map(|own| self.twin(&own)).collect();
+        let removed = super::store::remove(folder);
         pooled.into_iter().for_each(remove_if_unused);
         removed
     }

@@ -13,12 +13,12 @@ use super::journal::{Application, Journal};
 use super::lineage::{RUN_TRAILER, SUBJECT};
 use super::path::{Raw, TreePath, one_line, parents};
 use super::plan::plan;
-use super::repository::{Files, Repository};
+use super::repository::Repository;
 use super::text_merge::merge_cleanly;
 use super::tree::Tree;
 use crate::Workspace;
 use crate::error::{Context, Error, ErrorKind, Remedy, Result};
-use crate::git::{Git, Version, object_id, records};
+use crate::git::{Files, Git, Version, object_id, records};
 
 const MAX_NAME: usize = 200;
 const MIXED: [&str; 2] = [
@@ -52,7 +52,7 @@ pub(super) fn apply(
 
     let base = if set.has_lost_its_base(&root)? { git.resolve("HEAD")? } else { base(set, git)? };
     let parent = history.and_then(|it| it.tip.as_ref()).or(base.as_ref());
-    let (at_base, at_parent) = (repository.files(base.as_ref())?, repository.files(parent)?);
+    let (at_base, at_parent) = (git.files(base.as_ref())?, git.files(parent)?);
     let mut wanted = wanted(set, &repository, &at_base, &at_parent, history.is_some())?;
     wanted.retain(|name, blob| at_parent.get(name) != blob.as_ref());
     let at = base.as_ref().map_or("HEAD", ObjectId::as_str);

@@ -163,15 +163,11 @@ fn write_hunks(old: &[u8], new: &[u8], reader: &mut Reader, out: &mut dyn Write)
     });
     for hunk in similar::group_diff_ops(ops.collect(), CONTEXT) {
         writeln!(out, "{}", UnifiedHunkHeader::new(&hunk))?;
-        let sign = |tag| match tag {
-            ChangeTag::Equal => b' ',
-            ChangeTag::Delete => b'-',
-            ChangeTag::Insert => b'+',
-        };
         let lines = hunk.iter().flat_map(|op| op.iter_changes(&old, &new));
-        let hunk: Vec<_> = lines.map(|line| (sign(line.tag()), line.value())).collect();
+        let hunk: Vec<_> = lines.map(|line| (line.tag(), line.value())).collect();
         for stretch in hunk.chunk_by(|a, b| a.0 == b.0) {
-            if let (Reader::Reviewer(room), [(b'-', _), ..]) = (&mut *reader, stretch) {
+            if let (Reader::Reviewer(room), [(ChangeTag::Delete, _), ..]) = (&mut *reader, stretch)
+            {
                 let size = stretch.iter().map(|(_, line)| line.len()).sum();
                 if size > *room && stretch.len() > LONG_STRETCH {
                     writeln!(out, "\\ {} deleted lines are not shown", stretch.len())?;
@@ -180,7 +176,7 @@ fn write_hunks(old: &[u8], new: &[u8], reader: &mut Reader, out: &mut dyn Write)
                 *room = room.saturating_sub(size);
             }
             for (sign, line) in stretch {
-                out.write_all(&[*sign])?;
+                write!(out, "{sign}")?;
                 out.write_all(line)?;
                 if !line.ends_with(b"\n") {
                     out.write_all(b"\n\\ No newline at end of file\n")?;

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, BufWriter, Seek, Write};
+use std::io::{self, Seek, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
@@ -262,10 +262,7 @@ pub(crate) fn write<T: Serialize>(path: &Path, record: &T, flush: Flush) -> Resu
     let folder = path.parent().unwrap_or(path);
     let write = || {
         let mut file = tempfile::Builder::new().prefix(SCRATCH).tempfile_in(folder)?;
-        let mut out = BufWriter::new(&mut file);
-        serde_json::to_writer(&mut out, &Versioned { version: VERSION, record })?;
-        out.flush()?;
-        drop(out);
+        file.write_all(&serde_json::to_vec(&Versioned { version: VERSION, record })?)?;
         if flush == Flush::ToDisk {
             file.as_file().sync_all()?;
         }

@@ -120,7 +120,7 @@ impl Holds {
         changes: &[(&ChangeRecord, &Entry)],
     ) -> Result<()> {
         let blobs = &set.blobs;
-        let head = repository.files(repository.git.resolve("HEAD")?.as_ref())?;
+        let head = repository.git.files(repository.git.resolve("HEAD")?)?;
         let olds: Vec<_> = changes.iter().map(|(change, old)| (&change.path, *old)).collect();
         let mut dirty = Vec::new();
         for (&(change, old), id) in changes.iter().zip(repository.ids(&olds, blobs)?) {

@@ -80,7 +80,7 @@ impl Application {
             let (old, new, folders) = (old.clone(), new.clone(), way.modes);
             files.insert(path.clone(), Replaced { old, new, mode, folders, uncommitted });
         }
-        Ok(Self { target: root.into(), made_target, files, ..Self::default() })
+        Ok(Self { target: Raw::of(root), made_target, files, ..Self::default() })
     }
 
     /// Whether `next` only finishes or repeats this apply, so that the two are undone as one.

@@ -165,7 +165,7 @@ impl ChangeSet {
         format!("{}.{}", run.as_str(), place.as_str())
     }
 
-    fn delivery_file(&self, name: &str) -> PathBuf {
+    pub(super) fn delivery_file(&self, name: &str) -> PathBuf {
         self.store.place("deliveries", &self.lineage().id.unwrap_or_default()).join(name)
     }
 
@@ -184,13 +184,9 @@ impl ChangeSet {
         files.values_mut().for_each(|all| drop(all.remove(0)));
         let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
         let delivery =
-            Delivery { id: format!("{time:024}"), target: root.into(), commit, branch, files };
+            Delivery { id: format!("{time:024}"), target: Raw::of(root), commit, branch, files };
         format::create_folder(file.parent().unwrap_or(&file))?;
         format::write(&file, &delivery, Flush::ToDisk)
-    }
-
-    pub(super) fn forget_delivery(&self, name: &str) -> Result<()> {
-        remove(&self.delivery_file(name))
     }
 
     /// What of it has reached `root`, by its own applies or by those of its lineage.

@@ -20,7 +20,7 @@ pub(crate) struct Raw(pub(crate) Vec<u8>);
 
 impl Raw {
     pub(crate) fn of(path: impl AsRef<Path>) -> Self {
-        path.as_ref().into()
+        Self(path.as_ref().as_os_str().as_bytes().to_vec())
     }
 
     pub(crate) fn as_path(&self) -> &Path {
@@ -37,12 +37,6 @@ impl AsRef<Path> for Raw {
 impl Borrow<[u8]> for Raw {
     fn borrow(&self) -> &[u8] {
         &self.0
-    }
-}
-
-impl From<&Path> for Raw {
-    fn from(path: &Path) -> Self {
-        Self(path.as_os_str().as_bytes().to_vec())
     }
 }
 

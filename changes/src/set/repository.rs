@@ -1,6 +1,6 @@
 //! The user's repository, as it sees the files of a change set.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
@@ -10,7 +10,7 @@ use super::diff;
 use super::format::{Entry, ObjectId};
 use super::path::{Raw, TreePath};
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::git::{Git, Version, object_id, path_option, records};
+use crate::git::{Git, Version, object_id, path_option};
 
 /// How a repository names its objects.
 #[derive(Clone, Copy)]
@@ -43,9 +43,6 @@ fn blob_id(mut digest: impl sha2::Digest, entry: &Entry, blobs: &Blobs) -> io::R
     Ok(ObjectId(hex::encode(digest.finalize())))
 }
 
-/// A commit's files, by their paths from the repository's top.
-pub(super) type Files = BTreeMap<Raw, Version>;
-
 pub(super) type Named<'a> = (&'a TreePath, &'a Entry);
 
 pub(super) struct Repository {
@@ -76,20 +73,7 @@ impl Repository {
     /// A path of the change set, from the repository's top.
     pub(super) fn name(&self, path: &TreePath) -> Raw {
         let whole = self.root.join(path);
-        whole.strip_prefix(&self.git.folder).unwrap_or(&whole).into()
-    }
-
-    pub(super) fn files(&self, commit: Option<&ObjectId>) -> Result<Files> {
-        let Some(commit) = commit else { return Ok(Files::new()) };
-        // "MODE TYPE ID\tPATH".
-        let file = |record: &[u8]| {
-            let mut words = record.splitn(4, |byte| b" \t".contains(byte));
-            let version = Version::parse(words.next()?, words.nth(1)?)?;
-            Some((Raw(words.next()?.to_vec()), version))
-        };
-        Ok(records(&self.git.call("ls-tree -r -z").arg(commit).run()?, 0)
-            .filter_map(file)
-            .collect())
+        Raw::of(whole.strip_prefix(&self.git.folder).unwrap_or(&whole))
     }
 
     /// The ids that `git add` would give these, after the host's filters and line-ending settings.

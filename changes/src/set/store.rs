@@ -183,7 +183,7 @@ impl ChangeStore {
         let folder = self.run_folder(run_id);
         // The record first, so that a set is never there in part.
         remove(&folder.join(RECORD))?;
-        self.discard(&folder)
+        self.pool().discard(&folder)
     }
 
     /// Removes the baseline of a lease whose sandbox is destroyed. It is as large as the workspace,
@@ -192,8 +192,8 @@ impl ChangeStore {
     /// # Errors
     /// [`Storage`](ErrorKind::Storage) if it cannot be removed.
     pub async fn forget(&self, lease_id: &str) -> Result<()> {
-        let (store, folder) = (self.clone(), self.lease_folder(lease_id));
-        blocking(move || store.discard(&folder)).await
+        let (pool, folder) = (self.pool(), self.lease_folder(lease_id));
+        blocking(move || pool.discard(&folder)).await
     }
 
     pub(crate) fn packs_folder(&self) -> PathBuf {
@@ -202,11 +202,6 @@ impl ChangeStore {
 
     pub(crate) fn pool(&self) -> Blobs {
         Blobs::of(&self.folder)
-    }
-
-    /// Removes a run's or a lease's folder, with the contents that no other has.
-    fn discard(&self, folder: &Path) -> Result<()> {
-        self.pool().release(&Blobs::of(folder), || remove(folder))
     }
 
     /// Its limits, within the disk's free space. Sandboxes beside it end if an export fills that.
@@ -255,7 +250,7 @@ impl ChangeStore {
                 );
                 return Err(Error::new(ErrorKind::InvalidInput, message));
             }
-            below.extend(path.strip_prefix(root).map(Raw::from));
+            below.extend(path.strip_prefix(root).map(Raw::of));
         }
         Ok(below)
     }

@@ -13,6 +13,7 @@ use super::journal::{Journal, Replaced, lock};
 use super::path::{TreePath, parents};
 use super::plan::plan;
 use super::repository::Repository;
+use super::store::remove;
 use super::swap::{Swap, clear_stage};
 use super::tree::Tree;
 use crate::error::{Context, Error, ErrorKind, Result};
@@ -23,7 +24,7 @@ const CHANGED: [&str; 2] = [
 ];
 
 /// What [`ChangeSet::undo`] did.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Undone {
     /// The folder that the changes had been applied to.
@@ -64,14 +65,14 @@ impl ChangeSet {
         let reverse: Vec<_> = application.files.iter().map(reverse).collect();
         let pending = plan(&tree, &reverse)?.or_refuse(CHANGED)?;
         let (mut git, mut commands) = (None, String::new());
-        let [mut deleted_branches, mut reset_branches, mut kept_branches]: [Vec<_>; 3] =
-            Default::default();
+        let changes = pending.iter().map(|it| Change::of(it, &BTreeMap::new())).collect();
+        let mut undone = Undone { target: root.to_owned(), changes, ..Undone::default() };
         for (name, made_at) in &application.branches {
             let git = git.insert(Repository::required(root)?.git);
             let reference = format!("refs/heads/{name}");
             let Some(tip) = git.resolve(&reference)? else { continue };
             if tip != *made_at {
-                kept_branches.push(name.clone());
+                undone.kept_branches.push(name.clone());
             } else if git.is_checked_out(&reference)? {
                 let message = format!(
                     "nothing was undone, because the branch {name} is checked out; switch to another and undo again"
@@ -79,10 +80,10 @@ impl ChangeSet {
                 return Err(Error::new(ErrorKind::Conflict, message));
             } else if let Some(before) = &application.followed {
                 commands += &format!("update {reference}\0{before}\0{tip}\0");
-                reset_branches.push(name.clone());
+                undone.reset_branches.push(name.clone());
             } else {
                 commands += &format!("delete {reference}\0{tip}\0");
-                deleted_branches.push(name.clone());
+                undone.deleted_branches.push(name.clone());
             }
         }
         let delete_branches = || git.map_or(Ok(()), |git| git.update_refs(&commands));
@@ -103,16 +104,8 @@ impl ChangeSet {
         if application.made_target {
             let _ = fs::remove_dir(root);
         }
-        application.delivery.iter().try_for_each(|name| self.forget_delivery(name))?;
+        application.delivery.iter().try_for_each(|name| remove(&self.delivery_file(name)))?;
         journal.save()?;
-        journal.finish()?;
-        let changes = pending.iter().map(|it| Change::of(it, &BTreeMap::new())).collect();
-        Ok(Undone {
-            target: root.to_owned(),
-            changes,
-            deleted_branches,
-            reset_branches,
-            kept_branches,
-        })
+        journal.finish().map(|()| undone)
     }
 }

@@ -1,6 +1,7 @@
 //! The host's record of what a lease's sandbox was given. Whatever differs from it is a change.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use sandlease_sandbox_core::Lease;
@@ -12,9 +13,9 @@ use super::ignores::OuterRules;
 use super::repo_baseline::RepoBaseline;
 use super::seen::Seen;
 use crate::blocking::blocking;
-use crate::error::{Error, ErrorKind, Result};
-use crate::set::blobs::Blobs;
-use crate::set::content::{Content, Digest};
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::set::blobs::{Blobs, SNAPSHOT};
+use crate::set::content::Digest;
 use crate::set::format::{self, Entry, Flush, ObjectId};
 use crate::set::lineage::Lineage;
 use crate::set::path::{Raw, TreePath};
@@ -44,9 +45,7 @@ pub(super) struct Baseline {
     #[serde(default)]
     pub(super) extras: BTreeMap<TreePath, Option<Digest>>,
     /// The extras and other ignored paths that a preparation wrote in, once it has.
-    #[serde(default)]
     pub(super) prepared: Option<BTreeSet<TreePath>>,
-    #[serde(default)]
     pub(super) paused: Option<Paused>,
     #[serde(default)]
     pub(super) disowned: Disowned,
@@ -88,15 +87,23 @@ fn sorted<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<TreePath, Entry
 
 impl Baseline {
     /// The lease's baseline, which is empty if it never had anything but an empty workspace.
-    /// A fork has its snapshot's, until it saves one of its own.
+    /// A fork gets a link to its snapshot's folder, and has that baseline until it saves its own.
     pub(super) async fn load(store: &ChangeStore, lease: &Lease) -> Result<Self> {
-        let snapshot = super::forks::link_snapshot(store, lease).await?;
         let (id, folder) = (lease.id(), store.lease_folder(lease.id()));
-        let found = match Self::is_saved(lease).then(|| folder.clone()).or(snapshot) {
-            Some(folder) => blocking(move || format::read::<Self>(&folder.join(RECORD))).await?,
-            None => None,
-        };
-        if found.is_none() && Self::is_saved(lease) {
+        let snapshot = lease.record().fork_of.map(|id| store.lease_folder(&id));
+        let (own, is_saved) = (folder.clone(), Self::is_saved(lease));
+        let found = blocking(move || {
+            let link = own.join(SNAPSHOT);
+            if let Some(snapshot) = snapshot.as_ref().filter(|_| !link.is_symlink()) {
+                format::create_folder(&own)?;
+                let target = Path::new("..").join(snapshot.file_name().unwrap_or_default());
+                symlink(target, &link).on("write", &link)?;
+            }
+            let holder = is_saved.then_some(own).or(snapshot);
+            holder.map_or(Ok(None), |holder| format::read::<Self>(&holder.join(RECORD)))
+        })
+        .await?;
+        if found.is_none() && is_saved {
             let message = format!(
                 "the record of what lease {id} was given, {}, is missing; use the state folder \
                  that the lease was made with, or remove the lease",
@@ -184,11 +191,6 @@ pub(super) struct Versions {
 }
 
 impl Disowned {
-    /// The contents that only the host still has.
-    pub(super) fn contents(&self) -> Vec<Content> {
-        self.paths.values().filter_map(|it| it.own.as_ref()?.content()).collect()
-    }
-
     pub(super) fn is_head(&self, id: Option<&ObjectId>) -> bool {
         id.is_some() && id == self.head.as_ref()
     }

@@ -98,8 +98,7 @@ impl ChangeStore {
         let (store, run_id) = (self.clone(), run_id.to_owned());
         let (set, baseline) = blocking(move || {
             export.smudge(&baseline, &mut found, &blobs);
-            let changes = found.changes(&mut baseline, &scan);
-            let undone = found.undone(&baseline, &changes);
+            let [changes, undone] = found.changes(&mut baseline, &scan);
             let all = || changes.iter().chain(&undone);
             // The old side serves only the diff, so its loss must not cost the agent's work.
             let olds = all().filter_map(|change| change.old.as_ref()?.content());

@@ -90,7 +90,7 @@ pub(super) async fn settled(store: &ChangeStore, lease: &Lease) -> Result<Baseli
         let is_hidden = own.is_some() && !listed.entries.contains_key(name);
         (own != left || is_hidden).then_some((path, Versions { own, left }))
     });
-    let head = Repository::read(lease).await?.and_then(|it| it.head.id);
+    let head = Repository::read(lease, "look").await?.and_then(|it| it.head.id);
     let disowned = Disowned { paths: differing.collect(), head: head.filter(|_| !has_commits) };
     let earlier = std::mem::replace(&mut baseline.disowned, disowned);
     let mut written = baseline.disown_extras(lease).await?;
@@ -185,7 +185,7 @@ impl ChangeStore {
         blocking(move || stored.iter().try_for_each(|it| format::sync(it).on("write", it))).await?;
 
         baseline.find_extra_edits(lease).await?;
-        let head = Repository::read(lease).await?.and_then(|inside| inside.head.id);
+        let head = Repository::read(lease, "look").await?.and_then(|inside| inside.head.id);
         let is_given = |id| baseline.git.as_ref().is_some_and(|git| git.tips.contains(id));
         let has_commits =
             head.as_ref().is_some_and(|id| !is_given(id) && !baseline.disowned.is_head(Some(id)));
@@ -229,7 +229,7 @@ impl ChangeStore {
         let unignored: HashSet<_> = scan.entries.keys().cloned().collect();
         scan.hash(lease, |path, _| unignored.contains(path)).await?;
         let mut hasher = DefaultHasher::new();
-        (scan.entries, Repository::read(lease).await?.map(|inside| inside.head)).hash(&mut hasher);
+        (scan.entries, Repository::read(lease, "look").await?.map(|it| it.head)).hash(&mut hasher);
         Ok(hasher.finish())
     }
 }

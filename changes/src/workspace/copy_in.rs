@@ -107,7 +107,9 @@ pub(super) async fn copy_in(
     }
     let baseline = baseline.save(lease).await?;
     blocking(move || {
-        let set_aside = baseline.disowned.contents();
+        // Only the host still has these.
+        let own = baseline.disowned.paths.values().filter_map(|it| it.own.as_ref()?.content());
+        let set_aside: Vec<_> = own.collect();
         baseline.blobs.retain(baseline.files.values().filter_map(Entry::content).chain(&set_aside));
         Ok(baseline)
     })

@@ -29,7 +29,7 @@ impl Differences {
         for (name, seen) in &scan.entries {
             gone.extend(std::iter::from_fn(|| given.next_if(|it| it.0.as_bytes() < &name[..])));
             let base = given.next_if(|it| it.0.as_bytes() == &name[..]).map(|it| it.1);
-            if base.is_some_and(|base| seen.is(base))
+            if (base.is_some() && seen.entry().as_ref() == base)
                 || baseline.unsettled.contains(name.as_slice())
                 || (name == b".git" && baseline.git.is_some())
             {
@@ -87,11 +87,16 @@ impl Differences {
         self.skip(b".git", SkipReason::Commits, Some(why.to_string()));
     }
 
-    /// The changes, which `baseline` then remembers as exported.
-    pub(super) fn changes(&mut self, baseline: &mut Baseline, scan: &Scan) -> Vec<ChangeRecord> {
+    /// The changes, which `baseline` then remembers as exported. And the paths that were exported
+    /// changed before, and are as they were given again.
+    pub(super) fn changes(
+        &mut self,
+        baseline: &mut Baseline,
+        scan: &Scan,
+    ) -> [Vec<ChangeRecord>; 2] {
         self.skipped.sort_by(|a, b| a.path.cmp(&b.path));
         let skipped: BTreeSet<_> = self.skipped.iter().map(|it| it.path.0.as_slice()).collect();
-        let mut changes = Vec::new();
+        let (mut changes, mut undone) = (Vec::new(), Vec::new());
         for (path, new) in std::mem::take(&mut self.changed) {
             let old = baseline.files.get(&path).cloned();
             // Files behind something that was skipped are out of sight, not deleted.
@@ -110,27 +115,16 @@ impl Differences {
             versions.push(new.clone());
             changes.push(ChangeRecord { path, old, new, earlier });
         }
-        changes
-    }
-
-    /// The paths that were exported changed before, and are as they were given again.
-    pub(super) fn undone(
-        &self,
-        baseline: &Baseline,
-        changes: &[ChangeRecord],
-    ) -> Vec<ChangeRecord> {
-        let skipped: BTreeSet<_> = self.skipped.iter().map(|it| it.path.0.as_slice()).collect();
         let is_back = |path: &TreePath| {
             changes.binary_search_by(|change| change.path.cmp(path)).is_err()
                 && !baseline.unsettled.contains(path)
                 && !path.ancestors().any(|part| skipped.contains(part))
         };
-        let back = baseline.exported.iter().filter(|(path, _)| is_back(path));
-        let undo = |(path, earlier): (&TreePath, &Vec<_>)| {
+        for (path, earlier) in baseline.exported.iter().filter(|(path, _)| is_back(path)) {
             let (old, earlier) = (baseline.files.get(path).cloned(), earlier.clone());
-            ChangeRecord { path: path.clone(), new: old.clone(), old, earlier }
-        };
-        back.map(undo).collect()
+            undone.push(ChangeRecord { path: path.clone(), new: old.clone(), old, earlier });
+        }
+        [changes, undone]
     }
 }
 

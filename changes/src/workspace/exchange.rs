@@ -1,12 +1,14 @@
 //! One command in the sandbox, fed and read by blocking code as it runs.
 
+use std::cell::Cell;
 use std::io::{self, BufReader, BufWriter, Read, Write};
 
-use sandlease_sandbox_core::{Command, Ending, Execution, Input, Lease, Output};
+use sandlease_sandbox_core::{Command, Ending, Execution, Lease, Output};
 use tokio_util::io::SyncIoBridge;
 
 use crate::blocking::blocking;
 use crate::error::{Context, Error, ErrorKind, Result};
+use crate::set::content::Sink;
 use crate::set::path::one_line;
 
 const CHUNK: usize = 64 * 1024;
@@ -18,18 +20,21 @@ pub(super) async fn exchange<T: Send + 'static>(
     doing: &str,
     command: Command,
     feed: impl FnOnce(&mut dyn Write) -> Result<()> + Send + 'static,
-    read: impl FnOnce(&mut BufReader<Watched<Output>>) -> Result<T> + Send + 'static,
+    read: impl FnOnce(&mut BufReader<Watched>) -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let Execution { stdin, stdout, stderr, process } = lease.exec(command).await?;
     let fed = blocking(move || {
-        let mut out = BufWriter::with_capacity(CHUNK, Watched::new(stdin));
+        let (mut stdin, has_ended) = (SyncIoBridge::new(stdin), Cell::new(false));
+        let send = Sink(|bytes: &[u8]| stdin.write_all(bytes).inspect_err(|_| has_ended.set(true)));
+        let mut out = BufWriter::with_capacity(CHUNK, send);
         let fed = feed(&mut out);
         let _ = out.flush();
         // If the command stopped reading, its ending tells why.
-        if out.get_ref().has_ended { Ok(()) } else { fed }
+        if has_ended.get() { Ok(()) } else { fed }
     });
     let taken = blocking(move || {
-        let mut input = BufReader::with_capacity(CHUNK, Watched::new(stdout));
+        let stdout = Watched { stream: SyncIoBridge::new(stdout), has_ended: false };
+        let mut input = BufReader::with_capacity(CHUNK, stdout);
         Ok((read(&mut input), input.get_ref().has_ended))
     });
     let take = async {
@@ -69,30 +74,14 @@ pub(super) fn garbled(what: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Sandbox, message)
 }
 
-/// A command's stream, which notes when the command has closed it.
-pub(super) struct Watched<T> {
-    stream: SyncIoBridge<T>,
+/// A command's output, which notes when the command has closed it.
+pub(super) struct Watched {
+    stream: SyncIoBridge<Output>,
     has_ended: bool,
 }
 
-impl<T: Unpin> Watched<T> {
-    fn new(stream: T) -> Self {
-        Self { stream: SyncIoBridge::new(stream), has_ended: false }
-    }
-}
-
-impl Read for Watched<Output> {
+impl Read for Watched {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.stream.read(buffer).inspect(|count| self.has_ended = *count == 0)
-    }
-}
-
-impl Write for Watched<Input> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.stream.write(bytes).inspect_err(|_| self.has_ended = true)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }

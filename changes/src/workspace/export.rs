@@ -54,7 +54,7 @@ impl Export {
     ) -> Result<Self> {
         let mut export = Self { scratch: scratch.to_owned(), limit, ..Self::default() };
         let Some(given) = &baseline.git else { return Ok(export) };
-        let Some(inside) = Repository::with_tips(lease).await? else {
+        let Some(inside) = Repository::read(lease, "tips").await? else {
             if given.head.is_some() {
                 found.skip_commits("the repository in the sandbox is broken or gone");
             }

@@ -230,7 +230,7 @@ fn was_given(root: &Path, path: &TreePath, place: &[u8], inside: &Digest) -> io:
     if content.sha256 == *inside || !may_name_workspace(path.as_bytes(), content.size) {
         return Ok(content.sha256 == *inside);
     }
-    let moved = relocate(&fs::read(file)?, &Raw::from(root).0, place);
+    let moved = relocate(&fs::read(file)?, &Raw::of(root).0, place);
     Ok(moved.is_some_and(|text| Digest::of(&text) == *inside))
 }
 

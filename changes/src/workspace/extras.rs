@@ -192,7 +192,6 @@ impl Search<'_> {
             }
             candidates.extend(deeper);
 
-            let mut chosen = Vec::new();
             for (path, is_folder) in candidates {
                 let (bytes, full) = (path.as_bytes(), self.root.join(&path));
                 let row = DEFAULTS.iter().rfind(|(pattern, _)| ends_like(bytes, pattern));
@@ -205,8 +204,8 @@ impl Search<'_> {
                     _ if !is_own || self.is_excluded(&path) => {}
                     Some(Kind::Dependencies | Kind::Editable) if !with_dependencies => {}
                     Some(Kind::Dependencies | Kind::Instructions) if !is_folder => {}
-                    Some(Kind::Dependencies) => chosen.push((path, Kind::Dependencies)),
-                    Some(kind) if is_in_use(&folder) => chosen.push((path, kind)),
+                    Some(Kind::Dependencies) => self.take(path, Kind::Dependencies),
+                    Some(kind) if is_in_use(&folder) => self.take(path, kind),
                     _ if is_folder
                         && (is_in_use(bytes)
                             || !(ignores.ignores(bytes, true) || is_repository(&full))) =>
@@ -215,9 +214,6 @@ impl Search<'_> {
                     }
                     _ => {}
                 }
-            }
-            for (path, kind) in chosen {
-                self.take(path, kind);
             }
         }
     }
@@ -228,14 +224,11 @@ impl Search<'_> {
         while let Some(path) = paths.pop() {
             let (bytes, full) = (path.as_bytes(), self.root.join(&path));
             let Ok(meta) = full.symlink_metadata() else { continue };
-            let instructs = || {
-                if meta.is_dir() {
-                    full.join("SKILL.md").exists()
-                } else {
-                    ends_like(bytes, "*.md")
-                }
+            let is_wanted = match kind {
+                Kind::Instructions if meta.is_dir() => full.join("SKILL.md").exists(),
+                Kind::Instructions => ends_like(bytes, "*.md"),
+                _ => true,
             };
-            let is_wanted = kind != Kind::Instructions || instructs();
             // Nothing shows that an empty folder is ignored.
             let is_empty = || full.read_dir().is_ok_and(|mut all| all.next().is_none());
             if self.is_excluded(&path) || (kind != Kind::Plain && is_empty()) {

@@ -1,10 +1,10 @@
 //! What snapshots need of a workspace: whether one pays, what it depends on, and a first copy.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use sandlease_sandbox_core::{Command, Lease};
@@ -17,11 +17,9 @@ use super::repo_baseline::RepoBaseline;
 use super::snapshot::{Contents, Snapshot};
 use crate::blocking::blocking;
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::git::{Git, records};
-use crate::set::blobs::SNAPSHOT;
+use crate::git::Git;
 use crate::set::content::{Content, Digest};
 use crate::set::format::{self, Flush};
-use crate::set::path::Raw;
 use crate::set::store::{self, ChangeStore};
 
 const MANY_FILES: usize = 5000;
@@ -87,10 +85,18 @@ impl Workspace {
             [NODE_LOCKS, PYTHON_LOCKS, OTHER_LOCKS].into_iter().any(is_lock)
                 || named.iter().any(|it| path.starts_with(it))
         };
-        let mut contents = match self.commit().filter(|_| further.is_some()) {
-            Some(commit) => committed(root, commit, counts),
-            None => BTreeMap::new(),
-        };
+        let (top, mut contents) = (enclosing_repository(root).unwrap_or(root), BTreeMap::new());
+        // The copy reports a missing commit.
+        let committed = Git::at(top).files(self.commit().filter(|_| further.is_some()));
+        for (name, it) in committed.unwrap_or_default() {
+            if let Some(path) = top.join(name).strip_prefix(root).ok().filter(|it| counts(it)) {
+                let kind = if it.is_submodule() { "commit" } else { "blob" };
+                contents.insert(
+                    path.to_owned(),
+                    format!("{:o} {kind} {}", it.mode, it.id).into_bytes(),
+                );
+            }
+        }
         if let Some(pinned) = self.pinned()?.filter(|_| contents.is_empty()) {
             let is_sought =
                 |path: &Path| counts(path) && (further.is_some() || path.iter().count() == 1);
@@ -115,39 +121,6 @@ impl Workspace {
         let all = (root, clone, &self.included, self.omits_dependencies, contents);
         Ok(Digest::of(format!("{all:?}").as_bytes()).as_str().to_owned())
     }
-}
-
-/// The mode and id of each file of a commit that is `wanted`. The copy reports a missing commit.
-fn committed(
-    root: &Path,
-    commit: &str,
-    wanted: impl Fn(&Path) -> bool,
-) -> BTreeMap<PathBuf, Vec<u8>> {
-    let top = enclosing_repository(root).unwrap_or(root);
-    let listing =
-        Git::at(top).call("ls-tree -r -z --end-of-options").arg(commit).run().unwrap_or_default();
-    let file = |line: &[u8]| {
-        let (id, name) = line.split_at(line.iter().position(|it| *it == b'\t')?);
-        let path = top.join(Raw(name[1..].to_vec()).as_path());
-        Some((path.strip_prefix(root).ok().filter(|it| wanted(it))?.to_owned(), id.to_vec()))
-    };
-    records(&listing, 0).filter_map(file).collect()
-}
-
-/// The folder of the snapshot that the lease's sandbox is a fork of, which its own then links to.
-pub(super) async fn link_snapshot(store: &ChangeStore, lease: &Lease) -> Result<Option<PathBuf>> {
-    let Some(id) = lease.record().fork_of else { return Ok(None) };
-    let (own, snapshot) = (store.lease_folder(lease.id()), store.lease_folder(&id));
-    blocking(move || {
-        let link = own.join(SNAPSHOT);
-        if fs::symlink_metadata(&link).is_err() {
-            format::create_folder(&own)?;
-            let target = Path::new("..").join(snapshot.file_name().unwrap_or_default());
-            symlink(target, &link).on("write", &link)?;
-        }
-        Ok(Some(snapshot))
-    })
-    .await
 }
 
 impl ChangeStore {

@@ -56,7 +56,7 @@ pub(super) async fn plan(
         let settings = Settings::read(&root)?;
         Ok((filter_shim::is_needed(&settings, &attributes)?, settings))
     });
-    let inside = if may_hold_files { Repository::unlocked(lease).await? } else { None };
+    let inside = if may_hold_files { Repository::read(lease, "unlock").await? } else { None };
     let (is_filtered, settings) = settings.await?;
     let files = host.files.iter().take_while(|_| is_filtered);
     let files = files.filter_map(|(path, entry)| Some((path.clone(), entry.content()?.clone())));
@@ -71,7 +71,7 @@ pub(super) async fn plan(
             update.pairs.retain(|path, pair| update.after.pairs.get(path) != Some(pair));
             update.after.pairs.extend(update.pairs.clone());
         }
-        if update.new_head.is_some() {
+        if update.moves_head {
             update.parts.push(("in/sparse", sparse));
         }
         Ok(update)
@@ -96,19 +96,12 @@ pub(super) async fn send(
     if std::mem::replace(&mut after.settings, digest) != after.settings {
         update.parts.append(&mut update.settings);
     }
-    let head = update.new_head.as_ref();
-    if head.is_some()
+    if update.moves_head
         || update.packs.rest.is_some()
         || !update.parts.is_empty()
         || !update.pairs.is_empty()
     {
-        let branch = head.and_then(|head| head.branch.as_ref());
-        let command = Command::shell(include_str!("history.sh"))
-            .arg(if update.start_over { "new" } else { "keep" })
-            .arg(&update.object_format)
-            .arg(branch.map_or(OsStr::new(""), |branch| branch.as_path().as_os_str()))
-            .arg(head.and_then(|head| head.id.as_ref()).map_or("", |id| id.as_str()));
-        let blobs = baseline.blobs.clone();
+        let (command, blobs) = (update.command.clone(), baseline.blobs.clone());
         let feed = move |out: &mut dyn Write| update.write(out, &blobs).on("send", "the history");
         exchange(lease, "copy the history in", command, feed, |_| Ok(())).await?;
     }
@@ -152,9 +145,8 @@ fn excludes(baseline: &Baseline) -> Vec<u8> {
 
 /// What `history.sh` does to the repository inside.
 pub(super) struct Update {
-    start_over: bool,
-    object_format: String,
-    new_head: Option<Head>,
+    command: Command,
+    moves_head: bool,
     packs: Packs,
     /// Files for the script, by name.
     parts: Vec<(&'static str, Vec<u8>)>,
@@ -235,10 +227,13 @@ impl Update {
         let tips = wanted.into_iter().chain(still_there).collect();
         let kept = if inside.is_some() { before.clone() } else { RepoBaseline::default() };
         let during = RepoBaseline { tips, head: kept.head.clone().filter(|_| !follows), ..kept };
+        let branch = head.branch.as_ref().filter(|_| follows);
         Ok(Self {
-            start_over: inside.is_none(),
-            object_format: settings.object_format.clone(),
-            new_head: follows.then(|| head.clone()),
+            command: Command::shell(include_str!("history.sh"))
+                .args([if inside.is_none() { "new" } else { "keep" }, &settings.object_format])
+                .arg(branch.map_or(OsStr::new(""), |branch| branch.as_path().as_os_str()))
+                .arg(head.id.as_ref().filter(|_| follows).map_or("", |id| id.as_str())),
+            moves_head: follows,
             packs,
             parts,
             settings: vec![

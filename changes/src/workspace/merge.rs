@@ -31,10 +31,9 @@ pub(super) fn merge(baseline: &mut Baseline, host: &Snapshot, inside: &Scan) -> 
     for path in paths {
         let (base, ours) = (baseline.files.get(&path), host.files.get(&path));
         let theirs = inside.entries.get(path.as_bytes());
-        let holds = |entry: Option<&Entry>| match (theirs, entry) {
-            (Some(seen), Some(entry)) => seen.is(entry),
-            (None, None) => !is_hidden(inside, &path),
-            _ => false,
+        let holds = |entry: Option<&Entry>| match theirs {
+            Some(seen) => entry.is_some() && seen.entry().as_ref() == entry,
+            None => entry.is_none() && !is_hidden(inside, &path),
         };
         let was_applied = || {
             let mut versions = baseline.exported.get(&path).into_iter().flatten();

@@ -241,15 +241,12 @@ impl Quarantine {
         let Self { settings, git, drivers, .. } = self;
         drivers.clear();
         if settings.drivers("clean").next().is_some() {
+            let find = |git, asked: &[&str]| settings.filtered(git, asked, paths.iter().copied());
             for revision in revisions {
                 git.call("read-tree").arg(revision).run()?;
-                drivers.extend(settings.filtered(
-                    git,
-                    &["--cached", "filter"],
-                    paths.iter().copied(),
-                )?);
+                drivers.extend(find(git, &["--cached", "filter"])?);
             }
-            drivers.extend(settings.filtered(&settings.git, &["filter"], paths.iter().copied())?);
+            drivers.extend(find(&settings.git, &["filter"])?);
         }
         Ok(())
     }

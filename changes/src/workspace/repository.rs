@@ -23,21 +23,9 @@ pub(super) struct Repository {
 }
 
 impl Repository {
-    /// `None` if it is broken or gone. The agent may be running.
-    pub(super) async fn read(lease: &Lease) -> Result<Option<Self>> {
-        Self::run(lease, "look").await
-    }
-
-    /// First removes the locks that a killed git left.
-    pub(super) async fn unlocked(lease: &Lease) -> Result<Option<Self>> {
-        Self::run(lease, "unlock").await
-    }
-
-    pub(super) async fn with_tips(lease: &Lease) -> Result<Option<Self>> {
-        Self::run(lease, "tips").await
-    }
-
-    async fn run(lease: &Lease, mode: &str) -> Result<Option<Self>> {
+    /// `None` if it is broken or gone. `mode` is one of the script's; with `look`, the agent may be
+    /// running.
+    pub(super) async fn read(lease: &Lease, mode: &str) -> Result<Option<Self>> {
         let command = Command::shell(include_str!("repository.sh")).arg(mode);
         exchange(lease, "read the repository", command, |_| Ok(()), Self::parse).await
     }

@@ -46,8 +46,4 @@ impl Seen {
             Self::Unfit(_) => None,
         }
     }
-
-    pub(super) fn is(&self, entry: &Entry) -> bool {
-        self.entry().as_ref() == Some(entry)
-    }
 }

@@ -80,21 +80,18 @@ impl Settings {
 
     /// The attributes that every `.gitattributes` overrides.
     pub(super) fn global_attributes(&self) -> Result<Vec<u8>> {
-        rules([Some("/etc/gitattributes".into()), self.attributes_file()])
+        let named = self.get("core.attributesfile").map(|it| Path::new(OsStr::from_bytes(it)));
+        let file = match named.map(|path| path.strip_prefix("~").map_err(|_| path)) {
+            Some(Ok(below)) => home_dir().map(|home| home.join(below)),
+            Some(Err(path)) => Some(self.git.folder.join(path)),
+            None => user_file("attributes"),
+        };
+        rules([Some("/etc/gitattributes".into()), file])
     }
 
     /// The attributes that override every `.gitattributes`.
     pub(super) fn own_attributes(&self) -> Result<Vec<u8>> {
         rules([Some(self.common.join("info/attributes"))])
-    }
-
-    fn attributes_file(&self) -> Option<PathBuf> {
-        let Some(value) = self.get("core.attributesfile") else { return user_file("attributes") };
-        let path = Path::new(OsStr::from_bytes(value));
-        Some(match path.strip_prefix("~") {
-            Ok(below) => home_dir()?.join(below),
-            Err(_) => self.git.folder.join(path),
-        })
     }
 }
 

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::mpsc;
 use std::time::{Duration, SystemTime};
 use std::{fs, io};
@@ -114,8 +114,8 @@ impl Snapshot {
                 Ok(Found::Folder)
                     if snapshot.folders.insert(path.clone()) && is_repository(&full()) =>
                 {
-                    let listed = list_repository(&full(), None, is_clean)?.into_iter();
-                    names.extend(listed.map(|it| [&name[..], b"/", &it.name].concat()));
+                    let listed = list(&full(), None, is_clean)?.into_iter();
+                    names.extend(listed.map(|(below, _)| [&name[..], b"/", &below].concat()));
                     repositories.push(Raw([&name[..], b"/"].concat()));
                 }
                 Err(error) if error.kind() != io::ErrorKind::NotFound => {
@@ -143,7 +143,7 @@ impl Snapshot {
     fn take_from(&mut self, commit: &str, root: &Path, prefix: &Raw, blobs: &Blobs) -> Result<()> {
         let folder = root.join(prefix.as_path());
         let top = enclosing_repository(&folder).unwrap_or(&folder);
-        let (git, part) = (Git::at(top), Raw::from(folder.strip_prefix(top).unwrap_or(top)));
+        let (git, part) = (Git::at(top), Raw::of(folder.strip_prefix(top).unwrap_or(top)));
         let diff = git.call("diff --raw -z --no-renames --no-abbrev --ignore-submodules");
         let listing = diff.args([commit, "--"]).run().map_err(|error| {
             let message = format!(
@@ -182,27 +182,30 @@ impl Snapshot {
     fn list_root(&mut self, root: &Path, excluded: &[Raw], is_clean: bool) -> Result<Vec<Vec<u8>>> {
         let Some(top) = enclosing_repository(root) else { return walk(root, excluded) };
         let part = root.strip_prefix(top).ok().filter(|_| top != root);
-        let listed = list_repository(top, part, is_clean)?;
-        let mut rules = Vec::new();
+        let listed = list(top, part, is_clean)?;
+        let (git, mut rules) = (Git::at(top), Vec::new());
         if let Some(part) = part {
             // Whoever names a folder that its repository ignores still wants its files.
-            if listed.is_empty() && Git::at(top).ignores(&Path::new(".").join(part))? {
+            if listed.is_empty() && git.ignores(&Path::new(".").join(part))? {
                 return walk(root, excluded);
             }
             let above = root.ancestors().skip(1).take_while(|folder| folder.starts_with(top));
             rules.extend(above.map(|folder| (folder, folder.join(".gitignore"))));
         } else {
-            let sparse = listed.iter().filter(|it| it.sparse);
-            self.sparse = sparse.filter_map(|it| TreePath::new(&it.name)).collect();
+            let sparse = listed.iter().filter(|(_, is_sparse)| *is_sparse);
+            self.sparse = sparse.filter_map(|(name, _)| TreePath::new(name)).collect();
         }
-        rules.extend(own_ignore_files(&Git::at(top))?.into_iter().map(|file| (top, file)));
+        rules.push((top, git.path("info/exclude")?));
+        let global = git.call("config --path --get core.excludesFile").ask()?;
+        let global = global.map(|line| top.join(OsStr::from_bytes(line.trim_ascii_end())));
+        rules.extend(global.or_else(|| user_file("ignore")).map(|file| (top, file)));
         for (folder, file) in rules {
             if let (Ok(text), Ok(way)) = (fs::read(file), root.strip_prefix(folder)) {
-                self.outer_rules.push(OuterRules { way_down: way.into(), text: Raw(text) });
+                self.outer_rules.push(OuterRules { way_down: Raw::of(way), text: Raw(text) });
             }
         }
         let skipped = part.map_or(0, |part| part.as_os_str().len() + 1);
-        Ok(listed.into_iter().map(|mut it| it.name.split_off(skipped.min(it.name.len()))).collect())
+        Ok(listed.into_iter().map(|(mut it, _)| it.split_off(skipped.min(it.len()))).collect())
     }
 }
 
@@ -217,29 +220,16 @@ pub(crate) fn files_of(
     Ok(Snapshot::read(root, &store.excluded_below(root)?, contents, commit)?.files)
 }
 
-/// The repository's `info/exclude`, and then the user's global ignore file.
-fn own_ignore_files(git: &Git) -> Result<Vec<PathBuf>> {
-    let path = |line: Vec<u8>| git.folder.join(OsStr::from_bytes(line.trim_ascii_end()));
-    let own = git.path("info/exclude")?;
-    let named = git.call("config --path --get core.excludesFile").ask()?.map(path);
-    Ok([own].into_iter().chain(named.or_else(|| user_file("ignore"))).collect())
-}
-
-struct Listed {
-    name: Vec<u8>,
-    sparse: bool,
-}
-
-/// Tracked and unignored paths. A repository within this one is listed as its folder.
-fn list_repository(top: &Path, part: Option<&Path>, is_clean: bool) -> Result<Vec<Listed>> {
+/// Tracked and unignored paths, each with whether a sparse checkout leaves it out. A repository
+/// within this one is listed as its folder.
+fn list(top: &Path, part: Option<&Path>, is_clean: bool) -> Result<Vec<(Vec<u8>, bool)>> {
     let others = (!is_clean).then_some(["--others", "--exclude-standard"]).into_iter().flatten();
     let part = part.map(|part| OsString::from_iter([":(literal)".as_ref(), part.as_os_str()]));
     let output =
         Git::at(top).call("ls-files -z -t --cached").args(others).arg("--").args(part).run()?;
     let listed = records(&output, 0).filter_map(|record| {
         let (tag, name) = record.split_at_checked(2)?;
-        let name = name.strip_suffix(b"/").unwrap_or(name).to_vec();
-        Some(Listed { name, sparse: tag == b"S " })
+        Some((name.strip_suffix(b"/").unwrap_or(name).to_vec(), tag == b"S "))
     });
     Ok(listed.collect())
 }
@@ -268,5 +258,5 @@ fn walk(root: &Path, excluded: &[Raw]) -> Result<Vec<Vec<u8>>> {
         }
     }
     paths.extend(repositories.try_iter());
-    Ok(paths.iter().filter_map(|path| Some(Raw::from(path.strip_prefix(root).ok()?).0)).collect())
+    Ok(paths.iter().filter_map(|path| Some(Raw::of(path.strip_prefix(root).ok()?).0)).collect())
 }
