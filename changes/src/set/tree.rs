@@ -30,13 +30,13 @@ pub(crate) enum Found {
 }
 
 /// How far the folders that lead to a path exist.
-pub(super) struct Way {
+pub(crate) struct Way {
     /// The deepest of them, or the root.
-    pub(super) folder: Dir,
+    pub(crate) folder: Dir,
     /// The permissions of each, outermost first.
     pub(super) modes: Vec<u32>,
     /// Why the next one cannot be entered: it is not found, or not a directory.
-    stop: Option<io::ErrorKind>,
+    pub(crate) stop: Option<io::ErrorKind>,
 }
 
 impl Tree {
@@ -48,7 +48,7 @@ impl Tree {
         &self.0
     }
 
-    pub(super) fn walk(&self, path: &TreePath) -> io::Result<Way> {
+    pub(crate) fn walk(&self, path: &TreePath) -> io::Result<Way> {
         let (mut folder, mut modes) = (self.0.try_clone()?, Vec::new());
         for name in folder_names(path) {
             folder = match open_folder(&folder, name) {
@@ -65,11 +65,6 @@ impl Tree {
             modes.push(folder.dir_metadata()?.mode() & 0o7777);
         }
         Ok(Way { folder, modes, stop: None })
-    }
-
-    /// The folder that holds `path`, if there is one.
-    pub(crate) fn find_parent(&self, path: &TreePath) -> io::Result<Option<Dir>> {
-        self.walk(path).map(|way| way.stop.is_none().then_some(way.folder))
     }
 
     /// The folder that holds `path`, which must exist.

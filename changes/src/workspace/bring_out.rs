@@ -1,6 +1,5 @@
 //! Turns what differs from the baseline into a change set: a scan, then a fetch of new content.
 
-use std::collections::BTreeSet;
 use std::fs;
 
 use sandlease_sandbox_core::{Command, Lease};
@@ -51,29 +50,26 @@ impl ChangeStore {
         let scan = baseline.agents_scan(lease, request).await?;
         let mut found = Differences::between(&baseline, &scan, limits)?;
         let (pool, draft) = (self.pool(), blobs.clone());
-        let (mut baseline, mut scan, mut found, wanted) = blocking(move || {
+        let (mut baseline, mut scan, mut found) = blocking(move || {
             // What the host has is not fetched: the agent's version where another command has
             // replaced it, and what an earlier set of this lease holds.
-            let mut wanted = BTreeSet::new();
-            for path in std::mem::take(&mut found.to_fetch) {
+            for path in found.to_fetch.clone() {
                 let entry = scan.entries.get(path.as_bytes()).and_then(Seen::entry);
+                let Some(content) = entry.as_ref().and_then(Entry::content) else { continue };
                 // The sandbox's word alone must not bring up another workspace's content.
                 let is_known = baseline.exported.get(&path).is_some_and(|it| it.contains(&entry));
-                match entry.as_ref().and_then(Entry::content) {
-                    Some(content) if baseline.disowned.paths.contains_key(path.as_bytes()) => {
-                        draft.adopt(&baseline.blobs, content).on("write in", draft.folder())?;
-                    }
-                    Some(content) if is_known && draft.adopt(&pool, content).is_ok() => {}
-                    _ => {
-                        wanted.insert(path);
-                        continue;
-                    }
+                if baseline.disowned.paths.contains_key(path.as_bytes()) {
+                    draft.adopt(&baseline.blobs, content).on("write in", draft.folder())?;
+                } else if !is_known || draft.adopt(&pool, content).is_err() {
+                    continue;
                 }
+                found.to_fetch.remove(&path);
                 found.changed.insert(path, entry);
             }
-            Ok((baseline, scan, found, wanted))
+            Ok((baseline, scan, found))
         })
         .await?;
+        let wanted = std::mem::take(&mut found.to_fetch);
         for (path, fetched) in fetch(lease, wanted, blobs.clone(), limits.bytes).await? {
             match fetched {
                 Ok(entry) => {

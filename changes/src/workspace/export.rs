@@ -88,7 +88,7 @@ impl Export {
     fn quarantine(&mut self, root: &Path, given: &RepoBaseline) -> Result<Quarantine> {
         // A diff has two sides.
         let room = self.limit.saturating_mul(2);
-        let new = || Quarantine::new(Settings::read(root)?, &given.tips, &self.scratch, room);
+        let new = || Quarantine::new(root, given, &self.scratch, room);
         self.quarantine.take().map_or_else(new, Ok)
     }
 
@@ -117,7 +117,7 @@ impl Export {
             for (path, file) in files.iter().filter(|(path, _)| quarantine.filters(path)) {
                 blobs.extend(quarantine.unsmudged(path, file)?.map(|id| (path, id)));
             }
-            let outputs = quarantine.filter_outputs(given, blobs.iter().map(|it| &it.1))?;
+            let outputs = quarantine.filter_outputs(blobs.iter().map(|it| &it.1))?;
             let blobs: BTreeMap<_, _> =
                 blobs.into_iter().filter(|it| outputs.contains(&it.1)).collect();
             let quarantine = self.quarantine.insert(quarantine);
@@ -164,7 +164,7 @@ impl Export {
         let mut tips = tips::resolve(&mut quarantine, baseline, &self.tips)?;
         let mut commits = quarantine.commits(tips.iter().map(|tip| &tip.id))?;
 
-        let rewrite = Rewrite::run(&mut quarantine, baseline, given, &commits)?;
+        let rewrite = Rewrite::run(&mut quarantine, baseline, &commits)?;
         if !rewrite.ids.is_empty() {
             for tip in &mut tips {
                 tip.id = rewrite.ids.get(&tip.id).unwrap_or(&tip.id).clone();

@@ -57,6 +57,8 @@ pub(super) struct Quarantine {
     pub(super) settings: Settings,
     /// The host's tips that the sandbox was given.
     pub(super) known: BTreeSet<ObjectId>,
+    /// The blobs that the filter shim was given.
+    paired: BTreeSet<ObjectId>,
     /// The host's filter for each path that was [found](Self::find_filters) to have one.
     drivers: BTreeMap<Raw, String>,
     /// The blobs that were [loaded](Self::load).
@@ -68,21 +70,22 @@ pub(super) struct Quarantine {
 
 impl Quarantine {
     pub(super) fn new(
-        settings: Settings,
-        known: &BTreeSet<ObjectId>,
+        root: &Path,
+        given: &RepoBaseline,
         scratch: &Path,
         room: u64,
     ) -> Result<Self> {
-        let folder = scratch.join("quarantine");
+        let (settings, folder) = (Settings::read(root)?, scratch.join("quarantine"));
         let (git, format) = (Git::bare(&folder), &settings.object_format);
         git.call("init --quiet --bare --template= --object-format").arg(format).run()?;
         borrow_objects(&folder.join("objects"), &settings.common.join("objects"))?;
         if let Ok(shallow) = fs::read(settings.common.join("shallow")) {
             fs::write(folder.join("shallow"), shallow).on("write in", &folder)?;
         }
-        let (known, blobs) = (git.existing(known)?, Blobs::create(&folder)?);
+        let (known, blobs) = (git.existing(&given.tips)?, Blobs::create(&folder)?);
+        let paired = given.pairs.values().map(|pair| pair.blob.clone()).collect();
         let (drivers, contents) = Default::default();
-        Ok(Self { git, settings, known, drivers, blobs, contents, room })
+        Ok(Self { git, settings, known, paired, drivers, blobs, contents, room })
     }
 
     /// The commits that `tips` lead to and the known ones do not, parents first.
@@ -257,16 +260,12 @@ impl Quarantine {
 
     /// Those of `blobs` that the host's filter made: pointers and ciphertext. That the host has a
     /// blob is not enough, since it may be a plain file's.
-    pub(super) fn filter_outputs<'a>(
-        &self,
-        given: &RepoBaseline,
-        blobs: impl Ids<'a>,
-    ) -> Result<BTreeSet<ObjectId>> {
+    pub(super) fn filter_outputs<'a>(&self, blobs: impl Ids<'a>) -> Result<BTreeSet<ObjectId>> {
         const PAST: &str =
             "rev-list --objects --no-object-names --full-history --missing=allow-any --stdin --";
         let mut unsure = self.settings.git.existing(blobs)?;
-        let paired = given.pairs.values().filter_map(|pair| unsure.take(&pair.blob));
-        let mut outputs: BTreeSet<_> = paired.collect();
+        let mut outputs = &unsure & &self.paired;
+        unsure = &unsure - &outputs;
         let path = |path: &Raw| OsString::from_vec([b":(literal)", &path.0[..]].concat());
         for paths in self.drivers.keys().map(path).collect::<Vec<_>>().chunks(PATHS_AT_ONCE) {
             if unsure.is_empty() {

@@ -12,7 +12,6 @@ use super::baseline::Baseline;
 use super::extras::is_covered;
 use super::filter_shim::is_attributes;
 use super::quarantine::{Commit, Quarantine};
-use super::repo_baseline::RepoBaseline;
 use crate::error::Result;
 use crate::git::Version;
 use crate::set::format::{self, Flush, ObjectId};
@@ -42,7 +41,6 @@ impl Rewrite {
     pub(super) fn run(
         quarantine: &mut Quarantine,
         baseline: &Baseline,
-        given: &RepoBaseline,
         commits: &[Commit],
     ) -> Result<Self> {
         // Those that the host has taken are used again: a filter need not give the same blob twice.
@@ -57,7 +55,7 @@ impl Rewrite {
         let is_read = |path| quarantine.filters(path) || baseline.disowned.paths.contains_key(path);
         quarantine.load(new().filter(|it| is_read(it.0)).map(|it| it.1).collect::<Vec<_>>())?;
         let filtered = new().filter(|(path, _)| quarantine.filters(path));
-        let outputs = quarantine.filter_outputs(given, filtered.map(|(_, it)| &it.id))?;
+        let outputs = quarantine.filter_outputs(filtered.map(|(_, it)| &it.id))?;
 
         let (mut ids, mut cleaned) = (BTreeMap::new(), BTreeMap::new());
         let mut all_edits = BTreeMap::<&ObjectId, Edits>::new();

@@ -41,19 +41,14 @@ pub(super) enum Contents<'a> {
 }
 
 impl Contents<'_> {
-    fn of(
-        &mut self,
-        folder: &Dir,
-        path: &TreePath,
-        meta: &Stat,
-        now: Duration,
-    ) -> io::Result<Content> {
+    fn of(&mut self, folder: &Dir, path: &TreePath, meta: &Stat) -> io::Result<Content> {
         let open = || open_file(folder, path.name());
         let (blobs, stamps, given) = match self {
             Self::Unread => return Content::copy(io::empty(), io::sink()),
             Self::Hashed(_) => return Content::copy(open()?, io::sink()),
             Self::Stored { blobs, stamps, given } => (blobs, stamps, given),
         };
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let changed = Duration::new(meta.st_ctime as u64, meta.st_ctime_nsec as u32);
         let stamp = Stamp::new((path.as_bytes(), meta.st_ino, meta.st_size), changed, now);
         if let Some(digest) = stamps.get(stamp)
@@ -93,7 +88,6 @@ impl Snapshot {
         let mut names = snapshot.list_root(root, excluded, is_clean)?;
         let mut repositories = vec![Raw::default()];
         let tree = Tree::open(root).on("open", root)?;
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let is_wanted = |name: &[u8]| !is_within_any(name, excluded);
         // A listing gives a folder's files together.
         let (mut last, mut folder) = (None, None);
@@ -103,11 +97,12 @@ impl Snapshot {
             let mut look = || {
                 let parent = parents(&name).next_back().unwrap_or_default();
                 if last.as_deref() != Some(parent) {
-                    folder = tree.find_parent(&path)?;
+                    let way = tree.walk(&path)?;
+                    folder = way.stop.is_none().then_some(way.folder);
                     last = Some(parent.to_vec());
                 }
                 let Some(folder) = &folder else { return Ok(Found::Nothing) };
-                look_in(folder, path.name(), |meta| contents.of(folder, &path, meta, now))
+                look_in(folder, path.name(), |meta| contents.of(folder, &path, meta))
             };
             match look() {
                 Ok(Found::Entry(entry)) => files.push((path, entry)),
