@@ -110,3 +110,18 @@ async fn a_baseline_from_before_checkpoints_and_extras_opens() {
     inside(&lease, "echo x >a.txt").await;
     assert_eq!(listed(&f.store.bring_out(&lease, "run").await.unwrap()), ["modified a.txt"]);
 }
+
+#[tokio::test]
+async fn an_edit_to_a_filtered_file_outlives_a_set_up_that_rewrites_it() {
+    let filter =
+        "git config filter.r.clean 'tr a-z n-za-m'; git config filter.r.smudge 'tr a-z n-za-m'
+        echo 'coded filter=r' >.gitattributes; echo old >coded; git add .; git commit -qm coded";
+    let f = Fixture::new(&format!("{REPO}; {filter}"));
+    let lease = f.start().await;
+    inside(&lease, "echo agent >coded").await;
+    set_up(&f, &lease, "echo set-up >coded").await;
+    let set = f.store.bring_out(&lease, "run").await.unwrap();
+    assert_eq!(set.skipped(), []);
+    apply(&set).unwrap();
+    assert_eq!(f.host("cat coded"), "agent\n");
+}
