@@ -20,7 +20,7 @@ pub(crate) struct Raw(pub(crate) Vec<u8>);
 
 impl Raw {
     pub(crate) fn of(path: impl AsRef<Path>) -> Self {
-        path.as_ref().into()
+        Self(path.as_ref().as_os_str().as_bytes().to_vec())
     }
 
     pub(crate) fn as_path(&self) -> &Path {
@@ -37,12 +37,6 @@ impl AsRef<Path> for Raw {
 impl Borrow<[u8]> for Raw {
     fn borrow(&self) -> &[u8] {
         &self.0
-    }
-}
-
-impl From<&Path> for Raw {
-    fn from(path: &Path) -> Self {
-        Self(path.as_os_str().as_bytes().to_vec())
     }
 }
 
@@ -101,6 +95,11 @@ impl TreePath {
     /// The last component.
     pub(crate) fn name(&self) -> &OsStr {
         OsStr::from_bytes(components(self.as_bytes()).next_back().unwrap_or_default())
+    }
+
+    /// Its [`parents`], and then itself.
+    pub(crate) fn ancestors(&self) -> impl Iterator<Item = &[u8]> {
+        parents(self.as_bytes()).chain([self.as_bytes()])
     }
 
     /// The folders that lead to this path, outermost first.

@@ -8,7 +8,7 @@ use sandlease_sandbox_core::RunId;
 use serde::Deserialize;
 use tempfile::TempDir;
 
-use super::blobs::{Blobs, Pool};
+use super::blobs::Blobs;
 use super::change_set::ChangeSet;
 use super::content::Digest;
 use super::format::{self, Flush, SCRATCH, SetRecord};
@@ -182,10 +182,8 @@ impl ChangeStore {
     pub fn remove(&self, run_id: &str) -> Result<()> {
         let folder = self.run_folder(run_id);
         // The record first, so that a set is never there in part.
-        if self.contains(run_id) {
-            fs::remove_file(folder.join(RECORD)).on("remove", &folder)?;
-        }
-        self.discard(&folder)
+        remove(&folder.join(RECORD))?;
+        self.pool().discard(&folder)
     }
 
     /// Removes the baseline of a lease whose sandbox is destroyed. It is as large as the workspace,
@@ -194,21 +192,16 @@ impl ChangeStore {
     /// # Errors
     /// [`Storage`](ErrorKind::Storage) if it cannot be removed.
     pub async fn forget(&self, lease_id: &str) -> Result<()> {
-        let (store, folder) = (self.clone(), self.lease_folder(lease_id));
-        blocking(move || store.discard(&folder)).await
+        let (pool, folder) = (self.pool(), self.lease_folder(lease_id));
+        blocking(move || pool.discard(&folder)).await
     }
 
     pub(crate) fn packs_folder(&self) -> PathBuf {
         self.folder.join("packs")
     }
 
-    pub(crate) fn pool(&self) -> Pool {
-        Pool(Blobs::of(&self.folder))
-    }
-
-    /// Removes a run's or a lease's folder, with the contents that no other has.
-    fn discard(&self, folder: &Path) -> Result<()> {
-        self.pool().release(&Blobs::of(folder), || remove(folder))
+    pub(crate) fn pool(&self) -> Blobs {
+        Blobs::of(&self.folder)
     }
 
     /// Its limits, within the disk's free space. Sandboxes beside it end if an export fills that.
@@ -257,7 +250,7 @@ impl ChangeStore {
                 );
                 return Err(Error::new(ErrorKind::InvalidInput, message));
             }
-            below.extend(path.strip_prefix(root).map(Raw::from));
+            below.extend(path.strip_prefix(root).map(Raw::of));
         }
         Ok(below)
     }

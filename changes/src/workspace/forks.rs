@@ -1,28 +1,25 @@
 //! What snapshots need of a workspace: whether one pays, what it depends on, and a first copy.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
+use std::collections::BTreeMap;
+use std::fs::File;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use sandlease_sandbox_core::{Command, Lease};
-use serde::{Deserialize, Serialize};
 
-use super::baseline::Baseline;
 use super::copy_in::copy_in;
 use super::extra_edits::{NODE_LOCKS, PYTHON_LOCKS, is_like};
 use super::extras::children;
 use super::folder::{Workspace, enclosing_repository, is_repository};
+use super::repo_baseline::RepoBaseline;
 use super::snapshot::{Contents, Snapshot};
 use crate::blocking::blocking;
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::git::{Git, records};
-use crate::set::blobs::SNAPSHOT;
+use crate::git::Git;
 use crate::set::content::{Content, Digest};
-use crate::set::format::{self, Flush, ObjectId};
-use crate::set::path::Raw;
+use crate::set::format::{self, Flush};
 use crate::set::store::{self, ChangeStore};
 
 const MANY_FILES: usize = 5000;
@@ -34,13 +31,8 @@ const OTHER_LOCKS: &str =
 const REFRESH_INDEX: &str =
     "[ ! -d .git ] || git -c core.fsmonitor=false update-index -q --refresh";
 
+/// A [`RepoBaseline`] with only its tips, since the whole baseline takes long to read.
 const TIPS: &str = "tips.json";
-
-/// Apart from the baseline, which takes long to read.
-#[derive(Serialize, Deserialize)]
-struct Tips {
-    tips: BTreeSet<ObjectId>,
-}
 
 impl Workspace {
     /// Whether it has 5,000 files or 64 MiB of history, so that a fork is much quicker than a copy.
@@ -93,10 +85,18 @@ impl Workspace {
             [NODE_LOCKS, PYTHON_LOCKS, OTHER_LOCKS].into_iter().any(is_lock)
                 || named.iter().any(|it| path.starts_with(it))
         };
-        let mut contents = match self.commit().filter(|_| further.is_some()) {
-            Some(commit) => committed(root, commit, counts),
-            None => BTreeMap::new(),
-        };
+        let (top, mut contents) = (enclosing_repository(root).unwrap_or(root), BTreeMap::new());
+        // The copy reports a missing commit.
+        let committed = Git::at(top).files(self.commit().filter(|_| further.is_some()));
+        for (name, it) in committed.unwrap_or_default() {
+            if let Some(path) = top.join(name).strip_prefix(root).ok().filter(|it| counts(it)) {
+                let kind = if it.is_submodule() { "commit" } else { "blob" };
+                contents.insert(
+                    path.to_owned(),
+                    format!("{:o} {kind} {}", it.mode, it.id).into_bytes(),
+                );
+            }
+        }
         if let Some(pinned) = self.pinned()?.filter(|_| contents.is_empty()) {
             let is_sought =
                 |path: &Path| counts(path) && (further.is_some() || path.iter().count() == 1);
@@ -123,39 +123,6 @@ impl Workspace {
     }
 }
 
-/// The mode and id of each file of a commit that is `wanted`. The copy reports a missing commit.
-fn committed(
-    root: &Path,
-    commit: &str,
-    wanted: impl Fn(&Path) -> bool,
-) -> BTreeMap<PathBuf, Vec<u8>> {
-    let top = enclosing_repository(root).unwrap_or(root);
-    let listing =
-        Git::at(top).call("ls-tree -r -z --end-of-options").arg(commit).run().unwrap_or_default();
-    let file = |line: &[u8]| {
-        let (id, name) = line.split_at(line.iter().position(|it| *it == b'\t')?);
-        let path = top.join(Raw(name[1..].to_vec()).as_path());
-        Some((path.strip_prefix(root).ok().filter(|it| wanted(it))?.to_owned(), id.to_vec()))
-    };
-    records(&listing, 0).filter_map(file).collect()
-}
-
-/// The folder of the snapshot that the lease's sandbox is a fork of, which its own then links to.
-pub(super) async fn link_snapshot(store: &ChangeStore, lease: &Lease) -> Result<Option<PathBuf>> {
-    let Some(id) = lease.record().fork_of else { return Ok(None) };
-    let (own, snapshot) = (store.lease_folder(lease.id()), store.lease_folder(&id));
-    blocking(move || {
-        let link = own.join(SNAPSHOT);
-        if fs::symlink_metadata(&link).is_err() {
-            format::create_folder(&own)?;
-            let target = Path::new("..").join(snapshot.file_name().unwrap_or_default());
-            symlink(target, &link).on("write", &link)?;
-        }
-        Ok(Some(snapshot))
-    })
-    .await
-}
-
 impl ChangeStore {
     /// As [`copy_in`](Self::copy_in), for a sandbox that no run has yet, so the lease gets no mark.
     /// If it becomes a snapshot, a copy into a fork of it sends only what differs.
@@ -163,13 +130,11 @@ impl ChangeStore {
     /// # Errors
     /// As `copy_in`.
     pub async fn seed(&self, lease: &Lease, workspace: &Workspace) -> Result<()> {
-        copy_in(self, lease, workspace).await?;
-        let Some(git) = Baseline::load(self, lease).await?.and_then(|it| it.git) else {
-            return Ok(());
-        };
+        let baseline = copy_in(self, lease, workspace).await?;
+        let Some(RepoBaseline { tips, .. }) = baseline.git else { return Ok(()) };
         lease.output(Command::shell(REFRESH_INDEX)).await?;
-        let path = self.lease_folder(lease.id()).join(TIPS);
-        blocking(move || format::write(&path, &Tips { tips: git.tips }, Flush::ToDisk)).await
+        let seeded = RepoBaseline { tips, ..RepoBaseline::default() };
+        blocking(move || format::write(&baseline.folder.join(TIPS), &seeded, Flush::ToDisk)).await
     }
 
     /// Whether a lease was [seeded](Self::seed) with commits that the workspace's repository has
@@ -178,8 +143,8 @@ impl ChangeStore {
     /// # Errors
     /// [`Git`](ErrorKind::Git) or [`Storage`](ErrorKind::Storage) if that cannot be told.
     pub fn has_lost_commits(&self, lease_id: &str, workspace: &Workspace) -> Result<bool> {
-        let seeded = format::read(&self.lease_folder(lease_id).join(TIPS))?;
-        let Some((Tips { tips }, root)) = seeded.zip(workspace.root()) else { return Ok(false) };
-        Ok(Git::at(root).existing(&tips)?.len() < tips.len())
+        let seeded = format::read::<RepoBaseline>(&self.lease_folder(lease_id).join(TIPS))?;
+        let Some((seeded, root)) = seeded.zip(workspace.root()) else { return Ok(false) };
+        Ok(Git::at(root).existing(&seeded.tips)?.len() < seeded.tips.len())
     }
 }

@@ -17,6 +17,8 @@ pub(super) struct Merge {
     pub(super) deletions: BTreeSet<TreePath>,
     pub(super) writes: Vec<(TreePath, Entry)>,
     pub(super) folders: Vec<TreePath>,
+    /// Whether the sandbox is known to hold no files.
+    pub(super) is_first: bool,
 }
 
 /// Plans the copy, and moves `baseline` to what holds once it is done. Where both sides changed a
@@ -29,10 +31,9 @@ pub(super) fn merge(baseline: &mut Baseline, host: &Snapshot, inside: &Scan) -> 
     for path in paths {
         let (base, ours) = (baseline.files.get(&path), host.files.get(&path));
         let theirs = inside.entries.get(path.as_bytes());
-        let holds = |entry: Option<&Entry>| match (theirs, entry) {
-            (Some(seen), Some(entry)) => seen.is(entry),
-            (None, None) => !is_hidden(inside, &path),
-            _ => false,
+        let holds = |entry: Option<&Entry>| match theirs {
+            Some(seen) => entry.is_some() && seen.entry().as_ref() == entry,
+            None => entry.is_none() && !is_hidden(inside, &path),
         };
         let was_applied = || {
             let mut versions = baseline.exported.get(&path).into_iter().flatten();
@@ -70,7 +71,7 @@ pub(super) fn merge(baseline: &mut Baseline, host: &Snapshot, inside: &Scan) -> 
     deletions.extend(writes.iter().flat_map(|(path, _)| path.parents()).filter(is_left));
     baseline.unsettled = writes.iter().map(|(path, _)| path).chain(&deletions).cloned().collect();
     disowned.retain(|path, _| !baseline.unsettled.contains(&path.0[..]));
-    Merge { deletions, writes, folders }
+    Merge { deletions, writes, folders, is_first: false }
 }
 
 /// Leaves out of `delivered` the paths at which `host`, being a commit's files, lacks what is in
