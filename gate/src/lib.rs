@@ -1,30 +1,8 @@
-//! The host's side of a sandbox's traffic.
+#![doc = include_str!("../README.md")]
 //!
 //! A sandbox has no network of its own. A provider hands a [`Gate`] listeners that the sandbox can
 //! reach, and the gate serves on them an allowlisting proxy, and routes that add a credential on
 //! the way. Everything else gets a 403.
-//!
-//! # Serve a proxy and a route
-//!
-//! ```
-//! use sandlease_gate::Gate;
-//! use sandlease_sandbox_core::{Access, Route, http::{HeaderName, Method}};
-//!
-//! # #[tokio::main(flavor = "current_thread")]
-//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-//! let listener = || std::net::TcpListener::bind("127.0.0.1:0");
-//! let route = Route::new("ANTHROPIC_BASE_URL", "https://api.anthropic.com")?
-//!     .with_endpoint(Method::POST, "/v1/messages")
-//!     .with_credential(HeaderName::from_static("x-api-key"), &"the real key".into())?;
-//!
-//! let mut gate = Gate::new();
-//! gate.serve_route(listener()?, route)?;
-//! gate.serve_proxy(listener()?, &Access::default().with_host("pypi.org".parse()?))?;
-//! assert!(gate.env()["HTTPS_PROXY"].starts_with("http://127.0.0.1:"));
-//! drop(gate); // closes the listeners and every connection
-//! # Ok(())
-//! # }
-//! ```
 //!
 //! # Meter, approve and call back
 //!
@@ -159,7 +137,3 @@ fn proxy_variables(address: SocketAddr) -> BTreeMap<String, String> {
     env.extend(["MAVEN_OPTS", "GRADLE_OPTS"].map(|it| (it.into(), jvm.clone())));
     env
 }
-
-#[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;

@@ -1,22 +1,6 @@
-//! Runs a coding agent in a leased sandbox, and brings its changes back for review.
+#![doc = include_str!("../README.md")]
 //!
 //! A [`Runner`] takes a [`Task`] and gives a [`Run`]: a stream of events, and then a [`Report`].
-//!
-//! ```no_run
-//! use sandlease_runner::{ChangeStore, Credential, ModelApi, Runner, Task, Workspace};
-//!
-//! # async fn example(leases: sandlease_sandbox_core::Leases) -> sandlease_runner::Result<()> {
-//! let runner = Runner::new(leases, ChangeStore::new("changes"));
-//! let api = ModelApi::new(Credential::ApiKey("the-key".into()))?;
-//! let task = Task::new("Fix the failing test", api).with_workspace(Workspace::folder(".")?);
-//!
-//! let report = runner.start(task)?.finish().await?;
-//! if report.outcome.is_success() {
-//!     report.changes.write_diff(std::io::stdout())?;
-//! }
-//! # Ok(())
-//! # }
-//! ```
 //!
 //! The agent works on a copy of a [`Workspace`]. A [`ChangeStore`] copies it in and saves what
 //! changed as a [`ChangeSet`], which reaches the host's files only on [`ChangeSet::apply`].
@@ -65,7 +49,3 @@ pub use sandlease_changes::{
     Commit, HoldReason, Resumed, SavedRun, SkipReason, Skipped, Undone, Workspace,
 };
 pub use settings::{Permissions, Settings, Trust};
-
-#[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;

@@ -1,24 +1,7 @@
-//! Sandboxes as Docker or Podman containers.
+#![doc = include_str!("../README.md")]
 //!
-//! A container has no network, no capabilities and no root. Its commands and all its traffic go
-//! over one exec to the gate in this process, so the engine may be on another machine.
-//!
-//! ```no_run
-//! use std::sync::Arc;
-//!
-//! use sandlease_sandbox_core::{Command, LeaseRequest, Leases, MemoryStore, Spec};
-//! use sandlease_sandbox_docker::{DockerProvider, find_host};
-//!
-//! # async fn example() -> sandlease_sandbox_core::Result<()> {
-//! let provider = DockerProvider::builder(find_host()?).build()?;
-//! let leases = Leases::new(Arc::new(provider), Arc::new(MemoryStore::new()?));
-//! let spec = Spec::default().with_image("rust:1");
-//! let lease = leases.acquire(LeaseRequest::default().with_spec(spec)).await?;
-//! assert_eq!(lease.output(Command::new("id").arg("-u")).await?.stdout, b"1000\n");
-//! lease.release().await?;
-//! # Ok(())
-//! # }
-//! ```
+//! Its commands and all its traffic go over one exec to the gate in this process, so the engine may
+//! be on another machine.
 
 mod builder;
 mod create;
@@ -145,7 +128,3 @@ impl SandboxProvider for DockerProvider {
         Ok(self.engine.inspect_image(name).await?.and_then(|it| it.id).unwrap_or_default())
     }
 }
-
-#[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;

@@ -1,25 +1,6 @@
-//! Sandboxes as Kubernetes pods.
+#![doc = include_str!("../README.md")]
 //!
-//! A pod meets the `restricted` Pod Security level, and a NetworkPolicy denies it all traffic. That
-//! is proved from inside before any command runs. Its commands and its traffic go over one exec to
-//! the gate in this process.
-//!
-//! ```no_run
-//! use std::sync::Arc;
-//!
-//! use sandlease_sandbox_core::{Command, LeaseRequest, Leases, MemoryStore, Spec};
-//! use sandlease_sandbox_kubernetes::KubernetesProvider;
-//!
-//! # async fn example() -> sandlease_sandbox_core::Result<()> {
-//! let provider = KubernetesProvider::builder().with_namespace("agents").build()?;
-//! let leases = Leases::new(Arc::new(provider), Arc::new(MemoryStore::new()?));
-//! let spec = Spec::default().with_image("rust:1");
-//! let lease = leases.acquire(LeaseRequest::default().with_spec(spec)).await?;
-//! assert_eq!(lease.output(Command::new("id").arg("-u")).await?.stdout, b"1000\n");
-//! lease.release().await?;
-//! # Ok(())
-//! # }
-//! ```
+//! A pod's commands and its traffic go over one exec to the gate in this process.
 
 mod builder;
 mod cluster;
@@ -139,7 +120,3 @@ impl SandboxProvider for KubernetesProvider {
         self.cluster.delete(sandbox.name.as_str(), &sandbox.id, 1).await
     }
 }
-
-#[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;

@@ -1,28 +1,7 @@
-//! Long-lived bubblewrap sandboxes on this machine.
+#![doc = include_str!("../README.md")]
 //!
-//! Each has an empty root, read-only system folders, a private workspace and home, uid 1000,
-//! an empty environment, and no network but through the gate. It needs Linux and bubblewrap 0.8 or later, and works
-//! for an ordinary user.
-//!
-//! ```
-//! use std::sync::Arc;
-//!
-//! use sandlease_sandbox_core::{Command, LeaseRequest, Leases, MemoryStore};
-//! use sandlease_sandbox_local::LocalProvider;
-//!
-//! # #[tokio::main]
-//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-//! # let folder = tempfile::tempdir()?;
-//! let provider = LocalProvider::builder(folder.path()).build()?;
-//! let leases = Leases::new(Arc::new(provider), Arc::new(MemoryStore::new()?));
-//!
-//! let lease = leases.acquire(LeaseRequest::default()).await?;
-//! let whoami = lease.output(Command::new("whoami")).await?.into_stdout()?;
-//! assert_eq!(whoami, b"agent\n");
-//! lease.release().await?;
-//! # Ok(())
-//! # }
-//! ```
+//! A sandbox has an empty root, read-only system folders, a private workspace and home, uid 1000,
+//! an empty environment, and no network but through the gate. It needs bubblewrap 0.8 or later.
 //!
 //! There is no second binary to install and nothing to add to `main`: a sandbox's first process is
 //! your own executable, taken over before `main` runs. So this crate must be linked into the
@@ -44,7 +23,3 @@ pub use linux::LocalProvider;
 pub use toolchains::Toolchains;
 #[cfg(not(target_os = "linux"))]
 pub use unsupported::LocalProvider;
-
-#[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;

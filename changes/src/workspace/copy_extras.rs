@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::io::ErrorKind::{NotFound, PermissionDenied};
 use std::io::{self, Read, Write};
+use std::iter::repeat;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
@@ -37,6 +38,8 @@ struct Listing {
     paths: Vec<TreePath>,
     /// Differs once any of them has changed.
     stamp: Digest,
+    /// Whether it replaces files that something may have been built from.
+    is_input: bool,
 }
 
 pub(super) struct Extras {
@@ -63,10 +66,10 @@ impl Extras {
             });
             all.extend(prepared.iter().filter_map(|path| {
                 let stamp = baseline.extras.get(path)?.clone()?;
-                Some((path.clone(), Listing { paths: Vec::new(), stamp }))
+                Some((path.clone(), Listing { paths: Vec::new(), stamp, is_input: false }))
             }));
         }
-        for extra in found.into_keys() {
+        for (extra, kind) in found {
             let (mut paths, mut states, mut left) = (Vec::new(), Vec::new(), vec![extra.clone()]);
             while let Some(path) = left.pop() {
                 let Ok(meta) = root.join(path.as_path()).symlink_metadata() else { continue };
@@ -91,7 +94,8 @@ impl Extras {
                 }
                 paths.push(path);
             }
-            all.insert(extra, Listing { paths, stamp: Digest::of(&states) });
+            let is_input = matches!(kind, Kind::Plain) && baseline.extras.contains_key(&extra);
+            all.insert(extra, Listing { paths, stamp: Digest::of(&states), is_input });
         }
         Ok(Self { root, all, to_send: BTreeSet::new() })
     }
@@ -141,8 +145,8 @@ impl Extras {
     fn write(&self, out: &mut dyn Write, place: &[u8]) -> Result<()> {
         let mut archive = tar::Builder::new(out);
         let listings = self.to_send.iter().filter_map(|extra| self.all.get(extra));
-        for path in listings.flat_map(|listing| &listing.paths) {
-            match self.append(&mut archive, path, place) {
+        for (path, is_input) in listings.flat_map(|it| it.paths.iter().zip(repeat(it.is_input))) {
+            match self.append(&mut archive, path, place, is_input) {
                 // Caches come and go, and what the user cannot read their build does not need.
                 Err(error) if matches!(error.kind(), NotFound | PermissionDenied) => {}
                 other => other.on("send", path)?,
@@ -156,10 +160,12 @@ impl Extras {
         archive: &mut tar::Builder<impl Write>,
         path: &TreePath,
         place: &[u8],
+        is_input: bool,
     ) -> io::Result<()> {
         let (full, root) = (self.root.join(path.as_path()), self.root.as_os_str().as_bytes());
         let meta = full.symlink_metadata()?;
-        let time = meta.mtime().try_into().unwrap_or(0);
+        // A file that was moved or unpacked keeps its old time, and would cause no rebuild.
+        let time = if is_input { meta.ctime() } else { meta.mtime() }.try_into().unwrap_or(0);
         let head = |kind, rights, size| header(kind, meta.mode() & 0o777 | rights, size, time);
         if meta.is_dir() {
             // The owner must be able to replace it later.

@@ -70,6 +70,19 @@ fn a_fork_has_the_users_present_files_and_only_the_changed_ones_are_newer() {
 }
 
 #[test]
+fn an_included_file_that_is_replaced_by_an_older_one_is_newer_than_the_build() {
+    let machine = project();
+    machine.write("repo/.git/info/exclude", "data\n");
+    machine.write("repo/data", "one");
+    let flags = ["--include=data", "--prepare=touch ~/built; sleep 1"];
+    let is_newer = "find data -newer ~/built";
+    assert_eq!(sh(&machine, &flags, is_newer).success(), "");
+    finish(machine.command("sh").args(["-c", "echo two > data; touch -d 2001-01-01 data"]))
+        .success();
+    assert_eq!(sh(&machine, &flags, is_newer).success(), "data\n");
+}
+
+#[test]
 fn what_the_snapshot_depends_on_has_it_made_anew() {
     let machine = project();
     let is_made = |flags: &[&str]| {

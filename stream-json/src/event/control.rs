@@ -52,9 +52,7 @@ view! {
         /// Why the request failed.
         error: Text<'a> = "response"."error",
     }
-}
 
-view! {
     /// The withdrawal of a [`ControlRequest`].
     ControlCancel {
         /// The id of the request.

@@ -112,9 +112,7 @@ view! {
         /// The tool's arguments.
         input: Json<'a> = "input",
     }
-}
 
-view! {
     /// What a tool gave back. Results of parallel calls come in any order.
     ToolResult {
         /// The id of the call.

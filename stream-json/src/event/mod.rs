@@ -4,17 +4,17 @@
 //! or has an unexpected type reads as `None`, and `json()` reaches the fields that
 //! have no method.
 
-/// Defines a view of one JSON object. Each method names the path of its field, or several of which
+/// Defines views of JSON objects. Each method names the path of its field, or several of which
 /// the first that is there counts. Those under `arrays` give the items that can be read.
 macro_rules! view {
-    (
-        $(#[$doc:meta])* $name:ident {
+    ($(
+        $(#[$doc:meta])+ $name:ident {
             $($(#[$field_doc:meta])* $field:ident: $type:ty = $($($key:literal).+)|+,)*
         } $(arrays {
             $($(#[$array_doc:meta])* $array:ident: $item:ty = $array_key:literal,)*
         })?
-    ) => {
-        $(#[$doc])*
+    )*) => {$(
+        $(#[$doc])+
         #[derive(Clone, Copy, Debug)]
         pub struct $name<'a>(pub(super) Json<'a>);
 
@@ -43,7 +43,7 @@ macro_rules! view {
                 Some(Self(json))
             }
         }
-    };
+    )*};
 }
 
 mod control;

@@ -14,9 +14,7 @@ view! {
         /// How much it matters: a level such as `warning`, or a priority such as `high`.
         level: Text<'a> = "level" | "priority",
     }
-}
 
-view! {
     /// A tool call that was refused, as it happens.
     ToolDenied {
         /// The tool's name.
@@ -28,9 +26,7 @@ view! {
         /// Why it was refused.
         reason: Text<'a> = "decision_reason",
     }
-}
 
-view! {
     /// A refusal by the model.
     Refusal {
         /// The model that refused.
@@ -42,9 +38,7 @@ view! {
         /// The API's explanation.
         explanation: Text<'a> = "api_refusal_explanation",
     }
-}
 
-view! {
     /// The progress of a login.
     AuthStatus {
         /// Whether it is still going on.
@@ -55,9 +49,7 @@ view! {
         /// The lines that it printed.
         output: Text<'a> = "output",
     }
-}
 
-view! {
     /// A failure to save, after which the session may not resume whole.
     WritesLost {
         /// `ENOSPC` or `EDQUOT`.
@@ -66,9 +58,7 @@ view! {
         /// What was not saved: `transcript` or `global_config`.
         lost: Text<'a> = "lost",
     }
-}
 
-view! {
     /// Notice that the process is about to end.
     ShuttingDown {
         /// Why.

@@ -20,9 +20,7 @@ view! {
         /// The names of the tools on offer.
         tools: Text<'a> = "tools",
     }
-}
 
-view! {
     /// A failed call to the model that will be repeated. Even a 401 is.
     ApiRetry {
         /// Which retry this is, from 1.
@@ -38,9 +36,7 @@ view! {
         /// When the usage limit that is being waited for resets, in Unix seconds.
         limit_resets_at: u64 = "usage_limit"."resets_at",
     }
-}
 
-view! {
     /// The state of a subscription's limit. Healthy runs report it too.
     RateLimit {
         /// `allowed`, `allowed_warning` or `rejected`.
@@ -73,17 +69,13 @@ view! {
         /// Why compacting failed.
         compact_error: Text<'a> = "compact_error",
     }
-}
 
-view! {
     /// A change in the session's state.
     SessionState {
         /// `idle`, `running` or `requires_action`.
         state: Text<'a> = "state",
     }
-}
 
-view! {
     /// The point where the conversation was replaced by a summary.
     Compacted {
         /// `manual` or `auto`.
@@ -95,9 +87,7 @@ view! {
         /// How long it took.
         duration: Duration = "compact_metadata"."duration_ms",
     }
-}
 
-view! {
     /// A fresh conversation. The session id changes and running totals restart.
     ConversationReset {
         /// The new conversation's id. Take the id for `--resume` from the next `Init`.

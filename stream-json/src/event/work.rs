@@ -39,17 +39,13 @@ view! {
         /// How long it has run.
         duration: Duration = "duration_ms" | "usage"."duration_ms",
     }
-}
 
-view! {
     /// The background work that is live now. It keeps Claude Code running after a result.
     BackgroundTasks {} arrays {
         /// Every live task; none once the last has ended.
         tasks: BackgroundTask<'a> = "tasks",
     }
-}
 
-view! {
     /// A command or subagent that runs in the background.
     BackgroundTask {
         /// The task's id.
@@ -59,9 +55,7 @@ view! {
         /// The model's description of it.
         description: Text<'a> = "description",
     }
-}
 
-view! {
     /// News of a hook. Each event fills in what it knows.
     Hook {
         /// The id shared by the events of one run of it. 2.0 gives none.
@@ -79,9 +73,7 @@ view! {
         /// `success`, `error` or `cancelled`.
         outcome: Text<'a> = "outcome",
     }
-}
 
-view! {
     /// A sign of life from a slow tool.
     ToolProgress {
         /// The id of the call.
