@@ -10,7 +10,9 @@ use crate::fixture::*;
 const TOKEN: &str = "token-marker-3c9e";
 
 fn sh(machine: &Machine, flags: &[&str], script: &str) -> std::process::Command {
-    let args = [&["exec", "--prepare-env=TOKEN"], flags, &["sh", "-c", script]].concat();
+    let is_prepared = flags.iter().any(|it| it.starts_with("--prepare="));
+    let secret = Vec::from_iter(is_prepared.then_some("--prepare-env=TOKEN"));
+    let args = [&["exec"], &secret[..], flags, &["sh", "-c", script]].concat();
     let mut command = machine.sandlease(&args);
     command.env("TOKEN", TOKEN);
     command
