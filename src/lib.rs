@@ -11,14 +11,10 @@
 //! ```
 //! use sandlease::runner::{ApplyOptions, Workspace};
 //!
-//! # use sandlease::{Config, runner::Credential, testing::{Reply, ScriptedModel}};
+//! # use sandlease::testing::Reply;
 //! # #[tokio::main]
 //! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-//! # let (state, project) = (tempfile::tempdir()?, tempfile::tempdir()?);
-//! # let mut config = Config::default().with_home(state.path());
-//! # config.claude = Some(std::fs::canonicalize(".tools/claude/node_modules/.bin/claude")?);
-//! # let model = ScriptedModel::start([Reply::bash("echo hello > greeting"), Reply::text("Ok.")])?;
-//! # (config.credential, config.base_url) = (Some(Credential::ApiKey("dummy".into())), Some(model.url()));
+//! # let (config, project, _kept) = include!("../tests/doc/machine.rs")(vec![Reply::bash("echo hello > greeting"), Reply::text("Ok.")]);
 //! let task = config.task("Write a greeting")?.with_workspace(Workspace::folder(&project)?);
 //! let report = config.runner()?.start(task.with_check("test -s greeting"))?.finish().await?;
 //! assert!(report.outcome.is_success());
@@ -37,14 +33,10 @@
 //! ```
 //! use sandlease::stream_json::FailureKind;
 //!
-//! # use sandlease::{Config, runner::Credential, testing::{Reply, ScriptedModel}};
+//! # use sandlease::testing::Reply;
 //! # #[tokio::main]
 //! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-//! # let (state, project) = (tempfile::tempdir()?, tempfile::tempdir()?);
-//! # let mut config = Config::default().with_home(state.path());
-//! # config.claude = Some(std::fs::canonicalize(".tools/claude/node_modules/.bin/claude")?);
-//! # let model = ScriptedModel::start([Reply::bash("true"), Reply::text("Ok.")])?;
-//! # (config.credential, config.base_url) = (Some(Credential::ApiKey("dummy".into())), Some(model.url()));
+//! # let (config, project, _kept) = include!("../tests/doc/machine.rs")(vec![Reply::bash("true"), Reply::text("Ok.")]);
 //! let runner = config.runner()?;
 //! runner.budgets().set("nightly", 0.0001, None).await?;
 //! let report = runner.start(config.task("Tidy up")?.with_budget("nightly"))?.finish().await?;
@@ -58,14 +50,10 @@
 //! Any process that shares the state folder can read a run's record, or resume the run.
 //!
 //! ```
-//! # use sandlease::{Config, runner::Credential, testing::{Reply, ScriptedModel}};
+//! # use sandlease::testing::Reply;
 //! # #[tokio::main]
 //! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-//! # let (state, project) = (tempfile::tempdir()?, tempfile::tempdir()?);
-//! # let mut config = Config::default().with_home(state.path());
-//! # config.claude = Some(std::fs::canonicalize(".tools/claude/node_modules/.bin/claude")?);
-//! # let model = ScriptedModel::start([Reply::text("Part one."), Reply::text("Part two.")])?;
-//! # (config.credential, config.base_url) = (Some(Credential::ApiKey("dummy".into())), Some(model.url()));
+//! # let (config, project, _kept) = include!("../tests/doc/machine.rs")(vec![Reply::text("Part one."), Reply::text("Part two.")]);
 //! let runner = config.runner()?;
 //! runner.start(config.task("Begin")?.with_run_id("first"))?.finish().await?;
 //! assert!(!runner.records().get("first")?.has_failed());
@@ -84,12 +72,10 @@
 //! ```
 //! use sandlease::sandbox::Command;
 //!
-//! # use sandlease::{Config, runner::Credential, testing::{Reply, ScriptedModel}};
+//! # use sandlease::testing::Reply;
 //! # #[tokio::main]
 //! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
-//! # let (state, project) = (tempfile::tempdir()?, tempfile::tempdir()?);
-//! # let mut config = Config::default().with_home(state.path());
-//! # config.claude = Some(std::fs::canonicalize(".tools/claude/node_modules/.bin/claude")?);
+//! # let (config, project, _kept) = include!("../tests/doc/machine.rs")(vec![]);
 //! let config = config.with_json(r#"{"allowHosts": ["@cargo"]}"#)?;
 //! let lease = config.runner()?.leases().acquire(config.lease_request()?).await?;
 //! let refusal = lease.output(Command::shell("curl -s http://other.test")).await?.stdout;

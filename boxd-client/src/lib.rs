@@ -39,6 +39,7 @@
 //! A write whose future is dropped, or that fails with [`ErrorKind::Unavailable`] or
 //! [`ErrorKind::TimedOut`], may have taken effect. Unknown fields are ignored, and unknown states
 //! are kept as text. One message may be 4 MiB on its way out and 64 MiB on its way in.
+#![cfg_attr(doctest, doc = include_str!("../README.md"))]
 
 mod account;
 mod auth;
@@ -66,7 +67,3 @@ pub use machine::{Egress, Labels, Machine, MachineInfo, State};
 pub use provider::BoxdProvider;
 pub use secrecy::{ExposeSecret, SecretString};
 pub use snapshot::{Snapshot, SnapshotStatus};
-
-#[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;

@@ -18,6 +18,7 @@
 //!
 //! A name is for people to read. Programs learn whose sandbox it is from its
 //! labels, through [`Ownership`].
+#![cfg_attr(doctest, doc = include_str!("../README.md"))]
 
 mod error;
 mod identity;
@@ -31,7 +32,3 @@ pub use identity::Identity;
 pub use labels::{Labels, OWNER_LABEL, Ownership, check_label};
 pub use name::{NameRule, SandboxName};
 pub use namer::Namer;
-
-#[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;

@@ -13,6 +13,7 @@
 //! assert!(bridge.with_opt_in("approvals").is_err());
 //! # Ok::<(), sandlease_sandbox_core::Error>(())
 //! ```
+#![cfg_attr(doctest, doc = include_str!("../README.md"))]
 
 mod api;
 mod board;
@@ -27,7 +28,3 @@ pub use worker::{Backend, Environments, Settings, serve};
 
 /// The label of a lease that holds its issue's id as people see it, such as `ACM-3`.
 pub const ISSUE_LABEL: &str = "paperclip-issue";
-
-#[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;

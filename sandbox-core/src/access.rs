@@ -13,6 +13,7 @@ use crate::{HostRule, ProxyConfig, Route};
 #[derive(Clone, Debug, Default, derive_setters::Setters)]
 #[setters(prefix = "with_", generate = false)]
 #[non_exhaustive]
+#[must_use]
 pub struct Access {
     /// The hosts that commands may connect to. Empty denies all.
     pub allowed_hosts: Vec<HostRule>,
@@ -36,28 +37,24 @@ pub struct Access {
 
 impl Access {
     /// Lets commands connect to this host.
-    #[must_use]
     pub fn with_host(mut self, rule: HostRule) -> Self {
         self.allowed_hosts.push(rule);
         self
     }
 
     /// Denies this host, whatever else allows it.
-    #[must_use]
     pub fn with_denied_host(mut self, rule: HostRule) -> Self {
         self.denied_hosts.push(rule);
         self
     }
 
     /// Asks `approver` about unknown hosts, and waits up to `approval_timeout` for each answer.
-    #[must_use]
     pub fn with_approver(mut self, approver: impl Approver, approval_timeout: Duration) -> Self {
         self.approver = Some(Arc::new(approver));
         self.with_approval_timeout(approval_timeout)
     }
 
     /// Adds a route.
-    #[must_use]
     pub fn with_route(mut self, route: Route) -> Self {
         self.routes.push(route);
         self

@@ -76,6 +76,7 @@
 //! with the `testing` feature, as do `faults` and `MemoryProvider`. The `sqlite` feature adds
 //! `SqliteStore`, whose leases outlive the process and are shared between processes. Everything
 //! here runs on Tokio.
+#![cfg_attr(doctest, doc = include_str!("../README.md"))]
 
 mod access;
 pub mod approvals;
@@ -150,7 +151,3 @@ pub async fn joined<T>(task: tokio::task::JoinHandle<Result<T>>) -> Result<T> {
         Err(_) => Err(Error::new(ErrorKind::Unavailable, "the runtime is shutting down")),
     })
 }
-
-#[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;

@@ -42,10 +42,13 @@ pub struct KubernetesBuilder {
     /// How long a pod may wait for a node; 10 seconds by default. An autoscaler needs minutes.
     #[default(Duration::from_secs(10))]
     pub(crate) schedule_timeout: Duration,
+    /// Refuses a pod that reaches any of these: each `HOST:PORT`, or `dns` for its name servers.
+    #[default(vec!["dns".into(), "api.anthropic.com:443".into()])]
+    pub(crate) must_not_reach: Vec<String>,
     /// Has the proxy resolve and dial through `network`.
     #[setters(into = false)]
     #[default(Arc::new(SystemNetwork))]
-    network: Arc<dyn Network>,
+    pub(crate) network: Arc<dyn Network>,
 }
 
 impl KubernetesProvider {

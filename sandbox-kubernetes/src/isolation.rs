@@ -4,7 +4,7 @@ use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::api::{ListParams, PostParams};
 use kube::core::{Selector, SelectorExt};
 use kube::{Api, ResourceExt};
-use sandlease_sandbox_core::{Command, Error, ErrorKind, Result, Sandbox};
+use sandlease_sandbox_core::{Command, Error, ErrorKind, Result, Sandbox, Target};
 use serde_json::json;
 
 use crate::KubernetesProvider;
@@ -63,7 +63,8 @@ impl KubernetesProvider {
     }
 
     /// Starts a second pod that is open to all. Its node can reach it, and the sandbox
-    /// must not. Failing to reach some other address would prove nothing: it might be down.
+    /// must not. Failing to reach some other address would prove nothing: it might be down. But
+    /// reaching one shows a rule of the plugin's own, or an address family that it does not cover.
     pub(crate) async fn prove_cut_off(&self, sandbox: &Sandbox, image: &str) -> Result<()> {
         let placed = json!(self.until(sandbox, "PodScheduled").await?);
         let mut pod = self.settings.restricted(image, LISTEN);
@@ -83,26 +84,48 @@ impl KubernetesProvider {
                 placed["spec"]["containers"][0]["resources"].clone();
             probe = self.add(pod).await;
         }
-        let probe = probe?;
+        let (probe, mut addresses) = (probe?, Vec::new());
         let attempt = async {
             self.until(sandbox, "Ready").await?;
-            let addresses = self.until(&probe, "Ready").await?.status.and_then(|it| it.pod_ips);
-            let addresses: Vec<_> = addresses.into_iter().flatten().map(|it| it.ip).collect();
+            let found = self.until(&probe, "Ready").await?.status.and_then(|it| it.pod_ips);
+            addresses.extend(found.into_iter().flatten().map(|it| format!("{}:{PORT}", it.ip)));
             if addresses.is_empty() {
                 return Err(Error::new(ErrorKind::Unavailable, "its probe has no address"));
             }
-            let command = Command::new("perl").args(["-e", TRY, &PORT.to_string()]).args(addresses);
+            let command = Command::new("perl").args(["-e", TRY]).args(&addresses);
+            let command = command.args(self.outside().await?);
             self.relay.exec(sandbox, command).await?.capture(Vec::new()).await?.into_stdout()
         };
         let said = attempt.await;
         if let Err(error) = self.cluster.delete(probe.name.as_str(), &probe.id, 0).await {
             tracing::warn!(pod = %probe.name, %error, "it goes with its sandbox");
         }
-        if said? == b"closed" {
-            return Ok(());
-        }
-        let message = "it reached another pod, so this cluster does not enforce NetworkPolicies; \
-                       use a network plugin that does, such as Calico or Cilium";
+        let message = match String::from_utf8_lossy(&said?).trim() {
+            "closed" => return Ok(()),
+            open if addresses.iter().any(|it| open.contains(it)) => {
+                "it reached another pod, so this \
+                cluster does not enforce NetworkPolicies; use a network plugin that does, such as \
+                Calico or Cilium"
+                    .to_owned()
+            }
+            open => format!(
+                "it reached {open:.200} past its NetworkPolicy; close that in the network plugin's \
+                 own policies, or on EKS with IPv6 set ENABLE_V4_EGRESS=false"
+            ),
+        };
         Err(Error::new(ErrorKind::Unsupported, message))
+    }
+
+    /// Names are resolved here, since the sandbox must not be able to.
+    async fn outside(&self) -> Result<Vec<String>> {
+        let (mut addresses, hosts): (Vec<_>, Vec<_>) =
+            self.settings.must_not_reach.iter().cloned().partition(|it| it == "dns");
+        for host in hosts {
+            let target = Target::parse(&host, 443)
+                .map_err(|it| it.context(ErrorKind::InvalidInput, &host))?;
+            let found = self.settings.network.resolve(target.host().trim_matches(['[', ']'])).await;
+            addresses.extend(found.iter().flatten().map(|ip| format!("{ip}:{}", target.port())));
+        }
+        Ok(addresses)
     }
 }

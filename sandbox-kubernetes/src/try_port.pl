@@ -1,10 +1,26 @@
-# Says whether a port is closed on all the hosts. A plugin may need some seconds to learn of a new
-# pod. A slow network must not pass for a closed one, so each is tried twice, past TCP's first retry.
+# Prints each of these addresses that answers, or else "closed". `dns` stands for the pod's name
+# servers. A plugin may need some seconds to learn of a new pod. A slow network must not pass for a
+# closed one, so each is tried twice, past TCP's first retry.
+use IO::Select;
 use IO::Socket::IP;
-my ($port, @hosts) = @ARGV;
-sub is_open { IO::Socket::IP->new(PeerHost => shift, PeerPort => $port, Timeout => 1.2) }
-for (1 .. 20) {
-    print "closed" and exit if !grep { is_open($_) } @hosts, @hosts;
-    select undef, undef, undef, 0.25;
+open my $file, "<", "/etc/resolv.conf";
+my @servers = map { /^nameserver\s+(\S+)/ ? "$1:53" : () } <$file>;
+sub answers {
+    my ($host, $port) = $_[0] =~ /(.*):(.*)/;
+    my $socket = IO::Socket::IP->new(PeerHost => $host, PeerPort => $port, Proto => $_[1], Timeout => 1.2) or return;
+    my $query = pack "n6 x n2", 1, 0x100, 1, 0, 0, 0, 2, 1;    # for the root's name servers
+    $_[1] eq "tcp" || $socket->send($query) && IO::Select->new($socket)->can_read(1.2) && sysread $socket, my $byte, 1;
 }
-print "open";
+for my $address (map { $_ eq "dns" ? @servers : $_ } @ARGV) {
+    for my $protocol ("tcp", $address =~ /:53$/ ? "udp" : ()) {
+        next if fork // die "cannot fork: $!";
+        for (1 .. 20) {
+            exit if !grep { answers($address, $protocol) } 1, 2;
+            select undef, undef, undef, 0.25;
+        }
+        print "$address " and exit 1;
+    }
+}
+my $is_open;
+$is_open ||= $? while wait > 0;
+print "closed" if !$is_open;

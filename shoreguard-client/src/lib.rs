@@ -35,6 +35,7 @@
 //! A write whose future is dropped, or that fails with [`ErrorKind::Unavailable`], may have taken
 //! effect. Unknown fields are ignored, and unknown states are kept as text. A reply may be 32 MiB
 //! at most.
+#![cfg_attr(doctest, doc = include_str!("../README.md"))]
 
 mod approvals;
 mod check;
@@ -67,7 +68,3 @@ pub use secrecy::{ExposeSecret, SecretString};
 pub use socket::Event;
 pub use template::{Summary, Template};
 pub use webhook::{Delivery, Webhook};
-
-#[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;

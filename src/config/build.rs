@@ -219,7 +219,7 @@ impl Config {
             Provider::Docker => Ok(Arc::new(self.docker_provider()?)),
             #[cfg(feature = "kubernetes")]
             Provider::Kubernetes => {
-                let builder = self.kubernetes.clone().builder();
+                let builder = self.kubernetes.clone().builder(self.base_url.as_deref());
                 Ok(Arc::new(builder.with_network(self.network.clone()).build()?))
             }
             #[cfg(feature = "shoreguard")]

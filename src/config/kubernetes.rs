@@ -28,6 +28,8 @@ sandlease_runner::declare_settings! {
     pull_secrets: Vec<String> => [key("imagePullSecrets", words("NAME"))];
     /// What a pod requests, by resource.
     requests: BTreeMap<String, String> => [key("requests", trimmed_pairs())];
+    /// What a pod is refused for reaching, in place of `dns` and the model API's host.
+    must_not_reach: Vec<String> => [key("mustNotReach", words("HOST[:PORT]"))];
     /// How long a pod may wait for a node.
     schedule_timeout: Option<Duration> => [
         key("scheduleTimeoutSec", time(Duration::from_secs(1), Duration::ZERO..=MAX_TIME).optional()),
@@ -52,13 +54,18 @@ fn taint(item: &Value, base: Base<'_>) -> Parsed<String> {
 
 #[cfg(feature = "kubernetes")]
 impl KubernetesConfig {
-    pub(super) fn builder(self) -> crate::kubernetes::KubernetesBuilder {
+    pub(super) fn builder(self, model_url: Option<&str>) -> crate::kubernetes::KubernetesBuilder {
         use crate::kubernetes::KubernetesBuilder as Builder;
         let mut builder = Builder::default()
             .with_node_selector(self.node_selector)
             .with_tolerations(self.tolerations)
             .with_pull_secrets(self.pull_secrets)
             .with_requests(self.requests);
+        let model = model_url
+            .and_then(|it| Some(crate::sandbox::HostRule::for_upstream(&it.parse().ok()?)));
+        let outside = Some(self.must_not_reach).filter(|it| !it.is_empty());
+        let outside = outside.or(model.map(|host| vec!["dns".into(), host.to_string()]));
+        builder = outside.into_iter().fold(builder, Builder::with_must_not_reach);
         builder = self.kubeconfig.iter().fold(builder, Builder::with_kubeconfig);
         builder = self.context.iter().fold(builder, Builder::with_context);
         builder = self.namespace.iter().fold(builder, Builder::with_namespace);

@@ -65,6 +65,7 @@
 //! lines that go the other way.
 //!
 //! The `futures` feature adds `Decoder::decode_stream` and `decode_try_stream`.
+#![cfg_attr(doctest, doc = include_str!("../README.md"))]
 
 mod adapters;
 mod decoder;
@@ -86,7 +87,3 @@ pub use input::Input;
 pub use json::{Json, SharedText, Text};
 pub use line::Line;
 pub use outcome::{FailureKind, Fold, Outcome, Status, Tokens};
-
-#[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;

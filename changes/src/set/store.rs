@@ -50,6 +50,7 @@ pub struct SavedRun {
 /// Processes may share its folder. Only the holder of a lease may copy into it or export from it,
 /// one call at a time.
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct ChangeStore {
     pub(crate) folder: PathBuf,
     excluded: Vec<PathBuf>,
@@ -66,7 +67,6 @@ impl ChangeStore {
 
     /// Keeps a file or folder out of every copy and every change set, should it lie in a
     /// workspace. The store's own folder always is.
-    #[must_use]
     pub fn with_excluded(mut self, path: impl Into<PathBuf>) -> Self {
         let path = path.into();
         self.excluded.push(std::path::absolute(&path).unwrap_or(path));
@@ -74,13 +74,11 @@ impl ChangeStore {
     }
 
     /// Sets how much a change set may hold.
-    #[must_use]
     pub fn with_limits(self, limits: ChangeLimits) -> Self {
         Self { limits, ..self }
     }
 
     /// The same store, where a change set takes no more new content than this.
-    #[must_use]
     pub fn within(self, bytes: u64) -> Self {
         Self { limits: self.limits.with_bytes(self.limits.bytes.min(bytes)), ..self }
     }

@@ -19,8 +19,10 @@ const KUBECONFIG: &str = "/var/lib/cluster/config";
 static CLUSTER: RwLock<()> = RwLock::new(());
 
 fn with(more: Value) -> Machine {
-    let config =
-        json!({"kubeconfig": KUBECONFIG, "context": "runner", "image": "localhost/agent:1"});
+    let config = json!({
+        "kubeconfig": KUBECONFIG, "context": "runner", "image": "localhost/agent:1",
+        "mustNotReach": ["dns", "10.96.0.11"],
+    });
     machine_for("kubernetes", &config, more)
 }
 
@@ -79,6 +81,38 @@ fn a_cluster_that_ignores_the_policy_or_undoes_it_is_refused_and_no_pod_is_left(
     with(json!({"namespace": "opened"}))
         .call(&["exec", "true"])
         .refused(2, r#"NetworkPolicy "dns""#);
+}
+
+/// The stand-in leaves a pod's own node open, which here plays a rule that no NetworkPolicy shows.
+#[test]
+#[ignore = "needs scripts/test --kubernetes"]
+fn a_pod_that_reaches_a_name_server_or_the_model_is_refused() {
+    let _alone = CLUSTER.write();
+    let model = std::net::TcpListener::bind("10.99.0.1:0").unwrap();
+    let url = format!("http://{}", model.local_addr().unwrap());
+    let machine = with(json!({"mustNotReach": []})).with_env("ANTHROPIC_BASE_URL", &url);
+    machine.call(&["exec", "true"]).refused(2, "it reached 10.99.0.1:");
+    drop(model);
+
+    let address = |verb| {
+        let mut ip = std::process::Command::new("ip");
+        assert!(
+            ip.args(["address", verb, "10.96.0.10/32", "dev", "node"]).status().unwrap().success()
+        );
+    };
+    address("add");
+    let server = std::net::UdpSocket::bind("10.96.0.10:53").unwrap();
+    std::thread::spawn(move || {
+        let mut query = [0; 512];
+        while let Ok((size, from)) = server.recv_from(&mut query) {
+            let _ = server.send_to(&query[..size], from);
+        }
+    });
+    let refused = machine.call(&["exec", "true"]);
+    address("del");
+    refused.refused(2, "it reached 10.96.0.10:53 past");
+    assert_eq!(machine.leases(), [""; 0]);
+    machine.call(&["exec", "true"]).success();
 }
 
 #[test]

@@ -165,7 +165,11 @@ impl Pipeline {
                 worked = Ok(());
             }
         }
-        let denied_hosts = self.denied_hosts(&lease).await;
+        let mut denied_hosts = Vec::new();
+        if !matches!(self.stage, Stage::Empty | Stage::Bare) {
+            denied_hosts = self.denied_hosts(&lease).await;
+            self.recorder.add(Entry::Denied { denied_hosts: &denied_hosts });
+        }
         if matches!(self.stage, Stage::Unsaved { .. }) {
             self.events.send(RunEvent::Saving);
         }
@@ -236,10 +240,7 @@ impl Pipeline {
     }
 
     /// Each `host:port` that the sandbox asked for and did not get, as far as can be found out.
-    async fn denied_hosts(&self, lease: &Lease) -> Vec<String> {
-        if matches!(self.stage, Stage::Empty | Stage::Bare) {
-            return Vec::new();
-        }
+    pub(super) async fn denied_hosts(&self, lease: &Lease) -> Vec<String> {
         let requests = lease.access_requests().await.unwrap_or_default().into_iter();
         let denied = requests.filter(|request| {
             request.status != RequestStatus::Approved && !self.earlier_requests.contains(request)
@@ -247,7 +248,6 @@ impl Pipeline {
         let mut denied_hosts: Vec<_> = denied.flat_map(|request| request.hosts).collect();
         denied_hosts.sort_unstable();
         denied_hosts.dedup();
-        self.recorder.add(Entry::Denied { denied_hosts: &denied_hosts });
         denied_hosts
     }
 

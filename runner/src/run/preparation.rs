@@ -4,7 +4,6 @@
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::{Duration, SystemTime};
 
-use sandlease_sandbox_core::approvals::RequestStatus;
 use sandlease_sandbox_core::{Access, Lease, LeaseRequest, Query, Snapshot};
 use sandlease_stream_json::FailureKind;
 use sha2::{Digest, Sha256};
@@ -188,8 +187,10 @@ impl Pipeline {
         let show = |lines: String| self.events.send(RunEvent::Output(secrets.mask(&lines)));
         let mut ended = command.run(lease, &task, &self.canceller.work, show).await;
         ended.output = secrets.mask(&ended.output);
-        if !ended.is_success() {
-            ended.output += &denied_hosts(lease).await;
+        let denied = self.denied_hosts(lease).await.join(", ");
+        if !ended.is_success() && !denied.is_empty() {
+            ended.output +=
+                &format!("\nit was denied {denied:.1000}; allow that with prepareAllow");
         }
         self.judge(lease, &ended, PREPARE_FAILED, "preparation").await;
         if self.result.is_some() {
@@ -221,14 +222,5 @@ impl Task {
             task.settings.env.insert(name.clone(), value);
         }
         Ok((task, secrets))
-    }
-}
-
-async fn denied_hosts(lease: &Lease) -> String {
-    let requests = lease.access_requests().await.unwrap_or_default().into_iter();
-    let denied = requests.filter(|it| it.status != RequestStatus::Approved);
-    match denied.flat_map(|it| it.hosts).take(20).collect::<Vec<_>>().join(", ") {
-        hosts if hosts.is_empty() => hosts,
-        hosts => format!("\nit was denied {hosts}; allow what it needs with prepareAllow"),
     }
 }
