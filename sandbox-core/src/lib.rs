@@ -4,11 +4,13 @@
 //!
 //! # Reuse a sandbox
 //!
+//! A key has one holder. Another caller fails at once, or waits with [`LeaseRequest::with_wait`].
+//!
 //! ```
 //! use std::sync::Arc;
 //!
 //! use sandlease_sandbox_core::{
-//!     Command, LeaseRequest, Leases, MemoryProvider, MemoryStore, Reuse, Spec,
+//!     Command, ErrorKind, LeaseRequest, Leases, MemoryProvider, MemoryStore, Reuse, Spec,
 //! };
 //!
 //! # #[tokio::main(flavor = "current_thread")]
@@ -20,6 +22,7 @@
 //!
 //! let lease = leases.acquire(request.clone()).await?;
 //! lease.upload("notes.txt", "halfway").await?;
+//! assert_eq!(leases.acquire(request.clone()).await.unwrap_err().kind(), ErrorKind::Busy);
 //! lease.release().await?;
 //!
 //! let lease = leases.acquire(request).await?;
@@ -47,25 +50,6 @@
 //! let slow = Command::shell("sleep 60").timeout(std::time::Duration::from_millis(50));
 //! assert_eq!(lease.output(slow).await?.ending, Ending::TimedOut);
 //! assert_eq!(lease.release().await?, Disposition::Destroyed);
-//! # Ok(())
-//! # }
-//! ```
-//!
-//! # Share a key between callers
-//!
-//! A key has one holder. Another caller fails at once, or waits with [`LeaseRequest::with_wait`].
-//!
-//! ```
-//! # use std::sync::Arc;
-//! # use sandlease_sandbox_core::*;
-//! # #[tokio::main(flavor = "current_thread")]
-//! # async fn main() -> Result<()> {
-//! # let leases = Leases::new(Arc::new(MemoryProvider::new()), Arc::new(MemoryStore::new()?));
-//! # let request = LeaseRequest::default().with_spec(Spec::default().unconfined());
-//! let request = request.with_reuse(Reuse::Key("nightly".into()));
-//! let first = leases.acquire(request.clone()).await?;
-//! assert_eq!(leases.acquire(request).await.unwrap_err().kind(), ErrorKind::Busy);
-//! assert_eq!(first.release().await?, Disposition::Parked);
 //! # Ok(())
 //! # }
 //! ```

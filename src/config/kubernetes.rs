@@ -63,6 +63,8 @@ impl KubernetesConfig {
             .with_requests(self.requests);
         let model = model_url
             .and_then(|it| Some(crate::sandbox::HostRule::for_upstream(&it.parse().ok()?)));
+        // A pod's loopback is its own, so that would prove nothing.
+        let model = model.filter(|it| !["localhost", "127.0.0.1", "[::1]"].contains(&it.pattern()));
         let outside = Some(self.must_not_reach).filter(|it| !it.is_empty());
         let outside = outside.or(model.map(|host| vec!["dns".into(), host.to_string()]));
         builder = outside.into_iter().fold(builder, Builder::with_must_not_reach);

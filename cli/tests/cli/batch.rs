@@ -310,7 +310,7 @@ fn an_attempt_that_changes_nothing_wins_only_if_no_other_does() {
     night.model = ScriptedModel::start_with(reply).unwrap();
     let flags = ["--attempts=3", "--jobs=1", "--check=true", "--branches=p"];
     assert_eq!(column(&night.run(0, &flags), "branch"), ["p/a"]);
-    assert_eq!(night.history(), ["a success"; 2]);
+    assert_eq!(night.history(), ["a superseded", "a success"]);
 
     night.list(&[("idle", "true")]);
     let task = &night.run(0, &flags)["tasks"][0];
@@ -318,9 +318,19 @@ fn an_attempt_that_changes_nothing_wins_only_if_no_other_does() {
 }
 
 #[test]
-fn a_reviewer_without_money_stops_the_batch_and_only_the_review_runs_again() {
-    let has_money = Arc::new(AtomicBool::new(false));
-    let is_paid = has_money.clone();
+fn an_idle_attempt_wins_once_its_rivals_are_called_off() {
+    let night = Night::new(&[("a", "true"), ("b", "test -e early || { touch early; sleep 600; }")]);
+    let flags = ["--name=n", "--jobs=1", "--check=true", "--drain=0"];
+    let child = night.command(&flags).arg("--attempts=2").spawn().unwrap();
+    night.machine.wait_for_process("sleep 600");
+    signal(&child, Signal::TERM);
+    wait(child).refused(1, "the same command goes on");
+    assert_eq!(night.needs_a_person(), ["b"]);
+    assert_eq!(column(&night.run(0, &flags[1..]), "status"), ["success"; 2]);
+}
+
+/// Two tasks for the real agent, whose reviewer approves once it `is_paid`.
+fn reviewed_night(is_paid: Arc<AtomicBool>) -> Night {
     let model = ScriptedModel::start_with(move |request| {
         let is_review = request.user_texts().concat().contains("You review a change");
         match (is_review, request.tool_results().is_empty()) {
@@ -334,8 +344,35 @@ fn a_reviewer_without_money_stops_the_batch_and_only_the_review_runs_again() {
             (_, false) => Reply::text("Done."),
         }
     });
-    let night =
-        Night { model: model.unwrap(), agent: claude(), ..Night::new(&[("a", ""), ("b", "")]) };
+    Night { model: model.unwrap(), agent: claude(), ..Night::new(&[("a", ""), ("b", "")]) }
+}
+
+#[test]
+fn a_review_alone_does_not_stand_for_a_new_check() {
+    let has_money = Arc::new(AtomicBool::new(false));
+    let night = reviewed_night(has_money.clone());
+    let flags = ["--jobs=1", "--model=sonnet", "--review=opus", "--branches=p"];
+    night.run(1, &[&flags[..], &["--check=true"]].concat());
+    has_money.store(true, Ordering::SeqCst);
+    let report = night.run(1, &[&flags[..], &["--check=false"]].concat());
+    assert_eq!(column(&report, "error_kind"), ["check_failed"; 2]);
+}
+
+#[test]
+fn another_reviewer_can_take_the_place_of_the_builders_own_model() {
+    let night = reviewed_night(Arc::new(true.into()));
+    night.list(&[("a", "")]);
+    night.run(1, &["--review=haiku", "--check=false"]);
+    let own = format!("--review={}", night.runs()[0]["model"].as_str().unwrap());
+    night.list(&[("b", "")]);
+    assert_eq!(column(&night.run(1, &[&own]), "error_kind"), ["review_blocked"]);
+    night.run(0, &["--review=haiku", "--retry-failed"]);
+}
+
+#[test]
+fn a_reviewer_without_money_stops_the_batch_and_only_the_review_runs_again() {
+    let has_money = Arc::new(AtomicBool::new(false));
+    let night = reviewed_night(has_money.clone());
     let flags = ["--jobs=1", "--model=sonnet", "--review=opus", "--branches=p"];
     assert!(night.run(1, &flags)["stopped"].as_str().unwrap().starts_with("billing"));
     assert_eq!(night.history(), ["a review_blocked", "a billing", "b queued"]);
@@ -408,6 +445,8 @@ fn a_held_change_gets_its_branch_only_when_asked_and_runs_no_agent_again() {
         assert_eq!(column(&report, "branch"), [format!("{prefix}/a")]);
     }
     assert_eq!(night.needs_a_person(), [""; 0]);
+    night.machine.git("branch r/a");
+    night.call(&["--name=n", "--branches=r"]).refused(2, "in the way of r/a");
     assert_eq!(night.history(), ["a success"]);
 }
 

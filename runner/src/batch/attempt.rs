@@ -56,19 +56,20 @@ impl Schedule<'_> {
                 _ => Verdict::CutShort,
             };
             let (stage, winner, idle) = match verdict {
-                Verdict::Passed => (Stage::Ended, Some(last.clone()), None),
+                Verdict::Passed => (Stage::Started, Some(last.clone()), None),
                 Verdict::Idle => (Stage::Ended, None, Some(last.clone())),
                 Verdict::Failed => (Stage::Ended, None, None),
                 _ => (Stage::Due, None, None),
             };
             let attempts = self.batch.attempts_of(task);
+            let is_news = stage != attempt.stage || winner.is_some();
             let settle = move |state: &mut TaskState| {
                 state.attempt(index).stage = stage;
                 state.idle = state.idle.take().or(idle);
-                let idle = state.idle.clone().filter(|_| state.is_finished(attempts));
-                state.winner = state.winner.take().or(winner).or(idle);
+                state.winner = state.winner.take().or(winner);
+                state.let_idle_win(attempts);
             };
-            if stage != attempt.stage {
+            if is_news {
                 state = self.ledger.update(&task.id, settle).await?;
             }
             match verdict {
@@ -94,7 +95,7 @@ impl Schedule<'_> {
                 random_id()?.into()
             };
             let run = self.next_run(task, index, &attempt).await?.with_run_id(&id);
-            let review = self.missing_review(&run, &last).await?;
+            let review = self.missing_review(task, &run, &last).await?;
             let id = review.is_none().then_some(id);
             let start = move |state: &mut TaskState| {
                 let attempt = state.attempt(index);
@@ -211,11 +212,15 @@ impl Schedule<'_> {
     }
 
     /// The review that is all a run lacks. Its agent need not be paid again.
-    async fn missing_review(&self, task: &Task, id: &RunId) -> Result<Option<Review>> {
+    async fn missing_review(&self, of: &Listed, task: &Task, id: &RunId) -> Result<Option<Review>> {
         let Some(model) = task.settings.review.as_ref().filter(|_| !id.is_empty()) else {
             return Ok(None);
         };
-        let lacks_it = |run: &RunRecord| run.status == RunStatus::Success || is_unreviewed(run);
+        let lacks_it = |run: &RunRecord| {
+            (run.status == RunStatus::Success || is_unreviewed(run))
+                && run.prompt.as_ref().is_some_and(|it| it.contains(&of.prompt))
+                && run.known_settings().get("check") == task.spec().settings.get("check")
+        };
         let Some(run) = self.record(id).await?.filter(lacks_it) else { return Ok(None) };
         Review::of_saved(task, &run, self.runner.changes(id).await?, model).map(Some)
     }

@@ -40,7 +40,8 @@ impl Schedule<'_> {
         let id = state.task.id.clone();
         if let Some(winner) = state.winner.clone() {
             let rivals = state.attempts.iter().filter(|it| it.stage != Stage::Ended);
-            for rival in rivals.filter_map(|it| it.runs.last()).filter(|it| **it != winner) {
+            let rivals = rivals.filter_map(|it| it.runs.last()).chain(&state.idle);
+            for rival in rivals.filter(|it| **it != winner) {
                 // That frees the sandbox of one that died.
                 let _ = self.runner.changes(rival).await;
                 self.runner.records().reopen(rival).add(Entry::Superseded { superseded: true });

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::Batch;
 use super::list::{Listed, MAX_ATTEMPTS, check_name, slug};
-use super::state::{BatchState, Ledger, TaskState};
+use super::state::{BatchState, Delivery, Ledger, TaskState};
 use crate::error::{Error, Result, blocking};
 use crate::{Runner, Task, Workspace};
 
@@ -66,8 +66,12 @@ impl Runner {
             let state = states.remove(&listed.id.to_lowercase()).unwrap_or_default();
             let state = batch.joined(state, listed.clone()).map_err(at)?;
             let attempts = (0..batch.attempts_of(listed)).filter(|it| state.is_open(*it)).count();
-            // A winner's branch may be this batch's own.
-            branches.extend(batch.branch_of(&listed.id).filter(|_| state.winner.is_none()));
+            let is_new = |branch: &String| match &state.delivery {
+                Some(Delivery::Branch { name, .. }) => name != branch,
+                // A winner's branch may be this batch's own.
+                _ => state.winner.is_none(),
+            };
+            branches.extend(batch.branch_of(&listed.id).filter(is_new));
             let max_cost_usd =
                 if attempts == 0 { Some(0.0) } else { own_cap.map(|usd| usd * attempts as f64) };
             let Listed { id, prompt, .. } = state.task;
@@ -184,6 +188,8 @@ impl Batch {
     /// A task's stored state, with what the list now says of it.
     pub(super) fn joined(&self, mut state: TaskState, listed: Listed) -> Result<TaskState> {
         let is_finished = state.is_finished(self.attempts_of(&state.task));
+        state.idle.take_if(|_| state.task.prompt != listed.prompt);
+        state.let_idle_win(self.attempts_of(&listed));
         if is_finished && state.task.prompt != listed.prompt {
             return Err(Error::invalid(format!(
                 "task {} has finished with another prompt; give it a new id, or the batch a new name",

@@ -175,7 +175,7 @@ impl Runner {
         let mut list = blocking(move || records.list(Some(batch.created_at))).await?;
         list.runs.retain(|run| run.batch.as_deref() == Some(name));
         let unsettled = |state: &TaskState| match (&state.winner, &state.delivery) {
-            (None, _) => state.runs().next_back().cloned(),
+            (None, _) => state.runs().next_back().cloned().filter(|_| state.idle.is_none()),
             (winner, Some(Delivery::Refused { .. })) => winner.clone(),
             _ => None,
         };

@@ -94,6 +94,12 @@ impl TaskState {
         !(0..attempts).any(|index| self.is_open(index))
     }
 
+    pub(super) fn let_idle_win(&mut self, attempts: usize) {
+        if self.winner.is_none() && self.is_finished(attempts) {
+            self.winner.clone_from(&self.idle);
+        }
+    }
+
     pub(super) fn retry(&mut self) {
         self.is_announced = false;
         for attempt in &mut self.attempts {

@@ -71,6 +71,10 @@ impl Review {
     /// # Errors
     /// As [`check_models`](Self::check_models), with the model that the builder really used.
     pub fn new(task: &Task, report: &Report, model: impl Into<String>) -> Result<Self> {
+        Self::of_report(task, report, model.into()).checked()
+    }
+
+    pub(crate) fn of_report(task: &Task, report: &Report, model: String) -> Self {
         let builder_model = report.outcome.model.clone().or_else(|| task.settings.model.clone());
         let mut task = task.clone();
         // Only the run knows the prompt that it was given, if the task had none.
@@ -78,8 +82,8 @@ impl Review {
             (task.earlier_prompts, task.prompt) =
                 (report.record.earlier_prompts.clone(), prompt.clone());
         }
-        let review = Self::of(&task, builder_model, report.changes.clone(), model.into())?;
-        Ok(Self { spent_usd: report.taken_usd(), ..review })
+        let review = Self::of(&task, builder_model, report.changes.clone(), model);
+        Self { spent_usd: report.taken_usd(), ..review }
     }
 
     /// As [`new`](Self::new), for a saved change set and a state that was stored.
@@ -93,7 +97,8 @@ impl Review {
         model: impl Into<String>,
         state: ReviewState,
     ) -> Result<Self> {
-        Ok(Self { state, ..Self::of(task, Some(builder_model.to_owned()), changes, model.into())? })
+        Self { state, ..Self::of(task, Some(builder_model.into()), changes, model.into()) }
+            .checked()
     }
 
     /// As [`new`](Self::new), for a saved run: its own prompt takes the place of `task`'s.
@@ -115,18 +120,16 @@ impl Review {
             return Err(Error::new(ErrorKind::NotFound, message));
         }
         let task = task.for_reviewer(run.prompts().join("\n\n"));
-        Self::of(&task, run.model.clone(), changes, model.into())
+        Self::of(&task, run.model.clone(), changes, model.into()).checked()
     }
 
-    fn of(
-        task: &Task,
-        builder_model: Option<String>,
-        changes: ChangeSet,
-        model: String,
-    ) -> Result<Self> {
-        Self::check_models(builder_model.as_deref(), &model)?;
+    fn of(task: &Task, builder_model: Option<String>, changes: ChangeSet, model: String) -> Self {
         let (builder, state) = (task.clone(), ReviewState::default());
-        Ok(Self { builder, builder_model, model, changes, state, spent_usd: 0.0 })
+        Self { builder, builder_model, model, changes, state, spent_usd: 0.0 }
+    }
+
+    fn checked(self) -> Result<Self> {
+        Self::check_models(self.builder_model.as_deref(), &self.model).map(|()| self)
     }
 
     /// Refuses a reviewer that is, or may be, the builder's model: an alias such as `opus` counts
@@ -146,6 +149,7 @@ impl Review {
     }
 
     async fn task(&self, left_usd: Option<f64>) -> Result<Task> {
+        Self::check_models(self.builder_model.as_deref(), &self.model)?;
         let changes = self.changes.clone();
         let diff = blocking(move || changes.diff_for_review()).await?;
         let diff = without_false_line_ends(&String::from_utf8_lossy(&diff));

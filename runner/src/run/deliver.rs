@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::path::Path;
 
-use super::failure::{self, REVIEW_BLOCKED};
+use super::failure;
 use super::pipeline::{Pipeline, cancelled};
 use super::{Report, RunEvent, Work};
 use crate::error::{Error, ErrorKind, Result, blocking};
@@ -14,15 +14,9 @@ impl Pipeline {
     pub(super) async fn review(&mut self, report: &mut Report) {
         let model = self.task.api().and(self.task.settings.review.clone());
         let Some(model) = model.filter(|_| report.outcome.is_success()) else { return };
-        let review = match Review::new(&self.task, report, model) {
-            Ok(review) => review,
-            Err(error) => {
-                self.recorder.fail(REVIEW_BLOCKED.code(), &error.to_string());
-                return report.outcome.overrule(REVIEW_BLOCKED, error.to_string());
-            }
-        };
         // If this is cut short, only the review is missing, and a later one can take its place.
         self.recorder.mark_ended();
+        let review = Review::of_report(&self.task, report, model);
         let events = &mut self.events;
         let on_state = |state: &_| events.send(RunEvent::Review(Clone::clone(state)));
         let (recorder, cancelled) = (&self.recorder, &self.canceller.work);
