@@ -25,6 +25,7 @@ tracked() {
         ls-files -z --cached --ignored --exclude-standard 2>/dev/null
 }
 walk() { find . -ignore_readdir_race -mindepth 1 "$@"; }
+# shellcheck disable=SC2185 # The paths come on stdin.
 children() { find -files0-from - -ignore_readdir_race -mindepth 1 -maxdepth 1 "$@" <"$list"; }
 # The whole walk is needed if other files may be ignored than before, or if a folder is locked or
 # very deep.
