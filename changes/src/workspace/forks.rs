@@ -90,11 +90,7 @@ impl Workspace {
         let committed = Git::at(top).files(self.commit().filter(|_| further.is_some()));
         for (name, it) in committed.unwrap_or_default() {
             if let Some(path) = top.join(name).strip_prefix(root).ok().filter(|it| counts(it)) {
-                let kind = if it.is_submodule() { "commit" } else { "blob" };
-                contents.insert(
-                    path.to_owned(),
-                    format!("{:o} {kind} {}", it.mode, it.id).into_bytes(),
-                );
+                contents.insert(path.to_owned(), format!("{:o} {}", it.mode, it.id).into_bytes());
             }
         }
         if let Some(pinned) = self.pinned()?.filter(|_| contents.is_empty()) {

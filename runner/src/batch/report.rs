@@ -114,15 +114,10 @@ impl Schedule<'_> {
         let runs = blocking(move || {
             let mut runs = Vec::new();
             let keep = |run: Result<RunRecord>| {
-                let run = run.ok().filter(|it| it.batch == name);
-                runs.extend(run.map(|it| {
-                    (
-                        it.id,
-                        it.task,
-                        it.cost_usd,
-                        it.ended_at.is_none() && it.status != RunStatus::Running,
-                    )
-                }));
+                if let Some(run) = run.ok().filter(|it| it.batch == name) {
+                    let has_died = run.ended_at.is_none() && run.status != RunStatus::Running;
+                    runs.push((run.id, run.task, run.cost_usd, has_died));
+                }
             };
             records.visit(Some(since), keep).map(|()| runs)
         });

@@ -187,8 +187,10 @@ impl Pipeline {
         let show = |lines: String| self.events.send(RunEvent::Output(secrets.mask(&lines)));
         let mut ended = command.run(lease, &task, &self.canceller.work, show).await;
         ended.output = secrets.mask(&ended.output);
-        let denied = self.denied_hosts(lease).await.join(", ");
-        if !ended.is_success() && !denied.is_empty() {
+        if !ended.is_success()
+            && let denied = self.denied_hosts(lease).await.join(", ")
+            && !denied.is_empty()
+        {
             ended.output +=
                 &format!("\nit was denied {denied:.1000}; allow that with prepareAllow");
         }
