@@ -4,13 +4,17 @@
 ARG BASE=debian:bookworm-slim
 ARG NODE=node:22-bookworm-slim
 
-FROM ${NODE} AS claude
+FROM ${NODE} AS agents
 ARG CLAUDE_VERSION=latest
 # The package holds one native program, so the final image needs no Node. Since version 12,
 # npm does not run the script that puts it in place.
 RUN npm install --prefix /opt/claude "@anthropic-ai/claude-code@${CLAUDE_VERSION}" \
     && node /opt/claude/node_modules/@anthropic-ai/claude-code/install.cjs \
-    && cp -L /opt/claude/node_modules/.bin/claude /claude
+    && mkdir /agents && cp -L /opt/claude/node_modules/.bin/claude /agents/claude
+# Codex adds 360 MB, so it comes only with --build-arg CODEX_VERSION=latest.
+ARG CODEX_VERSION=
+RUN [ -z "${CODEX_VERSION}" ] || { npm install --prefix /opt/codex "@openai/codex@${CODEX_VERSION}" \
+    && cp /opt/codex/node_modules/@openai/codex-linux-*/vendor/*/bin/codex* /agents; }
 
 FROM ${BASE}
 USER root
@@ -39,7 +43,7 @@ RUN mkdir -p /etc/openshell && printf '%s\n' \
 # OpenShell clears the image's variables and starts a login shell, in which only /sandbox is writable.
 RUN { export -p | grep -viE '^export ([a-z]*_proxy|home|hostname|gopath|(old)?pwd|shlvl)='; \
       echo 'export CARGO_HOME=/sandbox/.cargo'; } > /etc/profile.d/image.sh
-COPY --from=claude /claude /usr/local/bin/claude
+COPY --from=agents /agents/ /usr/local/bin/
 # By default OpenShell takes up to 10 seconds to load a host, and as long to report a denied one.
 ENV OPENSHELL_POLICY_POLL_INTERVAL_SECS=1 OPENSHELL_DENIAL_FLUSH_INTERVAL_SECS=1
 USER sandbox

@@ -108,6 +108,7 @@
 //! | `gate` | The proxy, grants and the callback bridge |
 //! | `changes` | Workspaces, change sets and `apply` |
 //! | `runner` | Agent runs |
+//! | `codex` | OpenAI's Codex as an agent |
 //! | `paperclip` (default) | The crate of that name: a worker, a board and a preset for the bridge |
 //! | `local` (default) | The bubblewrap provider |
 //! | `config` (default) | `Config`, and leases in SQLite |

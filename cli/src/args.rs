@@ -40,7 +40,7 @@ pub(crate) struct Global {
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Have Claude Code work on a copy of a repository
+    /// Have Claude Code or Codex work on a copy of a repository
     Run {
         /// What the agent should do; read from stdin if left out
         #[arg(allow_hyphen_values = true, value_parser = prompt)]
@@ -183,10 +183,10 @@ pub(crate) struct Batch {
 pub(crate) struct Parse {
     /// The stream; read from stdin if left out
     pub(crate) file: Option<PathBuf>,
-    /// Claude Code's exit code
+    /// The agent's exit code
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     pub(crate) exit_code: Option<i32>,
-    /// A file with Claude Code's stderr
+    /// A file with the agent's stderr
     #[arg(long, value_name = "FILE")]
     pub(crate) stderr: Option<PathBuf>,
 }

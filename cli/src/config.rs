@@ -51,7 +51,7 @@ pub(crate) fn check(file: Option<PathBuf>, mut global: Global) -> Outcome {
     config.check()?;
     let mut settings = config.describe();
     settings["stateDir"] = config.state_dir.as_ref().map(|it| it.to_string_lossy()).into();
-    settings["credential"] = config.credential.as_ref().map(credential_kind).into();
+    settings["credential"] = credential_kind(&config).into();
     let mut all = settings.as_object().into_iter().flatten();
     global.report(&settings, || all.try_for_each(|(key, it)| print(format_args!("{key}: {it}"))))
 }
@@ -67,10 +67,13 @@ pub(crate) fn template(provider: Provider) -> Outcome {
     Ok(print(text.trim_end()).map(|()| SUCCESS)?)
 }
 
-pub(crate) fn credential_kind(credential: &Credential) -> &'static str {
-    match credential {
+pub(crate) fn credential_kind(config: &Config) -> Option<&'static str> {
+    if config.harness.as_deref() == Some("codex") {
+        return config.openai_key.as_ref().map(|_| "API key");
+    }
+    Some(match config.credential.as_ref()? {
         Credential::ApiKey(_) => "API key",
         Credential::AuthToken { .. } => "auth token",
         _ => "OAuth token",
-    }
+    })
 }

@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, value_parser};
 use sandlease::Config;
 use sandlease::runner::Settings;
+use sandlease::runner::agent::BUILT_IN;
 use sandlease::runner::settings::kinds::path_to_json;
 use sandlease::runner::settings::{Key, Keyed, Rule};
 use serde_json::Value;
@@ -24,9 +25,10 @@ fn has_flag(command: &str, key: &Key<Settings>) -> bool {
         // It is a global option.
         _ if key.name == "provider" => false,
         "exec" => key.is(Rule::Sandbox) || key.is(Rule::Command),
-        "review" => ["budget", "claude"].contains(&key.name),
+        "review" => key.name == "budget" || BUILT_IN.contains(&key.name),
+        "probe" if key.name == "harness" || BUILT_IN.contains(&key.name) => true,
         // It keeps no sandbox, and has no changes to deliver.
-        "probe" => (key.is(Rule::Sandbox) && !key.is(Rule::OneCall)) || key.name == "claude",
+        "probe" => key.is(Rule::Sandbox) && !key.is(Rule::OneCall),
         _ => !key.is(Rule::Command),
     }
 }

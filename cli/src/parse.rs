@@ -5,6 +5,7 @@ use std::io::{self, BufWriter, IsTerminal, Read, Write};
 use std::path::Path;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
+use sandlease::runner::agent::{self, Control};
 use sandlease::stream_json::{Decoder, Fold};
 
 use crate::args::{Global, Parse};
@@ -22,7 +23,7 @@ pub(crate) fn parse(args: &Parse, global: &Global) -> Outcome {
     }
     let path = args.file.as_deref().unwrap_or(Path::new("-"));
     let (mut fold, mut out) = (Fold::new(), BufWriter::with_capacity(1 << 16, io::stdout()));
-    let mut numbers = 1..;
+    let (mut numbers, mut dialogue, mut control) = (1.., agent::saved(), Control::default());
     // Someone may be watching what comes down a pipe.
     let is_live = !path.is_file();
     let mut show = |text: &str| {
@@ -32,6 +33,7 @@ pub(crate) fn parse(args: &Parse, global: &Global) -> Outcome {
     };
     for line in Decoder::new().decode_reader(open(path)?) {
         let line = line.map_err(|error| unreadable(path, &error))?;
+        let Some(line) = dialogue.read(line, &mut control) else { continue };
         fold.push(&line);
         if !global.json {
             let ended = fold
@@ -40,11 +42,12 @@ pub(crate) fn parse(args: &Parse, global: &Global) -> Outcome {
             ended.iter().chain(&render::line(&line)).try_for_each(|text| show(text))?;
         }
     }
-    let outcome = fold.finish(args.exit_code, &String::from_utf8_lossy(&stderr));
+    let stderr = String::from_utf8_lossy(&stderr);
+    let outcome = dialogue.finish(fold.finish(args.exit_code, &stderr).into(), &stderr);
     if global.json {
         print_json(&outcome)?;
     } else {
-        show(&format!("\n{}", render::outcome(&outcome.clone().into())))?;
+        show(&format!("\n{}", render::outcome(&outcome)))?;
     }
     out.flush()?;
     Ok(if outcome.is_success() { SUCCESS } else { FAILED })

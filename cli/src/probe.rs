@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use sandlease::runner::{ClaudeVersion, Runner};
+use sandlease::runner::{Agent, Runner};
 use sandlease::sandbox::{Command, LeaseRequest, Leases};
 use sandlease::{Config, Finding, Provider};
 use serde_json::json;
@@ -32,9 +32,11 @@ pub(crate) async fn probe(flags: &Flags, global: &Global) -> Outcome {
     let mut checks: Vec<(_, Check)> = vec![("sandbox", sandbox.await)];
     let limits = runner.iter().flat_map(|it| it.leases().provider().capabilities().limits.clone());
     checks.extend(limits.map(|limits| ("limits", Ok(limits))));
-    checks.push(("claude", claude(&config, runner.as_ref().map(Runner::leases)).await));
+    let chosen = config.agent()?;
+    let leases = runner.as_ref().map(Runner::leases);
+    checks.push((chosen.name(), agent(&config, chosen, leases).await));
     checks.push(("credential", credential(&config)));
-    if config.credential.is_some() && config.model_api().is_ok() {
+    if config.model_api().is_ok_and(|api| !api.route().added_headers.is_empty()) {
         let reached = config.reach_model().await.map(|()| "it answers".to_owned());
         checks.push(("model", reached.map_err(Into::into)));
     }
@@ -69,9 +71,9 @@ fn advise(finding: &Finding) -> String {
     format!("{}{add}{}", finding.detail, flags.join(" "))
 }
 
-async fn claude(config: &Config, leases: Option<&Leases>) -> Check {
+async fn agent(config: &Config, agent: &dyn Agent, leases: Option<&Leases>) -> Check {
     let place = match config.provider {
-        Provider::Local => config.find_claude()?.display().to_string(),
+        Provider::Local => config.find_agent(agent.name())?[0].1.display().to_string(),
         Provider::Docker => "the image, or else this machine".to_owned(),
         _ => "the sandbox's image".to_owned(),
     };
@@ -87,7 +89,7 @@ async fn claude(config: &Config, leases: Option<&Leases>) -> Check {
         Ok::<_, Failure>(String::from_utf8_lossy(&bytes).trim().replace('\n', ", "))
     };
     let missing = stdout(Command::shell(TOOLS)).await;
-    let version = stdout(Command::new("claude").arg("--version")).await;
+    let version = stdout(Command::new(agent.name()).arg("--version")).await;
     lease.release().await?;
 
     let missing = missing?;
@@ -102,11 +104,12 @@ async fn claude(config: &Config, leases: Option<&Leases>) -> Check {
     };
     let version = version.map_err(|failure| {
         Failure::sandbox(format!(
-            "Claude Code from {place} does not run in the sandbox: {}; {advice}",
+            "{} from {place} does not run in the sandbox: {}; {advice}",
+            agent.name(),
             failure.message
         ))
     })?;
-    if let Some(too_old) = ClaudeVersion::parse(&version).and_then(ClaudeVersion::refusal) {
+    if let Some(too_old) = agent.too_old(&version) {
         return Err(Failure::usage(format!("{too_old}; it is from {place}")));
     }
     Ok(format!("{version} from {place}"))
@@ -114,7 +117,7 @@ async fn claude(config: &Config, leases: Option<&Leases>) -> Check {
 
 fn credential(config: &Config) -> Check {
     config.model_api()?;
-    let Some(kind) = config.credential.as_ref().map(credential_kind) else {
+    let Some(kind) = credential_kind(config) else {
         return Ok("it is to come from the sandbox's providers".to_owned());
     };
     Ok(format!("an {kind} is set; it is not tried, so nothing is spent"))

@@ -1,5 +1,6 @@
 //! `sandlease review`.
 
+use sandlease::runner::agent::harness_and_model;
 use sandlease::runner::{Review, ReviewState, Reviewed};
 use serde_json::json;
 
@@ -10,13 +11,14 @@ use crate::terminal::note;
 use crate::{changes, render, signals};
 
 pub(crate) async fn review(run: &str, model: &str, flags: &Flags, global: &Global) -> Outcome {
-    let config = flags.config(global)?;
+    let mut config = flags.config(global)?;
     let records = config.records()?;
     let run = crate::runs::resolve(&records, run)?;
     let set = changes::fetch(&run, global, Default::default()).await?;
+    let record = records.get(&run)?;
+    config.harness = harness_and_model(model, &[]).0.map(Into::into).or(record.harness.clone());
     // The saved prompt takes the place of this one.
-    let task = config.task("Review")?;
-    let review = Review::of_saved(&task, &records.get(&run)?, set.clone(), model)?;
+    let review = Review::of_saved(&config.task("Review")?, &record, set.clone(), model)?;
     let (runner, mut signals) = (config.runner()?, signals::count(2)?);
     let draining = runner.clone();
     tokio::spawn(async move {

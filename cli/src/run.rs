@@ -158,7 +158,7 @@ pub(crate) fn step_from(event: &RunEvent) -> Option<&'static str> {
         RunEvent::Preparing => "running the preparation",
         RunEvent::Acquired { .. } => "copying the workspace",
         RunEvent::SettingUp => "running the set-up",
-        RunEvent::Starting => "starting Claude Code",
+        RunEvent::Starting => "starting the agent",
         RunEvent::Line(_) | RunEvent::ConversationLost => "the agent is working",
         RunEvent::Saving => "saving the changes",
         RunEvent::Checking => "running the check",

@@ -148,6 +148,7 @@ pub(crate) fn show(args: &OneRun, global: &Global) -> Outcome {
         ("started", Some(render::time(run.started_at))),
         ("time", time_taken(&run).map(brief)),
         ("cost", Some(render::dollars(run.cost_usd))),
+        ("harness", run.harness.clone()),
         ("model", run.model.clone()),
         ("provider", run.provider.clone()),
         ("sandbox", run.sandbox.clone()),

@@ -200,7 +200,7 @@ impl Answer for Arc<Forwarder> {
                         "the meter cannot count {} {path}; if it costs nothing, declare it free",
                         head.method
                     );
-                    return meter.refusal(Refusal::NOT_ROUTED, &why);
+                    return Refusal::NOT_ROUTED.because(&why);
                 }
             }
         }

@@ -15,13 +15,17 @@
 //! | Have another model read the diff | [`Task::with_review`], [`Runner::review`] |
 //! | Deliver the changes | [`Task::with_apply`], [`Task::with_patch`] |
 //! | Store a task, and run it later | [`RunSpec`] |
+//! | Use another agent | [`Task::with_harness`], [`Agent`] |
 //! | Shut down with all work saved | [`Runner::drain`] |
 //! | Run commands of your own in place of an agent | [`Task::command`], [`Runner::begin`] |
 //!
 //! The `sandlease` crate builds a runner from settings, and its docs have examples that run.
 
+pub mod agent;
 mod batch;
 pub mod claude;
+#[cfg(feature = "codex")]
+mod codex;
 mod error;
 mod guards;
 mod record;
@@ -29,10 +33,11 @@ mod review;
 mod run;
 pub mod settings;
 
+pub use agent::{Agent, ModelApi};
 pub use batch::{
     Attempt, Batch, BatchEvent, BatchPlan, BatchReport, PlannedTask, TaskList, TaskReport,
 };
-pub use claude::{ClaudeVersion, Credential, ModelApi};
+pub use claude::{ClaudeVersion, Credential};
 pub use error::{Error, ErrorKind, Remedy, Result};
 pub(crate) use guards::Reservation;
 pub use guards::{Budget, Budgets};

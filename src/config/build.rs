@@ -8,6 +8,7 @@ use secrecy::ExposeSecret;
 use super::{Config, Provider};
 use crate::gate::Gatekeeper;
 use crate::naming::{NameRule, Namer};
+use crate::runner::agent::{BUILT_IN, harness_and_model};
 use crate::runner::{Budgets, ChangeStore, Records, Runner, Task, command_with_env};
 use crate::sandbox::{
     self, Command, LeaseRequest, Leases, LeasesBuilder, Reuse, SandboxProvider, Spec, SqliteStore,
@@ -47,7 +48,7 @@ impl Config {
         leases = self.snapshot_limit.into_iter().fold(leases, LeasesBuilder::with_snapshot_limit);
         let runner = Runner::new(leases.build()?, self.change_store()?);
         let secrets = self.credential.iter().flat_map(|credential| credential.variables());
-        secrets.for_each(|(_, secret)| runner.records().mask(secret));
+        secrets.map(|it| it.1).chain(&self.openai_key).for_each(|it| runner.records().mask(it));
         Ok(Services { budgets: runner.budgets(), runner, gatekeeper })
     }
 
@@ -89,7 +90,10 @@ impl Config {
         if let Some(prefix) = &self.name_prefix {
             Namer::new("", NameRule::LOCAL).with_prefix(prefix).map_err(sandbox::Error::from)?;
         }
-        self.credential.as_ref().map_or(Ok(()), |_| self.model_api().map(drop))
+        if self.credential.is_some() || self.harness.is_some() {
+            self.model_api()?;
+        }
+        Ok(())
     }
 
     /// The saved change sets. Reading and applying them needs no provider.
@@ -180,16 +184,27 @@ impl Config {
     ///
     /// # Errors
     /// As [`lease_request`](Self::lease_request) and [`model_api`](Self::model_api), and on the
-    /// local provider as [`find_claude`](Self::find_claude).
+    /// local provider as [`find_agent`](Self::find_agent).
     pub fn task(&self, prompt: impl Into<String>) -> Result<Task> {
         let prompt = prompt.into();
         let standing = [&self.prompt_template, &self.identity.agent, &self.resume];
         if prompt.trim().is_empty() && standing.iter().all(|it| it.is_none()) {
             return Err(Error::config("there is no prompt; give one, or set promptTemplate"));
         }
-        let task = self.configure(Task::new(prompt, self.model_api()?))?;
-        if self.provider == Provider::Local {
-            self.find_claude()?;
+        let api = self.model_api()?;
+        let own = api.agent().name();
+        let mut task = self.configure(Task::new(prompt, api))?;
+        let reviewer = self.review.as_ref().and_then(|it| harness_and_model(it, &[]).0);
+        for name in BUILT_IN {
+            let is_needed = name == own || Some(name) == reviewer;
+            match self.api_of(Some(name)) {
+                Err(error) if is_needed => return Err(error),
+                Ok(api) if name != own => task = task.with_api(api),
+                _ => {}
+            }
+            if is_needed && self.provider == Provider::Local {
+                self.find_agent(name)?;
+            }
         }
         Ok(task)
     }
@@ -251,12 +266,8 @@ impl Config {
         for (host, inside) in &self.mounts {
             builder = builder.with_mount(Mount::new(host, inside));
         }
-        for (name, path) in &self.programs {
+        for (name, path) in self.all_programs() {
             builder = builder.with_program(name, path);
-        }
-        // Only a task needs Claude Code, and `task` says what is wrong if there is none.
-        if let Ok(claude) = self.find_claude() {
-            builder = builder.with_program("claude", claude);
         }
         Ok(builder.build()?)
     }

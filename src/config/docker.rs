@@ -21,14 +21,12 @@ impl super::Config {
         let mut builder = DockerProvider::builder(host).with_network(self.network.clone());
         builder = builder.with_state_dir(self.state()?.join("programs"));
         builder = self.docker.progress.into_iter().fold(builder, DockerBuilder::with_progress);
-        for (name, path) in &self.programs {
-            builder = builder.with_program(name, path);
+        // The image may have its own, so only one that is named must be here.
+        for (name, path) in [("claude", &self.claude), ("codex", &self.codex)] {
+            path.as_ref().map(|_| self.find_agent(name)).transpose()?;
         }
-        match self.find_claude() {
-            Ok(claude) => builder = builder.with_program("claude", claude),
-            Err(error) if self.claude.is_some() => return Err(error),
-            // The image may have its own.
-            Err(_) => {}
+        for (name, path) in self.all_programs() {
+            builder = builder.with_program(name, path);
         }
         Ok(builder.build()?)
     }

@@ -113,6 +113,7 @@ impl Config {
     ) -> Result<Self> {
         let mut settings = self.settings();
         change(&mut settings)?;
+        self.harness.clone_from(&settings.harness);
         self.take_model_variables(|name| settings.take_variable(name));
         Ok(self.with_settings(settings))
     }

@@ -31,7 +31,7 @@ pub use survey::Finding;
 
 use crate::Error;
 use crate::gate::{Network, SystemNetwork};
-use crate::runner::claude::Search;
+use crate::runner::agent::Search;
 use crate::runner::settings::types::*;
 pub use crate::runner::settings::{BridgeConfig, Provider};
 use crate::runner::{Credential, Settings};
@@ -107,6 +107,10 @@ Config {
     pub base_url: Option<String>,
     /// Headers for the model API, as in `ANTHROPIC_CUSTOM_HEADERS`.
     pub custom_headers: Option<SecretString>,
+    /// What pays for Codex's model.
+    pub openai_key: Option<SecretString>,
+    /// Its API's base URL, in place of OpenAI's.
+    pub openai_base_url: Option<String>,
     /// Other executables of this machine for local and Docker sandboxes, by their names there.
     pub programs: BTreeMap<String, PathBuf>,
     /// The settings of the Docker provider.
@@ -132,7 +136,7 @@ Config {
 
 impl Config {
     /// The defaults, with credentials, URLs, proxies, the state folder, toolchains and the places to look
-    /// for Claude Code taken from this process's environment. An empty variable counts as unset.
+    /// for agents taken from this process's environment. An empty variable counts as unset.
     pub fn from_env() -> Self {
         Self::from_variables(|name| env::var_os(name))
     }
@@ -153,7 +157,7 @@ impl Config {
         }
     }
 
-    /// Takes this for the home folder, in a process that has no `HOME`: Claude Code is looked for
+    /// Takes this for the home folder, in a process that has no `HOME`: agents are looked for
     /// there, and it holds the state folder unless one is set.
     #[must_use]
     pub fn with_home(mut self, home: impl Into<PathBuf>) -> Self {
@@ -203,6 +207,8 @@ impl Config {
             uplink,
             ..Self::default()
         };
+        config.openai_key = text("OPENAI_API_KEY").map(Into::into);
+        config.openai_base_url = text("OPENAI_BASE_URL");
         config.bridge.url = text("PAPERCLIP_API_URL");
         config.bridge.token = text("PAPERCLIP_API_KEY").map(Into::into);
         config.take_model_variables(|name| text(name).map(Into::into));

@@ -1,29 +1,58 @@
-//! Claude Code and its model API.
+//! The agents and their model APIs.
 
 use std::path::PathBuf;
 use std::time::SystemTime;
 
+use secrecy::ExposeSecret;
+
 use super::{Config, Provider};
 use crate::gate::Upstream;
+use crate::runner::agent::built_in;
 use crate::runner::claude::ModelVariables;
-use crate::runner::{Credential, ModelApi};
-use crate::sandbox::SecretString;
+use crate::runner::{Agent, Credential, ModelApi};
+use crate::sandbox::{Route, SecretString};
 use crate::{Error, Result};
 
 impl Config {
-    /// The model API with its credential.
+    /// The model API of the [harness](Self::harness), with its credential.
     ///
     /// # Errors
     /// If there is no credential, or it has expired, or a setting is malformed, or Bedrock, Vertex
     /// or Foundry is selected.
     pub fn model_api(&self) -> Result<ModelApi> {
+        self.api_of(self.harness.as_deref())
+    }
+
+    /// The agent that the [harness](Self::harness) names.
+    ///
+    /// # Errors
+    /// [`Config`](crate::ErrorKind::Config) if this build has none of that name.
+    pub fn agent(&self) -> Result<&'static dyn Agent> {
+        built_in(self.harness.as_deref()).map_err(Into::into)
+    }
+
+    pub(super) fn api_of(&self, harness: Option<&str>) -> Result<ModelApi> {
+        self.uplink.check()?;
+        let api = match built_in(harness)?.name() {
+            #[cfg(feature = "codex")]
+            "codex" => {
+                let missing = "there is no credential for Codex; set OPENAI_API_KEY, as the login of a \
+                     ChatGPT subscription cannot be used";
+                let key = self.openai_key.as_ref().ok_or_else(|| Error::config(missing))?;
+                ModelApi::openai(self.openai_base_url.as_deref(), key)?
+            }
+            _ => self.anthropic()?,
+        };
+        Ok(api.with_prices(self.prices.clone()))
+    }
+
+    fn anthropic(&self) -> Result<ModelApi> {
         if let Some((variable, name)) = self.clouds.first_key_value() {
             return Err(Error::unsupported(format!(
                 "{variable} selects {name}, which sandlease cannot use; unset it to use Anthropic's \
                  API, or a gateway at ANTHROPIC_BASE_URL"
             )));
         }
-        self.uplink.check()?;
         let is_provided =
             self.provider == Provider::ShoreGuard && !self.shoreguard.providers.is_empty();
         let provided = is_provided.then_some(Credential::FromSandbox);
@@ -41,8 +70,7 @@ impl Config {
                  or use `claude setup-token`",
             ));
         }
-        let api = ModelApi::of(self.base_url.as_deref(), credential, self.custom_headers.as_ref());
-        Ok(api?.with_prices(self.prices.clone()))
+        Ok(ModelApi::of(self.base_url.as_deref(), credential, self.custom_headers.as_ref())?)
     }
 
     /// Claude Code's executable for the local provider: [`claude`](Self::claude) if set, or else
@@ -55,15 +83,40 @@ impl Config {
         Ok(self.host.claude(self.claude.as_deref())?)
     }
 
+    /// This machine's programs that an agent needs, each with its name in a sandbox, its own first.
+    ///
+    /// # Errors
+    /// [`Config`](crate::ErrorKind::Config) if one is missing.
+    pub fn find_agent(&self, harness: &str) -> Result<Vec<(&'static str, PathBuf)>> {
+        match harness {
+            #[cfg(feature = "codex")]
+            "codex" => Ok(self.host.codex(self.codex.as_deref())?.into()),
+            _ => Ok(vec![("claude", self.find_claude()?)]),
+        }
+    }
+
+    /// Those that a sandbox gets. Only a task needs an agent, and says what is wrong if there is none.
+    #[cfg(any(feature = "docker", feature = "local"))]
+    pub(super) fn all_programs(&self) -> impl Iterator<Item = (&str, PathBuf)> {
+        let agents = crate::runner::agent::BUILT_IN
+            .iter()
+            .flat_map(|name| self.find_agent(name).unwrap_or_default());
+        let own = self.programs.iter().map(|(name, path)| (&**name, path.clone()));
+        std::collections::BTreeMap::from_iter(
+            agents.map(|(name, path)| (name as &str, path)).chain(own),
+        )
+        .into_iter()
+    }
+
     /// Checks that this machine can reach the model API. It sends no credential, so it is free.
     ///
     /// # Errors
     /// As [`model_api`](Self::model_api), and with the cause if there is no answer.
     pub async fn reach_model(&self) -> Result<()> {
-        let url = self.model_api()?.route().upstream.clone();
+        let Route { upstream: url, url_variable, .. } = self.model_api()?.route().clone();
         Upstream::new(url.clone(), self.uplink.clone()).reach().await.map_err(|error| {
             Error::config(format!(
-                "no answer from {url}: {error}; check ANTHROPIC_BASE_URL, HTTPS_PROXY and \
+                "no answer from {url}: {error}; check {url_variable}, HTTPS_PROXY and \
                  NODE_EXTRA_CA_CERTS"
             ))
         })
@@ -81,6 +134,12 @@ impl Config {
         }
         self.custom_headers = custom_headers.or(self.custom_headers.take());
         self.base_url = base_url.or(self.base_url.take());
+        // Under another agent they are the project's own.
+        if self.harness.as_deref() == Some("codex") {
+            let url = take("OPENAI_BASE_URL").map(|url| url.expose_secret().to_owned());
+            self.openai_base_url = url.or(self.openai_base_url.take());
+            self.openai_key = take("OPENAI_API_KEY").or(self.openai_key.take());
+        }
         ModelVariables::take_clouds(&mut self.clouds, take);
     }
 }

@@ -1,4 +1,4 @@
-//! A scripted stand-in for the model API, so that a test can drive the real Claude Code with no
+//! A scripted stand-in for the model API, so that a test can drive the real Claude Code or Codex with no
 //! account and no cost.
 //!
 //! ```
@@ -14,7 +14,10 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
+#[cfg(feature = "runner")]
+mod conformance;
 mod reply;
+mod responses;
 
 use std::convert::Infallible;
 use std::io;
@@ -37,13 +40,16 @@ use tokio::sync::oneshot;
 use crate::gate::Network;
 use crate::sandbox::async_trait;
 
+#[cfg(feature = "runner")]
+pub use conformance::check_agent;
 pub use reply::Reply;
 
+const CALLS: [&str; 2] = ["/v1/messages", "/v1/responses"];
 const MAX_BODY_BYTES: usize = 64 << 20;
 /// It only has to pass the proxy's check. Nothing is sent there.
 const PUBLIC: Ipv4Addr = Ipv4Addr::new(11, 0, 0, 1);
 
-/// A Messages API on loopback that answers from a script. It runs on a thread of its own, until
+/// The Messages and Responses APIs on loopback, answering from a script. It runs on a thread of its own, until
 /// it is dropped.
 #[derive(Debug)]
 pub struct ScriptedModel {
@@ -99,7 +105,7 @@ impl ScriptedModel {
         Ok(Self { address, requests, _stop: stop })
     }
 
-    /// The base URL, for `ANTHROPIC_BASE_URL`.
+    /// The base URL, for `ANTHROPIC_BASE_URL`. With `/v1` after it, it is `OPENAI_BASE_URL`.
     pub fn url(&self) -> String {
         format!("http://{}", self.address)
     }
@@ -128,10 +134,14 @@ impl Server {
         let (head, body) = request.into_parts();
         let body = Limited::new(body, MAX_BODY_BYTES).collect().await.map(|body| body.to_bytes());
         let body = body.ok().and_then(|body| serde_json::from_slice(&body).ok());
-        let is_messages = head.method == "POST" && head.uri.path().ends_with("/v1/messages");
+        let is_call = head.method == "POST" && CALLS.iter().any(|it| head.uri.path().ends_with(it));
         let request = ModelRequest(Arc::new((head, body.unwrap_or_default())));
-        let reply = if !is_messages {
-            Reply::error(404, "not_found_error", "the scripted model has only POST /v1/messages")
+        let reply = if !is_call {
+            Reply::error(
+                404,
+                "not_found_error",
+                &format!("the scripted model has only POST {CALLS:?}"),
+            )
         } else if request.header("x-api-key").or(request.header("authorization")).is_none() {
             Reply::error(401, "authentication_error", "the request has no credential")
         } else {
@@ -182,7 +192,7 @@ impl ModelRequest {
         &self.0.1
     }
 
-    /// The text of the user's messages so far, block by block. Claude Code adds some of its own.
+    /// The text of the user's messages so far, block by block. An agent adds some of its own.
     pub fn user_texts(&self) -> Vec<&str> {
         self.user_contents().flat_map(texts).collect()
     }
@@ -191,12 +201,18 @@ impl ModelRequest {
     pub fn tool_results(&self) -> Vec<String> {
         let blocks = self.user_contents().filter_map(Value::as_array).flatten();
         let results = blocks.filter(|block| block["type"] == "tool_result");
-        results.map(|result| texts(&result["content"]).collect()).collect()
+        let outputs = self.history().filter_map(|item| item.get("output"));
+        results.map(|it| &it["content"]).chain(outputs).map(|it| texts(it).collect()).collect()
     }
 
     fn user_contents(&self) -> impl Iterator<Item = &Value> {
-        let messages = self.body()["messages"].as_array().into_iter().flatten();
-        messages.filter(|message| message["role"] == "user").map(|message| &message["content"])
+        self.history()
+            .filter(|message| message["role"] == "user")
+            .map(|message| &message["content"])
+    }
+
+    fn history(&self) -> impl Iterator<Item = &Value> {
+        ["messages", "input"].into_iter().filter_map(|key| self.body()[key].as_array()).flatten()
     }
 }
 

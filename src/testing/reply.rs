@@ -6,7 +6,7 @@ use hyper::header::HeaderValue;
 use hyper::{Response, StatusCode};
 use serde_json::{Value, json};
 
-use super::ModelRequest;
+use super::{ModelRequest, responses};
 
 /// What every scripted reply says it used, so that a test can work out the right totals.
 const INPUT_TOKENS: u32 = 1000;
@@ -41,7 +41,7 @@ impl Reply {
         Self::of(json!({"type": "text", "text": text.into()}))
     }
 
-    /// Calls a tool.
+    /// Calls a tool. For Codex that may be `apply_patch` with a text, or `mcp__SERVER__TOOL`.
     pub fn tool(name: &str, input: Value) -> Self {
         Self::of(json!({"type": "tool_use", "name": name, "input": input}))
     }
@@ -53,7 +53,8 @@ impl Reply {
 
     /// Fails the request, with one of the API's error types such as `authentication_error`.
     pub fn error(status: u16, kind: &str, message: &str) -> Self {
-        let error = json!({"type": "error", "error": {"type": kind, "message": message}});
+        let error =
+            json!({"type": "error", "error": {"type": kind, "code": kind, "message": message}});
         Self { failure: Some(Failure::Error(status, error)), ..Self::default() }
     }
 
@@ -67,7 +68,7 @@ impl Reply {
         Self { delay, ..self }
     }
 
-    /// Has this message report this `usage` object.
+    /// Has this message report this `usage` object, in its API's own form.
     pub fn with_usage(self, usage: Value) -> Self {
         Self { usage: Some(usage), ..self }
     }
@@ -89,11 +90,24 @@ impl Reply {
         }
         let mut message = message(self.blocks, to, number);
         self.usage.into_iter().for_each(|usage| message["usage"] = usage);
+        let is_responses = to.0.0.uri.path().ends_with("/responses");
+        if is_responses {
+            message = responses::response(&message, to);
+        }
         let (status, content_type, body) = match self.failure {
             Some(Failure::Stall) => std::future::pending().await,
             Some(Failure::Error(status, error)) => (status, "application/json", error.to_string()),
             None if to.body()["stream"] == true => {
-                (200, "text/event-stream", events(message, self.is_cut))
+                let mut events =
+                    if is_responses { responses::events(&message) } else { events(message) };
+                events.truncate(events.len() - if self.is_cut { 2 } else { 0 });
+                let frame = |event: &Value| {
+                    format!(
+                        "event: {}\ndata: {event}\n\n",
+                        event["type"].as_str().unwrap_or_default()
+                    )
+                };
+                (200, "text/event-stream", events.iter().map(frame).collect())
             }
             None => (200, "application/json", message.to_string()),
         };
@@ -107,7 +121,7 @@ impl Reply {
 
 fn message(mut blocks: Vec<Value>, request: &ModelRequest, number: usize) -> Value {
     // The length of the conversation keeps ids apart when it is resumed against a new server.
-    let turn = request.body()["messages"].as_array().map_or(0, Vec::len);
+    let turn = request.history().count();
     let mut stop_reason = "end_turn";
     for (index, block) in blocks.iter_mut().enumerate().filter(|(_, it)| it["type"] == "tool_use") {
         block["id"] = json!(format!("toolu_{turn}_{number}_{index}"));
@@ -124,7 +138,7 @@ fn message(mut blocks: Vec<Value>, request: &ModelRequest, number: usize) -> Val
     })
 }
 
-fn events(mut message: Value, is_cut: bool) -> String {
+fn events(mut message: Value) -> Vec<Value> {
     let blocks = std::mem::replace(&mut message["content"], json!([]));
     let stop_reason = message["stop_reason"].take();
     let output = std::mem::replace(&mut message["usage"]["output_tokens"], json!(1));
@@ -144,9 +158,5 @@ fn events(mut message: Value, is_cut: bool) -> String {
     let (delta, usage) = (json!({"stop_reason": stop_reason}), json!({"output_tokens": output}));
     events.push(json!({"type": "message_delta", "delta": delta, "usage": usage}));
     events.push(json!({"type": "message_stop"}));
-    events.truncate(events.len() - if is_cut { 2 } else { 0 });
-    let frame = |event: &Value| {
-        format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap_or_default())
-    };
-    events.iter().map(frame).collect()
+    events
 }

@@ -17,6 +17,7 @@ from jail_proxy import Egress
 
 HERE = Path(__file__).resolve().parent
 CLAUDE = HERE.parents[1] / ".tools/claude/node_modules/.bin/claude"
+CODEX = HERE.parents[1] / ".tools/codex/node_modules/@openai"
 OLDEST_CLAUDE = HERE.parents[1] / ".tools/claude-oldest/node_modules/.bin/claude"
 PATH = "/usr/local/bin:/usr/bin:/bin"
 UID = "1000"
@@ -31,6 +32,7 @@ class Jail:
     def __init__(self, disk: Path, home: str, egress: Egress, on_death: Callable[[], None]) -> None:
         # What /usr/local/bin holds.
         self.programs = {"claude": CLAUDE}
+        self.programs |= {path.name: path for path in CODEX.glob("*/vendor/*/bin/codex*")}
         self._disk = disk
         self._home = home
         self._user = Path(home).name

@@ -49,6 +49,8 @@ const DEFAULTS: &[(&str, Kind)] = &[
     ("CLAUDE.md", Kind::Plain),
     ("CLAUDE.local.md", Kind::Plain),
     ("AGENTS.md", Kind::Plain),
+    ("AGENTS.override.md", Kind::Plain),
+    (".agents/skills", Kind::Instructions),
     (".claude/CLAUDE.md", Kind::Plain),
     (".claude/rules", Kind::Instructions),
     (".claude/skills", Kind::Instructions),

@@ -309,3 +309,24 @@ fn only_the_preparation_gets_into_a_private_registry() {
         docker events --since 1 --until $(date +%s)";
     crate::registry::only_the_preparation_gets_in(&machine, says);
 }
+
+#[test]
+#[ignore = "needs scripts/test --containers"]
+fn codex_fixes_the_sample_in_docker() {
+    let machine = on(DOCKER);
+    crate::toolchains::rust(&machine);
+    let import = r#"cp "$0/../.tools/images/gcc.tar" ~/image.tar
+        tar -rf ~/image.tar -C "$1" --transform 's,^,usr/local/,S' --exclude '*/bin/*-*' bin/cargo bin/rustc lib
+        tar -rf ~/image.tar -C ~/.cargo --transform 's,^,opt/,' registry
+        docker import ~/image.tar localhost/rust:1 && rm ~/image.tar"#;
+    let mut sh = machine.command("sh");
+    sh.args(["-ec", import, env!("CARGO_MANIFEST_DIR")]).arg(crate::toolchains::sysroot());
+    finish(sh.env("DOCKER_HOST", DOCKER)).success();
+    let flags = [
+        "--image=localhost/rust:1",
+        "--env=RUSTFLAGS=-Clinker=gcc",
+        "--env=CARGO_NET_OFFLINE=true",
+        "--setup=mkdir ~/.cargo && cp -r /opt/registry ~/.cargo",
+    ];
+    crate::codex::fixes_the_sample(&machine, &flags);
+}

@@ -293,3 +293,10 @@ fn a_batch_of_eight_jobs_ends_in_checked_branches() {
     assert_eq!(machine.git("branch --list night/*").lines().count(), 10);
     assert_eq!(machine.leases(), [""; 0]);
 }
+
+#[test]
+#[ignore = "needs scripts/test --kubernetes"]
+fn codex_from_npm_in_the_image_is_checked_and_resumed() {
+    let _shared = CLUSTER.read();
+    crate::codex::is_checked_and_resumed(&with(json!({})));
+}

@@ -9,6 +9,8 @@ mod bridge;
 mod caches;
 mod caps;
 mod changes;
+mod codex;
+mod codex_streams;
 mod company;
 mod containers;
 mod delivery;

@@ -191,8 +191,9 @@ async fn the_prices_are_claude_codes_own() {
     (config.base_url, config.credential) =
         (Some(model.url()), Some(Credential::ApiKey(KEY.into())));
     let mut wrong = Vec::new();
-    for name in
-        Prices::published().chain(["default", "fable", "opus", "sonnet", "haiku"].map(Into::into))
+    for name in Prices::published()
+        .filter(|it| it.starts_with("claude"))
+        .chain(["default", "fable", "opus", "sonnet", "haiku"].map(Into::into))
     {
         let task = config.task("Go").unwrap().with_model(&name);
         let (mut run, mut theirs) = (config.runner().unwrap().start(task).unwrap(), None);

@@ -25,13 +25,13 @@ fn printed(program: &str, args: &[&str]) -> PathBuf {
     finish(Command::new(program).args(args)).success().trim().into()
 }
 
-fn with_path(machine: Machine, folders: &[&str]) -> Machine {
+pub(crate) fn with_path(machine: Machine, folders: &[&str]) -> Machine {
     let folders = folders.iter().map(|folder| format!("{}:", machine.path(folder).display()));
     let path = folders.collect::<String>() + "/usr/bin:/bin";
     machine.with_env("PATH", path)
 }
 
-fn sysroot() -> PathBuf {
+pub(crate) fn sysroot() -> PathBuf {
     printed("rustc", &["--print", "sysroot"])
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::stream;
-use http::Response;
+use http::{Method, Response};
 use http_body_util::{BodyExt, StreamBody};
 use hyper::body::Frame;
 use parking_lot::Mutex;
@@ -15,7 +15,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::tally::Tally;
-use super::{Meter, Usage};
+use super::{Meter, Protocol, Usage, protocol_of};
 use crate::refusal::{Refusal, without_retry};
 use crate::server::{Body, Failure};
 
@@ -41,7 +41,8 @@ impl Meter {
         body: &[u8],
         send: impl Future<Output = Response<Body>> + Send + 'static,
     ) -> Response<Body> {
-        let request = self.protocol.request(path, body);
+        let protocol = protocol_of(&Method::POST, path);
+        let request = protocol.request(path, body);
         let mut tally = Tally::new(self.clone(), CALLS.fetch_add(1, Relaxed), request);
         let quote = tally.quote(SLICE);
 
@@ -55,13 +56,13 @@ impl Meter {
             match meter.admit(quote, gone).await {
                 Ok(true) => {}
                 Ok(false) => return,
-                Err(error) => return drop(reply.send(Err(meter.refuse(&error)))),
+                Err(error) => return drop(reply.send(Err(meter.refuse(protocol, &error)))),
             }
             tally.start();
             let (tally, mut is_unreachable) = (Mutex::new(tally), false);
             let follow = async {
                 let response = send.await;
-                tally.lock().open(&response);
+                tally.lock().open(protocol, &response);
                 is_unreachable = matches!(response.extensions().get(), Some(&Refusal::UNREACHABLE));
                 let (head, body) = response.into_parts();
                 let _ = reply.send(Ok(head));
@@ -86,7 +87,7 @@ impl Meter {
                 Response::from_parts(head, BodyExt::boxed(StreamBody::new(frames)))
             }
             Ok(Err(refusal)) => refusal,
-            Err(_) => self.refusal(Refusal::UNREACHABLE, "the run has ended, or its money has"),
+            Err(_) => Refusal::UNREACHABLE.because("the run has ended, or its money has"),
         }
     }
 
@@ -110,12 +111,18 @@ impl Meter {
         }
     }
 
-    fn refuse(&self, error: &sandlease_sandbox_core::Error) -> Response<Body> {
+    fn refuse(
+        &self,
+        protocol: &dyn Protocol,
+        error: &sandlease_sandbox_core::Error,
+    ) -> Response<Body> {
         if error.kind() != ErrorKind::Denied {
-            return self.refusal(Refusal::UNBOOKED, &error.to_string());
+            return Refusal::UNBOOKED.because(&error.to_string());
         }
         self.state.send_modify(|state| state.usage.refusal = Some(error.to_string()));
-        without_retry(self.refusal(Refusal::SPENT, &error.to_string()))
+        let mut refusal = without_retry(Refusal::SPENT.because(&error.to_string()));
+        *refusal.status_mut() = protocol.spent_status();
+        refusal
     }
 }
 

@@ -4,14 +4,16 @@ mod call;
 mod messages;
 mod prices;
 mod protocol;
+mod responses;
 mod room;
+mod scanner;
 mod tally;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{Method, Response};
+use http::Method;
 pub use prices::{Price, Prices};
 pub(crate) use protocol::Endpoint;
 use protocol::Protocol;
@@ -21,15 +23,13 @@ use sandlease_sandbox_core::Route;
 use tokio::sync::watch;
 
 use crate::front::Front;
-use crate::refusal::Refusal;
 use crate::route::path_matches;
-use crate::server::Body;
 
 /// For what has to be estimated.
 const BYTES_PER_TOKEN: u64 = 4;
 const CUT_EVERY: Duration = Duration::from_millis(10);
 
-/// The meter of a Messages API [`Route`]. Clones share their readings.
+/// The meter of a [`Route`] to the Messages API or the Responses API. Clones share their readings.
 ///
 /// A stream reserves its input and its next seconds of output, and any other call its worst case.
 /// Calls wait while there is no room, all streams but one are cut when the money runs out, and
@@ -52,7 +52,6 @@ const CUT_EVERY: Duration = Duration::from_millis(10);
 #[setters(prefix = "with_", generate = false)]
 #[must_use]
 pub struct Meter {
-    protocol: Arc<dyn Protocol>,
     free: Vec<(Method, String)>,
     /// Tells the client not to retry a 429 whose body passes this test. Some gateways answer so
     /// when their budget is spent, and an agent would wait that out all night.
@@ -98,13 +97,21 @@ pub struct Usage {
     pub is_unreachable: bool,
     /// Why a call was refused for lack of money, if one was.
     pub refusal: Option<String>,
+    /// The model that the first of them asked for.
+    pub model: Option<String>,
+}
+
+fn protocol_of(method: &Method, path: &str) -> &'static dyn Protocol {
+    match responses::Responses.endpoint(method, path) {
+        Endpoint::Refused => &messages::Messages,
+        _ => &responses::Responses,
+    }
 }
 
 impl Meter {
     /// A meter with no cap.
     pub fn new(prices: Prices) -> Self {
         Self {
-            protocol: Arc::new(messages::Messages),
             free: Vec::new(),
             is_final: |_| false,
             prices: prices.into(),
@@ -122,8 +129,8 @@ impl Meter {
         self
     }
 
-    /// The route, with its `POST …/messages` calls metered. Counting tokens and listing models are
-    /// free, and any other endpoint is refused.
+    /// The route, with its `POST …/messages` and `POST …/responses` calls metered. Counting tokens
+    /// and listing models are free, and any other endpoint is refused.
     ///
     /// That holds wherever a [`Gate`](crate::Gate) serves it, and in a lease on any provider.
     #[must_use]
@@ -135,14 +142,10 @@ impl Meter {
     /// `path` is the route's own, and `upstream_path` is where that leads.
     pub(crate) fn endpoint(&self, method: &Method, path: &str, upstream_path: &str) -> Endpoint {
         let is_declared = self.free.iter().any(|it| it.0 == method && path_matches(&it.1, path));
-        match self.protocol.endpoint(method, upstream_path) {
+        match protocol_of(method, upstream_path).endpoint(method, upstream_path) {
             Endpoint::Refused if is_declared => Endpoint::Free,
             endpoint => endpoint,
         }
-    }
-
-    pub(crate) fn refusal(&self, refusal: Refusal, why: &str) -> Response<Body> {
-        self.protocol.refusal(refusal, why)
     }
 
     /// The totals so far.

@@ -13,8 +13,9 @@ const REGIONAL_FACTOR: f64 = 1.1;
 /// These cost the same in every region.
 const BEFORE_REGIONS: &str = "opus-4 opus-4-0 opus-4-1 sonnet-4 sonnet-4-0 3-7-sonnet 3-5-haiku";
 
-/// Anthropic's published dollars for a million tokens: input, output and cache reads.
-const PUBLISHED: [(&str, f64, f64, f64); 13] = [
+/// The published dollars for a million tokens: input, output and cache reads. Claude's names lack
+/// their `claude-`.
+const PUBLISHED: [(&str, f64, f64, f64); 17] = [
     ("fable-5-2 mythos-5-2", 8.0, 40.0, 0.2),
     ("fable-5-1 mythos-5-1", 10.0, 50.0, 0.25),
     ("fable-5 mythos-5", 10.0, 50.0, 1.0),
@@ -28,9 +29,14 @@ const PUBLISHED: [(&str, f64, f64, f64); 13] = [
     ("haiku-5-5", 0.1, 0.5, 0.01),
     ("haiku-4-5", 1.0, 5.0, 0.1),
     ("3-5-haiku", 0.8, 4.0, 0.08),
+    ("gpt-6.3-astra", 8.0, 40.0, 0.4),
+    ("gpt-6.2-sol", 2.0, 10.0, 0.1),
+    ("gpt-6.1-terra", 1.0, 5.0, 0.05),
+    ("gpt-6-luna", 0.1, 0.5, 0.01),
 ];
-/// This model charges five times as much for a call whose prompt is longer.
-const LONG_PROMPT: (&str, u64, f64) = ("claude-haiku-5-5", 100_000, 5.0);
+/// Past this many tokens of prompt, these models multiply a call's input and output rates.
+const LONG_PROMPTS: [(&str, u64, f64, f64); 2] =
+    [("claude-haiku-5-5", 100_000, 5.0, 5.0), ("gpt-", 272_000, 2.0, 1.5)];
 
 /// One model's dollars for a million tokens.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
@@ -86,7 +92,8 @@ impl Prices {
 
     /// The models that have a published price.
     pub fn published() -> impl Iterator<Item = String> {
-        PUBLISHED.iter().flat_map(|row| row.0.split(' ')).map(|name| format!("claude-{name}"))
+        let maker = |name: &str| if name.starts_with("gpt-") { "" } else { "claude-" };
+        PUBLISHED.iter().flat_map(|row| row.0.split(' ')).map(move |it| [maker(it), it].concat())
     }
 
     /// Whether this model has a price.
@@ -98,10 +105,16 @@ impl Prices {
         let listed = listed_name(model);
         let own = self.0.get(&plain(model)).or_else(|| self.0.get(&listed));
         own.map(|own| own.rates()).or_else(|| {
-            let name = listed.strip_prefix("claude-")?;
+            let openai =
+                Some(listed.trim_start_matches("openai/")).filter(|it| it.starts_with("gpt-"));
+            let name = listed.strip_prefix("claude-").or(openai)?;
             let row = PUBLISHED.iter().find(|row| row.0.split(' ').any(|it| it == name))?;
-            let is_long = listed == LONG_PROMPT.0 && prompt_tokens > LONG_PROMPT.1;
-            Some(rates_of(row).map(|rate| if is_long { rate * LONG_PROMPT.2 } else { rate }))
+            let long = LONG_PROMPTS.iter().find(|it| listed.contains(it.0) && prompt_tokens > it.1);
+            let (input, output) = long.map_or((1.0, 1.0), |it| (it.2, it.3));
+            let mut rates = rates_of(&(row.0, row.1 * input, row.2 * output, row.3 * input));
+            // OpenAI's longer lifetime in the cache costs double.
+            rates[4] = openai.map_or(rates[4], |_| rates[3] * 2.0);
+            Some(rates)
         })
     }
 
@@ -128,7 +141,7 @@ impl Prices {
 
     /// The dollars, at the highest rates if the model has no price.
     pub(super) fn cost(&self, model: &str, part: &Part) -> f64 {
-        let (tokens, hour) = (part.tokens, part.cached_for_an_hour.min(part.tokens.cache_creation));
+        let (tokens, hour) = (part.tokens, part.cached_long.min(part.tokens.cache_creation));
         let counts =
             [tokens.input, tokens.output, tokens.cache_read, tokens.cache_creation - hour, hour];
         let rates = self.rates(model, tokens.prompt()).unwrap_or_else(|| self.highest());

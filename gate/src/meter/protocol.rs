@@ -1,24 +1,26 @@
 //! What the meter has to know of a model API, in terms that fit them all.
 
-use std::{fmt, io};
+use http::{Method, StatusCode};
 
-use http::{Method, Response};
+use super::BYTES_PER_TOKEN;
 
-use crate::refusal::Refusal;
-use crate::server::Body;
+/// No model has a larger context.
+pub(super) const MAX_TOKENS: u64 = 1_000_000;
+/// What an API adds to a prompt itself, as for tools.
+const ADDED_TOKENS: u64 = 2_000;
 
 /// One model API's endpoints, requests, replies and errors.
-pub(super) trait Protocol: fmt::Debug + Send + Sync {
+pub(super) trait Protocol: Sync {
     /// `path` is the whole path upstream.
     fn endpoint(&self, method: &Method, path: &str) -> Endpoint;
 
     /// What cannot be read gets the worst case of all.
     fn request(&self, path: &str, body: &[u8]) -> Request;
 
-    fn reader(&self, is_stream: bool) -> Box<dyn Reader>;
+    fn reader(&self, request: &Request) -> Box<dyn Reader>;
 
-    /// A refusal in the shape that this API's clients show.
-    fn refusal(&self, refusal: Refusal, why: &str) -> Response<Body>;
+    /// The status of a refusal for money, which this API's clients do not retry.
+    fn spent_status(&self) -> StatusCode;
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -30,6 +32,7 @@ pub(crate) enum Endpoint {
 }
 
 /// What bounds a call's cost before it is made.
+#[derive(Default)]
 pub(super) struct Request {
     pub(super) model: String,
     pub(super) tier: Tier,
@@ -42,11 +45,26 @@ pub(super) struct Request {
     pub(super) server_work: Vec<Part>,
 }
 
+impl Request {
+    /// As far as its body tells of its input.
+    pub(super) fn of(model: String, tier: Tier, body: &[u8]) -> Self {
+        let bytes = body.len() as u64;
+        Self {
+            model,
+            tier,
+            likely_input: bytes / BYTES_PER_TOKEN,
+            max_input: (bytes + ADDED_TOKENS).min(MAX_TOKENS),
+            ..Self::default()
+        }
+    }
+}
+
 /// What changes a model's rates.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Tier {
     pub(super) is_fast: bool,
     pub(super) is_regional: bool,
+    pub(super) caches_long: bool,
 }
 
 /// Work that is billed at one model's rates.
@@ -56,14 +74,20 @@ pub(super) struct Part {
     pub(super) model: Option<String>,
     pub(super) tier: Tier,
     pub(super) tokens: TokenCounts,
-    /// How many of those written to the cache stay for an hour.
-    pub(super) cached_for_an_hour: u64,
+    /// How many of those written to the cache stay for the longer time.
+    pub(super) cached_long: u64,
     pub(super) searches: u64,
 }
 
-/// Takes a reply's bytes as they go by.
-pub(super) trait Reader: io::Write + Send {
-    fn progress(&self) -> &Progress;
+/// Knows what the parts of one reply mean.
+pub(super) trait Reader: Send {
+    /// What the string under this key is, if it is the model's output.
+    fn output(&self, key: &[u8], now: Activity) -> Option<Activity>;
+
+    /// Takes another string of the top two levels.
+    fn word(&mut self, key: &[u8], word: &[u8], depth: usize, progress: &mut Progress);
+
+    fn usage(&mut self, object: &[u8], depth: usize, progress: &mut Progress);
 }
 
 /// What a reply has said so far.
@@ -123,10 +147,10 @@ impl TokenCounts {
 }
 
 impl Part {
-    /// This much input at its dearest, which is cached for an hour.
+    /// This much input at its dearest, which is cached for the longer time.
     pub(super) fn dearest(input: u64, tier: Tier) -> Self {
         let tokens = TokenCounts { cache_creation: input, ..TokenCounts::default() };
-        Self { tier, tokens, cached_for_an_hour: input, ..Self::default() }
+        Self { tier, tokens, cached_long: input, ..Self::default() }
     }
 
     /// With at least this much output.

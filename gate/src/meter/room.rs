@@ -222,6 +222,7 @@ impl Meter {
             total.is_unpriced |= usage.is_unpriced;
             total.is_partial |= usage.is_partial;
             total.is_unreachable = usage.is_unreachable;
+            total.model = total.model.take().or(usage.model);
         });
     }
 }

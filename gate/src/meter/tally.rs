@@ -7,7 +7,8 @@ use flate2::write::MultiGzDecoder;
 use http::{Response, header};
 use tokio::time::Instant;
 
-use super::protocol::{Activity, Part, Progress, Reader, Request};
+use super::protocol::{Activity, Part, Progress, Protocol, Request};
+use super::scanner::Scanner;
 use super::{BYTES_PER_TOKEN, Meter, Quote, TokenCounts, Usage};
 use crate::refusal::WasSent;
 use crate::server::Body;
@@ -23,8 +24,8 @@ enum Reply {
     Unseen,
     /// The API bills no error.
     Error,
-    Plain(Box<dyn Reader>),
-    Gzip(Box<MultiGzDecoder<Box<dyn Reader>>>),
+    Plain(Box<Scanner>),
+    Gzip(Box<MultiGzDecoder<Scanner>>),
 }
 
 pub(super) struct Tally {
@@ -59,7 +60,7 @@ impl Tally {
         self.sent_at = Some(Instant::now());
     }
 
-    pub(super) fn open(&mut self, response: &Response<Body>) {
+    pub(super) fn open(&mut self, protocol: &dyn Protocol, response: &Response<Body>) {
         let says = |name, word: &str| {
             let value = response.headers().get(name).and_then(|it| it.to_str().ok());
             value.is_some_and(|value| value.to_ascii_lowercase().contains(word))
@@ -68,12 +69,12 @@ impl Tally {
             return;
         }
         self.is_stream = says(header::CONTENT_TYPE, "text/event-stream");
-        let reader = self.meter.protocol.reader(self.is_stream);
+        let reader = Scanner::new(protocol.reader(&self.request), self.is_stream);
         // A web page is no model's answer, but that of a wrong URL.
         let is_answer = response.status().is_success() && !says(header::CONTENT_TYPE, "text/html");
         self.reply = match (is_answer, says(header::CONTENT_ENCODING, "gzip")) {
             (false, _) => Reply::Error,
-            (true, false) => Reply::Plain(reader),
+            (true, false) => Reply::Plain(reader.into()),
             (true, true) => Reply::Gzip(MultiGzDecoder::new(reader).into()),
         };
     }
@@ -101,8 +102,8 @@ impl Tally {
 
     fn progress(&self) -> Option<&Progress> {
         match &self.reply {
-            Reply::Plain(reader) => Some(reader.progress()),
-            Reply::Gzip(decoder) => Some(decoder.get_ref().progress()),
+            Reply::Plain(reader) => Some(&reader.progress),
+            Reply::Gzip(decoder) => Some(&decoder.get_ref().progress),
             Reply::Unseen | Reply::Error => None,
         }
     }
@@ -179,8 +180,8 @@ impl Tally {
 
     /// What to book, now that the call has ended. It may take the API `lag` to notice.
     pub(super) fn close(&self, lag: Duration) -> Usage {
-        let never_began = self.progress().is_some_and(|it| it.is_error && it.parts.is_empty());
-        if never_began || matches!(self.reply, Reply::Error) {
+        let never_began = |it: &Progress| it.is_error && it.parts.is_empty() && it.model.is_empty();
+        if self.progress().is_some_and(never_began) || matches!(self.reply, Reply::Error) {
             return Usage::default();
         }
         let reported = self.progress().filter(|it| it.is_final).map(|it| it.parts.clone());
@@ -193,6 +194,7 @@ impl Tally {
             tokens: parts.iter().fold(TokenCounts::default(), |sum, it| sum.plus(it.tokens)),
             is_unpriced: !is_priced,
             is_partial,
+            model: Some(self.request.model.clone()).filter(|it| (1..=256).contains(&it.len())),
             ..Usage::default()
         }
     }

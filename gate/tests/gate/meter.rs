@@ -242,11 +242,68 @@ async fn hidden_thinking_in_a_cut_stream_is_booked_by_its_estimate_or_its_time()
     }
 }
 
+const CREATED: &str = "data: {\"type\":\"response.created\",\"response\":{\"model\":\"gpt-6.2-sol\",\"error\":null,\"usage\":null}}\n\n";
+
+/// What a Responses call comes to, with these further members in its request and its last event.
+async fn responses_cost(asked: &str, answered: &str, input: u64) -> f64 {
+    let rig = Rig::new(Meter::new(Prices::default())).await;
+    let _client = rig
+        .post("/v1/responses", &format!(r#"{{{asked}"model":"gpt-6.2-sol","stream":true}}"#))
+        .await;
+    let usage = format!(
+        r#"{{"input_tokens":{input},"input_tokens_details":{{"cached_tokens":2000,"cache_write_tokens":1000}},"output_tokens":100,"output_tokens_details":{{"reasoning_tokens":40}}}}"#
+    );
+    let decoy = r#""output":[{"usage":{"input_tokens":1,"output_tokens":1}}],"metadata":{"service_tier":"priority"}"#;
+    let last = format!(
+        r#"data: {{"type":"response.completed","response":{{{answered}{decoy},"usage":{usage}}}}}"#
+    );
+    rig.answer(STREAM, format!("{CREATED}{last}\n\n").as_bytes()).await;
+    let cost = rig.booked().await;
+    assert!(!rig.meter.usage().is_partial && rig.meter.usage().tokens.input == input - 3000);
+    cost
+}
+
+#[tokio::test]
+async fn a_responses_call_has_its_cached_tokens_inside_its_input_and_pays_each_surcharge() {
+    // 1,000 at $2, 2,000 at $0.10, 1,000 at $2.50, and 100 out at $10.
+    assert_eq!(responses_cost("", "", 4000).await, 0.0057);
+    let fast = r#""service_tier":"priority","#;
+    assert_eq!(responses_cost(fast, "", 4000).await, 0.0114);
+    assert_eq!(responses_cost("", fast, 4000).await, 0.0114);
+    assert_eq!(responses_cost(fast, r#""service_tier":"default","#, 4000).await, 0.0057);
+    assert_eq!(responses_cost(r#""prompt_cache_options":{"ttl":"12h"},"#, "", 4000).await, 0.0082);
+    assert_eq!(responses_cost("", "", 272_000).await, 0.5417);
+    // 300,000 at $4, 2,000 at $0.20, 1,000 at $5, and 100 out at $15.
+    assert_eq!(responses_cost("", "", 303_000).await, 1.2069);
+}
+
+#[tokio::test]
+async fn a_cut_responses_stream_is_estimated_and_its_refusal_is_one_that_codex_does_not_retry() {
+    for end in ["", "data: {\"type\":\"error\",\"error\":{}}\n\n"] {
+        let rig = Rig::new(Meter::new(Prices::default()).with_cap(0.002)).await;
+        let body =
+            format!(r#"{{"model":"gpt-6.2-sol","stream":true,"input":"{}"}}"#, "i".repeat(3952));
+        let _client = rig.post("/v1/responses", &body).await;
+        let words = "word".repeat(200);
+        let delta =
+            format!("data: {{\"type\":\"response.output_text.delta\",\"delta\":\"{words}\"}}\n\n");
+        let done =
+            format!("data: {{\"type\":\"response.output_text.done\",\"text\":\"{words}\"}}\n\n");
+        rig.answer(STREAM, [CREATED, &delta, &done, end].concat().as_bytes()).await;
+        // Four bytes to a token: 1,000 at $2, and 200 at $10.
+        assert_eq!(rig.booked().await, 0.004);
+        let usage = rig.meter.usage();
+        assert!(usage.is_partial && usage.unconfirmed_usd > 0.0, "{usage:?}");
+        let refusal = read_until(&mut rig.post("/v1/responses", &body).await, "}\n").await;
+        assert!(refusal.contains(" 400 ") && refusal.contains("its cap is $0.002"), "{refusal}");
+    }
+}
+
 #[tokio::test]
 async fn an_endpoint_is_metered_free_or_refused() {
     let meter = Meter::new(Prices::default()).with_free_endpoint(Method::POST, "/v1/ping");
     let rig = Rig::new(meter.with_cap(0.0)).await;
-    for path in ["/v1/messages/batches", "/v1/responses"] {
+    for path in ["/v1/messages/batches", "/v1/completions"] {
         let refusal = read_until(&mut rig.post(path, "{}").await, "}\n").await;
         assert!(refusal.contains(" 403 ") && refusal.contains("cannot count"), "{refusal}");
     }

@@ -125,7 +125,9 @@ impl Schedule<'_> {
             return Ok(Verdict::CutShort);
         };
         // A record reads as ended while its review runs.
-        let wants_review = self.template.settings.review.is_some() && run.error_kind.is_none();
+        let has_reviewer =
+            self.template.settings.review.is_some() || task.settings.contains_key("review");
+        let wants_review = has_reviewer && run.error_kind.is_none();
         if run.review.as_ref().map_or(wants_review, |it| !it.state.is_final()) {
             return Ok(Verdict::CutShort);
         }
@@ -135,7 +137,8 @@ impl Schedule<'_> {
             Some(id) => self.record(&id).await?.filter(RunRecord::has_failed),
             None => None,
         };
-        let has_own_model = reviewer.is_none() && task.settings.contains_key("model");
+        let has_own_model =
+            task.settings.contains_key(if reviewer.is_some() { "review" } else { "model" });
         let run = reviewer.unwrap_or(run);
         let kind = run.error_kind.as_deref().unwrap_or_default();
         let why = format!("{kind}: {}", run.cause().unwrap_or_default().trim());

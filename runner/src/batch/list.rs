@@ -20,8 +20,17 @@ const MAX_ID_BYTES: usize = 100;
 pub(super) const MAX_ATTEMPTS: u32 = 100;
 const WORDS_IN_ID: usize = 24;
 /// Lists come from trackers and repositories, so none of these widens what a sandbox gets.
-const SETTINGS: [&str; 7] =
-    ["model", "check", "checkRetries", "timeoutSec", "systemPrompt", "label", "maxBudgetUsd"];
+const SETTINGS: [&str; 9] = [
+    "harness",
+    "model",
+    "review",
+    "check",
+    "checkRetries",
+    "timeoutSec",
+    "systemPrompt",
+    "label",
+    "maxBudgetUsd",
+];
 
 /// Up to 10,000 tasks, each with an id of its own. Their text is 64 MiB at most.
 ///

@@ -9,8 +9,9 @@ use serde::Serialize;
 use super::Batch;
 use super::list::{Listed, MAX_ATTEMPTS, check_name, slug};
 use super::state::{BatchState, Delivery, Ledger, TaskState};
+use crate::agent::pinned_reviewer;
 use crate::error::{Error, Result, blocking};
-use crate::{Runner, Task, Workspace};
+use crate::{Runner, Settings, Task, Workspace};
 
 const MAX_JOBS: u32 = 1000;
 const MEMORY_PER_JOB_KIB: usize = 2 << 20;
@@ -167,17 +168,18 @@ impl Batch {
         listed: &Listed,
         cap: Option<f64>,
     ) -> Result<Option<f64>> {
-        let (mut own_cap, mut has_check) = (None, template.check().is_some());
+        let can_choose = |task: &Task| task.check().is_some() || task.settings.review.is_some();
+        let (mut own_cap, mut has_judge) = (None, can_choose(template));
         if !listed.settings.is_empty() {
             let task = template.for_listed(listed)?;
             task.validate()?;
             own_cap = task.settings.max_budget_usd;
-            has_check = task.check().is_some();
+            has_judge = can_choose(&task);
         }
         if let Some((own, cap)) = own_cap.zip(cap).filter(|(own, cap)| own > cap) {
             let message = format!("its cap of ${own} is over the batch's ${cap}; lower it");
             return Err(Error::invalid(message));
-        } else if self.attempts_of(listed) > 1 && !has_check && template.settings.review.is_none() {
+        } else if self.attempts_of(listed) > 1 && !has_judge {
             let message =
                 "several attempts need a check or a review to choose among them; give one";
             return Err(Error::invalid(message).about("check"));
@@ -215,6 +217,14 @@ impl Task {
         let mut settings = self.settings.clone();
         listed.lay_over(&mut settings)?;
         let mut task = self.clone().with_settings(settings);
+        let [own, shared] = [&task, self].map(|it| it.api().map_or("", |api| api.agent.name()));
+        if own != shared {
+            // The batch's model and reviewer are those of its own agent.
+            let Settings { model, review, .. } = &mut task.settings;
+            model.take_if(|_| !listed.settings.contains_key("model"));
+            let shared_review = review.as_mut().filter(|_| !listed.settings.contains_key("review"));
+            shared_review.into_iter().for_each(|it| *it = pinned_reviewer(it, shared));
+        }
         task.prompt.clone_from(&listed.prompt);
         let check = task.settings.check.clone().filter(|_| listed.settings.contains_key("check"));
         Ok(check.into_iter().fold(task, Self::with_check))

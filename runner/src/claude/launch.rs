@@ -1,13 +1,11 @@
 //! The command that starts Claude Code.
 
-use std::time::Duration;
-
 use sandlease_sandbox_core::Command;
 
-use super::{Attempt, BASE_URL, ClaudeVersion, servers, tools};
-use crate::{Permissions, command_with_env};
-
-const SCRIPT: &str = include_str!("launch.sh");
+use super::api::ANTHROPIC;
+use super::{Claude, ClaudeVersion, tools};
+use crate::Permissions;
+use crate::agent::Launch;
 
 const FLAGS: &str = "--print --verbose --output-format=stream-json --input-format=stream-json \
     --append-system-prompt-file=/dev/fd/4";
@@ -36,91 +34,70 @@ const MAX_COMMAND_MINUTES: u64 = i32::MAX as u64 / 60_000;
 /// Never the source `user`: that is the sandbox's home, which an earlier run could write.
 const SOURCES: &str = "--setting-sources=project,local";
 
-/// The command, and what to write to its stdin first.
-pub(super) fn command(
-    attempt: &Attempt<'_>,
-    resume: Option<&str>,
-    time_left: Duration,
-) -> (Command, String) {
-    let Attempt { task, api, version, .. } = *attempt;
-    let settings = &task.settings;
-    let is_from = |first| version.is_none_or(|version| version >= first);
-    // How Claude Code comes by the repository's instructions.
-    let (mode, switch, instructions): (_, _, &[&str]) = if settings.trust_repo {
-        ("", None, &[SOURCES, NO_PREFLIGHT])
-    } else if is_from(ClaudeVersion::CONFIG_ROOT) {
-        // Settings are read from a folder that has none, so no key in them needs to be known here.
-        // A subagent's front matter would choose its model.
-        let switch = Some("CLAUDE_CODE_SUBAGENT_MODEL_FORCE");
-        ("without-settings", switch, &[SOURCES, "--strict-mcp-config", NOTHING_RUNS])
-    } else {
-        // Only the top folder's, as this version cannot read settings from elsewhere.
-        let switch = Some("CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD");
-        ("", switch, &["--setting-sources", "", "--strict-mcp-config", NOTHING_RUNS, "--add-dir=."])
-    };
-    // The model is shown this figure, so it is rounded to keep the prompt cache valid.
-    let minutes = time_left.as_secs().div_ceil(60).clamp(1, MAX_COMMAND_MINUTES);
-    let longest = (minutes * 60_000).to_string();
-    let switches = SWITCHES.into_iter().chain(switch).map(|name| (name, "1"));
-    // Short of the time left, so that a run that waited in vain fails with the API's cause.
-    let patience = (time_left * 9 / 10).as_millis().clamp(1, i32::MAX as u128).to_string();
-    let watchdog = [
-        ("CLAUDE_CODE_RETRY_WATCHDOG", "1"),
-        ("CLAUDE_CODE_RETRY_WATCHDOG_MAX_WAIT_MS", patience.as_str()),
-        ("CLAUDE_CODE_RETRY_WATCHDOG_MAX_USAGE_LIMIT_WAIT_MS", patience.as_str()),
-    ];
-    let env = switches
-        .chain([("BASH_MAX_TIMEOUT_MS", longest.as_str())])
-        .chain(watchdog.into_iter().filter(|_| is_from(ClaudeVersion::WATCHDOG)))
-        .chain(api.is_anthropic().then_some((TOOL_SEARCH, "true")))
-        .chain(task.variables());
-    let (credential_variable, credential) = api.piped().unzip();
-    let credential = credential.unwrap_or_default();
-    let identity = &task.lease.identity;
-    let ids = [
-        ("AGENT_ID", &identity.agent),
-        ("COMPANY_ID", &identity.company),
-        ("RUN_ID", &identity.run),
-        ("TASK_ID", &identity.issue),
-    ];
-    let variable = |(name, id): (&str, &Option<String>)| {
-        Some((format!("{}_{name}", task.id_prefix.as_ref()?), id.clone()?))
-    };
-    let mut command = command_with_env("bash", env)
-        .args(["--norc", "-c", SCRIPT, "launch", mode, resume.unwrap_or_default()])
-        .arg(&attempt.lease.sandbox().workspace)
-        .cwd(task.cwd())
-        .args(flags(attempt, resume))
-        .args(is_from(ClaudeVersion::SNAPSHOTS).then_some(NO_SNAPSHOT))
-        .args(instructions)
-        .envs(ids.into_iter().filter_map(variable))
-        .envs(api.direct_url().map(|url| (BASE_URL, url)))
-        .envs(credential_variable.map(|name| (name, "3")));
-    if settings.permissions == Permissions::Bypass {
-        // Some images run commands as root, where the flag is otherwise refused.
-        command = command.env("IS_SANDBOX", "1");
+impl Claude {
+    pub(super) fn command(self, launch: &Launch<'_>) -> Command {
+        let Launch { settings, resume, time_left, .. } = *launch;
+        let version = ClaudeVersion::parse(launch.version);
+        let is_from = |first| version.is_none_or(|version| version >= first);
+        // How Claude Code comes by the repository's instructions.
+        let (mode, switch, instructions): (_, _, &[&str]) = if settings.trust_repo {
+            ("", None, &[SOURCES, NO_PREFLIGHT])
+        } else if is_from(ClaudeVersion::CONFIG_ROOT) {
+            // Settings are read from a folder that has none, so no key in them needs to be known here.
+            // A subagent's front matter would choose its model.
+            let switch = Some("CLAUDE_CODE_SUBAGENT_MODEL_FORCE");
+            ("without-settings", switch, &[SOURCES, "--strict-mcp-config", NOTHING_RUNS])
+        } else {
+            // Only the top folder's, as this version cannot read settings from elsewhere.
+            let switch = Some("CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD");
+            (
+                "",
+                switch,
+                &["--setting-sources", "", "--strict-mcp-config", NOTHING_RUNS, "--add-dir=."],
+            )
+        };
+        // The model is shown this figure, so it is rounded to keep the prompt cache valid.
+        let minutes = time_left.as_secs().div_ceil(60).clamp(1, MAX_COMMAND_MINUTES);
+        let longest = (minutes * 60_000).to_string();
+        let switches = SWITCHES.into_iter().chain(switch).map(|name| (name, "1"));
+        // Short of the time left, so that a run that waited in vain fails with the API's cause.
+        let patience = (time_left * 9 / 10).as_millis().clamp(1, i32::MAX as u128).to_string();
+        let watchdog = [
+            ("CLAUDE_CODE_RETRY_WATCHDOG", "1"),
+            ("CLAUDE_CODE_RETRY_WATCHDOG_MAX_WAIT_MS", patience.as_str()),
+            ("CLAUDE_CODE_RETRY_WATCHDOG_MAX_USAGE_LIMIT_WAIT_MS", patience.as_str()),
+        ];
+        let env = switches
+            .chain([("BASH_MAX_TIMEOUT_MS", longest.as_str())])
+            .chain(watchdog.into_iter().filter(|_| is_from(ClaudeVersion::WATCHDOG)))
+            .chain(is_anthropic(launch).then_some((TOOL_SEARCH, "true")));
+        let kind = if self.is_oauth { "OAUTH_TOKEN" } else { "API_KEY" };
+        let pipe = (format!("CLAUDE_CODE_{kind}_FILE_DESCRIPTOR"), "3");
+        launch
+            .command(include_str!("launch.sh"), &Vec::from_iter(env))
+            .args([mode, resume.unwrap_or_default(), &launch.lease.sandbox().workspace])
+            .args(flags(launch))
+            .args(is_from(ClaudeVersion::SNAPSHOTS).then_some(NO_SNAPSHOT))
+            .args(instructions)
+            .envs(launch.api.is_metered.then_some(pipe))
+            // Some images run commands as root, where the flag for this is otherwise refused.
+            .envs((settings.permissions == Permissions::Bypass).then_some(("IS_SANDBOX", "1")))
     }
-    let servers = servers::config(settings);
-    (command, format!("{credential}\0{}\0{servers}\0", task.system_prompt()))
 }
 
-/// Marks the agent's processes with the lease's id.
-pub(super) const MARK: &str = "SANDLEASE_AGENT";
-
-/// A command that kills what the agent left running, and nothing else.
-pub(crate) fn end_leftovers(lease_id: &str) -> Command {
-    Command::shell(include_str!("end_leftovers.sh")).arg(format!("{MARK}={lease_id}"))
+/// Claude Code cannot see that behind the gate.
+fn is_anthropic(launch: &Launch<'_>) -> bool {
+    launch.api.route.upstream.host() == Some(ANTHROPIC)
 }
 
 /// Each value is joined to its flag, so that none can be taken for a flag itself.
-fn flags(attempt: &Attempt<'_>, resume: Option<&str>) -> Vec<String> {
-    let (settings, turn) = (&attempt.task.settings, attempt.turn);
+fn flags(launch: &Launch<'_>) -> Vec<String> {
+    let settings = launch.settings;
     let mut flags: Vec<String> = FLAGS.split_whitespace().map(Into::into).collect();
     let mut add = |words: &[&str]| flags.extend(words.iter().map(|word| (*word).to_owned()));
     let mut tools = tools::names(settings);
     // Without it, each call carries the definition of every MCP tool. Not every gateway serves it.
-    let may_search =
-        attempt.api.is_anthropic() || attempt.task.variables().any(|it| it.0 == TOOL_SEARCH);
+    let may_search = is_anthropic(launch) || launch.task.variables().any(|it| it.0 == TOOL_SEARCH);
     if may_search && (settings.trust_repo || !settings.mcp_servers.0.is_empty()) {
         tools.push("ToolSearch");
     }
@@ -134,15 +111,14 @@ fn flags(attempt: &Attempt<'_>, resume: Option<&str>) -> Vec<String> {
     if settings.permissions == Permissions::ByName || settings.tools.is_some() {
         add(&["--tools", &tools]);
     }
-    let own_cap = turn.max_budget_usd.filter(|_| !attempt.api.is_metered());
     let values = [
         ("mcp-config", (!settings.mcp_servers.0.is_empty()).then(|| "/dev/fd/5".to_owned())),
         ("model", settings.model.clone()),
-        ("max-turns", turn.max_turns.map(|turns| turns.to_string())),
-        ("max-budget-usd", own_cap.map(|usd| usd.to_string())),
+        ("max-turns", launch.max_turns.map(|turns| turns.to_string())),
+        ("max-budget-usd", launch.max_budget_usd.map(|usd| usd.to_string())),
         ("json-schema", settings.json_schema.as_ref().map(ToString::to_string)),
-        ("add-dir", settings.cwd.as_ref().map(|_| attempt.lease.sandbox().workspace.clone())),
-        ("resume", resume.map(str::to_owned)),
+        ("add-dir", settings.cwd.as_ref().map(|_| launch.lease.sandbox().workspace.clone())),
+        ("resume", launch.resume.map(str::to_owned)),
     ];
     let values =
         values.into_iter().filter_map(|(flag, value)| Some(format!("--{flag}={}", value?)));

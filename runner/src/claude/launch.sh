@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2154 # The caller finds the agent.
 # Starts Claude Code with the arguments after the third. Three NUL-ended fields come first on
 # stdin, and each goes on through a pipe, so that none is in an argument, a variable or a file.
 mode=$1 resumed=$2 workspace=$3
@@ -41,5 +41,5 @@ fi 2> /dev/null
 
 # A key that came with the image would win over the one we were given.
 [[ -z $credential ]] || unset ANTHROPIC_API_KEY ANTHROPIC_AUTH_TOKEN CLAUDE_CODE_OAUTH_TOKEN
-exec "${SANDLEASE_CLAUDE:-claude}" "$@" \
+exec "$agent" "$@" \
     3< <(printf %s "$credential") 4< <(printf %s "$system") 5< <(printf %s "$servers")

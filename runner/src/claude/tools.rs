@@ -96,18 +96,3 @@ pub(super) fn allows(settings: &Settings, tool: &str) -> bool {
         _ => is_of_a_server(settings, tool) || names(settings).contains(&tool),
     }
 }
-
-/// An alias such as `opus` may be any model of its family.
-pub(crate) fn may_be_the_same(a: &str, b: &str) -> bool {
-    // `[1m]` picks a context size, and a long number is a date.
-    let words = |name: &str| -> Vec<String> {
-        let name = name.trim().to_lowercase();
-        let words = name.split('[').next().unwrap_or_default().split(['-', '.', '@', '/']);
-        let is_date = |word: &str| word.len() == 8 && word.bytes().all(|it| it.is_ascii_digit());
-        words.filter(|word| !is_date(word) && *word != "latest").map(Into::into).collect()
-    };
-    let (a, b) = (words(a), words(b));
-    let is_alias_of =
-        |alias: &[String], name: &[String]| matches!(alias, [word] if name.contains(word));
-    a == b || is_alias_of(&a, &b) || is_alias_of(&b, &a)
-}

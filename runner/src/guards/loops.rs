@@ -73,11 +73,11 @@ struct Evidence {
     rounds: usize,
 }
 
-pub(crate) enum Verdict {
-    /// What to tell the agent.
-    Warn(String),
-    /// Why the run fails.
-    Stop(String),
+pub(crate) struct Verdict {
+    /// Why the run would fail.
+    pub(crate) why: String,
+    /// What to tell the agent instead, unless it has been told.
+    pub(crate) warning: Option<String>,
 }
 
 impl LoopBreaker {
@@ -119,20 +119,18 @@ impl LoopBreaker {
         let calls = calls.join(", then ");
         if streak.states.insert(fingerprint) {
             streak.is_warned = false;
-            None
-        } else if std::mem::replace(&mut streak.is_warned, true) {
-            let why =
-                format!("the agent repeated this {rounds} times with the same results: {calls}");
-            Some(Verdict::Stop(why))
-        } else {
-            streak.calls_until_look *= 2;
-            Some(Verdict::Warn(format!(
-                "You seem to be in a loop. You made these calls {rounds} times with the same \
-                 results, and the workspace no longer changes: {calls}\nIf you go on, the run is \
-                 stopped. Try something else, or make many repeats in one command. If you have \
-                 finished, give your final answer in full."
-            )))
+            return None;
         }
+        streak.calls_until_look *= 2;
+        let why = format!("the agent repeated this {rounds} times with the same results: {calls}");
+        let warning = format!(
+            "You seem to be in a loop. You made these calls {rounds} times with the same results, \
+             and the workspace no longer changes: {calls}\nIf you go on, the run is stopped. Try \
+             something else, or make many repeats in one command. If you have finished, give your \
+             final answer in full."
+        );
+        let was_warned = std::mem::replace(&mut streak.is_warned, true);
+        Some(Verdict { why, warning: (!was_warned).then_some(warning) })
     }
 }
 
@@ -170,7 +168,9 @@ impl Thread {
         let content = result.json().get("content").map(Json::raw);
         self.open.iter_mut().find(|step| step.id == id)?.result = Some(hasher.hash_one(content));
         let mut evidence = None;
-        while self.open.front().is_some_and(|step| step.result.is_some()) {
+        // A server that was started in the background has no result until it ends.
+        while self.open.front().is_some_and(|it| it.result.is_some() || it.began.elapsed() >= SLOW)
+        {
             let step = self.open.pop_front()?;
             if step.waits || step.began.elapsed() >= SLOW {
                 self.done.clear();

@@ -108,6 +108,8 @@ pub struct RunRecord {
     pub labels: BTreeMap<String, String>,
     /// The kind of provider.
     pub provider: Option<String>,
+    /// Which agent worked. A command, and a run of an earlier release, has none.
+    pub harness: Option<String>,
     /// The main thread's model.
     pub model: Option<String>,
     /// When it started. If its status is unknown, when its changes were saved.

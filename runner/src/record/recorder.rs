@@ -53,12 +53,17 @@ impl Records {
             "agent": lease.identity.agent,
             "issue": lease.identity.issue,
             "provider": place.provider,
+            "harness": api.map(|api| api.agent.name()),
+            "conversations": api.and_then(|api| api.agent.conversations()),
             "model": api.and(task.settings.model.as_deref()),
-            "cost_usd": api.is_none_or(|api| api.is_metered()).then_some(0.0),
+            "cost_usd": api.is_none_or(|api| api.is_metered).then_some(0.0),
         });
         let mut first = layout::first_line(&id, SystemTime::now(), started);
         first.extend(layout::fields(&task.attempt));
-        let secrets = Secrets::of(lease.access.routes.iter().chain(api.map(|it| it.route())), &id);
+        let secrets = Secrets::of(
+            lease.access.routes.iter().chain(task.apis().iter().map(|it| it.route())),
+            &id,
+        );
         self.create(first, secrets)
     }
 

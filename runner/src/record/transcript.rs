@@ -37,7 +37,14 @@ impl TranscriptWriter {
     }
 }
 
-/// Claude Code's output in a run, as stream-json. Reading it blocks.
+pub(crate) struct KeptConversation {
+    pub(crate) file: PathBuf,
+    pub(crate) harness: String,
+    /// Where that agent has it in a sandbox.
+    pub(crate) folder: String,
+}
+
+/// The agent's output in a run, as stream-json. Reading it blocks.
 #[derive(Debug)]
 pub struct Transcript {
     file: File,
@@ -85,8 +92,17 @@ impl Records {
     }
 
     /// Where a run's conversation is kept, if it keeps one. It goes with the transcript.
-    pub(crate) fn conversation_file(&self, id: &str) -> Option<PathBuf> {
-        self.transcript_file(id, "tar").ok()?
+    pub(crate) fn conversation(&self, id: &str) -> Option<KeptConversation> {
+        let record = layout::read(&self.link(id)).ok()??;
+        // A record of an earlier release has neither key.
+        let text = |key, old: &'static str| {
+            record.get(key).map_or(Some(old), |it| it.as_str()).map(Into::into)
+        };
+        Some(KeptConversation {
+            file: self.transcript_of(&record, "tar")?,
+            harness: text("harness", crate::agent::DEFAULT)?,
+            folder: text("conversations", crate::claude::CONVERSATIONS)?,
+        })
     }
 
     /// The values of a run's private settings, for as long as its transcript is kept.

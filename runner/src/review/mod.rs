@@ -9,7 +9,6 @@ use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 pub use self::state::{ReviewDecision, ReviewEvent, ReviewState};
-use crate::claude::may_be_the_same;
 use crate::error::{Error, ErrorKind, Result, blocking};
 use crate::failure::{CHANGES_REQUESTED, REVIEW_BLOCKED};
 use crate::record::{Entry, Recorder};
@@ -65,8 +64,8 @@ impl Reviewed {
 }
 
 impl Review {
-    /// A review by `model` of what `report`'s run made of `task`. The reviewer has that task's API,
-    /// limits and budget, what that run left of its cap, and no tools, network or workspace.
+    /// A review by `model`, or `HARNESS:MODEL`, of what `report`'s run made of `task`. The reviewer has
+    /// that task's APIs, limits and budget, what is left of its cap, and no tools, network or workspace.
     ///
     /// # Errors
     /// As [`check_models`](Self::check_models), with the model that the builder really used.
@@ -129,7 +128,8 @@ impl Review {
     }
 
     fn checked(self) -> Result<Self> {
-        Self::check_models(self.builder_model.as_deref(), &self.model).map(|()| self)
+        let (_, model) = self.builder.reviewer(&self.model)?;
+        Self::check_models(self.builder_model.as_deref(), model).map(|()| self)
     }
 
     /// Refuses a reviewer that is, or may be, the builder's model: an alias such as `opus` counts
@@ -149,7 +149,8 @@ impl Review {
     }
 
     async fn task(&self, left_usd: Option<f64>) -> Result<Task> {
-        Self::check_models(self.builder_model.as_deref(), &self.model)?;
+        let (harness, model) = self.builder.reviewer(&self.model)?;
+        Self::check_models(self.builder_model.as_deref(), model)?;
         let changes = self.changes.clone();
         let diff = blocking(move || changes.diff_for_review()).await?;
         let diff = without_false_line_ends(&String::from_utf8_lossy(&diff));
@@ -171,8 +172,13 @@ impl Review {
                 "reasons": {"type": "array", "items": {"type": "string"}},
             },
             "required": ["decision", "reasons"],
+            "additionalProperties": false,
         });
-        let mut task = self.builder.for_reviewer(prompt).with_model(&self.model);
+        let mut task = self.builder.for_reviewer(prompt).with_harness(harness).with_model(model);
+        // The builder's variables may be ones that the other agent must not have.
+        task.settings
+            .env
+            .retain(|_, _| self.builder.api().is_some_and(|it| it.agent.name() == harness));
         task.settings.max_budget_usd = left_usd;
         task.reviews = Some(self.changes.run_id().clone());
         Ok(task.with_tools([""; 0]).with_json_schema(schema))
@@ -281,4 +287,19 @@ fn without_false_line_ends(diff: &str) -> String {
     let ends = ['\r', '\x0b', '\x0c', '\u{85}', '\u{2028}', '\u{2029}'];
     ends.iter()
         .fold(diff.to_owned(), |diff, end| diff.replace(*end, &end.escape_default().to_string()))
+}
+
+/// An alias such as `opus` may be any model of its family.
+fn may_be_the_same(a: &str, b: &str) -> bool {
+    // `[1m]` picks a context size, and a long number is a date.
+    let words = |name: &str| -> Vec<String> {
+        let name = name.trim().to_lowercase();
+        let words = name.split('[').next().unwrap_or_default().split(['-', '.', '@', '/']);
+        let is_date = |word: &str| word.len() == 8 && word.bytes().all(|it| it.is_ascii_digit());
+        words.filter(|word| !is_date(word) && *word != "latest").map(Into::into).collect()
+    };
+    let (a, b) = (words(a), words(b));
+    let is_alias_of =
+        |alias: &[String], name: &[String]| matches!(alias, [word] if name.contains(word));
+    a == b || is_alias_of(&a, &b) || is_alias_of(&b, &a)
 }

@@ -16,7 +16,7 @@ use crate::settings::Settings;
 #[derive(Default)]
 pub(super) struct Billing {
     /// Each call passes the gate, which holds it to the cap and the budget. With none, the service
-    /// holds the credential, and the run is one long call on Claude Code's word.
+    /// holds the credential, and the run is one long call on the agent's word.
     pub(super) meter: Option<Meter>,
     /// For that one long call.
     reservation: Option<Reservation>,
@@ -94,6 +94,7 @@ impl Billing {
             if let Some(result) = result {
                 (result.cost_usd, result.tokens) = (Some(usage.cost_usd), Some(tokens(&usage)));
                 result.tokens_at_least = result.tokens.filter(|_| usage.is_partial);
+                result.model = result.model.take().or(usage.model);
             }
             return usage.is_unpriced;
         } else if let Some(reservation) = self.reservation.take() {

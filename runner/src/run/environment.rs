@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use sandlease_sandbox_core::Command;
 
 /// A command with these variables, of which the last of a name counts. A `PATH` that leaves out
-/// the sandbox's `claude` or `bash` gets that program's folder at its end.
+/// the sandbox's agents or its `bash` gets that program's folder at its end.
 pub fn command_with_env(
     program: impl Into<OsString>,
     variables: impl IntoIterator<Item = (impl Into<String>, impl Into<OsString>)>,

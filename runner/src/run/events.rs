@@ -40,7 +40,7 @@ pub enum RunEvent {
     /// Lines of the preparation's, the set-up's or the check's output. They are the sandbox's text:
     /// escape them for a terminal.
     Output(String),
-    /// Claude Code or the command starts.
+    /// The agent or the command starts.
     Starting,
     /// A model call waits for money that other calls hold. That time is not the agent's.
     WaitingForMoney {
@@ -57,7 +57,7 @@ pub enum RunEvent {
     Review(ReviewState),
     /// The changes are being applied.
     Applying,
-    /// A line of Claude Code's output. It serialises as its JSON, or if it is bad as text.
+    /// A line of the agent's output, as stream-json. It serialises as its JSON, or if it is bad as text.
     Line(#[serde(serialize_with = "serialize_line")] Line),
     /// The earlier conversation is gone, so the agent starts a fresh one.
     ConversationLost,

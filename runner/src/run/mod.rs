@@ -2,6 +2,7 @@
 
 mod billing;
 mod cancel;
+mod converse;
 mod deliver;
 mod environment;
 pub(crate) mod events;
@@ -34,6 +35,5 @@ pub use self::runner::{Drained, Runner};
 pub use self::spec::RunSpec;
 pub use self::step::{Step, StepOutput};
 pub(crate) use self::step::{exit_code, was_terminated};
-pub(crate) use self::steps::Turn;
 pub use self::task::Task;
 pub(crate) use self::task::Work;

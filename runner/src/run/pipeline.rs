@@ -12,10 +12,9 @@ use super::billing::Billing;
 use super::failure::{CHECK_FAILED, CONFLICT, INCOMPLETE, LIMIT};
 use super::kept::{self, Stage};
 use super::{Canceller, Report, RunEvent, Runner, StepOutput, Task, Work, events, prompt};
-use crate::claude::ClaudeVersion;
 use crate::error::{Error, Result};
 use crate::record::{Entry, Recorder};
-use crate::{ChangeSet, Workspace};
+use crate::{ChangeSet, ModelApi, Workspace};
 
 /// A run, and all that is known of it so far.
 #[derive(derive_more::Debug)]
@@ -32,7 +31,8 @@ pub(super) struct Pipeline {
     pub(super) stage: Stage,
     /// For the copy and all of the agent's attempts together.
     pub(super) deadline: Instant,
-    pub(super) version: Option<ClaudeVersion>,
+    /// What the agent's program says to `--version`.
+    pub(super) version: String,
     /// The requests that the sandbox's earlier holders left, as they stood.
     pub(super) earlier_requests: Vec<AccessRequest>,
     pub(super) claim: Option<Claim>,
@@ -66,11 +66,12 @@ impl Pipeline {
         let workspace = task.workspace()?;
         task.lease.source = workspace.root().map(Into::into);
         let mut billing = Billing::default();
-        if let Work::Agent(api) = &mut task.work {
-            api.require_token()?;
-            billing.meter =
-                api.is_metered().then(|| Meter::new(api.prices.clone().and(&task.settings.prices)));
+        if let Work::Agent(apis) = &mut task.work {
+            apis.iter_mut().try_for_each(ModelApi::require_token)?;
         }
+        let metered = task.api().filter(|api| api.is_metered);
+        billing.meter =
+            metered.map(|api| Meter::new(api.prices.clone().and(&task.settings.prices)));
         let capabilities = runner.leases.provider().capabilities();
         if let Some(bridge) = &task.bridge {
             bridge.prepare(&mut task.lease.access, capabilities, &id)?;
@@ -91,7 +92,7 @@ impl Pipeline {
             billing,
             stage: Stage::Empty,
             deadline: Instant::now(),
-            version: None,
+            version: String::new(),
             earlier_requests: Vec::new(),
             claim: None,
             checked_out: None,

@@ -13,7 +13,7 @@ use super::kept::{self, Stage};
 use super::pipeline::{Pipeline, cancelled};
 use super::resume::Inheritance;
 use super::{RunEvent, Runner, Step, StepOutput, Task, full_disk, prompt, was_terminated};
-use crate::claude::{self, ClaudeVersion, Reason};
+use crate::agent::{self, Reason};
 use crate::error::{Error, ErrorKind, Remedy, Result, blocking};
 use crate::record::Entry;
 
@@ -24,7 +24,8 @@ impl Pipeline {
     pub(super) async fn prepare(&mut self) -> Result<(Lease, Result<()>)> {
         let opened = self.billing.open(&mut self.task, &self.runner).await;
         opened.inspect_err(|_| self.recorder.withdraw())?;
-        let inheritance = self.runner.inheritance(self.task.resumes().as_ref()).await?;
+        let inheritance =
+            self.runner.inheritance(self.task.resumes().as_ref(), self.task.api()).await?;
         let lease = match self.prepared_lease().await.inspect_err(|_| self.recorder.withdraw())? {
             Continue(lease) => lease,
             Break(failed) => return Ok(failed),
@@ -102,12 +103,11 @@ impl Pipeline {
     }
 
     async fn has_usable_agent(&mut self, lease: &Lease) -> Result<bool> {
-        if self.task.api().is_some() {
-            let path = self.task.variables().find(|it| it.0 == "PATH").map(|it| it.1);
-            self.version = ClaudeVersion::of(lease, path).await?;
-            claude::check_tools(&self.task.settings, self.version)?;
-        }
-        let too_old = self.version.and_then(ClaudeVersion::refusal);
+        let Some(agent) = self.task.api().map(|api| api.agent.clone()) else { return Ok(true) };
+        let path = self.task.variables().find(|it| it.0 == "PATH").map(|it| it.1);
+        self.version = agent::version(lease, agent.name(), path).await?;
+        agent.check(&self.task.settings, &self.version)?;
+        let too_old = agent.too_old(&self.version);
         Ok(too_old.map(|why| self.fail(FailureKind::Startup, why)).is_none())
     }
 

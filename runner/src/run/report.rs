@@ -1,7 +1,7 @@
 //! How a run went.
 
 use sandlease_sandbox_core::{Disposition, Exceeded, LeaseId, Origin, RunId, SandboxName};
-use sandlease_stream_json::{FailureKind, Status, Tokens};
+use sandlease_stream_json::{FailureKind, Outcome, Status, Tokens};
 use serde::{Serialize, Serializer};
 use smart_default::SmartDefault;
 
@@ -162,5 +162,33 @@ impl RunResult {
         self.permission_denials += earlier.permission_denials;
         self.denied_tools.retain(|name| !earlier.denied_tools.contains(name));
         self.denied_tools.splice(..0, earlier.denied_tools);
+    }
+}
+
+impl From<Outcome> for RunResult {
+    fn from(it: Outcome) -> Self {
+        Self {
+            status: it.status,
+            error_kind: it.error_kind,
+            error_message: it.error_message,
+            summary: it.summary,
+            cost_usd: it.cost_usd,
+            tokens: it.tokens,
+            tokens_at_least: it.tokens_at_least,
+            session_id: it.session_id,
+            model: it.model,
+            runs: it.runs,
+            earlier_failures: it.earlier_failures,
+            lines: it.lines,
+            bad_lines: it.bad_lines,
+            results: it.results,
+            tool_calls: it.tool_calls,
+            permission_denials: it.permission_denials,
+            denied_tools: it.denied_tools,
+            structured_output: it.structured_output,
+            limit_resets_at: it.limit_resets_at,
+            exit_code: it.exit_code,
+            stderr: it.stderr,
+        }
     }
 }

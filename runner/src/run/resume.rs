@@ -1,18 +1,21 @@
 //! Takes a run's settings, changes and conversation to a new sandbox.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use sandlease_sandbox_core::ErrorKind::Busy;
 use sandlease_sandbox_core::{Lease, Reuse, RunId};
+use serde_json::Value;
 
 use super::{Runner, Task, kept};
+use crate::agent::{self, Agent};
 use crate::error::{Error, ErrorKind, Result, blocking};
 use crate::record::Secrets;
 use crate::settings::{Key, Rule};
 use crate::{
-    ChangeSet, ChangeStore, Records, Resumed, RunRecord, RunStatus, Settings, Workspace, claude,
+    ChangeSet, ChangeStore, ModelApi, Records, Resumed, RunRecord, RunStatus, Settings, Workspace,
 };
 
 const FETCH_TIME: Duration = Duration::from_secs(300);
@@ -21,7 +24,7 @@ const FETCH_TIME: Duration = Duration::from_secs(300);
 #[derive(Default)]
 pub(super) struct Inheritance {
     changes: Option<ChangeSet>,
-    conversation: Option<Vec<u8>>,
+    conversation: Option<(Arc<dyn Agent>, Vec<u8>)>,
 }
 
 impl Settings {
@@ -44,9 +47,22 @@ impl Settings {
         wanted: fn(&Key<Self>) -> bool,
     ) -> Result<()> {
         let mut stored = run.known_settings();
-        // Claude Code's default may have changed since.
-        if let (None, Some(model)) = (&self.model, &run.model) {
-            stored.entry("model").or_insert(model.clone().into());
+        let earlier = run.harness.as_deref().unwrap_or(agent::DEFAULT);
+        if self.layers.is_own("harness")
+            && self.harness.as_deref().unwrap_or(agent::DEFAULT) != earlier
+        {
+            stored.remove("model");
+            if let Some(Value::String(review)) = stored.get_mut("review") {
+                *review = agent::pinned_reviewer(review, earlier);
+            }
+        } else if run.prompt.is_some() {
+            // The defaults may have changed since.
+            if self.harness.as_deref().unwrap_or(agent::DEFAULT) != earlier {
+                stored.insert("harness".to_owned(), earlier.into());
+            }
+            if let (None, Some(model)) = (&self.model, &run.model) {
+                stored.entry("model").or_insert(model.clone().into());
+            }
         }
         // An image's name means nothing to another provider.
         stored.retain(|key, _| !(is_moving && key == "image"));
@@ -85,7 +101,11 @@ impl Runner {
         Ok(())
     }
 
-    pub(super) async fn inheritance(&self, from: Option<&RunId>) -> Result<Inheritance> {
+    pub(super) async fn inheritance(
+        &self,
+        from: Option<&RunId>,
+        api: Option<&ModelApi>,
+    ) -> Result<Inheritance> {
         let Some(id) = from else { return Ok(Inheritance::default()) };
         let start = Instant::now();
         let is_busy = |error: &Error| error.sandbox_kind() == Some(Busy);
@@ -115,15 +135,16 @@ impl Runner {
                     !self.records.get(earlier).is_ok_and(|it| it.started_at >= run.started_at)
                 };
                 if !run.applied && run.resumes.as_ref().is_some_and(is_older) {
-                    return Box::pin(self.inheritance(run.resumes.as_ref())).await;
+                    return Box::pin(self.inheritance(run.resumes.as_ref(), api)).await;
                 }
                 None
             }
             set => Some(set?),
         };
-        let file = self.records.conversation_file(id);
-        let conversation = blocking(|| Ok::<_, Error>(file.and_then(|it| fs::read(it).ok())));
-        Ok(Inheritance { changes, conversation: conversation.await? })
+        let (agent, kept) = (api.map(|api| api.agent.clone()), self.records.conversation(id));
+        let same = agent.zip(kept).filter(|(agent, kept)| agent.name() == kept.harness);
+        let read = || same.and_then(|(agent, kept)| Some((agent, fs::read(kept.file).ok()?)));
+        Ok(Inheritance { changes, conversation: blocking(|| Ok::<_, Error>(read())).await? })
     }
 }
 
@@ -137,8 +158,8 @@ impl Inheritance {
         id: &str,
     ) -> Result<Resumed> {
         // First, since the run has work of its own from the end of the copy on.
-        if let Some(archive) = self.conversation {
-            claude::unpack(lease, archive).await?;
+        if let Some((agent, archive)) = self.conversation {
+            agent::unpack(lease, &*agent, archive).await?;
         }
         if let Some(changes) = &self.changes {
             return Ok(store.resume(lease, workspace, id, changes).await?);
@@ -156,8 +177,8 @@ pub(super) async fn save_conversation(
     run_id: &str,
     secrets: &Secrets,
 ) -> Result<()> {
-    let Some(path) = records.conversation_file(run_id) else { return Ok(()) };
-    let archive = claude::pack(lease).await?;
+    let Some(kept) = records.conversation(run_id) else { return Ok(()) };
+    let (archive, path) = (agent::pack(lease, &kept.harness, &kept.folder).await?, kept.file);
     let archive = records.secrets().and(secrets).mask(archive);
     if archive.is_empty() {
         return Ok(());

@@ -20,7 +20,7 @@ pub struct Drained {
     pub interrupted: usize,
 }
 
-/// Runs Claude Code in the sandboxes of any provider. Clones are cheap.
+/// Runs agents in the sandboxes of any provider. Clones are cheap.
 #[derive(Clone, Debug)]
 pub struct Runner {
     pub(super) leases: Leases,

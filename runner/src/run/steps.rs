@@ -3,35 +3,27 @@
 use sandlease_sandbox_core::{Command, Ending, Lease};
 use sandlease_stream_json::FailureKind;
 
+use super::converse::Turn;
 use super::failure::{CHECK_FAILED, COMMAND_FAILED};
 use super::kept::Stage;
 use super::pipeline::Pipeline;
 use super::task::Attach;
 use super::{RunEvent, Step, Work, command_with_env, exit_code, was_terminated};
-use crate::claude::{self, Attempt, Conversation, Ended, ModelApi};
+use crate::ModelApi;
+use crate::agent::{self, Ended};
 use crate::error::{Error, ErrorKind, Result, blocking};
 use crate::guards::deadline::Deadline;
 use crate::record::Entry;
-
-/// What the agent is told at its next start, and what is left of its caps.
-pub(crate) struct Turn {
-    pub(crate) prompt: String,
-    pub(crate) max_turns: Option<u32>,
-    pub(crate) max_budget_usd: Option<f64>,
-    /// For an agent that has lost its conversation.
-    earlier_prompts: Vec<String>,
-    retries: u32,
-}
 
 impl Pipeline {
     pub(super) async fn work(&mut self, lease: &Lease) -> Result<()> {
         if let Some(bridge) = &self.task.bridge {
             bridge.check(lease).await?;
         }
-        match self.task.work.clone() {
-            Work::Agent(api) => self.agent(lease, &api).await,
-            Work::Command(command, attach) => self.command(lease, &command, &*attach).await,
-            Work::Job => Ok(()),
+        match (self.task.api().cloned(), self.task.work.clone()) {
+            (Some(api), _) => self.agent(lease, &api).await,
+            (_, Work::Command(command, attach)) => self.command(lease, &command, &*attach).await,
+            _ => Ok(()),
         }
     }
 
@@ -89,8 +81,8 @@ impl Pipeline {
         };
         loop {
             self.billing.start().await?;
-            let Ended { outcome, was_forced, turns } = self.converse(lease, api, &mut turn).await?;
-            let mut result = self.billing.explain(outcome).await;
+            let Ended { outcome: mut result, was_forced, turns, .. } =
+                self.converse(lease, api, &mut turn).await?;
             let (is_success, cost) = (result.is_success(), result.cost_usd);
             self.result.take().into_iter().for_each(|earlier| result.add_earlier(earlier));
             self.result = Some(result);
@@ -108,7 +100,7 @@ impl Pipeline {
             if self.task.setup().is_none() || was_forced {
                 lease.restart().await?;
             } else {
-                lease.output(claude::end_leftovers(lease.id())).await?;
+                lease.output(agent::end_leftovers(lease.id())).await?;
             }
             self.events.send(RunEvent::Saving);
             let changes = self.runner.save(lease, &self.id, &self.recorder).await?;
@@ -128,32 +120,6 @@ impl Pipeline {
             self.stage = Stage::Unsaved { may_stay: false };
             let (store, id) = (self.runner.changes.clone(), self.id.clone());
             blocking(move || store.remove(&id)).await?;
-        }
-    }
-
-    /// Runs the agent, in the lease's earlier conversation if that is still there.
-    async fn converse(&mut self, lease: &Lease, api: &ModelApi, turn: &mut Turn) -> Result<Ended> {
-        self.events.send(RunEvent::Starting);
-        let mut conversation = Conversation::of(lease);
-        let mut is_lost = conversation.resumed().is_none() && !turn.earlier_prompts.is_empty();
-        loop {
-            if is_lost {
-                self.events.send(RunEvent::ConversationLost);
-                turn.prompt =
-                    super::prompt::retold(&std::mem::take(&mut turn.earlier_prompts), &turn.prompt);
-            }
-            let is_resumed = conversation.resumed().is_some();
-            let deadline = Deadline { at: self.deadline, meter: self.billing.meter.as_ref() };
-            let Self { task, version, canceller, runner, events, .. } = self;
-            let (version, cancelled) = (*version, &canceller.work);
-            let store = &runner.changes;
-            let attempt = Attempt { task, api, turn, version, lease, store, deadline, cancelled };
-            let ended = attempt.run(conversation, events).await?;
-            is_lost = is_resumed && ended.outcome.error_kind == Some(FailureKind::SessionNotFound);
-            if !is_lost {
-                return Ok(ended);
-            }
-            conversation = Conversation::fresh(lease);
         }
     }
 
@@ -218,11 +184,11 @@ impl Pipeline {
             self.fail(CHECK_FAILED, message);
             return false;
         }
-        turn.prompt = format!(
+        turn.go_on(format!(
             "Your work must pass a check, and does not yet. Fix the cause, and then give your \
              final answer again. The check{} {checked}",
             check.text().map(|it| format!(" `{it}`")).unwrap_or_default(),
-        );
+        ));
         turn.retries = retries;
         true
     }

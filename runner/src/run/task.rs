@@ -12,17 +12,17 @@ use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
 
 use super::{Step, prompt};
-use crate::claude::{ModelApi, ModelVariables};
 use crate::error::{Error, Result};
 use crate::settings::kinds::path_to_json;
-use crate::{ApplyOptions, Attempt, Review, Settings, Workspace};
+use crate::{ApplyOptions, Attempt, ModelApi, Review, Settings, Workspace};
 
 pub(crate) type Attach = dyn Fn(Execution) -> BoxFuture<'static, ()> + Send + Sync;
 
 /// What happens between the set-up and the save.
 #[derive(Clone)]
 pub(crate) enum Work {
-    Agent(Box<ModelApi>),
+    /// With the agents that it may choose from. The first is the default.
+    Agent(Vec<ModelApi>),
     Command(Command, Arc<Attach>),
     /// Whatever the holder of a [`Job`](crate::Job) does.
     Job,
@@ -66,7 +66,7 @@ impl Task {
     /// A task in an empty workspace and a fresh sandbox, with ten minutes to finish. The prompt
     /// reaches the model as text: no `/command` or `@path` in it is acted on.
     pub fn new(prompt: impl Into<String>, api: ModelApi) -> Self {
-        Self { prompt: prompt.into(), ..Self::of(Work::Agent(api.into())) }
+        Self { prompt: prompt.into(), ..Self::of(Work::Agent(vec![api])) }
     }
 
     /// A task that runs a command in place of an agent, with the settings' variables and time
@@ -97,6 +97,14 @@ impl Task {
             earlier_prompts: Vec::new(),
             reviews: None,
         }
+    }
+
+    /// Lets its [harness](Self::with_harness), a reviewer or a batch's task name this API's agent.
+    pub fn with_api(mut self, api: ModelApi) -> Self {
+        if let Work::Agent(apis) = &mut self.work {
+            apis.push(api);
+        }
+        self
     }
 
     /// Sets a variable unless its settings do. It is not stored with the run.
@@ -213,7 +221,7 @@ impl Task {
         Self { id_prefix: Some(prefix.into()), ..self }
     }
 
-    /// Adds to Claude Code's system prompt, up to 1 MiB in all.
+    /// Adds to the agent's system prompt, up to 1 MiB in all.
     pub fn with_system_prompt(mut self, text: impl AsRef<str>) -> Self {
         let all: Vec<_> = self.settings.system_prompt.as_deref().into_iter().collect();
         let all = [&all[..], &[text.as_ref()]].concat().join("\n\n");
@@ -272,8 +280,34 @@ impl Task {
         self.settings.resume.as_ref().map(Into::into)
     }
 
+    pub(crate) fn apis(&self) -> &[ModelApi] {
+        if let Work::Agent(apis) = &self.work { apis } else { &[] }
+    }
+
     pub(crate) fn api(&self) -> Option<&ModelApi> {
-        if let Work::Agent(api) = &self.work { Some(api) } else { None }
+        self.api_of(self.settings.harness.as_deref(), "harness").ok().or(self.apis().first())
+    }
+
+    /// That of this agent, which the setting `key` names, or else the first.
+    fn api_of(&self, harness: Option<&str>, key: &'static str) -> Result<&ModelApi> {
+        let found = self.apis().iter().find(|api| harness.is_none_or(|it| it == api.agent.name()));
+        found.ok_or_else(|| {
+            let (name, known) = (harness.unwrap_or_default(), self.harnesses().join(", "));
+            let step = "set that agent's key, or choose another";
+            Error::invalid(format!("the harness {name:?} is not set up, only {known}; {step}"))
+                .about(key)
+        })
+    }
+
+    fn harnesses(&self) -> Vec<&'static str> {
+        self.apis().iter().map(|api| api.agent.name()).collect()
+    }
+
+    /// The agent and the model of `[HARNESS:]MODEL`.
+    pub(crate) fn reviewer<'a>(&self, text: &'a str) -> Result<(&'static str, &'a str)> {
+        let (harness, model) = crate::agent::harness_and_model(text, &self.harnesses());
+        let api = self.api_of(harness.or(self.settings.harness.as_deref()), "review")?;
+        Ok((api.agent.name(), model))
     }
 
     pub(crate) fn variables(&self) -> impl Iterator<Item = (&str, &str)> {
@@ -335,6 +369,7 @@ impl Task {
         (settings.transcripts, settings.transcript_ttl) = (own.transcripts, own.transcript_ttl);
         (settings.budget, settings.env) = (own.budget.clone(), own.env.clone());
         (settings.prices, settings.no_cap) = (own.prices.clone(), own.no_cap);
+        settings.harness.clone_from(&own.harness);
         task
     }
 
@@ -359,9 +394,6 @@ impl Task {
             Ok(command.check()?)
         } else if self.api().is_none() {
             Ok(())
-        } else if let Some(name) = variable(&ModelVariables::includes) {
-            let why = "must not be in the agent's environment; give it as `ModelApi`";
-            refuse("env", &format!("{name} {why}"))
         } else if self.prompt.trim().is_empty() {
             Err(Error::invalid("the prompt is empty; say what the agent should do"))
         } else if self.prompt.len() > Self::MAX_PROMPT_BYTES {
@@ -373,8 +405,9 @@ impl Task {
         } else if settings.apply && settings.workspace.is_none() {
             refuse("workspace", "there is nothing to apply to; name a workspace")
         } else {
-            let model = settings.model.as_deref();
-            settings.review.iter().try_for_each(|reviewer| Review::check_models(model, reviewer))
+            self.api_of(settings.harness.as_deref(), "harness")?.agent.check(settings, "")?;
+            let Some(reviewer) = &settings.review else { return Ok(()) };
+            Review::check_models(settings.model.as_deref(), self.reviewer(reviewer)?.1)
         }
     }
 }

@@ -7,7 +7,6 @@ use serde_json::{Map, Value, json};
 
 use super::kinds::is_blank;
 use super::{Base, Key, Keyed, Rule, Settings};
-use crate::claude::{BASE_URL, CUSTOM_HEADERS};
 use crate::error::{Error, Result};
 
 /// Settings as a record has them: those that are set, under the file's keys, with no secret.
@@ -103,7 +102,7 @@ impl Settings {
             added.remove(name);
         }
         // Without these, a resume would send the work somewhere else.
-        if self.env.contains_key(name) && [BASE_URL, CUSTOM_HEADERS].contains(&name) {
+        if self.env.contains_key(name) && (name.ends_with("_URL") || name.ends_with("_HEADERS")) {
             self.layers.taken.insert(name);
         }
         self.env.remove(name)

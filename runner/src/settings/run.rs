@@ -37,7 +37,10 @@ macro_rules! with_run_settings {
         /// Go on from this run, with its changes, its conversation and its settings.
         resume: Option<String> => [key("resume", word("RUN")).with([OneCall])],
             with_resume(run: impl Into<RunId>) = Some(run.into().into());
-        /// The model, in place of Claude Code's default.
+        /// Which agent works: claude, the default, or codex.
+        harness: Option<String> => [key("harness", harness())],
+            with_harness(name: impl Into<String>) = Some(name.into().to_lowercase());
+        /// The model, in place of the agent's default.
         model: Option<String> => [key("model", text("MODEL", 1 << 10).optional())],
             with_model(model: impl Into<String>) = Some(model.into());
         /// Fail after this many turns.
@@ -63,7 +66,7 @@ macro_rules! with_run_settings {
         check_retries: u32 => [key("checkRetries", number(0..=100))],
             with_check_retries(retries: u32) = retries;
         /// Have this other model review the changes, seeing only the task and the diff.
-        review: Option<String> => [key("review", word("MODEL"))],
+        review: Option<String> => [key("review", word("[HARNESS:]MODEL"))],
             with_review(model: impl Into<String>) = Some(model.into());
         /// Apply the changes if the agent succeeds, any check passes and any review approves.
         apply: bool => [key("apply", switch()).with([OneCall])], with_apply() = true;
@@ -76,7 +79,7 @@ macro_rules! with_run_settings {
         /// Ask for an answer that fits this JSON schema. The run fails without one.
         json_schema: Option<Value> => [key("jsonSchema", object(100 << 10).optional())],
             with_json_schema(schema: Value) = Some(schema);
-        /// Add this to Claude Code's system prompt.
+        /// Add this to the agent's system prompt.
         system_prompt: Option<String> =>
             [key("systemPrompt", text("TEXT", MAX_FILE_BYTES).optional()).with([MayBeEmpty])];
         /// The prompt of a run that is given none; otherwise an addition to the system prompt.
@@ -111,6 +114,8 @@ macro_rules! with_run_settings {
             [key("transcriptDays", time(DAY, Duration::ZERO..=CENTURY)).takes("DAYS")];
         /// Claude Code's executable, in place of the one that is found.
         claude: Option<PathBuf> => [key("claude", path("PATH")).with([Deployment])];
+        /// Codex's executable or npm's launcher, in place of the one that is found.
+        codex: Option<PathBuf> => [key("codex", path("PATH")).with([Deployment])];
 
         /// Where sandboxes are made: local, docker, kubernetes, shoreguard or boxd.
         provider: Provider => [key("provider", provider()).with([Sandbox, Deployment])];
@@ -244,6 +249,10 @@ with_run_settings! {
 
 fn workspace_path() -> Kind<PathBuf> {
     Kind::new("PATH", |it, _| path_from_json(it), |it| path_to_json(it))
+}
+
+fn harness() -> Kind<Option<String>> {
+    word("NAME").convert(|name| Ok(name.map(|it| it.to_lowercase())), Clone::clone)
 }
 
 fn count() -> Kind<Option<u32>> {

@@ -163,7 +163,7 @@ fn from_wording(message: &str) -> Option<Kind> {
     // The first match wins: "rate limit reached" is no subscription's limit.
     const PHRASES: &[(Kind, &[&str])] = &[
         (Kind::PromptTooLong, &["prompt is too long", "exceed context limit"]),
-        (Kind::MaxOutputTokens, &["output token maximum"]),
+        (Kind::MaxOutputTokens, &["output token maximum", "reason: max_output_tokens"]),
         (Kind::Refusal, &["usage policy", "/legal/aup"]),
         (Kind::Billing, &["credit balance"]),
         (Kind::Auth, &["invalid api key", "/login", "authentication_error", "oauth token"]),

@@ -50,7 +50,7 @@ macro_rules! kinds {
 
 kinds! {
     /// The credential is missing or was refused.
-    Auth = "auth", "check ANTHROPIC_API_KEY or CLAUDE_CODE_OAUTH_TOKEN";
+    Auth = "auth", "check ANTHROPIC_API_KEY or CLAUDE_CODE_OAUTH_TOKEN, or for Codex OPENAI_API_KEY";
     /// The account has no credit, or is on hold.
     Billing = "billing", "check the account's credit and billing";
     /// The API's rate limit was reached.
@@ -62,7 +62,7 @@ kinds! {
     /// The API failed.
     ServerError = "server_error", "try again; if it lasts, check the API's status page";
     /// The API could not be reached.
-    Connection = "connection", "check the network, any proxy and ANTHROPIC_BASE_URL";
+    Connection = "connection", "check the network, any proxy and ANTHROPIC_BASE_URL, or for Codex OPENAI_BASE_URL";
     /// The model does not exist for this account.
     ModelNotFound = "model_not_found", "check the model's name and the account's access to it";
     /// The conversation does not fit the model's context.
@@ -82,11 +82,11 @@ kinds! {
     Interrupted = "interrupted", "run again, or resume the conversation";
     /// The conversation to resume does not exist.
     SessionNotFound = "session_not_found", "start a new conversation";
-    /// Claude Code ended before its first turn.
-    Startup = "startup", "read Claude Code's stderr, and check its flags and installation";
+    /// The agent ended before its first turn.
+    Startup = "startup", "read the agent's stderr, and check its flags and installation";
     /// The stream ends without a whole result for its last turn.
     NoResult = "no_result",
-        "check whether Claude Code was killed, and that its output was read to the end";
+        "check whether the agent was killed, and that its output was read to the end";
     /// The input is one of Claude Code's own session logs, which has no result.
     SessionLog = "session_log", "save the output of `claude -p --output-format stream-json --verbose`";
     /// The caller's time limit passed. Only [`Outcome::into_failure`](crate::Outcome::into_failure) gives it.
@@ -94,7 +94,7 @@ kinds! {
     /// The caller saw the agent repeat itself. Only [`Outcome::into_failure`](crate::Outcome::into_failure) gives it.
     Loop = "loop", "look at the repeated step, and say in the prompt how to get past it";
     /// Any other failure.
-    Other = "other", "read the error message and Claude Code's stderr";
+    Other = "other", "read the error message and the agent's stderr";
 }
 
 impl Serialize for FailureKind {

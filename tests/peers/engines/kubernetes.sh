@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2154 # inside.sh sets the variables.
-# A cluster of one node, with the image localhost/agent:1, which has Claude Code. KUBECONFIG has the
+# A cluster of one node, with the image localhost/agent:1, which has both agents. KUBECONFIG has the
 # contexts `admin`, `stranger`, who has no rights, and `runner`, who has those of rbac.yaml.
 # enforcer.py applies NetworkPolicies in each namespace but `ignored`.
 
@@ -67,6 +67,11 @@ END
 tar --create --file "$state/pause.tar" --directory /usr/bin catatonit
 tar --create --file "$state/claude.tar" --dereference --directory "$tools/claude/node_modules/.bin" \
     --transform 's,^,usr/local/bin/,' claude
+# As npm installs it, behind a launcher.
+ln -s ../lib/@openai/codex/bin/codex.js "$state/codex"
+tar --append --file "$state/claude.tar" --directory "$state" --transform 's,^,usr/local/bin/,S' codex
+tar --append --file "$state/claude.tar" --directory "$tools/codex/node_modules" \
+    --exclude codex-resources --transform 's,^,usr/local/lib/,' @openai
 await ctr version
 import_image localhost/pause:1 '["/catatonit", "-P"]' "$state/pause.tar"
 import_image localhost/agent:1 null "$tools/images/base.tar" "$state/claude.tar"

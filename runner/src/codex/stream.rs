@@ -1,0 +1,183 @@
+//! Turns the output of `codex exec --json` into stream-json, line for line.
+
+use jsonschema::Validator;
+use sandlease_stream_json::{Event, FailureKind, Line};
+use serde_json::{Value, json};
+
+use crate::RunResult;
+use crate::agent::{Control, Dialogue, lines};
+use crate::failure::MCP_FAILED;
+
+/// Codex gives a failure only as words. These stand for a status of the API.
+const STATUSES: [(&str, u16); 6] = [
+    // After a 401 it reads the token's pipe again.
+    ("produced an empty token", 401),
+    ("Quota exceeded", 402),
+    ("does not exist", 404),
+    ("context window", 413),
+    ("high demand", 500),
+    ("at capacity", 529),
+];
+/// What its stderr says of a turn that never began.
+const CAUSES: [(&str, FailureKind); 3] = [
+    ("no rollout found", FailureKind::SessionNotFound),
+    ("MCP servers failed to initialize", MCP_FAILED),
+    ("input_too_large", FailureKind::PromptTooLong),
+];
+
+/// Lines of other formats pass as they are.
+#[derive(Default)]
+pub(crate) struct Stream {
+    pub(super) input: String,
+    pub(super) validator: Option<Validator>,
+    has_begun: bool,
+    /// Its count leaves out subagents, and replies that were cut.
+    is_count_short: bool,
+    /// Whether its last line is half of one, which may have begun another turn.
+    is_cut: bool,
+}
+
+impl Dialogue for Stream {
+    fn begin(&mut self, control: &mut Control) {
+        control.write(std::mem::take(&mut self.input));
+        control.close();
+    }
+
+    fn read(&mut self, line: Line, control: &mut Control) -> Option<Line> {
+        self.is_cut = self.has_begun && line.json().is_none() && line.raw().starts_with(b"{");
+        let Event::Other(json) = line.event() else { return Some(line) };
+        let event = json.deserialize().ok();
+        event.and_then(|it| lines::of(&self.translate(&it, control)?)).or(Some(line))
+    }
+
+    fn finish(&mut self, mut outcome: RunResult, stderr: &str) -> RunResult {
+        outcome.tokens_at_least =
+            outcome.tokens_at_least.or(outcome.tokens.filter(|_| self.is_count_short));
+        let last_said = |words: &str| stderr.lines().rfind(|line| line.contains(words));
+        let cause = CAUSES.iter().find_map(|(words, kind)| Some((*kind, last_said(words)?)));
+        match (outcome.error_kind, cause, last_said("Error: ")) {
+            (None, ..) if self.is_cut => outcome
+                .into_failure(FailureKind::NoResult, "the stream ends in the middle of a line"),
+            (None, ..) => match last_said("code-mode host") {
+                Some(why) => outcome.into_failure(
+                    FailureKind::Startup,
+                    format!("Codex could run no commands: {why}"),
+                ),
+                None => self.check_answer(outcome),
+            },
+            (Some(FailureKind::Startup | FailureKind::NoResult), Some((kind, why)), _) => {
+                outcome.into_failure(kind, why)
+            }
+            // At SIGINT or SIGTERM it exits at once, and says nothing.
+            (Some(FailureKind::NoResult), _, None)
+                if self.has_begun && outcome.exit_code == Some(1) =>
+            {
+                outcome.into_failure(FailureKind::Interrupted, "a signal ended the agent")
+            }
+            _ => outcome,
+        }
+    }
+}
+
+impl Stream {
+    fn translate(&mut self, event: &Value, control: &mut Control) -> Option<Value> {
+        let item = &event["item"];
+        let id = item["id"].as_str().unwrap_or_default();
+        Some(match (event["type"].as_str()?, item["type"].as_str().unwrap_or_default()) {
+            ("thread.started", _) => {
+                (self.has_begun, self.is_count_short) = (true, false);
+                lines::init(event["thread_id"].as_str()?)
+            }
+            ("item.completed", "agent_message") => lines::text(item["text"].as_str()?),
+            ("item.completed", "error") => {
+                let why = item["message"].as_str().filter(|it| it.contains("code-mode host"))?;
+                control.stop(FailureKind::Startup, why);
+                lines::failure(why, None)
+            }
+            (_, "reasoning" | "todo_list") => return None,
+            ("item.started", "command_execution") => {
+                lines::tool_use(id, "Bash", &json!({"command": item["command"]}))
+            }
+            ("item.started", "file_change") => {
+                let input =
+                    json!({"file_path": item["changes"][0]["path"], "changes": item["changes"]});
+                lines::tool_use(id, "Edit", &input)
+            }
+            ("item.started", "mcp_tool_call") => {
+                let name = format!("mcp__{}__{}", item["server"].as_str()?, item["tool"].as_str()?);
+                lines::tool_use(id, &name, &item["arguments"])
+            }
+            ("item.started", kind) => {
+                self.is_count_short |= kind == "collab_tool_call";
+                lines::tool_use(
+                    id,
+                    item["tool"].as_str().unwrap_or(kind),
+                    &json!({"query": item["query"]}),
+                )
+            }
+            ("item.completed", _) => {
+                let said = [&item["aggregated_output"], &item["error"]["message"], &item["result"]];
+                let said = said.into_iter().find(|it| !it.is_null()).unwrap_or(&item["status"]);
+                let text = said.as_str().map_or_else(|| said.to_string(), Into::into);
+                lines::tool_result(id, &text, item["status"] == "failed")
+            }
+            ("error", _) => {
+                let (count, why) = event["message"]
+                    .as_str()?
+                    .strip_prefix("Reconnecting... ")?
+                    .split_once(" (")?;
+                let (why, attempt) =
+                    (why.strip_suffix(')')?, count.split('/').next()?.parse::<u32>().ok());
+                self.is_count_short = true;
+                let spent = FailureKind::of_spent_account(why);
+                if let Some(kind) =
+                    spent.or((status(why) == Some(402)).then_some(FailureKind::Billing))
+                {
+                    control.stop(kind, why);
+                }
+                json!({"type": "system", "subtype": "api_retry", "attempt": attempt, "error": why, "error_status": status(why)})
+            }
+            ("turn.failed", _) => {
+                let why = event["error"]["message"].as_str().unwrap_or("the turn failed");
+                lines::failure(why, status(why))
+            }
+            ("turn.completed", _) => {
+                let count = |key| event["usage"][key].as_u64().unwrap_or_default();
+                let (read, written) =
+                    (count("cached_input_tokens"), count("cache_write_input_tokens"));
+                let mut result = lines::success();
+                result["modelUsage"]["codex"] = json!({
+                    "inputTokens": count("input_tokens").saturating_sub(read).saturating_sub(written),
+                    "outputTokens": event["usage"]["output_tokens"],
+                    "cacheReadInputTokens": read,
+                    "cacheCreationInputTokens": written,
+                });
+                result
+            }
+            _ => return None,
+        })
+    }
+
+    /// Codex itself does not.
+    fn check_answer(&self, outcome: RunResult) -> RunResult {
+        let Some(validator) = &self.validator else { return outcome };
+        let text = outcome.summary.as_deref().unwrap_or_default().trim();
+        let answer = serde_json::from_str(text.trim_matches('`').trim_start_matches("json"));
+        let answer = answer.map_err(|error| error.to_string());
+        let why = match answer.as_ref().map(|it| validator.validate(it)) {
+            Ok(Ok(())) => return RunResult { structured_output: answer.ok(), ..outcome },
+            Ok(Err(error)) => error.to_string(),
+            Err(why) => why.clone(),
+        };
+        outcome.into_failure(
+            FailureKind::StructuredOutput,
+            format!("the answer did not follow the schema: {why:.300}"),
+        )
+    }
+}
+
+fn status(message: &str) -> Option<u16> {
+    let after = message.split_once("unexpected status ").or(message.split_once("last status: "));
+    let stated = after.and_then(|(_, rest)| rest.get(..3)?.parse().ok());
+    stated.or(STATUSES.iter().find(|it| message.contains(it.0)).map(|it| it.1))
+}
