@@ -36,14 +36,13 @@ pub(crate) fn parse(args: &Parse, global: &Global) -> Outcome {
         let Some(line) = dialogue.read(line, &mut control) else { continue };
         fold.push(&line);
         if !global.json {
-            let ended = fold
-                .ended_run()
-                .and_then(|it| Some(render::earlier_run(numbers.next()?, &it.into())));
+            let ended =
+                fold.ended_run().and_then(|it| Some(render::earlier_run(numbers.next()?, &it)));
             ended.iter().chain(&render::line(&line)).try_for_each(|text| show(text))?;
         }
     }
     let stderr = String::from_utf8_lossy(&stderr);
-    let outcome = dialogue.finish(fold.finish(args.exit_code, &stderr).into(), &stderr);
+    let outcome = dialogue.finish(fold.finish(args.exit_code, &stderr), &stderr);
     if global.json {
         print_json(&outcome)?;
     } else {

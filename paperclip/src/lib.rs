@@ -1,19 +1,8 @@
-//! sandlease in [Paperclip](https://github.com/paperclipai/paperclip): [`serve`] is the worker of a
-//! sandbox-provider plugin, a [`Board`] has people decide network requests there, and
-//! [`BridgePreset`] lets an agent of your own runs call it. [`install`] puts the plugin into a server.
+#![doc = include_str!("../README.md")]
 //!
-//! # Let an agent of your own runs call Paperclip
-//!
-//! ```
-//! use sandlease_gate::Bridge;
-//! use sandlease_paperclip::BridgePreset;
-//!
-//! let bridge = Bridge::paperclip("http://127.0.0.1:3100", &"the run's token".into())?;
-//! let bridge = bridge.with_opt_in("email")?;
-//! assert!(bridge.with_opt_in("approvals").is_err());
-//! # Ok::<(), sandlease_sandbox_core::Error>(())
-//! ```
-#![cfg_attr(doctest, doc = include_str!("../README.md"))]
+//! [`serve`] is the worker of a sandbox-provider plugin, a [`Board`] has people decide network
+//! requests there, and [`BridgePreset`] lets an agent of your own runs call Paperclip. [`install`]
+//! puts the plugin into a server.
 
 mod api;
 mod board;

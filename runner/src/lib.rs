@@ -46,11 +46,12 @@ pub use record::{
 };
 pub use review::{Review, ReviewDecision, ReviewEvent, ReviewState, Reviewed};
 pub use run::{
-    Canceller, Drained, Job, Report, Run, RunEvent, RunResult, RunSpec, Runner, Step, StepOutput,
-    Task, command_with_env, failure, quoted,
+    Canceller, Drained, Job, Report, Run, RunEvent, RunSpec, Runner, Step, StepOutput, Task,
+    command_with_env, failure, quoted,
 };
 pub use sandlease_changes::{
     Applied, ApplyOptions, Change, ChangeKind, ChangeLimits, ChangeSet, ChangeStore, Checkpoint,
     Commit, HoldReason, Resumed, SavedRun, SkipReason, Skipped, Undone, Workspace,
 };
+pub use sandlease_stream_json::Outcome as RunResult;
 pub use settings::{Permissions, Settings, Trust};

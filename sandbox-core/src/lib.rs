@@ -1,66 +1,7 @@
-//! One trait for sandbox providers, and leases that never leak a sandbox or hand one out twice.
+#![doc = include_str!("../README.md")]
 //!
-//! [`Leases`] states the flow, the guarantees and the assumptions.
-//!
-//! # Reuse a sandbox
-//!
-//! A key has one holder. Another caller fails at once, or waits with [`LeaseRequest::with_wait`].
-//!
-//! ```
-//! use std::sync::Arc;
-//!
-//! use sandlease_sandbox_core::{
-//!     Command, ErrorKind, LeaseRequest, Leases, MemoryProvider, MemoryStore, Reuse, Spec,
-//! };
-//!
-//! # #[tokio::main(flavor = "current_thread")]
-//! # async fn main() -> sandlease_sandbox_core::Result<()> {
-//! let leases = Leases::new(Arc::new(MemoryProvider::new()), Arc::new(MemoryStore::new()?));
-//! let request = LeaseRequest::default()
-//!     .with_spec(Spec::default().unconfined())
-//!     .with_reuse(Reuse::Key("nightly".into()));
-//!
-//! let lease = leases.acquire(request.clone()).await?;
-//! lease.upload("notes.txt", "halfway").await?;
-//! assert_eq!(leases.acquire(request.clone()).await.unwrap_err().kind(), ErrorKind::Busy);
-//! lease.release().await?;
-//!
-//! let lease = leases.acquire(request).await?;
-//! assert!(lease.origin().is_reused());
-//! let notes = lease.output(Command::new("cat").arg("notes.txt")).await?;
-//! assert_eq!(notes.stdout, b"halfway");
-//! lease.release().await?;
-//! # Ok(())
-//! # }
-//! ```
-//!
-//! # Tell how a command ended
-//!
-//! An exit code, a signal, a timeout and a lost connection are never confused.
-//!
-//! ```
-//! # use std::sync::Arc;
-//! # use sandlease_sandbox_core::*;
-//! # #[tokio::main(flavor = "current_thread")]
-//! # async fn main() -> Result<()> {
-//! # let leases = Leases::new(Arc::new(MemoryProvider::new()), Arc::new(MemoryStore::new()?));
-//! # let request = LeaseRequest::default().with_spec(Spec::default().unconfined());
-//! let lease = leases.acquire(request).await?;
-//! assert_eq!(lease.output(Command::shell("exit 3")).await?.ending, Ending::Exited(3));
-//! let slow = Command::shell("sleep 60").timeout(std::time::Duration::from_millis(50));
-//! assert_eq!(lease.output(slow).await?.ending, Ending::TimedOut);
-//! assert_eq!(lease.release().await?, Disposition::Destroyed);
-//! # Ok(())
-//! # }
-//! ```
-//!
-//! # Write a provider
-//!
-//! To write a provider, implement [`SandboxProvider`] and run the `conformance` suite. It comes
-//! with the `testing` feature, as do `faults` and `MemoryProvider`. The `sqlite` feature adds
-//! `SqliteStore`, whose leases outlive the process and are shared between processes. Everything
-//! here runs on Tokio.
-#![cfg_attr(doctest, doc = include_str!("../README.md"))]
+//! [`Leases`] states the flow, the guarantees and the assumptions. To write a provider, implement
+//! [`SandboxProvider`] and run the `conformance` suite.
 
 mod access;
 pub mod approvals;

@@ -43,7 +43,7 @@ fn outcome(stream: &[u8], exit_code: Option<i32>) -> RunResult {
     let mut dialogue = agent::saved();
     let lines = Decoder::new().decode_slice(stream);
     let fold: Fold = lines.filter_map(|it| dialogue.read(it, &mut Control::default())).collect();
-    dialogue.finish(fold.finish(exit_code, "").into(), "")
+    dialogue.finish(fold.finish(exit_code, ""), "")
 }
 
 #[test]

@@ -314,14 +314,18 @@ fn only_the_preparation_gets_into_a_private_registry() {
 #[ignore = "needs scripts/test --containers"]
 fn codex_fixes_the_sample_in_docker() {
     let machine = on(DOCKER);
-    crate::toolchains::rust(&machine);
-    let import = r#"cp "$0/../.tools/images/gcc.tar" ~/image.tar
-        tar -rf ~/image.tar -C "$1" --transform 's,^,usr/local/,S' --exclude '*/bin/*-*' bin/cargo bin/rustc lib
-        tar -rf ~/image.tar -C ~/.cargo --transform 's,^,opt/,' registry
+    // The image gets the toolchain that built this test, and the one crate that the sample needs.
+    let import = r#"cd "$0/../examples/sample" && cp -R Cargo.toml Cargo.lock src .gitignore "$OLDPWD"
+        cp "$0/../.tools/images/gcc.tar" ~/image.tar
+        tar -rf ~/image.tar -C "${1%/bin/*}" --transform 's,^,usr/local/,S' bin/cargo bin/rustc lib
+        cd "$2" && tar -rf ~/image.tar --transform 's,^,opt/,' registry/cache/*/heck-0.5.0.crate \
+            registry/index/*/config.json registry/index/*/.cache/he/ck/heck
         docker import ~/image.tar localhost/rust:1 && rm ~/image.tar"#;
+    let home = option_env!("CARGO_HOME").unwrap_or(concat!(env!("HOME"), "/.cargo"));
     let mut sh = machine.command("sh");
-    sh.args(["-ec", import, env!("CARGO_MANIFEST_DIR")]).arg(crate::toolchains::sysroot());
+    sh.args(["-ec", import, env!("CARGO_MANIFEST_DIR"), env!("CARGO"), home]);
     finish(sh.env("DOCKER_HOST", DOCKER)).success();
+    machine.commit();
     let flags = [
         "--image=localhost/rust:1",
         "--env=RUSTFLAGS=-Clinker=gcc",

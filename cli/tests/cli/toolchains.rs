@@ -31,7 +31,7 @@ pub(crate) fn with_path(machine: Machine, folders: &[&str]) -> Machine {
     machine.with_env("PATH", path)
 }
 
-pub(crate) fn sysroot() -> PathBuf {
+fn sysroot() -> PathBuf {
     printed("rustc", &["--print", "sysroot"])
 }
 

@@ -122,7 +122,7 @@ impl Attempt<'_> {
         let stderr = stderr.await.unwrap_or_default();
         let (ending, stderr) = (ending.unwrap_or(Ending::Lost), String::from_utf8_lossy(&stderr));
         let outcome = watch.fold.clone().finish(exit_code(ending), &stderr);
-        let outcome = watch.verdict(dialogue.finish(outcome.into(), &stderr), ending, &launch);
+        let outcome = watch.verdict(dialogue.finish(outcome, &stderr), ending, &launch);
         if outcome.error_kind == Some(FailureKind::PromptTooLong) {
             // Resuming it could only fail the same way.
             let _ = conversation.note(String::new()).await;

@@ -159,13 +159,16 @@ impl Stream {
     }
 
     /// Codex itself does not.
-    fn check_answer(&self, outcome: RunResult) -> RunResult {
+    fn check_answer(&self, mut outcome: RunResult) -> RunResult {
         let Some(validator) = &self.validator else { return outcome };
         let text = outcome.summary.as_deref().unwrap_or_default().trim();
         let answer = serde_json::from_str(text.trim_matches('`').trim_start_matches("json"));
         let answer = answer.map_err(|error| error.to_string());
         let why = match answer.as_ref().map(|it| validator.validate(it)) {
-            Ok(Ok(())) => return RunResult { structured_output: answer.ok(), ..outcome },
+            Ok(Ok(())) => {
+                outcome.structured_output = answer.ok();
+                return outcome;
+            }
             Ok(Err(error)) => error.to_string(),
             Err(why) => why.clone(),
         };

@@ -3,12 +3,14 @@
 use std::fs::{self, File};
 use std::path::Path;
 
+use sandlease_stream_json::{FailureKind, Status};
+
 use super::failure;
 use super::pipeline::{Pipeline, cancelled};
 use super::{Report, RunEvent, Work};
 use crate::error::{Error, ErrorKind, Result, blocking};
 use crate::record::Entry;
-use crate::{Applied, Change, ChangeSet, Remedy, Review};
+use crate::{Applied, Change, ChangeSet, Remedy, Review, RunResult};
 
 impl Pipeline {
     pub(super) async fn review(&mut self, report: &mut Report) {
@@ -22,7 +24,7 @@ impl Pipeline {
         let (recorder, cancelled) = (&self.recorder, &self.canceller.work);
         let reviewed = self.runner.review_on_record(review, recorder, cancelled, on_state).await;
         if let Some((kind, message)) = reviewed.refusal() {
-            report.outcome.overrule(kind, message);
+            overrule(&mut report.outcome, kind, message);
         }
         report.review = Some(reviewed);
     }
@@ -36,7 +38,7 @@ impl Pipeline {
         {
             self.recorder.fail(error.code(), &error.to_string());
             let kind = failure::kind(error.code(), "the changes are saved; read their diff");
-            report.outcome.overrule(kind, error.to_string());
+            overrule(&mut report.outcome, kind, error.to_string());
         }
     }
 
@@ -89,6 +91,12 @@ impl Pipeline {
         self.recorder.add(Entry::Delivered { checked: applied.checked });
         Ok(Some(applied))
     }
+}
+
+/// Makes it a failure, though the agent's answer stands.
+fn overrule(outcome: &mut RunResult, kind: FailureKind, message: String) {
+    (outcome.status, outcome.error_kind) = (Status::Error, Some(kind));
+    outcome.error_message = Some(message);
 }
 
 /// CI applies a patch unread, so held changes go to a file beside it. Gives the refusal for those.

@@ -30,7 +30,7 @@ pub use self::environment::{command_with_env, quoted};
 pub use self::events::RunEvent;
 pub use self::handle::Run;
 pub use self::job::Job;
-pub use self::report::{Report, RunResult};
+pub use self::report::Report;
 pub use self::runner::{Drained, Runner};
 pub use self::spec::RunSpec;
 pub use self::step::{Step, StepOutput};

@@ -14,7 +14,7 @@ fn api() -> ModelApi {
 /// A value for every key, none of them its default.
 fn everything() -> Value {
     json!({
-        "resume": "r", "model": "m", "maxTurnsPerRun": 3, "maxBudgetUsd": 0.5, "budget": "b",
+        "harness": "codex", "codex": "/x", "resume": "r", "model": "m", "maxTurnsPerRun": 3, "maxBudgetUsd": 0.5, "budget": "b",
         "noCap": true,
         "prices": {"m": {"input": 1.0, "output": 2.0, "cacheRead": null, "cacheWrite": null}},
         "check": "true", "checkRetries": 2, "review": "other", "apply": true, "includeHeld": true,

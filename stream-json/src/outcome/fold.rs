@@ -77,11 +77,8 @@ impl Fold {
     }
 
     fn end(&mut self, run: Run) {
-        let mut sum = run.figures();
-        if let Some(earlier) = self.earlier.take() {
-            sum.add_earlier(earlier);
-        }
-        (self.earlier, self.ended) = (Some(sum), Some(run));
+        self.earlier = Some(after(self.earlier.take(), run.figures()));
+        self.ended = Some(run);
     }
 
     /// Whether the latest turn has its result. It turns false when another begins.
@@ -105,12 +102,19 @@ impl Fold {
     /// verdict. They name the failure when no turn began. Pass `None` and `""` if
     /// you do not have them, and 128 plus its number for a signal.
     pub fn finish(self, exit_code: Option<i32>, stderr: &str) -> Outcome {
-        let mut outcome = self.last_run(exit_code, stderr);
-        if let Some(earlier) = self.earlier {
-            outcome.add_earlier(earlier);
-        }
-        outcome
+        let last = self.last_run(exit_code, stderr);
+        after(self.earlier, last)
     }
+}
+
+/// `run`, with the runs before it added.
+fn after(earlier: Option<Outcome>, mut run: Outcome) -> Outcome {
+    if let Some(earlier) = earlier {
+        run.runs += earlier.runs;
+        run.earlier_failures += earlier.earlier_failures + u64::from(!earlier.is_success());
+        run.add_earlier(earlier);
+    }
+    run
 }
 
 impl FromIterator<Line> for Fold {

@@ -27,10 +27,12 @@ pub enum Status {
 /// How a run ended and what it spent. It serialises as one flat object.
 ///
 /// Of several runs in one log, the cost and the counts are sums, and the rest is the last run's.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// The default is a success that has spent nothing.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, smart_default::SmartDefault)]
 #[non_exhaustive]
 pub struct Outcome {
     /// The verdict.
+    #[default(Status::Success)]
     pub status: Status,
     /// What went wrong; `None` on success.
     pub error_kind: Option<FailureKind>,
@@ -40,10 +42,12 @@ pub struct Outcome {
     /// On success, the result's text, or if that is empty the text of the last
     /// main-thread message.
     pub summary: Option<String>,
-    /// Claude Code's estimate of what this process spent, up to its last result.
+    /// What it spent: from a [`Fold`], Claude Code's estimate up to its last result.
     /// `None` when unknown, zero only when reported.
+    #[default(Some(0.0))]
     pub cost_usd: Option<f64>,
     /// The tokens behind `cost_usd`, over all models.
+    #[default(Some(Tokens::default()))]
     pub tokens: Option<Tokens>,
     /// A lower bound, given when no result accounts for the last turn.
     pub tokens_at_least: Option<Tokens>,
@@ -54,6 +58,7 @@ pub struct Outcome {
     pub model: Option<String>,
     /// Runs in the stream: more than one if they were appended to one log.
     #[serde(default = "one")]
+    #[default(1)]
     pub runs: u64,
     /// Runs before the last one that failed.
     #[serde(default)]
@@ -77,9 +82,9 @@ pub struct Outcome {
     pub structured_output: Option<serde_json::Value>,
     /// When the usage limit that ended the run resets, in Unix seconds.
     pub limit_resets_at: Option<u64>,
-    /// The exit code given to [`Fold::finish`].
+    /// The process's exit code, as a shell gives it.
     pub exit_code: Option<i32>,
-    /// On failure, the first 4 KiB of the stderr given to [`Fold::finish`].
+    /// On failure, up to 4 KiB of its stderr.
     pub stderr: Option<String>,
 }
 
@@ -112,16 +117,19 @@ impl Outcome {
         self.error_message.as_deref().filter(|text| !text.is_empty()).or(self.stderr.as_deref())
     }
 
-    /// Adds the cost and the counts of the runs before this one.
-    fn add_earlier(&mut self, earlier: Self) {
+    /// Adds the cost and the counts of an earlier part of the same work. With some of either
+    /// unknown, the rest is marked as a lower bound.
+    pub fn add_earlier(&mut self, earlier: Self) {
         let at_least = |it: &Self| it.tokens_at_least.or(it.tokens).unwrap_or_default();
-        if self.tokens_at_least.or(earlier.tokens_at_least).is_some() {
+        let is_whole = |it: &Self| it.tokens.is_some() && it.tokens_at_least.is_none();
+        if !(is_whole(self) && is_whole(&earlier)) || self.cost_usd.xor(earlier.cost_usd).is_some()
+        {
             self.tokens_at_least = Some(at_least(self) + at_least(&earlier));
         }
         self.cost_usd = spend::total(self.cost_usd, earlier.cost_usd);
         self.tokens = spend::total(self.tokens, earlier.tokens);
-        self.runs += earlier.runs;
-        self.earlier_failures += earlier.earlier_failures + u64::from(!earlier.is_success());
+        self.session_id = self.session_id.take().or(earlier.session_id);
+        self.model = self.model.take().or(earlier.model);
         self.lines += earlier.lines;
         self.bad_lines += earlier.bad_lines;
         self.results += earlier.results;

@@ -212,26 +212,16 @@ impl Run {
         let accounted = self.is_settled() && self.spend.is_whole();
         Outcome {
             status: if is_success { Status::Success } else { Status::Error },
-            error_kind: None,
-            error_message: None,
-            summary: None,
             cost_usd: self.spend.cost_usd(),
             tokens: self.spend.tokens(),
             tokens_at_least: (!accounted).then(|| self.spend.tokens_at_least()),
-            session_id: None,
-            model: None,
-            runs: 1,
-            earlier_failures: 0,
             lines: self.lines,
             bad_lines: self.bad_lines,
             results: self.results,
             tool_calls: self.tool_calls,
             permission_denials: self.permission_denials,
             denied_tools: self.denied_tools.clone(),
-            structured_output: None,
-            limit_resets_at: None,
-            exit_code: None,
-            stderr: None,
+            ..Outcome::default()
         }
     }
 
