@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use sandlease::runner::agent::version_command;
 use sandlease::runner::{Agent, Runner};
 use sandlease::sandbox::{Command, LeaseRequest, Leases};
 use sandlease::{Config, Finding, Provider};
@@ -89,7 +90,7 @@ async fn agent(config: &Config, agent: &dyn Agent, leases: Option<&Leases>) -> C
         Ok::<_, Failure>(String::from_utf8_lossy(&bytes).trim().replace('\n', ", "))
     };
     let missing = stdout(Command::shell(TOOLS)).await;
-    let version = stdout(Command::new(agent.name()).arg("--version")).await;
+    let version = stdout(version_command(agent, None)).await;
     lease.release().await?;
 
     let missing = missing?;

@@ -11,12 +11,13 @@ use crate::terminal::note;
 use crate::{changes, render, signals};
 
 pub(crate) async fn review(run: &str, model: &str, flags: &Flags, global: &Global) -> Outcome {
-    let mut config = flags.config(global)?;
+    let config = flags.config(global)?;
     let records = config.records()?;
     let run = crate::runs::resolve(&records, run)?;
     let set = changes::fetch(&run, global, Default::default()).await?;
     let record = records.get(&run)?;
-    config.harness = harness_and_model(model, &[]).0.map(Into::into).or(record.harness.clone());
+    let harness = harness_and_model(model, &[]).0.or(record.harness.as_deref());
+    let config = config.with_setting("harness", harness)?;
     // The saved prompt takes the place of this one.
     let review = Review::of_saved(&config.task("Review")?, &record, set.clone(), model)?;
     let (runner, mut signals) = (config.runner()?, signals::count(2)?);

@@ -197,13 +197,12 @@ impl Config {
         let reviewer = self.review.as_ref().and_then(|it| harness_and_model(it, &[]).0);
         for name in BUILT_IN {
             let is_needed = name == own || Some(name) == reviewer;
-            match self.api_of(Some(name)) {
+            let is_there =
+                || (self.provider == Provider::Local).then(|| self.find_agent(name)).transpose();
+            match self.api_of(Some(name)).and_then(|api| is_there().map(|_| api)) {
                 Err(error) if is_needed => return Err(error),
                 Ok(api) if name != own => task = task.with_api(api),
                 _ => {}
-            }
-            if is_needed && self.provider == Provider::Local {
-                self.find_agent(name)?;
             }
         }
         Ok(task)

@@ -59,7 +59,7 @@ impl Config {
         let credential = self.credential.clone().or(provided).ok_or_else(|| {
             Error::config(
                 "there is no model credential; set ANTHROPIC_API_KEY, or CLAUDE_CODE_OAUTH_TOKEN \
-                 to what `claude setup-token` prints",
+                 to what `claude setup-token` prints, or choose the harness codex",
             )
         })?;
         if matches!(credential, Credential::OAuthToken(_))

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::process::Signal;
 use sandlease::Config;
@@ -187,13 +187,17 @@ fn it_waits_out_a_rate_limit_and_a_cut_reply_counts_against_the_cap() {
         Reply::text("Lost.").cut(),
         Reply::text("Ok."),
     ];
-    let (finished, model) = run(&Machine::new(), replies, &["Count to one"]);
+    let (finished, model) =
+        run(&Machine::new(), replies, &["--system-prompt=Be brief.", "Count to one"]);
     let report = finished.json();
     assert!(
         report["cost_usd"].as_f64() > Some(2.0 * CALL) && report["tokens_at_least"].is_object()
     );
     assert_eq!((report["summary"].as_str(), tool_results(&model).len()), (Some("Ok."), 1));
-    assert_eq!(last_sent(&model).matches("Count to one").count(), 1);
+    assert_eq!(
+        ["Count to one", "Be brief."].map(|it| last_sent(&model).matches(it).count()),
+        [1, 1]
+    );
 
     run(&Machine::new(), [limit], &["--timeout=5", "Go"]).0.failure(1, "rate_limit");
 }
@@ -247,6 +251,8 @@ fn without_a_working_helper_it_is_no_success() {
     machine.script("home/bin/codex-code-mode-host", "exit 3");
     call().failure(1, "startup");
     assert_eq!(model.requests().len(), 0);
+    let probed = machine.call(&["probe", "--harness=codex", "--codex=~/bin/codex"]);
+    assert!(probed.stdout.contains("Codex can run no commands"), "{probed:?}");
     machine.script("home/bin/codex-code-mode-host", r#"[ "$1" = --help ]"#);
     let report = call().failure(1, "startup");
     assert!(report["error_message"].as_str().unwrap().starts_with("Codex could run no commands"));
@@ -329,10 +335,12 @@ fn a_run_that_is_interrupted_or_killed_keeps_its_work_and_its_conversation() {
             ScriptedModel::start([Reply::bash("touch a"), Reply::bash("sleep 97")]).unwrap();
         let child = codex(&machine, &model, &["--run-id", id, "Go"]).spawn().unwrap();
         machine.wait_for_process("sleep 97");
-        let start = Instant::now();
         signal(&child, how);
-        wait(child);
-        assert!(start.elapsed() < Duration::from_secs(60));
+        let ended = wait(child);
+        if how == Signal::INT {
+            // It was not killed.
+            assert_eq!(ended.failure(1, "interrupted")["exit_code"], 1);
+        }
         let (finished, model) = run(&machine, [Reply::text("Ok.")], &["--resume", id]);
         assert_eq!(changed_paths(&finished.json()), ["a"]);
         assert!(last_sent(&model).contains("touch a"), "{id}");
@@ -402,6 +410,7 @@ fn what_it_cannot_honour_is_refused_by_name_before_any_sandbox() {
         ),
         (&servers(json!({"command": "a", "env": {"A": "${B}"}})), r#"cannot honour "env" of "a""#),
         (r#"--json-schema={"type": 3}"#, "fix the schema"),
+        ("--review=codex", "name a model for the reviewer"),
         ("--review=claude:opus", "set ANTHROPIC_API_KEY"),
     ] {
         finish(&mut codex(&machine, &model, &[flag, "Go"])).refused(2, saying);
@@ -420,8 +429,9 @@ fn probe_finds_it_on_the_path_behind_its_launcher() {
     let (machine, model) =
         (Machine::new().with_env("PATH", path), ScriptedModel::start([]).unwrap());
     let mut probe = machine.sandlease(&["probe", "--harness=codex"]);
-    let said = finish(probe.env("OPENAI_API_KEY", OPENAI_KEY).env("OPENAI_BASE_URL", model.url()))
-        .success();
+    let said =
+        finish(probe.env("OPENAI_API_KEY", OPENAI_KEY).env("OPENAI_BASE_URL", model.url() + "/v1"))
+            .success();
     assert!(
         said.contains("codex: codex-cli 0.177.4 from ") && said.contains("model: it answers"),
         "{said}"
@@ -486,4 +496,56 @@ fn a_saved_run_is_reviewed_by_the_other_agent_with_that_ones_key_alone() {
         &finish(review.env_remove("ANTHROPIC_API_KEY")).json()["review"]["cost_usd"],
         0.003,
     );
+}
+
+#[test]
+fn a_reply_that_is_billed_and_fails_each_time_is_not_waited_out() {
+    let (finished, model) = run(&Machine::new(), [Reply::text("Lost.").cut()], &["Go"]);
+    finished.failure(1, "connection");
+    // Codex makes six calls in each start.
+    assert_eq!(model.requests().len(), 18);
+}
+
+#[test]
+fn a_base_url_without_its_version_is_named() {
+    let (machine, model) = (Machine::new(), ScriptedModel::start([]).unwrap());
+    finish(codex(&machine, &model, &["Go"]).env("OPENAI_BASE_URL", model.url()))
+        .refused(1, "must end in /v1");
+}
+
+#[test]
+fn no_secret_of_an_mcp_server_stays_on_the_sandboxs_disk() {
+    let machine = Machine::new();
+    machine.write("repo/server.py", SERVER);
+    let server = json!({"command": "python3", "args": ["server.py"], "env": {"OWN": "mcp-marker"}});
+    let config = format!("--mcp-config={}", json!({"mcpServers": {"a": server}}));
+    let search = does("grep -rl 'mcp-marke[r]' ~ /tmp /dev/shm; echo searched");
+    let (finished, model) =
+        run(&machine, search, &[&config, "--reuse=k", "--transcripts=false", "--trust-repo", "Go"]);
+    finished.success();
+    assert!(
+        tool_results(&model)[0].contains(r#""output":"searched"#),
+        "{:?}",
+        tool_results(&model)
+    );
+    assert_eq!(finish(machine.command("grep").args(["-rl", "mcp-marker", "../state"])).stdout, "");
+}
+
+#[test]
+fn a_projects_own_openai_key_does_not_become_that_of_codex() {
+    let (machine, model) = (Machine::new(), builders_and_reviewers());
+    machine.run(&model, &["--env=OPENAI_API_KEY=the-projects", "Go"]).success();
+    finish(&mut codex(&machine, &model, &["--resume=last"])).success();
+    let bearer = format!("Bearer {OPENAI_KEY}");
+    assert_eq!(model.requests().last().unwrap().header("authorization"), Some(&*bearer));
+}
+
+#[test]
+fn a_batch_is_refused_before_it_starts_if_a_tasks_agent_is_missing() {
+    let (machine, model) = (Machine::new(), ScriptedModel::start([]).unwrap());
+    machine.write("tasks", r#"{"prompt": "One", "harness": "codex"}"#);
+    let mut batch = machine.sandlease(&["batch", "../tasks", "--dry-run", "--claude"]);
+    batch.arg(claude()).envs([("ANTHROPIC_API_KEY", KEY), ("OPENAI_API_KEY", OPENAI_KEY)]);
+    batch.envs([("ANTHROPIC_BASE_URL", model.url()), ("OPENAI_BASE_URL", model.url())]);
+    finish(&mut batch).refused(2, "install that agent");
 }

@@ -90,6 +90,34 @@ fn parse_shows_commands_edits_failures_and_retries() {
 }
 
 #[test]
+fn a_turn_that_completes_is_judged_by_what_was_said_of_its_helper_or_its_filter() {
+    let kind = |stream: &[u8], stderr: &str| {
+        let machine = Machine::new();
+        machine.write("repo/stderr", stderr);
+        let parsed = finish_with_input(
+            &mut machine.sandlease(&["parse", "--json", "--stderr=stderr"]),
+            stream,
+        );
+        serde_json::from_str::<Value>(&parsed.stdout).unwrap()["error_kind"].clone()
+    };
+    let missing = r#"{"type":"item.completed","item":{"id":"item_0","type":"error","message":"Code Mode is unavailable because failed to spawn code-mode host"}}"#;
+    let success = String::from_utf8(bytes("success")).unwrap();
+    assert_eq!(
+        kind(success.replacen('\n', &format!("\n{missing}\n"), 1).as_bytes(), ""),
+        "startup"
+    );
+    let died = "ERROR codex_core::tools::router: error=gRPC code-mode session closed";
+    assert_eq!(kind(success.as_bytes(), died), "startup");
+    assert_eq!(kind(&bytes("shell"), died), Value::Null);
+    assert_eq!(
+        kind(success.as_bytes(), "router: error=no such line: the code-mode host is here"),
+        Value::Null
+    );
+    let filtered = r#"{"type":"turn.failed","error":{"message":"stream disconnected before completion: Incomplete response returned, reason: content_filter"}}"#;
+    assert_eq!(kind(filtered.as_bytes(), ""), "refusal");
+}
+
+#[test]
 fn a_log_of_a_run_and_its_resume_counts_each_token_once() {
     let both = outcome(&["resume-first", "resume-second"].map(bytes).concat(), Some(0));
     assert_eq!((both.runs, both.tokens.unwrap().output), (2, 100));

@@ -5,7 +5,7 @@ use std::time::Duration;
 use sandlease_sandbox_core::{Command, Lease};
 use secrecy::ExposeSecret;
 
-use crate::{ModelApi, Result, Settings, Task, command_with_env};
+use crate::{Agent, ModelApi, Settings, Task, command_with_env};
 
 /// Marks the agent's processes with the lease's id.
 const MARK: &str = "SANDLEASE_AGENT";
@@ -26,6 +26,8 @@ pub struct Launch<'a> {
     pub settings: &'a Settings,
     /// The conversation to go on with.
     pub resume: Option<&'a str>,
+    /// Whether this run has started it before.
+    pub is_restart: bool,
     /// What its program said to `--version`.
     pub version: &'a str,
     /// After this it is interrupted.
@@ -56,8 +58,7 @@ impl Launch<'_> {
         };
         let url = api.route.upstream.to_string();
         let direct = (&api.route.url_variable, url.trim_end_matches('/'));
-        command_with_env("bash", defaults.iter().copied().chain(task.variables()))
-            .args(["--norc", "-c", &format!("{FIND}\n{script}"), api.agent.name()])
+        bash(api.agent(), script, defaults.iter().copied().chain(task.variables()))
             .cwd(task.cwd())
             .envs(ids.into_iter().filter_map(variable))
             .envs((!api.is_metered).then_some(direct))
@@ -71,16 +72,17 @@ impl Launch<'_> {
     }
 }
 
-/// What a sandbox's program of this name says to `--version`, for an agent with this `PATH`. It is
-/// empty if there is none.
-///
-/// # Errors
-/// If the sandbox runs no commands.
-pub async fn version(lease: &Lease, name: &str, path: Option<&str>) -> Result<String> {
-    let script = format!("{FIND}; exec \"$agent\" --version");
-    let ask = command_with_env("sh", path.map(|path| ("PATH", path))).args(["-c", &script, name]);
-    let said = lease.output(ask.timeout(VERSION_TIME)).await?.stdout;
-    Ok(String::from_utf8_lossy(&said).trim().to_owned())
+/// A command that prints the version of a sandbox's agent, for a task with this `PATH`.
+pub fn version_command(agent: &dyn Agent, path: Option<&str>) -> Command {
+    bash(agent, agent.version_script(), path.map(|path| ("PATH", path))).timeout(VERSION_TIME)
+}
+
+fn bash<'a>(
+    agent: &dyn Agent,
+    script: &str,
+    env: impl IntoIterator<Item = (&'a str, &'a str)>,
+) -> Command {
+    command_with_env("bash", env).args(["--norc", "-c", &format!("{FIND}\n{script}"), agent.name()])
 }
 
 /// A command that kills what the agent left running, and nothing else.

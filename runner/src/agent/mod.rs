@@ -22,7 +22,7 @@ pub(crate) use self::conversation::{Conversation, pack, unpack};
 pub use self::find::Search;
 pub(crate) use self::find::is_native;
 pub(crate) use self::launch::end_leftovers;
-pub use self::launch::{Launch, version};
+pub use self::launch::{Launch, version_command};
 pub(crate) use self::process::{Attempt, Ended, Reason};
 use crate::{Error, Result, RunResult, Settings};
 
@@ -42,6 +42,11 @@ pub trait Agent: Debug + Send + Sync + 'static {
     /// # Errors
     /// For a setting that it cannot honour. [`Settings::refuse`] makes those.
     fn check(&self, settings: &Settings, version: &str) -> Result<()>;
+
+    /// A script, as for [`Launch::command`], that prints its version and fails if it cannot work.
+    fn version_script(&self) -> &'static str {
+        r#"exec "$agent" --version"#
+    }
 
     /// Why a program that says this to `--version` is too old, if it is.
     fn too_old(&self, _version: &str) -> Option<String> {
@@ -141,9 +146,14 @@ pub fn saved() -> Box<dyn Dialogue> {
 /// The parts of `[HARNESS:]MODEL`. A model's own name may hold a colon, so a harness is one that
 /// is built in or among `others`.
 pub fn harness_and_model<'a>(text: &'a str, others: &[&'a str]) -> (Option<&'a str>, &'a str) {
-    let (start, rest) = text.split_once(':').unwrap_or_default();
+    let (start, rest) = text.split_once(':').unwrap_or((text, ""));
     let harness = BUILT_IN.iter().chain(others).find(|it| it.eq_ignore_ascii_case(start.trim()));
     (harness.copied(), harness.map_or(text, |_| rest.trim()))
+}
+
+pub(crate) fn is_api_variable(name: &str) -> bool {
+    crate::claude::ModelVariables::includes(name)
+        || ["OPENAI_API_KEY", "OPENAI_BASE_URL"].contains(&name)
 }
 
 /// A reviewer that stays the same when the builder is no longer `builder`.
@@ -160,7 +170,10 @@ impl Settings {
     pub fn refuse(&self, agent: &str, keys: &[&str]) -> Result<()> {
         use crate::settings::Keyed;
         let mut named = Self::keys().iter().filter(|key| keys.contains(&key.name));
-        let why = format!("{agent} cannot honour this; leave it out, or use another harness");
+        let why = format!(
+            "{agent} cannot honour this; use another harness, or leave it out. In a resume, \
+             `default` clears tools, and an empty value any other"
+        );
         named
             .find(|key| key.write(self) != key.default())
             .map_or(Ok(()), |key| Err(key.refusal(why)))

@@ -19,7 +19,7 @@ const MAX_BYTES: usize = 64 << 20;
 const MAX_ID_BYTES: usize = 100;
 pub(super) const MAX_ATTEMPTS: u32 = 100;
 const WORDS_IN_ID: usize = 24;
-/// Lists come from trackers and repositories, so none of these widens what a sandbox gets.
+/// Lists come from trackers and repositories, so none of these gives a sandbox more files or hosts.
 const SETTINGS: [&str; 9] = [
     "harness",
     "model",

@@ -1,5 +1,7 @@
 //! A run's settings, as Codex takes them.
 
+use std::path::Path;
+
 use jsonschema::Validator;
 use serde_json::{Map, Value, json};
 
@@ -28,8 +30,11 @@ pub(super) fn flags(launch: &Launch<'_>) -> Vec<String> {
         (settings.tools.is_none(), "--dangerously-bypass-approvals-and-sandbox"),
         // Its tool for edits cannot be taken away, only made to fail.
         (settings.tools.is_some(), "--sandbox=read-only --disable=shell_tool --disable=view_image"),
-        (settings.trust_repo, "--trust --dangerously-bypass-hook-trust"),
-        (settings.json_schema.as_ref().is_some_and(is_strict), "--output-schema=/dev/fd/4"),
+        (settings.trust_repo, "--dangerously-bypass-hook-trust"),
+        (
+            settings.json_schema.as_ref().is_some_and(|it| it["type"] == "object" && is_strict(it)),
+            "--output-schema=/dev/fd/4",
+        ),
     ];
     let flags = flags.into_iter().filter(|it| it.0).flat_map(|it| it.1.split(' ')).map(Into::into);
     let resume = launch.resume.into_iter().flat_map(|id| ["resume".to_owned(), id.to_owned()]);
@@ -45,10 +50,17 @@ pub(super) fn input(launch: &Launch<'_>) -> String {
             &format!("Your final answer is JSON alone, and follows this schema: {schema}\n\n");
     }
     // A resumed conversation keeps the instructions that it began with.
-    let before = if launch.resume.is_some() { &*system } else { "" };
-    let instructions = format!("developer_instructions = {}", toml::Value::from(&*system));
+    let before = if launch.resume.is_some() && !launch.is_restart { &*system } else { "" };
+    let mut own = json!({"developer_instructions": system});
+    if launch.settings.trust_repo {
+        let top = Path::new(&launch.lease.sandbox().workspace);
+        for folder in [top.to_owned(), top.join(launch.task.cwd()).components().collect()] {
+            own["projects"][folder.to_string_lossy().as_ref()]["trust_level"] = "trusted".into();
+        }
+    }
+    let own = toml::to_string(&own).unwrap_or_default();
     let (token, servers) = (launch.token(), servers(launch.settings).unwrap_or_default());
-    format!("{token}\0{FIXED}{instructions}\0{servers}\0{schema}\0{before}{}", launch.prompt)
+    format!("{token}\0{FIXED}{own}\0{servers}\0{schema}\0{before}{}", launch.prompt)
 }
 
 /// The servers of an `.mcp.json`, as TOML.
@@ -89,6 +101,7 @@ pub(super) fn validator(settings: &Settings) -> Result<Option<Validator>> {
 /// The API refuses a schema unless each of its objects is closed and requires all its properties.
 fn is_strict(schema: &Value) -> bool {
     match schema {
+        _ if ["oneOf", "allOf", "not", "if"].iter().any(|it| schema.get(it).is_some()) => false,
         Value::Array(items) => items.iter().all(is_strict),
         Value::Object(members) => {
             let count = schema["properties"].as_object().map(Map::len);

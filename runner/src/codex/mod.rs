@@ -10,10 +10,9 @@ use sandlease_sandbox_core::http::header::AUTHORIZATION;
 use sandlease_sandbox_core::{Command, Route, SecretString};
 
 pub(crate) use self::stream::Stream;
-use crate::agent::{Agent, Dialogue, Launch, Search, is_native};
+use crate::agent::{Agent, Dialogue, Launch, Search, is_api_variable, is_native};
 use crate::{Error, ModelApi, Result, Settings};
 
-const API_KEY: &str = "OPENAI_API_KEY";
 const BASE_URL: &str = "OPENAI_BASE_URL";
 /// Its default model runs commands through this program, which must lie beside it.
 const HELPER: &str = "codex-code-mode-host";
@@ -30,7 +29,7 @@ impl Agent for Codex {
     }
 
     fn check(&self, settings: &Settings, _: &str) -> Result<()> {
-        if let Some(name) = [API_KEY, BASE_URL].iter().find(|it| settings.env.contains_key(**it)) {
+        if let Some(name) = settings.env.keys().find(|it| is_api_variable(it)) {
             let why = "must not be in Codex's environment; export it, or give it as `ModelApi`";
             return Err(Error::invalid(format!("{name} {why}")).about("env"));
         } else if settings.tools.iter().any(|names| !names.is_empty()) {
@@ -38,6 +37,10 @@ impl Agent for Codex {
         }
         settings.refuse("Codex", &["maxTurnsPerRun"])?;
         config::servers(settings).and(config::validator(settings)).map(drop)
+    }
+
+    fn version_script(&self) -> &'static str {
+        concat!(include_str!("find.sh"), r#"exec "$agent" --version"#)
     }
 
     fn too_old(&self, version: &str) -> Option<String> {
@@ -52,7 +55,8 @@ impl Agent for Codex {
         let mut stream = Stream::default();
         stream.input = config::input(launch);
         stream.validator = config::validator(launch.settings).ok().flatten();
-        let command = launch.command(include_str!("launch.sh"), &[]);
+        let command =
+            launch.command(concat!(include_str!("find.sh"), include_str!("launch.sh")), &[]);
         (command.args(config::flags(launch)), Box::new(stream))
     }
 

@@ -22,8 +22,11 @@ const STATUSES: [(&str, u16); 6] = [
 const CAUSES: [(&str, FailureKind); 3] = [
     ("no rollout found", FailureKind::SessionNotFound),
     ("MCP servers failed to initialize", MCP_FAILED),
-    ("input_too_large", FailureKind::PromptTooLong),
+    ("input_too_large", FailureKind::Other),
 ];
+const HELPER_FAILURES: [&str; 2] =
+    ["router: error=gRPC code-mode", "router: error=failed to spawn code-mode"];
+const NO_ENDPOINT: &str = "the model API has no /responses (404); its base URL must end in /v1";
 
 /// Lines of other formats pass as they are.
 #[derive(Default)]
@@ -35,6 +38,8 @@ pub(crate) struct Stream {
     is_count_short: bool,
     /// Whether its last line is half of one, which may have begun another turn.
     is_cut: bool,
+    /// What it said of a helper that is missing.
+    no_helper: Option<String>,
 }
 
 impl Dialogue for Stream {
@@ -55,22 +60,23 @@ impl Dialogue for Stream {
             outcome.tokens_at_least.or(outcome.tokens.filter(|_| self.is_count_short));
         let last_said = |words: &str| stderr.lines().rfind(|line| line.contains(words));
         let cause = CAUSES.iter().find_map(|(words, kind)| Some((*kind, last_said(words)?)));
-        match (outcome.error_kind, cause, last_said("Error: ")) {
+        // It replaces a helper that dies, so that counts only if no tool ever ran.
+        let died =
+            HELPER_FAILURES.into_iter().find_map(last_said).filter(|_| outcome.tool_calls == 0);
+        match (outcome.error_kind, cause, self.no_helper.as_deref().or(died)) {
+            (None, _, Some(why)) => outcome
+                .into_failure(FailureKind::Startup, format!("Codex could run no commands: {why}")),
             (None, ..) if self.is_cut => outcome
                 .into_failure(FailureKind::NoResult, "the stream ends in the middle of a line"),
-            (None, ..) => match last_said("code-mode host") {
-                Some(why) => outcome.into_failure(
-                    FailureKind::Startup,
-                    format!("Codex could run no commands: {why}"),
-                ),
-                None => self.check_answer(outcome),
-            },
+            (None, ..) => self.check_answer(outcome),
             (Some(FailureKind::Startup | FailureKind::NoResult), Some((kind, why)), _) => {
                 outcome.into_failure(kind, why)
             }
             // At SIGINT or SIGTERM it exits at once, and says nothing.
-            (Some(FailureKind::NoResult), _, None)
-                if self.has_begun && outcome.exit_code == Some(1) =>
+            (Some(FailureKind::NoResult), ..)
+                if self.has_begun
+                    && outcome.exit_code == Some(1)
+                    && last_said("Error: ").is_none() =>
             {
                 outcome.into_failure(FailureKind::Interrupted, "a signal ended the agent")
             }
@@ -85,14 +91,14 @@ impl Stream {
         let id = item["id"].as_str().unwrap_or_default();
         Some(match (event["type"].as_str()?, item["type"].as_str().unwrap_or_default()) {
             ("thread.started", _) => {
-                (self.has_begun, self.is_count_short) = (true, false);
+                (self.has_begun, self.is_count_short, self.no_helper) = (true, false, None);
                 lines::init(event["thread_id"].as_str()?)
             }
             ("item.completed", "agent_message") => lines::text(item["text"].as_str()?),
             ("item.completed", "error") => {
                 let why = item["message"].as_str().filter(|it| it.contains("code-mode host"))?;
-                control.stop(FailureKind::Startup, why);
-                lines::failure(why, None)
+                control.stop(FailureKind::Startup, &*self.no_helper.insert(why.to_owned()));
+                return None;
             }
             (_, "reasoning" | "todo_list") => return None,
             ("item.started", "command_execution") => {
@@ -129,11 +135,12 @@ impl Stream {
                 let (why, attempt) =
                     (why.strip_suffix(')')?, count.split('/').next()?.parse::<u32>().ok());
                 self.is_count_short = true;
-                let spent = FailureKind::of_spent_account(why);
-                if let Some(kind) =
-                    spent.or((status(why) == Some(402)).then_some(FailureKind::Billing))
-                {
-                    control.stop(kind, why);
+                match (FailureKind::of_spent_account(why), status(why)) {
+                    (Some(kind), _) => control.stop(kind, why),
+                    (_, Some(402)) => control.stop(FailureKind::Billing, why),
+                    // It does not retry the 404 for an unknown model.
+                    (_, Some(404)) => control.stop(FailureKind::Connection, NO_ENDPOINT),
+                    _ => {}
                 }
                 json!({"type": "system", "subtype": "api_retry", "attempt": attempt, "error": why, "error_status": status(why)})
             }

@@ -15,6 +15,8 @@ use crate::guards::deadline::Deadline;
 use crate::{ModelApi, Result, RunResult};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// Starts that cost money, call no tool and fail. An outage costs nothing.
+const MAX_PAID_IN_VAIN: u32 = 3;
 
 /// What the agent is told at its next start, and what is left of its caps.
 pub(super) struct Turn {
@@ -40,10 +42,11 @@ impl Pipeline {
         api: &ModelApi,
         turn: &mut Turn,
     ) -> Result<Ended> {
-        let Self { task, version, canceller, runner, events, billing, .. } = self;
+        let Self { task, version, canceller, runner, events, billing, result, .. } = self;
         events.send(RunEvent::Starting);
         let deadline = Deadline { at: self.deadline, meter: billing.meter.as_ref() };
-        let (mut is_lost, mut is_warned, mut pause) = (false, false, Duration::from_secs(1));
+        let (mut is_lost, mut is_warned, mut pauses, mut paid_in_vain) = (false, false, 0, 0);
+        let spent = || deadline.meter.map_or(0.0, |it| it.usage().cost_usd);
         let mut earlier: Option<RunResult> = None;
         loop {
             let may_resume = !is_lost && api.agent.conversations().is_some();
@@ -58,6 +61,7 @@ impl Pipeline {
                 system_prompt: task.system_prompt(),
                 settings: &task.settings,
                 resume: resume.as_deref(),
+                is_restart: result.is_some() || earlier.is_some(),
                 time_left: deadline.left(),
                 max_turns: turn.max_turns,
                 max_budget_usd: turn.max_budget_usd.filter(|_| !api.is_metered),
@@ -66,7 +70,7 @@ impl Pipeline {
                 api,
                 lease,
             };
-            let (store, cancelled) = (&runner.changes, &canceller.work);
+            let (store, cancelled, before) = (&runner.changes, &canceller.work, spent());
             let mut ended =
                 Attempt { launch, store, deadline, cancelled, is_warned }.run(events).await?;
             is_lost = resume.is_some() && ended.outcome.error_kind == Some(SessionNotFound);
@@ -74,24 +78,26 @@ impl Pipeline {
                 continue;
             }
             ended.outcome = billing.explain(ended.outcome).await;
+            paid_in_vain += u32::from(spent() > before && ended.outcome.tool_calls == 0);
             earlier.into_iter().for_each(|earlier| ended.outcome.add_earlier(earlier));
             // A way to the API that has never worked is set up wrong.
-            let has_worked = deadline.meter.is_some_and(|it| it.usage().tokens.output > 0);
             let outage = ended.outcome.error_kind.filter(|kind| {
                 matches!(kind, RateLimit | Overloaded | ServerError)
-                    || (*kind == Connection && has_worked)
+                    || (*kind == Connection && spent() > 0.0)
             });
+            let pause = LONGEST_PAUSE.min(Duration::from_secs(2_u64.saturating_pow(pauses)));
             if let Some(warning) = ended.warning.take() {
                 is_warned = true;
                 turn.go_on(warning);
             } else if outage.is_some()
                 && !api.agent.waits_out_outages()
+                && paid_in_vain < MAX_PAID_IN_VAIN
                 && pause * 2 < deadline.left()
             {
-                let retry = json!({"type": "system", "subtype": "api_retry", "error": outage, "retry_delay_ms": pause.as_millis()});
+                pauses += 1;
+                let retry = json!({"type": "system", "subtype": "api_retry", "attempt": pauses, "error": outage, "retry_delay_ms": pause.as_millis()});
                 lines::of(&retry).into_iter().for_each(|line| events.send(RunEvent::Line(line)));
                 cancelled.run_until_cancelled(tokio::time::sleep(pause)).await;
-                pause = LONGEST_PAUSE.min(pause * 2);
                 turn.go_on("The model API failed for a while. Go on with the task.".to_owned());
             } else {
                 return Ok(ended);

@@ -105,7 +105,8 @@ impl Pipeline {
     async fn has_usable_agent(&mut self, lease: &Lease) -> Result<bool> {
         let Some(agent) = self.task.api().map(|api| api.agent.clone()) else { return Ok(true) };
         let path = self.task.variables().find(|it| it.0 == "PATH").map(|it| it.1);
-        self.version = agent::version(lease, agent.name(), path).await?;
+        let said = lease.output(agent::version_command(&*agent, path)).await?.stdout;
+        self.version = String::from_utf8_lossy(&said).into();
         agent.check(&self.task.settings, &self.version)?;
         let too_old = agent.too_old(&self.version);
         Ok(too_old.map(|why| self.fail(FailureKind::Startup, why)).is_none())

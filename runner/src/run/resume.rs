@@ -46,12 +46,19 @@ impl Settings {
         is_moving: bool,
         wanted: fn(&Key<Self>) -> bool,
     ) -> Result<()> {
-        let mut stored = run.known_settings();
+        let (mut stored, mut private) = (run.known_settings(), records.private_settings(&run.id));
         let earlier = run.harness.as_deref().unwrap_or(agent::DEFAULT);
         if self.layers.is_own("harness")
             && self.harness.as_deref().unwrap_or(agent::DEFAULT) != earlier
         {
             stored.remove("model");
+            // One agent's project variables are the other's credentials.
+            if let Some(Value::Array(names)) = stored.get_mut("env") {
+                names.retain(|name| !agent::is_api_variable(name.as_str().unwrap_or_default()));
+            }
+            if let Some(Value::Object(values)) = private.get_mut("env") {
+                values.retain(|name, _| !agent::is_api_variable(name));
+            }
             if let Some(Value::String(review)) = stored.get_mut("review") {
                 *review = agent::pinned_reviewer(review, earlier);
             }
@@ -66,7 +73,6 @@ impl Settings {
         }
         // An image's name means nothing to another provider.
         stored.retain(|key, _| !(is_moving && key == "image"));
-        let private = records.private_settings(&run.id);
         self.inherit(&stored, &private, |key| !key.is(Rule::OneCall) && wanted(key))?;
         (self.resume, self.reuse) = (Some(run.id.to_string()), Reuse::PerRun);
         self.layers.resumed.clone_from(&self.resume);

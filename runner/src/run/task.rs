@@ -293,7 +293,7 @@ impl Task {
         let found = self.apis().iter().find(|api| harness.is_none_or(|it| it == api.agent.name()));
         found.ok_or_else(|| {
             let (name, known) = (harness.unwrap_or_default(), self.harnesses().join(", "));
-            let step = "set that agent's key, or choose another";
+            let step = "install that agent and set a valid key for it, or choose another";
             Error::invalid(format!("the harness {name:?} is not set up, only {known}; {step}"))
                 .about(key)
         })

@@ -164,7 +164,7 @@ fn from_wording(message: &str) -> Option<Kind> {
     const PHRASES: &[(Kind, &[&str])] = &[
         (Kind::PromptTooLong, &["prompt is too long", "exceed context limit"]),
         (Kind::MaxOutputTokens, &["output token maximum", "reason: max_output_tokens"]),
-        (Kind::Refusal, &["usage policy", "/legal/aup"]),
+        (Kind::Refusal, &["usage policy", "/legal/aup", "reason: content_filter"]),
         (Kind::Billing, &["credit balance"]),
         (Kind::Auth, &["invalid api key", "/login", "authentication_error", "oauth token"]),
         (Kind::RateLimit, &["rate limit", "rate_limit", "(429)"]),

@@ -71,7 +71,7 @@ kinds! {
     Refusal = "refusal", "rephrase the task, or use another model";
     /// An answer outgrew the output limit.
     MaxOutputTokens = "max_output_tokens",
-        "ask for less at once, or raise CLAUDE_CODE_MAX_OUTPUT_TOKENS";
+        "ask for less at once, or for Claude Code raise CLAUDE_CODE_MAX_OUTPUT_TOKENS";
     /// The turn limit was reached.
     MaxTurns = "max_turns", "raise --max-turns, or split the task";
     /// The budget was spent.
