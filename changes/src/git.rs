@@ -11,10 +11,13 @@ use std::process::{Command, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
 
+use derive_more::{AsRef, Display};
 use rustix::process::{Pid, Signal, kill_process_group};
+use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::set::format::{ObjectId, spool};
+use crate::set::content::is_hex;
+use crate::set::format::spool;
 use crate::set::path::{Raw, nul_ended, one_line};
 
 /// Commits from a sandbox can make a listing as long as they like.
@@ -260,6 +263,16 @@ impl Call {
     }
 }
 
+/// Whether this is the top of a working tree. In a linked worktree, `.git` is a file.
+pub(crate) fn is_repository(folder: &Path) -> bool {
+    let git = folder.join(".git");
+    git.is_file() || git.read_dir().map_or_else(|_| git.is_dir(), |mut all| all.next().is_some())
+}
+
+pub(crate) fn enclosing_repository(folder: &Path) -> Option<&Path> {
+    folder.ancestors().find(|folder| is_repository(folder))
+}
+
 /// Lets the object folder `own` read the objects in `lender`.
 pub(crate) fn borrow_objects(own: &Path, lender: &Path) -> Result<()> {
     let (info, line) = (own.join("info"), [lender.as_os_str().as_bytes(), b"\n"].concat());
@@ -280,6 +293,33 @@ pub(crate) fn path_option(path: &Raw) -> OsString {
 
 pub(crate) fn records(output: &[u8], end: u8) -> impl Iterator<Item = &[u8]> {
     output.split(move |&byte| byte == end).filter(|record| !record.is_empty())
+}
+
+/// The id of a git object: hex, so never an option or a revision expression.
+#[derive(
+    Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, AsRef, Display,
+)]
+#[as_ref(OsStr)]
+#[serde(try_from = "String")]
+pub(crate) struct ObjectId(pub(crate) String);
+
+impl ObjectId {
+    pub(crate) fn parse(bytes: &[u8]) -> Option<Self> {
+        String::from_utf8(bytes.trim_ascii().to_vec()).ok()?.try_into().ok()
+    }
+
+    pub(crate) fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for ObjectId {
+    type Error = &'static str;
+
+    fn try_from(hex: String) -> Result<Self, Self::Error> {
+        let valid = matches!(hex.len(), 40 | 64) && is_hex(hex.as_bytes());
+        if valid { Ok(Self(hex)) } else { Err("not a git object id") }
+    }
 }
 
 /// Any list of ids.

@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 use super::branch;
-use super::change::Change;
-use super::change_set::ChangeSet;
+use super::change_set::{Change, ChangeSet};
 use super::commits::Import;
 use super::format::{ChangeRecord, Entry};
 use super::guard::{self, STAGE};
@@ -247,7 +246,7 @@ impl ApplyOptions {
 #[non_exhaustive]
 pub struct Applied {
     /// The folder that has the changes.
-    #[serde(serialize_with = "super::change::serialize_path")]
+    #[serde(serialize_with = "super::change_set::serialize_path")]
     pub target: PathBuf,
     /// The changes that this call made.
     pub changes: Vec<Change>,

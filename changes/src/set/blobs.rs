@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use super::content::Content;
-use super::format::create_folder;
+use super::format::{create_folder, remove};
 use super::pack::Pack;
 use crate::error::Result;
 
@@ -161,7 +161,7 @@ impl Blobs {
     /// Removes a run's or a lease's folder, with the contents that no other has.
     pub(crate) fn discard(&self, folder: &Path) -> Result<()> {
         let pooled: Vec<_> = Self::of(folder).files().map(|own| self.twin(&own)).collect();
-        let removed = super::store::remove(folder);
+        let removed = remove(folder);
         pooled.into_iter().for_each(remove_if_unused);
         removed
     }

@@ -4,10 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::PathBuf;
 
 use super::apply::{Applied, ApplyOptions};
-use super::change::Change;
-use super::change_set::ChangeSet;
+use super::change_set::{Change, ChangeSet};
 use super::commits::Import;
-use super::format::{ChangeRecord, Entry, ObjectId};
+use super::format::{ChangeRecord, Entry};
 use super::hold::Holds;
 use super::journal::{Application, Journal};
 use super::lineage::{RUN_TRAILER, SUBJECT};
@@ -18,7 +17,7 @@ use super::text_merge::merge_cleanly;
 use super::tree::Tree;
 use crate::Workspace;
 use crate::error::{Context, Error, ErrorKind, Remedy, Result};
-use crate::git::{Files, Git, Version, object_id, records};
+use crate::git::{Files, Git, ObjectId, Version, object_id, records};
 
 const MAX_NAME: usize = 200;
 const MIXED: [&str; 2] = [

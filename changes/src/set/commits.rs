@@ -6,14 +6,13 @@ use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::Path;
 
 use super::blobs::Blobs;
-use super::change::branch_name;
-use super::change_set::ChangeSet;
-use super::format::{HistoryRecord, ObjectId};
+use super::change_set::{ChangeSet, branch_name};
+use super::format::HistoryRecord;
 use super::hold::{hooks_folder, is_on_own_branch, meets};
 use super::path::Raw;
 use super::repository::Repository;
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::git::Git;
+use crate::git::{Git, ObjectId};
 
 const MAX_HEADER: u64 = 16 << 20;
 /// Past this many versions of held files, none is looked for.

@@ -11,8 +11,7 @@ use similar::udiff::UnifiedHunkHeader;
 use similar::{Algorithm, ChangeTag, DiffOp, DiffTag};
 
 use super::blobs::Blobs;
-use super::change::{Change, Commit};
-use super::change_set::ChangeSet;
+use super::change_set::{Change, ChangeSet, Commit};
 use super::content::Sink;
 use super::format::{ChangeRecord, Entry, spool};
 use super::path::{TreePath, shown};

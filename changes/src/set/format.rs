@@ -1,20 +1,20 @@
 //! What is stored on disk, and how it is read and written.
 
-use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Seek, Write};
 use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use derive_more::{AsRef, Display};
+use derive_more::Display;
 use sandlease_sandbox_core::RunId;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::content::{Content, Digest, is_hex};
+use super::content::{Content, Digest};
 use super::lineage::Lineage;
 use super::path::{Raw, TreePath};
 use crate::error::{Context, Error, ErrorKind, Result};
+use crate::git::ObjectId;
 
 /// The version of every stored record.
 const VERSION: u64 = 1;
@@ -85,33 +85,6 @@ impl Entry {
 
 pub(crate) fn is_executable(mode: u32) -> bool {
     mode & 0o100 != 0
-}
-
-/// The id of a git object: hex, so never an option or a revision expression.
-#[derive(
-    Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, AsRef, Display,
-)]
-#[as_ref(OsStr)]
-#[serde(try_from = "String")]
-pub(crate) struct ObjectId(pub(super) String);
-
-impl ObjectId {
-    pub(crate) fn parse(bytes: &[u8]) -> Option<Self> {
-        String::from_utf8(bytes.trim_ascii().to_vec()).ok()?.try_into().ok()
-    }
-
-    pub(crate) fn as_str(&self) -> &str {
-        &self.0
-    }
-}
-
-impl TryFrom<String> for ObjectId {
-    type Error = &'static str;
-
-    fn try_from(hex: String) -> Result<Self, Self::Error> {
-        let valid = matches!(hex.len(), 40 | 64) && is_hex(hex.as_bytes());
-        if valid { Ok(Self(hex)) } else { Err("not a git object id") }
-    }
 }
 
 /// `changes.json`.
@@ -289,6 +262,23 @@ pub(crate) fn spool(folder: &Path, write: impl FnOnce(&mut File) -> Result<()>) 
 /// Creates a folder and its parents, for the owner alone.
 pub(crate) fn create_folder(path: &Path) -> Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path).on("create", path)
+}
+
+pub(crate) fn children(folder: &Path) -> Result<Vec<PathBuf>> {
+    match fs::read_dir(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        entries => {
+            entries.and_then(|all| all.map(|it| Ok(it?.path())).collect()).on("list", folder)
+        }
+    }
+}
+
+pub(crate) fn remove(path: &Path) -> Result<()> {
+    let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+    match removed {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        other => other.on("remove", path),
+    }
 }
 
 /// Why something could not come back.

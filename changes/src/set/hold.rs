@@ -6,17 +6,16 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use super::blobs::Blobs;
-use super::change::HoldReason;
-use super::change_set::ChangeSet;
+use super::change_set::{ChangeSet, HoldReason};
 use super::commits::Import;
 use super::content::Digest;
-use super::format::{ChangeRecord, Entry, ObjectId};
+use super::format::{ChangeRecord, Entry};
 use super::path::{Raw, TreePath, components, folded, parents};
 use super::repository::Repository;
 use super::text_merge::merge_cleanly;
 use super::{guard, journal};
 use crate::error::{Context, Error, ErrorKind, Remedy, Result};
-use crate::git::{Git, raw_diff, records};
+use crate::git::{Git, ObjectId, raw_diff, records};
 
 /// A file is looked for on this many branches, the latest first.
 const MAX_BRANCHES: usize = 200;

@@ -9,11 +9,12 @@ use cap_std::fs::MetadataExt;
 use serde::{Deserialize, Serialize};
 
 use super::change_set::ChangeSet;
-use super::format::{self, ChangeRecord, Entry, Flush, ObjectId};
+use super::format::{self, ChangeRecord, Entry, Flush, children};
 use super::path::{Raw, TreePath};
-use super::store::{ChangeStore, children};
+use super::store::ChangeStore;
 use super::tree::Tree;
 use crate::error::{Context, Error, ErrorKind, Result};
+use crate::git::ObjectId;
 
 /// Opens a folder and waits for its lock, where the file system has one: one apply at a time.
 pub(super) fn lock(folder: &Path) -> Result<File> {
@@ -150,7 +151,7 @@ impl Journal {
     }
 
     pub(super) fn finish(&self) -> Result<()> {
-        super::store::remove(&self.path.with_file_name(UNFINISHED))
+        format::remove(&self.path.with_file_name(UNFINISHED))
     }
 
     pub(super) fn save(&self) -> Result<()> {

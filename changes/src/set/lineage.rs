@@ -11,12 +11,12 @@ use serde::{Deserialize, Serialize};
 
 use super::change_set::ChangeSet;
 use super::content::Digest;
-use super::format::{self, Entry, Flush, ObjectId};
+use super::format::{self, Entry, Flush, children, remove};
 use super::path::{Raw, TreePath};
 use super::repository::Repository;
-use super::store::{ChangeStore, children, remove};
+use super::store::ChangeStore;
 use crate::error::Result;
-use crate::git::{Git, id_lines, ids, raw_diff, records};
+use crate::git::{Git, ObjectId, id_lines, ids, raw_diff, records};
 
 /// How long a delivery outlives its set.
 const KEPT_FOR: Duration = Duration::from_secs(90 * 24 * 3600);

@@ -3,8 +3,7 @@
 mod apply;
 pub(crate) mod blobs;
 mod branch;
-pub(crate) mod change;
-mod change_set;
+pub(crate) mod change_set;
 pub(crate) mod checked;
 pub(crate) mod commits;
 pub(crate) mod content;
@@ -25,8 +24,7 @@ pub(crate) mod tree;
 mod undo;
 
 pub use self::apply::{Applied, ApplyOptions};
-pub use self::change::{Change, ChangeKind, Commit, HoldReason, Skipped};
-pub use self::change_set::ChangeSet;
+pub use self::change_set::{Change, ChangeKind, ChangeSet, Commit, HoldReason, Skipped};
 pub use self::format::SkipReason;
 pub use self::journal::Claim;
 pub use self::store::{ChangeLimits, ChangeStore, SavedRun};

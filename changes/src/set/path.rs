@@ -1,8 +1,10 @@
 //! Paths inside a workspace. They are bytes, because file names need not be UTF-8.
 
 use std::borrow::Borrow;
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fmt::Write as _;
+use std::ops::Bound;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -136,6 +138,11 @@ pub(crate) fn nul_ended<'a>(paths: impl IntoIterator<Item = &'a Raw>) -> Vec<u8>
     paths.into_iter().flat_map(|path| path.0.iter().chain(&[0])).copied().collect()
 }
 
+/// Paths for `xargs -0` or `tar --null`. With `./` in front, none is taken for an option.
+pub(crate) fn name_list<'a>(paths: impl IntoIterator<Item = &'a TreePath>) -> Vec<u8> {
+    paths.into_iter().flat_map(|path| [b"./", path.as_bytes(), b"\0"]).flatten().copied().collect()
+}
+
 /// Whether `path` is one of `folders` or lies below one.
 pub(crate) fn is_within_any(path: &[u8], folders: &[Raw]) -> bool {
     folders.iter().any(|folder| is_within(path, &folder.0))
@@ -144,6 +151,49 @@ pub(crate) fn is_within_any(path: &[u8], folders: &[Raw]) -> bool {
 /// Whether `path` is `folder` or lies below it.
 pub(crate) fn is_within(path: &[u8], folder: &[u8]) -> bool {
     path.strip_prefix(folder).is_some_and(|rest| matches!(rest.first(), None | Some(b'/')))
+}
+
+/// Whether the end of `path` fits a pattern, which has at most one `*` in a name.
+pub(crate) fn ends_like(path: &[u8], pattern: &str) -> bool {
+    // Most paths are told by their last byte.
+    if !pattern.ends_with('*') && pattern.as_bytes().last() != path.last() {
+        return false;
+    }
+    let mut names = components(path).rev();
+    pattern.rsplit('/').all(|part| {
+        names.next().is_some_and(|name| match part.split_once('*') {
+            Some((start, end)) => {
+                name.strip_prefix(start.as_bytes()).is_some_and(|it| it.ends_with(end.as_bytes()))
+            }
+            None => name == part.as_bytes(),
+        })
+    })
+}
+
+/// The same for any of these patterns, which have spaces between them.
+pub(crate) fn is_like(path: &[u8], patterns: &str) -> bool {
+    patterns.split_whitespace().any(|pattern| ends_like(path, pattern))
+}
+
+/// The entries of `map` below a folder.
+pub(crate) fn below<'a, K: Ord + Borrow<[u8]>, V>(
+    map: &'a BTreeMap<K, V>,
+    folder: &[u8],
+) -> impl Iterator<Item = (&'a [u8], &'a V)> + use<'a, K, V> {
+    // `0` follows `/`.
+    let (from, to) = ([folder, b"/"].concat(), [folder, b"0"].concat());
+    let range = map.range::<[u8], _>((Bound::Included(&from[..]), Bound::Excluded(&to[..])));
+    range.map(|(path, value)| (path.borrow(), value))
+}
+
+/// Whether `map` has a key at or below `path`.
+pub(crate) fn has_within<K: Ord + Borrow<[u8]>, V>(map: &BTreeMap<K, V>, path: &[u8]) -> bool {
+    map.contains_key(path) || below(map, path).next().is_some()
+}
+
+/// Whether `path` is a key of `map`, or lies below one.
+pub(crate) fn is_covered<V>(map: &BTreeMap<TreePath, V>, path: &[u8]) -> bool {
+    parents(path).chain([path]).any(|part| map.contains_key(part))
 }
 
 /// A file name as the most lenient file system reads it: letter case, the characters that HFS+

@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use super::blobs::Blobs;
 use super::content::Sink;
 use super::diff;
-use super::format::{Entry, ObjectId};
+use super::format::Entry;
 use super::path::{Raw, TreePath};
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::git::{Git, Version, object_id, path_option};
+use crate::git::{Git, ObjectId, Version, object_id, path_option};
 
 /// How a repository names its objects.
 #[derive(Clone, Copy)]

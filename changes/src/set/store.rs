@@ -1,8 +1,8 @@
 //! The folder that holds change sets, and the baselines of leases.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
-use std::{fs, io};
 
 use sandlease_sandbox_core::RunId;
 use serde::Deserialize;
@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use super::blobs::Blobs;
 use super::change_set::ChangeSet;
 use super::content::Digest;
-use super::format::{self, Flush, SCRATCH, SetRecord};
+use super::format::{self, Flush, SCRATCH, SetRecord, children, remove};
 use super::guard::STAGE;
 use super::path::Raw;
 use crate::blocking::blocking;
@@ -260,21 +260,4 @@ fn resolve(path: &Path) -> PathBuf {
         |known: &Path| Some(known.canonicalize().ok()?.join(path.strip_prefix(known).ok()?));
     let path = path.ancestors().find_map(resolved).unwrap_or_else(|| path.to_owned());
     path.components().collect()
-}
-
-pub(crate) fn children(folder: &Path) -> Result<Vec<PathBuf>> {
-    match fs::read_dir(folder) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
-        entries => {
-            entries.and_then(|all| all.map(|it| Ok(it?.path())).collect()).on("list", folder)
-        }
-    }
-}
-
-pub(crate) fn remove(path: &Path) -> Result<()> {
-    let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
-    match removed {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        other => other.on("remove", path),
-    }
 }

@@ -6,14 +6,12 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::change::Change;
-use super::change_set::ChangeSet;
-use super::format::ChangeRecord;
+use super::change_set::{Change, ChangeSet};
+use super::format::{ChangeRecord, remove};
 use super::journal::{Journal, Replaced, lock};
 use super::path::{TreePath, parents};
 use super::plan::plan;
 use super::repository::Repository;
-use super::store::remove;
 use super::swap::{Swap, clear_stage};
 use super::tree::Tree;
 use crate::error::{Context, Error, ErrorKind, Result};
@@ -28,7 +26,7 @@ const CHANGED: [&str; 2] = [
 #[non_exhaustive]
 pub struct Undone {
     /// The folder that the changes had been applied to.
-    #[serde(serialize_with = "super::change::serialize_path")]
+    #[serde(serialize_with = "super::change_set::serialize_path")]
     pub target: PathBuf,
     /// What this call did to its files: one that the apply added is deleted.
     pub changes: Vec<Change>,

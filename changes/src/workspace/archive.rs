@@ -9,12 +9,11 @@ use sandlease_sandbox_core::{Command, Lease};
 use tar::{EntryType, Header};
 
 use super::exchange::exchange;
-use super::listing::name_list;
 use super::merge::Merge;
 use crate::error::{Context, Result};
 use crate::set::blobs::Blobs;
 use crate::set::format::Entry;
-use crate::set::path::TreePath;
+use crate::set::path::{TreePath, name_list};
 
 impl Merge {
     /// Writes and deletes files in the sandbox, and leaves its repository alone.

@@ -9,14 +9,16 @@ use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::extra_edits::ExtraEdits;
+use super::filter_shim::Pair;
 use super::ignores::OuterRules;
-use super::repo_baseline::RepoBaseline;
-use super::seen::Seen;
+use super::repository::Head;
+use super::scan::Seen;
 use crate::blocking::blocking;
 use crate::error::{Context, Error, ErrorKind, Result};
+use crate::git::ObjectId;
 use crate::set::blobs::{Blobs, SNAPSHOT};
 use crate::set::content::Digest;
-use crate::set::format::{self, Entry, Flush, ObjectId};
+use crate::set::format::{self, Entry, Flush};
 use crate::set::lineage::Lineage;
 use crate::set::path::{Raw, TreePath};
 use crate::set::store::ChangeStore;
@@ -163,6 +165,26 @@ impl Baseline {
     pub(super) fn root(&self) -> Option<&Path> {
         self.root.as_ref().map(Raw::as_path)
     }
+}
+
+/// What a sandbox was given of the repository.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct RepoBaseline {
+    /// Commits that these do not lead to are the agent's.
+    pub(super) tips: BTreeSet<ObjectId>,
+    pub(super) refs: BTreeMap<Raw, ObjectId>,
+    /// The host's `HEAD` when the sandbox's last followed it. It is set once the repository inside
+    /// is complete.
+    pub(super) head: Option<Head>,
+    pub(super) shallow: BTreeSet<ObjectId>,
+    pub(super) base: Option<ObjectId>,
+    /// The latest that the filter shim has for each path.
+    pub(super) pairs: BTreeMap<TreePath, Pair>,
+    /// Whether none of the host's filters applied.
+    pub(super) is_unfiltered: bool,
+    /// Of the config, the attributes and the ignore rules inside.
+    pub(super) settings: Option<Digest>,
 }
 
 /// The workspace as the agent left it at a checkpoint that is still open.

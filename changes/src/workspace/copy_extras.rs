@@ -15,7 +15,7 @@ use tar::EntryType;
 use super::archive::{append_link, header};
 use super::baseline::Baseline;
 use super::exchange::{exchange, garbled};
-use super::extras::{self, Kind, children, has_within, is_secret};
+use super::extras::{self, Kind, children, is_secret};
 use super::folder::Workspace;
 use super::merge::Merge;
 use super::relocate::{may_name_workspace, relocate};
@@ -23,7 +23,7 @@ use super::scan::Scan;
 use super::snapshot::Snapshot;
 use crate::error::{Context, Error, ErrorKind, Remedy, Result};
 use crate::set::content::Digest;
-use crate::set::path::{Raw, TreePath, is_within, is_within_any};
+use crate::set::path::{Raw, TreePath, has_within, is_within, is_within_any};
 use crate::set::tree::open_file;
 
 /// For all extras together.

@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::baseline::Baseline;
 use super::listing::too_large;
-use super::scan::Scan;
-use super::seen::Seen;
+use super::scan::{Scan, Seen};
 use crate::error::Result;
 use crate::set::content::Content;
 use crate::set::format::{ChangeRecord, Entry, SkipReason, SkipRecord};

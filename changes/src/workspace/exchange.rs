@@ -1,7 +1,7 @@
 //! One command in the sandbox, fed and read by blocking code as it runs.
 
 use std::cell::Cell;
-use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 
 use sandlease_sandbox_core::{Command, Ending, Execution, Lease, Output};
 use tokio_util::io::SyncIoBridge;
@@ -12,6 +12,7 @@ use crate::set::content::Sink;
 use crate::set::path::one_line;
 
 const CHUNK: usize = 64 * 1024;
+pub(super) const MAX_NAME: u64 = 64 << 10;
 
 /// Runs `command` while `feed` writes its input and `read` takes its output. `doing` completes
 /// "cannot ...". Cancelling kills the command, which ends both closures.
@@ -62,6 +63,18 @@ pub(super) async fn exchange<T: Send + 'static>(
 /// Input that is at hand.
 pub(super) fn bytes(input: Vec<u8>) -> impl FnOnce(&mut dyn Write) -> Result<()> {
     move |stdin| stdin.write_all(&input).on("write to", "the sandbox")
+}
+
+pub(super) fn field(input: &mut impl BufRead, limit: u64) -> Result<Vec<u8>> {
+    let mut field = Vec::new();
+    input.take(limit).read_until(0, &mut field).map_err(garbled)?;
+    let is_whole = field.pop() == Some(0);
+    is_whole.then_some(field).ok_or_else(|| garbled("a listing that is cut short or too long"))
+}
+
+/// The next field of a list, or `None` at its end.
+pub(super) fn item(input: &mut impl BufRead) -> Result<Option<Vec<u8>>> {
+    field(input, MAX_NAME).map(|field| (!field.is_empty()).then_some(field))
 }
 
 /// The error for output that our scripts would never print.

@@ -8,24 +8,22 @@ use std::path::{Path, PathBuf};
 
 use sandlease_sandbox_core::{Command, Lease};
 
-use super::baseline::Baseline;
+use super::baseline::{Baseline, RepoBaseline};
 use super::differences::Differences;
 use super::exchange::{bytes, exchange};
 use super::filter_shim::is_attributes;
 use super::preamble;
 use super::quarantine::{Commit, Quarantine, over_limit};
-use super::repo_baseline::RepoBaseline;
 use super::repository::Repository;
 use super::rewrite::Rewrite;
 use super::settings::Settings;
 use super::tips::{self, Tip};
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::git::{Version, range};
+use crate::git::{ObjectId, Version, range};
 use crate::set::blobs::Blobs;
-use crate::set::change::branch_name;
+use crate::set::change_set::branch_name;
 use crate::set::format::{
-    BranchRecord, ChangeRecord, CommitRecord, Entry, FileRecord, HistoryRecord, ObjectId,
-    SkipReason, spool,
+    BranchRecord, ChangeRecord, CommitRecord, Entry, FileRecord, HistoryRecord, SkipReason, spool,
 };
 use crate::set::guard;
 use crate::set::path::{Raw, one_line};

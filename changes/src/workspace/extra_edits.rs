@@ -12,16 +12,15 @@ use sandlease_sandbox_core::{Command, Lease};
 use serde::{Deserialize, Serialize};
 
 use super::baseline::Baseline;
-use super::exchange::{bytes, exchange, garbled};
-use super::extras::{children, ends_like, is_covered, is_secret};
-use super::listing::{item, name_list};
+use super::exchange::{bytes, exchange, garbled, item};
+use super::extras::{children, is_secret};
 use super::relocate::{may_name_workspace, relocate};
 use super::scan::digests;
 use crate::blocking::blocking;
 use crate::error::Result;
 use crate::set::content::{Content, Digest};
 use crate::set::format::ChangeRecord;
-use crate::set::path::{Raw, TreePath, components};
+use crate::set::path::{Raw, TreePath, components, is_covered, is_like, name_list};
 
 /// A file's change time may lag the clock by a tick.
 const NOW: &str = "date +%s.%N; sleep 0.011";
@@ -102,10 +101,6 @@ impl Touched {
 
 fn sent(baseline: &Baseline) -> impl Iterator<Item = &TreePath> {
     baseline.extras.iter().filter(|(_, stamp)| stamp.is_some()).map(|(path, _)| path)
-}
-
-pub(super) fn is_like(path: &[u8], patterns: &str) -> bool {
-    patterns.split_whitespace().any(|pattern| ends_like(path, pattern))
 }
 
 impl Baseline {

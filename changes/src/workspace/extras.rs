@@ -1,17 +1,16 @@
 //! Chooses the extras: the ignored paths that go into a sandbox, and never come back.
 
-use std::borrow::Borrow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::ops::Bound;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::folder::{Workspace, is_repository};
+use super::folder::Workspace;
 use super::ignores::Ignores;
 use super::snapshot::{Contents, Snapshot};
 use crate::error::{Error, ErrorKind, Result};
-use crate::set::path::{Raw, TreePath, components, is_within_any, parents};
+use crate::git::is_repository;
+use crate::set::path::{Raw, TreePath, ends_like, has_within, is_within_any, parents};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -26,8 +25,8 @@ pub(super) enum Kind {
     Instructions,
 }
 
-/// How a path ends, with at most one `*` in a name; the last row that fits decides. A
-/// virtualenv is known by its `pyvenv.cfg`, and a conda environment by its `conda-meta`.
+/// How a path [ends](ends_like); the last row that fits decides. A virtualenv is known by its
+/// `pyvenv.cfg`, and a conda environment by its `conda-meta`.
 const DEFAULTS: &[(&str, Kind)] = &[
     ("node_modules", Kind::Dependencies),
     (".yarn/cache", Kind::Dependencies),
@@ -77,46 +76,8 @@ const SECRETS: &[&str] = &[
     "bundler/gems/*/.git/config",
 ];
 
-/// Whether the end of `path` fits a pattern of the tables' form.
-pub(super) fn ends_like(path: &[u8], pattern: &str) -> bool {
-    // Most paths are told by their last byte.
-    if !pattern.ends_with('*') && pattern.as_bytes().last() != path.last() {
-        return false;
-    }
-    let mut names = components(path).rev();
-    pattern.rsplit('/').all(|part| {
-        names.next().is_some_and(|name| match part.split_once('*') {
-            Some((start, end)) => {
-                name.strip_prefix(start.as_bytes()).is_some_and(|it| it.ends_with(end.as_bytes()))
-            }
-            None => name == part.as_bytes(),
-        })
-    })
-}
-
 pub(super) fn is_secret(path: &[u8]) -> bool {
     SECRETS.iter().any(|pattern| ends_like(path, pattern))
-}
-
-/// The entries of `map` below a folder.
-pub(super) fn below<'a, K: Ord + Borrow<[u8]>, V>(
-    map: &'a BTreeMap<K, V>,
-    folder: &[u8],
-) -> impl Iterator<Item = (&'a [u8], &'a V)> + use<'a, K, V> {
-    // `0` follows `/`.
-    let (from, to) = ([folder, b"/"].concat(), [folder, b"0"].concat());
-    let range = map.range::<[u8], _>((Bound::Included(&from[..]), Bound::Excluded(&to[..])));
-    range.map(|(path, value)| (path.borrow(), value))
-}
-
-/// Whether `map` has a key at or below `path`.
-pub(super) fn has_within<K: Ord + Borrow<[u8]>, V>(map: &BTreeMap<K, V>, path: &[u8]) -> bool {
-    map.contains_key(path) || below(map, path).next().is_some()
-}
-
-/// Whether `path` is a key of `map`, or lies below one.
-pub(super) fn is_covered<V>(map: &BTreeMap<TreePath, V>, path: &[u8]) -> bool {
-    parents(path).chain([path]).any(|part| map.contains_key(part))
 }
 
 /// What a folder of the workspace holds, and whether each is a folder. A link is none.

@@ -8,11 +8,10 @@ use sandlease_sandbox_core::{Command, Lease};
 use tar::EntryType;
 
 use super::exchange::{bytes, exchange, garbled};
-use super::listing::name_list;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::set::blobs::Blobs;
 use crate::set::format::{Entry, SkipReason, is_executable};
-use crate::set::path::{TreePath, shown};
+use crate::set::path::{TreePath, name_list, shown};
 
 const SCRIPT: &str = include_str!("fetch.sh");
 const MAX_LONG_NAME: u64 = 8192;

@@ -7,9 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::settings::{Settings, quoted, rules};
 use crate::error::Result;
-use crate::git::records;
+use crate::git::{ObjectId, records};
 use crate::set::content::{Content, Digest};
-use crate::set::format::ObjectId;
 use crate::set::path::{Raw, TreePath};
 
 /// A filtered file that is clean on the host.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::git::Git;
+use crate::git::{Git, enclosing_repository};
 use crate::set::path::{Raw, TreePath, is_git_name, one_line};
 
 /// The files that an agent gets a copy of.
@@ -143,14 +143,4 @@ fn readable_folder(path: &Path) -> Result<PathBuf> {
         let message = format!("cannot use {path} as a workspace: {error}; name a readable folder");
         Error::new(ErrorKind::InvalidInput, message)
     })
-}
-
-/// Whether this is the top of a working tree. In a linked worktree, `.git` is a file.
-pub(super) fn is_repository(folder: &Path) -> bool {
-    let git = folder.join(".git");
-    git.is_file() || git.read_dir().map_or_else(|_| git.is_dir(), |mut all| all.next().is_some())
-}
-
-pub(super) fn enclosing_repository(folder: &Path) -> Option<&Path> {
-    folder.ancestors().find(|folder| is_repository(folder))
 }

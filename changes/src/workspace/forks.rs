@@ -9,18 +9,19 @@ use std::path::{Path, PathBuf};
 
 use sandlease_sandbox_core::{Command, Lease};
 
+use super::baseline::RepoBaseline;
 use super::copy_in::copy_in;
-use super::extra_edits::{NODE_LOCKS, PYTHON_LOCKS, is_like};
+use super::extra_edits::{NODE_LOCKS, PYTHON_LOCKS};
 use super::extras::children;
-use super::folder::{Workspace, enclosing_repository, is_repository};
-use super::repo_baseline::RepoBaseline;
+use super::folder::Workspace;
 use super::snapshot::{Contents, Snapshot};
 use crate::blocking::blocking;
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::git::Git;
+use crate::git::{Git, enclosing_repository, is_repository};
 use crate::set::content::{Content, Digest};
 use crate::set::format::{self, Flush};
-use crate::set::store::{self, ChangeStore};
+use crate::set::path::is_like;
+use crate::set::store::ChangeStore;
 
 const MANY_FILES: usize = 5000;
 const LONG_HISTORY_BYTES: u64 = 64 << 20;
@@ -44,7 +45,7 @@ impl Workspace {
             true => Some(it),
             false => Git::at(root).path("objects/pack").ok(),
         });
-        let packs = packs.iter().flat_map(|it| store::children(it).unwrap_or_default());
+        let packs = packs.iter().flat_map(|it| format::children(it).unwrap_or_default());
         let history: u64 = packs.filter_map(|it| Some(it.metadata().ok()?.len())).sum();
         let mut walk = ignore::WalkBuilder::new(root);
         walk.hidden(false)

@@ -10,24 +10,20 @@ use sandlease_sandbox_core::{Command, Lease};
 use tar::EntryType;
 
 use super::archive::header;
-use super::baseline::{Baseline, another_workspace};
+use super::baseline::{Baseline, RepoBaseline, another_workspace};
 use super::exchange::{bytes, exchange};
 use super::filter_shim::{self, Pair};
-use super::folder::is_repository;
-use super::listing::name_list;
 use super::packs::Packs;
-use super::repo_baseline::{Head, RepoBaseline, parse_refs};
-use super::repository::Repository;
+use super::repository::{Head, Repository, read_refs};
 use super::rewrite::Rewrite;
 use super::settings::{Settings, rules};
 use super::snapshot::Snapshot;
 use crate::blocking::blocking;
 use crate::error::{Context, Result};
-use crate::git::{Git, id_lines, ids, records};
+use crate::git::{ObjectId, id_lines, ids, is_repository};
 use crate::set::blobs::Blobs;
 use crate::set::content::Digest;
-use crate::set::format::ObjectId;
-use crate::set::path::{Raw, TreePath, parents};
+use crate::set::path::{Raw, TreePath, name_list, parents};
 use crate::set::store::ChangeStore;
 
 /// Git tries each rule on each file. Paths past these are still taken out of commits.
@@ -276,17 +272,6 @@ impl Update {
         }
         archive.finish()
     }
-}
-
-pub(super) fn read_refs(git: &Git) -> Result<(BTreeMap<Raw, ObjectId>, Head)> {
-    let format = "--format=%(objectname) %(refname)%(if)%(HEAD)%(then)%0a*%(refname)%(end)";
-    let lines = git.call("for-each-ref refs/heads refs/tags refs/remotes").arg(format).run()?;
-    let refs = parse_refs(&lines);
-    if let Some(branch) = records(&lines, b'\n').find_map(|line| line.strip_prefix(b"*")) {
-        let head = Head { branch: Some(Raw(branch.into())), id: refs.get(branch).cloned() };
-        return Ok((refs, head));
-    }
-    Ok((refs, Head { branch: git.head_branch()?, id: git.resolve("HEAD")? }))
 }
 
 /// Makes the refs inside match the host's, except for those that `stay`.

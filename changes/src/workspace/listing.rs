@@ -10,19 +10,16 @@ use std::time::Duration;
 use sandlease_sandbox_core::{Command, Lease};
 
 use super::baseline::Baseline;
-use super::exchange::{exchange, garbled};
-use super::extras::{below, is_covered};
+use super::exchange::{MAX_NAME, exchange, field, garbled, item};
 use super::ignores::Ignores;
-use super::scan::Scan;
-use super::seen::Seen;
+use super::scan::{Ignored, Look, Request, Scan, Seen};
 use super::stamps::{Stamp, Stamps, TICK};
 use crate::blocking::blocking;
 use crate::error::{Error, ErrorKind, Result};
 use crate::set::content::Digest;
 use crate::set::format::{SkipReason, is_executable};
-use crate::set::path::{Raw, TreePath, components, is_git_name, parents, shown};
+use crate::set::path::{Raw, TreePath, below, components, is_covered, is_git_name, parents, shown};
 
-const MAX_NAME: u64 = 64 << 10;
 /// For all `.gitignore` files together, and for the tracked files that they match.
 const MAX_LIST: u64 = 64 << 20;
 /// For the arguments that name folders to leave out. Others are listed, and dropped on the host.
@@ -33,41 +30,6 @@ const MAX_IGNORED_BYTES: usize = 64 << 20;
 
 /// For scans that make no change set.
 const MAX_NEW: usize = 2_000_000;
-
-/// How to scan. Its paths are hashed like the baseline's, and do not count against the limit.
-#[derive(Clone, Default)]
-pub(super) struct Request {
-    pub(super) look: Look,
-    pub(super) max_new: Option<usize>,
-    /// These are listed even if a rule ignores them.
-    pub(super) known: BTreeSet<TreePath>,
-    pub(super) hashed: BTreeSet<TreePath>,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Look {
-    /// It changes nothing, so the agent may be running.
-    Only,
-    /// It first makes readable what the agent's `chmod` hid.
-    #[default]
-    Unlock,
-    /// It first lets the clock tick, so that files which were just written get a stamp.
-    AfterCopy,
-}
-
-/// A new file that a rule ignores.
-pub(super) struct Ignored {
-    pub(super) path: Vec<u8>,
-    pub(super) seen: Seen,
-    part: usize,
-}
-
-impl Ignored {
-    /// The outermost part of its path that is ignored.
-    pub(super) fn part(&self) -> &[u8] {
-        &self.path[..self.part]
-    }
-}
 
 struct Parser {
     ignores: Ignores,
@@ -236,23 +198,6 @@ fn parse_entry<'a>(line: &'a [u8], target: &[u8]) -> Result<(&'a [u8], Seen, &'a
         _ => Seen::Unfit(SkipReason::SpecialFile),
     };
     Ok((path, seen, kind))
-}
-
-pub(super) fn field(input: &mut impl BufRead, limit: u64) -> Result<Vec<u8>> {
-    let mut field = Vec::new();
-    input.take(limit).read_until(0, &mut field).map_err(garbled)?;
-    let is_whole = field.pop() == Some(0);
-    is_whole.then_some(field).ok_or_else(|| garbled("a listing that is cut short or too long"))
-}
-
-/// The next field of a list, or `None` at its end.
-pub(super) fn item(input: &mut impl BufRead) -> Result<Option<Vec<u8>>> {
-    field(input, MAX_NAME).map(|field| (!field.is_empty()).then_some(field))
-}
-
-/// Paths for `xargs -0` or `tar --null`. With `./` in front, none is taken for an option.
-pub(super) fn name_list<'a>(paths: impl IntoIterator<Item = &'a TreePath>) -> Vec<u8> {
-    paths.into_iter().flat_map(|path| [b"./", path.as_bytes(), b"\0"]).flatten().copied().collect()
 }
 
 /// An error that names the top folder with the most of `paths`.

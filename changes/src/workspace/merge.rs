@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use super::baseline::Baseline;
-use super::scan::Scan;
-use super::seen::Seen;
+use super::scan::{Scan, Seen};
 use super::snapshot::Snapshot;
 use crate::set::format::{Entry, SkipReason};
 use crate::set::lineage::Delivered;

@@ -7,8 +7,7 @@ use sandlease_sandbox_core::Lease;
 
 use super::baseline::Baseline;
 use super::fetch::fetch;
-use super::listing::Ignored;
-use super::seen::Seen;
+use super::scan::{Ignored, Seen};
 use crate::blocking::blocking;
 use crate::error::Result;
 use crate::set::content::Content;

@@ -12,9 +12,9 @@ use std::time::{Duration, SystemTime};
 
 use super::settings::Settings;
 use crate::error::{Context, Result};
-use crate::git::{Git, borrow_objects, range, records};
+use crate::git::{Git, ObjectId, borrow_objects, range, records};
 use crate::set::content::Digest;
-use crate::set::format::{self, Flush, ObjectId};
+use crate::set::format::{self, Flush};
 
 /// Fewer objects are packed about as fast as a kept pack is checked.
 const MIN_OBJECTS: u64 = 5000;

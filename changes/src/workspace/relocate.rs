@@ -3,7 +3,7 @@
 
 use memchr::memmem;
 
-use super::extras::ends_like;
+use crate::set::path::ends_like;
 
 /// Scripts are far smaller, and a program is not worth reading to learn that it is none.
 const MAX_SIZE: u64 = 4 << 20;

@@ -1,19 +1,25 @@
-//! Learns what the repository in a sandbox holds. `repository.sh` gives the format.
+//! Reads a repository's refs and `HEAD`. For the one in a sandbox, `repository.sh` gives the format.
 
 use std::collections::BTreeMap;
 use std::io::BufRead;
 
 use sandlease_sandbox_core::{Command, Lease};
+use serde::{Deserialize, Serialize};
 
-use super::exchange::exchange;
-use super::listing::{field, item};
-use super::repo_baseline::{Head, parse_refs};
+use super::exchange::{exchange, field, item};
 use crate::error::Result;
-use crate::git::records;
-use crate::set::format::ObjectId;
+use crate::git::{Git, ObjectId, records};
 use crate::set::path::Raw;
 
 const MAX_LIST: u64 = 64 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct Head {
+    /// `None` when detached.
+    pub(super) branch: Option<Raw>,
+    /// `None` before the first commit.
+    pub(super) id: Option<ObjectId>,
+}
 
 pub(super) struct Repository {
     pub(super) head: Head,
@@ -45,4 +51,25 @@ impl Repository {
         let other_tips = records(&field(input, MAX_LIST)?, b'\n').map(tip).collect();
         Ok(Some(Self { head, refs, other_tips }))
     }
+}
+
+/// Those of the host's repository.
+pub(super) fn read_refs(git: &Git) -> Result<(BTreeMap<Raw, ObjectId>, Head)> {
+    let format = "--format=%(objectname) %(refname)%(if)%(HEAD)%(then)%0a*%(refname)%(end)";
+    let lines = git.call("for-each-ref refs/heads refs/tags refs/remotes").arg(format).run()?;
+    let refs = parse_refs(&lines);
+    if let Some(branch) = records(&lines, b'\n').find_map(|line| line.strip_prefix(b"*")) {
+        let head = Head { branch: Some(Raw(branch.into())), id: refs.get(branch).cloned() };
+        return Ok((refs, head));
+    }
+    Ok((refs, Head { branch: git.head_branch()?, id: git.resolve("HEAD")? }))
+}
+
+/// Lines of an id and a name.
+fn parse_refs(lines: &[u8]) -> BTreeMap<Raw, ObjectId> {
+    let parse = |line: &[u8]| {
+        let space = line.iter().position(|&byte| byte == b' ')?;
+        Some((Raw(line[space + 1..].to_vec()), ObjectId::parse(&line[..space])?))
+    };
+    records(lines, b'\n').filter_map(parse).collect()
 }

@@ -9,13 +9,12 @@ use std::rc::Rc;
 use serde::{Deserialize, Serialize};
 
 use super::baseline::Baseline;
-use super::extras::is_covered;
 use super::filter_shim::is_attributes;
 use super::quarantine::{Commit, Quarantine};
 use crate::error::Result;
-use crate::git::Version;
-use crate::set::format::{self, Flush, ObjectId};
-use crate::set::path::Raw;
+use crate::git::{ObjectId, Version};
+use crate::set::format::{self, Flush};
+use crate::set::path::{Raw, is_covered};
 
 /// Where a rewritten tree differs from the agent's.
 type Edits = Rc<BTreeMap<Raw, Option<Version>>>;

@@ -4,22 +4,98 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use sandlease_sandbox_core::{Command, Lease};
+use serde::{Deserialize, Serialize};
 
 use super::baseline::Baseline;
-use super::exchange::{bytes, exchange, garbled};
-use super::extras::below;
-use super::listing::{Ignored, Request, item, name_list};
+use super::exchange::{bytes, exchange, garbled, item};
 use super::moved;
-use super::seen::Seen;
 use super::stamps::{Stamp, Stamps};
 use crate::blocking::blocking;
 use crate::error::Result;
 use crate::set::content::{Content, Digest};
-use crate::set::path::{Raw, TreePath};
+use crate::set::format::{Entry, SkipReason};
+use crate::set::path::{Raw, TreePath, below, name_list};
 
 const MAX_LEFT_BEHIND: usize = 1000;
 
 const HASH: &str = include_str!("scan.sh");
+
+/// How to scan. Its paths are hashed like the baseline's, and do not count against the limit.
+#[derive(Clone, Default)]
+pub(super) struct Request {
+    pub(super) look: Look,
+    pub(super) max_new: Option<usize>,
+    /// These are listed even if a rule ignores them.
+    pub(super) known: BTreeSet<TreePath>,
+    pub(super) hashed: BTreeSet<TreePath>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Look {
+    /// It changes nothing, so the agent may be running.
+    Only,
+    /// It first makes readable what the agent's `chmod` hid.
+    #[default]
+    Unlock,
+    /// It first lets the clock tick, so that files which were just written get a stamp.
+    AfterCopy,
+}
+
+/// What stands at a path in the sandbox.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Seen {
+    /// Files are hashed only where that matters.
+    File {
+        size: u64,
+        executable: bool,
+        sha256: Option<Digest>,
+    },
+    Symlink(Raw),
+    Unfit(SkipReason),
+}
+
+impl From<&Entry> for Seen {
+    fn from(entry: &Entry) -> Self {
+        match entry.clone() {
+            Entry::File { content: Content { size, sha256 }, executable } => {
+                Self::File { size, executable, sha256: Some(sha256) }
+            }
+            Entry::Symlink { target } => Self::Symlink(target),
+        }
+    }
+}
+
+impl Seen {
+    pub(super) fn content(&self) -> Option<Content> {
+        let Self::File { size, sha256: Some(sha256), .. } = self else { return None };
+        Some(Content { sha256: sha256.clone(), size: *size })
+    }
+
+    pub(super) fn entry(&self) -> Option<Entry> {
+        match self {
+            Self::File { executable, .. } => {
+                Some(Entry::File { content: self.content()?, executable: *executable })
+            }
+            Self::Symlink(target) => Some(Entry::Symlink { target: target.clone() }),
+            Self::Unfit(_) => None,
+        }
+    }
+}
+
+/// A new file that a rule ignores.
+pub(super) struct Ignored {
+    pub(super) path: Vec<u8>,
+    pub(super) seen: Seen,
+    pub(super) part: usize,
+}
+
+impl Ignored {
+    /// The outermost part of its path that is ignored.
+    pub(super) fn part(&self) -> &[u8] {
+        &self.path[..self.part]
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Scan {

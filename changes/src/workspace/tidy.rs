@@ -7,7 +7,8 @@ use sandlease_sandbox_core::LeaseId;
 
 use crate::blocking::blocking;
 use crate::error::{Error, Result};
-use crate::set::store::{ChangeStore, children, remove};
+use crate::set::format::{children, remove};
+use crate::set::store::ChangeStore;
 
 impl ChangeStore {
     /// Removes the baselines and half-written files of leases that are no longer on record, and

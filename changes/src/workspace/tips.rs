@@ -6,8 +6,7 @@ use super::baseline::Baseline;
 use super::quarantine::{Commit, Quarantine};
 use super::repository::Repository;
 use crate::error::{Error, ErrorKind, Result};
-use crate::git::records;
-use crate::set::format::ObjectId;
+use crate::git::{ObjectId, records};
 use crate::set::path::Raw;
 
 /// Refs that git keeps for itself, or that mirror another repository. Stashes are listed apart.
