@@ -112,6 +112,10 @@ impl Error {
         Self { kind, message, paths: Vec::new(), remedy: None, sandbox: None, source: None }
     }
 
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
     /// `what: a, b; advice`.
     pub(crate) fn naming(
         kind: ErrorKind,

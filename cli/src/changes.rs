@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::args::{Apply, Diff, Global, OneRun};
 use crate::failure::{Failure, Outcome, SUCCESS};
+use crate::render::count;
 use crate::terminal::{Harmless, note, print, print_json, print_table, quoted};
 use crate::{config, progress, render, runs, signals};
 
@@ -81,15 +82,12 @@ pub(crate) async fn apply(args: Apply, global: &Global) -> Outcome {
             "that run's workspace was empty; name a folder with --workspace",
         ));
     }
-    let is_to_branch = args.branch.is_some();
-    let options =
-        if args.include_held { ApplyOptions::new().with_held() } else { ApplyOptions::new() };
-    let options = args.branch.into_iter().fold(options, ApplyOptions::with_branch);
-    let options = args.message.into_iter().fold(options, ApplyOptions::with_message);
-    let options = args.workspace.into_iter().fold(options, ApplyOptions::with_target);
+    let (is_to_branch, mut options) = (args.branch.is_some(), ApplyOptions::new());
+    (options.branch, options.message, options.target) = (args.branch, args.message, args.workspace);
+    (options.include_held, options.is_dry_run) = (args.include_held, args.dry_run);
     signals::ignore()?;
     let records = config.records()?;
-    let applied = records.apply(&set, if args.dry_run { options.dry_run() } else { options })?;
+    let applied = records.apply(&set, options)?;
     let check = records.get(&run).ok().and_then(|run| run.check);
     // A set of an earlier release does not say which tree was checked.
     let checked = applied.checked.or(check.as_ref().map(|_| false));
@@ -132,7 +130,7 @@ pub(crate) fn undo(args: &OneRun, global: &Global) -> Outcome {
         kept_branches
             .iter()
             .try_for_each(|it| print(format!("kept branch {it}, which has moved")))?;
-        print(format_args!("took back {} in {}", count(changes.len()), target.display()))
+        print(format_args!("took back {} in {}", count(changes.len(), "change"), target.display()))
     })
 }
 
@@ -177,8 +175,8 @@ pub(crate) fn note_applied(applied: &Applied, has_passed: bool) {
 }
 
 pub(crate) fn describe_applied(applied: &Applied) -> String {
-    let mut text =
-        format!("applied {} to {}", count(applied.changes.len()), applied.target.display());
+    let changes = count(applied.changes.len(), "change");
+    let mut text = format!("applied {changes} to {}", applied.target.display());
     if applied.already_applied > 0 {
         text += &format!("; {} there already", applied.already_applied);
     }
@@ -186,12 +184,8 @@ pub(crate) fn describe_applied(applied: &Applied) -> String {
     text
 }
 
-fn count(changes: usize) -> String {
-    if changes == 1 { "1 change".to_owned() } else { format!("{changes} changes") }
-}
-
 pub(crate) fn summarize(set: &ChangeSet) {
-    note(count(set.changes().len()));
+    note(count(set.changes().len(), "change"));
     set.changes().iter().take(MAX_LISTED).for_each(|change| note(format_args!("  {change}")));
     if let Some(more @ 1..) = set.changes().len().checked_sub(MAX_LISTED) {
         note(format_args!("  and {more} more"));

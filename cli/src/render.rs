@@ -120,6 +120,11 @@ fn cost(outcome: &RunResult) -> String {
     format!("{}{}", if is_bound { "at least " } else { "" }, dollars(outcome.cost_usd))
 }
 
+/// Such as `1 task` or `2 tasks`.
+pub(crate) fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
 pub(crate) fn time(time: SystemTime) -> String {
     humantime::format_rfc3339_seconds(time).to_string()
 }

@@ -1,18 +1,19 @@
 //! Applying a change set: decide what is left to do, refuse what must be refused, then write.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
 use super::branch;
-use super::change_set::{Change, ChangeSet};
+use super::change_set::{Change, ChangeSet, HoldReason};
 use super::commits::Import;
 use super::format::{ChangeRecord, Entry};
 use super::guard::{self, STAGE};
-use super::hold::Holds;
+use super::hold::{Holds, by_name};
 use super::journal::{Application, Journal, lock};
-use super::path::is_within_any;
+use super::path::{TreePath, is_within_any};
 use super::plan::plan;
 use super::swap::{Swap, clear_stage};
 use super::tree::{Found, Tree};
@@ -35,8 +36,7 @@ impl ChangeSet {
     /// - [`Storage`](ErrorKind::Storage) or [`Git`](ErrorKind::Git) if writing fails.
     pub fn apply(&self, options: ApplyOptions) -> Result<Applied> {
         let target = options.target.as_deref().or(self.workspace()).ok_or_else(|| {
-            let message = "the run had an empty workspace; name a folder to apply its changes to";
-            Error::new(ErrorKind::InvalidInput, message)
+            Error::invalid("the run had an empty workspace; name a folder to apply its changes to")
         })?;
         if self.is_incomplete() && !options.include_held {
             let skipped = self.skipped().iter().map(|it| &it.path);
@@ -58,11 +58,10 @@ impl ChangeSet {
 fn apply_in(set: &ChangeSet, options: &ApplyOptions, target: &Path, made: bool) -> Result<Applied> {
     let opened = target.canonicalize().and_then(|root| Ok((Tree::open(&root)?, root)));
     let (tree, root) = opened.map_err(|error| {
-        let message = format!(
+        Error::invalid(format!(
             "cannot open the folder {}: {error}; if it has moved, name it as the target",
             target.display()
-        );
-        Error::new(ErrorKind::InvalidInput, message)
+        ))
     })?;
     let journal = Journal::open(set)?;
     refuse_forbidden(set, &root)?;
@@ -97,9 +96,8 @@ fn apply_in(set: &ChangeSet, options: &ApplyOptions, target: &Path, made: bool) 
     }
 
     clear_stage(&tree)?;
-    let delivery = set.delivery_name(&root, None);
     let mut application = Application::of_files(&root, made, &tree, &pending, &holds.uncommitted)?;
-    application.delivery = Some(delivery.clone());
+    application.delivery = Some(set.delivery_name(&root, None));
     if let Some(import) = &import {
         import.add_objects(&set.blobs)?;
         application.branches.extend(import.missing.clone());
@@ -117,22 +115,22 @@ fn apply_in(set: &ChangeSet, options: &ApplyOptions, target: &Path, made: bool) 
     for deleted in pending.iter().filter(|change| change.new.is_none()) {
         let _ = tree.prune(&deleted.path, 0);
     }
-    set.record_delivery(&delivery, &root, None)?;
+    set.record_delivery(&root, None)?;
     journal.finish().map(|()| applied)
 }
 
 /// What an apply to the set's own workspace would hold now.
-pub(super) fn foresee(set: &ChangeSet) -> Holds {
+pub(super) fn foresee(set: &ChangeSet) -> BTreeMap<TreePath, HoldReason> {
     let changes = &set.record.changes;
     let find = || {
         let root = set.workspace().filter(|_| !changes.is_empty())?.canonicalize().ok()?;
         let tree = Tree::open(&root).ok()?;
         let pending = plan(&tree, changes).ok()?.pending;
         keep_old(set, &tree, &pending).ok()?;
-        Holds::find(set, &root, changes, &pending).ok()
+        Some(Holds::find(set, &root, changes, &pending).ok()?.reasons)
     };
     // What fails here fails an apply too, which then says why.
-    find().unwrap_or_else(|| Holds::by_name(changes))
+    find().unwrap_or_else(|| by_name(changes))
 }
 
 /// Stores what is about to be replaced, where that is an earlier set's version.
@@ -195,49 +193,35 @@ const CONFLICT: [&str; 2] = [
 /// How to apply a [`ChangeSet`]. By default: to the workspace it came from, without held files.
 #[derive(Clone, Debug, Default, derive_setters::Setters)]
 #[setters(prefix = "with_", into, strip_option)]
+#[non_exhaustive]
 pub struct ApplyOptions {
     /// Also applies the [held](Change::held) files, which a person has reviewed.
     #[setters(bool, rename = "with_held")]
-    pub(super) include_held: bool,
+    pub include_held: bool,
     /// Leaves the agent's commits out, as after a review, which sees only the files.
     #[setters(bool, rename = "without_commits")]
-    pub(super) skips_commits: bool,
+    pub skips_commits: bool,
     /// Commits the changes on this new branch, and touches no working file.
     ///
     /// The branch starts at the run's base. It gets the agent's commits, and then one commit of the
     /// rest in the user's name. The user's own uncommitted work stays off it.
-    pub(super) branch: Option<String>,
+    pub branch: Option<String>,
     /// The message of that commit. Trailers for the run and its check follow it.
-    pub(super) message: Option<String>,
+    pub message: Option<String>,
     /// Lets that branch be one that is at the run's base, and is not checked out.
     #[setters(bool, rename = "following_up")]
-    pub(super) follows_up: bool,
+    pub follows_up: bool,
     /// Refuses or reports as usual, but changes no file and no branch.
     #[setters(bool, rename = "dry_run")]
-    pub(super) is_dry_run: bool,
+    pub is_dry_run: bool,
     /// Applies to this folder, created if need be, in place of the workspace.
-    pub(super) target: Option<PathBuf>,
+    pub target: Option<PathBuf>,
 }
 
 impl ApplyOptions {
     /// The defaults.
     pub fn new() -> Self {
         Self::default()
-    }
-
-    /// The branch that was asked for.
-    pub fn branch(&self) -> Option<&str> {
-        self.branch.as_deref()
-    }
-
-    /// Whether it is to change nothing.
-    pub fn is_dry_run(&self) -> bool {
-        self.is_dry_run
-    }
-
-    /// The message that was given.
-    pub fn message(&self) -> Option<&str> {
-        self.message.as_deref()
     }
 }
 

@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::content::Content;
 use super::format::{create_folder, remove};
@@ -61,30 +61,23 @@ impl Blobs {
         fs::metadata(self.path(content)).is_ok_and(|meta| meta.len() == content.size)
     }
 
-    fn in_pack<T>(
-        &self,
-        creates: bool,
-        work: impl FnOnce(&mut Pack) -> io::Result<T>,
-    ) -> io::Result<T> {
-        match &mut *self.1.lock() {
-            Some(pack) => work(pack),
-            closed => match self.0.with_file_name("pack") {
-                path if creates || path.exists() => work(closed.insert(Pack::open(&path)?)),
-                _ => Err(io::ErrorKind::NotFound.into()),
-            },
+    fn pack(&self, creates: bool) -> io::Result<MappedMutexGuard<'_, Pack>> {
+        let (mut pack, path) = (self.1.lock(), || self.0.with_file_name("pack"));
+        if pack.is_none() && (creates || path().exists()) {
+            *pack = Some(Pack::open(&path())?);
         }
+        MutexGuard::try_map(pack, Option::as_mut).map_err(|_| io::ErrorKind::NotFound.into())
     }
 
     fn packed(&self, content: &Content) -> Option<Vec<u8>> {
-        let is_small = content.size <= MAX_PACKED;
-        is_small.then(|| self.in_pack(false, |pack| Ok(pack.get(content))).ok()?).flatten()
+        (content.size <= MAX_PACKED).then(|| self.pack(false).ok()?.get(content))?
     }
 
     /// As [`put`](Self::put), for the many files of a workspace. `size` is what `from` should have.
     pub(crate) fn put_packed(&self, mut from: impl Read, size: u64) -> io::Result<Content> {
         let mut start = Vec::with_capacity(size.min(MAX_PACKED) as usize + 1);
         if (&mut from).take(MAX_PACKED + 1).read_to_end(&mut start)? as u64 <= MAX_PACKED {
-            return self.in_pack(true, |pack| pack.put(&start));
+            return self.pack(true)?.put(&start);
         }
         self.put(start.chain(from))
     }

@@ -43,7 +43,7 @@ pub(super) fn apply(
     let mut holds = Holds::find(set, &root, &set.record.changes, &[])?;
     // Merging the branch would do what an apply to the files would.
     let planned = Tree::open(&root).ok().and_then(|tree| plan(&tree, &set.record.changes).ok());
-    holds.find_returns(set, &root, &planned.map(|it| it.pending).unwrap_or_default())?;
+    holds.find_returns(&planned.map(|it| it.pending).unwrap_or_default())?;
     if !options.include_held {
         holds.refuse(import.as_ref())?;
     }
@@ -88,12 +88,11 @@ pub(super) fn apply(
     let (already_applied, branch) =
         (set.record.changes.len() - changes.len(), Some(name.to_owned()));
     if !options.is_dry_run {
-        let delivery = set.delivery_name(&root, Some(name));
         let application = Application {
             target: Raw::of(&root),
             branches: [(name.to_owned(), tip.clone())].into(),
             followed: existing.clone(),
-            delivery: Some(delivery.clone()),
+            delivery: Some(set.delivery_name(&root, Some(name))),
             ..Application::default()
         };
         let was_finished = !set.store.is_partly_applied(set.run_id());
@@ -101,7 +100,7 @@ pub(super) fn apply(
             journal.record(application, || git.update_refs(command))?;
         }
         let at = existing.filter(|_| command.is_none()).unwrap_or(tip);
-        set.record_delivery(&delivery, &root, Some((name.to_owned(), at)))?;
+        set.record_delivery(&root, Some((name.to_owned(), at)))?;
         // A killed apply to the files stays unfinished.
         if was_finished || command.is_none() {
             journal.finish()?;
@@ -116,10 +115,7 @@ fn message(set: &ChangeSet, options: &ApplyOptions, checked: Option<bool>) -> Re
     let text =
         options.message.clone().unwrap_or_else(|| format!("{:.72}", SUBJECT.to_owned() + &run));
     if text.trim().is_empty() || text.contains('\0') {
-        return Err(Error::new(
-            ErrorKind::InvalidInput,
-            "the message is blank or not text; give another",
-        ));
+        return Err(Error::invalid("the message is blank or not text; give another"));
     }
     let check = match (checked, set.record.checked) {
         (Some(true), _) => "passed",
@@ -138,11 +134,10 @@ impl Workspace {
     /// [`InvalidInput`](ErrorKind::InvalidInput) if one is taken or is no name, if this is no
     /// repository, or if git does not know who the user is.
     pub fn check_new_branches(&self, names: &[String]) -> Result<()> {
-        let refuse = |message: String| Err(Error::new(ErrorKind::InvalidInput, message));
         let Some(Repository { git, .. }) =
             self.root().map(Repository::around).transpose()?.flatten()
         else {
-            return refuse("branches need a git repository; start in one".to_owned());
+            return Err(Error::invalid("branches need a git repository; start in one"));
         };
         identities(&git)?;
         names.iter().max_by_key(|name| name.len()).map(|name| reference(&git, name)).transpose()?;
@@ -154,11 +149,11 @@ impl Workspace {
         let is_taken = |name: &[u8]| {
             folders.contains(name) || parents(name).chain([name]).any(|it| taken.contains(it))
         };
-        names.iter().find(|name| is_taken(name.to_lowercase().as_bytes())).map_or(Ok(()), |name| {
-            refuse(format!(
-                "a branch is in the way of {name}; delete that, or choose another prefix"
-            ))
-        })
+        let Some(name) = names.iter().find(|name| is_taken(name.to_lowercase().as_bytes())) else {
+            return Ok(());
+        };
+        let advice = "delete that, or choose another prefix";
+        Err(Error::invalid(format!("a branch is in the way of {name}; {advice}")))
     }
 }
 
@@ -177,7 +172,7 @@ fn reference(git: &Git, name: &str) -> Result<String> {
     } else {
         return Ok(reference);
     };
-    Err(Error::new(ErrorKind::InvalidInput, format!("{name:?} {why}; choose another name")))
+    Err(Error::invalid(format!("{name:?} {why}; choose another name")))
 }
 
 fn base(set: &ChangeSet, git: &Git) -> Result<Option<ObjectId>> {
@@ -305,7 +300,7 @@ fn identities(git: &Git) -> Result<(String, String)> {
         git.call("var").arg(role).run().map(|it| one_line(&it)).map_err(|error| {
             let message = "no commit can be made, because git does not know who you are; \
                 set user.name and user.email with `git config`, and try again";
-            Error::new(ErrorKind::InvalidInput, message).with_source(error)
+            Error::invalid(message).with_source(error)
         })
     };
     Ok((who("GIT_AUTHOR_IDENT")?, who("GIT_COMMITTER_IDENT")?))

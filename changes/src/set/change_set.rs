@@ -55,7 +55,7 @@ impl ChangeSet {
             record,
         };
         let holds = foresee(&set);
-        set.changes = set.record.changes.iter().map(|it| Change::of(it, &holds.reasons)).collect();
+        set.changes = set.record.changes.iter().map(|it| Change::of(it, &holds)).collect();
         set
     }
 

@@ -16,7 +16,7 @@ use super::content::Sink;
 use super::format::{ChangeRecord, Entry, spool};
 use super::path::{TreePath, shown};
 use super::repository::{Hash, Repository};
-use crate::error::{Context, Error, ErrorKind, Result};
+use crate::error::{Context, Error, Result};
 use crate::git::Git;
 
 /// Larger files count as binary, which bounds memory.
@@ -227,7 +227,7 @@ impl ChangeSet {
     /// The lines are the agent's own bytes: escape control characters before a terminal gets them.
     ///
     /// # Errors
-    /// [`Storage`](ErrorKind::Storage) if a stored file is damaged or `out` fails. The
+    /// [`Storage`](crate::ErrorKind::Storage) if a stored file is damaged or `out` fails. The
     /// source is the [`std::io::Error`].
     pub fn write_diff(&self, out: impl Write) -> Result<()> {
         self.write_diff_of(|_| true, out)
@@ -260,7 +260,7 @@ impl ChangeSet {
     /// The lines added and removed in each file, as `git diff --stat` shows them.
     ///
     /// # Errors
-    /// The same, and [`Git`](ErrorKind::Git) if that fails.
+    /// The same, and [`Git`](crate::ErrorKind::Git) if that fails.
     pub fn stat(&self) -> Result<String> {
         if self.changes.is_empty() {
             return Ok(String::new());
@@ -274,7 +274,7 @@ impl ChangeSet {
     /// A diff in which a reviewer sees every change.
     ///
     /// # Errors
-    /// The same, also past 4 MiB, and [`InvalidInput`](ErrorKind::InvalidInput) if a binary file
+    /// The same, also past 4 MiB, and [`InvalidInput`](crate::ErrorKind::InvalidInput) if a binary file
     /// cannot be shown.
     pub fn diff_for_review(&self) -> Result<Vec<u8>> {
         let mut diff = Vec::new();
@@ -287,8 +287,7 @@ impl ChangeSet {
         if paths.is_empty() {
             return Ok(diff);
         }
-        let message = format!("a reviewer cannot read binary files: {}", Error::list(&paths));
-        Err(Error::new(ErrorKind::InvalidInput, message))
+        Err(Error::invalid(format!("a reviewer cannot read binary files: {}", Error::list(&paths))))
     }
 
     fn write_for(

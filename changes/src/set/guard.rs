@@ -10,32 +10,26 @@ pub(crate) const STAGE: &str = ".sandlease-apply";
 
 /// Files and folders that tools on the host run without being asked, at any depth: those of agents,
 /// editors, git and shells. Of a folder that holds much that starts nothing, the children are named.
-static HELD: LazyLock<Names> = LazyLock::new(|| {
-    Names::new(
-        ".claude .mcp.json .codex .gemini .qwen .cursor .windsurf .kiro .roo .continue .amp
-        .opencode opencode.json opencode.jsonc .kilo .kilocode kilo.json kilo.jsonc
-        crush.json .crush.json crushrc .crushrc .aider.conf.yml .clinerules/hooks
-        .github/hooks .github/extensions .github/copilot .github/mcp.json .github/lsp.json
+const HELD: &str = "
+    .claude .mcp.json .codex .gemini .qwen .cursor .windsurf .kiro .roo .continue .amp
+    .opencode opencode.json opencode.jsonc .kilo .kilocode kilo.json kilo.jsonc
+    crush.json .crush.json crushrc .crushrc .aider.conf.yml .clinerules/hooks
+    .github/hooks .github/extensions .github/copilot .github/mcp.json .github/lsp.json
 
-        .zed .helix .nvim.lua .nvimrc .vimrc .gvimrc .exrc .dir-locals.el .dir-locals-2.el
-        .vscode .idea .devcontainer .devcontainer.json
+    .zed .helix .nvim.lua .nvimrc .vimrc .gvimrc .exrc .dir-locals.el .dir-locals-2.el
+    .vscode .idea .devcontainer .devcontainer.json
 
-        .gitmodules .gitconfig .githooks .husky .pre-commit-config.yaml lefthook.yml .lefthook.yml
+    .gitmodules .gitconfig .githooks .husky .pre-commit-config.yaml lefthook.yml .lefthook.yml
 
-        .envrc .profile .bashrc .bash_aliases .bash_profile .bash_login .bash_logout
-        .zshrc .zshenv .zprofile .zlogin .zlogout .kshrc .cshrc .tcshrc config.fish",
-    )
-});
+    .envrc .profile .bashrc .bash_aliases .bash_profile .bash_login .bash_logout
+    .zshrc .zshenv .zprofile .zlogin .zlogout .kshrc .cshrc .tcshrc config.fish";
 
 /// The same for CI, where a file that is deleted runs nothing.
-static CI: LazyLock<Names> = LazyLock::new(|| {
-    Names::new(
-        ".ci .circleci .buildkite .woodpecker .woodpecker.yml .gitlab-ci.yml .travis.yml .drone.yml
-        appveyor.yml .appveyor.yml azure-pipelines.yml bitbucket-pipelines.yml jenkinsfile
-        .github/workflows .github/actions .github/ci .gitea/workflows .gitea/actions .gitea/ci
-        .forgejo/workflows .forgejo/actions .forgejo/ci .gitlab/workflows .gitlab/actions .gitlab/ci",
-    )
-});
+const CI: &str = "
+    .ci .circleci .buildkite .woodpecker .woodpecker.yml .gitlab-ci.yml .travis.yml .drone.yml
+    appveyor.yml .appveyor.yml azure-pipelines.yml bitbucket-pipelines.yml jenkinsfile
+    .github/workflows .github/actions .github/ci .gitea/workflows .gitea/actions .gitea/ci
+    .forgejo/workflows .forgejo/actions .forgejo/ci .gitlab/workflows .gitlab/actions .gitlab/ci";
 
 /// Each name with its children that are held, or with `None` if all of it is.
 struct Names(HashMap<&'static str, Vec<Option<&'static str>>>);
@@ -60,9 +54,11 @@ impl Names {
 
 /// Whether a change that leaves `new` at `path` is held by that name.
 pub(crate) fn is_held<T>(Raw(path): &Raw, new: &Option<T>) -> bool {
+    static TABLES: LazyLock<[Names; 2]> = LazyLock::new(|| [HELD, CI].map(Names::new));
+    let [always, ci] = &*TABLES;
     let names: Vec<String> = components(path).map(folded).collect();
-    HELD.hold(&names)
-        || (new.is_some() && CI.hold(&names))
+    always.hold(&names)
+        || (new.is_some() && ci.hold(&names))
         || names.iter().any(|name| name.ends_with(".code-workspace"))
         // `HEAD` can make its folder a bare repository, whose config git obeys when run there.
         || components(path).next_back() == Some(b"HEAD")

@@ -5,7 +5,6 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use super::blobs::Blobs;
 use super::change_set::{ChangeSet, HoldReason};
 use super::commits::Import;
 use super::content::Digest;
@@ -22,28 +21,29 @@ const MAX_BRANCHES: usize = 200;
 /// The history is searched for this many contents. The rest count as having no copy.
 const MAX_SOUGHT: usize = 1000;
 
-#[derive(Default)]
-pub(super) struct Holds {
+/// What an apply of `set` to the folder `root` holds.
+pub(super) struct Holds<'a> {
+    set: &'a ChangeSet,
+    root: &'a Path,
     pub(super) reasons: BTreeMap<TreePath, HoldReason>,
     /// The files that have work of the user's which git has no copy of, held or not.
     pub(super) uncommitted: BTreeSet<TreePath>,
 }
 
-impl Holds {
-    pub(super) fn by_name(changes: &[ChangeRecord]) -> Self {
-        let held = changes.iter().filter(|it| guard::is_held(&it.path, &it.new));
-        let reasons = held.map(|change| (change.path.clone(), HoldReason::MayRun)).collect();
-        Self { reasons, ..Self::default() }
-    }
+pub(super) fn by_name(changes: &[ChangeRecord]) -> BTreeMap<TreePath, HoldReason> {
+    let held = changes.iter().filter(|it| guard::is_held(&it.path, &it.new));
+    held.map(|change| (change.path.clone(), HoldReason::MayRun)).collect()
+}
 
-    /// Judges what `brought` may run, and what `replaced` destroys in the folder `root`.
+impl<'a> Holds<'a> {
+    /// Judges what `brought` may run, and what `replaced` destroys.
     pub(super) fn find(
-        set: &ChangeSet,
-        root: &Path,
+        set: &'a ChangeSet,
+        root: &'a Path,
         brought: &[ChangeRecord],
         replaced: &[ChangeRecord],
     ) -> Result<Self> {
-        let mut holds = Self::by_name(brought);
+        let mut holds = Self { set, root, reasons: by_name(brought), uncommitted: BTreeSet::new() };
         if brought.is_empty() {
             return Ok(holds);
         }
@@ -52,34 +52,29 @@ impl Holds {
             let hooks = hooks_folder(&repository.git)?;
             let hooks = brought.iter().filter(|it| meets(&root.join(&it.path), &hooks));
             holds.reasons.extend(hooks.map(|it| (it.path.clone(), HoldReason::MayRun)));
-            holds.release_known(repository, brought, &set.blobs)?;
+            holds.release_known(repository, brought)?;
         }
         let is_brought =
             |path: &&TreePath| brought.binary_search_by(|it| it.path.cmp(path)).is_ok();
         let unresolved = set.record.unresolved.iter().filter(is_brought);
         holds.reasons.extend(unresolved.map(|path| (path.clone(), HoldReason::Unresolved)));
-        holds.find_returns(set, root, replaced)?;
+        holds.find_returns(replaced)?;
         for (top, changes) in by_repository(root, replaced) {
             let nested =
                 top.and_then(|top| Repository::at(&root.join(OsStr::from_bytes(top)), root));
             if let Some(repository) = nested.as_ref().or(outer.as_ref()) {
-                holds.find_losses(set, root, repository, &changes)?;
+                holds.find_losses(repository, &changes)?;
             }
         }
         Ok(holds)
     }
 
     /// Holds what would restore a change that the user took out after another run's apply.
-    pub(super) fn find_returns(
-        &mut self,
-        set: &ChangeSet,
-        root: &Path,
-        replaced: &[ChangeRecord],
-    ) -> Result<()> {
+    pub(super) fn find_returns(&mut self, replaced: &[ChangeRecord]) -> Result<()> {
         if replaced.is_empty() {
             return Ok(());
         }
-        let delivered = set.delivered_by_others(root)?.files;
+        let delivered = self.set.delivered_by_others(self.root)?.files;
         for ChangeRecord { path, old, .. } in replaced {
             if delivered.get(path).is_some_and(|it| it != old) {
                 self.reasons.entry(path.clone()).or_insert(HoldReason::BringsBack);
@@ -89,12 +84,7 @@ impl Holds {
     }
 
     /// Lets a file pass that one of the user's own branches has at the same path.
-    fn release_known(
-        &mut self,
-        repository: &Repository,
-        changes: &[ChangeRecord],
-        blobs: &Blobs,
-    ) -> Result<()> {
+    fn release_known(&mut self, repository: &Repository, changes: &[ChangeRecord]) -> Result<()> {
         let held = changes.iter().filter(|it| self.reasons.contains_key(&it.path));
         // Only the mode is new then, and that is what turns a hook on.
         let held = held.filter(|it| {
@@ -103,7 +93,7 @@ impl Holds {
         let held = held.filter_map(|it| Some((&it.path, it.new.as_ref()?)));
         // A link is no safer for being known: what it leads to may be new.
         let held: Vec<_> = held.filter(|(_, new)| new.content().is_some()).collect();
-        for (&(path, _), id) in held.iter().zip(repository.ids(&held, blobs)?) {
+        for (&(path, _), id) in held.iter().zip(repository.ids(&held, &self.set.blobs)?) {
             if is_on_own_branch(&repository.git, &repository.name(path), &id)? {
                 self.reasons.remove(path);
             }
@@ -111,14 +101,8 @@ impl Holds {
         Ok(())
     }
 
-    fn find_losses(
-        &mut self,
-        set: &ChangeSet,
-        root: &Path,
-        repository: &Repository,
-        changes: &[(&ChangeRecord, &Entry)],
-    ) -> Result<()> {
-        let blobs = &set.blobs;
+    fn find_losses(&mut self, repository: &Repository, changes: &Replaced<'_>) -> Result<()> {
+        let (set, blobs) = (self.set, &self.set.blobs);
         let head = repository.git.files(repository.git.resolve("HEAD")?)?;
         let olds: Vec<_> = changes.iter().map(|(change, old)| (&change.path, *old)).collect();
         let mut dirty = Vec::new();
@@ -135,7 +119,7 @@ impl Holds {
         }
         let mut copies = copies(&repository.git, dirty.iter().map(|it| &it.2))?;
         copies.extend(head.values().map(|blob| blob.id.clone()));
-        let applied = journal::put_by_applies(set, root);
+        let applied = journal::put_by_applies(set, self.root);
         let arriving = set.record.changes.iter().filter_map(|it| Some(it.new.as_ref()?.identity()));
         let arriving: HashSet<_> = arriving.collect();
         for (change, old, id, committed) in dirty {
@@ -188,12 +172,11 @@ impl Holds {
         let mut held: BTreeMap<_, _> =
             in_commits.map(|it| (it.as_path(), HoldReason::MayRun)).collect();
         held.extend(self.reasons.iter().map(|(path, reason)| (path.as_path(), *reason)));
-        let mut groups = BTreeMap::<_, Vec<_>>::new();
-        held.iter()
-            .for_each(|(path, reason)| groups.entry(reason).or_default().push(path.to_path_buf()));
-        if groups.is_empty() {
+        if held.is_empty() {
             return Ok(());
         }
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        held.iter().for_each(|(&path, reason)| groups.entry(reason).or_default().push(path.into()));
         let groups =
             groups.iter().map(|(reason, paths)| format!("{reason}: {}", Error::list(paths)));
         let message = format!(

@@ -162,15 +162,6 @@ impl Journal {
     }
 }
 
-impl ChangeSet {
-    /// What the applies of an earlier release wrote in `root`.
-    pub(super) fn applied_files(&self, root: &Path) -> Result<Vec<(TreePath, Option<Entry>)>> {
-        let applies = Journal::open(self)?.record.applies.into_iter();
-        let applies = applies.filter(|it| it.target.as_path() == root && it.delivery.is_none());
-        Ok(applies.flat_map(|it| it.files).map(|(path, file)| (path, file.new)).collect())
-    }
-}
-
 /// What the applies of any saved run wrote in `root`, with none of the user's own work in it.
 pub(super) fn put_by_applies(set: &ChangeSet, root: &Path) -> BTreeMap<TreePath, Vec<Entry>> {
     let runs = children(&set.store.folder.join("runs")).into_iter().flatten();

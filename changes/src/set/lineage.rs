@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::change_set::ChangeSet;
 use super::content::Digest;
 use super::format::{self, Entry, Flush, children, remove};
+use super::journal::Journal;
 use super::path::{Raw, TreePath};
 use super::repository::Repository;
 use super::store::ChangeStore;
@@ -171,12 +172,12 @@ impl ChangeSet {
 
     pub(super) fn record_delivery(
         &self,
-        name: &str,
         root: &Path,
         branch_at: Option<(String, ObjectId)>,
     ) -> Result<()> {
         let (branch, commit) = branch_at.unzip();
-        let (file, mut files) = (self.delivery_file(name), self.versions());
+        let file = self.delivery_file(&self.delivery_name(root, branch.as_deref()));
+        let mut files = self.versions();
         // One that is there may be known by its id. A branch may have been made anew.
         if files.is_empty() || (file.exists() && commit.is_none()) {
             return Ok(());
@@ -195,7 +196,9 @@ impl ChangeSet {
         let mut found = self.store.delivered(&self.lineage(), place, &self.versions(), |_| true)?;
         // An earlier release left only the journal.
         if self.record.lineage.id.is_none() {
-            found.files.extend(self.applied_files(root)?);
+            let applies = Journal::open(self)?.record.applies.into_iter();
+            let applies = applies.filter(|it| it.target.as_path() == root && it.delivery.is_none());
+            found.files.extend(applies.flat_map(|it| it.files).map(|(path, it)| (path, it.new)));
         }
         Ok(found)
     }

@@ -9,7 +9,7 @@ use super::content::Sink;
 use super::diff;
 use super::format::Entry;
 use super::path::{Raw, TreePath};
-use crate::error::{Context, Error, ErrorKind, Result};
+use crate::error::{Context, Error, Result};
 use crate::git::{Git, ObjectId, Version, object_id, path_option};
 
 /// How a repository names its objects.
@@ -147,9 +147,10 @@ impl Repository {
 
     pub(super) fn required(root: &Path) -> Result<Self> {
         Self::around(root)?.ok_or_else(|| {
-            let message =
-                format!("{} is in no git repository, and a branch needs one", Raw::of(root));
-            Error::new(ErrorKind::InvalidInput, message)
+            Error::invalid(format!(
+                "{} is in no git repository, and a branch needs one",
+                Raw::of(root)
+            ))
         })
     }
 }

@@ -242,11 +242,10 @@ impl ChangeStore {
         let mut below = vec![Raw(STAGE.into())];
         for path in self.excluded.iter().map(|path| resolve(path)) {
             if path == root {
-                let message = format!(
+                return Err(Error::invalid(format!(
                     "{} is both the workspace and sandlease's state folder; choose another for one",
                     root.display()
-                );
-                return Err(Error::new(ErrorKind::InvalidInput, message));
+                )));
             }
             below.extend(path.strip_prefix(root).map(Raw::of));
         }

@@ -162,6 +162,11 @@ impl Baseline {
         git.base.as_ref().or_else(|| git.head.as_ref()?.id.as_ref())
     }
 
+    /// Whether the host gave the sandbox this commit, or another command left `HEAD` there.
+    pub(super) fn is_known(&self, id: &ObjectId) -> bool {
+        self.git.iter().any(|git| git.tips.contains(id)) || self.disowned.head.as_ref() == Some(id)
+    }
+
     pub(super) fn root(&self) -> Option<&Path> {
         self.root.as_ref().map(Raw::as_path)
     }
@@ -212,16 +217,10 @@ pub(super) struct Versions {
     pub(super) left: Option<Seen>,
 }
 
-impl Disowned {
-    pub(super) fn is_head(&self, id: Option<&ObjectId>) -> bool {
-        id.is_some() && id == self.head.as_ref()
-    }
-}
-
 pub(super) fn another_workspace(lease_id: &str, held: &str) -> Error {
     let message = format!(
         "lease {lease_id} holds a copy of {held}, and cannot be reused for another workspace; \
          use another reuse key, or remove the lease"
     );
-    Error::new(ErrorKind::InvalidInput, message)
+    Error::invalid(message)
 }

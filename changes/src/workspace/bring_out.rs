@@ -5,7 +5,6 @@ use std::fs;
 use sandlease_sandbox_core::{Command, Lease};
 
 use super::baseline::Baseline;
-use super::checkpoint::settled;
 use super::differences::Differences;
 use super::export::Export;
 use super::fetch::fetch;
@@ -34,7 +33,7 @@ impl ChangeStore {
     /// [`Sandbox`](crate::ErrorKind::Sandbox) if a command fails inside or sends what it should not, and
     /// [`Storage`](crate::ErrorKind::Storage) if the set cannot be saved.
     pub async fn bring_out(&self, lease: &Lease, run_id: &str) -> Result<ChangeSet> {
-        let mut baseline = settled(self, lease).await?;
+        let mut baseline = self.settled(lease).await?;
         let (store, id) = (self.clone(), lease.id().to_owned());
         let (scratch, blobs) = blocking(move || {
             let scratch = store.scratch(&id)?;
@@ -92,7 +91,7 @@ impl ChangeStore {
         let (store, run_id) = (self.clone(), run_id.to_owned());
         let (set, baseline) = blocking(move || {
             export.smudge(&baseline, &mut found, &blobs);
-            let [changes, undone] = found.changes(&mut baseline, &scan);
+            let [changes, undone] = found.changes(&mut baseline);
             let all = || changes.iter().chain(&undone);
             // The old side serves only the diff, so its loss must not cost the agent's work.
             let olds = all().filter_map(|change| change.old.as_ref()?.content());

@@ -15,7 +15,7 @@ use super::merge::Merge;
 use super::repository::Repository;
 use super::scan::{Look, Request, Scan, Seen};
 use crate::blocking::blocking;
-use crate::error::{Context, Error, ErrorKind, Result};
+use crate::error::{Context, Error, Result};
 use crate::set::ChangeSet;
 use crate::set::blobs::Blobs;
 use crate::set::format::{self, Entry};
@@ -65,65 +65,6 @@ impl Baseline {
     }
 }
 
-/// The lease's baseline, with any open checkpoint closed.
-pub(super) async fn settled(store: &ChangeStore, lease: &Lease) -> Result<Baseline> {
-    let mut baseline = Baseline::load(store, lease).await?;
-    let Some(Paused { entries: before, has_commits, rewinds }) = baseline.paused.take() else {
-        return Ok(baseline);
-    };
-    let listed = Scan::run(lease, &baseline, Request::default()).await?;
-    let names: BTreeSet<_> = before.keys().map(|it| &it.0).chain(listed.entries.keys()).collect();
-    let is_new =
-        |name: &&Vec<u8>| !baseline.files.contains_key(name.as_slice()) && *name != b".git";
-    let mut hashed = None;
-    if names.iter().any(is_new) {
-        let known = names.iter().filter_map(|name| TreePath::new(name)).collect();
-        hashed = Some(Scan::run(lease, &baseline, Request { known, ..Request::default() }).await?);
-    }
-    let after = &hashed.as_ref().unwrap_or(&listed).entries;
-    let differing = names.into_iter().filter_map(|name| {
-        let path = Raw(name.clone());
-        let (own, left) = (before.get(&path).cloned(), after.get(name).cloned());
-        // A file of the agent's that is the same, but ignored now, must not be lost either.
-        let is_hidden = own.is_some() && !listed.entries.contains_key(name);
-        (own != left || is_hidden).then_some((path, Versions { own, left }))
-    });
-    let head = Repository::read(lease, "look").await?.and_then(|it| it.head.id);
-    let disowned = Disowned { paths: differing.collect(), head: head.filter(|_| !has_commits) };
-    let earlier = std::mem::replace(&mut baseline.disowned, disowned);
-    let mut written = baseline.disown_extras(lease).await?;
-    // A preparation is the first command in its sandbox.
-    if lease.record().spec.preparation.is_some() && baseline.prepared.is_none() {
-        written.extend(listed.left_behind(&baseline).iter().filter_map(|it| TreePath::new(&it.0)));
-        baseline.prepared = Some(written);
-    }
-    if !rewinds {
-        exclude_disowned(lease, &mut baseline).await?;
-    }
-    // Saved first, so that a rewind that breaks off is never taken for work.
-    let mut baseline = baseline.save(lease).await?;
-    if !rewinds {
-        return Ok(baseline);
-    }
-    let mut files = Merge::default();
-    baseline.disowned.paths.retain(|name, versions| {
-        let Some(path) = TreePath::new(&name.0).filter(|_| !earlier.paths.contains_key(name))
-        else {
-            return true;
-        };
-        match versions.own.as_ref().map(Seen::entry) {
-            None => drop(files.deletions.insert(path)),
-            Some(Some(entry)) => files.writes.push((path, entry)),
-            Some(None) => return true,
-        }
-        false
-    });
-    if !(files.deletions.is_empty() && files.writes.is_empty()) {
-        files.send(lease, "put the agent's files back", baseline.blobs.clone()).await?;
-    }
-    baseline.save(lease).await
-}
-
 impl ChangeStore {
     /// Sets the agent's work aside before another command runs, such as a set-up or a check. Pass
     /// the result to [`disown`](Self::disown) before the agent goes on.
@@ -164,7 +105,7 @@ impl ChangeStore {
     }
 
     async fn pause(&self, lease: &Lease, rewinds: bool) -> Result<Checkpoint> {
-        let mut baseline = settled(self, lease).await?;
+        let mut baseline = self.settled(lease).await?;
         let limits = self.limits();
         let request = Request { max_new: Some(limits.entries), ..Request::default() };
         let mut scan = baseline.agents_scan(lease, request).await?;
@@ -184,9 +125,7 @@ impl ChangeStore {
 
         baseline.find_extra_edits(lease).await?;
         let head = Repository::read(lease, "look").await?.and_then(|inside| inside.head.id);
-        let is_given = |id| baseline.git.as_ref().is_some_and(|git| git.tips.contains(id));
-        let has_commits =
-            head.as_ref().is_some_and(|id| !is_given(id) && !baseline.disowned.is_head(Some(id)));
+        let has_commits = head.is_some_and(|id| !baseline.is_known(&id));
         let entries = scan.entries.into_iter().map(|(path, seen)| (Raw(path), seen)).collect();
         baseline.paused = Some(Paused { entries, has_commits, rewinds });
         baseline.save(lease).await?;
@@ -198,19 +137,79 @@ impl ChangeStore {
     /// again.
     ///
     /// # Errors
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if the checkpoint is another lease's,
-    /// [`TooLarge`](ErrorKind::TooLarge) past 2,000,000 new unignored files, and otherwise as
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the checkpoint is another lease's,
+    /// [`TooLarge`](crate::ErrorKind::TooLarge) past 2,000,000 new unignored files, and otherwise as
     /// [`bring_out`](Self::bring_out). After an error or a cancellation the checkpoint stays open.
     pub async fn disown(&self, lease: &Lease, checkpoint: Checkpoint) -> Result<()> {
-        if checkpoint.lease_id != *lease.id() {
-            let message = format!(
-                "the checkpoint was made on lease {}, not on {}; pass that lease",
-                checkpoint.lease_id,
-                lease.id()
-            );
-            return Err(Error::new(ErrorKind::InvalidInput, message));
+        let (own, given) = (&checkpoint.lease_id, lease.id());
+        if own != given {
+            let message =
+                format!("the checkpoint was made on lease {own}, not on {given}; pass that lease");
+            return Err(Error::invalid(message));
         }
-        settled(self, lease).await.map(drop)
+        self.settled(lease).await.map(drop)
+    }
+
+    /// The lease's baseline, with any open checkpoint closed.
+    pub(super) async fn settled(&self, lease: &Lease) -> Result<Baseline> {
+        let mut baseline = Baseline::load(self, lease).await?;
+        let Some(Paused { entries: before, has_commits, rewinds }) = baseline.paused.take() else {
+            return Ok(baseline);
+        };
+        let listed = Scan::run(lease, &baseline, Request::default()).await?;
+        let names: BTreeSet<_> =
+            before.keys().map(|it| &it.0).chain(listed.entries.keys()).collect();
+        let is_new =
+            |name: &&Vec<u8>| !baseline.files.contains_key(name.as_slice()) && *name != b".git";
+        let mut hashed = None;
+        if names.iter().any(is_new) {
+            let known = names.iter().filter_map(|name| TreePath::new(name)).collect();
+            hashed =
+                Some(Scan::run(lease, &baseline, Request { known, ..Request::default() }).await?);
+        }
+        let after = &hashed.as_ref().unwrap_or(&listed).entries;
+        let differing = names.into_iter().filter_map(|name| {
+            let path = Raw(name.clone());
+            let (own, left) = (before.get(&path).cloned(), after.get(name).cloned());
+            // A file of the agent's that is the same, but ignored now, must not be lost either.
+            let is_hidden = own.is_some() && !listed.entries.contains_key(name);
+            (own != left || is_hidden).then_some((path, Versions { own, left }))
+        });
+        let head = Repository::read(lease, "look").await?.and_then(|it| it.head.id);
+        let disowned = Disowned { paths: differing.collect(), head: head.filter(|_| !has_commits) };
+        let earlier = std::mem::replace(&mut baseline.disowned, disowned);
+        let mut written = baseline.disown_extras(lease).await?;
+        // A preparation is the first command in its sandbox.
+        if lease.record().spec.preparation.is_some() && baseline.prepared.is_none() {
+            written
+                .extend(listed.left_behind(&baseline).iter().filter_map(|it| TreePath::new(&it.0)));
+            baseline.prepared = Some(written);
+        }
+        if !rewinds {
+            exclude_disowned(lease, &mut baseline).await?;
+        }
+        // Saved first, so that a rewind that breaks off is never taken for work.
+        let mut baseline = baseline.save(lease).await?;
+        if !rewinds {
+            return Ok(baseline);
+        }
+        let mut files = Merge::default();
+        baseline.disowned.paths.retain(|name, versions| {
+            let Some(path) = TreePath::new(&name.0).filter(|_| !earlier.paths.contains_key(name))
+            else {
+                return true;
+            };
+            match versions.own.as_ref().map(Seen::entry) {
+                None => drop(files.deletions.insert(path)),
+                Some(Some(entry)) => files.writes.push((path, entry)),
+                Some(None) => return true,
+            }
+            false
+        });
+        if !(files.deletions.is_empty() && files.writes.is_empty()) {
+            files.send(lease, "put the agent's files back", baseline.blobs.clone()).await?;
+        }
+        baseline.save(lease).await
     }
 
     /// A number that differs once the sandbox's unignored files, or its `HEAD`, have changed. A

@@ -14,14 +14,14 @@ use tar::EntryType;
 
 use super::archive::{append_link, header};
 use super::baseline::Baseline;
-use super::exchange::{exchange, garbled};
+use super::exchange::exchange;
 use super::extras::{self, Kind, children, is_secret};
 use super::folder::Workspace;
 use super::merge::Merge;
 use super::relocate::{may_name_workspace, relocate};
 use super::scan::Scan;
 use super::snapshot::Snapshot;
-use crate::error::{Context, Error, ErrorKind, Remedy, Result};
+use crate::error::{Context, Error, Remedy, Result};
 use crate::set::content::Digest;
 use crate::set::path::{Raw, TreePath, has_within, is_within, is_within_any};
 use crate::set::tree::open_file;
@@ -29,8 +29,6 @@ use crate::set::tree::open_file;
 /// For all extras together.
 const MAX_ENTRIES: usize = 2_000_000;
 const MAX_BYTES: u64 = 16 << 30;
-
-const SCRIPT: &str = include_str!("copy_extras.sh");
 
 /// An extra as the host has it.
 struct Listing {
@@ -45,7 +43,7 @@ struct Listing {
 pub(super) struct Extras {
     root: PathBuf,
     all: BTreeMap<TreePath, Listing>,
-    pub(super) to_send: BTreeSet<TreePath>,
+    to_send: BTreeSet<TreePath>,
 }
 
 impl Extras {
@@ -100,10 +98,9 @@ impl Extras {
         Ok(Self { root, all, to_send: BTreeSet::new() })
     }
 
-    /// Whether the sandbox has exactly these.
-    pub(super) fn are_sent(&self, baseline: &Baseline) -> bool {
-        let sent = baseline.extras.iter().map(|(path, stamp)| (path, stamp.as_ref()));
-        sent.eq(self.all.iter().map(|(path, listing)| (path, Some(&listing.stamp))))
+    /// The baseline's record of a sandbox that has exactly these.
+    pub(super) fn stamps(&self) -> BTreeMap<TreePath, Option<Digest>> {
+        self.all.iter().map(|(path, it)| (path.clone(), Some(it.stamp.clone()))).collect()
     }
 
     /// Adds the removal of outdated extras to `files`, and marks them as unfinished in `baseline`.
@@ -129,17 +126,17 @@ impl Extras {
         }
     }
 
-    /// Returns the baseline's record of what the sandbox then has.
-    pub(super) async fn send(self, lease: &Lease) -> Result<BTreeMap<TreePath, Option<Digest>>> {
-        let stamps = self.all.iter().map(|(path, it)| (path.clone(), Some(it.stamp.clone())));
-        let stamps = stamps.collect();
-        if !self.to_send.is_empty() {
-            let (doing, pwd) = ("copy the ignored files in", Command::shell("pwd -P"));
-            let place = exchange(lease, doing, pwd, |_| Ok(()), read_place).await?;
-            let feed = move |stdin: &mut dyn Write| self.write(stdin, &place);
-            exchange(lease, doing, Command::shell(SCRIPT), feed, |_| Ok(())).await?;
+    /// Carries the plan out. Save `baseline` afterwards.
+    pub(super) async fn send(self, lease: &Lease, baseline: &mut Baseline) -> Result<()> {
+        baseline.extras = self.stamps();
+        if self.to_send.is_empty() {
+            return Ok(());
         }
-        Ok(stamps)
+        let (copied, place) = (self.to_send.clone(), lease.sandbox().workspace.clone());
+        let feed = move |stdin: &mut dyn Write| self.write(stdin, place.as_bytes());
+        let command = Command::shell(include_str!("copy_extras.sh"));
+        exchange(lease, "copy the ignored files in", command, feed, |_| Ok(())).await?;
+        baseline.watch_extras(lease, &copied).await
     }
 
     fn write(&self, out: &mut dyn Write, place: &[u8]) -> Result<()> {
@@ -197,18 +194,11 @@ impl Extras {
     }
 }
 
-fn read_place(stdout: &mut impl Read) -> Result<Vec<u8>> {
-    let mut line = Vec::new();
-    stdout.take(4096).read_to_end(&mut line).map_err(garbled)?;
-    let is_path = line.pop() == Some(b'\n') && line.starts_with(b"/");
-    is_path.then_some(line).ok_or_else(|| garbled("no path for its workspace"))
-}
-
 fn over_limit(extra: &TreePath) -> Error {
     let message = format!(
         "with {extra}, the ignored files to copy in are over the limit of {MAX_ENTRIES} entries or \
          {} GiB; include less, move it out of the workspace, or leave the dependency folders out",
         MAX_BYTES >> 30
     );
-    Error::new(ErrorKind::InvalidInput, message).with_remedy(Remedy::NoDependencies)
+    Error::invalid(message).with_remedy(Remedy::NoDependencies)
 }

@@ -6,7 +6,6 @@ use std::path::Path;
 use sandlease_sandbox_core::Lease;
 
 use super::baseline::{Baseline, another_workspace};
-use super::checkpoint::settled;
 use super::copy_extras::Extras;
 use super::folder::Workspace;
 use super::history;
@@ -23,133 +22,6 @@ use crate::set::store::ChangeStore;
 /// Up to these, reading the copied files once more costs less than a listing that stamps them.
 const MAX_REREAD_FILES: usize = 200;
 const MAX_REREAD_BYTES: u64 = 1 << 20;
-
-/// Gives the baseline that the sandbox then has.
-pub(super) async fn copy_in(
-    store: &ChangeStore,
-    lease: &Lease,
-    workspace: &Workspace,
-) -> Result<Baseline> {
-    let mut baseline = settled(store, lease).await?;
-    let held = baseline.root();
-    if let Some(held) = held.filter(|&held| Some(held) != workspace.root()) {
-        return Err(another_workspace(lease.id(), &held.display().to_string()));
-    }
-    let Some(root) = workspace.root().map(Path::to_owned) else { return Ok(baseline) };
-    let was_empty = held.is_none();
-    let may_hold_files = baseline.is_on_record || lease.origin().is_reused();
-
-    let (own_store, id) = (store.clone(), lease.id().to_owned());
-    let mut saved = baseline.outline();
-    if lease.sandbox().upper_layer.is_none() && !Baseline::is_saved(lease) && !was_empty {
-        // In a fork that is a copy, every file has a new change time.
-        baseline.watch_from_now(lease).await?;
-    }
-    let workspace = workspace.clone();
-    let (mut baseline, host, mut extras) = blocking(move || {
-        let host = read_host(&mut baseline, &own_store, &id, &root, &workspace)?;
-        let extras = Extras::read(&workspace, &host, &baseline)?;
-        Ok((baseline, host, extras))
-    })
-    .await?;
-
-    let mut inside = Scan::default();
-    // With nothing new on the host, what the sandbox holds does not matter.
-    let is_current = !was_empty
-        && baseline.unsettled.is_empty()
-        && host.files == baseline.files
-        && extras.are_sent(&baseline);
-    if may_hold_files && !is_current {
-        let new = host.files.keys().filter(|path| !baseline.files.contains_key(*path));
-        let known = baseline.unsettled.iter().chain(new).chain(&host.folders);
-        let known = known.cloned().collect();
-        // A sandbox with too many files for a change set must still be usable, to delete them.
-        let max_new = Some(store.limits().entries.saturating_mul(20));
-        let request = Request { known, max_new, ..Request::default() };
-        inside = baseline.agents_scan(lease, request).await?;
-        if was_empty && !inside.entries.is_empty() {
-            return Err(another_workspace(lease.id(), "an empty workspace, with files added"));
-        }
-    }
-
-    let history = history::plan(store, lease, &mut baseline, &host, may_hold_files).await?;
-    if is_current {
-        let mut baseline = baseline.save_if_changed(lease, &mut saved).await?;
-        history::send(lease, history, &mut baseline).await?;
-        return baseline.save_if_changed(lease, &mut saved).await;
-    }
-    let (baseline, mut files, extras) = blocking(move || {
-        let mut files = merge(&mut baseline, &host, &inside);
-        extras.plan(&mut baseline, &inside, &mut files);
-        Ok((baseline, files, extras))
-    })
-    .await?;
-    files.is_first = !may_hold_files;
-
-    // Saved first with its paths unsettled, so that a copy that breaks off is never taken for work.
-    let mut baseline = baseline.save(lease).await?;
-    let written = std::mem::take(&mut baseline.unsettled);
-    let sizes = files.writes.iter().filter_map(|(_, entry)| Some(entry.content()?.size));
-    let is_large = written.len() > MAX_REREAD_FILES || sizes.sum::<u64>() > MAX_REREAD_BYTES;
-    files.send(lease, "copy the workspace in", baseline.blobs.clone()).await?;
-    let copied = extras.to_send.clone();
-    baseline.extras = extras.send(lease).await?;
-    baseline.watch_extras(lease, &copied).await?;
-    history::send(lease, history, &mut baseline).await?;
-    if is_large {
-        let request = Request { look: Look::AfterCopy, ..Request::default() };
-        let mut scan = Scan::list(lease, &baseline, request).await?;
-        let contents =
-            written.iter().filter_map(|it| Some((it, baseline.files.get(it)?.content()?)));
-        contents.for_each(|(path, content)| scan.learn(path, content));
-        scan.save_stamps().await?;
-    }
-    let baseline = baseline.save(lease).await?;
-    blocking(move || {
-        // Only the host still has these.
-        let own = baseline.disowned.paths.values().filter_map(|it| it.own.as_ref()?.content());
-        let set_aside: Vec<_> = own.collect();
-        baseline.blobs.retain(baseline.files.values().filter_map(Entry::content).chain(&set_aside));
-        Ok(baseline)
-    })
-    .await
-}
-
-fn read_host(
-    baseline: &mut Baseline,
-    store: &ChangeStore,
-    lease_id: &str,
-    root: &Path,
-    workspace: &Workspace,
-) -> Result<Snapshot> {
-    let blobs = &baseline.blobs;
-    baseline.excluded = store.excluded_below(root)?;
-    format::create_folder(blobs.folder())?;
-    let stamps = &mut Stamps::load(baseline.folder.join("host-stamps"));
-    let contents = &mut Contents::Stored { blobs, stamps, given: &baseline.files };
-    let host = workspace.read(root, &baseline.excluded, contents)?;
-    stamps.save();
-    store.pool().share(blobs);
-    baseline.root = Some(Raw::of(root));
-    baseline.outer_rules.clone_from(&host.outer_rules);
-
-    let versions = baseline.exported.iter().map(|(path, exported)| {
-        let merged = baseline.lineage.merged.get(path).into_iter().flatten().chain(exported);
-        let all = [baseline.files.get(path).cloned()].into_iter().chain(merged.cloned());
-        (path.clone(), all.collect())
-    });
-    let (lineage, place) = (baseline.lineage(lease_id), (root, baseline.base()));
-    let mut delivered = store.delivered(&lineage, place, &versions.collect(), |_| true)?;
-    if workspace.is_clean() {
-        as_seen_in(&host.files, root, &mut delivered);
-    }
-    for content in delivered.files.values().flatten().filter_map(Entry::content) {
-        // Only a diff needs the old side.
-        let _ = blobs.adopt(&store.pool(), content);
-    }
-    take_delivered(baseline, delivered);
-    Ok(host)
-}
 
 impl ChangeStore {
     /// Copies `workspace` into the lease's sandbox, and marks the lease as having the changes of
@@ -172,8 +44,131 @@ impl ChangeStore {
         workspace: &Workspace,
         run_id: &str,
     ) -> Result<Option<String>> {
-        let baseline = copy_in(self, lease, workspace).await?;
+        let baseline = self.fill(lease, workspace).await?;
         lease.mark_unsaved(run_id).await?;
         Ok(baseline.base().map(ToString::to_string))
     }
+
+    /// Makes the copy, and gives the baseline that the sandbox then has.
+    pub(super) async fn fill(&self, lease: &Lease, workspace: &Workspace) -> Result<Baseline> {
+        let mut baseline = self.settled(lease).await?;
+        let held = baseline.root();
+        if let Some(held) = held.filter(|&held| Some(held) != workspace.root()) {
+            return Err(another_workspace(lease.id(), &held.display().to_string()));
+        }
+        let Some(root) = workspace.root().map(Path::to_owned) else { return Ok(baseline) };
+        let was_empty = held.is_none();
+        let may_hold_files = baseline.is_on_record || lease.origin().is_reused();
+
+        let (store, id) = (self.clone(), lease.id().to_owned());
+        let mut saved = baseline.outline();
+        if lease.sandbox().upper_layer.is_none() && !Baseline::is_saved(lease) && !was_empty {
+            // In a fork that is a copy, every file has a new change time.
+            baseline.watch_from_now(lease).await?;
+        }
+        let workspace = workspace.clone();
+        let (mut baseline, host, mut extras) = blocking(move || {
+            let host = read_host(&mut baseline, &store, &id, &root, &workspace)?;
+            let extras = Extras::read(&workspace, &host, &baseline)?;
+            Ok((baseline, host, extras))
+        })
+        .await?;
+
+        let mut inside = Scan::default();
+        // With nothing new on the host, what the sandbox holds does not matter.
+        let is_current = !was_empty
+            && baseline.unsettled.is_empty()
+            && host.files == baseline.files
+            && extras.stamps() == baseline.extras;
+        if may_hold_files && !is_current {
+            let new = host.files.keys().filter(|path| !baseline.files.contains_key(*path));
+            let known = baseline.unsettled.iter().chain(new).chain(&host.folders);
+            let known = known.cloned().collect();
+            // A sandbox with too many files for a change set must still be usable, to delete them.
+            let max_new = Some(self.limits().entries.saturating_mul(20));
+            let request = Request { known, max_new, ..Request::default() };
+            inside = baseline.agents_scan(lease, request).await?;
+            if was_empty && !inside.entries.is_empty() {
+                return Err(another_workspace(lease.id(), "an empty workspace, with files added"));
+            }
+        }
+
+        let history = history::plan(self, lease, &mut baseline, &host, may_hold_files).await?;
+        if is_current {
+            let mut baseline = baseline.save_if_changed(lease, &mut saved).await?;
+            history::send(lease, history, &mut baseline).await?;
+            return baseline.save_if_changed(lease, &mut saved).await;
+        }
+        let (baseline, mut files, extras) = blocking(move || {
+            let mut files = merge(&mut baseline, &host, &inside);
+            extras.plan(&mut baseline, &inside, &mut files);
+            Ok((baseline, files, extras))
+        })
+        .await?;
+        files.is_first = !may_hold_files;
+
+        // Saved first with its paths unsettled, so that a copy that breaks off is never taken for work.
+        let mut baseline = baseline.save(lease).await?;
+        let written = std::mem::take(&mut baseline.unsettled);
+        let sizes = files.writes.iter().filter_map(|(_, entry)| Some(entry.content()?.size));
+        let is_large = written.len() > MAX_REREAD_FILES || sizes.sum::<u64>() > MAX_REREAD_BYTES;
+        files.send(lease, "copy the workspace in", baseline.blobs.clone()).await?;
+        extras.send(lease, &mut baseline).await?;
+        history::send(lease, history, &mut baseline).await?;
+        if is_large {
+            let request = Request { look: Look::AfterCopy, ..Request::default() };
+            let mut scan = Scan::list(lease, &baseline, request).await?;
+            let contents =
+                written.iter().filter_map(|it| Some((it, baseline.files.get(it)?.content()?)));
+            contents.for_each(|(path, content)| scan.learn(path, content));
+            scan.save_stamps().await?;
+        }
+        let baseline = baseline.save(lease).await?;
+        blocking(move || {
+            // Only the host still has these.
+            let own = baseline.disowned.paths.values().filter_map(|it| it.own.as_ref()?.content());
+            let set_aside: Vec<_> = own.collect();
+            baseline
+                .blobs
+                .retain(baseline.files.values().filter_map(Entry::content).chain(&set_aside));
+            Ok(baseline)
+        })
+        .await
+    }
+}
+
+fn read_host(
+    baseline: &mut Baseline,
+    store: &ChangeStore,
+    lease_id: &str,
+    root: &Path,
+    workspace: &Workspace,
+) -> Result<Snapshot> {
+    let blobs = &baseline.blobs;
+    baseline.excluded = store.excluded_below(root)?;
+    format::create_folder(blobs.folder())?;
+    let mut stamps = Stamps::load(baseline.folder.join("host-stamps"));
+    let contents = &mut Contents::Stored { blobs, stamps: &mut stamps, given: &baseline.files };
+    let host = workspace.read(root, &baseline.excluded, contents)?;
+    stamps.save();
+    store.pool().share(blobs);
+    baseline.root = Some(Raw::of(root));
+    baseline.outer_rules.clone_from(&host.outer_rules);
+
+    let versions = baseline.exported.iter().map(|(path, exported)| {
+        let merged = baseline.lineage.merged.get(path).into_iter().flatten().chain(exported);
+        let all = [baseline.files.get(path).cloned()].into_iter().chain(merged.cloned());
+        (path.clone(), all.collect())
+    });
+    let (lineage, place) = (baseline.lineage(lease_id), (root, baseline.base()));
+    let mut delivered = store.delivered(&lineage, place, &versions.collect(), |_| true)?;
+    if workspace.is_clean() {
+        as_seen_in(&host.files, root, &mut delivered);
+    }
+    for content in delivered.files.values().flatten().filter_map(Entry::content) {
+        // Only a diff needs the old side.
+        let _ = blobs.adopt(&store.pool(), content);
+    }
+    take_delivered(baseline, delivered);
+    Ok(host)
 }

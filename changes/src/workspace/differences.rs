@@ -17,11 +17,12 @@ pub(super) struct Differences {
     pub(super) changed: BTreeMap<TreePath, Option<Entry>>,
     pub(super) to_fetch: BTreeSet<TreePath>,
     pub(super) skipped: Vec<SkipRecord>,
+    moved: BTreeSet<Vec<u8>>,
 }
 
 impl Differences {
     pub(super) fn between(baseline: &Baseline, scan: &Scan, limits: ChangeLimits) -> Result<Self> {
-        let mut found = Self::default();
+        let mut found = Self { moved: scan.moved.clone(), ..Self::default() };
         let mut sizes = Vec::new();
         // Both are sorted, and a walk in step is much quicker than a search for each.
         let (mut given, mut gone) = (baseline.files.iter().peekable(), Vec::new());
@@ -88,11 +89,7 @@ impl Differences {
 
     /// The changes, which `baseline` then remembers as exported. And the paths that were exported
     /// changed before, and are as they were given again.
-    pub(super) fn changes(
-        &mut self,
-        baseline: &mut Baseline,
-        scan: &Scan,
-    ) -> [Vec<ChangeRecord>; 2] {
+    pub(super) fn changes(&mut self, baseline: &mut Baseline) -> [Vec<ChangeRecord>; 2] {
         self.skipped.sort_by(|a, b| a.path.cmp(&b.path));
         let skipped: BTreeSet<_> = self.skipped.iter().map(|it| it.path.0.as_slice()).collect();
         let (mut changes, mut undone) = (Vec::new(), Vec::new());
@@ -103,7 +100,7 @@ impl Differences {
                 continue;
             }
             // Once it is applied it is just an ignored file, which a later set must not take back.
-            if scan.moved.contains(path.as_bytes()) {
+            if self.moved.contains(path.as_bytes()) {
                 changes.push(ChangeRecord::new(path, old, new));
                 continue;
             }

@@ -1,10 +1,10 @@
 //! One command in the sandbox, fed and read by blocking code as it runs.
 
 use std::cell::Cell;
-use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::io::{BufRead, BufReader, BufWriter, Read, Write};
 
-use sandlease_sandbox_core::{Command, Ending, Execution, Lease, Output};
-use tokio_util::io::SyncIoBridge;
+use sandlease_sandbox_core::{Command, Ending, Execution, Lease};
+use tokio_util::io::{InspectReader, SyncIoBridge};
 
 use crate::blocking::blocking;
 use crate::error::{Context, Error, ErrorKind, Result};
@@ -21,7 +21,7 @@ pub(super) async fn exchange<T: Send + 'static>(
     doing: &str,
     command: Command,
     feed: impl FnOnce(&mut dyn Write) -> Result<()> + Send + 'static,
-    read: impl FnOnce(&mut BufReader<Watched>) -> Result<T> + Send + 'static,
+    read: impl FnOnce(&mut dyn BufRead) -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let Execution { stdin, stdout, stderr, process } = lease.exec(command).await?;
     let fed = blocking(move || {
@@ -34,9 +34,10 @@ pub(super) async fn exchange<T: Send + 'static>(
         if has_ended.get() { Ok(()) } else { fed }
     });
     let taken = blocking(move || {
-        let stdout = Watched { stream: SyncIoBridge::new(stdout), has_ended: false };
-        let mut input = BufReader::with_capacity(CHUNK, stdout);
-        Ok((read(&mut input), input.get_ref().has_ended))
+        let mut has_ended = false;
+        let stdout = InspectReader::new(stdout, |bytes| has_ended = bytes.is_empty());
+        let taken = read(&mut BufReader::with_capacity(CHUNK, SyncIoBridge::new(stdout)));
+        Ok((taken, has_ended))
     });
     let take = async {
         let (taken, ended) = taken.await.unwrap_or_else(|error| (Err(error), false));
@@ -65,7 +66,7 @@ pub(super) fn bytes(input: Vec<u8>) -> impl FnOnce(&mut dyn Write) -> Result<()>
     move |stdin| stdin.write_all(&input).on("write to", "the sandbox")
 }
 
-pub(super) fn field(input: &mut impl BufRead, limit: u64) -> Result<Vec<u8>> {
+pub(super) fn field(input: &mut dyn BufRead, limit: u64) -> Result<Vec<u8>> {
     let mut field = Vec::new();
     input.take(limit).read_until(0, &mut field).map_err(garbled)?;
     let is_whole = field.pop() == Some(0);
@@ -73,7 +74,7 @@ pub(super) fn field(input: &mut impl BufRead, limit: u64) -> Result<Vec<u8>> {
 }
 
 /// The next field of a list, or `None` at its end.
-pub(super) fn item(input: &mut impl BufRead) -> Result<Option<Vec<u8>>> {
+pub(super) fn item(input: &mut dyn BufRead) -> Result<Option<Vec<u8>>> {
     field(input, MAX_NAME).map(|field| (!field.is_empty()).then_some(field))
 }
 
@@ -85,16 +86,4 @@ pub(super) fn garbled(what: impl std::fmt::Display) -> Error {
          coreutils and findutils, and that nothing still runs there"
     );
     Error::new(ErrorKind::Sandbox, message)
-}
-
-/// A command's output, which notes when the command has closed it.
-pub(super) struct Watched {
-    stream: SyncIoBridge<Output>,
-    has_ended: bool,
-}
-
-impl Read for Watched {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.stream.read(buffer).inspect(|count| self.has_ended = *count == 0)
-    }
 }

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read};
+use std::io::{self, BufRead, BufWriter, Read};
 use std::path::{Path, PathBuf};
 
 use sandlease_sandbox_core::{Command, Lease};
@@ -60,9 +60,7 @@ impl Export {
         };
         let lost = inside.other_tips.iter().filter(|(_, id)| id.is_none()).take(MAX_BRANCHES);
         lost.for_each(|(name, _)| found.skip_commits(format_args!("git cannot read {name}")));
-        export.tips = tips::unknown(&inside, |id| {
-            given.tips.contains(id) || baseline.disowned.is_head(Some(id))
-        });
+        export.tips = tips::unknown(&inside, baseline);
         export.head = inside.head.id;
         if export.tips.is_empty() {
             return Ok(export);
@@ -70,7 +68,7 @@ impl Export {
 
         let feed = bytes(range(export.tips.iter().map(|tip| &tip.id), &given.tips).into_bytes());
         let scratch = scratch.to_owned();
-        let read = move |stdout: &mut BufReader<_>| {
+        let read = move |stdout: &mut dyn BufRead| {
             spool(&scratch, |pack| {
                 let size = io::copy(&mut stdout.take(limit.saturating_add(1)), pack);
                 if size.on("write in", &scratch)? > limit { Err(over_limit()) } else { Ok(()) }
@@ -159,7 +157,8 @@ impl Export {
         };
         let mut quarantine = self.quarantine(root, given)?;
         quarantine.git.call("index-pack --stdin --strict").feed_file(pack)?;
-        let mut tips = tips::resolve(&mut quarantine, baseline, &self.tips)?;
+        let mut tips = std::mem::take(&mut self.tips);
+        tips::resolve(&mut quarantine, baseline, &mut tips)?;
         let mut commits = quarantine.commits(tips.iter().map(|tip| &tip.id))?;
 
         let rewrite = Rewrite::run(&mut quarantine, baseline, &commits)?;

@@ -60,7 +60,7 @@ struct Touched {
 }
 
 impl Touched {
-    fn read(input: &mut impl BufRead) -> Result<Self> {
+    fn read(input: &mut dyn BufRead) -> Result<Self> {
         let mut all = Self::default();
         for _ in 0..MAX_LISTED {
             let Some(field) = item(input)? else { return Ok(all) };
@@ -114,12 +114,9 @@ impl Baseline {
         for paths in [&mut edits.own, &mut edits.locked, &mut edits.gone] {
             paths.retain(|path| !path.ancestors().any(|it| copied.contains(it)));
         }
-        if !copied.is_empty() {
-            edits.copied_at =
-                SystemTime::UNIX_EPOCH.elapsed().ok().map(|it| it.as_secs().cast_signed());
-            edits.since = Some(now(lease).await?);
-        }
-        Ok(())
+        edits.copied_at =
+            SystemTime::UNIX_EPOCH.elapsed().ok().map(|it| it.as_secs().cast_signed());
+        self.watch_from_now(lease).await
     }
 
     /// The same after another command, whose changes are not the agent's. Gives the extras that it
@@ -139,7 +136,10 @@ impl Baseline {
 
     pub(super) async fn watch_from_now(&mut self, lease: &Lease) -> Result<()> {
         if !self.extras.is_empty() {
-            self.extra_edits.since = Some(now(lease).await?);
+            let said = lease.output(Command::shell(NOW)).await?.into_stdout()?;
+            let time = String::from_utf8_lossy(&said).trim().to_owned();
+            time.parse::<f64>().map_err(|_| garbled("no time"))?;
+            self.extra_edits.since = Some(time);
         }
         Ok(())
     }
@@ -172,16 +172,13 @@ impl Baseline {
         files.retain(counts);
         edited.retain(counts);
         if !files.is_empty() {
-            let (inside, place) =
-                (digests(lease, files.clone()).await?, lease.sandbox().workspace.clone());
+            let inside = digests(lease, files.clone()).await?;
+            let place = lease.sandbox().workspace.clone();
             let differs = move |path: &TreePath| {
-                inside
-                    .get(path)
-                    .is_none_or(|it| !was_given(&root, path, place.as_bytes(), it).unwrap_or(true))
+                let is_same = |it| was_given(&root, path, place.as_bytes(), it).unwrap_or(true);
+                !inside.get(path).is_some_and(is_same)
             };
-            edited.extend(
-                blocking(move || Ok(files.into_iter().filter(differs).collect::<Vec<_>>())).await?,
-            );
+            edited.append(&mut blocking(|| Ok(files.into_iter().filter(differs).collect())).await?);
         }
         self.extra_edits.own = edited.into_iter().take(MAX_NAMED).collect();
         Ok(())
@@ -227,10 +224,4 @@ fn was_given(root: &Path, path: &TreePath, place: &[u8], inside: &Digest) -> io:
     }
     let moved = relocate(&fs::read(file)?, &Raw::of(root).0, place);
     Ok(moved.is_some_and(|text| Digest::of(&text) == *inside))
-}
-
-async fn now(lease: &Lease) -> Result<String> {
-    let said = lease.output(Command::shell(NOW)).await?.into_stdout()?;
-    let time = String::from_utf8_lossy(&said).trim().to_owned();
-    time.parse::<f64>().map(|_| time).map_err(|_| garbled("no time"))
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use super::folder::Workspace;
 use super::ignores::Ignores;
 use super::snapshot::{Contents, Snapshot};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::git::is_repository;
 use crate::set::path::{Raw, TreePath, ends_like, has_within, is_within_any, parents};
 
@@ -107,8 +107,7 @@ pub(super) fn find(
         let is_excluded = search.is_excluded(path);
         if is_excluded || root.join(path.as_path()).symlink_metadata().is_err() {
             let why = if is_excluded { "is sandlease's own" } else { "is gone" };
-            let message = format!("cannot include {path}: it {why}; leave it out");
-            return Err(Error::new(ErrorKind::InvalidInput, message));
+            return Err(Error::invalid(format!("cannot include {path}: it {why}; leave it out")));
         }
         search.take(path.clone(), Kind::Plain);
     }
@@ -211,8 +210,8 @@ impl Workspace {
     /// workspace. This blocks.
     ///
     /// # Errors
-    /// [`Git`](ErrorKind::Git) or [`Storage`](ErrorKind::Storage) if the workspace cannot be
-    /// listed, and [`InvalidInput`](ErrorKind::InvalidInput) if an included path is gone.
+    /// [`Git`](crate::ErrorKind::Git) or [`Storage`](crate::ErrorKind::Storage) if the workspace cannot be
+    /// listed, and [`InvalidInput`](crate::ErrorKind::InvalidInput) if an included path is gone.
     pub fn dependencies(&self) -> Result<Vec<PathBuf>> {
         let Some(root) = self.root() else { return Ok(Vec::new()) };
         let names = Snapshot::read(root, &[], &mut Contents::Unread, None)?;

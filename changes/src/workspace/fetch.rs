@@ -2,7 +2,7 @@
 //! one that we asked for, and only its bytes and its executable bit are kept.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::{self, Read};
+use std::io::{self, BufRead, Read};
 
 use sandlease_sandbox_core::{Command, Lease};
 use tar::EntryType;
@@ -29,7 +29,7 @@ pub(super) async fn fetch(
         return Ok(Fetched::new());
     }
     let names = bytes(name_list(&paths));
-    let read = move |stdout: &mut _| read_archive(stdout, paths, &blobs, max_bytes);
+    let read = move |stdout: &mut dyn BufRead| read_archive(stdout, paths, &blobs, max_bytes);
     exchange(lease, "export the changed files", Command::shell(SCRIPT), names, read).await
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::git::{Git, enclosing_repository};
 use crate::set::path::{Raw, TreePath, is_git_name, one_line};
 
@@ -36,14 +36,14 @@ impl Workspace {
     /// without, since the history would show the rest of the repository.
     ///
     /// # Errors
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if `path` is not a readable folder, is `/`, or
-    /// lies in a `.git`.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `path` is not a readable folder, is
+    /// `/`, or lies in a `.git`.
     pub fn folder(path: impl AsRef<Path>) -> Result<Self> {
         let root = readable_folder(path.as_ref())?;
         if root.parent().is_none() || root.iter().any(|name| is_git_name(name.as_encoded_bytes())) {
-            let message =
-                format!("{} cannot be a workspace; name a project's folder", root.display());
-            return Err(Error::new(ErrorKind::InvalidInput, message));
+            let root = root.display();
+            let message = format!("{root} cannot be a workspace; name a project's folder");
+            return Err(Error::invalid(message));
         }
         Ok(Self { root: Some(root), ..Self::default() })
     }
@@ -51,7 +51,7 @@ impl Workspace {
     /// The git working tree that `start` lies in, or else an empty workspace.
     ///
     /// # Errors
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if `start` is not a readable folder.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `start` is not a readable folder.
     pub fn discover(start: impl AsRef<Path>) -> Result<Self> {
         let start = readable_folder(start.as_ref())?;
         let Some(root) = enclosing_repository(&start) else { return Ok(Self::empty()) };
@@ -68,14 +68,11 @@ impl Workspace {
     /// back. Files in it that are not ignored stay ordinary files.
     ///
     /// # Errors
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if `path` is missing, leads out of the workspace,
-    /// or lies in a `.git`.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `path` is missing, leads out of the
+    /// workspace, or lies in a `.git`.
     pub fn with_included(mut self, path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let refuse = |why: &str| {
-            let message = format!("cannot include {}: {why}", Raw::of(path));
-            Error::new(ErrorKind::InvalidInput, message)
-        };
+        let refuse = |why: &str| Error::invalid(format!("cannot include {}: {why}", Raw::of(path)));
         let root = self.root.as_ref().ok_or_else(|| refuse("the workspace is empty; name one"))?;
         let advice = format!("name a path below {}, outside .git", root.display());
         let full = root.join(path);
@@ -140,7 +137,6 @@ impl Workspace {
 fn readable_folder(path: &Path) -> Result<PathBuf> {
     path.canonicalize().and_then(|root| root.read_dir().map(|_| root)).map_err(|error| {
         let path = path.display();
-        let message = format!("cannot use {path} as a workspace: {error}; name a readable folder");
-        Error::new(ErrorKind::InvalidInput, message)
+        Error::invalid(format!("cannot use {path} as a workspace: {error}; name a readable folder"))
     })
 }

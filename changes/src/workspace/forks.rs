@@ -10,13 +10,12 @@ use std::path::{Path, PathBuf};
 use sandlease_sandbox_core::{Command, Lease};
 
 use super::baseline::RepoBaseline;
-use super::copy_in::copy_in;
 use super::extra_edits::{NODE_LOCKS, PYTHON_LOCKS};
 use super::extras::children;
 use super::folder::Workspace;
 use super::snapshot::{Contents, Snapshot};
 use crate::blocking::blocking;
-use crate::error::{Context, Error, ErrorKind, Result};
+use crate::error::{Context, Error, Result};
 use crate::git::{Git, enclosing_repository, is_repository};
 use crate::set::content::{Content, Digest};
 use crate::set::format::{self, Flush};
@@ -62,8 +61,8 @@ impl Workspace {
     /// blocks.
     ///
     /// # Errors
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if a further path is missing, and
-    /// [`Git`](ErrorKind::Git) or [`Storage`](ErrorKind::Storage) if the workspace cannot be read.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if a further path is missing, and
+    /// [`Git`](crate::ErrorKind::Git) or [`Storage`](crate::ErrorKind::Storage) if the workspace cannot be read.
     pub fn fingerprint(&self, further: Option<&[PathBuf]>) -> Result<String> {
         let Some(root) = self.root() else { return Ok(String::new()) };
         let mut paths: Vec<_> =
@@ -75,9 +74,9 @@ impl Workspace {
         let mut named = Vec::new();
         for path in further.unwrap_or_default() {
             let found = root.join(path).canonicalize().map_err(|error| {
-                let message =
-                    format!("cannot read {path:?} ({error}); name it from the workspace's top");
-                Error::new(ErrorKind::InvalidInput, message)
+                Error::invalid(format!(
+                    "cannot read {path:?} ({error}); name it from the workspace's top"
+                ))
             })?;
             named.push(found.strip_prefix(root).unwrap_or(&found).to_owned());
         }
@@ -127,7 +126,7 @@ impl ChangeStore {
     /// # Errors
     /// As `copy_in`.
     pub async fn seed(&self, lease: &Lease, workspace: &Workspace) -> Result<()> {
-        let baseline = copy_in(self, lease, workspace).await?;
+        let baseline = self.fill(lease, workspace).await?;
         let Some(RepoBaseline { tips, .. }) = baseline.git else { return Ok(()) };
         lease.output(Command::shell(REFRESH_INDEX)).await?;
         let seeded = RepoBaseline { tips, ..RepoBaseline::default() };
@@ -138,7 +137,7 @@ impl ChangeStore {
     /// since lost. The user may have purged them, so no agent should get them. This blocks.
     ///
     /// # Errors
-    /// [`Git`](ErrorKind::Git) or [`Storage`](ErrorKind::Storage) if that cannot be told.
+    /// [`Git`](crate::ErrorKind::Git) or [`Storage`](crate::ErrorKind::Storage) if that cannot be told.
     pub fn has_lost_commits(&self, lease_id: &str, workspace: &Workspace) -> Result<bool> {
         let seeded = format::read::<RepoBaseline>(&self.lease_folder(lease_id).join(TIPS))?;
         let Some((seeded, root)) = seeded.zip(workspace.root()) else { return Ok(false) };

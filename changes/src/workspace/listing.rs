@@ -68,7 +68,7 @@ impl Scan {
             .args([if look == Look::Unlock { "unlock" } else { "look" }, &wait.to_string()])
             .arg(upper.unwrap_or_default())
             .args(prune_test(baseline));
-        let read = move |stdout: &mut _| parser.parse(stdout);
+        let read = move |stdout: &mut dyn BufRead| parser.parse(stdout);
         let (mut scan, unwritten) =
             exchange(lease, "list the workspace", command, |_| Ok(()), read).await?;
         let mut entries = Vec::new();
@@ -87,7 +87,7 @@ impl Scan {
 
 impl Parser {
     /// Also gives the folders of a fork that nothing was written in or below.
-    fn parse(mut self, input: &mut impl BufRead) -> Result<(Scan, BTreeSet<Vec<u8>>)> {
+    fn parse(mut self, input: &mut dyn BufRead) -> Result<(Scan, BTreeSet<Vec<u8>>)> {
         let now = parse_time(&field(input, MAX_NAME)?).unwrap_or_default();
         let mut list = input.take(MAX_LIST);
         while let Some(path) = item(&mut list)? {

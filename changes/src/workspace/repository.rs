@@ -36,7 +36,7 @@ impl Repository {
         exchange(lease, "read the repository", command, |_| Ok(()), Self::parse).await
     }
 
-    fn parse(input: &mut impl BufRead) -> Result<Option<Self>> {
+    fn parse(input: &mut dyn BufRead) -> Result<Option<Self>> {
         if field(input, MAX_LIST)? != b"whole" {
             return Ok(None);
         }

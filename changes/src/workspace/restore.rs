@@ -7,7 +7,6 @@ use sandlease_sandbox_core::{Command, Lease};
 use serde::{Deserialize, Serialize};
 
 use super::baseline::Baseline;
-use super::copy_in::copy_in;
 use super::exchange::{bytes, exchange};
 use super::folder::Workspace;
 use super::merge::{Merge, as_seen_in};
@@ -62,7 +61,7 @@ impl ChangeStore {
         run_id: &str,
         set: &ChangeSet,
     ) -> Result<Resumed> {
-        let mut baseline = copy_in(self, lease, workspace).await?;
+        let mut baseline = self.fill(lease, workspace).await?;
         let (own, pool, is_clean) = (set.clone(), self.pool(), workspace.is_clean());
         let (mut baseline, files, resumed, has_commits) = blocking(move || {
             format::create_folder(baseline.blobs.folder())?;

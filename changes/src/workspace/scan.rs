@@ -183,12 +183,8 @@ impl Scan {
     }
 
     pub(super) async fn save_stamps(&mut self) -> Result<()> {
-        let mut stamps = std::mem::take(&mut self.stamps);
-        self.stamps = blocking(move || {
-            stamps.save();
-            Ok(stamps)
-        })
-        .await?;
+        let stamps = std::mem::take(&mut self.stamps);
+        self.stamps = blocking(|| Ok(stamps.save())).await?;
         Ok(())
     }
 
@@ -197,11 +193,8 @@ impl Scan {
     pub(super) fn left_behind(&self, baseline: &Baseline) -> Vec<Raw> {
         let edited = baseline.extra_edits.own.iter().map(TreePath::as_bytes);
         let new: BTreeSet<_> = self.ignored.iter().map(Ignored::part).collect();
-        edited
-            .take(MAX_LEFT_BEHIND)
-            .chain(new.into_iter().take(MAX_LEFT_BEHIND))
-            .map(|it| Raw(it.to_vec()))
-            .collect()
+        let new = new.into_iter().take(MAX_LEFT_BEHIND);
+        edited.take(MAX_LEFT_BEHIND).chain(new).map(|it| Raw(it.to_vec())).collect()
     }
 
     /// The entries below a folder.

@@ -17,7 +17,7 @@ use super::ignores::OuterRules;
 use super::repository::Head;
 use super::settings::user_file;
 use super::stamps::{Stamp, Stamps};
-use crate::error::{Context, Error, ErrorKind, Remedy, Result};
+use crate::error::{Context, Error, Remedy, Result};
 use crate::git::{Git, ObjectId, Version, enclosing_repository, is_repository, raw_diff, records};
 use crate::set::blobs::Blobs;
 use crate::set::content::Content;
@@ -144,9 +144,7 @@ impl Snapshot {
                 "{} has no commit to start from; commit first, or start from its working files",
                 folder.display()
             );
-            Error::new(ErrorKind::InvalidInput, message)
-                .with_source(error)
-                .with_remedy(Remedy::NotClean)
+            Error::invalid(message).with_source(error).with_remedy(Remedy::NotClean)
         })?;
         for (name, (committed, _)) in raw_diff(&listing).flatten() {
             let below = name.as_path().strip_prefix(&part).ok().map(Raw::of);

@@ -61,8 +61,8 @@ impl Stamps {
         self.has_new |= stamp.is_some();
     }
 
-    /// Keeps those that are in use.
-    pub(super) fn save(&mut self) {
+    /// Keeps those that are in use, and hands all back.
+    pub(super) fn save(mut self) -> Self {
         if std::mem::take(&mut self.has_new) {
             let mut bytes = MAGIC.to_vec();
             for (Stamp(stamp), (digest, _)) in self.digests.iter().filter(|(_, it)| it.1) {
@@ -71,6 +71,7 @@ impl Stamps {
             }
             let _ = fs::write(&self.path, bytes);
         }
+        self
     }
 }
 

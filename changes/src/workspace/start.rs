@@ -70,9 +70,10 @@ fn resolve(root: &Path, from: &str) -> Result<(Git, ObjectId)> {
     let git = enclosing_repository(root).filter(|_| !from.starts_with('-')).map(Git::at);
     let id = git.as_ref().map(|git| git.resolve(&format!("{from}^{{commit}}"))).transpose()?;
     git.zip(id.flatten()).ok_or_else(|| {
-        let message =
-            format!("{} has no commit {from:?}; check the name, or fetch it", root.display());
-        Error::new(ErrorKind::InvalidInput, message)
+        Error::invalid(format!(
+            "{} has no commit {from:?}; check the name, or fetch it",
+            root.display()
+        ))
     })
 }
 

@@ -2,9 +2,9 @@
 
 use std::collections::HashSet;
 
-use super::packs;
 use sandlease_sandbox_core::LeaseId;
 
+use super::packs;
 use crate::blocking::blocking;
 use crate::error::{Error, Result};
 use crate::set::format::{children, remove};

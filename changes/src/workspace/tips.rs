@@ -23,7 +23,6 @@ const NOT_WORK: &[&str] = &[
 ];
 const MAX_STASHES: usize = 100;
 
-#[derive(Clone)]
 pub(super) struct Tip {
     /// The end of its branch's name, or `None` for `HEAD`.
     pub(super) name: Option<String>,
@@ -31,8 +30,8 @@ pub(super) struct Tip {
     is_stash: bool,
 }
 
-/// The tips that are not `known`, `HEAD` first.
-pub(super) fn unknown(inside: &Repository, is_known: impl Fn(&ObjectId) -> bool) -> Vec<Tip> {
+/// The tips that `baseline` does not know, `HEAD` first.
+pub(super) fn unknown(inside: &Repository, baseline: &Baseline) -> Vec<Tip> {
     let refs = inside.refs.iter().filter_map(|(name, id)| {
         let mut parts = name.0.splitn(3, |&byte| byte == b'/').skip(1);
         let kind = parts.next().filter(|kind| !NOT_WORK.iter().any(|it| it.as_bytes() == *kind))?;
@@ -48,7 +47,7 @@ pub(super) fn unknown(inside: &Repository, is_known: impl Fn(&ObjectId) -> bool)
         name.iter().take(40).map(plain).collect()
     };
     let all = inside.head.id.iter().map(|id| (None, id, false)).chain(refs).chain(other_tips);
-    all.filter(|(_, id, _)| !is_known(id))
+    all.filter(|(_, id, _)| !baseline.is_known(id))
         .map(|(name, id, is_stash)| Tip { name: name.map(plain), id: id.clone(), is_stash })
         .collect()
 }
@@ -57,8 +56,8 @@ pub(super) fn unknown(inside: &Repository, is_known: impl Fn(&ObjectId) -> bool)
 pub(super) fn resolve(
     quarantine: &mut Quarantine,
     baseline: &Baseline,
-    tips: &[Tip],
-) -> Result<Vec<Tip>> {
+    tips: &mut [Tip],
+) -> Result<()> {
     let ids: String = tips.iter().map(|tip| format!("{}^{{}}\n", tip.id)).collect();
     let format = "--batch-check=%(objecttype) %(objectname)";
     let found = quarantine.git.call("cat-file").arg(format).feed(ids)?;
@@ -66,16 +65,14 @@ pub(super) fn resolve(
         let message = format!("there are more than {MAX_STASHES} stashes");
         return Err(Error::new(ErrorKind::TooLarge, message));
     }
-    let mut resolved = Vec::new();
-    for (tip, line) in tips.iter().zip(records(&found, b'\n')) {
+    for (tip, line) in tips.iter_mut().zip(records(&found, b'\n')) {
         let Some(id) = line.strip_prefix(b"commit ").and_then(ObjectId::parse) else {
             let message = format!("{} is no whole commit", tip.name.as_deref().unwrap_or("HEAD"));
             return Err(Error::new(ErrorKind::Sandbox, message));
         };
-        let id = if tip.is_stash { flatten(quarantine, baseline, id)? } else { id };
-        resolved.push(Tip { id, ..tip.clone() });
+        tip.id = if tip.is_stash { flatten(quarantine, baseline, id)? } else { id };
     }
-    Ok(resolved)
+    Ok(())
 }
 
 /// A stash is a merge of `HEAD`, the index and the untracked files. This makes it one commit with

@@ -19,13 +19,13 @@ impl Records {
         let run = self.get(set.run_id()).unwrap_or_default();
         let from = run.settings.as_ref().and_then(|it| it.get("from")?.as_str());
         let from = from.map(|it| it.strip_prefix("refs/heads/").unwrap_or(it));
-        if from.is_some() && from == options.branch() {
+        if from.is_some() && from == options.branch.as_deref() {
             options = options.following_up();
         }
-        if let Some(message) = message(&run).filter(|_| options.message().is_none()) {
+        if let Some(message) = message(&run).filter(|_| options.message.is_none()) {
             options = options.with_message(message);
         }
-        let branch = options.branch().filter(|_| !options.is_dry_run()).map(str::to_owned);
+        let branch = options.branch.clone().filter(|_| !options.is_dry_run);
         let applied = set.apply(options)?;
         branch.iter().for_each(|branch| self.reopen(set.run_id()).add(Entry::Branched { branch }));
         Ok(applied)
