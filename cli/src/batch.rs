@@ -13,8 +13,9 @@ use sandlease::sandbox::RunId;
 
 use crate::args::{self, Global};
 use crate::failure::{FAILED, Failure, Outcome, SUCCESS};
+use crate::render::{count, time};
 use crate::runs::{self, short};
-use crate::terminal::{note, print, print_json, print_table, quoted};
+use crate::terminal::{note, print, print_table, quoted};
 use crate::{ask, config, progress, render, run, signals};
 
 const PROMPT_COLUMNS: usize = 60;
@@ -46,8 +47,7 @@ pub(crate) async fn batch(args: args::Batch, global: &Global) -> Outcome {
     let runner = config.runner()?;
     if args.dry_run {
         let plan = runner.plan_batch(&batch).await?;
-        if global.json { print_json(&plan) } else { print_plan(&plan) }?;
-        return Ok(SUCCESS);
+        return global.report(&plan, || print_plan(&plan));
     }
 
     let signals = signals::count(2)?;
@@ -55,7 +55,7 @@ pub(crate) async fn batch(args: args::Batch, global: &Global) -> Outcome {
     let (board, waiting) = (Mutex::new(Board::default()), progress::show("queueing the tasks"));
     let report = runner.run_batch(&batch, |event| board.lock().show(event)).await?;
     drop(waiting);
-    if global.json { print_json(&report) } else { print_report(&report) }?;
+    global.report(&report, || print_report(&report))?;
     advise(&report);
     Ok(if report.is_success() { SUCCESS } else { FAILED })
 }
@@ -88,11 +88,8 @@ impl Board {
                     1 => attempt.task.clone(),
                     number => format!("{} (attempt {number})", attempt.task),
                 };
-                note(format_args!(
-                    "{name}: {} as run {}",
-                    if is_resume { "resumed" } else { "started" },
-                    short(run)
-                ));
+                let how = if is_resume { "resumed" } else { "started" };
+                note(format_args!("{name}: {how} as run {}", short(run)));
                 let (id, step, since) = (run.clone(), "starting the sandbox", Instant::now());
                 self.running.push(Running { id, name, step, cost_usd: 0.0, since });
             }
@@ -107,10 +104,8 @@ impl Board {
                 it.step = run::step_from(event).unwrap_or(it.step);
             }
             BatchEvent::Spent { run, cost_usd } => {
-                self.running
-                    .iter_mut()
-                    .filter(|it| it.id == *run)
-                    .for_each(|it| it.cost_usd = cost_usd);
+                let Some(it) = self.running.iter_mut().find(|it| it.id == *run) else { return };
+                it.cost_usd = cost_usd;
             }
             BatchEvent::Ended(run) => {
                 self.spent_usd += run.total_cost_usd().unwrap_or(0.0);
@@ -118,16 +113,15 @@ impl Board {
                 {
                     let cost = run.total_cost_usd().map(|usd| format!("${usd:.2}"));
                     let cost = cost.unwrap_or_else(|| render::dollars(None));
-                    let time = runs::brief(since.elapsed());
-                    note(format_args!("{name}: {}, {cost}, {time}", runs::status(run)));
+                    let taken = runs::brief(since.elapsed());
+                    note(format_args!("{name}: {}, {cost}, {taken}", runs::status(run)));
                 }
             }
             BatchEvent::Finished(_) => self.left = self.left.saturating_sub(1),
             BatchEvent::Printed(text) => note(text.trim_end()),
-            BatchEvent::Waiting(until) => note(format_args!(
-                "waiting until {} for the usage limit to reset",
-                humantime::format_rfc3339_seconds(until)
-            )),
+            BatchEvent::Waiting(until) => {
+                note(format_args!("waiting until {} for the usage limit to reset", time(until)));
+            }
             _ => {}
         }
         let row = |it: &Running| {
@@ -136,21 +130,16 @@ impl Board {
         };
         progress::set_rows(self.running.iter().map(row).collect());
         let total = self.running.iter().fold(self.spent_usd, |sum, it| sum + it.cost_usd);
-        progress::set_detail(&format!("{} left, ${total:.2} so far", tasks(self.left)));
+        progress::set_detail(&format!("{} left, ${total:.2} so far", count(self.left, "task")));
     }
 }
 
-fn tasks(count: usize) -> String {
-    if count == 1 { "1 task".to_owned() } else { format!("{count} tasks") }
-}
-
 fn introduce(plan: &BatchPlan) -> String {
-    let open = plan.tasks.iter().filter(|task| task.attempts > 0).count();
+    let open = count(plan.tasks.iter().filter(|task| task.attempts > 0).count(), "task");
     let most =
         plan.max_cost_usd.map_or("with no cap".to_owned(), |usd| format!("for at most ${usd:.2}"));
-    let mut text =
-        format!("batch {}: {} to run, {} at a time, {most}", plan.name, tasks(open), plan.jobs);
-    if let Some(time) = plan.began_at.map(humantime::format_rfc3339_seconds) {
+    let mut text = format!("batch {}: {open} to run, {} at a time, {most}", plan.name, plan.jobs);
+    if let Some(time) = plan.began_at.map(time) {
         text += &format!("\nit goes on from the files of {time}; --name starts another batch");
     }
     text
@@ -190,25 +179,21 @@ fn print_report(report: &BatchReport) -> io::Result<()> {
     }
     print_table(["TASK", "RESULT", "ATTEMPTS", "COST", "BRANCH"], &rows)?;
     let passed = report.tasks.iter().filter(|task| task.status == RunStatus::Success).count();
-    print(format_args!(
-        "{passed} of {} succeeded, ${:.4} in all",
-        tasks(rows.len()),
-        report.cost_usd
-    ))
+    let all = count(rows.len(), "task");
+    print(format_args!("{passed} of {all} succeeded, ${:.4} in all", report.cost_usd))
 }
 
 fn advise(report: &BatchReport) {
     let mut has_failures = false;
-    for task in &report.tasks {
+    for task @ TaskReport { id, .. } in &report.tasks {
         if let Some(error) = &task.on_finish_error {
             note(format_args!(
-                "{}: --on-finish failed ({error}); the same command runs it again",
-                task.id
+                "{id}: --on-finish failed ({error}); the same command runs it again"
             ));
         }
         if let Some(run) = task.run_id.as_deref().filter(|_| task.status == RunStatus::Error) {
             let why = render::one_line(task.error_message.as_deref().unwrap_or_default());
-            note(format_args!("{}: {why} (run {})", task.id, short(run)));
+            note(format_args!("{id}: {why} (run {})", short(run)));
             has_failures |= task.error_kind.as_deref() != Some("held");
         }
     }

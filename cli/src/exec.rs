@@ -1,15 +1,16 @@
 //! `sandlease exec`.
 
 use std::ffi::OsString;
-use std::io::{self, IsTerminal, Read, Write};
-use std::sync::{Arc, OnceLock};
+use std::io::{self, BufReader, IsTerminal, Write};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use sandlease::runner::failure::{COMMAND_FAILED, FailureKind, LIMIT};
 use sandlease::runner::{ErrorKind, Report, Run, RunEvent, Task};
-use sandlease::sandbox::{Command, Execution, Input, Origin, Output};
-use tokio::runtime::Handle;
+use sandlease::sandbox::{Command, Execution, Origin, Output};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
+use tokio_util::io::SyncIoBridge;
 
 use crate::args::Global;
 use crate::failure::{self, FAILED, Failure, Outcome, SUCCESS};
@@ -32,20 +33,18 @@ pub(crate) async fn exec(words: Vec<OsString>, flags: &Flags, global: &Global) -
     let command = Command::new(words.next().unwrap_or_default()).args(words);
     // The terminal's input then answers the questions.
     let takes_stdin = !(config.ask && io::stdin().is_terminal() && ask::prompts());
-    let (signals, unwritten) = (signals::count(3)?, Arc::new(OnceLock::new()));
+    let (signals, unwritten) = (signals::count(3)?, Arc::new(Mutex::new(None)));
     let (for_command, noted) = (signals.clone(), unwritten.clone());
     let task = Task::command(command, move |execution| {
         let (signals, noted) = (for_command.clone(), noted.clone());
         Box::pin(async move {
             let written = pass_through(execution, takes_stdin, signals).await;
-            written.err().into_iter().for_each(|error| drop(noted.set(error)));
+            *noted.lock() = written.err();
         })
     });
     let task = ask::prompt_if(config.ask, config.configure(task)?);
     let exit_code = follow(config.runner()?.start(task)?, signals).await?;
-    unwritten.get().map_or(Ok(exit_code), |error: &io::Error| {
-        Err(io::Error::new(error.kind(), error.to_string()).into())
-    })
+    unwritten.lock().take().map_or(Ok(exit_code), |error| Err(error.into()))
 }
 
 /// Shows the steps around a command, and gives its exit code.
@@ -114,8 +113,9 @@ async fn pass_through(
     takes_stdin: bool,
     mut signals: watch::Receiver<signals::Seen>,
 ) -> io::Result<()> {
-    let runtime = Handle::current();
-    std::thread::spawn(move || takes_stdin.then(|| feed(&stdin, &runtime)));
+    let mut to = SyncIoBridge::new(stdin);
+    let mut from = BufReader::with_capacity(64 * 1024, io::stdin());
+    std::thread::spawn(move || takes_stdin.then(|| io::copy(&mut from, &mut to)));
     let errors = tokio::spawn(relay(stderr, io::stderr));
     let mut ended = std::pin::pin!(async {
         // As a pipe's writer would be ended, once its reader has gone.
@@ -130,15 +130,6 @@ async fn pass_through(
             _ = signals.changed() => {}
         }
         if signals.borrow().count == 1 { process.interrupt() } else { process.kill() }
-    }
-}
-
-fn feed(input: &Input, runtime: &Handle) {
-    let mut buffer = vec![0; 64 * 1024];
-    while let Ok(read @ 1..) = io::stdin().read(&mut buffer) {
-        if runtime.block_on(input.write(buffer[..read].to_vec())).is_err() {
-            break;
-        }
     }
 }
 

@@ -70,11 +70,7 @@ impl From<sandlease::Error> for Failure {
 
 impl From<sandbox::Error> for Failure {
     fn from(error: sandbox::Error) -> Self {
-        use sandbox::ErrorKind::{InvalidInput, Unsupported};
-        let exit_code =
-            if matches!(error.kind(), InvalidInput | Unsupported) { USAGE } else { SANDBOX };
-        let message = format!("{error}{}", how_to_free(&error));
-        Self { exit_code, kind: error.kind().code(), message }
+        runner::Error::from(error).into()
     }
 }
 

@@ -11,7 +11,7 @@ use crate::args::{Global, Logs, OneRun, Runs};
 use crate::failure::{Failure, Outcome, SUCCESS};
 use crate::leases::has_labels;
 use crate::render;
-use crate::terminal::{Harmless, note, print, print_json, print_table_within, quoted};
+use crate::terminal::{note, print, print_json, print_table_within, quoted};
 
 const DEFAULT_COLUMNS: usize = 80;
 /// As much of a random id as tells it from the others.
@@ -62,10 +62,9 @@ pub(crate) async fn runs(args: &Runs, global: &Global) -> Outcome {
         0 => String::new(),
         count => format!(", and {count} of unknown cost"),
     };
-    let noun = if runs.len() == 1 { "run" } else { "runs" };
     global.report(&runs, || {
         print_table_within(columns, header, runs.iter().map(row))?;
-        print(format_args!("{} {noun}, ${total:.4} in all{unknown}", runs.len()))
+        print(format_args!("{}, ${total:.4} in all{unknown}", render::count(runs.len(), "run")))
     })
 }
 
@@ -186,16 +185,14 @@ pub(crate) fn logs(args: &Logs, global: &Global) -> Outcome {
     let id = records.get(&resolve(&records, &args.run)?)?.id;
     let transcript = records.transcript(&id)?;
     let transcript = if args.follow { transcript.follow() } else { transcript };
-    // Off a terminal the stream stays byte for byte.
-    let mut raw: Box<dyn Write> = match io::stdout().is_terminal() {
-        true => Box::new(Harmless::new(io::stdout())),
-        false => Box::new(io::stdout()),
-    };
+    let is_terminal = io::stdout().is_terminal();
     for line in Decoder::new().decode_reader(transcript) {
         let line =
             line.map_err(|error| Failure::sandbox(format!("cannot read the transcript: {error}")))?;
         match global.json {
-            true => raw.write_all(&[line.raw(), &b"\n"[..]].concat())?,
+            true if is_terminal => print(String::from_utf8_lossy(line.raw()))?,
+            // Off a terminal the stream stays byte for byte.
+            true => io::stdout().write_all(&[line.raw(), &b"\n"[..]].concat())?,
             false => render::line(&line).iter().try_for_each(print)?,
         }
     }
