@@ -9,11 +9,12 @@ use cap_std::fs::MetadataExt;
 use serde::{Deserialize, Serialize};
 
 use super::change_set::ChangeSet;
-use super::format::{self, ChangeRecord, Entry, Flush, ObjectId};
+use super::format::{self, ChangeRecord, Entry, Flush, children};
 use super::path::{Raw, TreePath};
-use super::store::{ChangeStore, children};
+use super::store::ChangeStore;
 use super::tree::Tree;
 use crate::error::{Context, Error, ErrorKind, Result};
+use crate::git::ObjectId;
 
 /// Opens a folder and waits for its lock, where the file system has one: one apply at a time.
 pub(super) fn lock(folder: &Path) -> Result<File> {
@@ -150,7 +151,7 @@ impl Journal {
     }
 
     pub(super) fn finish(&self) -> Result<()> {
-        super::store::remove(&self.path.with_file_name(UNFINISHED))
+        format::remove(&self.path.with_file_name(UNFINISHED))
     }
 
     pub(super) fn save(&self) -> Result<()> {
@@ -158,15 +159,6 @@ impl Journal {
             return fs::remove_file(&self.path).on("remove", &self.path);
         }
         format::write(&self.path, &self.record, Flush::ToDisk)
-    }
-}
-
-impl ChangeSet {
-    /// What the applies of an earlier release wrote in `root`.
-    pub(super) fn applied_files(&self, root: &Path) -> Result<Vec<(TreePath, Option<Entry>)>> {
-        let applies = Journal::open(self)?.record.applies.into_iter();
-        let applies = applies.filter(|it| it.target.as_path() == root && it.delivery.is_none());
-        Ok(applies.flat_map(|it| it.files).map(|(path, file)| (path, file.new)).collect())
     }
 }
 

@@ -3,29 +3,27 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read};
+use std::io::{self, BufRead, BufWriter, Read};
 use std::path::{Path, PathBuf};
 
 use sandlease_sandbox_core::{Command, Lease};
 
-use super::baseline::Baseline;
+use super::baseline::{Baseline, RepoBaseline};
 use super::differences::Differences;
 use super::exchange::{bytes, exchange};
 use super::filter_shim::is_attributes;
 use super::preamble;
 use super::quarantine::{Commit, Quarantine, over_limit};
-use super::repo_baseline::RepoBaseline;
 use super::repository::Repository;
 use super::rewrite::Rewrite;
 use super::settings::Settings;
 use super::tips::{self, Tip};
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::git::{Version, range};
+use crate::git::{ObjectId, Version, range};
 use crate::set::blobs::Blobs;
-use crate::set::change::branch_name;
+use crate::set::change_set::branch_name;
 use crate::set::format::{
-    BranchRecord, ChangeRecord, CommitRecord, Entry, FileRecord, HistoryRecord, ObjectId,
-    SkipReason, spool,
+    BranchRecord, ChangeRecord, CommitRecord, Entry, FileRecord, HistoryRecord, SkipReason, spool,
 };
 use crate::set::guard;
 use crate::set::path::{Raw, one_line};
@@ -62,9 +60,7 @@ impl Export {
         };
         let lost = inside.other_tips.iter().filter(|(_, id)| id.is_none()).take(MAX_BRANCHES);
         lost.for_each(|(name, _)| found.skip_commits(format_args!("git cannot read {name}")));
-        export.tips = tips::unknown(&inside, |id| {
-            given.tips.contains(id) || baseline.disowned.is_head(Some(id))
-        });
+        export.tips = tips::unknown(&inside, baseline);
         export.head = inside.head.id;
         if export.tips.is_empty() {
             return Ok(export);
@@ -72,7 +68,7 @@ impl Export {
 
         let feed = bytes(range(export.tips.iter().map(|tip| &tip.id), &given.tips).into_bytes());
         let scratch = scratch.to_owned();
-        let read = move |stdout: &mut BufReader<_>| {
+        let read = move |stdout: &mut dyn BufRead| {
             spool(&scratch, |pack| {
                 let size = io::copy(&mut stdout.take(limit.saturating_add(1)), pack);
                 if size.on("write in", &scratch)? > limit { Err(over_limit()) } else { Ok(()) }
@@ -161,7 +157,8 @@ impl Export {
         };
         let mut quarantine = self.quarantine(root, given)?;
         quarantine.git.call("index-pack --stdin --strict").feed_file(pack)?;
-        let mut tips = tips::resolve(&mut quarantine, baseline, &self.tips)?;
+        let mut tips = std::mem::take(&mut self.tips);
+        tips::resolve(&mut quarantine, baseline, &mut tips)?;
         let mut commits = quarantine.commits(tips.iter().map(|tip| &tip.id))?;
 
         let rewrite = Rewrite::run(&mut quarantine, baseline, &commits)?;

@@ -2,17 +2,16 @@
 //! one that we asked for, and only its bytes and its executable bit are kept.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::{self, Read};
+use std::io::{self, BufRead, Read};
 
 use sandlease_sandbox_core::{Command, Lease};
 use tar::EntryType;
 
 use super::exchange::{bytes, exchange, garbled};
-use super::listing::name_list;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::set::blobs::Blobs;
 use crate::set::format::{Entry, SkipReason, is_executable};
-use crate::set::path::{TreePath, shown};
+use crate::set::path::{TreePath, name_list, shown};
 
 const SCRIPT: &str = include_str!("fetch.sh");
 const MAX_LONG_NAME: u64 = 8192;
@@ -30,7 +29,7 @@ pub(super) async fn fetch(
         return Ok(Fetched::new());
     }
     let names = bytes(name_list(&paths));
-    let read = move |stdout: &mut _| read_archive(stdout, paths, &blobs, max_bytes);
+    let read = move |stdout: &mut dyn BufRead| read_archive(stdout, paths, &blobs, max_bytes);
     exchange(lease, "export the changed files", Command::shell(SCRIPT), names, read).await
 }
 

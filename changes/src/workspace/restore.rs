@@ -7,19 +7,17 @@ use sandlease_sandbox_core::{Command, Lease};
 use serde::{Deserialize, Serialize};
 
 use super::baseline::Baseline;
-use super::copy_in::copy_in;
 use super::exchange::{bytes, exchange};
-use super::extras::has_within;
 use super::folder::Workspace;
 use super::merge::{Merge, as_seen_in};
 use crate::blocking::blocking;
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::git::{Git, range};
+use crate::git::{Git, ObjectId, range};
 use crate::set::blobs::Blobs;
 use crate::set::commits::open_pack;
-use crate::set::format::{self, Entry, ObjectId};
+use crate::set::format::{self, Entry};
 use crate::set::lineage::{Delivered, Lineage};
-use crate::set::path::{nul_ended, parents};
+use crate::set::path::{has_within, nul_ended, parents};
 use crate::set::text_merge::merge_text;
 use crate::set::{ChangeSet, ChangeStore, diff};
 
@@ -63,7 +61,7 @@ impl ChangeStore {
         run_id: &str,
         set: &ChangeSet,
     ) -> Result<Resumed> {
-        let mut baseline = copy_in(self, lease, workspace).await?;
+        let mut baseline = self.fill(lease, workspace).await?;
         let (own, pool, is_clean) = (set.clone(), self.pool(), workspace.is_clean());
         let (mut baseline, files, resumed, has_commits) = blocking(move || {
             format::create_folder(baseline.blobs.folder())?;

@@ -13,16 +13,15 @@ use cap_std::fs::Dir;
 use rustix::fs::Stat;
 use serde::{Deserialize, Serialize};
 
-use super::folder::{enclosing_repository, is_repository};
 use super::ignores::OuterRules;
-use super::repo_baseline::Head;
+use super::repository::Head;
 use super::settings::user_file;
 use super::stamps::{Stamp, Stamps};
-use crate::error::{Context, Error, ErrorKind, Remedy, Result};
-use crate::git::{Git, Version, raw_diff, records};
+use crate::error::{Context, Error, Remedy, Result};
+use crate::git::{Git, ObjectId, Version, enclosing_repository, is_repository, raw_diff, records};
 use crate::set::blobs::Blobs;
 use crate::set::content::Content;
-use crate::set::format::{Entry, ObjectId, is_executable};
+use crate::set::format::{Entry, is_executable};
 use crate::set::path::{Raw, TreePath, is_git_name, is_within_any, parents};
 use crate::set::store::ChangeStore;
 use crate::set::tree::{Found, Tree, look_in, open_file};
@@ -145,9 +144,7 @@ impl Snapshot {
                 "{} has no commit to start from; commit first, or start from its working files",
                 folder.display()
             );
-            Error::new(ErrorKind::InvalidInput, message)
-                .with_source(error)
-                .with_remedy(Remedy::NotClean)
+            Error::invalid(message).with_source(error).with_remedy(Remedy::NotClean)
         })?;
         for (name, (committed, _)) in raw_diff(&listing).flatten() {
             let below = name.as_path().strip_prefix(&part).ok().map(Raw::of);

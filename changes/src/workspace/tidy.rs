@@ -2,12 +2,13 @@
 
 use std::collections::HashSet;
 
-use super::packs;
 use sandlease_sandbox_core::LeaseId;
 
+use super::packs;
 use crate::blocking::blocking;
 use crate::error::{Error, Result};
-use crate::set::store::{ChangeStore, children, remove};
+use crate::set::format::{children, remove};
+use crate::set::store::ChangeStore;
 
 impl ChangeStore {
     /// Removes the baselines and half-written files of leases that are no longer on record, and
