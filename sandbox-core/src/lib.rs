@@ -69,7 +69,6 @@ pub mod conformance;
 pub mod durable;
 mod error;
 mod exec;
-mod ext;
 #[cfg(feature = "testing")]
 pub mod faults;
 #[cfg(unix)]
@@ -98,7 +97,6 @@ pub use error::{Error, ErrorKind, Result};
 pub use exec::{
     Captured, Command, Control, Driver, Ending, Execution, Input, Output, Process, Signal,
 };
-pub use ext::SandboxProviderExt;
 #[cfg(unix)]
 pub use group::ProcessGroup;
 pub use guard::RouteGuard;

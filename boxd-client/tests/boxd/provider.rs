@@ -8,8 +8,8 @@ use sandlease_boxd_client::{
 };
 use sandlease_peers::{Boxd, CuttingProxy, Mode, When};
 use sandlease_sandbox_core::{
-    Access, Command, Disposition, Ending, ErrorKind, LeaseRequest, Leases, MemoryStore, NewSandbox,
-    Origin, Persistence, Replacement, Reuse, SandboxProvider, SandboxProviderExt, Spec,
+    Access, Captured, Command, Disposition, Ending, ErrorKind, LeaseRequest, Leases, MemoryStore,
+    NewSandbox, Origin, Persistence, Replacement, Reuse, Sandbox, SandboxProvider, Spec,
 };
 use serde_json::json;
 
@@ -21,6 +21,14 @@ use crate::{
 const NOT_FOUND: i32 = 5;
 const TTL: Duration = Duration::from_secs(900);
 const BACKGROUND: &str = "sleep 303 > /dev/null 2>&1 &";
+
+async fn run(provider: &BoxdProvider, sandbox: &Sandbox, command: Command) -> Captured {
+    provider.exec(sandbox, command).await.unwrap().capture("").await.unwrap()
+}
+
+async fn read(provider: &BoxdProvider, sandbox: &Sandbox, path: &str) -> Vec<u8> {
+    run(provider, sandbox, Command::new("cat").arg(path)).await.into_stdout().unwrap()
+}
 
 fn provide(server: &Boxd) -> BoxdProvider {
     BoxdProvider::new(connect(server))
@@ -154,7 +162,7 @@ async fn a_restore_has_the_files_but_not_the_labels_or_the_open_network() {
     assert_eq!(server.networks("restored"), [""; 0]);
     let seen = info(&server, "restored").await;
     assert_eq!((seen.labels, seen.isolated, seen.delete_at.is_some()), (new.labels, true, true));
-    assert_eq!(provider.download(&sandbox, "/home/boxd/tool".as_ref()).await.unwrap(), b"kept");
+    assert_eq!(read(&provider, &sandbox, "/home/boxd/tool").await, b"kept");
 }
 
 #[tokio::test]
@@ -174,7 +182,7 @@ async fn wake_works_from_every_state_and_says_what_survived() {
         (&["stopped", "pending"], None, Files),
         (&["stopped", "running"], None, Files),
     ] {
-        provider.output(&sandbox, Command::shell(BACKGROUND)).await.unwrap();
+        run(&provider, &sandbox, Command::shell(BACKGROUND)).await;
         provider.park(&sandbox).await.unwrap();
         states.iter().for_each(|state| server.set_state("states", state));
         if let Some((method, when)) = conflict {
@@ -249,7 +257,7 @@ async fn no_secret_is_in_a_request_and_a_timeout_keeps_the_output() {
     let sandbox = provider.create(&new("secret")).await.unwrap();
     let command = Command::shell(r#"printf '%s %s \377' "$TOKEN" "$1"; sleep 304"#);
     let command = command.env("TOKEN", "hunter2").arg("hunter3").timeout(Duration::from_secs(2));
-    let output = provider.output(&sandbox, command).await.unwrap();
+    let output = run(&provider, &sandbox, command).await;
     assert_eq!(
         (output.ending, &output.stdout[..]),
         (Ending::TimedOut, &b"hunter2 hunter3 \xff"[..])
@@ -296,10 +304,10 @@ async fn a_young_machine_that_is_not_found_is_waited_for() {
 async fn the_last_edits_outlast_a_stop() {
     let provider = provide(Boxd::shared());
     let sandbox = provider.create(&new("flushed")).await.unwrap();
-    provider.output(&sandbox, Command::shell("echo last > edit")).await.unwrap();
+    run(&provider, &sandbox, Command::shell("echo last > edit")).await;
     provider.stop(&sandbox).await.unwrap();
     provider.wake(&sandbox).await.unwrap();
-    assert_eq!(provider.download(&sandbox, "edit".as_ref()).await.unwrap(), b"last\n");
+    assert_eq!(read(&provider, &sandbox, "edit").await, b"last\n");
 }
 
 #[tokio::test]
@@ -307,7 +315,7 @@ async fn an_alarm_ends_the_processes_unless_it_is_moved_or_taken_back() {
     let server = Boxd::start(Mode::Current);
     let (provider, new) = (provide(&server), new("alarmed"));
     let sandbox = provider.create(&new).await.unwrap();
-    provider.output(&sandbox, Command::shell(BACKGROUND)).await.unwrap();
+    run(&provider, &sandbox, Command::shell(BACKGROUND)).await;
     let stop_in = async |seconds| {
         let stop_at = SystemTime::now() + Duration::from_secs(seconds);
         provider.renew_keeping(&sandbox, &new.labels, stop_at, new.deadline).await.unwrap();
@@ -326,6 +334,6 @@ async fn an_alarm_ends_the_processes_unless_it_is_moved_or_taken_back() {
     server.skip_ahead(TTL / 2);
     assert_eq!(info(&server, "alarmed").await.state, State::Suspended);
     // A holder that only slept needs no wake.
-    let output = provide(&server).output(&sandbox, Command::new("true")).await.unwrap();
+    let output = run(&provide(&server), &sandbox, Command::new("true")).await;
     assert_eq!(output.ending, Ending::Exited(0));
 }

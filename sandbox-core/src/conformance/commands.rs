@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures::future::try_join_all;
 
 use super::{Bench, HEARTBEAT, TIMEOUT, Verdict, cases, ensure_eq, kind};
-use crate::{Command, Ending, ErrorKind, SandboxProviderExt};
+use crate::{Command, Ending, ErrorKind};
 
 const AWKWARD: &str = "-x 'a' \"b\" $(touch injected) `touch injected` \\ * ; é\n\tend\n";
 
@@ -152,13 +152,14 @@ cases!(
     }
 
     async fn files_go_in_and_come_out(bench: &Bench) -> Verdict {
-        let (provider, sandbox) = (&bench.provider, &bench.sandbox);
         let path = Path::new("new/folder").join(AWKWARD);
+        let download = |path: &Path| bench.exec(Command::new("cat").arg(path));
         for content in [noise(300_000), Bytes::new()] {
-            provider.upload(sandbox, &path, content.clone()).await?;
-            ensure_eq!(provider.download(sandbox, &path).await? == content, true)?;
+            let upload = Command::upload(&bench.sandbox, &path, content.len());
+            bench.exec(upload).await?.capture(content.clone()).await?.into_stdout()?;
+            ensure_eq!(download(&path).await?.capture("").await?.into_stdout()? == content, true)?;
         }
-        let missing = kind(provider.download(sandbox, Path::new("missing")).await);
-        ensure_eq!(missing, Some(ErrorKind::CommandFailed))
+        let missing = download(Path::new("missing")).await?.capture("").await?;
+        ensure_eq!(kind(missing.into_stdout()), Some(ErrorKind::CommandFailed))
     }
 );

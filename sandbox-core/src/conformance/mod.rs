@@ -35,8 +35,7 @@ use futures::{StreamExt, stream};
 use sandlease_naming::{Namer, Ownership};
 
 use crate::{
-    Access, Command, ErrorKind, Execution, NewSandbox, Sandbox, SandboxProvider,
-    SandboxProviderExt, Spec, random_id,
+    Access, Command, ErrorKind, Execution, NewSandbox, Sandbox, SandboxProvider, Spec, random_id,
 };
 
 const TTL: Duration = Duration::from_secs(15 * 60);
@@ -181,7 +180,7 @@ impl Bench {
     }
 
     async fn stdout(&self, command: Command) -> Verdict<String> {
-        Ok(String::from_utf8(self.provider.output(&self.sandbox, command).await?.into_stdout()?)?)
+        Ok(String::from_utf8(self.exec(command).await?.capture("").await?.into_stdout()?)?)
     }
 
     async fn sh(&self, script: &str) -> Verdict<String> {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::{Error, Result};
+use crate::{Error, Result, Sandbox};
 
 /// Linux refuses a single argument or `NAME=value` of 128 KiB with its terminator.
 const MAX_ITEM_BYTES: usize = 128 * 1024 - 1;
@@ -43,6 +43,12 @@ impl Command {
     /// is how to hand it text safely.
     pub fn shell(script: impl Into<OsString>) -> Self {
         Self::new("sh").arg("-c").arg(script).arg("sh")
+    }
+
+    /// Writes the `size` bytes of its input to `path`, whole or not at all.
+    pub(crate) fn upload(sandbox: &Sandbox, path: &Path, size: usize) -> Self {
+        let path = Path::new(&sandbox.workspace).join(path);
+        Self::shell(include_str!("upload.sh")).arg(path).arg(size.to_string())
     }
 
     /// Adds an argument.

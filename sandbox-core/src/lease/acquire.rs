@@ -6,9 +6,9 @@ use tracing::Instrument;
 
 use super::finalize::Processes;
 use super::handle::{Ready, RunSlot};
-use super::locks::LEASE_TIMEOUT;
+use super::locks::{GLANCE, LEASE_TIMEOUT};
 use super::{
-    Disposition, Engine, Lease, LeaseRecord, LeaseRequest, LeaseState, Leases, Origin, Replacement,
+    Disposition, Lease, LeaseRecord, LeaseRequest, LeaseState, Leases, Origin, Replacement,
     to_the_end,
 };
 use crate::{
@@ -28,24 +28,24 @@ impl Leases {
     /// key or run is held. After any other error a new sandbox is destroyed or on record for the
     /// next sweep, and a reusable one is intact.
     pub async fn acquire(&self, request: LeaseRequest) -> Result<Lease> {
-        let engine = self.0.clone();
-        request.check(engine.now())?;
+        let leases = self.clone();
+        request.check(leases.now())?;
         let key = request.key()?;
-        engine.provider.capabilities().check_spec(&request.spec)?;
-        engine.provider.capabilities().check_access(&request.access)?;
+        leases.provider().capabilities().check_spec(&request.spec)?;
+        leases.provider().capabilities().check_access(&request.access)?;
 
         let run = request.identity.run.as_deref();
-        let slot = engine.run_slot(run);
+        let slot = leases.run_slot(run);
         let mut holding = slot.clone().lock_owned().await;
         if let Some(lease) = holding.upgrade().and_then(|handle| Lease::repeat(handle, &key)) {
             return Ok(lease);
         }
-        let locks = engine.claim(run, key.as_deref(), request.wait).await?;
+        let locks = leases.claim(run, key.as_deref(), request.wait).await?;
         to_the_end(async move {
-            let mut ready = engine.reuse_or_create(&request, key).await?;
+            let mut ready = leases.reuse_or_create(&request, key).await?;
             ready.locks.extend(locks);
-            let sweep = engine.sweep_now_and_then().await;
-            let lease = Lease::start(engine, ready, request.access, sweep, slot);
+            let sweep = leases.sweep_now_and_then().await;
+            let lease = Lease::start(leases, ready, request.access, sweep, slot);
             *holding = Arc::downgrade(&lease.handle);
             Ok(lease)
         })
@@ -68,7 +68,7 @@ impl Leases {
     /// # Errors
     /// As [`resume`](Self::resume), and `InvalidInput` for a request that is not valid.
     pub async fn resume_as(&self, id: impl Into<LeaseId>, request: LeaseRequest) -> Result<Lease> {
-        request.check(self.0.now())?;
+        request.check(self.now())?;
         self.hold_again(&id.into(), Some((request.identity, request.labels)), request.access).await
     }
 
@@ -78,18 +78,18 @@ impl Leases {
         holder: Option<(Identity, Labels)>,
         access: Access,
     ) -> Result<Lease> {
-        let engine = self.0.clone();
-        engine.provider.capabilities().check_access(&access)?;
-        let seen = engine.get_here(id).await?;
+        let leases = self.clone();
+        leases.provider().capabilities().check_access(&access)?;
+        let seen = leases.get_here(id).await?;
         if seen.is_snapshot() {
             return Err(Error::invalid(format!("lease {id} is a snapshot; acquire a fork of it")));
         }
         let run = holder.as_ref().and_then(|(identity, _)| identity.run.as_deref());
-        let mut locks = engine.claim(run, seen.key.as_deref(), Duration::ZERO).await?;
-        locks.push(engine.lock_unheld(&seen).await?);
+        let mut locks = leases.claim(run, seen.key.as_deref(), Duration::ZERO).await?;
+        locks.push(leases.lock_lease(&seen, GLANCE).await?);
         to_the_end(async move {
-            let mut record = engine.get_here(&seen.id).await?;
-            if record.is_expired(engine.now()) && engine.unsaved_run(&record).is_some() {
+            let mut record = leases.get_here(&seen.id).await?;
+            if record.is_expired(leases.now()) && leases.unsaved_run(&record).is_some() {
                 record.state = LeaseState::Held;
             }
             let take_over = |record: &mut LeaseRecord| {
@@ -97,19 +97,15 @@ impl Leases {
                     (record.identity, record.labels) = holder;
                 }
             };
-            let ready = engine.revive(record, &access, take_over).await?.map_err(|why| {
-                Error::new(
-                    ErrorKind::NotFound,
-                    format!("lease {} cannot be resumed: {why}", seen.id),
-                )
+            let ready = leases.revive(record, &access, take_over).await?.map_err(|why| {
+                let message = format!("lease {} cannot be resumed: {why}", seen.id);
+                Error::new(ErrorKind::NotFound, message)
             })?;
-            Ok(Lease::start(engine, Ready { locks, ..ready }, access, None, Arc::default()))
+            Ok(Lease::start(leases, Ready { locks, ..ready }, access, None, Arc::default()))
         })
         .await
     }
-}
 
-impl Engine {
     fn run_slot(&self, run: Option<&str>) -> Arc<RunSlot> {
         let Some(run) = run else { return Arc::default() };
         let mut runs = self.runs.lock();
@@ -119,18 +115,13 @@ impl Engine {
         slot
     }
 
-    async fn reuse_or_create(
-        self: &Arc<Self>,
-        request: &LeaseRequest,
-        key: Option<String>,
-    ) -> Result<Ready> {
+    async fn reuse_or_create(&self, request: &LeaseRequest, key: Option<String>) -> Result<Ready> {
         let of_run = match &request.identity.run {
-            Some(run) => self.store.select(Query::Run(run.clone())).await?,
+            Some(run) => self.store().select(Query::Run(run.clone())).await?,
             None => Vec::new(),
         };
-        let is_live = |record: &&LeaseRecord| {
-            record.place == *self.place() && self.disposition(record) != Disposition::Destroyed
-        };
+        let is_live =
+            |it: &&LeaseRecord| self.is_here(it) && self.disposition(it) != Disposition::Destroyed;
         if let Some(other) = of_run.iter().find(is_live)
             && !of_run.iter().any(|record| record.key == key)
         {
@@ -141,13 +132,11 @@ impl Engine {
             )));
         }
         let earlier = match &key {
-            Some(key) => self.store.select(Query::Key(key.clone())).await?,
+            Some(key) => self.store().select(Query::Key(key.clone())).await?,
             None => of_run,
         };
         let is_candidate = |record: &LeaseRecord| {
-            record.place == *self.place()
-                && record.key == key
-                && record.state != LeaseState::Destroying
+            self.is_here(record) && record.key == key && record.state != LeaseState::Destroying
         };
         let mut origin = Origin::Created;
         for seen in earlier.iter().filter(|record| is_candidate(record)) {
@@ -180,19 +169,14 @@ impl Engine {
             match revival {
                 Ok(ready) => return Ok(Ready { locks: vec![lock], ..ready }),
                 Err(why) => {
-                    self.retire(&record).await?;
+                    // Frees the key. The sandbox is kept if it holds work, and destroyed otherwise.
+                    let record = self.update(&record.id, |record| record.key = None).await?;
+                    record.warn_if_left(self.finalize(&record, Processes::End).await);
                     origin = Origin::Replaced(why);
                 }
             }
         }
         self.create(request, key, origin).await
-    }
-
-    /// Frees the key. The sandbox is kept if it holds work, and destroyed otherwise.
-    async fn retire(&self, record: &LeaseRecord) -> Result<()> {
-        let record = self.update(&record.id, |record| record.key = None).await?;
-        record.warn_if_left(self.finalize(&record, Processes::End).await);
-        Ok(())
     }
 
     pub(super) async fn create(
@@ -203,19 +187,19 @@ impl Engine {
     ) -> Result<Ready> {
         let (id, snapshot) = (random_id()?, self.hold_snapshot(request.fork_of.as_deref()).await?);
         let record = LeaseRecord {
-            sandbox: self.namer()?.name(&request.identity, &id),
+            sandbox: self.settings.namer()?.name(&request.identity, &id),
             id: id.into(),
             state: LeaseState::Creating,
             place: self.place().clone(),
             sandbox_id: None,
-            owner: self.owner.clone(),
+            owner: self.settings.owner.clone(),
             spec: request.spec.clone(),
             key,
             identity: request.identity.clone(),
             labels: request.labels.clone(),
             holder_pid: std::process::id(),
             created_at: self.now(),
-            expires_at: self.deadline(self.held_ttl, request.expires_at),
+            expires_at: self.deadline(self.settings.held_ttl, request.expires_at),
             not_after: request.expires_at,
             unsaved_run: None,
             stopped: false,
@@ -225,8 +209,8 @@ impl Engine {
             fork_of: snapshot.as_ref().and(request.fork_of.clone()),
             bytes: None,
         };
-        let lock = self.lock_unheld(&record).await?;
-        self.store.insert(&record).await?;
+        let lock = self.lock_lease(&record, GLANCE).await?;
+        self.store().insert(&record).await?;
         let fork_of = snapshot.map(|(_lock, sandbox)| sandbox);
 
         let mut new =
@@ -236,7 +220,7 @@ impl Engine {
             false => record.expires_at,
         });
         (new.source, new.fork_of) = (request.source.clone(), fork_of);
-        let created = self.provider.create(&new).instrument(record.span()).await;
+        let created = self.provider().create(&new).instrument(record.span()).await;
         let may_exist = created.as_ref().err().is_none_or(Error::may_have_made);
         let start = async {
             let sandbox = created?;
@@ -255,7 +239,7 @@ impl Engine {
             Err(error) => {
                 let undone = match may_exist {
                     true => self.destroy(&record).await.map(drop),
-                    false => self.store.remove(&record.id).await,
+                    false => self.store().remove(&record.id).await,
                 };
                 record.warn_if_left(undone);
                 Err(error)

@@ -1,4 +1,3 @@
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -11,11 +10,11 @@ use tokio::task::JoinHandle;
 use tracing::{Instrument, Span};
 
 use super::finalize::{Processes, condemn};
-use super::{Disposition, Engine, LeaseRecord, LeaseState, Leases, to_the_end};
+use super::{Disposition, LeaseRecord, LeaseState, Leases, to_the_end};
 use crate::approvals::AccessRequest;
 use crate::{
     Access, Attachment, Capabilities, Captured, Command, Error, ErrorKind, Exceeded, Execution,
-    LeaseId, Persistence, Result, Sandbox, SandboxProviderExt, StoreLock,
+    LeaseId, Persistence, Result, Sandbox, StoreLock,
 };
 
 /// A timer stands still while the machine sleeps, so deadlines are checked against the clock.
@@ -97,7 +96,7 @@ pub(super) struct Ready {
 
 #[derive(Debug)]
 struct Held {
-    engine: Arc<Engine>,
+    leases: Leases,
     id: LeaseId,
     span: Span,
     sandbox: Sandbox,
@@ -119,7 +118,7 @@ enum Tenure {
 
 impl Lease {
     pub(super) fn start(
-        engine: Arc<Engine>,
+        leases: Leases,
         ready: Ready,
         access: Access,
         sweep: Option<JoinHandle<()>>,
@@ -127,7 +126,7 @@ impl Lease {
     ) -> Self {
         let Ready { record, sandbox, origin, attachment, locks } = ready;
         let held = Arc::new(Held {
-            engine,
+            leases,
             id: record.id.clone(),
             span: record.span(),
             sandbox,
@@ -160,7 +159,7 @@ impl Lease {
 
     /// What the sandbox's provider can do.
     pub fn capabilities(&self) -> &Capabilities {
-        self.handle.held.engine.provider.capabilities()
+        self.handle.held.leases.provider().capabilities()
     }
 
     /// Whether the sandbox was reused, what survived, and if not, why.
@@ -185,8 +184,9 @@ impl Lease {
     /// has ended.
     pub async fn exec(&self, command: Command) -> Result<Execution> {
         let held = &self.handle.held;
-        let command = command.with_default_env(&held.env()?);
-        held.engine.provider.exec(&held.sandbox, command).instrument(held.span.clone()).await
+        let command = held.attachment.lock().as_ref().map(|it| command.with_default_env(it.env()));
+        let command = command.ok_or_else(|| held.ended())?;
+        held.leases.provider().exec(&held.sandbox, command).instrument(held.span.clone()).await
     }
 
     /// Runs a command with no input and collects its output. Cancelling kills it.
@@ -197,24 +197,24 @@ impl Lease {
         self.exec(command).await?.capture(Bytes::new()).await
     }
 
-    /// Writes a file.
+    /// Writes a file whole or not at all, readable by its owner only, making its folders. A
+    /// relative path is taken from the workspace. Cancelling kills the command that writes it.
     ///
     /// # Errors
-    /// As [`SandboxProviderExt::upload`].
+    /// As [`exec`](Self::exec), and `CommandFailed` if the file could not be written.
     pub async fn upload(&self, path: impl AsRef<Path>, content: impl Into<Bytes>) -> Result<()> {
-        let held = &self.handle.held;
-        held.env()?;
-        held.engine.provider.upload(&held.sandbox, path.as_ref(), content.into()).await
+        let content = content.into();
+        let command = Command::upload(self.sandbox(), path.as_ref(), content.len());
+        self.exec(command).await?.capture(content).await?.into_stdout().map(drop)
     }
 
-    /// Reads a file.
+    /// Reads a file of up to 64 MiB. A relative path is taken from the workspace.
     ///
     /// # Errors
-    /// As [`SandboxProviderExt::download`].
+    /// As [`output`](Self::output), and `CommandFailed` if the file could not be read.
     pub async fn download(&self, path: impl AsRef<Path>) -> Result<Vec<u8>> {
-        let held = &self.handle.held;
-        held.env()?;
-        held.engine.provider.download(&held.sandbox, path.as_ref()).await
+        let path = Path::new(&self.sandbox().workspace).join(path);
+        self.output(Command::new("cat").arg(path)).await?.into_stdout()
     }
 
     /// The sandbox's requests for network access; none if its provider records none.
@@ -223,8 +223,7 @@ impl Lease {
     /// As [`Approvals::requests`](crate::approvals::Approvals::requests).
     pub async fn access_requests(&self) -> Result<Vec<AccessRequest>> {
         let held = &self.handle.held;
-        let leases = Leases(held.engine.clone());
-        let Some(approvals) = leases.approvals() else { return Ok(Vec::new()) };
+        let Some(approvals) = held.leases.approvals() else { return Ok(Vec::new()) };
         approvals.flush(&held.sandbox).await?;
         approvals.requests(&held.sandbox).await
     }
@@ -232,9 +231,9 @@ impl Lease {
     /// The limit that has ended the sandbox's processes, if any has. Ask before a
     /// [`restart`](Self::restart), which forgets it.
     pub async fn exceeded(&self) -> Option<Exceeded> {
-        let Held { engine, sandbox, .. } = &*self.handle.held;
-        engine.provider.capabilities().limits.as_ref()?;
-        engine.provider.inspect(&sandbox.name).await.ok()??.exceeded
+        let Held { leases, sandbox, .. } = &*self.handle.held;
+        leases.provider().capabilities().limits.as_ref()?;
+        leases.provider().inspect(&sandbox.name).await.ok()??.exceeded
     }
 
     /// Ends every process in the sandbox and makes it ready again, with its files and routes.
@@ -257,11 +256,11 @@ impl Lease {
         held.access.lock().clone_from(&access);
         to_the_end(async move {
             let mut tenure = held.holding().await?;
-            let provider = &held.engine.provider;
+            let provider = &held.leases.provider();
             provider.stop(&held.sandbox).await?;
             provider.wake(&held.sandbox).await?;
             let holder = held.record.lock().holder();
-            let attachment = held.engine.connect(&held.sandbox, holder, &access).await?;
+            let attachment = held.leases.connect(&held.sandbox, holder, &access).await?;
             *held.attachment.lock() = Some(attachment);
             // The stop may have ended what was to act if this holder dies.
             if held.record.lock().has_work_to_keep() {
@@ -350,7 +349,7 @@ impl Lease {
         let held = self.handle.held.clone();
         to_the_end(async move {
             let mut tenure = held.holding().await?;
-            held.engine.freeze(&held.id, &held.sandbox).await?;
+            held.leases.freeze(&held.id, &held.sandbox).await?;
             held.attachment.lock().take();
             *tenure = Tenure::Ended(Some(Disposition::Kept));
             Ok(())
@@ -362,7 +361,7 @@ impl Lease {
         let held = self.handle.held.clone();
         to_the_end(async move {
             let mut tenure = held.holding().await?;
-            let record = held.engine.update(&held.id, change).await?;
+            let record = held.leases.update(&held.id, change).await?;
             let has_work = record.has_work_to_keep();
             let earlier = std::mem::replace(&mut *held.record.lock(), record);
             if has_work && !earlier.has_work_to_keep() {
@@ -378,11 +377,6 @@ impl Held {
     fn ended(&self) -> Error {
         let message = format!("lease {} was released or has expired; acquire another", self.id);
         Error::new(ErrorKind::NotRunning, message)
-    }
-
-    fn env(&self) -> Result<BTreeMap<String, String>> {
-        let env = self.attachment.lock().as_ref().map(|attachment| attachment.env().clone());
-        env.ok_or_else(|| self.ended())
     }
 
     async fn holding(&self) -> Result<tokio::sync::MutexGuard<'_, Tenure>> {
@@ -401,15 +395,12 @@ impl Held {
         self.attachment.lock().take();
         // Read again: another process may have stopped or condemned the lease.
         let finalize = async {
-            match self.engine.get(&self.id).await? {
-                Some(record) => self.engine.finalize(&record, Processes::Leave).await,
-                None => Err(super::no_such_lease(&self.id)),
-            }
+            self.leases.finalize(&self.leases.get_here(&self.id).await?, Processes::Leave).await
         };
         let disposition = finalize.instrument(self.span.clone()).await;
         if disposition.is_err() {
             // The sandbox must wait for a sweep, but its commands need not run until then.
-            let _ = self.engine.provider.stop(&self.sandbox).await;
+            let _ = self.leases.provider().stop(&self.sandbox).await;
         }
         *tenure = Tenure::Ended(disposition.as_ref().ok().copied());
         disposition
@@ -422,9 +413,9 @@ impl Held {
             () = self.renew_forever() => {}
             () = self.expiry() => {
                 if let Ok(_tenure) = self.holding().await
-                    && self.engine.update(&self.id, condemn).await.is_err()
+                    && self.leases.update(&self.id, condemn).await.is_err()
                 {
-                    let _ = self.engine.provider.stop(&self.sandbox).await;
+                    let _ = self.leases.provider().stop(&self.sandbox).await;
                 }
             }
         }
@@ -437,7 +428,7 @@ impl Held {
 
     async fn expiry(&self) {
         let Some(end) = self.record.lock().not_after else { return std::future::pending().await };
-        let left = || end.duration_since(self.engine.now()).unwrap_or_default();
+        let left = || end.duration_since(self.leases.now()).unwrap_or_default();
         let margin = EXPIRY_MARGIN.min(left() / 4);
         while left() > margin {
             tokio::time::sleep(CHECK_EVERY.min(left().saturating_sub(margin))).await;
@@ -445,12 +436,12 @@ impl Held {
     }
 
     async fn renew_forever(&self) {
-        let ttl = self.engine.held_ttl;
+        let ttl = self.leases.settings.held_ttl;
         loop {
             tokio::time::sleep(CHECK_EVERY.min(ttl / 6)).await;
             let Ok(mut tenure) = self.holding().await else { return };
             let record = self.record.lock().clone();
-            let is_due = self.engine.deadline(ttl, record.not_after) >= record.expires_at + ttl / 4;
+            let is_due = self.leases.deadline(ttl, record.not_after) >= record.expires_at + ttl / 4;
             if is_due || matches!(*tenure, Tenure::Holding { renewal_failed: true, .. }) {
                 self.renew(&mut tenure).await;
             }
@@ -463,10 +454,10 @@ impl Held {
         else {
             return;
         };
-        let expires_at = self.engine.deadline(self.engine.held_ttl, record.not_after);
+        let expires_at = self.leases.deadline(self.leases.settings.held_ttl, record.not_after);
         let renew = async {
-            self.engine.renew(&record, &self.sandbox, expires_at).await?;
-            self.engine.update(&self.id, move |record| record.expires_at = expires_at).await
+            self.leases.renew(&record, &self.sandbox, expires_at).await?;
+            self.leases.update(&self.id, move |record| record.expires_at = expires_at).await
         };
         let renewed = renew.await;
         *renewal_failed = renewed.is_err();

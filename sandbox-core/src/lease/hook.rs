@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 
-use super::{Engine, Leases};
+use super::Leases;
 use crate::approvals::Approvals;
 use crate::{Access, Attachment, Holder, Result, Sandbox};
 
@@ -24,28 +24,28 @@ pub trait EgressHook: Approvals + 'static {
 impl Leases {
     /// Its sandboxes' requests for network access: the hook's, or else the provider's, if any.
     pub fn approvals(&self) -> Option<&dyn Approvals> {
-        self.0.hook.as_deref().map(|hook| hook as &dyn Approvals).or(self.0.provider.approvals())
+        let hook = self.settings.hook.as_deref();
+        hook.map(|hook| hook as &dyn Approvals).or(self.provider().approvals())
     }
-}
 
-impl Engine {
     pub(super) async fn connect(
         &self,
         sandbox: &Sandbox,
         holder: Holder,
         access: &Access,
     ) -> Result<Attachment> {
-        let egress = match &self.hook {
+        let egress = match &self.settings.hook {
             Some(hook) => hook.hold(sandbox, holder, access).await?,
             None => {
-                self.provider.set_egress(sandbox, access).await.map(|()| Attachment::default())?
+                self.provider().set_egress(sandbox, access).await.map(|()| Attachment::default())?
             }
         };
         if access.routes.is_empty() {
             return Ok(egress);
         }
         let routes = access.routes.iter().map(|it| it.clone().with_uplink(access.uplink.clone()));
-        let routes = crate::guard::open_routes(&*self.provider, sandbox, routes.collect()).await?;
+        let routes =
+            crate::guard::open_routes(&**self.provider(), sandbox, routes.collect()).await?;
         Ok(Attachment::new(routes.env().clone(), (egress, routes)))
     }
 }

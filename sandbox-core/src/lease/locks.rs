@@ -4,21 +4,18 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Engine, LeaseRecord, LeaseState};
+use super::{LeaseRecord, LeaseState, Leases};
 use crate::{Error, ErrorKind, Query, Result, StoreLock};
 
 /// How long to wait for a sweep or a fork that is busy with the very lease that is wanted.
 pub(super) const LEASE_TIMEOUT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(20);
+/// A glance at whether a lease is held takes its lock for an instant, so one miss is no proof.
+pub(super) const GLANCE: Duration = POLL;
 
-impl Engine {
+impl Leases {
     pub(super) async fn try_lock_lease(&self, id: &str) -> Result<Option<StoreLock>> {
-        self.store.try_lock(&lease_lock(id)).await
-    }
-
-    pub(super) async fn lock_unheld(&self, record: &LeaseRecord) -> Result<StoreLock> {
-        // A glance at whether it is held takes the lock for an instant, so one miss is no proof.
-        self.lock_lease(record, POLL).await
+        self.store().try_lock(&lease_lock(id)).await
     }
 
     pub(super) async fn lock_lease(
@@ -36,7 +33,7 @@ impl Engine {
     async fn lock_within(&self, name: &str, timeout: Duration) -> Result<Option<StoreLock>> {
         let start = Instant::now();
         loop {
-            let lock = self.store.try_lock(name).await?;
+            let lock = self.store().try_lock(name).await?;
             if lock.is_some() || start.elapsed() >= timeout {
                 return Ok(lock);
             }
@@ -61,9 +58,9 @@ impl Engine {
                 continue;
             }
             let subject = format!("the {kind} {:?}", value.strip_prefix("key:").unwrap_or(value));
-            let records = self.store.select(query).await?;
+            let records = self.store().select(query).await?;
             let active = |record: &&LeaseRecord| {
-                record.place == *self.place()
+                self.is_here(record)
                     && matches!(record.state, LeaseState::Creating | LeaseState::Held)
             };
             let by = records.iter().find(active).map_or_else(

@@ -76,19 +76,18 @@ const MAX_OWNER_BYTES: usize = 253;
 ///   That timer gives unsaved work the time of a kept sandbox, and no more.
 /// - Processes that share a store or an owner agree on the time.
 #[derive(Clone, Debug)]
-pub struct Leases(Arc<Engine>);
-
-/// Sets up [`Leases`].
-#[derive(Debug)]
-#[must_use]
-pub struct LeasesBuilder {
-    engine: Engine,
+pub struct Leases {
+    settings: Arc<LeasesBuilder>,
+    /// The lease that each run holds in this process, so that a repeated acquire finds it.
+    runs: Arc<Mutex<HashMap<String, Weak<handle::RunSlot>>>>,
+    saver: Arc<Mutex<Option<Arc<dyn Saver>>>>,
 }
 
+/// Sets up [`Leases`].
 #[derive(derive_more::Debug, derive_setters::Setters)]
 #[setters(prefix = "with_", generate = false)]
-#[setters(generate_delegates(ty = "LeasesBuilder", field = "engine"))]
-struct Engine {
+#[must_use]
+pub struct LeasesBuilder {
     provider: Arc<dyn SandboxProvider>,
     store: Arc<dyn LeaseStore>,
     hook: Option<Arc<dyn EgressHook>>,
@@ -118,15 +117,12 @@ struct Engine {
     /// How often an acquire also sweeps, across all processes; ten minutes by default.
     #[setters(generate)]
     sweep_interval: Option<Duration>,
-    /// The lease that each run holds in this process, so that a repeated acquire finds it.
-    runs: Mutex<HashMap<String, Weak<handle::RunSlot>>>,
-    saver: Mutex<Option<Arc<dyn Saver>>>,
 }
 
 impl Leases {
     /// Leases with the default times to live, owned by the store's own id.
     pub fn new(provider: Arc<dyn SandboxProvider>, store: Arc<dyn LeaseStore>) -> Self {
-        Self(Arc::new(Self::builder(provider, store).engine))
+        Self::builder(provider, store).finish()
     }
 
     /// Leases with other settings.
@@ -134,7 +130,7 @@ impl Leases {
         provider: Arc<dyn SandboxProvider>,
         store: Arc<dyn LeaseStore>,
     ) -> LeasesBuilder {
-        let engine = Engine {
+        LeasesBuilder {
             owner: store.id().to_owned(),
             provider,
             store,
@@ -146,38 +142,35 @@ impl Leases {
             parked_ttl: 7 * DAY,
             kept_ttl: 3 * DAY,
             sweep_interval: Some(Duration::from_secs(600)),
-            runs: Mutex::default(),
-            saver: Mutex::default(),
-        };
-        LeasesBuilder { engine }
+        }
     }
 
     /// The owner label of the sandboxes that it makes.
     pub fn owner(&self) -> &str {
-        &self.0.owner
+        &self.settings.owner
     }
 
     /// The store that they are recorded in.
     pub fn store(&self) -> &Arc<dyn LeaseStore> {
-        &self.0.store
+        &self.settings.store
     }
 
     /// The provider whose sandboxes these are.
     pub fn provider(&self) -> &Arc<dyn SandboxProvider> {
-        &self.0.provider
+        &self.settings.provider
     }
 }
 
 impl LeasesBuilder {
     /// Has `hook` set each holder's host rules, so that its grants apply.
     pub fn with_egress_hook(mut self, hook: impl EgressHook) -> Self {
-        self.engine.hook = Some(Arc::new(hook));
+        self.hook = Some(Arc::new(hook));
         self
     }
 
     /// Reads the time from `clock`, so that a test can make leases expire.
     pub fn with_clock(mut self, clock: impl Fn() -> SystemTime + Send + Sync + 'static) -> Self {
-        self.engine.clock = Box::new(clock);
+        self.clock = Box::new(clock);
         self
     }
 
@@ -187,7 +180,7 @@ impl LeasesBuilder {
     /// [`ErrorKind::InvalidInput`] for an owner that cannot be a label, a prefix that cannot start
     /// a name, or a time to live outside one second to ten years.
     pub fn build(self) -> Result<Leases> {
-        let Engine { ref owner, held_ttl, parked_ttl, kept_ttl, .. } = self.engine;
+        let Self { ref owner, held_ttl, parked_ttl, kept_ttl, .. } = self;
         if !(1..=MAX_OWNER_BYTES).contains(&owner.len()) || owner.contains(char::is_control) {
             return Err(Error::invalid(format!(
                 "an owner has from 1 to {MAX_OWNER_BYTES} bytes and no control characters"
@@ -197,24 +190,33 @@ impl LeasesBuilder {
         if ![held_ttl, parked_ttl, kept_ttl].iter().all(|ttl| allowed.contains(ttl)) {
             return Err(Error::invalid("a sandbox's time to live is from one second to ten years"));
         }
-        self.engine.namer()?;
-        Ok(Leases(Arc::new(self.engine)))
+        self.namer()?;
+        Ok(self.finish())
     }
-}
 
-impl Engine {
+    fn finish(self) -> Leases {
+        Leases { settings: Arc::new(self), runs: Arc::default(), saver: Arc::default() }
+    }
+
     fn namer(&self) -> Result<Namer> {
         let namer = Namer::new(&self.owner, self.provider.capabilities().name_rule);
         let Some(prefix) = &self.name_prefix else { return Ok(namer) };
         Ok(namer.with_prefix(prefix)?)
     }
+}
 
+impl Leases {
     fn now(&self) -> SystemTime {
-        (self.clock)()
+        (self.settings.clock)()
     }
 
     fn place(&self) -> &Place {
-        &self.provider.capabilities().place
+        &self.provider().capabilities().place
+    }
+
+    /// Whether this provider can reach the record's sandbox.
+    fn is_here(&self, record: &LeaseRecord) -> bool {
+        record.place == *self.place()
     }
 
     fn deadline(&self, ttl: Duration, not_after: Option<SystemTime>) -> SystemTime {
@@ -232,39 +234,44 @@ impl Engine {
     ) -> Result<Labels> {
         if !record.has_work_to_keep() {
             let labels = record.sandbox_labels(to);
-            return self.provider.renew(sandbox, &labels, to).await.map(|()| labels);
+            return self.provider().renew(sandbox, &labels, to).await.map(|()| labels);
         }
-        let end = self.deadline(self.held_ttl + self.kept_ttl, record.not_after);
+        let end = self.deadline(self.settings.held_ttl + self.settings.kept_ttl, record.not_after);
         let labels = record.sandbox_labels(end);
-        self.provider.renew_keeping(sandbox, &labels, to, end).await.map(|()| labels)
+        self.provider().renew_keeping(sandbox, &labels, to, end).await.map(|()| labels)
     }
 
     /// Whether another store's sweep may act on an expiry label that we cannot move.
     fn is_bound_by_label(&self) -> bool {
-        !self.provider.capabilities().relabels && self.owner != self.store.id()
+        !self.provider().capabilities().relabels && self.settings.owner != self.store().id()
     }
 
-    /// The record's own sandbox, or `None` if it is certainly gone.
-    async fn find(&self, record: &LeaseRecord) -> Result<Option<Sandbox>> {
-        let found = self.provider.inspect(&record.sandbox).await?;
+    /// A lease's sandbox as its provider sees it now, or `None` if it is gone or in another place.
+    ///
+    /// # Errors
+    /// If the provider cannot tell.
+    pub async fn sandbox_of(&self, record: &LeaseRecord) -> Result<Option<Sandbox>> {
+        if !self.is_here(record) {
+            return Ok(None);
+        }
+        let found = self.provider().inspect(&record.sandbox).await?;
         Ok(found.filter(|sandbox| record.owns(sandbox)))
     }
 
     /// The record of a lease whose sandbox this provider can reach.
     async fn get_here(&self, id: &str) -> Result<LeaseRecord> {
         let record = self.get(id).await?.ok_or_else(|| no_such_lease(id))?;
-        if record.place != *self.place() {
-            return Err(Error::invalid(format!(
-                "lease {id} is on {}, not on {}; use that provider's settings",
-                record.place,
-                self.place()
-            )));
+        if !self.is_here(&record) {
+            let (there, here) = (&record.place, self.place());
+            let message =
+                format!("lease {id} is on {there}, not on {here}; use that provider's settings");
+            return Err(Error::invalid(message));
         }
         Ok(record)
     }
 
     async fn get(&self, id: &str) -> Result<Option<LeaseRecord>> {
-        Ok(self.store.select(Query::Id(id.into())).await?.pop())
+        Ok(self.store().select(Query::Id(id.into())).await?.pop())
     }
 
     async fn update(
@@ -272,7 +279,7 @@ impl Engine {
         id: &str,
         change: impl FnOnce(&mut LeaseRecord) + Send + 'static,
     ) -> Result<LeaseRecord> {
-        self.store.update(id, Box::new(change)).await?.ok_or_else(|| no_such_lease(id))
+        self.store().update(id, Box::new(change)).await?.ok_or_else(|| no_such_lease(id))
     }
 }
 

@@ -3,10 +3,9 @@
 use std::time::{Duration, Instant};
 
 use super::finalize::{Processes, condemn};
-use super::{
-    Disposition, Engine, LeaseRecord, LeaseRequest, LeaseState, Leases, Swept, to_the_end,
-};
-use crate::{Command, Error, ErrorKind, LeaseId, Query, Result, Sandbox, Spec};
+use super::locks::GLANCE;
+use super::{Disposition, LeaseRecord, LeaseRequest, LeaseState, Leases, Swept, to_the_end};
+use crate::{Command, Error, ErrorKind, LeaseId, Query, Result, Spec};
 
 const PROBE_TTL: Duration = Duration::from_secs(15 * 60);
 const PROBE_COMMAND_TIME: Duration = Duration::from_secs(60);
@@ -17,20 +16,9 @@ impl Leases {
     /// # Errors
     /// If the store cannot be read.
     pub async fn list(&self, query: Query) -> Result<Vec<LeaseRecord>> {
-        let mut records = self.0.store.select(query).await?;
+        let mut records = self.store().select(query).await?;
         records.sort_by_key(|record| record.created_at);
         Ok(records)
-    }
-
-    /// A lease's sandbox as its provider sees it now, or `None` if it is gone or in another place.
-    ///
-    /// # Errors
-    /// If the provider cannot tell.
-    pub async fn sandbox_of(&self, record: &LeaseRecord) -> Result<Option<Sandbox>> {
-        if record.place != *self.0.place() {
-            return Ok(None);
-        }
-        self.0.find(record).await
     }
 
     /// Whether a live process holds this lease now.
@@ -38,7 +26,7 @@ impl Leases {
     /// # Errors
     /// If the store's locks cannot be read.
     pub async fn is_held(&self, id: impl Into<LeaseId>) -> Result<bool> {
-        Ok(self.0.try_lock_lease(&id.into()).await?.is_none())
+        Ok(self.try_lock_lease(&id.into()).await?.is_none())
     }
 
     /// Ends every process in a lease's sandbox, whoever holds it, and keeps the files: on
@@ -47,28 +35,28 @@ impl Leases {
     /// # Errors
     /// `NotFound` if the lease or its sandbox is gone, or if the provider failed.
     pub async fn stop(&self, id: impl Into<LeaseId>) -> Result<()> {
-        let (engine, id) = (self.0.clone(), id.into());
+        let (leases, id) = (self.clone(), id.into());
         to_the_end(async move {
-            engine.get_here(&id).await?;
+            leases.get_here(&id).await?;
             let stop = |record: &mut LeaseRecord| {
                 record.stopped = true;
                 record.keep |= record.key.is_none();
             };
-            let record = engine.update(&id, stop).await?;
+            let record = leases.update(&id, stop).await?;
             // A holder reads the mark once its sandbox exists, and nothing runs in a snapshot.
             if matches!(record.state, LeaseState::Creating | LeaseState::Snapshot) {
                 return Ok(());
             }
-            let Some(sandbox) = engine.find(&record).await? else {
+            let Some(sandbox) = leases.sandbox_of(&record).await? else {
                 let message = format!("lease {id} has no sandbox now, so nothing runs in it");
                 return Err(Error::new(ErrorKind::NotFound, message));
             };
-            engine.provider.stop(&sandbox).await?;
-            if let Some(_lock) = engine.try_lock_lease(&id).await?
-                && let Some(record) = engine.get(&id).await?
+            leases.provider().stop(&sandbox).await?;
+            if let Some(_lock) = leases.try_lock_lease(&id).await?
+                && let Some(record) = leases.get(&id).await?
                 && record.due_at().is_none()
             {
-                engine.finalize(&record, Processes::Leave).await?;
+                leases.finalize(&record, Processes::Leave).await?;
             }
             Ok(())
         })
@@ -81,12 +69,12 @@ impl Leases {
     /// `Busy` if it is held, or is a snapshot with a fork. `NotFound` if there is no such lease. If
     /// the deletion is not confirmed, the lease stays on record for the next sweep.
     pub async fn remove(&self, id: impl Into<LeaseId>) -> Result<()> {
-        let engine = self.0.clone();
-        let record = engine.get_here(&id.into()).await?;
-        let lock = engine.lock_unheld(&record).await?;
+        let leases = self.clone();
+        let record = leases.get_here(&id.into()).await?;
+        let lock = leases.lock_lease(&record, GLANCE).await?;
         to_the_end(async move {
             let _lock = lock;
-            engine.destroy(&engine.get_here(&record.id).await?).await.map(drop)
+            leases.destroy(&leases.get_here(&record.id).await?).await.map(drop)
         })
         .await
     }
@@ -104,7 +92,7 @@ impl Leases {
         };
         let mut records = self.list(Query::All).await?;
         records.retain(&is_theirs);
-        let engine = self.0.clone();
+        let leases = self.clone();
         to_the_end(async move {
             let mut ended = Vec::new();
             for record in records {
@@ -115,9 +103,9 @@ impl Leases {
                         condemn(record);
                     }
                 });
-                match engine.store.update(&record.id, condemn_theirs).await {
+                match leases.store().update(&record.id, condemn_theirs).await {
                     Ok(Some(record)) if record.state == LeaseState::Destroying => {
-                        ended.push(Swept::of(&record, engine.evict(&record).await));
+                        ended.push(Swept::of(&record, leases.evict(&record).await));
                     }
                     Ok(_) => {}
                     Err(error) => ended.push(Swept::of(&record, Err(error))),
@@ -135,7 +123,7 @@ impl Leases {
     /// The first step that failed. A failed deletion fails the probe.
     pub async fn probe(&self, spec: Spec) -> Result<Duration> {
         let start = Instant::now();
-        let request = LeaseRequest::default().with_spec(spec).with_expiry(self.0.now() + PROBE_TTL);
+        let request = LeaseRequest::default().with_spec(spec).with_expiry(self.now() + PROBE_TTL);
         let lease = self.acquire(request).await?;
         let script = r#"printf %s "$1" > .probe && cat .probe"#;
         let command = Command::shell(script).arg(lease.id()).timeout(PROBE_COMMAND_TIME);
@@ -148,12 +136,10 @@ impl Leases {
         }
         released.map(|_| start.elapsed())
     }
-}
 
-impl Engine {
     async fn evict(&self, record: &LeaseRecord) -> Result<Disposition> {
         let id = &record.id;
-        if record.place != *self.place() {
+        if !self.is_here(record) {
             return Err(Error::invalid(format!("it is on {}; sweep that provider", record.place)));
         }
         if let Some(_lock) = self.try_lock_lease(id).await? {
@@ -161,7 +147,7 @@ impl Engine {
             return self.destroy(&record).await;
         }
         // Its holder removes the record on release.
-        if let Some(sandbox) = self.find(record).await? {
+        if let Some(sandbox) = self.sandbox_of(record).await? {
             self.destroy_sandbox(&sandbox).await?;
         }
         Ok(Disposition::Destroyed)

@@ -88,19 +88,17 @@ impl LeaseRequest {
     /// The key as stored. Each kind has its own prefix, so that no two kinds share a sandbox.
     pub(crate) fn key(&self) -> Result<Option<String>> {
         let Identity { company, agent, issue, .. } = &self.identity;
-        let scoped = |kind: &str, id: &Option<String>, ids: &[&Option<String>]| match id {
-            None => Err(Error::invalid(format!("reuse per {kind} needs an {kind} id; give one"))),
-            Some(_) => {
-                let escape = |id: &&Option<String>| {
-                    id.as_deref().unwrap_or_default().replace('%', "%25").replace('/', "%2F")
-                };
-                Ok(Some(format!("{kind}:{}", ids.iter().map(escape).collect::<Vec<_>>().join("/"))))
-            }
+        let escape = |id: &Option<String>| {
+            id.as_deref().unwrap_or_default().replace('%', "%25").replace('/', "%2F")
         };
+        let needs = |id| Error::invalid(format!("reuse per {id} needs an {id} id; give one"));
+        let scope = format!("{}/{}", escape(company), escape(agent));
         match &self.reuse {
             Reuse::PerRun => Ok(None),
-            Reuse::PerAgent => scoped("agent", agent, &[company, agent]),
-            Reuse::PerIssue => scoped("issue", issue, &[company, agent, issue]),
+            Reuse::PerAgent if agent.is_none() => Err(needs("agent")),
+            Reuse::PerAgent => Ok(Some(format!("agent:{scope}"))),
+            Reuse::PerIssue if issue.is_none() => Err(needs("issue")),
+            Reuse::PerIssue => Ok(Some(format!("issue:{scope}/{}", escape(issue)))),
             Reuse::Key(key) if key.is_empty() || key.len() > MAX_KEY_BYTES => {
                 Err(Error::invalid(format!("a reuse key has from 1 to {MAX_KEY_BYTES} bytes")))
             }

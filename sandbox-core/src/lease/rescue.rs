@@ -6,7 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use super::finalize::Processes;
-use super::{Disposition, Engine, Lease, LeaseRecord, LeaseState, Leases};
+use super::{Disposition, Lease, LeaseRecord, LeaseState, Leases};
 use crate::{Access, Error, ErrorKind, Result};
 
 /// Brings work out of a sandbox, for [`Leases::set_saver`].
@@ -27,11 +27,9 @@ impl Leases {
     /// holder has died or that has expired. An expired sandbox is destroyed only once they are
     /// saved, or at its caller's own expiry. This replaces any earlier saver.
     pub fn set_saver(&self, saver: impl Saver) {
-        *self.0.saver.lock() = Some(Arc::new(saver));
+        *self.saver.lock() = Some(Arc::new(saver));
     }
-}
 
-impl Engine {
     /// The run whose work may be fetched even if the lease has expired.
     pub(super) fn unsaved_run(&self, record: &LeaseRecord) -> Option<String> {
         let exists = !matches!(record.state, LeaseState::Creating | LeaseState::Destroying);
@@ -40,10 +38,7 @@ impl Engine {
     }
 
     /// Settles a lease that has unsaved work, and leaves any other alone. Callers have its lock.
-    pub(super) async fn rescue(
-        self: &Arc<Self>,
-        record: &LeaseRecord,
-    ) -> Result<Option<Disposition>> {
+    pub(super) async fn rescue(&self, record: &LeaseRecord) -> Result<Option<Disposition>> {
         let saver = self.saver.lock().clone();
         let Some((saver, run)) = saver.zip(self.unsaved_run(record)) else { return Ok(None) };
         let is_expired = record.is_expired(self.now());

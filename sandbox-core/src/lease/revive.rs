@@ -4,10 +4,10 @@ use tracing::Instrument;
 
 use super::finalize::Processes;
 use super::handle::Ready;
-use super::{Engine, LeaseRecord, LeaseState, Origin, Replacement};
+use super::{LeaseRecord, LeaseState, Leases, Origin, Replacement};
 use crate::{Access, Error, ErrorKind, Result, Status};
 
-impl Engine {
+impl Leases {
     /// Gives the sandbox, or why it must be replaced.
     pub(super) async fn revive(
         &self,
@@ -23,7 +23,7 @@ impl Engine {
             }
             _ => {}
         }
-        let mut sandbox = match self.find(&record).await? {
+        let mut sandbox = match self.sandbox_of(&record).await? {
             Some(found) if found.status == Status::Failed => {
                 return Ok(Err(Replacement::Failed));
             }
@@ -33,7 +33,7 @@ impl Engine {
         // Whether a holder may have left something running.
         let abandoned = record.state == LeaseState::Held && !record.is_unused;
         let earlier = record.clone();
-        let renewed = self.deadline(self.held_ttl, None);
+        let renewed = self.deadline(self.settings.held_ttl, None);
         let hold = move |record: &mut LeaseRecord| {
             take_over(record);
             record.enter(LeaseState::Held);
@@ -44,16 +44,16 @@ impl Engine {
         let record = self.update(&record.id, hold).await?;
         let wake = async {
             if abandoned {
-                self.provider.stop(&sandbox).await?;
+                self.provider().stop(&sandbox).await?;
             }
-            let survived = self.provider.wake(&sandbox).await?;
+            let survived = self.provider().wake(&sandbox).await?;
             let attachment = self.connect(&sandbox, record.holder(), access).await?;
             // Last, since it shortens a parked sandbox's timer, and an outage may follow.
             let labels = self.renew(&record, &sandbox, record.expires_at).await?;
             let record = self.get_here(&record.id).await?;
             record.check_wanted()?;
             sandbox.status = Status::Running;
-            if self.provider.capabilities().relabels {
+            if self.provider().capabilities().relabels {
                 sandbox.labels = labels;
             }
             let origin = Origin::Reused(survived);
@@ -63,7 +63,7 @@ impl Engine {
             Ok(ready) => Ok(Ok(ready)),
             Err(error)
                 if error.kind() == ErrorKind::NotFound
-                    && matches!(self.find(&record).await, Ok(None)) =>
+                    && matches!(self.sandbox_of(&record).await, Ok(None)) =>
             {
                 Ok(Err(Replacement::Vanished))
             }

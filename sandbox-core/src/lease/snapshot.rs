@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use sha2::{Digest, Sha256};
 
 use super::locks::LEASE_TIMEOUT;
-use super::{Engine, Lease, LeaseRecord, LeaseRequest, LeaseState, Leases, Origin, to_the_end};
+use super::{Lease, LeaseRecord, LeaseRequest, LeaseState, Leases, Origin, to_the_end};
 use crate::{Error, ErrorKind, LeaseId, Query, Result, Sandbox, Status, StoreLock};
 
 /// Alone, it is the key of a snapshot that was replaced and still has forks.
@@ -40,54 +40,52 @@ impl Leases {
         request: &LeaseRequest,
         not_before: Option<SystemTime>,
     ) -> Result<Snapshot> {
-        let engine = &self.0;
         let LeaseRequest { spec, access, source, .. } = request.clone();
-        let capabilities = engine.provider.capabilities();
+        let capabilities = self.provider().capabilities();
         if !capabilities.forks {
             return Err(capabilities.no_forks());
         }
         capabilities.check_spec(&spec)?;
         capabilities.check_access(&access)?;
         let request = LeaseRequest { spec, access, source, ..Default::default() };
-        let key = engine.snapshot_key(name, &request).await?;
-        let lease = match engine.find_or_begin(key.clone(), request.clone(), not_before).await? {
+        let key = self.snapshot_key(name, &request).await?;
+        let lease = match self.find_or_begin(key.clone(), request.clone(), not_before).await? {
             Snapshot::Missing(lease) => lease,
             found => return Ok(found),
         };
         // An image that was missing has an id only now, and others may have seen that first.
-        let later_key = engine.snapshot_key(name, &request).await?;
+        let later_key = self.snapshot_key(name, &request).await?;
         if later_key == key {
             return Ok(Snapshot::Missing(lease));
         }
         lease.record().warn_if_left(lease.release().await);
-        engine.find_or_begin(later_key, request, not_before).await
+        self.find_or_begin(later_key, request, not_before).await
     }
-}
 
-impl Engine {
     async fn find_or_begin(
-        self: &Arc<Self>,
+        &self,
         key: String,
         request: LeaseRequest,
         not_before: Option<SystemTime>,
     ) -> Result<Snapshot> {
         let locks = self.claim(None, Some(&key), Duration::MAX).await?;
-        let engine = self.clone();
+        let leases = self.clone();
         to_the_end(async move {
-            for seen in engine.store.select(Query::Key(key.clone())).await? {
-                if seen.place == *engine.place() && engine.keeps(&seen, not_before).await? {
+            for seen in leases.store().select(Query::Key(key.clone())).await? {
+                if leases.is_here(&seen) && leases.keeps(&seen, not_before).await? {
                     return Ok(Snapshot::Found(seen.id));
                 }
             }
-            let mut ready = engine.create(&request, Some(key), Origin::Created).await?;
+            let mut ready = leases.create(&request, Some(key), Origin::Created).await?;
             ready.locks.extend(locks);
-            Ok(Snapshot::Missing(Lease::start(engine, ready, request.access, None, Arc::default())))
+            Ok(Snapshot::Missing(Lease::start(leases, ready, request.access, None, Arc::default())))
         })
         .await
     }
 
     async fn snapshot_key(&self, name: &str, request: &LeaseRequest) -> Result<String> {
-        let programs = self.provider.fingerprint(&request.spec, request.source.as_deref()).await?;
+        let programs =
+            self.provider().fingerprint(&request.spec, request.source.as_deref()).await?;
         let digest = Sha256::digest(format!("{:?}", (name, &request.spec.image, programs)));
         Ok(format!("{KEY_PREFIX}{}", hex::encode(&digest[..16])))
     }
@@ -99,9 +97,9 @@ impl Engine {
         let now = self.now();
         let is_fresh = !record.is_expired(now) && Some(record.created_at) >= not_before;
         if let Some(sandbox) = self.frozen(&record).await?.filter(|_| is_fresh) {
-            let end = now + self.parked_ttl;
+            let end = now + self.settings.parked_ttl;
             if end > record.expires_at + USE_INTERVAL {
-                self.provider.renew(&sandbox, &record.sandbox_labels(end), end).await?;
+                self.provider().renew(&sandbox, &record.sandbox_labels(end), end).await?;
                 self.update(&record.id, move |record| record.expires_at = end).await?;
             }
             return Ok(true);
@@ -115,11 +113,11 @@ impl Engine {
 
     /// The record's sandbox, if it is a snapshot that can be forked.
     async fn frozen(&self, record: &LeaseRecord) -> Result<Option<Sandbox>> {
-        if record.state != LeaseState::Snapshot || record.place != *self.place() {
+        if record.state != LeaseState::Snapshot {
             return Ok(None);
         }
         let is_whole = |it: &Sandbox| !matches!(it.status, Status::Failed | Status::Deleting);
-        Ok(self.find(record).await?.filter(is_whole))
+        Ok(self.sandbox_of(record).await?.filter(is_whole))
     }
 
     /// A snapshot's sandbox, with the lock that keeps it until a fork is on record.
@@ -139,11 +137,11 @@ impl Engine {
         if !record.is_snapshot() {
             return Err(Error::invalid(format!("lease {id} is not from `Leases::snapshot`")));
         }
-        self.provider.stop(sandbox).await?;
-        let bytes = self.provider.snapshot(sandbox).await?;
-        let end = self.now() + self.parked_ttl;
-        self.provider.renew(sandbox, &record.sandbox_labels(end), end).await?;
-        if let Some(hook) = &self.hook {
+        self.provider().stop(sandbox).await?;
+        let bytes = self.provider().snapshot(sandbox).await?;
+        let end = self.now() + self.settings.parked_ttl;
+        self.provider().renew(sandbox, &record.sandbox_labels(end), end).await?;
+        if let Some(hook) = &self.settings.hook {
             hook.release(sandbox).await?;
         }
         let freeze = move |record: &mut LeaseRecord| {
@@ -163,12 +161,12 @@ impl Engine {
 
     /// Destroys the least recently used snapshots that are past the limit and have no fork.
     async fn evict_snapshots(&self) -> Result<()> {
-        let mut all = self.store.select(Query::All).await?;
-        all.retain(|it| it.state == LeaseState::Snapshot && it.place == *self.place());
+        let mut all = self.store().select(Query::All).await?;
+        all.retain(|it| it.state == LeaseState::Snapshot && self.is_here(it));
         all.sort_by_key(|it| it.expires_at);
         let mut total = all.iter().filter_map(|it| it.bytes).fold(0, u64::saturating_add);
         for seen in all {
-            if total > self.snapshot_limit
+            if total > self.settings.snapshot_limit
                 && let Some(_lock) = self.try_lock_lease(&seen.id).await?
                 && self.destroy_unforked(&seen).await
             {
@@ -193,7 +191,7 @@ impl Engine {
         if !record.is_snapshot() {
             return Ok(None);
         }
-        let mut all = self.store.select(Query::All).await?.into_iter();
+        let mut all = self.store().select(Query::All).await?.into_iter();
         Ok(all.find(|it| it.fork_of.as_ref() == Some(&record.id)))
     }
 }

@@ -1,4 +1,3 @@
-use std::sync::Arc;
 use std::time::SystemTime;
 
 use futures::{StreamExt, stream};
@@ -7,7 +6,7 @@ use tokio::task::JoinHandle;
 use tracing::Instrument;
 
 use super::finalize::Processes;
-use super::{Disposition, Engine, LeaseRecord, Leases, to_the_end};
+use super::{Disposition, LeaseRecord, Leases, to_the_end};
 use crate::{Error, LeaseId, Query, Result, Sandbox, Table};
 
 /// So that one slow deletion does not hold up the rest.
@@ -67,8 +66,8 @@ impl Leases {
     /// # Errors
     /// If the store cannot be read. A failure with one sandbox is in the report.
     pub async fn sweep(&self) -> Result<Sweep> {
-        let engine = self.0.clone();
-        to_the_end(async move { engine.sweep(Mode::Act).await }).await
+        let leases = self.clone();
+        to_the_end(async move { leases.sweep_or_plan(Mode::Act).await }).await
     }
 
     /// What [`sweep`](Self::sweep) would do now. It changes nothing.
@@ -76,14 +75,13 @@ impl Leases {
     /// # Errors
     /// If the store cannot be read.
     pub async fn plan_sweep(&self) -> Result<Sweep> {
-        self.0.sweep(Mode::Plan).await
+        self.sweep_or_plan(Mode::Plan).await
     }
-}
 
-impl Engine {
-    pub(super) async fn sweep_now_and_then(self: &Arc<Self>) -> Option<JoinHandle<()>> {
-        let (every, place, now) = (self.sweep_interval?, self.place().to_string(), self.now());
-        let claim = self.store.write(move |documents| {
+    pub(super) async fn sweep_now_and_then(&self) -> Option<JoinHandle<()>> {
+        let (every, place, now) =
+            (self.settings.sweep_interval?, self.place().to_string(), self.now());
+        let claim = self.store().write(move |documents| {
             // A clock that was set back must not put sweeps off until it catches up.
             let gap = |last| now.duration_since(last).unwrap_or_else(|back| back.duration());
             if SWEEPS.get(documents, &place)?.is_some_and(|last| gap(last) < every) {
@@ -94,8 +92,8 @@ impl Engine {
         claim.await.ok()?.then(|| tokio::spawn(self.clone().sweep_unasked()))
     }
 
-    async fn sweep_unasked(self: Arc<Self>) {
-        match self.sweep(Mode::Act).await {
+    async fn sweep_unasked(self) {
+        match self.sweep_or_plan(Mode::Act).await {
             Ok(sweep) => {
                 let failed = sweep.swept.into_iter().filter_map(|swept| swept.disposition.err());
                 for error in failed.chain(sweep.listing_error) {
@@ -106,14 +104,14 @@ impl Engine {
         }
         let saver = self.saver.lock().clone();
         if let Some(saver) = saver {
-            saver.tidy(&Leases(self)).await;
+            saver.tidy(&self).await;
         }
     }
 
-    async fn sweep(self: &Arc<Self>, mode: Mode) -> Result<Sweep> {
-        let due = self.store.select(Query::Due(self.now())).await?;
+    async fn sweep_or_plan(&self, mode: Mode) -> Result<Sweep> {
+        let due = self.store().select(Query::Due(self.now())).await?;
         let (here, elsewhere): (Vec<_>, Vec<_>) =
-            due.into_iter().partition(|record| record.place == *self.place());
+            due.into_iter().partition(|record| self.is_here(record));
         let mut sweep = Sweep::default();
         for record in elsewhere {
             if self.try_lock_lease(&record.id).await?.is_some() {
@@ -134,8 +132,8 @@ impl Engine {
             sweep.swept.extend(swept.into_iter().flatten());
         }
 
-        let ours = Labels::from([(OWNER_LABEL.to_owned(), self.owner.clone())]);
-        let listed = self.provider.list(&ours).await;
+        let ours = Labels::from([(OWNER_LABEL.to_owned(), self.settings.owner.clone())]);
+        let listed = self.provider().list(&ours).await;
         sweep.listing_error = listed.as_ref().err().cloned();
         for sandbox in listed.unwrap_or_default() {
             let Some(id) = self.expired_lease_of(&sandbox) else { continue };
@@ -144,15 +142,15 @@ impl Engine {
             }
         }
         if mode == Mode::Act {
-            self.store.tidy().await;
+            self.store().tidy().await;
         }
         Ok(sweep)
     }
 
-    async fn sweep_record(self: &Arc<Self>, id: &str, mode: Mode) -> Result<Option<Disposition>> {
+    async fn sweep_record(&self, id: &str, mode: Mode) -> Result<Option<Disposition>> {
         let Some(_lock) = self.try_lock_lease(id).await? else { return Ok(None) };
         // Read again: its holder may have released it since the listing.
-        let due = |record: &LeaseRecord| record.due_at().is_none_or(|due| due <= self.now());
+        let due = |record: &LeaseRecord| Query::Due(self.now()).matches(record);
         let Some(record) = self.get(id).await?.filter(due) else { return Ok(None) };
         if self.fork_of(&record).await?.is_some() {
             return Ok(None);
@@ -169,7 +167,7 @@ impl Engine {
     /// Another store may share our owner label, so only the expiry label can condemn a sandbox.
     fn expired_lease_of(&self, sandbox: &Sandbox) -> Option<String> {
         Ownership::from_labels(&sandbox.labels)
-            .filter(|found| found.owner == self.owner && found.expires_at <= self.now())
+            .filter(|found| found.owner == self.settings.owner && found.expires_at <= self.now())
             .map(|found| found.lease)
     }
 
@@ -183,7 +181,7 @@ impl Engine {
             return Ok(None);
         }
         // Look again: it may have been renewed since the listing.
-        let found = self.provider.inspect(&listed.name).await?;
+        let found = self.provider().inspect(&listed.name).await?;
         let expired = |found: &Sandbox| self.expired_lease_of(found).as_deref() == Some(id);
         let Some(sandbox) = found.filter(expired) else { return Ok(None) };
         if mode == Mode::Act {

@@ -123,8 +123,8 @@ async fn a_command_ends_at_its_timeout_with_no_caller() {
 
     let watch = Command::shell("while kill -0 $1; do sleep 0.1; done; kill $2")
         .args(pids.split_whitespace());
-    let watched = relay.0.provider.output(&relay.2, watch.timeout(Duration::from_secs(60))).await;
-    assert_eq!(watched.unwrap().ending, Ending::Exited(0));
+    let watched = relay.0.provider.exec(&relay.2, watch.timeout(Duration::from_secs(60))).await;
+    assert_eq!(watched.unwrap().wait().await, Ending::Exited(0));
 }
 
 #[tokio::test(flavor = "multi_thread")]

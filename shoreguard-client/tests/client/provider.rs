@@ -7,7 +7,7 @@ use sandlease_peers::{CuttingProxy, ShoreGuard};
 use sandlease_sandbox_core::approvals::{Decision, RequestStatus};
 use sandlease_sandbox_core::{
     Access, Command, Disposition, ErrorKind, LeaseRequest, Leases, MemoryStore, Origin,
-    Replacement, Reuse, SandboxProvider, SandboxProviderExt, Spec,
+    Replacement, Reuse, SandboxProvider, Spec,
 };
 use sandlease_shoreguard_client::ShoreGuardProvider;
 use serde_json::json;
@@ -59,7 +59,8 @@ async fn only_this_holders_hosts_and_approvals_are_open() {
     // The upstream has no routes, so its 404 shows that the request got through.
     let reaches = async |host: &str| {
         let curl = format!("curl -s -o /dev/null -w '%{{http_code}}' http://{host}:{port}");
-        provider.output(&sandbox, Command::shell(curl)).await.unwrap().stdout == b"404"
+        let curl = provider.exec(&sandbox, Command::shell(curl)).await.unwrap();
+        curl.capture("").await.unwrap().stdout == b"404"
     };
     assert!(reaches("a.test").await && !reaches("b.test").await);
     let approvals = provider.approvals().unwrap();
