@@ -10,7 +10,7 @@ use crate::{HostRule, ProxyConfig, Route};
 /// What one holder lets a sandbox reach. The default is nothing.
 ///
 /// It is applied at every acquire and never stored, so it is where secrets go.
-#[derive(Clone, Debug, Default, derive_setters::Setters)]
+#[derive(Clone, Default, derive_more::Debug, derive_setters::Setters)]
 #[setters(prefix = "with_", generate = false)]
 #[non_exhaustive]
 #[must_use]
@@ -25,6 +25,7 @@ pub struct Access {
     /// Hosts that neither a rule nor an approval opens, on any port.
     pub denied_hosts: Vec<HostRule>,
     /// Who is asked about any other host. With none, it is denied.
+    #[debug("{}", approver.is_some())]
     pub approver: Option<Arc<dyn Approver>>,
     /// How long a connection to such a host waits for a decision. No answer means no.
     #[setters(generate)]

@@ -128,12 +128,6 @@ where
     }
 }
 
-impl fmt::Debug for dyn Approver {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Approver")
-    }
-}
-
 /// An [`Approver`]'s answer.
 #[derive(derive_more::Debug)]
 #[non_exhaustive]

@@ -49,13 +49,12 @@ pub(crate) async fn open_routes(
         guarded.is_vouched_for = Arc::default();
     }
     let opened = provider.open_routes(sandbox, &routes).await?;
-    let (mut guards, mut plain) = (Vec::new(), routes.clone());
-    for (route, plain) in routes.into_iter().zip(&mut plain) {
-        let guarded =
-            route.extensions.get::<Guarded>().filter(|it| !it.is_vouched_for.load(SeqCst));
-        if let Some(Guarded { guard, .. }) = guarded.cloned() {
-            let (outer, served) = guard.stand_before(route)?;
-            *plain = outer;
+    let is_passed_over = |guarded: &&Guarded| !guarded.is_vouched_for.load(SeqCst);
+    let mut guards = Vec::new();
+    for route in &mut routes {
+        if let Some(guarded) = route.extensions.get().filter(is_passed_over) {
+            let (outer, served) = guarded.guard.stand_before(route.clone())?;
+            *route = outer;
             guards.push(served);
         }
     }
@@ -63,6 +62,6 @@ pub(crate) async fn open_routes(
         return Ok(opened);
     }
     drop(opened);
-    let opened = provider.open_routes(sandbox, &plain).await?;
+    let opened = provider.open_routes(sandbox, &routes).await?;
     Ok(Attachment::new(opened.env().clone(), (opened, guards)))
 }

@@ -29,7 +29,6 @@ pub struct Spec {
     pub gpu: bool,
     /// The names of credentials that the service keeps and gives the sandbox, such as OpenShell
     /// providers.
-    #[setters(skip)]
     pub service_credentials: BTreeSet<String>,
     /// Whether a provider may confine neither files nor network, as the in-memory one in a test.
     #[setters(bool, rename = "unconfined")]
@@ -42,15 +41,6 @@ pub struct Spec {
 
 fn is_unlimited(limits: &Limits) -> bool {
     limits.names().next().is_none()
-}
-
-impl Spec {
-    /// Has the service give the sandbox the credential that it keeps under this name.
-    #[must_use]
-    pub fn with_service_credential(mut self, name: impl Into<String>) -> Self {
-        self.service_credentials.insert(name.into());
-        self
-    }
 }
 
 /// Where a provider keeps its sandboxes. Only that place can confirm a deletion.
@@ -177,33 +167,27 @@ impl Capabilities {
     /// # Errors
     /// [`ErrorKind::Unsupported`], naming the setting.
     pub fn check_access(&self, access: &Access) -> Result<()> {
-        if !access.allowed_hosts.is_empty() && !self.egress_rules {
-            return Err(self.cannot("open the network to named hosts", "allow no hosts"));
-        }
-        if !access.denied_hosts.is_empty() && !self.asks {
-            return Err(self.cannot("apply deny rules", "allow only the hosts you want"));
-        }
-        if !access.private_hosts.is_empty() && !self.asks && !self.private_hosts {
-            return Err(self.cannot("open a private address to a name", "forward its port"));
-        }
-        if access.private_hosts.iter().any(|rule| rule.pattern().starts_with('*')) {
-            return Err(Error::invalid("a private host takes no wildcard; name each one"));
-        }
-        if (access.approver.is_some() || !access.approval_timeout.is_zero()) && !self.asks {
-            return Err(self.cannot(
+        let waits = access.approver.is_some() || !access.approval_timeout.is_zero();
+        Err(if !access.allowed_hosts.is_empty() && !self.egress_rules {
+            self.cannot("open the network to named hosts", "allow no hosts")
+        } else if !access.denied_hosts.is_empty() && !self.asks {
+            self.cannot("apply deny rules", "allow only the hosts you want")
+        } else if !access.private_hosts.is_empty() && !self.asks && !self.private_hosts {
+            self.cannot("open a private address to a name", "forward its port")
+        } else if access.private_hosts.iter().any(|rule| rule.pattern().starts_with('*')) {
+            Error::invalid("a private host takes no wildcard; name each one")
+        } else if waits && !self.asks {
+            self.cannot(
                 "hold a connection for a decision",
                 "approve or grant hosts as the run goes",
-            ));
-        }
-        if access.allowed_hosts.len().max(access.denied_hosts.len()) > MAX_RULES {
-            return Err(Error::invalid(format!(
-                "a sandbox takes {MAX_RULES} host rules at most; use wildcards"
-            )));
-        }
-        if !access.routes.is_empty() && !self.routes {
-            return Err(self.no_routes());
-        }
-        Ok(())
+            )
+        } else if access.allowed_hosts.len().max(access.denied_hosts.len()) > MAX_RULES {
+            Error::invalid(format!("a sandbox takes {MAX_RULES} host rules at most; use wildcards"))
+        } else if !access.routes.is_empty() && !self.routes {
+            self.no_routes()
+        } else {
+            return Ok(());
+        })
     }
 
     pub(crate) fn no_routes(&self) -> Error {
@@ -216,10 +200,8 @@ impl Capabilities {
 
     fn cannot(&self, what: &str, remedy: &str) -> Error {
         let provider = &self.place.provider;
-        Error::new(
-            ErrorKind::Unsupported,
-            format!("the {provider} provider cannot {what}; {remedy}, or use another provider"),
-        )
-        .nothing_made()
+        let message =
+            format!("the {provider} provider cannot {what}; {remedy}, or use another provider");
+        Error::new(ErrorKind::Unsupported, message).nothing_made()
     }
 }

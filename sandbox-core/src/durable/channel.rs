@@ -6,7 +6,7 @@ use bytes::Bytes;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::link::{CHUNK, Frame};
-use crate::{Command, Control, Driver, Ending, Execution, Input, Output, Sandbox, Signal};
+use crate::{Control, Driver, Ending, Execution, Input, Output, Signal};
 
 /// The unread bytes that each stream may have in flight. `relay.pl` has the same figure.
 const WINDOW: usize = 1 << 20;
@@ -26,14 +26,8 @@ struct Stream {
 }
 
 impl Channel {
-    /// The channel, the frame that starts its command, and the caller's handle.
-    pub(super) fn open(
-        id: u32,
-        command: &Command,
-        socket: &str,
-        sandbox: &Sandbox,
-        outbox: &Outbox,
-    ) -> (Self, Frame, Execution) {
+    /// The channel, and the caller's handle.
+    pub(super) fn open(id: u32, is_socket: bool, outbox: &Outbox) -> (Self, Execution) {
         let (execution, Driver { stdin, stdout, stderr, mut control }) = Execution::channel();
         let input_credit = Arc::new(Semaphore::new(WINDOW));
         let input = feed(id, stdin, input_credit.clone(), outbox.clone());
@@ -51,10 +45,7 @@ impl Channel {
             tokio::spawn(deliver(kind, id, queued, to, outbox.clone()));
             Stream { queue: Some(queue), unread: 0 }
         });
-        let head = format!("{socket}\0{}\0", command.get_timeout().as_millis()).into_bytes();
-        let frame = Frame::new(b'X', id, [head, command.encode(&sandbox.workspace)].concat());
-        let is_socket = !socket.is_empty();
-        (Self { is_socket, outputs, input_credit, ending: Some(ending) }, frame, execution)
+        (Self { is_socket, outputs, input_credit, ending: Some(ending) }, execution)
     }
 
     fn output(&mut self, kind: u8) -> Option<&mut Stream> {

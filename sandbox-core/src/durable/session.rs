@@ -1,6 +1,7 @@
 //! All of one sandbox's commands, as two numbered streams of frames that outlive any connection.
 
 use std::collections::{HashMap, VecDeque};
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -85,11 +86,6 @@ struct State {
     received: u64,
 }
 
-enum Break {
-    Cut,
-    Finished,
-}
-
 impl State {
     /// When it returns, every command that is left is reported as lost.
     async fn run(mut self, transport: Arc<dyn Transport>, token: String) {
@@ -115,7 +111,7 @@ impl State {
             if hello.kind != b'A' || self.confirm(&hello).is_none() {
                 return;
             }
-            if matches!(self.exchange(link).await, Break::Finished) || self.channels.is_empty() {
+            if self.exchange(link).await.is_break() || self.channels.is_empty() {
                 return;
             }
             tracing::debug!(sandbox = %self.sandbox.name, "the connection was cut");
@@ -133,7 +129,8 @@ impl State {
         }
     }
 
-    async fn exchange(&mut self, mut link: Link) -> Break {
+    /// Serves one connection. If that was only cut, the session continues on another.
+    async fn exchange(&mut self, mut link: Link) -> ControlFlow<()> {
         // What this connection has been given, and what it has been told that we have.
         let (mut written, mut acknowledged) = (self.confirmed, self.received);
         let (mut heard_at, mut used_at, mut must_ping) = (Instant::now(), Instant::now(), false);
@@ -151,17 +148,17 @@ impl State {
             tokio::select! {
                 sent = link.writer.write(next.clone().unwrap_or_default()), if next.is_some() => {
                     match sent {
-                        Err(_) => return Break::Cut,
+                        Err(_) => return Continue(()),
                         Ok(()) if must_ack => (acknowledged, must_ping) = (self.received, false),
                         Ok(()) => written += 1,
                     }
                 }
                 frame = link.reader.frame() => {
-                    let Some(frame) = frame else { return Break::Cut };
+                    let Some(frame) = frame else { return Continue(()) };
                     heard_at = Instant::now();
                     if self.take(frame).is_none() {
                         tracing::warn!(sandbox = %self.sandbox.name, "its relay broke the protocol");
-                        return Break::Finished;
+                        return Break(());
                     }
                 }
                 start = self.to_start.recv() => match start {
@@ -171,7 +168,7 @@ impl State {
                 // The relay hangs up on a caller that it has not heard from.
                 _ = heartbeat.tick() => must_ping = true,
                 Some(frame) = self.to_send.recv() => self.send(&frame),
-                () = sleep_until(heard_at + QUIET * 3) => return Break::Cut,
+                () = sleep_until(heard_at + QUIET * 3) => return Continue(()),
                 () = sleep_until(used_at + QUIET * 2), if self.channels.is_empty() => {
                     return self.leave(link).await;
                 }
@@ -182,7 +179,7 @@ impl State {
         }
     }
 
-    async fn leave(&mut self, mut link: Link) -> Break {
+    async fn leave(&mut self, mut link: Link) -> ControlFlow<()> {
         self.to_start.close();
         if self.channels.values().all(|channel| channel.is_socket) {
             let goodbye = async {
@@ -191,7 +188,7 @@ impl State {
             };
             let _ = timeout(GOODBYE_TIME, goodbye).await;
         }
-        Break::Finished
+        Break(())
     }
 
     fn start(&mut self, Start { command, socket, reply }: Start) {
@@ -200,10 +197,10 @@ impl State {
         }
         self.last_channel = self.last_channel.wrapping_add(1);
         let id = self.last_channel;
-        let (channel, frame, execution) =
-            Channel::open(id, &command, &socket, &self.sandbox, &self.outbox);
+        let (channel, execution) = Channel::open(id, !socket.is_empty(), &self.outbox);
         self.channels.insert(id, channel);
-        self.send(&frame);
+        let head = format!("{socket}\0{}\0", command.get_timeout().as_millis()).into_bytes();
+        self.send(&Frame::new(b'X', id, [head, command.encode(&self.sandbox.workspace)].concat()));
         let _ = reply.send(Ok(execution));
     }
 

@@ -78,11 +78,9 @@ async fn supervise(
 
 async fn feed(mut pipe: pipe::Sender, mut input: Output, mut ended: Ended) {
     let copy = async {
-        while let Some(chunk) = input.chunk().await {
-            if pipe.write_all(&chunk).await.is_err() {
-                break;
-            }
-        }
+        while let Some(chunk) = input.chunk().await
+            && pipe.write_all(&chunk).await.is_ok()
+        {}
     };
     tokio::select! {
         () = copy => {}

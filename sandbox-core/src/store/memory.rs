@@ -100,6 +100,6 @@ impl LeaseStore for MemoryStore {
         let (mut locks, lock) = (self.locks.lock(), Arc::new(()));
         locks.retain(|_, held| held.strong_count() > 0);
         let held = locks.entry(name.to_owned()).or_insert_with(|| Arc::downgrade(&lock));
-        Ok(held.ptr_eq(&Arc::downgrade(&lock)).then(|| StoreLock::new(lock)))
+        Ok(held.ptr_eq(&Arc::downgrade(&lock)).then(|| Box::new(lock) as StoreLock))
     }
 }

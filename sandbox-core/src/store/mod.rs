@@ -94,15 +94,4 @@ impl Query {
 }
 
 /// A lock, held until it is dropped.
-#[derive(derive_more::Debug)]
-#[debug("StoreLock")]
-pub struct StoreLock {
-    _guard: Box<dyn Send + Sync>,
-}
-
-impl StoreLock {
-    /// A lock that dropping `guard` frees.
-    pub fn new(guard: impl Send + Sync + 'static) -> Self {
-        Self { _guard: Box::new(guard) }
-    }
-}
+pub type StoreLock = Box<dyn fmt::Debug + Send + Sync>;

@@ -81,8 +81,9 @@ async fn only_this_holders_hosts_and_approvals_are_open() {
 }
 
 fn with_providers(name: Option<&str>) -> LeaseRequest {
-    LeaseRequest::default()
-        .with_spec(name.into_iter().fold(Spec::default(), Spec::with_service_credential))
+    LeaseRequest::default().with_spec(
+        Spec::default().with_service_credentials(name.into_iter().map(Into::into).collect()),
+    )
 }
 
 #[tokio::test]

@@ -11,6 +11,7 @@ use sha2::{Digest, Sha256};
 const STALE_AFTER: Duration = Duration::from_secs(3600);
 
 /// Removes its file while it still holds it, so that the folder does not grow.
+#[derive(Debug)]
 pub(super) struct FileLock {
     file: File,
     path: PathBuf,

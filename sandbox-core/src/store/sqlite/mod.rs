@@ -249,7 +249,7 @@ impl LeaseStore for SqliteStore {
         let name = name.to_owned();
         let lock =
             self.blocking(move |folder| Ok(FileLock::try_new(&folder.join("locks"), &name)?));
-        Ok(lock.await?.map(StoreLock::new))
+        Ok(lock.await?.map(|lock| Box::new(lock) as StoreLock))
     }
 
     async fn tidy(&self) {

@@ -118,7 +118,7 @@ impl LeaseStore for Incarnation {
             return Err(Error::new(kind, "a fault was injected at a lock"));
         }
         match self.shared.sabotage {
-            Sabotage::LocksNeverExclude => Ok(Some(StoreLock::new(()))),
+            Sabotage::LocksNeverExclude => Ok(Some(Box::new(()))),
             _ => self.shared.store.try_lock(name).await,
         }
     }
