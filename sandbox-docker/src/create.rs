@@ -120,19 +120,16 @@ impl DockerProvider {
         if snapshot.as_ref().is_none_or(|it| it.lacks_home) {
             let options = Some(UploadToContainerOptions { path: "/".into(), ..Default::default() });
             let home = home().map_err(|error| Error::new(ErrorKind::Storage, error.to_string()))?;
-            let uploaded =
-                engine.docker.upload_to_container(&sandbox.id, options, body_full(home.into()));
-            uploaded.await.map_err(|error| engine.error(error))?;
+            let home = body_full(home.into());
+            engine.answer(engine.docker.upload_to_container(&sandbox.id, options, home).await)?;
         }
         if let Some(image) = snapshot.filter(|it| it.lacks_home) {
             engine.copy_volumes(&image.sandbox, sandbox).await?;
         }
+        let needs_perl = "its image needs Perl; see the Containerfile";
         engine.start(&sandbox.id).await.map_err(|error| {
             match error.to_string().contains("perl") {
-                true => error.context(
-                    ErrorKind::InvalidInput,
-                    "its image needs Perl; see the Containerfile",
-                ),
+                true => error.context(ErrorKind::InvalidInput, needs_perl),
                 false => error,
             }
         })?;
@@ -191,19 +188,18 @@ fn host_config(limits: Limits, mounts: &[Mount]) -> HostConfig {
 /// An archive of the home folder, which most images lack and only the engine may make, and of a
 /// script for login shells, which reset `PATH`.
 fn home() -> std::io::Result<Vec<u8>> {
-    let mut header = tar::Header::new_ustar();
-    header.set_entry_type(tar::EntryType::Directory);
-    header.set_mode(0o755);
-    header.set_uid(USER);
-    header.set_gid(USER);
-    header.set_size(0);
     let mut archive = tar::Builder::new(Vec::new());
-    archive.append_data(&mut header, HOME.trim_start_matches('/'), std::io::empty())?;
-    let (mut header, script) = (tar::Header::new_ustar(), format!("PATH=$PATH:{PROGRAMS}\n"));
-    header.set_mode(0o644);
-    header.set_uid(0);
-    header.set_gid(0);
-    header.set_size(script.len() as u64);
-    archive.append_data(&mut header, "etc/profile.d/sandlease.sh", script.as_bytes())?;
+    let mut add = |path: &str, kind, mode, owner, content: &str| {
+        let mut header = tar::Header::new_ustar();
+        header.set_entry_type(kind);
+        header.set_mode(mode);
+        header.set_uid(owner);
+        header.set_gid(owner);
+        header.set_size(content.len() as u64);
+        archive.append_data(&mut header, path.trim_start_matches('/'), content.as_bytes())
+    };
+    add(HOME, tar::EntryType::Directory, 0o755, USER, "")?;
+    let script = format!("PATH=$PATH:{PROGRAMS}\n");
+    add("/etc/profile.d/sandlease.sh", tar::EntryType::Regular, 0o644, 0, &script)?;
     archive.into_inner()
 }

@@ -52,8 +52,13 @@ impl Engine {
         Error::new(kind, message).with_source(error)
     }
 
+    /// The engine's answer, with any error in our terms.
+    pub(crate) fn answer<T>(&self, answer: Result<T, Refusal>) -> Result<T> {
+        answer.map_err(|error| self.error(error))
+    }
+
     pub(crate) async fn inspect(&self, name_or_id: &str) -> Result<ContainerInspectResponse> {
-        self.docker.inspect_container(name_or_id, None).await.map_err(|error| self.error(error))
+        self.answer(self.docker.inspect_container(name_or_id, None).await)
     }
 
     pub(crate) async fn status(&self, sandbox: &Sandbox) -> Result<Status> {
@@ -62,7 +67,7 @@ impl Engine {
     }
 
     pub(crate) async fn start(&self, id: &str) -> Result<()> {
-        self.docker.start_container(id, None).await.map(drop).map_err(|error| self.error(error))
+        self.answer(self.docker.start_container(id, None).await).map(drop)
     }
 
     pub(crate) async fn remove_container(&self, sandbox: &Sandbox) -> Result<()> {

@@ -50,7 +50,7 @@ impl SandboxProvider for DockerProvider {
 
     async fn check(&self, spec: &Spec) -> Result<()> {
         self.capabilities.check_spec(spec)?;
-        self.engine.docker.ping().await.map(drop).map_err(|error| self.engine.error(error))
+        self.engine.answer(self.engine.docker.ping().await).map(drop)
     }
 
     async fn create(&self, new: &NewSandbox) -> Result<Sandbox> {
@@ -70,9 +70,9 @@ impl SandboxProvider for DockerProvider {
         let ours = vec![engine::LABELS.to_owned()];
         let filters = Some(HashMap::from([("label".to_owned(), ours)]));
         let options = ListContainersOptions { all: true, filters, ..Default::default() };
-        let listed = self.engine.docker.list_containers(Some(options)).await;
-        let listed = listed.map_err(|error| self.engine.error(error))?.into_iter();
+        let listed = self.engine.answer(self.engine.docker.list_containers(Some(options)).await)?;
         let sandboxes = listed
+            .into_iter()
             .filter_map(|it| describe(it.names?.first()?, it.id?, it.labels?, it.state?.as_ref()));
         // Snapshots come last, as they can go only after their forks.
         let (mut all, mut seen) = (Vec::from_iter(sandboxes), HashSet::new());

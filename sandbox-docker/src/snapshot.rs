@@ -52,8 +52,7 @@ impl Engine {
     }
 
     pub(crate) async fn inspect_image(&self, name: &str) -> Result<Option<ImageInspect>> {
-        let image = self.docker.inspect_image(name, None::<InspectImageOptions>).await;
-        found(image.map_err(|error| self.error(error)))
+        found(self.answer(self.docker.inspect_image(name, None::<InspectImageOptions>).await))
     }
 
     pub(crate) async fn image(&self, name: &SandboxName) -> Result<Option<Image>> {
@@ -72,9 +71,8 @@ impl Engine {
     pub(crate) async fn snapshots(&self) -> Result<Vec<Sandbox>> {
         let filters = Some(HashMap::from([("label".to_owned(), vec![ORIGIN.to_owned()])]));
         let options = ListImagesOptions { filters, ..Default::default() };
-        let listed = self.docker.list_images(Some(options)).await;
-        let listed = listed.map_err(|error| self.error(error))?.into_iter();
-        let sandboxes = listed.filter_map(|image| {
+        let listed = self.answer(self.docker.list_images(Some(options)).await)?;
+        let sandboxes = listed.into_iter().filter_map(|image| {
             let mut tags = image.repo_tags.iter();
             let name = tags.find_map(|it| it.strip_prefix(REPOSITORY)?.strip_prefix(':'))?;
             Some(Image::of(image.id, name, image.labels)?.sandbox)
@@ -93,25 +91,22 @@ impl Engine {
                 changes: Some(format!("LABEL {ORIGIN}={}{mark}", sandbox.id)),
                 ..Default::default()
             };
-            let committed =
-                self.patient().commit_container(options, ContainerConfig::default()).await;
-            committed.map_err(|error| self.error(error))?;
+            self.answer(
+                self.patient().commit_container(options, ContainerConfig::default()).await,
+            )?;
         }
         let image = self.image_of(sandbox).await?;
         if !image.lacks_home {
             self.remove_container(sandbox).await?;
         }
-        let layers = self.docker.image_history(&image.id).await;
-        let layers = layers.map_err(|error| self.error(error))?;
+        let layers = self.answer(self.docker.image_history(&image.id).await)?;
         Ok(layers.first().and_then(|it| it.size.try_into().ok()).unwrap_or(0))
     }
 
     async fn home_volumes(&self, sandbox: &Sandbox) -> Result<Vec<String>> {
         let mounts = self.inspect(&sandbox.id).await?.mounts.into_iter().flatten();
-        Ok(mounts
-            .filter_map(|it| it.destination)
-            .filter(|it| Path::new(it).starts_with(HOME))
-            .collect())
+        let paths = mounts.filter_map(|it| it.destination);
+        Ok(paths.filter(|it| Path::new(it).starts_with(HOME)).collect())
     }
 
     pub(crate) async fn copy_volumes(&self, from: &Sandbox, to: &Sandbox) -> Result<()> {
@@ -122,8 +117,7 @@ impl Engine {
             let files = docker.download_from_container(&from.id, Some(source));
             let files = body_try_stream(files.map_err(io::Error::other));
             let target = UploadToContainerOptions { path, ..Default::default() };
-            let copied = docker.upload_to_container(&to.id, Some(target), files).await;
-            copied.map_err(|error| self.error(error))?;
+            self.answer(docker.upload_to_container(&to.id, Some(target), files).await)?;
         }
         Ok(())
     }
@@ -135,7 +129,6 @@ impl Engine {
         // Its parent is the user's, even if it has no tag.
         let options = Some(RemoveImageOptions { noprune: true, ..Default::default() });
         let tag = format!("{REPOSITORY}:{}", sandbox.name);
-        let removed = self.patient().remove_image(&tag, options, None).await;
-        found(removed.map_err(|error| self.error(error))).map(drop)
+        found(self.answer(self.patient().remove_image(&tag, options, None).await)).map(drop)
     }
 }

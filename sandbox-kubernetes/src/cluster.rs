@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use futures::{SinkExt, StreamExt};
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::{AttachParams, DeleteParams, Preconditions, Request};
+use kube::api::{AttachParams, DeleteParams, Patch, PatchParams, Preconditions, Request};
 use kube::{Api, Client, Config, Resource};
 use sandlease_sandbox_core::durable::Transport;
 use sandlease_sandbox_core::{
     Ending, Error, ErrorKind, Execution, Result, Sandbox, Status, async_trait,
 };
+use serde_json::{Value, json};
 use tokio::sync::OnceCell;
 
 use crate::pod;
@@ -92,6 +93,14 @@ impl Cluster {
     pub(crate) async fn find_running(&self, sandbox: &Sandbox) -> Result<()> {
         let pod = self.find(sandbox).await?;
         if pod::status(&pod) == Status::Deleting { Err(pod::ended(&pod)) } else { Ok(()) }
+    }
+
+    pub(crate) async fn annotate(&self, sandbox: &Sandbox, annotations: Value) -> Result<()> {
+        self.find(sandbox).await?;
+        let patch = json!({"metadata": {"uid": sandbox.id, "annotations": annotations}});
+        let (pods, name) = (self.pods().await?, sandbox.name.as_str());
+        pods.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await.map_err(error)?;
+        Ok(())
     }
 
     pub(crate) async fn delete(&self, name: &str, uid: &str, grace_secs: u32) -> Result<()> {

@@ -29,9 +29,7 @@ impl KubernetesProvider {
             {
                 continue;
             }
-            if spec.egress.iter().any(|it| !it.is_empty())
-                || spec.ingress.iter().any(|it| !it.is_empty())
-            {
+            if spec.egress.iter().flatten().count() + spec.ingress.iter().flatten().count() > 0 {
                 let message = format!(
                     "the NetworkPolicy {name:?} lets traffic reach or leave sandboxes; use a namespace \
                      of their own, or have its podSelector leave out {MANAGER}={SANDBOX}"
@@ -102,12 +100,10 @@ impl KubernetesProvider {
         }
         let message = match String::from_utf8_lossy(&said?).trim() {
             "closed" => return Ok(()),
-            open if addresses.iter().any(|it| open.contains(it)) => {
-                "it reached another pod, so this \
-                cluster does not enforce NetworkPolicies; use a network plugin that does, such as \
-                Calico or Cilium"
-                    .to_owned()
-            }
+            open if addresses.iter().any(|it| open.contains(it)) => String::from(
+                "it reached another pod, so this cluster does not enforce NetworkPolicies; use a \
+                 network plugin that does, such as Calico or Cilium",
+            ),
             open => format!(
                 "it reached {open:.200} past its NetworkPolicy; close that in the network plugin's \
                  own policies, or on EKS with IPv6 set ENABLE_V4_EGRESS=false"

@@ -13,13 +13,12 @@ use std::time::SystemTime;
 
 pub use builder::KubernetesBuilder;
 use cluster::{Cluster, error};
-use kube::api::{ListParams, Patch, PatchParams};
+use kube::api::ListParams;
 use sandlease_gate::Relay;
 use sandlease_sandbox_core::{
     Access, Attachment, Capabilities, Command, Execution, Labels, NewSandbox, Persistence, Result,
     Route, Sandbox, SandboxName, SandboxProvider, Spec, async_trait,
 };
-use serde_json::json;
 
 /// Makes pods in one namespace. A spec must name an image that has bash, Perl, git and the GNU
 /// tools. `rbac.yaml` in this crate has the rights that it needs.
@@ -33,22 +32,6 @@ pub struct KubernetesProvider {
     capabilities: Capabilities,
     relay: Relay,
     settings: KubernetesBuilder,
-}
-
-impl KubernetesProvider {
-    async fn annotate(
-        &self,
-        sandbox: &Sandbox,
-        labels: &Labels,
-        ends: &[SystemTime],
-    ) -> Result<()> {
-        self.cluster.find(sandbox).await?;
-        let patch =
-            json!({"metadata": {"uid": sandbox.id, "annotations": pod::annotations(labels, ends)}});
-        let (pods, name) = (self.cluster.pods().await?, sandbox.name.as_str());
-        pods.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await.map_err(error)?;
-        Ok(())
-    }
 }
 
 #[async_trait]
@@ -101,7 +84,7 @@ impl SandboxProvider for KubernetesProvider {
     }
 
     async fn renew(&self, sandbox: &Sandbox, labels: &Labels, deadline: SystemTime) -> Result<()> {
-        self.annotate(sandbox, labels, &[deadline]).await
+        self.cluster.annotate(sandbox, pod::annotations(labels, &[deadline])).await
     }
 
     async fn renew_keeping(
@@ -111,7 +94,7 @@ impl SandboxProvider for KubernetesProvider {
         stop_at: SystemTime,
         deadline: SystemTime,
     ) -> Result<()> {
-        self.annotate(sandbox, labels, &[deadline, stop_at]).await
+        self.cluster.annotate(sandbox, pod::annotations(labels, &[deadline, stop_at])).await
     }
 
     async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {
