@@ -44,8 +44,9 @@ impl Leases {
         to_the_end(async move {
             let mut ready = leases.reuse_or_create(&request, key).await?;
             ready.locks.extend(locks);
+            ready.locks.push(Box::new(slot));
             let sweep = leases.sweep_now_and_then().await;
-            let lease = Lease::start(leases, ready, request.access, sweep, slot);
+            let lease = Lease::start(leases, ready, sweep);
             *holding = Arc::downgrade(&lease.handle);
             Ok(lease)
         })
@@ -101,7 +102,7 @@ impl Leases {
                 let message = format!("lease {} cannot be resumed: {why}", seen.id);
                 Error::new(ErrorKind::NotFound, message)
             })?;
-            Ok(Lease::start(leases, Ready { locks, ..ready }, access, None, Arc::default()))
+            Ok(Lease::start(leases, Ready { locks, ..ready }, None))
         })
         .await
     }
@@ -232,7 +233,8 @@ impl Leases {
             };
             let record = self.update(&record.id, hold).await?;
             record.check_wanted()?;
-            Ok(Ready { record, sandbox, origin, attachment, locks: Vec::new() })
+            let access = request.access.clone();
+            Ok(Ready { record, sandbox, origin, access, attachment, locks: Vec::new() })
         };
         match start.instrument(record.span()).await {
             Ok(ready) => Ok(Ready { locks: vec![lock], ..ready }),

@@ -82,7 +82,6 @@ pub(super) type RunSlot = tokio::sync::Mutex<Weak<Handle>>;
 pub(super) struct Handle {
     held: Arc<Held>,
     _dropped: oneshot::Sender<()>,
-    _run: Arc<RunSlot>,
 }
 
 /// A sandbox that an acquire has made ready.
@@ -90,6 +89,7 @@ pub(super) struct Ready {
     pub(super) record: LeaseRecord,
     pub(super) sandbox: Sandbox,
     pub(super) origin: Origin,
+    pub(super) access: Access,
     pub(super) attachment: Attachment,
     pub(super) locks: Vec<StoreLock>,
 }
@@ -117,14 +117,8 @@ enum Tenure {
 }
 
 impl Lease {
-    pub(super) fn start(
-        leases: Leases,
-        ready: Ready,
-        access: Access,
-        sweep: Option<JoinHandle<()>>,
-        run: Arc<RunSlot>,
-    ) -> Self {
-        let Ready { record, sandbox, origin, attachment, locks } = ready;
+    pub(super) fn start(leases: Leases, ready: Ready, sweep: Option<JoinHandle<()>>) -> Self {
+        let Ready { record, sandbox, origin, access, attachment, locks } = ready;
         let held = Arc::new(Held {
             leases,
             id: record.id.clone(),
@@ -139,7 +133,7 @@ impl Lease {
         });
         let (dropped, on_drop) = oneshot::channel();
         tokio::spawn(held.clone().keep(on_drop).instrument(held.span.clone()));
-        Self { handle: Arc::new(Handle { held, _dropped: dropped, _run: run }), is_repeat: false }
+        Self { handle: Arc::new(Handle { held, _dropped: dropped }), is_repeat: false }
     }
 
     pub(super) fn repeat(handle: Arc<Handle>, key: &Option<String>) -> Option<Self> {

@@ -47,8 +47,7 @@ impl Leases {
         let (saved, disposition) =
             match self.revive(held.clone(), &Access::default(), |_| {}).await? {
                 Ok(ready) => {
-                    let lease =
-                        Lease::start(self.clone(), ready, Access::default(), None, Arc::default());
+                    let lease = Lease::start(self.clone(), ready, None);
                     let saved = saver.save(&lease, &run).await.map_err(|error| error.to_string());
                     if saved.is_ok() && is_expired {
                         return lease.discard().await.map(Some);

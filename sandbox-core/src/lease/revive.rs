@@ -56,8 +56,8 @@ impl Leases {
             if self.provider().capabilities().relabels {
                 sandbox.labels = labels;
             }
-            let origin = Origin::Reused(survived);
-            Ok::<_, Error>(Ready { record, sandbox, origin, attachment, locks: Vec::new() })
+            let (origin, access) = (Origin::Reused(survived), access.clone());
+            Ok::<_, Error>(Ready { record, sandbox, origin, access, attachment, locks: Vec::new() })
         };
         match wake.instrument(record.span()).await {
             Ok(ready) => Ok(Ok(ready)),

@@ -1,7 +1,6 @@
 //! Snapshots: leases whose sandboxes are frozen for forks to start from. So each is on record before
 //! it exists, and is listed, swept and removed as any lease is.
 
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use sha2::{Digest, Sha256};
@@ -78,7 +77,7 @@ impl Leases {
             }
             let mut ready = leases.create(&request, Some(key), Origin::Created).await?;
             ready.locks.extend(locks);
-            Ok(Snapshot::Missing(Lease::start(leases, ready, request.access, None, Arc::default())))
+            Ok(Snapshot::Missing(Lease::start(leases, ready, None)))
         })
         .await
     }
