@@ -54,8 +54,7 @@ impl Planner<'_> {
 
         let mut used = Vec::new();
         for manager in MANAGERS {
-            let shows: Vec<_> =
-                manager.shows.iter().filter_map(|it| self.host.expand(it)).collect();
+            let shows = self.paths_of(manager, manager.shows);
             let programs: Vec<_> =
                 manager.programs.iter().filter_map(|it| self.which(it)).collect();
             let leads_into = |folder: &Path| reached.iter().any(|it| it.starts_with(folder));
@@ -81,8 +80,17 @@ impl Planner<'_> {
         }
     }
 
+    /// What some of a manager's templates stand for on this host.
+    fn paths_of(&self, manager: &Manager, templates: &[&str]) -> Vec<PathBuf> {
+        let expand = |template: &&str| match manager.home.filter(|_| !template.starts_with('$')) {
+            Some(home) => self.host.expand(&format!("${home}/{template}")),
+            None => self.host.expand(template),
+        };
+        templates.iter().filter_map(expand).collect()
+    }
+
     fn set_up(&mut self, manager: &Manager) {
-        for pattern in manager.prefixes.iter().filter_map(|it| self.host.expand(it)) {
+        for pattern in self.paths_of(manager, manager.prefixes) {
             glob(Path::new(""), &pattern).iter().for_each(|prefix| self.add_prefix(prefix));
         }
         if let Some(name) = manager.home

@@ -1,4 +1,5 @@
-//! Where each version manager keeps things. A path starts with a variable of [`HOMES`].
+//! Where each version manager keeps things. A path starts with a variable of [`HOMES`], or lies in
+//! its manager's [`home`](Manager::home).
 
 use super::planner::Planner;
 
@@ -68,7 +69,7 @@ const PLAIN: Manager = Manager {
 
 pub(super) const MANAGERS: &[Manager] = &[
     Manager {
-        shows: &["$CARGO_HOME/bin", "$HOME/.cargo/bin", "$RUSTUP_HOME/toolchains"],
+        shows: &["$CARGO_HOME/bin", "$HOME/.cargo/bin", "toolchains"],
         programs: &["rustup"],
         home: Some("RUSTUP_HOME"),
         sets: &[("RUSTUP_AUTO_INSTALL", "0")],
@@ -89,27 +90,16 @@ pub(super) const MANAGERS: &[Manager] = &[
         ..PLAIN
     },
     Manager {
-        shows: &[
-            "$VOLTA_HOME/bin",
-            "$VOLTA_HOME/tools",
-            "$VOLTA_HOME/layout.v3",
-            "$VOLTA_HOME/layout.v4",
-        ],
-        prefixes: &["$VOLTA_HOME/tools/image/node/*"],
+        shows: &["bin", "tools", "layout.v3", "layout.v4"],
+        prefixes: &["tools/image/node/*"],
         home: Some("VOLTA_HOME"),
         ..PLAIN
     },
     Manager {
-        shows: &[
-            "$MISE_DATA_DIR/installs",
-            "$MISE_DATA_DIR/migrations",
-            "$MISE_DATA_DIR/plugins",
-            "$MISE_DATA_DIR/shims",
-            "$HOME/.local/bin/mise",
-        ],
+        shows: &["installs", "migrations", "plugins", "shims", "$HOME/.local/bin/mise"],
         programs: &["mise"],
         // Some archives, such as Maven's, unpack into a folder of their own.
-        prefixes: &["$MISE_DATA_DIR/installs/*/*", "$MISE_DATA_DIR/installs/maven/*/*"],
+        prefixes: &["installs/*/*", "installs/maven/*/*"],
         home: Some("MISE_DATA_DIR"),
         // Trust guards a host from a repository's code, which a sandbox is there to run.
         sets: &[("MISE_TRUSTED_CONFIG_PATHS", "/"), ("MISE_OFFLINE", "1")],
@@ -117,29 +107,17 @@ pub(super) const MANAGERS: &[Manager] = &[
         quirk: |planner| planner.mise(),
     },
     Manager {
-        shows: &[
-            "$ASDF_DATA_DIR/installs",
-            "$ASDF_DATA_DIR/plugins",
-            "$ASDF_DATA_DIR/shims",
-            "$ASDF_DIR/bin",
-            "$ASDF_DIR/lib",
-        ],
+        shows: &["installs", "plugins", "shims", "$ASDF_DIR/bin", "$ASDF_DIR/lib"],
         programs: &["asdf"],
-        prefixes: &["$ASDF_DATA_DIR/installs/*/*"],
+        prefixes: &["installs/*/*"],
         home: Some("ASDF_DATA_DIR"),
         version_files: &[".nvmrc", ".node-version", ".python-version", ".go-version"],
         quirk: |planner| planner.asdf(),
         ..PLAIN
     },
     Manager {
-        shows: &[
-            "$PYENV_ROOT/bin",
-            "$PYENV_ROOT/libexec",
-            "$PYENV_ROOT/shims",
-            "$PYENV_ROOT/version",
-            "$PYENV_ROOT/versions",
-        ],
-        prefixes: &["$PYENV_ROOT/versions/*"],
+        shows: &["bin", "libexec", "shims", "version", "versions"],
+        prefixes: &["versions/*"],
         home: Some("PYENV_ROOT"),
         version_files: &[".python-version"],
         quirk: |planner| planner.pyenv(),
