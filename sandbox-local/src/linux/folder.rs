@@ -19,7 +19,7 @@ use std::time::Duration;
 use rustix::fs::{CWD, Mode, OFlags};
 use rustix::io::Errno;
 use sandlease_sandbox_core::{
-    Error, ErrorKind, Labels, NewSandbox, Result, Sandbox, SandboxName, Status, random_id,
+    Error, ErrorKind, Labels, NewSandbox, Result, Sandbox, SandboxName, Status, random_id, remote,
 };
 use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
@@ -76,13 +76,12 @@ impl Folder {
         lower: Option<SandboxName>,
     ) -> Result<Sandbox> {
         let (id, user) = (random_id()?, User::of_this_process()?);
-        match fs::DirBuilder::new().mode(0o700).create(&self.path) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                let message = format!("a sandbox named {} exists; choose another name", self.name);
-                return Err(Error::new(ErrorKind::AlreadyExists, message));
+        fs::DirBuilder::new().mode(0o700).create(&self.path).map_err(|error| {
+            match error.kind() {
+                io::ErrorKind::AlreadyExists => remote::taken(&self.name),
+                _ => self.error(error),
             }
-            made => made.map_err(|error| self.error(error))?,
-        }
+        })?;
         // JSON cannot hold every path, and the source is only a hint.
         let source = new.source.clone().filter(|path| path.to_str().is_some());
         let workspace = new.fork_of.as_ref().map(|it| it.workspace.clone());

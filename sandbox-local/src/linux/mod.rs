@@ -30,7 +30,7 @@ use sandlease_gate::Gate;
 use sandlease_sandbox_core::{
     Access, Attachment, Capabilities, Command, Error, ErrorKind, Execution, Labels, NameRule,
     NewSandbox, Persistence, Place, Result, Route, Sandbox, SandboxId, SandboxName,
-    SandboxProvider, Spec, async_trait,
+    SandboxProvider, Spec, async_trait, remote,
 };
 
 use crate::builder::LocalBuilder;
@@ -70,12 +70,8 @@ impl LocalProvider {
 
     /// The sandbox's folder, unless its name has passed to another.
     async fn own_folder(&self, sandbox: &Sandbox) -> Result<Folder> {
-        let (folder, id) = (Folder::new(&self.root, &sandbox.name), sandbox.id.clone());
-        blocking(move || match folder.read()? {
-            Some(found) if found.id == id => Ok(folder),
-            _ => Err(Error::new(ErrorKind::NotFound, format!("sandbox {} is gone", folder.name))),
-        })
-        .await
+        let (folder, sandbox) = (Folder::new(&self.root, &sandbox.name), sandbox.clone());
+        blocking(move || sandbox.check_is(folder.read()?).map(|()| folder)).await
     }
 
     fn alive(&self, sandbox: &Sandbox) -> Option<Arc<Running>> {
@@ -232,10 +228,7 @@ impl SandboxProvider for LocalProvider {
     }
 
     async fn destroy(&self, sandbox: &Sandbox) -> Result<()> {
-        match self.end_processes(sandbox).await {
-            Ok(folder) => blocking(move || folder.remove()).await,
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            Err(error) => Err(error),
-        }
+        let Some(folder) = remote::found(self.end_processes(sandbox).await)? else { return Ok(()) };
+        blocking(move || folder.remove()).await
     }
 }

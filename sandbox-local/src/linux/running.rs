@@ -118,11 +118,8 @@ impl Running {
     /// Waits for bubblewrap itself to end, after a stop.
     pub(super) async fn gone(&self) -> Option<Error> {
         let mut ended = self.ended.clone();
-        tokio::time::timeout(EXIT_PATIENCE, ended.wait_for(Option::is_some))
-            .await
-            .ok()?
-            .ok()?
-            .clone()
+        let ended = tokio::time::timeout(EXIT_PATIENCE, ended.wait_for(Option::is_some)).await;
+        ended.ok()?.ok()?.clone()
     }
 
     /// A listener on the sandbox's own loopback, so that no relay is needed.

@@ -1,14 +1,13 @@
 //! All of the crate's unsafe code: the few calls that have no safe wrapper.
 
 use std::ffi::{CStr, OsStr, c_int, c_void};
-use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::{AtomicI32, Ordering};
-use std::{io, ptr, slice};
+use std::{io, ptr};
 
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::FdFlags;
@@ -83,43 +82,31 @@ pub(super) fn register(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<Ow
     Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
 }
 
-struct Object {
-    path: PathBuf,
-    segments: Vec<Range<usize>>,
-}
-
-/// The executable, then each library.
-fn loaded_objects() -> Vec<Object> {
-    unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, to: *mut c_void) -> c_int {
-        // SAFETY: the loader passes a valid description, and `to` is the vector below.
-        let (info, objects) = unsafe { (&*info, &mut *to.cast::<Vec<Object>>()) };
-        if info.dlpi_name.is_null() || info.dlpi_phdr.is_null() {
-            return 0;
-        }
-        // SAFETY: both were checked for null, and live as long as the object is loaded.
-        let (name, segments) = unsafe {
-            let segments = slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
-            (CStr::from_ptr(info.dlpi_name), segments)
-        };
-        let start = |it: &libc::Elf64_Phdr| info.dlpi_addr.wrapping_add(it.p_vaddr) as usize;
-        let segments =
-            segments.iter().map(|it| start(it)..start(it) + it.p_memsz as usize).collect();
-        objects.push(Object { path: OsStr::from_bytes(name.to_bytes()).into(), segments });
-        0
-    }
-    let mut objects = Vec::new();
-    // SAFETY: `visit` takes the pointer as the type it is, and only during this call.
-    unsafe { libc::dl_iterate_phdr(Some(visit), ptr::from_mut(&mut objects).cast()) };
-    objects
-}
-
 /// If not, the executable would run its own `main` in the sandbox.
 pub(super) fn is_in_the_executable<T>(entry: &'static T) -> bool {
-    let address = ptr::from_ref(entry) as usize;
-    loaded_objects().first().is_some_and(|it| it.segments.iter().any(|it| it.contains(&address)))
+    // SAFETY: `dladdr` takes any address, and leaves the zeroed description so if it is unknown.
+    let object_at = |address| unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        libc::dladdr(address, &mut found);
+        found.dli_fbase
+    };
+    // SAFETY: `getauxval` has no preconditions.
+    let program_headers = unsafe { libc::getauxval(libc::AT_PHDR) };
+    object_at(ptr::from_ref(entry).cast()) == object_at(program_headers as *const c_void)
 }
 
 pub(super) fn loaded_libraries() -> Vec<PathBuf> {
-    let libraries = loaded_objects().into_iter().skip(1).map(|object| object.path);
-    libraries.filter(|path| path.is_absolute() && path.is_file()).collect()
+    unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, to: *mut c_void) -> c_int {
+        // SAFETY: the loader passes a valid description, and `to` is the vector below.
+        let (name, paths) = unsafe { ((*info).dlpi_name, &mut *to.cast::<Vec<PathBuf>>()) };
+        // SAFETY: it is checked for null, and lives as long as the object is loaded.
+        let name = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) });
+        paths.push(OsStr::from_bytes(name.unwrap_or_default().to_bytes()).into());
+        0
+    }
+    let mut paths = Vec::<PathBuf>::new();
+    // SAFETY: `visit` takes the pointer as the type it is, and only during this call.
+    unsafe { libc::dl_iterate_phdr(Some(visit), ptr::from_mut(&mut paths).cast()) };
+    // The first is the executable.
+    paths.into_iter().skip(1).filter(|path| path.is_absolute() && path.is_file()).collect()
 }

@@ -15,17 +15,19 @@ const LIST: &str = "cgroups";
 /// A group of one controller.
 #[derive(Clone, Debug)]
 pub(super) struct Group {
+    controller: &'static str,
     path: PathBuf,
     is_v2: bool,
 }
 
 impl Group {
     /// This process's group for `controller`, given the text of `/proc/self/cgroup`.
-    pub(super) fn own(memberships: &str, controller: &str) -> Option<Self> {
+    pub(super) fn own(memberships: &str, controller: &'static str) -> Option<Self> {
         let groups = || memberships.lines().filter_map(|it| it.split_once(':')?.1.split_once(":/"));
         let v1 = groups().find(|(names, _)| names.split(',').any(|name| name == controller));
         let (names, path) = v1.or_else(|| groups().find(|(names, _)| names.is_empty()))?;
-        Some(Self { path: Path::new(MOUNT).join(names).join(path), is_v2: v1.is_none() })
+        let path = Path::new(MOUNT).join(names).join(path);
+        Some(Self { controller, path, is_v2: v1.is_none() })
     }
 
     /// The tightest memory limit on it and the groups above it.
@@ -35,8 +37,9 @@ impl Group {
         above.filter_map(|it| fs::read_to_string(it.join(name)).ok()?.trim().parse().ok()).min()
     }
 
-    /// The group below which sandboxes can get this controller, if there is one.
-    pub(super) fn parent_for(mut self, controller: &str) -> Option<Self> {
+    /// The group below which sandboxes can get its controller, if there is one.
+    pub(super) fn parent(mut self) -> Option<Self> {
+        let controller = self.controller;
         let hands_down = |group: &Self| {
             group.read("cgroup.subtree_control").split_whitespace().any(|name| name == controller)
         };
@@ -55,15 +58,15 @@ impl Group {
     }
 
     pub(super) fn child(&self, name: &str) -> Self {
-        Self { path: self.path.join(name), is_v2: self.is_v2 }
+        Self { path: self.path.join(name), ..*self }
     }
 
-    /// Makes the group, with one limit.
-    pub(super) fn limit(&self, controller: &str, value: u64) -> io::Result<()> {
+    /// Makes the group, with one limit. A process of one thread joins by writing `0` to the file.
+    pub(super) fn create(&self, value: u64) -> io::Result<OwnedFd> {
         fs::create_dir_all(&self.path)?;
         let set = |file: &str, value: u64| fs::write(self.path.join(file), value.to_string());
         // The files for swap are missing where there is none.
-        match (controller, self.is_v2) {
+        match (self.controller, self.is_v2) {
             ("memory", true) => set("memory.max", value).map(|()| drop(set("memory.swap.max", 0))),
             ("memory", false) => set("memory.limit_in_bytes", value)
                 .map(|()| drop(set("memory.memsw.limit_in_bytes", value))),
@@ -71,26 +74,19 @@ impl Group {
             ("cpu", true) => set("cpu.max", value * 100_000),
             ("cpu", false) => set("cpu.cfs_quota_us", value * 100_000),
             _ => set("pids.max", value),
-        }
-    }
-
-    /// The file that a process with one thread writes `0` to, in order to join.
-    pub(super) fn members(&self) -> io::Result<OwnedFd> {
+        }?;
         // `tasks` spares a machine-wide lock that takes milliseconds.
         let name = if self.is_v2 { "cgroup.procs" } else { "tasks" };
         File::options().write(true).open(self.path.join(name)).map(Into::into)
     }
 
-    pub(super) fn ran_out_of_memory(&self) -> bool {
-        let file = if self.is_v2 { "memory.events" } else { "memory.oom_control" };
-        self.has_counted(file, "oom_kill")
-    }
-
-    pub(super) fn ran_out_of_processes(&self) -> bool {
-        self.has_counted("pids.events", "max")
-    }
-
-    fn has_counted(&self, file: &str, event: &str) -> bool {
+    /// Whether the kernel has killed for its memory, or refused it a process.
+    pub(super) fn ran_out(&self) -> bool {
+        let (file, event) = match (self.controller, self.is_v2) {
+            ("memory", true) => ("memory.events", "oom_kill"),
+            ("memory", false) => ("memory.oom_control", "oom_kill"),
+            _ => ("pids.events", "max"),
+        };
         let counts = self.read(file);
         counts.lines().filter_map(|it| it.split_once(' ')).any(|it| it.0 == event && it.1 != "0")
     }

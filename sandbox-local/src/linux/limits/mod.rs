@@ -33,8 +33,6 @@ pub(super) struct Enforcer {
     parents: [Option<Group>; 3],
 }
 
-const CONTROLLERS: [&str; 3] = ["memory", "pids", "cpu"];
-
 impl Enforcer {
     pub(super) fn of_this_host(asked: Limits) -> Self {
         let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
@@ -52,7 +50,7 @@ impl Enforcer {
             let wanted = (cpus * PROCESSES_PER_CPU).max(MIN_DEFAULT_PROCESSES);
             kernel.map(|most: u32| most / 4).fold(wanted, u32::min)
         });
-        let mut parents = CONTROLLERS.map(|name| own(name)?.parent_for(name));
+        let mut parents = ["memory", "pids", "cpu"].map(|controller| own(controller)?.parent());
         parents[2].take_if(|_| asked.cpus.is_none());
         Self { memory, processes, cpus: asked.cpus, disk: asked.disk, parents }
     }
@@ -74,10 +72,8 @@ impl Enforcer {
         }
         let values = [self.memory, self.processes.into(), self.cpus.unwrap_or(0).into()];
         let mut members = Vec::new();
-        for ((group, controller), value) in groups.iter_mut().zip(CONTROLLERS).zip(values) {
-            let made =
-                group.as_ref().map(|it| it.limit(controller, value).and_then(|()| it.members()));
-            match made {
+        for (group, value) in groups.iter_mut().zip(values) {
+            match group.as_ref().map(|it| it.create(value)) {
                 Some(Ok(file)) => members.push(file),
                 _ => *group = None,
             }

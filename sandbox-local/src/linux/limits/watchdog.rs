@@ -87,10 +87,10 @@ impl Watchdog {
     }
 
     fn by_cgroup(&self) -> Option<Exceeded> {
-        if self.memory.1.as_ref().is_some_and(Group::ran_out_of_memory) {
+        if self.memory.1.as_ref().is_some_and(Group::ran_out) {
             return Some(Exceeded::Memory(self.memory.0));
         }
-        let is_out = self.processes.1.as_ref().is_some_and(Group::ran_out_of_processes);
+        let is_out = self.processes.1.as_ref().is_some_and(Group::ran_out);
         is_out.then_some(Exceeded::Processes(self.processes.0))
     }
 
