@@ -50,30 +50,24 @@ impl Execution {
 
 async fn supervise(
     exit: impl Future<Output = Ending>,
-    signal: impl Fn(Signal),
+    mut signal: impl FnMut(Signal),
     control: &mut Control,
     timeout: Duration,
 ) -> Ending {
     let mut exit = pin!(exit);
-    let mut timer = pin!(tokio::time::sleep(timeout));
-    loop {
-        tokio::select! {
-            biased;
-            ending = &mut exit => return ending,
-            () = &mut timer => {
-                signal(Signal::Kill);
-                exit.await;
-                return Ending::TimedOut;
-            }
-            next = control.signal() => match next {
-                Some(next) => signal(next),
-                None => {
-                    signal(Signal::Kill);
-                    return exit.await;
-                }
-            },
+    let until_dropped = async {
+        while let Some(next) = control.signal().await {
+            signal(next);
         }
-    }
+    };
+    let is_late = tokio::select! {
+        biased;
+        ending = &mut exit => return ending,
+        dropped = tokio::time::timeout(timeout, until_dropped) => dropped.is_err(),
+    };
+    signal(Signal::Kill);
+    let ending = exit.await;
+    if is_late { Ending::TimedOut } else { ending }
 }
 
 async fn feed(mut pipe: pipe::Sender, mut input: Output, mut ended: Ended) {
