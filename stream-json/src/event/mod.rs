@@ -62,9 +62,9 @@ pub use control::{CanUseTool, ControlCancel, ControlRequest, ControlResponse};
 pub use message::{Assistant, Block, ToolResult, ToolUse, User};
 pub use notice::{AuthStatus, Notice, Refusal, ShuttingDown, ToolDenied, WritesLost};
 pub use partial::{Delta, Partial, ThinkingTokens};
-pub use result::{ModelUsage, PermissionDenial, TurnResult};
+pub use result::{ModelUsage, TurnResult};
 pub use system::{Activity, ApiRetry, Compacted, ConversationReset, Init, RateLimit, SessionState};
-pub use work::{BackgroundTask, BackgroundTasks, Hook, Task, ToolProgress, ToolSummary};
+pub use work::{BackgroundTasks, Hook, Task, ToolProgress, ToolSummary};
 
 use crate::{Error, Json, Text};
 

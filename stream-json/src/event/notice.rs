@@ -15,12 +15,14 @@ view! {
         level: Text<'a> = "level" | "priority",
     }
 
-    /// A tool call that was refused, as it happens.
+    /// A tool call that was refused, as it happens or as a result lists it.
     ToolDenied {
         /// The tool's name.
         tool_name: Text<'a> = "tool_name",
         /// The id of the call.
         tool_use_id: Text<'a> = "tool_use_id",
+        /// What the tool would have run with. Only a result gives it.
+        input: Json<'a> = "tool_input",
         /// What the model is told.
         message: Text<'a> = "message",
         /// Why it was refused.

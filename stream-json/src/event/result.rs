@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use super::Field;
+use super::{Field, ToolDenied};
 use crate::{Json, Text, Tokens};
 
 view! {
@@ -33,7 +33,7 @@ view! {
         /// The messages of an `error_*` result.
         errors: Text<'a> = "errors",
         /// The tool calls that were refused in this turn.
-        permission_denials: PermissionDenial<'a> = "permission_denials",
+        permission_denials: ToolDenied<'a> = "permission_denials",
     }
 }
 
@@ -87,16 +87,4 @@ pub struct ModelUsage<'a> {
     pub tokens: Option<Tokens>,
     /// Claude Code's estimate of their price.
     pub cost_usd: Option<f64>,
-}
-
-view! {
-    /// A tool call that was refused, as a result lists it.
-    PermissionDenial {
-        /// The tool's name.
-        tool_name: Text<'a> = "tool_name",
-        /// The id of the call.
-        tool_use_id: Text<'a> = "tool_use_id",
-        /// What the tool would have run with.
-        input: Json<'a> = "tool_input",
-    }
 }

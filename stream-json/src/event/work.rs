@@ -43,17 +43,7 @@ view! {
     /// The background work that is live now. It keeps Claude Code running after a result.
     BackgroundTasks {} arrays {
         /// Every live task; none once the last has ended.
-        tasks: BackgroundTask<'a> = "tasks",
-    }
-
-    /// A command or subagent that runs in the background.
-    BackgroundTask {
-        /// The task's id.
-        id: Text<'a> = "task_id",
-        /// What runs, such as `local_bash`.
-        kind: Text<'a> = "task_type",
-        /// The model's description of it.
-        description: Text<'a> = "description",
+        tasks: Task<'a> = "tasks",
     }
 
     /// News of a hook. Each event fills in what it knows.

@@ -27,10 +27,11 @@ pub enum Status {
 /// How a run ended and what it spent. It serialises as one flat object.
 ///
 /// Of several runs in one log, the cost and the counts are sums, and the rest is the last run's.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, smart_default::SmartDefault)]
 #[non_exhaustive]
 pub struct Outcome {
     /// The verdict.
+    #[default(Status::Error)]
     pub status: Status,
     /// What went wrong; `None` on success.
     pub error_kind: Option<FailureKind>,
@@ -54,6 +55,7 @@ pub struct Outcome {
     pub model: Option<String>,
     /// Runs in the stream: more than one if they were appended to one log.
     #[serde(default = "one")]
+    #[default(1)]
     pub runs: u64,
     /// Runs before the last one that failed.
     #[serde(default)]

@@ -34,12 +34,8 @@ impl Seen {
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Run {
-    lines: u64,
-    bad_lines: u64,
-    results: u64,
-    tool_calls: u64,
-    permission_denials: u64,
-    denied_tools: Vec<String>,
+    /// Only the counts and the denied tools are filled in.
+    counts: Outcome,
     session_id: Option<String>,
     model: Option<String>,
     /// The session of the last `init` or result. The next run's hooks speak before its `init`.
@@ -66,7 +62,7 @@ enum Phase {
 impl Run {
     #[inline]
     pub(super) fn push(&mut self, line: &Line, event: Event<'_>, seen: &mut Seen) {
-        self.lines += 1;
+        self.counts.lines += 1;
         // Partial messages are most of a stream's lines, and never change the session.
         let is_known = matches!(event, Event::Partial(_)) && self.session.is_some();
         let session_id = if is_known { None } else { line.session_id() };
@@ -116,7 +112,7 @@ impl Run {
                 self.logged_usd = usd.filter(|usd| *usd >= 0.0).or(self.logged_usd);
             }
             Event::Bad(error) => {
-                self.bad_lines += 1;
+                self.counts.bad_lines += 1;
                 self.first_bad.get_or_insert_with(|| error.to_string());
                 if error.kind() != ErrorKind::NoType && may_belong_to_turn(line.raw()) {
                     self.phase = Phase::InTurn;
@@ -137,7 +133,7 @@ impl Run {
                 Block::Text(_) => has_text = true,
                 Block::ToolUse(call) => {
                     let seen = |id| mem::replace(seen.calls.entry(id), true);
-                    self.tool_calls += u64::from(!call.id().is_some_and(seen));
+                    self.counts.tool_calls += u64::from(!call.id().is_some_and(seen));
                 }
                 _ => {}
             }
@@ -155,12 +151,12 @@ impl Run {
     }
 
     fn push_result(&mut self, line: &Line, result: TurnResult<'_>) {
-        self.results += 1;
+        self.counts.results += 1;
         self.spend.add_result(result);
         for denial in result.permission_denials() {
-            self.permission_denials += 1;
+            self.counts.permission_denials += 1;
             if let Some(name) = denial.tool_name().filter(|it| it.escaped_len() <= MAX_NAME_LEN) {
-                add_denied(&mut self.denied_tools, &name.decode());
+                add_denied(&mut self.counts.denied_tools, &name.decode());
             }
         }
         self.last_message.end();
@@ -189,13 +185,14 @@ impl Run {
 
     /// Keeps only what came after `before`, an earlier state with as many results.
     pub(super) fn forget(&mut self, before: &Self, next: TurnResult<'_>) {
-        self.lines -= before.lines;
-        self.bad_lines -= before.bad_lines;
-        self.tool_calls -= before.tool_calls;
-        (self.results, self.permission_denials, self.denied_tools) = (0, 0, Vec::new());
-        self.first_bad.take_if(|_| before.bad_lines > 0);
+        self.counts.lines -= before.counts.lines;
+        self.counts.bad_lines -= before.counts.bad_lines;
+        self.counts.tool_calls -= before.counts.tool_calls;
+        (self.counts.results, self.counts.permission_denials) = (0, 0);
+        self.counts.denied_tools.clear();
+        self.first_bad.take_if(|_| before.counts.bad_lines > 0);
         self.spend = self.spend.since(&before.spend, next);
-        if self.lines == 0 {
+        if self.counts.lines == 0 {
             self.last_message = LastMessage::default();
         }
     }
@@ -209,30 +206,8 @@ impl Run {
     /// The verdict, the cost and the counts, which take no text to be copied.
     pub(super) fn figures(&self) -> Outcome {
         let is_success = self.result().is_some_and(|(result, _)| result.is_success());
-        let accounted = self.is_settled() && self.spend.is_whole();
-        Outcome {
-            status: if is_success { Status::Success } else { Status::Error },
-            error_kind: None,
-            error_message: None,
-            summary: None,
-            cost_usd: self.spend.cost_usd(),
-            tokens: self.spend.tokens(),
-            tokens_at_least: (!accounted).then(|| self.spend.tokens_at_least()),
-            session_id: None,
-            model: None,
-            runs: 1,
-            earlier_failures: 0,
-            lines: self.lines,
-            bad_lines: self.bad_lines,
-            results: self.results,
-            tool_calls: self.tool_calls,
-            permission_denials: self.permission_denials,
-            denied_tools: self.denied_tools.clone(),
-            structured_output: None,
-            limit_resets_at: None,
-            exit_code: None,
-            stderr: None,
-        }
+        let status = if is_success { Status::Success } else { Status::Error };
+        self.spend.report(Outcome { status, ..self.counts.clone() }, self.is_settled())
     }
 
     pub(super) fn outcome_before_another(&self) -> Outcome {
@@ -247,34 +222,40 @@ impl Run {
             outcome.stderr = start.map(str::to_owned);
         }
         match self.result() {
-            Some((result, _)) if outcome.is_success() => {
-                succeed(&mut outcome, result, &self.last_message);
-            }
-            Some((result, clues)) => fail(&mut outcome, result, clues),
-            None if self.is_session_log && self.results == 0 => {
+            Some((result, _)) if outcome.is_success() => self.succeed(outcome, result),
+            Some((result, clues)) => fail(outcome, result, clues),
+            None if self.is_session_log && self.counts.results == 0 => {
                 (outcome.cost_usd, outcome.tokens) = (self.logged_usd, outcome.tokens_at_least);
                 let message = "this is a session log, which is no stream and has no result";
-                return outcome.into_failure(FailureKind::SessionLog, message);
+                outcome.into_failure(FailureKind::SessionLog, message)
             }
             None => {
-                outcome.error_kind = Some(match self.phase {
+                let kind = match self.phase {
                     Phase::Unstarted => classify::unstarted(exit_code, stderr),
                     _ => FailureKind::NoResult,
-                });
-                outcome.error_message = Some(self.why_no_result(outcome.stderr.as_deref()));
+                };
+                let message = self.why_no_result(outcome.stderr.as_deref());
+                outcome.into_failure(kind, message)
             }
         }
-        outcome
+    }
+
+    fn succeed(&self, outcome: Outcome, result: TurnResult<'_>) -> Outcome {
+        let text = result.text().filter(|text| !text.is_empty());
+        let summary = Some(text.map_or_else(|| self.last_message.text(), String::from));
+        let answer = result.structured_output().filter(|json| json.raw().len() <= MAX_ANSWER_LEN);
+        let structured_output = answer.and_then(|json| json.deserialize().ok());
+        Outcome { summary, structured_output, ..outcome }
     }
 
     fn why_no_result(&self, stderr: Option<&str>) -> String {
         const CUT: &str = "the stream ends without a result for its last turn";
         match (&self.first_bad, stderr) {
             (Some(bad), Some(stderr)) => format!("{stderr}; and {bad}"),
-            (Some(bad), None) if self.bad_lines == self.lines => bad.clone(),
+            (Some(bad), None) if self.counts.bad_lines == self.counts.lines => bad.clone(),
             (Some(bad), None) => format!("{CUT}, and {bad}"),
             (None, Some(stderr)) => stderr.to_owned(),
-            (None, None) if self.lines == 0 => "the stream is empty".to_owned(),
+            (None, None) if self.counts.lines == 0 => "the stream is empty".to_owned(),
             (None, None) => CUT.to_owned(),
         }
     }
@@ -286,26 +267,17 @@ pub(super) fn add_denied(tools: &mut Vec<String>, name: &str) {
     }
 }
 
-fn succeed(outcome: &mut Outcome, result: TurnResult<'_>, last_message: &LastMessage) {
-    let text = result.text().filter(|text| !text.is_empty());
-    outcome.summary = Some(text.map_or_else(|| last_message.text(), String::from));
-    outcome.structured_output = result
-        .structured_output()
-        .filter(|json| json.raw().len() <= MAX_ANSWER_LEN)
-        .and_then(|json| json.deserialize().ok());
-}
-
-fn fail(outcome: &mut Outcome, result: TurnResult<'_>, clues: &Clues) {
+fn fail(outcome: Outcome, result: TurnResult<'_>, clues: &Clues) -> Outcome {
     let errors = result.errors().map(Text::decode).collect::<Vec<_>>().join("; ");
     let text = || result.text().filter(|text| !text.is_empty()).map(String::from);
     let message = if errors.is_empty() { text() } else { Some(errors) };
     let kind = classify::failed_result(result, message.as_deref().unwrap_or_default(), clues);
-    outcome.error_kind = Some(kind);
-    outcome.error_message = message.or_else(|| {
+    let message = message.unwrap_or_else(|| {
         let subtype = result.subtype().filter(|it| it.escaped_len() <= MAX_NAME_LEN);
-        Some(format!("the run ended with {:?} and gave no reason", subtype.unwrap_or_default()))
+        format!("the run ended with {:?} and gave no reason", subtype.unwrap_or_default())
     });
-    outcome.limit_resets_at = clues.limit_resets_at.filter(|_| kind == FailureKind::UsageLimit);
+    let limit_resets_at = clues.limit_resets_at.filter(|_| kind == FailureKind::UsageLimit);
+    Outcome { limit_resets_at, ..outcome.into_failure(kind, message) }
 }
 
 /// Copies `name` only when it changes.

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Outcome;
 use crate::Json;
 use crate::event::{ModelUsage, TurnResult};
 
@@ -178,22 +179,14 @@ impl Spend {
         self.is_owed |= growth != Tokens::default();
     }
 
-    pub(super) fn cost_usd(&self) -> Option<f64> {
-        self.cost.spent
-    }
-
-    pub(super) fn tokens(&self) -> Option<Tokens> {
-        self.tokens.spent.filter(|_| !self.tokens_lost)
-    }
-
-    /// Whether the last result accounted for all that came before it.
-    pub(super) fn is_whole(&self) -> bool {
-        self.tokens().is_some() && !self.was_zeroed
-    }
-
-    /// Results and messages overlap, so the bound is the larger, not the sum.
-    pub(super) fn tokens_at_least(&self) -> Tokens {
-        self.in_messages.zip(self.tokens.spent.unwrap_or_default(), u64::max)
+    /// Fills in what was spent. `is_settled` says that the last turn has its result.
+    pub(super) fn report(&self, outcome: Outcome, is_settled: bool) -> Outcome {
+        let tokens = self.tokens.spent.filter(|_| !self.tokens_lost);
+        let is_accounted_for = is_settled && tokens.is_some() && !self.was_zeroed;
+        // Results and messages overlap, so the bound is the larger, not the sum.
+        let bound = self.in_messages.zip(self.tokens.spent.unwrap_or_default(), u64::max);
+        let tokens_at_least = (!is_accounted_for).then_some(bound);
+        Outcome { cost_usd: self.cost.spent, tokens, tokens_at_least, ..outcome }
     }
 }
 
