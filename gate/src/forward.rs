@@ -3,12 +3,12 @@
 use std::io;
 
 use sandlease_sandbox_core::http::Uri;
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, lookup_host};
 
 use crate::proxy::is_metadata;
+use crate::server::Io;
 
-pub(crate) async fn carry(mut client: impl AsyncRead + AsyncWrite + Unpin, service: Uri) {
+pub(crate) async fn carry(mut client: impl Io, service: Uri) {
     let address = service.authority().map_or("", |it| it.as_str());
     match connect(address).await {
         Ok(mut service) => drop(tokio::io::copy_bidirectional(&mut client, &mut service).await),

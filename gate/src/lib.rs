@@ -27,13 +27,12 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 
 pub use bridge::Bridge;
-use futures::{Stream, StreamExt};
 pub use grants::{ApprovalTicket, AuditAction, AuditEntry, Gatekeeper, Grant, Reach, Scope};
 pub use meter::{Account, Meter, Price, Prices, Quote, TokenCounts, Usage, Wait};
 pub use proxy::{Network, SystemNetwork};
 pub use relay::{Relay, relay_routes};
 use sandlease_sandbox_core::{Access, Result, Route};
-use tokio::io::{AsyncRead, AsyncWrite};
+use server::Connections;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 pub use upstream::Upstream;
@@ -43,8 +42,8 @@ pub use upstream::Upstream;
 #[debug("Gate {{ env: {:?}, .. }}", env.keys())]
 pub struct Gate {
     tasks: JoinSet<()>,
-    /// Tunnels outlive the connection task that made them, and end when this is dropped.
-    open: watch::Sender<()>,
+    /// Each proxy's. Tunnels outlive the task that made them, and end when these are dropped.
+    rules: Vec<watch::Sender<Arc<Access>>>,
     #[default(Arc::new(SystemNetwork))]
     network: Arc<dyn Network>,
     env: BTreeMap<String, String>,
@@ -67,26 +66,15 @@ impl Gate {
     /// If the listener cannot be registered with the runtime.
     pub fn serve_route(&mut self, listener: TcpListener, route: Route) -> io::Result<()> {
         let port = listener.local_addr()?.port();
-        let connections = server::accept(listener)?.map(|it| (it, async {}));
-        self.serve(connections, port, route).map_err(io::Error::other)
+        self.route(server::accept(listener)?, port, route).map_err(io::Error::other)
     }
 
-    /// Each connection comes with what is to be awaited after it.
-    fn serve<C, F>(
-        &mut self,
-        connections: impl Stream<Item = (C, F)> + Send + 'static,
-        port: u16,
-        route: Route,
-    ) -> Result<()>
-    where
-        C: AsyncRead + AsyncWrite + Send + Unpin + 'static,
-        F: Future<Output = ()> + Send + 'static,
-    {
+    fn route(&mut self, connections: Connections, port: u16, route: Route) -> Result<()> {
         let service = route.forwarded_port.map(|_| route.upstream.clone());
         let url = (route.url_variable.clone(), format!("http://127.0.0.1:{port}"));
         let forwarder = Arc::new(route::Forwarder::new(route)?);
         self.env.extend(service.is_none().then_some(url).into_iter().chain(forwarder.token()));
-        self.tasks.spawn(server::serve(connections, move |(connection, close)| {
+        self.tasks.spawn(server::serve(connections, move |connection, close| {
             let (service, forwarder) = (service.clone(), forwarder.clone());
             async move {
                 match service {
@@ -105,11 +93,14 @@ impl Gate {
     /// If the listener cannot be registered with the runtime.
     pub fn serve_proxy(&mut self, listener: TcpListener, access: &Access) -> io::Result<()> {
         let address = listener.local_addr()?;
+        server::accept(listener).map(|connections| self.proxy(connections, address, access))
+    }
+
+    fn proxy(&mut self, connections: Connections, address: SocketAddr, access: &Access) {
+        let (rules, current) = watch::channel(Arc::new(access.clone()));
+        self.rules.push(rules);
         self.env.extend(proxy_variables(address));
-        let proxy = proxy::Proxy::new(access.clone(), self.network.clone(), self.open.subscribe());
-        let (proxy, connections) = (Arc::new(proxy), server::accept(listener)?);
-        self.tasks.spawn(server::serve(connections, move |it| server::converse(it, proxy.clone())));
-        Ok(())
+        self.tasks.spawn(proxy::serve(connections, current, self.network.clone()));
     }
 
     /// The variables that lead a sandbox's commands to what is served.

@@ -29,7 +29,7 @@ use tokio_util::io::{InspectReader, InspectWriter};
 use tower_service::Service;
 
 use crate::refusal::{Refusal, whole};
-use crate::server::{Answer, Body, Failure};
+use crate::server::{self, Answer, Body, Connections, Failure};
 use crate::upstream;
 
 /// Further connections wait their turn.
@@ -42,26 +42,37 @@ const MAX_DIALS: usize = 6;
 const IDLE_TIME: Duration = Duration::from_secs(600);
 
 type Refused = Response<Body>;
+type Rules = watch::Receiver<Arc<Access>>;
 
-pub(crate) struct Proxy {
-    access: Access,
+/// Serves one connection, under the rules that it began with.
+struct Proxy {
+    access: Arc<Access>,
+    rules: Rules,
     network: Arc<dyn Network>,
-    open: watch::Receiver<()>,
     upstreams: Arc<Semaphore>,
 }
 
-impl Proxy {
-    pub(crate) fn new(
-        access: Access,
-        network: Arc<dyn Network>,
-        open: watch::Receiver<()>,
-    ) -> Self {
-        Self { access, network, open, upstreams: Arc::new(Semaphore::new(MAX_UPSTREAMS)) }
-    }
+/// Connections and their tunnels end when the rules change, or their sender is dropped.
+pub(crate) async fn serve(connections: Connections, rules: Rules, network: Arc<dyn Network>) {
+    let upstreams = Arc::new(Semaphore::new(MAX_UPSTREAMS));
+    let each = move |connection, close: BoxFuture<'static, ()>| {
+        let (mut rules, network, upstreams) = (rules.clone(), network.clone(), upstreams.clone());
+        let access = rules.borrow_and_update().clone();
+        let proxy = Arc::new(Proxy { access, rules: rules.clone(), network, upstreams });
+        async move {
+            tokio::select! {
+                () = server::converse(connection, proxy) => close.await,
+                _ = rules.changed() => {}
+            }
+        }
+    };
+    server::serve(connections, each).await;
+}
 
+impl Proxy {
     /// Gives a future that resolves if the permission ends.
     async fn permit(&self, target: &Target) -> Result<BoxFuture<'static, ()>, Refused> {
-        let Access { allowed_hosts, private_hosts, denied_hosts, approver, .. } = &self.access;
+        let Access { allowed_hosts, private_hosts, denied_hosts, approver, .. } = &*self.access;
         if target.is_address() {
             let why = "only named hosts can be allowed, not addresses";
             return Err(Refusal::INVALID_HOST.because(why));
@@ -161,13 +172,19 @@ impl Proxy {
             return Err(Refusal::NOT_ALLOWED.because("TRACE is not forwarded"));
         }
         let upstream = self.dial(&target, url, via.as_ref()).await?;
-        let mut open = self.open.clone();
+        let (mut rules, is_active) = (self.rules.clone(), Arc::new(AtomicBool::new(true)));
+        let note = || {
+            let is_active = is_active.clone();
+            move |_: &[u8]| is_active.store(true, Relaxed)
+        };
+        let upstream = InspectReader::new(InspectWriter::new(upstream, note()), note());
         let while_permitted = move |work: BoxFuture<'static, ()>| {
             tokio::spawn(async move {
                 tokio::select! {
                     () = work => {}
                     () = permission_ends => {}
-                    _ = open.changed() => {}
+                    _ = rules.changed() => {}
+                    () = idle(&is_active) => {}
                 }
                 drop(slot);
             });
@@ -177,19 +194,8 @@ impl Proxy {
             return Ok(Response::new(whole("")));
         }
         let forward = async {
-            let is_active = Arc::new(AtomicBool::new(true));
-            let note = || {
-                let is_active = is_active.clone();
-                move |_: &[u8]| is_active.store(true, Relaxed)
-            };
-            let watched = InspectReader::new(InspectWriter::new(upstream, note()), note());
-            let (mut sender, connection) = http1::handshake(TokioIo::new(watched)).await?;
-            while_permitted(Box::pin(async move {
-                tokio::select! {
-                    _ = connection => {}
-                    () = idle(&is_active) => {}
-                }
-            }));
+            let (mut sender, connection) = http1::handshake(TokioIo::new(upstream)).await?;
+            while_permitted(Box::pin(async { drop(connection.await) }));
             let mut response =
                 sender.send_request(to_origin(request, &target, via.as_ref())?).await?;
             upstream::strip_hop_by_hop(response.headers_mut());

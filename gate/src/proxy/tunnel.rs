@@ -1,8 +1,6 @@
 //! A CONNECT tunnel. It carries TLS to the host that was checked, and nothing else.
 
 use std::io;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use http::Request;
@@ -10,19 +8,17 @@ use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use rustls::server::Acceptor;
 use sandlease_sandbox_core::Target;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::time::timeout;
 
-use super::idle;
-use crate::server::Failure;
+use crate::server::{Failure, Io};
 
 const HELLO_TIME: Duration = Duration::from_secs(30);
 const MAX_HELLO_BYTES: usize = 64 * 1024;
 const BUFFER_BYTES: usize = 32 * 1024;
 const BULK_BYTES: usize = 512 * 1024;
 
-pub(super) async fn run(request: Request<Incoming>, target: Target, mut upstream: TcpStream) {
+pub(super) async fn run(request: Request<Incoming>, target: Target, mut upstream: impl Io) {
     let open = async {
         let (mut client, mut hello) =
             (TokioIo::new(hyper::upgrade::on(request).await?), Vec::new());
@@ -37,27 +33,13 @@ pub(super) async fn run(request: Request<Incoming>, target: Target, mut upstream
         Ok(client) => client,
         Err(error) => return tracing::debug!(%target, %error, "tunnel closed"),
     };
-
-    let is_active = AtomicBool::new(true);
-    let ((from_client, to_client), (from_upstream, to_upstream)) =
-        (tokio::io::split(client), upstream.split());
-    let both = async {
-        tokio::try_join!(
-            pump(from_client, to_upstream, &is_active),
-            pump(from_upstream, to_client, &is_active)
-        )
-    };
-    tokio::select! {
-        _ = both => {}
-        () = idle(&is_active) => {}
-    }
+    let (from_client, to_client) = tokio::io::split(client);
+    let (from_upstream, to_upstream) = tokio::io::split(upstream);
+    let _ = tokio::try_join!(pump(from_client, to_upstream), pump(from_upstream, to_client));
 }
 
 /// Reads until `bytes` holds a whole ClientHello.
-async fn read_server_name(
-    client: &mut (impl AsyncRead + Unpin),
-    bytes: &mut Vec<u8>,
-) -> Result<String, Failure> {
+async fn read_server_name(client: &mut impl Io, bytes: &mut Vec<u8>) -> Result<String, Failure> {
     let (mut acceptor, mut fed) = (Acceptor::default(), 0);
     loop {
         if fed == bytes.len() && (fed > MAX_HELLO_BYTES || client.read_buf(bytes).await? == 0) {
@@ -70,14 +52,9 @@ async fn read_server_name(
     }
 }
 
-async fn pump(
-    mut from: impl AsyncRead + Unpin,
-    mut to: impl AsyncWrite + Unpin,
-    is_active: &AtomicBool,
-) -> io::Result<()> {
+async fn pump(mut from: ReadHalf<impl Io>, mut to: WriteHalf<impl Io>) -> io::Result<()> {
     let mut buffer = vec![0; BUFFER_BYTES];
     while let read @ 1.. = from.read(&mut buffer).await? {
-        is_active.store(true, Relaxed);
         to.write_all(&buffer[..read]).await?;
         to.flush().await?;
         // A full buffer marks a bulk transfer, which is worth a larger one.
