@@ -6,17 +6,16 @@ use std::{env, fs};
 
 use prost_build::{Config, Method, Service, ServiceGenerator};
 
-/// A typed constant for each method, so that no call can stray from the schema.
+/// Ties each request to its method and its reply, so that no call can stray from the schema.
 struct Methods;
 
 impl ServiceGenerator for Methods {
     fn generate(&mut self, service: Service, code: &mut String) {
-        for Method { name, proto_name, input_type, output_type, .. } in service.methods {
+        for Method { proto_name, input_type, output_type, .. } in service.methods {
             let path = format!("/{}.{}/{proto_name}", service.package, service.proto_name);
             code.push_str(&format!(
-                "pub const {}: Method<{input_type}, {output_type}> = \
-                 Method {{ name: {proto_name:?}, path: {path:?}, types: PhantomData }};\n",
-                name.to_uppercase(),
+                "impl super::Request for {input_type} {{ type Reply = {output_type}; \
+                 const METHOD: &str = {proto_name:?}; const PATH: &str = {path:?}; }}\n",
             ));
         }
     }

@@ -54,7 +54,7 @@ impl Client {
     /// # Errors
     /// `Unauthenticated` if boxd does not know the key.
     pub async fn whoami(&self) -> Result<User> {
-        let reply = self.at_home().call(pb::WHOAMI, "").send(pb::WhoamiRequest {}).await?;
+        let reply = self.at_home().call("", pb::WhoamiRequest {}).send().await?;
         Ok(User { id: reply.user_id, display_name: reply.display_name })
     }
 
@@ -64,7 +64,7 @@ impl Client {
     /// `Unsupported` on a server from before regions.
     pub async fn regions(&self) -> Result<Vec<Region>> {
         let request = pb::ListRegionsRequest { org_id: self.settings.org.clone() };
-        let reply = self.at_home().call(pb::LIST_REGIONS, "").send(request).await?;
+        let reply = self.at_home().call("", request).send().await?;
         let read = |pb::Region { id, name, api_endpoint: endpoint, home, org_state }| Region {
             id,
             name,
@@ -119,9 +119,9 @@ impl Client {
             domains,
         };
         let home = self.at_home();
-        let mut call = home.call(pb::SET_VAR, name);
+        let mut call = home.call(name, request);
         call.hidden = value;
-        call.send(request).await.map(drop)
+        call.send().await.map(drop)
     }
 
     /// Removes a secret.
@@ -136,6 +136,6 @@ impl Client {
             name: name.to_owned(),
             scope: scope.to_string(),
         };
-        self.at_home().call(pb::REMOVE_VAR, name).send(request).await.map(drop)
+        self.at_home().call(name, request).send().await.map(drop)
     }
 }

@@ -1,17 +1,16 @@
 //! The bearer of each call: the key itself, or a token for it once a server has refused that.
 
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use reqwest::{Certificate, Response, StatusCode, header, redirect};
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
-use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 use tonic::metadata::AsciiMetadataValue;
 use tonic::{Code, Status};
 
-use crate::endpoint::{CONNECT_TIME, Endpoint, USER_AGENT};
+use crate::client::Settings;
+use crate::endpoint::{CONNECT_TIME, USER_AGENT};
 use crate::{Error, ErrorKind, Result};
 
 const MAX_BEARER_BYTES: usize = 8192;
@@ -31,7 +30,7 @@ pub(crate) struct Bearer {
 }
 
 impl Bearer {
-    fn new(secret: &str, serial: u64) -> Option<Self> {
+    pub(crate) fn new(secret: &str, serial: u64) -> Option<Self> {
         let plain = secret.bytes().all(|byte| byte.is_ascii_graphic());
         if !plain || !(1..=MAX_BEARER_BYTES).contains(&secret.len()) {
             return None;
@@ -50,19 +49,11 @@ impl Bearer {
     }
 }
 
+/// What exchanging the key has come to so far.
+#[derive(Default)]
 pub(crate) struct Auth {
-    pub(crate) key: SecretString,
-    url: String,
-    /// The endpoint for what concerns the whole account.
-    pub(crate) home: Arc<Endpoint>,
-    roots: Vec<Certificate>,
-    timeout: Duration,
-    /// Held through an exchange, so that all callers share one.
-    state: Mutex<State>,
-}
-
-struct State {
-    bearer: Bearer,
+    token: Option<Bearer>,
+    exchanges: u64,
     /// By the wall clock, which goes on while this computer sleeps.
     renew_at: Option<SystemTime>,
     failure: Option<(Instant, ErrorKind, String)>,
@@ -74,23 +65,9 @@ struct Grant {
     expires_at: f64,
 }
 
-impl Auth {
-    pub(crate) fn new(
-        key: &SecretString,
-        home: Arc<Endpoint>,
-        roots: Vec<Certificate>,
-        timeout: Duration,
-    ) -> Result<Self> {
-        let bearer = Bearer::new(key.expose_secret().trim(), 0).ok_or_else(|| {
-            Error::invalid("the boxd API key is empty or malformed; copy it again")
-        })?;
-        let (key, url) = (bearer.secret.clone(), home.exchange_url());
-        let state = Mutex::new(State { bearer, renew_at: None, failure: None });
-        Ok(Self { key, url, home, roots, timeout, state })
-    }
-
+impl Settings {
     pub(crate) async fn bearer(&self) -> Bearer {
-        let mut state = self.state.lock().await;
+        let mut state = self.auth.lock().await;
         if state.renew_at.is_some_and(|at| at <= SystemTime::now())
             && let Err(error) = self.renew(&mut state).await
         {
@@ -98,16 +75,16 @@ impl Auth {
             tracing::debug!(%error, "cannot renew the token yet");
             state.renew_at = SystemTime::now().checked_add(SHORTEST_USE);
         }
-        state.bearer.clone()
+        state.token.as_ref().unwrap_or(&self.key).clone()
     }
 
     /// Gets a new token, unless another call has since `refused` was handed out.
-    pub(crate) async fn replace(&self, refused: &Bearer) -> Result<()> {
-        let mut state = self.state.lock().await;
-        if state.bearer.serial == refused.serial { self.renew(&mut state).await } else { Ok(()) }
+    pub(crate) async fn replace_bearer(&self, refused: &Bearer) -> Result<()> {
+        let mut state = self.auth.lock().await;
+        if state.exchanges == refused.serial { self.renew(&mut state).await } else { Ok(()) }
     }
 
-    async fn renew(&self, state: &mut State) -> Result<()> {
+    async fn renew(&self, state: &mut Auth) -> Result<()> {
         if let Some((at, kind, message)) = &state.failure
             && at.elapsed() < FAILURE_STANDS
         {
@@ -116,8 +93,9 @@ impl Auth {
         let grant = self.exchange().await.inspect_err(|error| {
             state.failure = Some((Instant::now(), error.kind(), error.to_string()));
         })?;
-        let bearer = Bearer::new(&grant.token, state.bearer.serial + 1);
-        state.bearer = bearer.ok_or_else(|| self.strange())?;
+        let token = Bearer::new(&grant.token, state.exchanges + 1);
+        state.token = Some(token.ok_or_else(|| self.strange())?);
+        state.exchanges += 1;
         let expiry = Duration::try_from_secs_f64(grant.expires_at).unwrap_or_default();
         let early = SystemTime::UNIX_EPOCH.checked_add(expiry.saturating_sub(RENEW_EARLY));
         state.renew_at = early.max(SystemTime::now().checked_add(SHORTEST_USE));
@@ -154,12 +132,13 @@ impl Auth {
         if self.home.is_loopback {
             http = http.no_proxy();
         }
+        let read = |pem: &Vec<u8>| Certificate::from_pem_bundle(pem).unwrap_or_default();
         http = match self.home.tls {
-            true => http.tls_certs_merge(self.roots.clone()),
+            true => http.tls_certs_merge(self.roots.iter().flat_map(read)),
             false => http.tls_certs_only([]),
         };
-        let body = serde_json::json!({ "api_key": self.key.expose_secret() }).to_string();
-        let request = http.build().map_err(|error| self.cut(error))?.post(&self.url);
+        let body = serde_json::json!({ "api_key": self.key.secret.expose_secret() }).to_string();
+        let request = http.build().map_err(|error| self.cut(error))?.post(&self.home.console);
         let request = request.header(header::CONTENT_TYPE, "application/json").body(body);
         request.send().await.map_err(|error| self.cut(error))
     }
@@ -177,12 +156,13 @@ impl Auth {
     }
 
     fn cut(&self, error: reqwest::Error) -> Error {
-        let message = format!("cannot exchange the API key at {}; check the network", self.url);
+        let message =
+            format!("cannot exchange the API key at {}; check the network", self.home.console);
         Error::new(ErrorKind::Unavailable, message).with_source(error)
     }
 
     fn strange(&self) -> Error {
-        let message = format!("the reply from {} holds no token; check the URL", self.url);
+        let message = format!("the reply from {} holds no token; check the URL", self.home.console);
         Error::new(ErrorKind::Protocol, message)
     }
 }

@@ -3,9 +3,10 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use reqwest::Certificate;
-use secrecy::SecretString;
+use secrecy::{ExposeSecret, SecretString};
+use tokio::sync::Mutex;
 
-use crate::auth::Auth;
+use crate::auth::{Auth, Bearer};
 use crate::endpoint::Endpoint;
 use crate::{Error, Result, check};
 
@@ -24,7 +25,11 @@ pub struct Client {
 }
 
 pub(crate) struct Settings {
-    pub(crate) auth: Auth,
+    pub(crate) key: Bearer,
+    /// The endpoint for what concerns the whole account.
+    pub(crate) home: Arc<Endpoint>,
+    /// Held through an exchange, so that all callers share one.
+    pub(crate) auth: Mutex<Auth>,
     /// Whether any call has been accepted, which shows the kind of bearer that the server takes.
     pub(crate) accepted: AtomicBool,
     pub(crate) org: String,
@@ -81,16 +86,15 @@ impl ClientBuilder {
         check::ensure(!timeout.is_zero() && timeout <= MAX_TIMEOUT, || {
             "the timeout of a request must be above zero and a day at most".to_owned()
         })?;
-        let mut certificates = Vec::new();
-        for pem in &roots {
-            let read = (pem.len() <= MAX_PEM_BYTES).then(|| Certificate::from_pem_bundle(pem));
-            let read = read.and_then(Result::ok).filter(|read| !read.is_empty());
-            certificates.extend(read.ok_or_else(|| {
-                Error::invalid("a root certificate must be PEM text of 1 MiB at most")
-            })?);
-        }
-        let auth = Auth::new(&key, endpoint.clone(), certificates, timeout)?;
-        let settings = Settings { auth, accepted: false.into(), org, roots, timeout, retries };
+        let is_pem = |pem: &[u8]| Certificate::from_pem_bundle(pem).is_ok_and(|it| !it.is_empty());
+        check::ensure(roots.iter().all(|pem| pem.len() <= MAX_PEM_BYTES && is_pem(pem)), || {
+            "a root certificate must be PEM text of 1 MiB at most".to_owned()
+        })?;
+        let key = Bearer::new(key.expose_secret().trim(), 0).ok_or_else(|| {
+            Error::invalid("the boxd API key is empty or malformed; copy it again")
+        })?;
+        let (home, auth, accepted) = (endpoint.clone(), Mutex::default(), false.into());
+        let settings = Settings { key, home, auth, accepted, org, roots, timeout, retries };
         Ok(Client { settings: Arc::new(settings), endpoint })
     }
 }
@@ -120,6 +124,6 @@ impl Client {
 
     /// The client for calls that concern the whole account.
     pub(crate) fn at_home(&self) -> Self {
-        Self { settings: self.settings.clone(), endpoint: self.settings.auth.home.clone() }
+        Self { settings: self.settings.clone(), endpoint: self.settings.home.clone() }
     }
 }

@@ -173,7 +173,7 @@ impl Client {
                     spec,
                     delete_after_secs,
                 };
-                let reply = self.call(pb::CREATE_VM, &new.name).once().send(request).await?;
+                let reply = self.call(&new.name, request).once().send().await?;
                 Ok((reply.vm_id, reply.machine))
             }
             Origin::Snapshot(snapshot) => {
@@ -187,8 +187,8 @@ impl Client {
                     spec,
                     delete_after_secs,
                 };
-                let call = self.call(pb::CREATE_VM_FROM_SNAPSHOT, &new.name).once();
-                call.send(request).await.map(|reply| (reply.vm_id, reply.machine))
+                let reply = self.call(&new.name, request).once().send().await?;
+                Ok((reply.vm_id, reply.machine))
             }
             Origin::Fork(source_vm_id) => {
                 let request = pb::ForkVmRequest {
@@ -199,7 +199,7 @@ impl Client {
                     labels,
                     delete_after_secs,
                 };
-                let reply = self.call(pb::FORK_VM, &new.name).once().send(request).await?;
+                let reply = self.call(&new.name, request).once().send().await?;
                 Ok((reply.vm_id, reply.machine))
             }
         }

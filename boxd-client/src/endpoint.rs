@@ -24,7 +24,8 @@ const CONNECTION_WINDOW: u32 = 1 << 30;
 pub(crate) struct Endpoint {
     /// Always with its scheme and port, so that one endpoint has one spelling.
     pub(crate) url: String,
-    host: String,
+    /// Where a key is exchanged for a token.
+    pub(crate) console: String,
     pub(crate) tls: bool,
     pub(crate) is_loopback: bool,
     channel: OnceCell<Channel>,
@@ -44,11 +45,12 @@ impl Endpoint {
             return Err(malformed());
         }
         let url = Url::parse(&format!("https://{authority}")).map_err(|_| malformed())?;
-        let host = url.host_str().ok_or_else(malformed)?.to_owned();
+        let host = url.host_str().ok_or_else(malformed)?;
         // `Url` hides a stated 443, and here a missing port means another.
         let port = url.port().unwrap_or(if authority.ends_with(":443") { 443 } else { API_PORT });
+        let address: Option<IpAddr> = host.trim_matches(['[', ']']).parse().ok();
         let is_loopback =
-            host == "localhost" || address(&host).is_some_and(|ip| ip.to_canonical().is_loopback());
+            host == "localhost" || address.is_some_and(|ip| ip.to_canonical().is_loopback());
         let tls = match scheme {
             Some("https") => true,
             Some("http") => false,
@@ -59,15 +61,11 @@ impl Endpoint {
             format!("the boxd API key would go to {host} in plain text; use an https:// URL")
         })?;
         let url = format!("{}://{host}:{port}", if tls { "https" } else { "http" });
-        Ok(Self { url, host, tls, is_loopback, channel: OnceCell::new() })
-    }
-
-    /// The console, which exchanges keys, is on the same port only for a development server.
-    pub(crate) fn exchange_url(&self) -> String {
-        let host = &self.host;
-        let same = host == "localhost" || address(host).is_some() || host.starts_with("app.");
-        let origin = if same { self.url.clone() } else { format!("https://app.{host}") };
-        format!("{origin}/api/v1/auth/token")
+        // The console is on the same port only for a development server.
+        let same = host == "localhost" || address.is_some() || host.starts_with("app.");
+        let origin = if same { url.clone() } else { format!("https://app.{host}") };
+        let console = format!("{origin}/api/v1/auth/token");
+        Ok(Self { url, console, tls, is_loopback, channel: OnceCell::new() })
     }
 
     /// Made at first use, since it needs a runtime. It connects again by itself.
@@ -111,10 +109,6 @@ impl Endpoint {
     }
 }
 
-fn address(host: &str) -> Option<IpAddr> {
-    host.trim_matches(['[', ']']).parse().ok()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -129,7 +123,7 @@ mod tests {
         ] {
             let endpoint = Endpoint::parse(text).unwrap();
             assert_eq!(endpoint.url, url);
-            assert_eq!(endpoint.exchange_url(), format!("{console}/api/v1/auth/token"));
+            assert_eq!(endpoint.console, format!("{console}/api/v1/auth/token"));
         }
     }
 }

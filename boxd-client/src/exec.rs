@@ -196,14 +196,14 @@ impl Machine {
         stderr: &mut Stderr,
         sink: &mpsc::Sender<Result<ExecEvent>>,
     ) -> Result<i32> {
-        let (call, auth) = (self.client.call(pb::EXEC, &self.id), &self.client.settings.auth);
+        let (call, settings) = (self.client.call(&self.id, first), &self.client.settings);
         let (mut pauses, mut renewed) = (AGENT_PAUSES.into_iter(), false);
         loop {
-            let (bearer, mut began) = (auth.bearer().await, false);
+            let (bearer, mut began) = (settings.bearer().await, false);
             let attempt = async {
                 // tonic cancels a call only once its request stream has ended too.
                 let (_open, closed) = oneshot::channel::<()>();
-                let requests = requests(first.clone(), feed.clone()).take_until(closed);
+                let requests = input(feed.clone()).take_until(closed);
                 let mut replies = call.open(&bearer, requests, None).await?;
                 let mut code = 0;
                 while let Some(chunk) = replies.message().await? {
@@ -231,7 +231,7 @@ impl Machine {
                 && status.message().starts_with("cannot connect to VM agent");
             if repeatable && !renewed && bearer.is_outdated_by(&status) {
                 renewed = true;
-                auth.replace(&bearer).await?;
+                settings.replace_bearer(&bearer).await?;
             } else if let Some(pause) = pauses.next().filter(|_| repeatable && agent_down) {
                 sleep(pause).await;
             } else {
@@ -273,12 +273,11 @@ impl Feed {
     }
 }
 
-fn requests(first: pb::ExecChunk, feed: Arc<Mutex<Feed>>) -> impl Stream<Item = pb::ExecChunk> {
-    let input = stream::unfold((feed, 0), |(feed, index)| async move {
+fn input(feed: Arc<Mutex<Feed>>) -> impl Stream<Item = pb::ExecChunk> {
+    stream::unfold((feed, 0), |(feed, index)| async move {
         let data = feed.lock().await.piece(index).await?;
         Some((pb::ExecChunk { data, stdin: true, ..Default::default() }, (feed, index + 1)))
-    });
-    stream::iter([first]).chain(input)
+    })
 }
 
 /// Takes [`SUCCESS`] out of stderr, wherever the chunks are cut.

@@ -33,19 +33,19 @@ impl Machine {
         check::ensure(fits, || "a file may be 256 MiB at most, and its mode 0o7777".to_owned())?;
         let (vm_id, expected_size) = (self.checked_id()?, Some(content.len() as u64));
         self.client.settle_bearer().await?;
-        let header =
-            pb::FsWriteChunk { vm_id, path: path.into(), mode, expected_size, data: Vec::new() };
-        let content = Arc::<[u8]>::from(content);
+        let (first, rest) = content.split_at(content.len().min(PIECE_BYTES));
+        let (data, rest) = (first.to_vec(), Arc::<[u8]>::from(rest));
+        let first = pb::FsWriteChunk { vm_id, path: path.into(), mode, expected_size, data };
         let pieces = || {
-            let (content, mut header) = (content.clone(), Some(header.clone()));
-            stream::iter((0..content.len().max(1)).step_by(PIECE_BYTES).map(move |start| {
-                let data = content[start..content.len().min(start + PIECE_BYTES)].to_vec();
-                pb::FsWriteChunk { data, ..header.take().unwrap_or_default() }
+            let rest = rest.clone();
+            stream::iter((0..rest.len()).step_by(PIECE_BYTES).map(move |start| {
+                let data = rest[start..rest.len().min(start + PIECE_BYTES)].to_vec();
+                pb::FsWriteChunk { data, ..Default::default() }
             }))
         };
-        let mut call = self.client.call(pb::FS_WRITE, path);
+        let mut call = self.client.call(path, first);
         call.deadline *= u32::try_from(1 + content.len() / BYTES_PER_TIMEOUT).unwrap_or(1);
-        whole(path, Some(call.send_all(pieces).await?.bytes_written), content.len())
+        whole(path, Some(call.send_with(pieces).await?.bytes_written), content.len())
     }
 
     /// Reads a whole file of up to 256 MiB.
@@ -55,11 +55,10 @@ impl Machine {
     pub async fn read_file(&self, path: &str) -> Result<Vec<u8>> {
         check::path(path)?;
         let request = pb::FsReadRequest { vm_id: self.checked_id()?, path: path.into() };
-        let (call, request) = (&self.client.call(pb::FS_READ, path), &request);
+        let call = &self.client.call(path, request);
         // The deadline is for each piece, so a long file is no failure.
         let read = |bearer| async move {
-            let requests = stream::iter([request.clone()]);
-            let mut pieces = call.in_time(call.open(&bearer, requests, None)).await?;
+            let mut pieces = call.in_time(call.open(&bearer, stream::empty(), None)).await?;
             let (mut content, mut size) = (Vec::new(), None);
             while let Some(piece) = call.in_time(async { Ok(pieces.message().await?) }).await? {
                 if content.len() + piece.data.len() > MAX_FILE_BYTES {
@@ -82,7 +81,7 @@ impl Machine {
     pub async fn create_dir_all(&self, path: &str) -> Result<()> {
         check::path(path)?;
         let request = pb::FsMkdirRequest { vm_id: self.checked_id()?, path: path.into() };
-        self.client.call(pb::FS_MKDIR, path).send(request).await.map(drop)
+        self.client.call(path, request).send().await.map(drop)
     }
 
     /// Removes a file or an empty folder.
@@ -104,6 +103,6 @@ impl Machine {
     async fn fs_remove(&self, path: &str, how: pb::FsRemoveRequest) -> Result<()> {
         check::path(path)?;
         let request = pb::FsRemoveRequest { vm_id: self.checked_id()?, path: path.into(), ..how };
-        self.client.call(pb::FS_REMOVE, path).send(request).await.map(drop)
+        self.client.call(path, request).send().await.map(drop)
     }
 }

@@ -10,8 +10,7 @@ use strum::{AsRefStr, EnumString};
 use tokio::time::sleep;
 
 use crate::error::printable;
-use crate::rpc::Wire;
-use crate::wire::{self, Method, pb};
+use crate::wire::{self, Request, pb};
 use crate::{Client, Error, ErrorKind, Exec, Result, check};
 
 /// A machine's labels: at most 64, with keys of up to 63 bytes and values of up to 256.
@@ -178,7 +177,7 @@ impl Client {
         labels.iter().try_for_each(|(key, value)| check::label(key, value))?;
         let label_selector = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
         let request = pb::ListVmsRequest { org: self.settings.org.clone(), label_selector };
-        let mut listed = self.call(pb::LIST_VMS, "").send(request).await?.vms;
+        let mut listed = self.call("", request).send().await?.vms;
         // Old servers ignore the selector.
         listed.retain(|vm| labels.iter().all(|(key, value)| vm.labels.get(key) == Some(value)));
         Ok(listed.into_iter().map(MachineInfo::read).collect())
@@ -190,12 +189,8 @@ impl Machine {
         check::reference("a machine's id or name", &self.id).map(|()| self.id.clone())
     }
 
-    pub(crate) async fn send<Q: Wire, R: Wire>(
-        &self,
-        method: Method<Q, R>,
-        request: impl FnOnce(String) -> Q,
-    ) -> Result<R> {
-        self.client.call(method, &self.id).send(request(self.checked_id()?)).await
+    async fn send<Q: Request>(&self, request: impl FnOnce(String) -> Q) -> Result<Q::Reply> {
+        self.client.call(&self.id, request(self.checked_id()?)).send().await
     }
 
     /// Its state and settings.
@@ -203,7 +198,7 @@ impl Machine {
     /// # Errors
     /// `NotFound` once it is deleted.
     pub async fn get(&self) -> Result<MachineInfo> {
-        let look = || self.send(pb::GET_VM, |vm_id| pb::GetVmRequest { vm_id });
+        let look = || self.send(|vm_id| pb::GetVmRequest { vm_id });
         let looks = SECOND_LOOKS.with_max_times(self.second_looks);
         look.retry(looks).when(|it| it.kind() == ErrorKind::NotFound).await.map(MachineInfo::read)
     }
@@ -213,7 +208,7 @@ impl Machine {
     /// # Errors
     /// `Conflict` unless it is stopped.
     pub async fn start(&self) -> Result<()> {
-        self.send(pb::START_VM, |vm_id| pb::StartVmRequest { vm_id }).await.map(drop)
+        self.send(|vm_id| pb::StartVmRequest { vm_id }).await.map(drop)
     }
 
     /// Shuts it down, keeping only its disk.
@@ -221,7 +216,7 @@ impl Machine {
     /// # Errors
     /// `Conflict` if it is asleep or stopped.
     pub async fn stop(&self) -> Result<()> {
-        self.send(pb::STOP_VM, |vm_id| pb::StopVmRequest { vm_id }).await.map(drop)
+        self.send(|vm_id| pb::StopVmRequest { vm_id }).await.map(drop)
     }
 
     /// Boots it again, which also updates boxd's agent in it.
@@ -230,7 +225,7 @@ impl Machine {
     /// `Conflict` unless it is running.
     pub async fn reboot(&self) -> Result<()> {
         let request = pb::RebootVmRequest { vm_id: self.checked_id()? };
-        self.client.call(pb::REBOOT_VM, &self.id).once().send(request).await.map(drop)
+        self.client.call(&self.id, request).once().send().await.map(drop)
     }
 
     /// Freezes it with its processes.
@@ -238,7 +233,7 @@ impl Machine {
     /// # Errors
     /// `Conflict` unless it is running.
     pub async fn suspend(&self) -> Result<()> {
-        self.send(pb::SUSPEND_VM, |vm_id| pb::SuspendVmRequest { vm_id }).await.map(drop)
+        self.send(|vm_id| pb::SuspendVmRequest { vm_id }).await.map(drop)
     }
 
     /// Undoes [`suspend`](Self::suspend).
@@ -246,7 +241,7 @@ impl Machine {
     /// # Errors
     /// `Conflict` unless it is suspended, as when it woke by itself.
     pub async fn resume(&self) -> Result<()> {
-        self.send(pb::RESUME_VM, |vm_id| pb::ResumeVmRequest { vm_id }).await.map(drop)
+        self.send(|vm_id| pb::ResumeVmRequest { vm_id }).await.map(drop)
     }
 
     /// Freezes it and writes its memory to disk.
@@ -254,7 +249,7 @@ impl Machine {
     /// # Errors
     /// `Conflict` if it is stopped.
     pub async fn hibernate(&self) -> Result<()> {
-        self.send(pb::HIBERNATE_VM, |vm_id| pb::HibernateVmRequest { vm_id }).await.map(drop)
+        self.send(|vm_id| pb::HibernateVmRequest { vm_id }).await.map(drop)
     }
 
     /// Undoes [`hibernate`](Self::hibernate).
@@ -262,7 +257,7 @@ impl Machine {
     /// # Errors
     /// `Conflict` unless it is hibernated, as when it woke by itself.
     pub async fn wake(&self) -> Result<()> {
-        self.send(pb::WAKE_VM, |vm_id| pb::WakeVmRequest { vm_id }).await.map(drop)
+        self.send(|vm_id| pb::WakeVmRequest { vm_id }).await.map(drop)
     }
 
     /// Starts deleting it.
@@ -270,7 +265,7 @@ impl Machine {
     /// # Errors
     /// `NotFound` if it is gone already.
     pub async fn delete(&self) -> Result<()> {
-        self.send(pb::DESTROY_VM, |vm_id| pb::DestroyVmRequest { vm_id }).await.map(drop)
+        self.send(|vm_id| pb::DestroyVmRequest { vm_id }).await.map(drop)
     }
 
     /// Waits until it is running and has run a command.
@@ -337,8 +332,7 @@ impl Machine {
 
     async fn relabel(&self, request: pb::UpdateVmLabelsRequest) -> Result<Labels> {
         check::labels(&request.set)?;
-        let request = |vm| pb::UpdateVmLabelsRequest { vm, ..request };
-        Ok(self.send(pb::UPDATE_VM_LABELS, request).await?.labels)
+        Ok(self.send(|vm| pb::UpdateVmLabelsRequest { vm, ..request }).await?.labels)
     }
 
     /// Has boxd delete it this long from now, in any state; `None` clears the timer.
@@ -347,8 +341,7 @@ impl Machine {
     /// `InvalidInput` for less than a second. Timers are rounded down to seconds.
     pub async fn set_delete_after(&self, after: Option<Duration>) -> Result<()> {
         let delete_after_secs = check::timer(after)?.into();
-        let request = |vm_id| pb::SetDeleteAfterRequest { vm_id, delete_after_secs };
-        self.send(pb::SET_DELETE_AFTER, request).await.map(drop)
+        self.send(|vm_id| pb::SetDeleteAfterRequest { vm_id, delete_after_secs }).await.map(drop)
     }
 
     /// Suspends it once its network has been quiet this long; `None` is never.
@@ -357,8 +350,7 @@ impl Machine {
     /// `InvalidInput` for less than a second.
     pub async fn set_auto_suspend(&self, after: Option<Duration>) -> Result<()> {
         let timeout_secs = check::timer(after)?;
-        let request = |vm_id| pb::SetAutoSuspendTimeoutRequest { vm_id, timeout_secs };
-        self.send(pb::SET_AUTO_SUSPEND_TIMEOUT, request).await.map(drop)
+        self.send(|vm_id| pb::SetAutoSuspendTimeoutRequest { vm_id, timeout_secs }).await.map(drop)
     }
 
     /// Hibernates it once its network has been quiet this long; `None` is never.
@@ -368,7 +360,7 @@ impl Machine {
     pub async fn set_auto_hibernate(&self, after: Option<Duration>) -> Result<()> {
         let timeout_secs = check::timer(after)?;
         let request = |vm_id| pb::SetAutoHibernateTimeoutRequest { vm_id, timeout_secs };
-        self.send(pb::SET_AUTO_HIBERNATE_TIMEOUT, request).await.map(drop)
+        self.send(request).await.map(drop)
     }
 
     /// Replaces its egress list. The change takes about a second to apply.
@@ -377,8 +369,7 @@ impl Machine {
     /// `InvalidInput` for an entry that boxd refuses.
     pub async fn set_egress(&self, egress: &Egress) -> Result<()> {
         let entries = egress.entries()?;
-        let request = |vm| pb::SetVmEgressAllowRequest { vm, entries };
-        self.send(pb::SET_VM_EGRESS_ALLOW, request).await.map(drop)
+        self.send(|vm| pb::SetVmEgressAllowRequest { vm, entries }).await.map(drop)
     }
 
     /// Replaces its networks, and gives those now in effect. With none, an isolated machine has no
@@ -387,8 +378,7 @@ impl Machine {
     /// # Errors
     /// `NotFound` if it is gone.
     pub async fn set_networks(&self, networks: Vec<String>) -> Result<Vec<String>> {
-        let request = |vm_id| pb::SetVmNetworksRequest { vm_id, networks };
-        Ok(self.send(pb::SET_VM_NETWORKS, request).await?.networks)
+        Ok(self.send(|vm_id| pb::SetVmNetworksRequest { vm_id, networks }).await?.networks)
     }
 }
 

@@ -4,16 +4,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
-use futures::{Stream, stream};
-use prost::Message;
+use futures::{Stream, StreamExt, stream};
 use secrecy::ExposeSecret;
 use tokio::time::{Instant, timeout};
 use tonic::client::Grpc;
-use tonic::{Request, Status, Streaming};
+use tonic::{Status, Streaming};
 use tonic_prost::ProstCodec;
 
 use crate::auth::Bearer;
-use crate::wire::Method;
+use crate::wire::Request;
 use crate::{Client, Error, ErrorKind, Result};
 
 const MAX_SENT_BYTES: usize = 4 << 20;
@@ -22,13 +21,11 @@ const PAUSES: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(250))
     .with_max_delay(Duration::from_secs(8));
 
-pub(crate) trait Wire: Message + Clone + Default + 'static {}
-impl<T: Message + Clone + Default + 'static> Wire for T {}
-
 /// A call that is yet to be sent.
-pub(crate) struct Call<'a, Q, R> {
+pub(crate) struct Call<'a, Q> {
     client: &'a Client,
-    method: Method<Q, R>,
+    /// Its request, or the first of a stream of them.
+    request: Q,
     subject: &'a str,
     /// A part of the request to keep out of errors.
     pub(crate) hidden: &'a str,
@@ -45,13 +42,9 @@ pub(crate) enum Failure {
 
 impl Client {
     /// `subject` is what errors say the call was for.
-    pub(crate) fn call<'a, Q, R>(
-        &'a self,
-        method: Method<Q, R>,
-        subject: &'a str,
-    ) -> Call<'a, Q, R> {
+    pub(crate) fn call<'a, Q>(&'a self, subject: &'a str, request: Q) -> Call<'a, Q> {
         let (retries, deadline) = (self.settings.retries, self.settings.timeout);
-        Call { client: self, method, subject, hidden: "", retries, deadline }
+        Call { client: self, request, subject, hidden: "", retries, deadline }
     }
 
     /// Learns which bearer the server takes, before a stream that may be too long to send twice.
@@ -63,25 +56,25 @@ impl Client {
     }
 }
 
-impl<Q: Wire, R: Wire> Call<'_, Q, R> {
+impl<Q: Request> Call<'_, Q> {
     /// For a call that would do its work twice if it were repeated.
     pub(crate) fn once(self) -> Self {
         Self { retries: 0, ..self }
     }
 
-    pub(crate) async fn send(&self, request: Q) -> Result<R> {
-        self.send_all(|| stream::iter([request.clone()])).await
+    pub(crate) async fn send(&self) -> Result<Q::Reply> {
+        self.send_with(stream::empty).await
     }
 
-    /// Sends a stream of requests, made anew for each attempt, for one reply.
-    pub(crate) async fn send_all<S>(&self, requests: impl Fn() -> S) -> Result<R>
+    /// Sends further requests after the first, made anew for each attempt, for one reply.
+    pub(crate) async fn send_with<S>(&self, more: impl Fn() -> S) -> Result<Q::Reply>
     where
         S: Stream<Item = Q> + Send + 'static,
     {
-        let requests = &requests;
+        let more = &more;
         self.repeat(|bearer| async move {
             let exchange = async {
-                let mut replies = self.open(&bearer, requests(), Some(self.deadline)).await?;
+                let mut replies = self.open(&bearer, more(), Some(self.deadline)).await?;
                 let reply = replies.message().await?;
                 replies.trailers().await?;
                 Ok(reply.ok_or_else(|| self.cut_short())?)
@@ -95,20 +88,20 @@ impl<Q: Wire, R: Wire> Call<'_, Q, R> {
     pub(crate) async fn open(
         &self,
         bearer: &Bearer,
-        requests: impl Stream<Item = Q> + Send + 'static,
+        more: impl Stream<Item = Q> + Send + 'static,
         deadline: Option<Duration>,
-    ) -> Result<Streaming<R>, Failure> {
+    ) -> Result<Streaming<Q::Reply>, Failure> {
         let channel = self.client.endpoint.channel(&self.client.settings.roots).await?;
         let mut grpc = Grpc::new(channel)
             .max_encoding_message_size(MAX_SENT_BYTES)
             .max_decoding_message_size(MAX_RECEIVED_BYTES);
         grpc.ready().await.map_err(|error| Status::from_error(error.into()))?;
-        let mut request = Request::new(requests);
+        let mut request = tonic::Request::new(stream::iter([self.request.clone()]).chain(more));
         request.metadata_mut().insert("authorization", bearer.header.clone());
         if let Some(deadline) = deadline {
             request.set_timeout(deadline);
         }
-        let path = self.method.path.parse().map_err(|_| Status::internal("bad method path"))?;
+        let path = Q::PATH.parse().map_err(|_| Status::internal("bad method path"))?;
         Ok(grpc.streaming(request, path, ProstCodec::default()).await?.into_inner())
     }
 
@@ -134,12 +127,12 @@ impl<Q: Wire, R: Wire> Call<'_, Q, R> {
     {
         let settings = &self.client.settings;
         let authorized = || async {
-            let mut bearer = settings.auth.bearer().await;
+            let mut bearer = settings.bearer().await;
             let mut done = attempt(bearer.clone()).await;
             // A refused call did nothing, so even a create may go again.
             if matches!(&done, Err(Failure::Status(status)) if bearer.is_outdated_by(status)) {
-                settings.auth.replace(&bearer).await?;
-                bearer = settings.auth.bearer().await;
+                settings.replace_bearer(&bearer).await?;
+                bearer = settings.bearer().await;
                 done = attempt(bearer.clone()).await;
             }
             done.map_err(|failure| self.explain(failure, &bearer))
@@ -153,7 +146,7 @@ impl<Q: Wire, R: Wire> Call<'_, Q, R> {
     }
 
     pub(crate) fn explain(&self, failure: Failure, bearer: &Bearer) -> Error {
-        let key = self.client.settings.auth.key.expose_secret();
+        let key = self.client.settings.key.secret.expose_secret();
         let secrets = [key, bearer.secret.expose_secret(), self.hidden];
         match failure {
             Failure::Status(it) => Error::of_status(it, &self.what(), self.client.url(), &secrets),
@@ -168,8 +161,8 @@ impl<Q: Wire, R: Wire> Call<'_, Q, R> {
 
     fn what(&self) -> String {
         match self.subject {
-            "" => self.method.name.to_owned(),
-            subject => format!("{} for {subject:?}", self.method.name),
+            "" => Q::METHOD.to_owned(),
+            subject => format!("{} for {subject:?}", Q::METHOD),
         }
     }
 }

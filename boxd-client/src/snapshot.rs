@@ -76,7 +76,7 @@ impl Machine {
     /// `Conflict` unless it is running.
     pub async fn save_snapshot(&self, name: &str) -> Result<u64> {
         let request = pb::CreateSnapshotRequest { vm: self.checked_id()?, name: checked(name)? };
-        Ok(self.client.call(pb::CREATE_SNAPSHOT, name).once().send(request).await?.version)
+        Ok(self.client.call(name, request).once().send().await?.version)
     }
 }
 
@@ -88,8 +88,8 @@ impl Client {
     pub async fn snapshot(&self, name: &str) -> Result<Snapshot> {
         let request =
             pb::GetSnapshotRequest { name: checked(name)?, org: self.settings.org.clone() };
-        let call = self.call(pb::GET_SNAPSHOT, name);
-        call.send(request).await?.snapshot.map(Snapshot::read).ok_or_else(|| call.cut_short())
+        let call = self.call(name, request);
+        call.send().await?.snapshot.map(Snapshot::read).ok_or_else(|| call.cut_short())
     }
 
     /// The snapshots of this region.
@@ -98,7 +98,7 @@ impl Client {
     /// If boxd cannot be reached.
     pub async fn snapshots(&self) -> Result<Vec<Snapshot>> {
         let request = pb::ListSnapshotsRequest { org: self.settings.org.clone() };
-        let reply = self.call(pb::LIST_SNAPSHOTS, "").send(request).await?;
+        let reply = self.call("", request).send().await?;
         Ok(reply.snapshots.into_iter().map(Snapshot::read).collect())
     }
 
@@ -135,6 +135,6 @@ impl Client {
     pub async fn delete_snapshot(&self, name: &str) -> Result<()> {
         let org = self.settings.org.clone();
         let request = pb::DeleteSnapshotRequest { name: checked(name)?, org };
-        self.call(pb::DELETE_SNAPSHOT, name).send(request).await.map(drop)
+        self.call(name, request).send().await.map(drop)
     }
 }

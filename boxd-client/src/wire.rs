@@ -1,19 +1,19 @@
 //! The generated messages, and what reading them takes.
 
-use std::marker::PhantomData;
 use std::time::{Duration, SystemTime};
+
+use prost::Message;
 
 #[allow(unreachable_pub)]
 pub(crate) mod pb {
-    use super::{Method, PhantomData};
     include!(concat!(env!("OUT_DIR"), "/boxd.api.v1.rs"));
 }
 
-/// A method that takes `Q` and gives `R`.
-pub(crate) struct Method<Q, R> {
-    pub(crate) name: &'static str,
-    pub(crate) path: &'static str,
-    types: PhantomData<fn(Q) -> R>,
+/// What one method takes. No two take the same type.
+pub(crate) trait Request: Message + Clone + 'static {
+    type Reply: Message + Default + 'static;
+    const METHOD: &str;
+    const PATH: &str;
 }
 
 /// boxd writes an unset time as 0.
