@@ -66,5 +66,5 @@ pub use provider::ShoreGuardProvider;
 pub use sandbox::{CreateSandbox, Labels, LogEntry, Phase, Sandbox, SandboxInfo};
 pub use secrecy::{ExposeSecret, SecretString};
 pub use socket::Event;
-pub use template::{Summary, Template};
+pub use template::Summary;
 pub use webhook::{Delivery, Webhook};

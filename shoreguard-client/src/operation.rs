@@ -65,12 +65,12 @@ impl Operation {
         if *status == OperationStatus::Succeeded {
             return wire::decode(self.result.clone().unwrap_or_default(), what);
         }
-        let why = self.error.as_deref().unwrap_or(status.as_str());
+        let why = self.error.clone().unwrap_or_else(|| status.to_string());
         let kind = match self.error_code.as_deref() {
             _ if !self.is_finished() => ErrorKind::Conflict,
             Some("orphaned") => ErrorKind::Unavailable,
             Some("timeout") => ErrorKind::TimedOut,
-            _ => ErrorKind::of_gateway_text(why),
+            _ => ErrorKind::of_gateway_text(&why),
         };
         let message =
             format!("{what} did not succeed ({why}); see operation {id} and the gateway's log");

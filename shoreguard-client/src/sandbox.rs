@@ -83,11 +83,12 @@ pub struct LogEntry {
 
 /// What [`Gateway::create`] makes. It has no policy, since the server would drop it. It serialises
 /// without its variables, which are secret.
-#[derive(Clone, Debug, Default, Serialize, derive_setters::Setters)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize, derive_setters::Setters)]
+#[serde(default)]
 #[setters(prefix = "with_", into, strip_option)]
 #[must_use]
 pub struct CreateSandbox {
-    #[setters(skip)]
+    /// Sets the name.
     name: String,
     /// Starts from this image, named in 512 bytes at most.
     image: String,
@@ -99,7 +100,7 @@ pub struct CreateSandbox {
     #[setters(skip)]
     presets: Vec<String>,
     #[setters(skip)]
-    #[serde(skip)]
+    #[serde(rename = "environment", skip_serializing)]
     env: Env,
     /// Sets the labels.
     #[setters(into = false)]

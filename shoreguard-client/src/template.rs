@@ -1,5 +1,3 @@
-use std::collections::BTreeMap;
-
 use reqwest::Method;
 use serde::{Deserialize, Serialize};
 
@@ -16,34 +14,6 @@ pub struct Summary {
     pub description: String,
 }
 
-/// The settings of a ready-made sandbox.
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct Template {
-    /// Its image, or nothing for the gateway's default.
-    pub image: String,
-    /// Whether it has a GPU.
-    pub gpu: bool,
-    /// The credential providers it attaches.
-    pub providers: Vec<String>,
-    /// The presets it applies.
-    pub presets: Vec<String>,
-    /// The variables it sets.
-    pub environment: BTreeMap<String, String>,
-}
-
-impl Template {
-    /// A sandbox of this name with these settings.
-    pub fn to_sandbox(&self, name: impl Into<String>) -> CreateSandbox {
-        let new = CreateSandbox::new(name).with_image(&self.image);
-        let new = if self.gpu { new.with_gpu() } else { new };
-        let new = self.providers.iter().fold(new, CreateSandbox::with_provider);
-        let new = self.presets.iter().fold(new, CreateSandbox::with_preset);
-        self.environment.iter().fold(new, |new, (key, value)| new.with_env(key, value.as_str()))
-    }
-}
-
 impl Client {
     /// The server's templates.
     ///
@@ -53,11 +23,11 @@ impl Client {
         self.call(Method::GET, &["api", "sandbox-templates"]).json().await
     }
 
-    /// One template's settings.
+    /// One template's settings. [Name](CreateSandbox::with_name) them to make a sandbox.
     ///
     /// # Errors
-    /// `NotFound` if there is none of this name.
-    pub async fn template(&self, name: &str) -> Result<Template> {
+    /// `NotFound` if there is no such template.
+    pub async fn template(&self, name: &str) -> Result<CreateSandbox> {
         self.call(Method::GET, &["api", "sandbox-templates", name]).field("sandbox").await
     }
 }

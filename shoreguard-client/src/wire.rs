@@ -12,23 +12,12 @@ macro_rules! open_enum {
         $(#[$doc])*
         #[derive(Clone, Debug, Eq, PartialEq, serde::Deserialize, serde::Serialize)]
         #[derive(derive_more::Display)]
-        #[display("{}", self.as_str())]
         #[non_exhaustive]
         pub enum $name {
-            $($(#[$about])* #[serde(rename = $word)] $variant,)*
+            $($(#[$about])* #[serde(rename = $word)] #[display($word)] $variant,)*
             /// A value that this client does not know.
             #[serde(untagged)]
             Other(String),
-        }
-
-        impl $name {
-            /// The server's word for it.
-            pub fn as_str(&self) -> &str {
-                match self {
-                    $(Self::$variant => $word,)*
-                    Self::Other(word) => word,
-                }
-            }
         }
     };
 }

@@ -208,7 +208,7 @@ async fn a_credential_provider_is_stored_listed_and_deleted() {
 async fn a_template_makes_a_sandbox_with_its_presets() {
     let (client, gateway) = (operator(), operator().gateway("dev"));
     assert!(client.templates().await.unwrap().iter().any(|each| each.name == "web-dev"));
-    let new = client.template("web-dev").await.unwrap().to_sandbox("web");
+    let new = client.template("web-dev").await.unwrap().with_name("web");
     assert_eq!(kind(gateway.create(&new.clone().with_preset("x")).await), ErrorKind::InvalidInput);
     gateway.create(&new).await.unwrap();
     let policy = gateway.sandbox("web").policy().await.unwrap().policy.unwrap();
