@@ -95,7 +95,6 @@ impl Gatekeeper {
         };
         let message = "that sandbox has no reuse key or no issue; approve it for the run";
         let scope = scope.ok_or_else(|| Error::new(ErrorKind::InvalidInput, message))?;
-        let (id, own_asked, own_scope) = (sandbox.id.clone(), asked.clone(), scope.clone());
         // A release waits for this, and so closes whatever the service has opened.
         let turn = self.turn(sandbox).await?;
         if let Some(service) = self.inner.approvals() {
@@ -106,9 +105,8 @@ impl Gatekeeper {
             self.edit_holding(sandbox, |holding| holding.applied = None).await?;
             service.endorse(sandbox, request, holder.as_ref()).await?;
         }
-        let record =
-            move |it: &mut dyn Documents| ledger::approve(it, &id, own_asked, &own_scope, ttl);
-        let grants = self.store.write(record).await;
+        let id = sandbox.id.clone();
+        let grants = self.store.write(move |it| ledger::approve(it, &id, asked, &scope, ttl)).await;
         if let (Err(_), Some(service)) = (&grants, self.inner.approvals()) {
             service.decide(sandbox, request, &Decision::Undo).await?;
         }

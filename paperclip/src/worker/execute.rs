@@ -6,6 +6,7 @@ use sandlease_runner::command_with_env;
 use sandlease_sandbox_core::{Command, Ending, Execution, Output};
 use secrecy::ExposeSecret;
 use serde_json::json;
+use tokio::io::AsyncReadExt;
 
 use super::leases::ActiveLeases;
 use super::params::Params;
@@ -108,31 +109,24 @@ async fn collect(
     stream: &str,
     invocation: Option<&str>,
 ) -> Answer<String> {
-    let (mut text, mut undecoded) = (String::new(), Vec::new());
+    // A read fills no more than the buffer's capacity.
+    let (mut text, mut undecoded) = (String::new(), Vec::with_capacity(MAX_CHUNK_BYTES));
     let mut is_open = true;
     while is_open {
-        let chunk = output.chunk().await;
-        is_open = chunk.is_some();
-        undecoded.extend_from_slice(&chunk.unwrap_or_default());
+        is_open = output.read_buf(&mut undecoded).await.is_ok_and(|read| read > 0);
         if text.len() + undecoded.len() > MAX_OUTPUT_BYTES {
             return Err(Fault::new(format!(
                 "the command wrote over 60 MiB to {stream}, and was killed; \
                      have it write to a file"
             )));
         }
-        loop {
-            let next = &undecoded[..undecoded.len().min(MAX_CHUNK_BYTES)];
-            let length = if is_open { whole_characters(next) } else { next.len() };
-            if length == 0 {
-                break;
-            }
-            let piece = String::from_utf8_lossy(&next[..length]);
-            if let Some(invocation) = invocation {
-                host.log(invocation, stream, &piece).await;
-            }
-            text.push_str(&piece);
-            undecoded.drain(..length);
+        let length = if is_open { whole_characters(&undecoded) } else { undecoded.len() };
+        let piece = String::from_utf8_lossy(&undecoded[..length]);
+        if let Some(invocation) = invocation.filter(|_| length > 0) {
+            host.log(invocation, stream, &piece).await;
         }
+        text.push_str(&piece);
+        undecoded.drain(..length);
     }
     Ok(text)
 }

@@ -20,7 +20,7 @@ const LINES_IN_FLIGHT: usize = 16;
 
 pub(super) type Answer<T = Value> = Result<T, Fault>;
 
-#[derive(Debug)]
+#[derive(Debug, serde::Serialize)]
 pub(super) struct Fault {
     code: i32,
     pub(super) message: String,
@@ -194,10 +194,7 @@ fn parse(line: &[u8], host: &Host) -> Answer<Option<Request>> {
 fn response(id: &Value, answer: Answer) -> String {
     match answer {
         Ok(result) => format!(r#"{{"jsonrpc":"2.0","id":{id},"result":{result}}}"#),
-        Err(Fault { code, message }) => {
-            json!({"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": message}})
-                .to_string()
-        }
+        Err(fault) => json!({"jsonrpc": "2.0", "id": id, "error": fault}).to_string(),
     }
 }
 
