@@ -73,36 +73,4 @@ impl Machine {
         let (content, size) = call.repeat(read).await?;
         whole(path, size, content.len()).map(|()| content)
     }
-
-    /// Makes a folder and its parents. One that exists is no error.
-    ///
-    /// # Errors
-    /// `File` if it cannot be made.
-    pub async fn create_dir_all(&self, path: &str) -> Result<()> {
-        check::path(path)?;
-        let request = pb::FsMkdirRequest { vm_id: self.checked_id()?, path: path.into() };
-        self.client.call(path, request).send().await.map(drop)
-    }
-
-    /// Removes a file or an empty folder.
-    ///
-    /// # Errors
-    /// `File` if it is missing or cannot be removed.
-    pub async fn remove(&self, path: &str) -> Result<()> {
-        self.fs_remove(path, pb::FsRemoveRequest::default()).await
-    }
-
-    /// Removes a file, or a folder with all that it holds.
-    ///
-    /// # Errors
-    /// `File` if it cannot be removed.
-    pub async fn remove_all(&self, path: &str) -> Result<()> {
-        self.fs_remove(path, pb::FsRemoveRequest { recursive: true, ..Default::default() }).await
-    }
-
-    async fn fs_remove(&self, path: &str, how: pb::FsRemoveRequest) -> Result<()> {
-        check::path(path)?;
-        let request = pb::FsRemoveRequest { vm_id: self.checked_id()?, path: path.into(), ..how };
-        self.client.call(path, request).send().await.map(drop)
-    }
 }

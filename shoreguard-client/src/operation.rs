@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::time::Instant;
 
-use crate::wire::{self, Page, open_enum};
-use crate::{Client, Error, ErrorKind, Result, check};
+use crate::wire::{self, open_enum};
+use crate::{Client, Error, ErrorKind, Result};
 
 /// Under the idle timeout of common reverse proxies.
 const LONG_POLL_SECONDS: u64 = 30;
@@ -79,16 +79,6 @@ impl Operation {
 }
 
 impl Client {
-    /// The newest operations of all gateways and keys, `count` at most.
-    ///
-    /// # Errors
-    /// `InvalidInput` unless `count` is from 1 to 200.
-    pub async fn operations(&self, count: usize) -> Result<Vec<Operation>> {
-        check::at_most("operations", count, 200)?;
-        let call = self.call(Method::GET, &["api", "operations"]).query("limit", count);
-        Ok(call.json::<Page<_>>().await?.items.into_iter().map(|op| self.tidy(op)).collect())
-    }
-
     /// An operation as it is now.
     ///
     /// # Errors

@@ -151,14 +151,6 @@ impl Sandbox {
         self.call(Method::PUT, &["policy"]).body(&json!(policy)).json().await
     }
 
-    /// Adds the rules of a [preset](Client::presets).
-    ///
-    /// # Errors
-    /// `NotFound` for an unknown preset. Otherwise as [`set_policy`](Self::set_policy).
-    pub async fn apply_preset(&self, preset: &str) -> Result<PolicyState> {
-        self.call(Method::POST, &["policy", "presets", preset]).json().await
-    }
-
     /// Waits until the newest policy is in force, starting from the `state` that a read or an
     /// edit gave. That is a later version than the one in `state` if someone else has made one.
     ///

@@ -98,15 +98,6 @@ impl Client {
         Ok((reply.webhook, reply.secret))
     }
 
-    /// Has the server post a `webhook.test` event.
-    ///
-    /// # Errors
-    /// `NotFound` for an unknown id. `Conflict` if the webhook is switched off.
-    pub async fn test_webhook(&self, id: u64) -> Result<()> {
-        let id = id.to_string();
-        self.call(Method::POST, &["api", "webhooks", &id, "test"]).send().await.map(drop)
-    }
-
     /// Deletes a webhook.
     ///
     /// # Errors

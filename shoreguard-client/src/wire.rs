@@ -25,7 +25,7 @@ pub(crate) use open_enum;
 
 #[derive(Deserialize)]
 pub(crate) struct Page<T> {
-    #[serde(alias = "operations", alias = "chunks")]
+    #[serde(alias = "chunks")]
     pub(crate) items: Vec<T>,
 }
 

@@ -22,15 +22,11 @@ async fn files_go_in_and_come_out() {
         machine.write_file("/tmp/a b/it's", content, None).await.unwrap();
         assert!(machine.read_file("/tmp/a b/it's").await.unwrap() == content);
     }
-    machine.create_dir_all("/tmp/a b/c/d").await.unwrap();
     machine.write_file("/tmp/a b/private", b"key", Some(0o600)).await.unwrap();
     let stat = Exec::new(["stat", "-c", "%a %s", "private"]).with_cwd("/tmp/a b");
     assert_eq!(machine.output(&stat, b"").await.unwrap().stdout, b"600 3\n");
 
-    machine.remove("/tmp/a b/c/d").await.unwrap();
-    assert_eq!(kind(machine.remove("/tmp/a b").await), Some(ErrorKind::File));
-    machine.remove_all("/tmp/a b").await.unwrap();
-    let missing = machine.read_file("/tmp/a b/private").await.unwrap_err();
+    let missing = machine.read_file("/tmp/a b/absent").await.unwrap_err();
     assert_eq!((missing.kind(), missing.reason()), (ErrorKind::File, Some("not_found")));
     let nowhere = client.machine("absent").read_file("/tmp/a").await;
     assert_eq!(kind(nowhere), Some(ErrorKind::NotFound));
