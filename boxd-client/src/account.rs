@@ -5,9 +5,8 @@ use std::sync::Arc;
 use secrecy::{ExposeSecret, SecretString};
 use serde::Serialize;
 
-use crate::endpoint::Endpoint;
 use crate::wire::pb;
-use crate::{Client, Error, ErrorKind, Result, check};
+use crate::{Client, Endpoint, Error, ErrorKind, Result, check};
 
 const MAX_SECRET_BYTES: usize = 64 * 1024;
 

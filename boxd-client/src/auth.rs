@@ -10,8 +10,7 @@ use tonic::metadata::AsciiMetadataValue;
 use tonic::{Code, Status};
 
 use crate::client::Settings;
-use crate::endpoint::{CONNECT_TIME, USER_AGENT};
-use crate::{Error, ErrorKind, Result};
+use crate::{CONNECT_TIME, Error, ErrorKind, Result, USER_AGENT};
 
 const MAX_BEARER_BYTES: usize = 8192;
 const MAX_REPLY_BYTES: usize = 64 * 1024;

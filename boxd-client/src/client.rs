@@ -7,8 +7,7 @@ use secrecy::{ExposeSecret, SecretString};
 use tokio::sync::Mutex;
 
 use crate::auth::{Auth, Bearer};
-use crate::endpoint::Endpoint;
-use crate::{Error, Result, check};
+use crate::{Endpoint, Error, Result, check};
 
 const DEFAULT_URL: &str = "https://boxd.sh:9443";
 const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 3600);

@@ -1,6 +1,6 @@
 //! Keeps blocking work off the async threads.
 
-use crate::error::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Runs file and git work off the async threads. It starts at once, not at the first poll.
 pub(crate) fn blocking<T: Send + 'static>(

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use sandlease_sandbox_core as sandbox;
 
-use crate::set::path::Raw;
+use crate::set::Raw;
 
 /// The result of a call to this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

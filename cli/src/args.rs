@@ -9,7 +9,7 @@ use sandlease::Provider;
 use sandlease::runner::settings::kinds::{MAX_TIME, parse_time};
 use sandlease::sandbox::HostRule;
 
-use crate::flags::Flags;
+use crate::Flags;
 
 /// Run Claude Code unattended in a leased sandbox, and trust the outcome.
 #[derive(Parser)]

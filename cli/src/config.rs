@@ -6,7 +6,7 @@ use sandlease::runner::{Credential, Records, Runner, Workspace};
 use sandlease::sandbox::Limits;
 use sandlease::{Config, Provider};
 
-use crate::args::Global;
+use crate::Global;
 use crate::failure::{Failure, Outcome, SUCCESS};
 use crate::terminal::print;
 

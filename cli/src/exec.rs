@@ -12,12 +12,10 @@ use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tokio_util::io::SyncIoBridge;
 
-use crate::args::Global;
 use crate::failure::{self, FAILED, Failure, Outcome, SUCCESS};
-use crate::flags::Flags;
 use crate::signals::{self, INTERRUPTED};
 use crate::terminal::note;
-use crate::{approvals, ask, changes, config, progress, render, run};
+use crate::{Flags, Global, approvals, ask, changes, config, progress, render, run};
 
 /// As `timeout` exits.
 const TIMED_OUT: u8 = 124;

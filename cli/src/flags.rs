@@ -10,9 +10,8 @@ use sandlease::runner::settings::kinds::path_to_json;
 use sandlease::runner::settings::{Key, Keyed, Rule};
 use serde_json::Value;
 
-use crate::args::Global;
-use crate::config;
 use crate::failure::Failure;
+use crate::{Global, config};
 
 /// The keys whose flags `batch` has only to refuse them with a reason.
 const NOT_FOR_BATCH: [&str; 6] = ["apply", "patch", "runId", "reuse", "reuseStrategy", "resume"];

@@ -33,6 +33,9 @@ use clap::{CommandFactory, Parser};
 use failure::{Failure, Outcome};
 use tracing_subscriber::filter::LevelFilter;
 
+use self::args::{Global, OneRun};
+use self::flags::Flags;
+
 fn main() -> ExitCode {
     let cli = Cli::parse();
     let level = if cli.global.verbose { LevelFilter::DEBUG } else { LevelFilter::WARN };

@@ -8,11 +8,10 @@ use sandlease::sandbox::{Command, LeaseRequest, Leases};
 use sandlease::{Config, Finding, Provider};
 use serde_json::json;
 
-use crate::args::Global;
 use crate::config::credential_kind;
 use crate::failure::{Failure, Outcome, SUCCESS};
-use crate::flags::Flags;
 use crate::terminal::{print, quoted};
+use crate::{Flags, Global};
 
 const TTL: Duration = Duration::from_secs(15 * 60);
 const TOOLS: &str =

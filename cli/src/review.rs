@@ -4,11 +4,9 @@ use sandlease::runner::agent::harness_and_model;
 use sandlease::runner::{Review, ReviewState, Reviewed};
 use serde_json::json;
 
-use crate::args::Global;
 use crate::failure::{FAILED, Failure, Outcome, SUCCESS};
-use crate::flags::Flags;
 use crate::terminal::note;
-use crate::{changes, render, signals};
+use crate::{Flags, Global, changes, render, signals};
 
 pub(crate) async fn review(run: &str, model: &str, flags: &Flags, global: &Global) -> Outcome {
     let config = flags.config(global)?;

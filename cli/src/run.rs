@@ -12,11 +12,10 @@ use sandlease::sandbox::{Disposition, Origin};
 use sandlease::stream_json::FailureKind;
 use tokio::sync::watch;
 
-use crate::args::Global;
 use crate::failure::{self, FAILED, Failure, Outcome, SUCCESS};
 use crate::flags::{self, Flags};
 use crate::terminal::{note, print, print_json, quoted};
-use crate::{approvals, changes, config, parse, progress, render, review, signals};
+use crate::{Global, approvals, changes, config, parse, progress, render, review, signals};
 
 pub(crate) async fn run(prompt: Option<String>, flags: &Flags, global: &Global) -> Outcome {
     let (mut record, ended) = match start(prompt, flags, global).await {

@@ -10,10 +10,9 @@ use sandlease::sandbox::{Command, Execution};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 
-use crate::args::{Global, OneRun};
 use crate::failure::{Failure, Outcome};
 use crate::terminal::note;
-use crate::{changes, config, exec, runs, signals};
+use crate::{Global, OneRun, changes, config, exec, runs, signals};
 
 /// For the terminal's answers to what the sandbox printed last, which the user's shell must not read.
 const ANSWER_TIME: Duration = Duration::from_millis(300);

@@ -9,10 +9,9 @@ use sandlease::sandbox::{Labels, Sandbox};
 use serde_json::{Value, json};
 
 use crate::approvals::{self, Asked};
-use crate::args::Global;
-use crate::config;
 use crate::failure::{Failure, Outcome};
 use crate::terminal::{print, print_table};
+use crate::{Global, config};
 
 pub(crate) async fn status(global: &Global) -> Outcome {
     let config = config::load_to_manage(global)?;

@@ -8,7 +8,7 @@ use console::{Alignment, measure_text_width, pad_str, truncate_str};
 pub(crate) use sandlease::runner::quoted;
 use serde::Serialize;
 
-use crate::args::Global;
+use crate::Global;
 use crate::failure::{Outcome, SUCCESS};
 
 impl Global {

@@ -28,7 +28,7 @@ use std::sync::Arc;
 
 pub use bridge::Bridge;
 pub use grants::{ApprovalTicket, AuditAction, AuditEntry, Gatekeeper, Grant, Reach, Scope};
-pub use meter::{Account, Meter, Price, Prices, Quote, TokenCounts, Usage, Wait};
+pub use meter::{Account, Meter, Price, Prices, Quote, Usage, Wait};
 pub use proxy::{Network, SystemNetwork};
 pub use relay::{Relay, relay_routes};
 use sandlease_sandbox_core::{Access, Result, Route};

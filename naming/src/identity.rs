@@ -1,7 +1,7 @@
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, ErrorKind};
 use crate::labels::value_fault;
+use crate::{Error, ErrorKind};
 
 /// Whom a sandbox works for. Every field is optional.
 ///

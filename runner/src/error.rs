@@ -3,12 +3,11 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::RunResult;
 use sandlease_changes as changes;
 pub use sandlease_changes::ErrorKind;
 use sandlease_sandbox_core::{self as core, LeaseId, RunId};
 
-use crate::RunRecord;
+use crate::{RunRecord, RunResult};
 
 /// The result of a call to this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

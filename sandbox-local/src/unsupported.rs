@@ -5,7 +5,7 @@ use sandlease_sandbox_core::{
     SandboxName, SandboxProvider, async_trait,
 };
 
-use crate::builder::LocalBuilder;
+use crate::LocalBuilder;
 
 /// The bubblewrap provider, which cannot be built on this system.
 #[derive(Debug)]

@@ -2,9 +2,9 @@ use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 
-use crate::error::{Error, ErrorKind};
 use crate::event::{Event, Type};
 use crate::json::{Index, Indexer, Json, SharedText, Text};
+use crate::{Error, ErrorKind};
 
 const BOM: &[u8] = "\u{feff}".as_bytes();
 

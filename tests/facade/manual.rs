@@ -15,7 +15,7 @@ fn pages() -> impl Iterator<Item = (PathBuf, String)> {
 fn every_page_with_rust_is_a_doctest() {
     for (path, text) in pages().filter(|(_, text)| text.contains("```rust")) {
         let name = path.file_name().unwrap().to_str().unwrap();
-        assert!(include_str!("../../src/manual.rs").contains(&format!("/{name}")), "{name}");
+        assert!(include_str!("../doc/manual.rs").contains(&format!("/{name}")), "{name}");
         assert!(!text.contains("```rust,ignore"), "{name}");
     }
 }

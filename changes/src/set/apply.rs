@@ -6,17 +6,13 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use super::branch;
-use super::change_set::{Change, ChangeSet, HoldReason};
-use super::commits::Import;
-use super::format::{ChangeRecord, Entry};
 use super::guard::{self, STAGE};
 use super::hold::{Holds, by_name};
 use super::journal::{Application, Journal, lock};
 use super::path::{TreePath, is_within_any};
 use super::plan::plan;
 use super::swap::{Swap, clear_stage};
-use super::tree::{Found, Tree};
+use super::{Change, ChangeRecord, ChangeSet, Entry, Found, HoldReason, Import, Tree, branch};
 use crate::error::{Context, Error, ErrorKind, Remedy, Result};
 
 impl ChangeSet {

@@ -10,10 +10,10 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
-use super::content::Content;
+use super::Content;
 use super::format::{create_folder, remove};
 use super::pack::Pack;
-use crate::error::Result;
+use crate::Result;
 
 /// Larger contents get a file of their own, which change sets and leases can share.
 const MAX_PACKED: u64 = 256 << 10;

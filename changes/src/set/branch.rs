@@ -3,18 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::PathBuf;
 
-use super::apply::{Applied, ApplyOptions};
-use super::change_set::{Change, ChangeSet};
-use super::commits::Import;
-use super::format::{ChangeRecord, Entry};
 use super::hold::Holds;
-use super::journal::{Application, Journal};
-use super::lineage::{RUN_TRAILER, SUBJECT};
 use super::path::{Raw, TreePath, one_line, parents};
 use super::plan::plan;
-use super::repository::Repository;
 use super::text_merge::merge_cleanly;
-use super::tree::Tree;
+use super::{
+    Application, Applied, ApplyOptions, Change, ChangeRecord, ChangeSet, Entry, Import, Journal,
+    RUN_TRAILER, Repository, SUBJECT, Tree,
+};
 use crate::Workspace;
 use crate::error::{Context, Error, ErrorKind, Remedy, Result};
 use crate::git::{Files, Git, ObjectId, Version, object_id, records};

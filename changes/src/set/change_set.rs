@@ -8,12 +8,11 @@ use sandlease_sandbox_core::RunId;
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::apply::foresee;
-use super::blobs::Blobs;
-use super::content::Digest;
-use super::format::{ChangeRecord, CommitRecord, SetRecord, SkipReason, SkipRecord};
-use super::path::{Raw, TreePath};
-use super::store::ChangeStore;
-use crate::error::Result;
+use super::{
+    Blobs, ChangeRecord, ChangeStore, CommitRecord, Digest, Raw, SetRecord, SkipReason, SkipRecord,
+    TreePath,
+};
+use crate::Result;
 use crate::git::ObjectId;
 
 /// What one run changed in its copy of a workspace.

@@ -3,12 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use super::change_set::ChangeSet;
-use super::content::Digest;
 use super::format::{self, ChangeRecord, Entry, Flush};
-use super::path::TreePath;
 use super::store::RECORD;
-use crate::error::Result;
+use super::{ChangeSet, Digest, TreePath};
+use crate::Result;
 use crate::workspace::files_of;
 
 /// Stands for all of `files` that `changes` leave alone.

@@ -5,12 +5,9 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::Path;
 
-use super::blobs::Blobs;
 use super::change_set::{ChangeSet, branch_name};
-use super::format::HistoryRecord;
 use super::hold::{hooks_folder, is_on_own_branch, meets};
-use super::path::Raw;
-use super::repository::Repository;
+use super::{Blobs, HistoryRecord, Raw, Repository};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::{Git, ObjectId};
 

@@ -10,12 +10,9 @@ use flate2::read::ZlibEncoder;
 use similar::udiff::UnifiedHunkHeader;
 use similar::{Algorithm, ChangeTag, DiffOp, DiffTag};
 
-use super::blobs::Blobs;
-use super::change_set::{Change, ChangeSet, Commit};
-use super::content::Sink;
 use super::format::{ChangeRecord, Entry, spool};
 use super::path::{TreePath, shown};
-use super::repository::{Hash, Repository};
+use super::{Blobs, Change, ChangeSet, Commit, Hash, Repository, Sink};
 use crate::error::{Context, Error, Result};
 use crate::git::Git;
 

@@ -10,9 +10,7 @@ use sandlease_sandbox_core::RunId;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::content::{Content, Digest};
-use super::lineage::Lineage;
-use super::path::{Raw, TreePath};
+use super::{Content, Digest, Lineage, Raw, TreePath};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::ObjectId;
 

@@ -5,14 +5,11 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use super::change_set::{ChangeSet, HoldReason};
-use super::commits::Import;
-use super::content::Digest;
-use super::format::{ChangeRecord, Entry};
 use super::path::{Raw, TreePath, components, folded, parents};
-use super::repository::Repository;
 use super::text_merge::merge_cleanly;
-use super::{guard, journal};
+use super::{
+    ChangeRecord, ChangeSet, Digest, Entry, HoldReason, Import, Repository, guard, journal,
+};
 use crate::error::{Context, Error, ErrorKind, Remedy, Result};
 use crate::git::{Git, ObjectId, raw_diff, records};
 

@@ -8,11 +8,8 @@ use std::path::{Path, PathBuf};
 use cap_std::fs::MetadataExt;
 use serde::{Deserialize, Serialize};
 
-use super::change_set::ChangeSet;
 use super::format::{self, ChangeRecord, Entry, Flush, children};
-use super::path::{Raw, TreePath};
-use super::store::ChangeStore;
-use super::tree::Tree;
+use super::{ChangeSet, ChangeStore, Raw, Tree, TreePath};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::ObjectId;
 

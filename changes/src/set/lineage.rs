@@ -9,14 +9,9 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::change_set::ChangeSet;
-use super::content::Digest;
 use super::format::{self, Entry, Flush, children, remove};
-use super::journal::Journal;
-use super::path::{Raw, TreePath};
-use super::repository::Repository;
-use super::store::ChangeStore;
-use crate::error::Result;
+use super::{ChangeSet, ChangeStore, Digest, Journal, Raw, Repository, TreePath};
+use crate::Result;
 use crate::git::{Git, ObjectId, id_lines, ids, raw_diff, records};
 
 /// How long a delivery outlives its set.

@@ -9,7 +9,7 @@ use std::io::{self, BufReader, Read};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use super::content::{Content, Digest};
+use super::{Content, Digest};
 
 const MAGIC: &[u8; 17] = b"sandlease pack 1\n";
 const HEADER: usize = 64 + 8;

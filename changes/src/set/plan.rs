@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use cap_std::fs::Dir;
 
-use super::format::ChangeRecord;
+use super::ChangeRecord;
 use super::path::{TreePath, parents};
 use super::tree::{Found, Tree, open_folder};
 use crate::error::{Context, Error, ErrorKind, Result};

@@ -4,11 +4,7 @@ use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use super::blobs::Blobs;
-use super::content::Sink;
-use super::diff;
-use super::format::Entry;
-use super::path::{Raw, TreePath};
+use super::{Blobs, Entry, Raw, Sink, TreePath, diff};
 use crate::error::{Context, Error, Result};
 use crate::git::{Git, ObjectId, Version, object_id, path_option};
 

@@ -8,12 +8,9 @@ use sandlease_sandbox_core::RunId;
 use serde::Deserialize;
 use tempfile::TempDir;
 
-use super::blobs::Blobs;
-use super::change_set::ChangeSet;
-use super::content::Digest;
 use super::format::{self, Flush, SCRATCH, SetRecord, children, remove};
 use super::guard::STAGE;
-use super::path::Raw;
+use super::{Blobs, ChangeSet, Digest, Raw};
 use crate::blocking::blocking;
 use crate::error::{Context, Error, ErrorKind, Result};
 

@@ -8,12 +8,10 @@ use std::io;
 
 use cap_std::fs::{Dir, MetadataExt, OpenOptions, OpenOptionsExt, Permissions, PermissionsExt};
 
-use super::blobs::Blobs;
 use super::format::{ChangeRecord, Entry, is_executable};
 use super::guard::STAGE;
-use super::journal::Replaced;
-use super::path::TreePath;
 use super::tree::{Tree, Way, folder_names, open_folder};
+use super::{Blobs, Replaced, TreePath};
 use crate::error::{Context, Error, ErrorKind, Result};
 
 pub(super) struct Swap<'a> {

@@ -11,7 +11,7 @@ use std::path::Path;
 use cap_std::fs::{Dir, MetadataExt};
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat};
 
-use super::content::Content;
+use super::Content;
 use super::format::{Entry, is_executable};
 use super::path::{Raw, TreePath, components};
 

@@ -6,14 +6,12 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::change_set::{Change, ChangeSet};
 use super::format::{ChangeRecord, remove};
 use super::journal::{Journal, Replaced, lock};
 use super::path::{TreePath, parents};
 use super::plan::plan;
-use super::repository::Repository;
 use super::swap::{Swap, clear_stage};
-use super::tree::Tree;
+use super::{Change, ChangeSet, Repository, Tree};
 use crate::error::{Context, Error, ErrorKind, Result};
 
 const CHANGED: [&str; 2] = [

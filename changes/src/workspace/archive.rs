@@ -8,12 +8,11 @@ use std::time::SystemTime;
 use sandlease_sandbox_core::{Command, Lease};
 use tar::{EntryType, Header};
 
+use super::Merge;
 use super::exchange::exchange;
-use super::merge::Merge;
 use crate::error::{Context, Result};
-use crate::set::blobs::Blobs;
-use crate::set::format::Entry;
 use crate::set::path::{TreePath, name_list};
+use crate::set::{Blobs, Entry};
 
 impl Merge {
     /// Writes and deletes files in the sandbox, and leaves its repository alone.

@@ -10,18 +10,12 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::extra_edits::ExtraEdits;
 use super::filter_shim::Pair;
-use super::ignores::OuterRules;
-use super::repository::Head;
-use super::scan::Seen;
+use super::{Head, OuterRules, Seen};
 use crate::blocking::blocking;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::ObjectId;
-use crate::set::blobs::{Blobs, SNAPSHOT};
-use crate::set::content::Digest;
 use crate::set::format::{self, Entry, Flush};
-use crate::set::lineage::Lineage;
-use crate::set::path::{Raw, TreePath};
-use crate::set::store::ChangeStore;
+use crate::set::{Blobs, ChangeStore, Digest, Lineage, Raw, SNAPSHOT, TreePath};
 
 const RECORD: &str = "baseline.json";
 /// The lease's note that it has a baseline. It tells an empty workspace, which needs none, from a

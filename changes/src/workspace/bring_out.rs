@@ -4,19 +4,17 @@ use std::fs;
 
 use sandlease_sandbox_core::{Command, Lease};
 
-use super::baseline::Baseline;
-use super::differences::Differences;
 use super::export::Export;
 use super::fetch::fetch;
-use super::scan::{Request, Seen};
+use super::{Baseline, Differences, Request, Seen};
 use crate::blocking::blocking;
 use crate::error::{Context, Result};
-use crate::set::blobs::Blobs;
-use crate::set::format::{ChangeRecord, Entry, SetRecord, SkipReason, SkipRecord};
 use crate::set::path::{Raw, has_within, nul_ended};
-use crate::set::store::ChangeStore;
 use crate::set::text_merge::has_markers;
-use crate::set::{ChangeSet, checked, diff};
+use crate::set::{
+    Blobs, ChangeRecord, ChangeSet, ChangeStore, Entry, SetRecord, SkipReason, SkipRecord, checked,
+    diff,
+};
 
 const DRAFT: &str = "draft";
 

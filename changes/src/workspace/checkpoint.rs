@@ -6,21 +6,18 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use sandlease_sandbox_core::{Lease, LeaseId};
 
-use super::baseline::{Baseline, Disowned, Paused, Versions};
-use super::differences::Differences;
 use super::fetch::fetch;
 use super::history::exclude_disowned;
-use super::ignores::Ignores;
-use super::merge::Merge;
-use super::repository::Repository;
-use super::scan::{Look, Request, Scan, Seen};
+use super::{
+    Baseline, Differences, Disowned, Ignores, Look, Merge, Paused, Repository, Request, Scan, Seen,
+    Versions,
+};
+use crate::ChangeSet;
 use crate::blocking::blocking;
 use crate::error::{Context, Error, Result};
-use crate::set::ChangeSet;
-use crate::set::blobs::Blobs;
 use crate::set::format::{self, Entry};
 use crate::set::path::{Raw, TreePath, parents};
-use crate::set::store::ChangeStore;
+use crate::set::{Blobs, ChangeStore};
 
 /// The point from which changes in a sandbox are not the agent's. See
 /// [`ChangeStore::checkpoint`].

@@ -13,16 +13,12 @@ use sandlease_sandbox_core::{Command, Lease};
 use tar::EntryType;
 
 use super::archive::{append_link, header};
-use super::baseline::Baseline;
 use super::exchange::exchange;
 use super::extras::{self, Kind, children, is_secret};
-use super::folder::Workspace;
-use super::merge::Merge;
 use super::relocate::{may_name_workspace, relocate};
-use super::scan::Scan;
-use super::snapshot::Snapshot;
+use super::{Baseline, Merge, Scan, Snapshot, Workspace};
 use crate::error::{Context, Error, Remedy, Result};
-use crate::set::content::Digest;
+use crate::set::Digest;
 use crate::set::path::{Raw, TreePath, has_within, is_within, is_within_any};
 use crate::set::tree::open_file;
 

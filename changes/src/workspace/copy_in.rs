@@ -7,17 +7,12 @@ use sandlease_sandbox_core::Lease;
 
 use super::baseline::{Baseline, another_workspace};
 use super::copy_extras::Extras;
-use super::folder::Workspace;
-use super::history;
 use super::merge::{as_seen_in, merge, take_delivered};
-use super::scan::{Look, Request, Scan};
-use super::snapshot::{Contents, Snapshot};
-use super::stamps::Stamps;
+use super::{Contents, Look, Request, Scan, Snapshot, Stamps, Workspace, history};
+use crate::Result;
 use crate::blocking::blocking;
-use crate::error::Result;
 use crate::set::format::{self, Entry};
-use crate::set::path::Raw;
-use crate::set::store::ChangeStore;
+use crate::set::{ChangeStore, Raw};
 
 /// Up to these, reading the copied files once more costs less than a listing that stamps them.
 const MAX_REREAD_FILES: usize = 200;

@@ -2,15 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::baseline::Baseline;
 use super::listing::too_large;
-use super::scan::{Scan, Seen};
-use crate::error::Result;
-use crate::set::content::Content;
-use crate::set::format::{ChangeRecord, Entry, SkipReason, SkipRecord};
+use super::{Baseline, Scan, Seen};
+use crate::Result;
 use crate::set::guard::{self, STAGE};
 use crate::set::path::{Raw, TreePath, is_within, is_within_any, parents};
-use crate::set::store::ChangeLimits;
+use crate::set::{ChangeLimits, ChangeRecord, Content, Entry, SkipReason, SkipRecord};
 
 #[derive(Default)]
 pub(super) struct Differences {

@@ -8,7 +8,7 @@ use tokio_util::io::{InspectReader, SyncIoBridge};
 
 use crate::blocking::blocking;
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::set::content::Sink;
+use crate::set::Sink;
 use crate::set::path::one_line;
 
 const CHUNK: usize = 64 * 1024;

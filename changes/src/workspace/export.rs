@@ -8,25 +8,19 @@ use std::path::{Path, PathBuf};
 
 use sandlease_sandbox_core::{Command, Lease};
 
-use super::baseline::{Baseline, RepoBaseline};
-use super::differences::Differences;
 use super::exchange::{bytes, exchange};
 use super::filter_shim::is_attributes;
-use super::preamble;
 use super::quarantine::{Commit, Quarantine, over_limit};
-use super::repository::Repository;
-use super::rewrite::Rewrite;
-use super::settings::Settings;
 use super::tips::{self, Tip};
+use super::{Baseline, Differences, RepoBaseline, Repository, Rewrite, Settings, preamble};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::{ObjectId, Version, range};
-use crate::set::blobs::Blobs;
 use crate::set::change_set::branch_name;
 use crate::set::format::{
     BranchRecord, ChangeRecord, CommitRecord, Entry, FileRecord, HistoryRecord, SkipReason, spool,
 };
-use crate::set::guard;
 use crate::set::path::{Raw, one_line};
+use crate::set::{Blobs, guard};
 
 const PACK: &str = include_str!("export.sh");
 const MAX_BRANCHES: usize = 100;

@@ -11,16 +11,15 @@ use std::time::SystemTime;
 use sandlease_sandbox_core::{Command, Lease};
 use serde::{Deserialize, Serialize};
 
-use super::baseline::Baseline;
+use super::Baseline;
 use super::exchange::{bytes, exchange, garbled, item};
 use super::extras::{children, is_secret};
 use super::relocate::{may_name_workspace, relocate};
 use super::scan::digests;
+use crate::Result;
 use crate::blocking::blocking;
-use crate::error::Result;
-use crate::set::content::{Content, Digest};
-use crate::set::format::ChangeRecord;
 use crate::set::path::{Raw, TreePath, components, is_covered, is_like, name_list};
+use crate::set::{ChangeRecord, Content, Digest};
 
 /// A file's change time may lag the clock by a tick.
 const NOW: &str = "date +%s.%N; sleep 0.011";

@@ -5,12 +5,10 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::folder::Workspace;
-use super::ignores::Ignores;
-use super::snapshot::{Contents, Snapshot};
-use crate::error::{Error, Result};
+use super::{Contents, Ignores, Snapshot, Workspace};
 use crate::git::is_repository;
 use crate::set::path::{Raw, TreePath, ends_like, has_within, is_within_any, parents};
+use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {

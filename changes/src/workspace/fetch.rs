@@ -9,7 +9,7 @@ use tar::EntryType;
 
 use super::exchange::{bytes, exchange, garbled};
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::set::blobs::Blobs;
+use crate::set::Blobs;
 use crate::set::format::{Entry, SkipReason, is_executable};
 use crate::set::path::{TreePath, name_list, shown};
 

@@ -6,10 +6,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::settings::{Settings, quoted, rules};
-use crate::error::Result;
+use crate::Result;
 use crate::git::{ObjectId, records};
-use crate::set::content::{Content, Digest};
-use crate::set::path::{Raw, TreePath};
+use crate::set::{Content, Digest, Raw, TreePath};
 
 /// A filtered file that is clean on the host.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

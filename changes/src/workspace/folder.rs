@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use crate::error::{Error, Result};
 use crate::git::{Git, enclosing_repository};
 use crate::set::path::{Raw, TreePath, is_git_name, one_line};
+use crate::{Error, Result};
 
 /// The files that an agent gets a copy of.
 #[derive(Clone, Debug, Default, PartialEq, Eq, derive_setters::Setters)]

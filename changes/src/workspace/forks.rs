@@ -9,18 +9,15 @@ use std::path::{Path, PathBuf};
 
 use sandlease_sandbox_core::{Command, Lease};
 
-use super::baseline::RepoBaseline;
 use super::extra_edits::{NODE_LOCKS, PYTHON_LOCKS};
 use super::extras::children;
-use super::folder::Workspace;
-use super::snapshot::{Contents, Snapshot};
+use super::{Contents, RepoBaseline, Snapshot, Workspace};
 use crate::blocking::blocking;
 use crate::error::{Context, Error, Result};
 use crate::git::{Git, enclosing_repository, is_repository};
-use crate::set::content::{Content, Digest};
 use crate::set::format::{self, Flush};
 use crate::set::path::is_like;
-use crate::set::store::ChangeStore;
+use crate::set::{ChangeStore, Content, Digest};
 
 const MANY_FILES: usize = 5000;
 const LONG_HISTORY_BYTES: u64 = 64 << 20;

@@ -15,16 +15,13 @@ use super::exchange::{bytes, exchange};
 use super::filter_shim::{self, Pair};
 use super::packs::Packs;
 use super::repository::{Head, Repository, read_refs};
-use super::rewrite::Rewrite;
 use super::settings::{Settings, rules};
-use super::snapshot::Snapshot;
+use super::{Rewrite, Snapshot};
 use crate::blocking::blocking;
 use crate::error::{Context, Result};
 use crate::git::{ObjectId, id_lines, ids, is_repository};
-use crate::set::blobs::Blobs;
-use crate::set::content::Digest;
 use crate::set::path::{Raw, TreePath, name_list, parents};
-use crate::set::store::ChangeStore;
+use crate::set::{Blobs, ChangeStore, Digest};
 
 /// Git tries each rule on each file. Paths past these are still taken out of commits.
 const MAX_EXCLUDED: usize = 2000;

@@ -9,16 +9,13 @@ use std::time::Duration;
 
 use sandlease_sandbox_core::{Command, Lease};
 
-use super::baseline::Baseline;
 use super::exchange::{MAX_NAME, exchange, field, garbled, item};
-use super::ignores::Ignores;
-use super::scan::{Ignored, Look, Request, Scan, Seen};
-use super::stamps::{Stamp, Stamps, TICK};
+use super::{Baseline, Ignored, Ignores, Look, Request, Scan, Seen, Stamp, Stamps, TICK};
 use crate::blocking::blocking;
-use crate::error::{Error, ErrorKind, Result};
-use crate::set::content::Digest;
+use crate::set::Digest;
 use crate::set::format::{SkipReason, is_executable};
 use crate::set::path::{Raw, TreePath, below, components, is_covered, is_git_name, parents, shown};
+use crate::{Error, ErrorKind, Result};
 
 /// For all `.gitignore` files together, and for the tracked files that they match.
 const MAX_LIST: u64 = 64 << 20;

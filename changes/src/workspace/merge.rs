@@ -3,13 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use super::baseline::Baseline;
-use super::scan::{Scan, Seen};
-use super::snapshot::Snapshot;
-use crate::set::format::{Entry, SkipReason};
-use crate::set::lineage::Delivered;
+use super::{Baseline, Scan, Seen, Snapshot};
 use crate::set::path::{TreePath, parents};
-use crate::set::tree::{Found, Tree};
+use crate::set::{Delivered, Entry, Found, SkipReason, Tree};
 
 #[derive(Default)]
 pub(super) struct Merge {

@@ -35,7 +35,18 @@ mod start;
 mod tidy;
 mod tips;
 
+use self::baseline::{Baseline, Disowned, Paused, RepoBaseline, Versions};
 pub use self::checkpoint::Checkpoint;
+use self::differences::Differences;
 pub use self::folder::Workspace;
+use self::ignores::{Ignores, OuterRules};
+use self::merge::Merge;
+use self::quarantine::{Commit, Quarantine};
+use self::repository::{Head, Repository};
 pub use self::restore::Resumed;
+use self::rewrite::Rewrite;
+use self::scan::{Ignored, Look, Request, Scan, Seen};
+use self::settings::Settings;
 pub(crate) use self::snapshot::files_of;
+use self::snapshot::{Contents, Snapshot};
+use self::stamps::{Stamp, Stamps, TICK};

@@ -5,15 +5,13 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use sandlease_sandbox_core::Lease;
 
-use super::baseline::Baseline;
 use super::fetch::fetch;
-use super::scan::{Ignored, Seen};
+use super::{Baseline, Ignored, Seen};
+use crate::Result;
 use crate::blocking::blocking;
-use crate::error::Result;
-use crate::set::content::Content;
-use crate::set::format::Entry;
 use crate::set::hold::lines;
 use crate::set::path::{Raw, TreePath, components, parents};
+use crate::set::{Content, Entry};
 
 /// With more ignored copies than this, a file is a common one, such as a licence.
 const MAX_COPIES: usize = 4;

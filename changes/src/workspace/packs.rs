@@ -10,10 +10,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use super::settings::Settings;
+use super::Settings;
 use crate::error::{Context, Result};
 use crate::git::{Git, ObjectId, borrow_objects, range, records};
-use crate::set::content::Digest;
+use crate::set::Digest;
 use crate::set::format::{self, Flush};
 
 /// Fewer objects are packed about as fast as a kept pack is checked.

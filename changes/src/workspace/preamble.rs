@@ -3,13 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
-use super::quarantine::{Commit, Quarantine};
-use super::rewrite::Rewrite;
+use super::{Commit, Quarantine, Rewrite};
 use crate::error::{Context, Result};
 use crate::git::Version;
-use crate::set::diff;
-use crate::set::format::{ChangeRecord, Entry};
-use crate::set::path::{Raw, TreePath};
+use crate::set::{ChangeRecord, Entry, Raw, TreePath, diff};
 
 /// Writes each commit whole, after the name of its branch. Filtered files are shown as working
 /// content. A file's diff is left out if `changes` or an earlier commit has the very same.

@@ -9,17 +9,14 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use super::baseline::RepoBaseline;
-use super::settings::Settings;
+use super::{RepoBaseline, Settings};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::{
     Call, Git, Ids, ObjectId, Sides, Version, borrow_objects, id_lines, ids, object_id,
     path_option, range, raw_diff, records,
 };
-use crate::set::blobs::Blobs;
-use crate::set::content::Content;
 use crate::set::format::{self, Entry};
-use crate::set::path::Raw;
+use crate::set::{Blobs, Content, Raw};
 
 const MAX_COMMITS: usize = 10_000;
 /// For a file that is read whole, to compare it in spite of its line endings.

@@ -7,9 +7,9 @@ use sandlease_sandbox_core::{Command, Lease};
 use serde::{Deserialize, Serialize};
 
 use super::exchange::{exchange, field, item};
-use crate::error::Result;
+use crate::Result;
 use crate::git::{Git, ObjectId, records};
-use crate::set::path::Raw;
+use crate::set::Raw;
 
 const MAX_LIST: u64 = 64 << 20;
 

@@ -6,20 +6,17 @@ use std::io::{self, Write};
 use sandlease_sandbox_core::{Command, Lease};
 use serde::{Deserialize, Serialize};
 
-use super::baseline::Baseline;
 use super::exchange::{bytes, exchange};
-use super::folder::Workspace;
 use super::merge::{Merge, as_seen_in};
+use super::{Baseline, Workspace};
 use crate::blocking::blocking;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::{Git, ObjectId, range};
-use crate::set::blobs::Blobs;
 use crate::set::commits::open_pack;
 use crate::set::format::{self, Entry};
-use crate::set::lineage::{Delivered, Lineage};
 use crate::set::path::{has_within, nul_ended, parents};
 use crate::set::text_merge::merge_text;
-use crate::set::{ChangeSet, ChangeStore, diff};
+use crate::set::{Blobs, ChangeSet, ChangeStore, Delivered, Lineage, diff};
 
 const ADD_PACK: &str = "GIT_CONFIG_GLOBAL=/dev/null git index-pack --stdin --fix-thin >/dev/null";
 const SET_REFS: &str = include_str!("set_refs.sh");

@@ -8,10 +8,9 @@ use std::rc::Rc;
 
 use serde::{Deserialize, Serialize};
 
-use super::baseline::Baseline;
 use super::filter_shim::is_attributes;
-use super::quarantine::{Commit, Quarantine};
-use crate::error::Result;
+use super::{Baseline, Commit, Quarantine};
+use crate::Result;
 use crate::git::{ObjectId, Version};
 use crate::set::format::{self, Flush};
 use crate::set::path::{Raw, is_covered};

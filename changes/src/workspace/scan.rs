@@ -6,15 +6,12 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use sandlease_sandbox_core::{Command, Lease};
 use serde::{Deserialize, Serialize};
 
-use super::baseline::Baseline;
 use super::exchange::{bytes, exchange, garbled, item};
-use super::moved;
-use super::stamps::{Stamp, Stamps};
+use super::{Baseline, Stamp, Stamps, moved};
+use crate::Result;
 use crate::blocking::blocking;
-use crate::error::Result;
-use crate::set::content::{Content, Digest};
-use crate::set::format::{Entry, SkipReason};
 use crate::set::path::{Raw, TreePath, below, name_list};
+use crate::set::{Content, Digest, Entry, SkipReason};
 
 const MAX_LEFT_BEHIND: usize = 1000;
 

@@ -13,18 +13,14 @@ use cap_std::fs::Dir;
 use rustix::fs::Stat;
 use serde::{Deserialize, Serialize};
 
-use super::ignores::OuterRules;
-use super::repository::Head;
 use super::settings::user_file;
-use super::stamps::{Stamp, Stamps};
+use super::{Head, OuterRules, Stamp, Stamps};
 use crate::error::{Context, Error, Remedy, Result};
 use crate::git::{Git, ObjectId, Version, enclosing_repository, is_repository, raw_diff, records};
-use crate::set::blobs::Blobs;
-use crate::set::content::Content;
 use crate::set::format::{Entry, is_executable};
 use crate::set::path::{Raw, TreePath, is_git_name, is_within_any, parents};
-use crate::set::store::ChangeStore;
 use crate::set::tree::{Found, Tree, look_in, open_file};
+use crate::set::{Blobs, ChangeStore, Content};
 
 /// What becomes of the files' contents.
 pub(super) enum Contents<'a> {

@@ -7,8 +7,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::set::blobs::SNAPSHOT;
-use crate::set::content::Digest;
+use crate::set::{Digest, SNAPSHOT};
 
 const MAGIC: &[u8] = b"sandlease stamps 1\n";
 const RECORD: usize = 8 + 64;

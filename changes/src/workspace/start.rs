@@ -5,17 +5,13 @@ use std::fs::File;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use super::folder::Workspace;
 use super::repository::{Head, read_refs};
-use super::snapshot::{Contents, Snapshot};
-use super::stamps::Stamps;
+use super::{Contents, Snapshot, Stamps, Workspace};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::{Git, ObjectId, enclosing_repository, is_repository, records};
-use crate::set::blobs::Blobs;
 use crate::set::format::{self, Flush, children, remove};
 use crate::set::lineage::names_a_run;
-use crate::set::path::Raw;
-use crate::set::store::ChangeStore;
+use crate::set::{Blobs, ChangeStore, Raw};
 
 const PIN: &str = "files.json";
 const PIN_TTL: Duration = Duration::from_secs(30 * 24 * 3600);

@@ -6,9 +6,9 @@ use sandlease_sandbox_core::LeaseId;
 
 use super::packs;
 use crate::blocking::blocking;
-use crate::error::{Error, Result};
+use crate::set::ChangeStore;
 use crate::set::format::{children, remove};
-use crate::set::store::ChangeStore;
+use crate::{Error, Result};
 
 impl ChangeStore {
     /// Removes the baselines and half-written files of leases that are no longer on record, and

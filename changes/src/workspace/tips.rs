@@ -2,12 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::baseline::Baseline;
-use super::quarantine::{Commit, Quarantine};
-use super::repository::Repository;
-use crate::error::{Error, ErrorKind, Result};
+use super::{Baseline, Commit, Quarantine, Repository};
 use crate::git::{ObjectId, records};
-use crate::set::path::Raw;
+use crate::set::Raw;
+use crate::{Error, ErrorKind, Result};
 
 /// Refs that git keeps for itself, or that mirror another repository. Stashes are listed apart.
 const NOT_WORK: &[&str] = &[

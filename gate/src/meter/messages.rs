@@ -1,10 +1,11 @@
 //! Anthropic's Messages API.
 
 use http::{Method, StatusCode};
+use sandlease_stream_json::Tokens;
 use serde::{Deserialize, Deserializer};
 
 use super::protocol::{
-    Activity, Endpoint, MAX_TOKENS, Part, Progress, Protocol, Reader, Request, Tier, TokenCounts,
+    Activity, Endpoint, MAX_TOKENS, Part, Progress, Protocol, Reader, Request, Tier,
 };
 
 pub(super) struct Messages;
@@ -113,12 +114,12 @@ impl ReportedUsage {
         Part {
             model: self.model.clone(),
             tier,
-            tokens: TokenCounts {
-                input: self.input_tokens.unwrap_or_default(),
-                output: self.output_tokens.unwrap_or_default(),
-                cache_read: self.cache_read_input_tokens.unwrap_or_default(),
-                cache_creation: self.cache_creation_input_tokens.unwrap_or_default(),
-            },
+            tokens: Tokens::new(
+                self.input_tokens.unwrap_or_default(),
+                self.output_tokens.unwrap_or_default(),
+                self.cache_read_input_tokens.unwrap_or_default(),
+                self.cache_creation_input_tokens.unwrap_or_default(),
+            ),
             cached_long: self.cache_creation.ephemeral_1h_input_tokens.unwrap_or_default(),
             searches: self.server_tool_use.web_search_requests.unwrap_or_default(),
         }

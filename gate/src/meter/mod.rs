@@ -17,11 +17,12 @@ use http::Method;
 pub use prices::{Price, Prices};
 pub(crate) use protocol::Endpoint;
 use protocol::Protocol;
-pub use protocol::TokenCounts;
 pub use room::{Account, Quote, Wait};
 use sandlease_sandbox_core::Route;
+use sandlease_stream_json::Tokens;
 use tokio::sync::watch;
 
+use self::protocol::{Activity, MAX_TOKENS, Part, Progress, Reader};
 use crate::front::Front;
 use crate::route::path_matches;
 
@@ -88,7 +89,7 @@ pub struct Usage {
     /// How much more the API may have billed for those that were cut. It counts against a cap.
     pub unconfirmed_usd: f64,
     /// Their tokens.
-    pub tokens: TokenCounts,
+    pub tokens: Tokens,
     /// Whether a model had no price, and so is counted at the highest rates.
     pub is_unpriced: bool,
     /// Whether a call ended without its last usage, so that the API may have billed more.

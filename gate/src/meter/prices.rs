@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use sandlease_sandbox_core::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
-use super::protocol::Part;
+use super::Part;
 
 const WEB_SEARCH_USD: f64 = 0.01;
 const FAST_FACTOR: f64 = 2.0;

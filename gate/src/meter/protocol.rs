@@ -1,6 +1,7 @@
 //! What the meter has to know of a model API, in terms that fit them all.
 
 use http::{Method, StatusCode};
+use sandlease_stream_json::Tokens;
 
 use super::BYTES_PER_TOKEN;
 
@@ -73,7 +74,7 @@ pub(super) struct Part {
     /// `None` for the model of the call.
     pub(super) model: Option<String>,
     pub(super) tier: Tier,
-    pub(super) tokens: TokenCounts,
+    pub(super) tokens: Tokens,
     /// How many of those written to the cache stay for the longer time.
     pub(super) cached_long: u64,
     pub(super) searches: u64,
@@ -117,39 +118,10 @@ pub(super) enum Activity {
     Writing,
 }
 
-/// Token counts.
-#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
-#[non_exhaustive]
-pub struct TokenCounts {
-    /// Input that was neither read from nor written to the cache.
-    pub input: u64,
-    /// Output.
-    pub output: u64,
-    /// Input read from the cache.
-    pub cache_read: u64,
-    /// Input written to the cache.
-    pub cache_creation: u64,
-}
-
-impl TokenCounts {
-    pub(super) fn prompt(self) -> u64 {
-        self.input.saturating_add(self.cache_read).saturating_add(self.cache_creation)
-    }
-
-    pub(super) fn plus(self, more: Self) -> Self {
-        Self {
-            input: self.input.saturating_add(more.input),
-            output: self.output.saturating_add(more.output),
-            cache_read: self.cache_read.saturating_add(more.cache_read),
-            cache_creation: self.cache_creation.saturating_add(more.cache_creation),
-        }
-    }
-}
-
 impl Part {
     /// This much input at its dearest, which is cached for the longer time.
     pub(super) fn dearest(input: u64, tier: Tier) -> Self {
-        let tokens = TokenCounts { cache_creation: input, ..TokenCounts::default() };
+        let tokens = Tokens::new(0, 0, 0, input);
         Self { tier, tokens, cached_long: input, ..Self::default() }
     }
 

@@ -1,12 +1,13 @@
 //! OpenAI's Responses API.
 
 use http::{Method, StatusCode};
+use sandlease_stream_json::Tokens;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::protocol::{
-    Activity, Endpoint, MAX_TOKENS, Part, Progress, Protocol, Reader, Request, Tier, TokenCounts,
+    Activity, Endpoint, MAX_TOKENS, Part, Progress, Protocol, Reader, Request, Tier,
 };
 
 /// No model writes more in one reply. Requests need not state a limit.
@@ -99,7 +100,7 @@ impl Reader for Part {
         let detail = |key| usage["input_tokens_details"][key].as_u64().unwrap_or_default();
         let (cache_read, cache_creation) = (detail("cached_tokens"), detail("cache_write_tokens"));
         let input = all.saturating_sub(cache_read).saturating_sub(cache_creation);
-        self.tokens = TokenCounts { input, output, cache_read, cache_creation };
+        self.tokens = Tokens::new(input, output, cache_read, cache_creation);
         self.cached_long = if self.tier.caches_long { cache_creation } else { 0 };
         // A gateway may send zeros in the first event.
         if all > 0 {

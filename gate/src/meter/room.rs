@@ -218,7 +218,7 @@ impl Meter {
             holds.remove(&call);
             total.cost_usd = to_millionths(total.cost_usd + usage.cost_usd);
             total.unconfirmed_usd += usage.unconfirmed_usd;
-            total.tokens = total.tokens.plus(usage.tokens);
+            total.tokens = total.tokens + usage.tokens;
             total.is_unpriced |= usage.is_unpriced;
             total.is_partial |= usage.is_partial;
             total.is_unreachable = usage.is_unreachable;

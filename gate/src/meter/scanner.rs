@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::protocol::{Activity, MAX_TOKENS, Progress, Reader};
+use super::{Activity, MAX_TOKENS, Progress, Reader};
 
 /// Far above any real `usage` object, and any key or model name.
 const MAX_USAGE_BYTES: usize = 64 * 1024;

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use flate2::write::MultiGzDecoder;
 use http::{Response, header};
+use sandlease_stream_json::Tokens;
 use tokio::time::Instant;
 
 use super::protocol::{Activity, Part, Progress, Protocol, Request};
 use super::scanner::Scanner;
-use super::{BYTES_PER_TOKEN, Meter, Quote, TokenCounts, Usage};
+use super::{BYTES_PER_TOKEN, Meter, Quote, Usage};
 use crate::refusal::WasSent;
 use crate::server::Body;
 
@@ -155,7 +156,7 @@ impl Tally {
 
     fn likely(&self) -> Part {
         let part = self.reported_input().unwrap_or_else(|| {
-            let tokens = TokenCounts { input: self.request.likely_input, ..TokenCounts::default() };
+            let tokens = Tokens::new(self.request.likely_input, 0, 0, 0);
             Part { tier: self.request.tier, tokens, ..Part::default() }
         });
         part.with_output(self.likely_output())
@@ -191,7 +192,7 @@ impl Tally {
         Usage {
             cost_usd,
             unconfirmed_usd: if is_partial { self.quote(lag).unconfirmed_usd } else { 0.0 },
-            tokens: parts.iter().fold(TokenCounts::default(), |sum, it| sum.plus(it.tokens)),
+            tokens: parts.iter().fold(Tokens::default(), |sum, it| sum + it.tokens),
             is_unpriced: !is_priced,
             is_partial,
             model: Some(self.request.model.clone()).filter(|it| (1..=256).contains(&it.len())),

@@ -10,7 +10,7 @@ use sandlease_gate::Gatekeeper;
 use sandlease_sandbox_core::{LeaseRecord, LeaseRequest, Leases, Query, SecretString};
 use serde_json::{Map, Value};
 
-use super::params::Params;
+use super::Params;
 use super::request::PROVIDER_LABEL;
 use super::wire::{Answer, Fault};
 use crate::Board;

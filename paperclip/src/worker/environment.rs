@@ -11,9 +11,8 @@ use secrecy::ExposeSecret;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::leases::Held;
-use super::params::Variables;
 use super::wire::{Answer, Fault};
+use super::{Held, Variables};
 
 /// The server sets this for itself, and never for an agent.
 const SERVERS_MARK: &str = "PAPERCLIP_LISTEN_PORT";

@@ -7,7 +7,7 @@ use std::time::Duration;
 use sandlease_gate::ApprovalTicket;
 use serde_json::{Value, json};
 
-use super::backend::Backend;
+use super::Backend;
 use super::leases::ActiveLeases;
 use super::request::ENVIRONMENT_LABEL;
 use super::wire::{Answer, Host};

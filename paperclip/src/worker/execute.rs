@@ -9,9 +9,8 @@ use serde_json::json;
 use tokio::io::AsyncReadExt;
 
 use super::leases::ActiveLeases;
-use super::params::Params;
 use super::wire::{Answer, Fault, Host};
-use super::{environment, seed};
+use super::{Params, environment, seed};
 
 /// For each stream, so that both fit in one answer.
 const MAX_OUTPUT_BYTES: usize = 60 << 20;

@@ -7,8 +7,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
-use super::backend::Settings;
-use super::params::Params;
+use super::{Params, Settings};
 use crate::Board;
 
 /// A board's key can expire at any time.

@@ -16,10 +16,9 @@ use tokio::time::{sleep, timeout};
 
 use super::backend::{Backend, Backends};
 use super::health::Health;
-use super::params::{Params, Variables};
 use super::request::lease_request;
 use super::wire::{Answer, Fault, Host};
-use super::{events, probe};
+use super::{Params, Variables, events, probe};
 use crate::Board;
 
 /// Paperclip waits a minute for a resume, whatever `timeoutMs` is.

@@ -24,6 +24,9 @@ use serde_json::{Value, json};
 use tokio::task::JoinSet;
 use wire::{Answer, Fault, Request};
 
+use self::leases::Held;
+use self::params::{Params, Variables};
+
 const METHODS: [&str; 8] = [
     "environmentValidateConfig",
     "environmentProbe",

@@ -9,10 +9,9 @@ use sandlease_sandbox_core::approvals::Decision;
 use sandlease_sandbox_core::{Identity, Labels, LeaseRecord};
 use serde_json::{Value, json};
 
-use super::backend::Backend;
-use super::events;
 use super::leases::ActiveLeases;
 use super::wire::{Answer, Fault};
+use super::{Backend, events};
 use crate::ISSUE_LABEL;
 
 /// Of all companies' entries, so that a busy one does not hide a quiet one's.

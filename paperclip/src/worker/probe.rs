@@ -6,8 +6,8 @@ use sandlease_runner::ClaudeVersion;
 use sandlease_sandbox_core::{Command, Lease, LeaseRequest};
 use serde_json::{Value, json};
 
+use super::Params;
 use super::backend::Backends;
-use super::params::Params;
 use super::wire::{Answer, Fault};
 use crate::Board;
 

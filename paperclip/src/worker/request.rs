@@ -3,9 +3,8 @@
 use sandlease_sandbox_core::{Identity, LeaseRequest, Reuse, random_id};
 use serde_json::json;
 
-use super::backend::Backend;
-use super::params::Params;
 use super::wire::{Answer, Host};
+use super::{Backend, Params};
 use crate::ISSUE_LABEL;
 
 pub(super) const PROVIDER_LABEL: &str = "paperclip-provider";

@@ -9,8 +9,8 @@ use sandlease_runner::Credential;
 use secrecy::ExposeSecret;
 use serde_json::Value;
 
-use super::params::{Params, Variables};
 use super::wire::{Answer, Fault};
+use super::{Params, Variables};
 
 const ARCHIVE: &str = "config-seed-upload.tar";
 /// Settings that hold a secret, or a command that prints one.

@@ -8,7 +8,7 @@ use sandlease_sandbox_core::{Route, SecretString, random_id};
 use secrecy::ExposeSecret;
 
 use super::Agent;
-use crate::error::{Error, Result};
+use crate::{Error, Result};
 
 const MAX_CREDENTIAL_BYTES: usize = 8192;
 

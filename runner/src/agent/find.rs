@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use crate::error::{Error, Result};
+use crate::{Error, Result};
 
 /// Where installers and package managers put one, should `PATH` not lead there.
 const UNDER_HOME: [&str; 7] = [

@@ -13,11 +13,10 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::{Control, Conversation, Dialogue, Launch};
-use crate::error::Result;
-use crate::guards::deadline::Deadline;
+use crate::guards::Deadline;
 use crate::guards::loops::{LoopBreaker, Verdict};
 use crate::run::{events, exit_code, was_terminated};
-use crate::{ChangeStore, RunEvent, RunResult, Settings};
+use crate::{ChangeStore, Result, RunEvent, RunResult, Settings};
 
 /// How long an interrupted agent gets to report its cost, and a finished one to exit.
 const GRACE: Duration = Duration::from_secs(10);

@@ -4,10 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use sandlease_sandbox_core::{RunId, random_id};
 
-use super::list::Listed;
-use super::schedule::{Claim, Schedule};
-use super::state::{AttemptState, Stage, TaskState};
-use super::{Attempt, BatchEvent};
+use super::{Attempt, AttemptState, BatchEvent, Claim, Listed, Schedule, Stage, TaskState};
 use crate::error::{ErrorKind, Result, blocking};
 use crate::record::Entry;
 use crate::{Review, RunRecord, RunStatus, Task};

@@ -6,9 +6,7 @@ use std::time::Duration;
 
 use sandlease_sandbox_core::RunId;
 
-use super::schedule::Schedule;
-use super::state::{Delivery, Stage, TaskState};
-use super::{Batch, BatchEvent};
+use super::{Batch, BatchEvent, Delivery, Schedule, Stage, TaskState};
 use crate::RunRecord;
 use crate::error::{Result, blocking};
 use crate::record::Entry;

@@ -9,10 +9,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 
-use crate::error::{Error, Result};
 use crate::settings::kinds::{number, scalar};
 use crate::settings::{Base, Object, Stored, read_text};
-use crate::{Settings, Task};
+use crate::{Error, Result, Settings, Task};
 
 const MAX_TASKS: usize = 10_000;
 const MAX_BYTES: usize = 64 << 20;

@@ -13,9 +13,12 @@ use std::time::SystemTime;
 use sandlease_sandbox_core::RunId;
 use serde::Serialize;
 
+use self::list::Listed;
 pub use self::list::TaskList;
 pub use self::plan::{BatchPlan, PlannedTask};
 pub use self::report::{BatchReport, TaskReport};
+use self::schedule::{Claim, Schedule};
+use self::state::{AttemptState, BatchState, Delivery, Ledger, Stage, TaskState, VERSION};
 use crate::{Canceller, RunEvent, RunRecord, Task};
 
 /// A list of tasks, and how to work through it. Its progress is stored under its name, so

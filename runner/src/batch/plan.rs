@@ -6,9 +6,8 @@ use std::time::SystemTime;
 use sandlease_sandbox_core::{Reuse, rfc3339};
 use serde::Serialize;
 
-use super::Batch;
 use super::list::{Listed, MAX_ATTEMPTS, check_name, slug};
-use super::state::{BatchState, Delivery, Ledger, TaskState};
+use super::{Batch, BatchState, Delivery, Ledger, TaskState};
 use crate::agent::pinned_reviewer;
 use crate::error::{Error, Result, blocking};
 use crate::{Runner, Settings, Task, Workspace};

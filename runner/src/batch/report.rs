@@ -5,8 +5,7 @@ use std::collections::HashMap;
 use sandlease_sandbox_core::RunId;
 use serde::Serialize;
 
-use super::schedule::Schedule;
-use super::state::{Delivery, Ledger, TaskState};
+use super::{Delivery, Ledger, Schedule, TaskState};
 use crate::error::{Result, blocking};
 use crate::record::Entry;
 use crate::{RunList, RunRecord, RunStatus, Runner};

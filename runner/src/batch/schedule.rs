@@ -8,9 +8,7 @@ use parking_lot::Mutex;
 use sandlease_sandbox_core::{StoreLock, random_id};
 use tokio_util::sync::CancellationToken;
 
-use super::list::Listed;
-use super::state::{BatchState, Ledger, TaskState, VERSION};
-use super::{Batch, BatchEvent, BatchReport};
+use super::{Batch, BatchEvent, BatchReport, BatchState, Ledger, Listed, TaskState, VERSION};
 use crate::error::{Result, blocking};
 use crate::{Runner, Task};
 

@@ -7,10 +7,9 @@ use std::time::SystemTime;
 use sandlease_sandbox_core::{Documents, LeaseStore, RunId, StoreLock, Table, rfc3339};
 use serde::{Deserialize, Serialize};
 
-use super::list::Listed;
-use crate::Runner;
-use crate::error::{Error, ErrorKind, Result};
+use super::Listed;
 use crate::guards::forget_run;
+use crate::{Error, ErrorKind, Result, Runner};
 
 pub(super) const VERSION: u32 = 1;
 const BATCHES: Table<BatchState> = Table::new("batch");

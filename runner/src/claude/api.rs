@@ -6,8 +6,7 @@ use sandlease_sandbox_core::{Route, SecretString};
 use secrecy::ExposeSecret;
 
 use super::{BASE_URL, Claude};
-use crate::ModelApi;
-use crate::error::{Error, Result};
+use crate::{Error, ModelApi, Result};
 
 pub(super) const ANTHROPIC: &str = "api.anthropic.com";
 

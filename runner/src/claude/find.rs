@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::agent::{Search, is_native};
-use crate::error::{Error, Result};
+use crate::{Error, Result};
 
 const INSTALL: &str = "install it with `npm install -g --allow-scripts=@anthropic-ai/claude-code \
     @anthropic-ai/claude-code`";

@@ -3,9 +3,9 @@
 use serde_json::{Value, json};
 
 use super::ClaudeVersion;
-use crate::error::{Error, Result};
 use crate::settings::kinds::{Kind, words};
 use crate::settings::{Base, Parsed, Permissions, Settings};
+use crate::{Error, Result};
 
 /// The tools that act only inside the sandbox.
 const LOCAL: [&str; 9] =

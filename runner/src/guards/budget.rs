@@ -8,8 +8,7 @@ use sandlease_sandbox_core::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::Task;
-use crate::error::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, Task};
 
 const BUDGETS: Table<Stored> = Table::new("budget");
 /// What was booked for each reservation whose id is a run's, after this prefix.

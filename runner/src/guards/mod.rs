@@ -5,5 +5,6 @@ pub(crate) mod deadline;
 pub(crate) mod loops;
 
 pub(crate) use self::budget::forget_run;
+pub(crate) use self::deadline::Deadline;
 pub(crate) use budget::Reservation;
 pub use budget::{Budget, Budgets};

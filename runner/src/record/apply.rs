@@ -1,8 +1,7 @@
 //! Applies a run's changes with what its record knows, and writes their commit's message.
 
 use super::{Entry, Records, RunRecord};
-use crate::error::Result;
-use crate::{Applied, ApplyOptions, ChangeSet};
+use crate::{Applied, ApplyOptions, ChangeSet, Result};
 
 const MAX_SUBJECT: usize = 72;
 /// A pull request's text takes 65,536 characters.

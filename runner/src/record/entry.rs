@@ -2,13 +2,12 @@
 
 use std::path::Path;
 
-use crate::RunResult;
 use sandlease_sandbox_core::{LeaseId, SandboxName};
 use sandlease_stream_json::Tokens;
 use serde::Serialize;
 
 use super::Prepared;
-use crate::{ChangeSet, Resumed, Reviewed, StepOutput};
+use crate::{ChangeSet, Resumed, Reviewed, RunResult, StepOutput};
 
 #[derive(Serialize)]
 #[serde(untagged)]

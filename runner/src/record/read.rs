@@ -11,8 +11,7 @@ use serde_json::json;
 
 use super::layout::{self, ADOPTED, Fields, IDS, STARTED, children};
 use super::{Reviewed, RunRecord, RunStatus, Secrets, is_like_generated};
-use crate::error::{Error, ErrorKind, Result};
-use crate::{ChangeStore, SavedRun, Workspace};
+use crate::{ChangeStore, Error, ErrorKind, Result, SavedRun, Workspace};
 
 const CANDIDATES_IN_MESSAGE: usize = 5;
 /// A shorter start, or a number, is more likely a whole id of the user's own.

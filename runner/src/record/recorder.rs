@@ -13,10 +13,9 @@ use serde_json::{Value, json};
 
 use super::layout::{self, ADOPTED, Fields, STARTED, TRANSCRIPTS, cannot};
 use super::{Entry, Records, RunRecord, Secrets, TranscriptWriter};
-use crate::error::Result;
 use crate::run::Work;
 use crate::settings::Stored;
-use crate::{Settings, Task};
+use crate::{Result, Settings, Task};
 
 /// Adds to one record. A run that it started counts as live until it ends or the last clone goes.
 #[derive(Clone, Debug, Default)]

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use super::layout::{self, Fields, TRANSCRIPTS, cannot};
 use super::{Entry, Recorder, Records};
-use crate::error::{Error, ErrorKind, Result};
 use crate::settings::Stored;
+use crate::{Error, ErrorKind, Result};
 
 const MAX_BYTES: usize = 256 << 20;
 const POLL_EVERY: Duration = Duration::from_millis(100);

@@ -2,16 +2,13 @@
 
 use std::convert::Infallible;
 
-use crate::RunResult;
 use sandlease_gate::{Meter, Usage};
 use sandlease_sandbox_core::HostRule;
-use sandlease_stream_json::{FailureKind, Tokens};
+use sandlease_stream_json::FailureKind;
 
 use super::{Runner, Task};
-use crate::Reservation;
-use crate::error::Result;
 use crate::record::{Entry, Recorder};
-use crate::settings::Settings;
+use crate::{Reservation, Result, RunResult, Settings};
 
 #[derive(Default)]
 pub(super) struct Billing {
@@ -92,7 +89,7 @@ impl Billing {
         if let Some(meter) = &self.meter {
             let usage = meter.flush().await;
             if let Some(result) = result {
-                (result.cost_usd, result.tokens) = (Some(usage.cost_usd), Some(tokens(&usage)));
+                (result.cost_usd, result.tokens) = (Some(usage.cost_usd), Some(usage.tokens));
                 result.tokens_at_least = result.tokens.filter(|_| usage.is_partial);
                 result.model = result.model.take().or(usage.model);
             }
@@ -128,13 +125,6 @@ pub(super) async fn record_spending(meter: Option<Meter>, recorder: &Recorder) -
     let mut usage = Usage::default();
     loop {
         usage = meter.next_usage(&usage).await;
-        recorder.add(Entry::Spent { cost_usd: usage.cost_usd, tokens: tokens(&usage) });
+        recorder.add(Entry::Spent { cost_usd: usage.cost_usd, tokens: usage.tokens });
     }
-}
-
-fn tokens(usage: &Usage) -> Tokens {
-    let (mut tokens, counted) = (Tokens::default(), usage.tokens);
-    (tokens.input, tokens.output) = (counted.input, counted.output);
-    (tokens.cache_read, tokens.cache_creation) = (counted.cache_read, counted.cache_creation);
-    tokens
 }

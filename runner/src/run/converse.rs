@@ -8,10 +8,9 @@ use sandlease_stream_json::FailureKind::{
 };
 use serde_json::json;
 
-use super::pipeline::Pipeline;
-use super::{RunEvent, prompt};
+use super::{Pipeline, RunEvent, prompt};
 use crate::agent::{Attempt, Conversation, Ended, Launch, lines};
-use crate::guards::deadline::Deadline;
+use crate::guards::Deadline;
 use crate::{ModelApi, Result, RunResult};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);

@@ -5,9 +5,8 @@ use std::path::Path;
 
 use sandlease_stream_json::{FailureKind, Status};
 
-use super::failure;
 use super::pipeline::{Pipeline, cancelled};
-use super::{Report, RunEvent, Work};
+use super::{Report, RunEvent, Work, failure};
 use crate::error::{Error, ErrorKind, Result, blocking};
 use crate::record::Entry;
 use crate::{Applied, Change, ChangeSet, Remedy, Review, RunResult};

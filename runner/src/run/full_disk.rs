@@ -4,8 +4,7 @@ use std::path::Path;
 
 use sandlease_sandbox_core::describe_largest;
 
-use crate::Workspace;
-use crate::error::Error;
+use crate::{Error, Workspace};
 
 /// The host's own errors have a kind. Of `tar` and git in a sandbox there is only what they printed.
 pub(super) fn is_cause_of(error: &Error) -> bool {

@@ -10,9 +10,8 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use super::pipeline::Pipeline;
-use super::{Canceller, Report, RunEvent, Runner, Task, events};
-use crate::error::Result;
+use super::{Canceller, Pipeline, Report, RunEvent, Runner, Task, events};
+use crate::Result;
 
 impl Runner {
     /// Starts a run on the current Tokio runtime. It goes on whether or not its events are read.

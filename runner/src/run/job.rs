@@ -2,11 +2,8 @@
 
 use sandlease_sandbox_core::{Lease, LeaseRequest, RunId};
 
-use super::kept::Stage;
-use super::pipeline::Pipeline;
-use super::{Canceller, Report, Runner, Task, Work};
-use crate::Workspace;
-use crate::error::Result;
+use super::{Canceller, Pipeline, Report, Runner, Stage, Task, Work};
+use crate::{Result, Workspace};
 
 /// A lease with a workspace copied in, for running commands of your own.
 ///

@@ -28,8 +28,13 @@ mod task;
 pub use self::cancel::Canceller;
 pub use self::environment::{command_with_env, quoted};
 pub use self::events::RunEvent;
+use self::failure::{
+    CHECK_FAILED, COMMAND_FAILED, CONFLICT, INCOMPLETE, LIMIT, PREPARE_FAILED, SETUP_FAILED,
+};
 pub use self::handle::Run;
 pub use self::job::Job;
+use self::kept::Stage;
+use self::pipeline::Pipeline;
 pub use self::report::Report;
 pub use self::runner::{Drained, Runner};
 pub use self::spec::RunSpec;

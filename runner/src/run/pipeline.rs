@@ -1,6 +1,5 @@
 //! The one way in which a run starts and ends.
 
-use crate::RunResult;
 use sandlease_changes::Claim;
 use sandlease_gate::Meter;
 use sandlease_sandbox_core::approvals::{AccessRequest, RequestStatus};
@@ -9,12 +8,13 @@ use sandlease_stream_json::FailureKind;
 use tokio::time::Instant;
 
 use super::billing::Billing;
-use super::failure::{CHECK_FAILED, CONFLICT, INCOMPLETE, LIMIT};
 use super::kept::{self, Stage};
-use super::{Canceller, Report, RunEvent, Runner, StepOutput, Task, Work, events, prompt};
-use crate::error::{Error, Result};
+use super::{
+    CHECK_FAILED, CONFLICT, Canceller, INCOMPLETE, LIMIT, Report, RunEvent, Runner, StepOutput,
+    Task, Work, events, prompt,
+};
 use crate::record::{Entry, Recorder};
-use crate::{ChangeSet, ModelApi, Workspace};
+use crate::{ChangeSet, Error, ModelApi, Result, RunResult, Workspace};
 
 /// A run, and all that is known of it so far.
 #[derive(derive_more::Debug)]

@@ -8,10 +8,9 @@ use sandlease_sandbox_core::{Access, Lease, LeaseRequest, Query, Snapshot};
 use sandlease_stream_json::FailureKind;
 use sha2::{Digest, Sha256};
 
-use super::failure::PREPARE_FAILED;
 use super::pipeline::{Pipeline, cancelled};
 use super::secret_search::Secrets;
-use super::{RunEvent, Step, Task};
+use super::{PREPARE_FAILED, RunEvent, Step, Task};
 use crate::error::{Error, Result, blocking};
 use crate::record::{Entry, Prepared};
 use crate::{Settings, Workspace};

@@ -8,11 +8,12 @@ use sandlease_sandbox_core::{Command, Exceeded, Lease, LeaseRequest, Reuse};
 use sandlease_stream_json::FailureKind;
 use tokio::time::{Instant, sleep_until};
 
-use super::failure::SETUP_FAILED;
 use super::kept::{self, Stage};
 use super::pipeline::{Pipeline, cancelled};
 use super::resume::Inheritance;
-use super::{RunEvent, Runner, Step, StepOutput, Task, full_disk, prompt, was_terminated};
+use super::{
+    RunEvent, Runner, SETUP_FAILED, Step, StepOutput, Task, full_disk, prompt, was_terminated,
+};
 use crate::agent::{self, Reason};
 use crate::error::{Error, ErrorKind, Remedy, Result, blocking};
 use crate::record::Entry;

@@ -2,8 +2,7 @@
 
 use sandlease_sandbox_core::{self as core, Access, LeaseRecord, LeaseState, RunId};
 
-use super::Runner;
-use super::kept::Stage;
+use super::{Runner, Stage};
 use crate::ChangeSet;
 use crate::error::{Result, blocking};
 

@@ -7,8 +7,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::kept;
-use crate::error::{Error, ErrorKind, Result};
-use crate::{Budgets, ChangeStore, Records};
+use crate::{Budgets, ChangeStore, Error, ErrorKind, Records, Result};
 
 /// What a [drain](Runner::drain) found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

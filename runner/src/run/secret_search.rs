@@ -5,7 +5,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_perc
 use sandlease_sandbox_core::{Command, Lease, SecretString};
 use secrecy::ExposeSecret;
 
-use crate::error::Result;
+use crate::Result;
 
 /// A shorter value, such as `1` or `true`, is in too many files to be a secret.
 const MIN_BYTES: usize = 6;

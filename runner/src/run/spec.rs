@@ -2,9 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result};
 use crate::settings::{Stored, withheld};
-use crate::{ModelApi, Settings, Task};
+use crate::{Error, ModelApi, Result, Settings, Task};
 
 const VERSION: u32 = 1;
 

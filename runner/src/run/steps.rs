@@ -4,15 +4,15 @@ use sandlease_sandbox_core::{Command, Ending, Lease};
 use sandlease_stream_json::FailureKind;
 
 use super::converse::Turn;
-use super::failure::{CHECK_FAILED, COMMAND_FAILED};
-use super::kept::Stage;
-use super::pipeline::Pipeline;
 use super::task::Attach;
-use super::{RunEvent, Step, Work, command_with_env, exit_code, was_terminated};
+use super::{
+    CHECK_FAILED, COMMAND_FAILED, Pipeline, RunEvent, Stage, Step, Work, command_with_env,
+    exit_code, was_terminated,
+};
 use crate::ModelApi;
 use crate::agent::{self, Ended};
 use crate::error::{Error, ErrorKind, Result, blocking};
-use crate::guards::deadline::Deadline;
+use crate::guards::Deadline;
 use crate::record::Entry;
 
 impl Pipeline {

@@ -12,9 +12,8 @@ use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
 
 use super::{Step, prompt};
-use crate::error::{Error, Result};
 use crate::settings::kinds::path_to_json;
-use crate::{ApplyOptions, Attempt, ModelApi, Review, Settings, Workspace};
+use crate::{ApplyOptions, Attempt, Error, ModelApi, Result, Review, Settings, Workspace};
 
 pub(crate) type Attach = dyn Fn(Execution) -> BoxFuture<'static, ()> + Send + Sync;
 

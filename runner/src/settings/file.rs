@@ -12,7 +12,7 @@ use serde_json::value::RawValue;
 
 use super::kinds::{is_blank, scalar};
 use super::{Base, Key, Keyed, Parsed, Rule};
-use crate::error::{Error, Result};
+use crate::{Error, Result};
 
 /// The largest file of settings.
 pub const MAX_FILE_BYTES: usize = 1 << 20;

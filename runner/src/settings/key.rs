@@ -6,7 +6,7 @@ use heck::ToKebabCase;
 use serde_json::Value;
 
 use super::kinds::Kind;
-use crate::error::{Error, Result};
+use crate::{Error, Result};
 
 /// Where relative paths and `~/` start from.
 #[derive(Clone, Copy, Debug, Default)]

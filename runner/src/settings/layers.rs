@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 use super::kinds::is_blank;
 use super::{Base, Key, Keyed, Rule, Settings};
-use crate::error::{Error, Result};
+use crate::{Error, Result};
 
 /// Settings as a record has them: those that are set, under the file's keys, with no secret.
 pub type Stored = Map<String, Value>;

@@ -6,10 +6,9 @@ use tracing::Instrument;
 
 use super::finalize::Processes;
 use super::handle::{Ready, RunSlot};
-use super::locks::{GLANCE, LEASE_TIMEOUT};
 use super::{
-    Disposition, Lease, LeaseRecord, LeaseRequest, LeaseState, Leases, Origin, Replacement,
-    to_the_end,
+    Disposition, GLANCE, LEASE_TIMEOUT, Lease, LeaseRecord, LeaseRequest, LeaseState, Leases,
+    Origin, Replacement, to_the_end,
 };
 use crate::{
     Access, Error, ErrorKind, Identity, Labels, LeaseId, NewSandbox, Query, Result, random_id,

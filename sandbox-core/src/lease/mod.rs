@@ -33,6 +33,7 @@ pub use snapshot::Snapshot;
 pub use sweep::{Sweep, Swept};
 use tracing::Instrument;
 
+use self::locks::{GLANCE, LEASE_TIMEOUT};
 use crate::{Error, ErrorKind, LeaseStore, Place, Query, Result, Sandbox, SandboxProvider, joined};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);

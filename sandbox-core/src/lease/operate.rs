@@ -3,8 +3,9 @@
 use std::time::{Duration, Instant};
 
 use super::finalize::{Processes, condemn};
-use super::locks::GLANCE;
-use super::{Disposition, LeaseRecord, LeaseRequest, LeaseState, Leases, Swept, to_the_end};
+use super::{
+    Disposition, GLANCE, LeaseRecord, LeaseRequest, LeaseState, Leases, Swept, to_the_end,
+};
 use crate::{Command, Error, ErrorKind, LeaseId, Query, Result, Spec};
 
 const PROBE_TTL: Duration = Duration::from_secs(15 * 60);

@@ -5,8 +5,9 @@ use std::time::{Duration, SystemTime};
 
 use sha2::{Digest, Sha256};
 
-use super::locks::LEASE_TIMEOUT;
-use super::{Lease, LeaseRecord, LeaseRequest, LeaseState, Leases, Origin, to_the_end};
+use super::{
+    LEASE_TIMEOUT, Lease, LeaseRecord, LeaseRequest, LeaseState, Leases, Origin, to_the_end,
+};
 use crate::{Error, ErrorKind, LeaseId, Query, Result, Sandbox, Status, StoreLock};
 
 /// Alone, it is the key of a snapshot that was replaced and still has forks.

@@ -4,8 +4,7 @@ use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use super::bwrap::Node;
-use super::protocol::PROXY_PORT;
+use super::{Node, PROXY_PORT};
 
 /// What shows of `/etc`. Never all of it: files that anyone may read hold passwords too.
 const PUBLIC: &str = "

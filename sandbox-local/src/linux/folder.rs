@@ -24,9 +24,9 @@ use sandlease_sandbox_core::{
 use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 
+use super::User;
 use super::error::storage_error;
 use super::layout::Layout;
-use super::user::User;
 use crate::paths::{HOME, UPPER_LAYER, WORKSPACE, WRITABLE};
 
 /// A folder that is no overlay still says 1, as it is the same.

@@ -10,8 +10,7 @@ use sandlease_sandbox_core::Result;
 use super::bwrap::{Node, can_overlay, work_folder};
 use super::error::succeed;
 use super::folder::{FORKED, Folder};
-use super::limits;
-use super::user::User;
+use super::{User, limits};
 use crate::paths::PROGRAMS;
 
 /// Its presence in a snapshot says that a trial made an overlay there.

@@ -8,14 +8,12 @@ use std::{io, thread};
 
 use sandlease_sandbox_core::{Error, ErrorKind, Result};
 
-use super::bwrap::{Node, Nodes};
 use super::caches::Caches;
 use super::folder::{Folder, Record};
 use super::limits::Enforcer;
-use super::user::User;
-use super::{etc, fork, mounts, sys};
-use crate::builder::{LocalBuilder, Mount};
+use super::{Node, Nodes, User, etc, fork, mounts, sys};
 use crate::paths::{HOME, LIBRARIES, OURS, PROGRAMS, SYSTEM, UPPER_LAYER, WORKSPACE, WRITABLE};
+use crate::{LocalBuilder, Mount};
 
 const PATH: [&str; 6] =
     ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];

@@ -33,7 +33,10 @@ use sandlease_sandbox_core::{
     SandboxProvider, Spec, async_trait, remote,
 };
 
-use crate::builder::LocalBuilder;
+use self::bwrap::{Arguments, Node, Nodes};
+use self::protocol::{Confinement, PROXY_PORT};
+use self::user::{AGENT, Mapping, User};
+use crate::LocalBuilder;
 
 /// The bubblewrap provider.
 ///

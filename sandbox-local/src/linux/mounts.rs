@@ -6,9 +6,9 @@ use std::{fs, io};
 
 use sandlease_sandbox_core::{Error, ErrorKind, Result};
 
+use super::User;
 use super::bwrap::{Node, Nodes, can_overlay};
-use super::user::User;
-use crate::builder::Mount;
+use crate::Mount;
 use crate::paths::{HOME, PROGRAMS, SYSTEM, WORKSPACE};
 
 const MAX_MOUNTS: usize = 100;

@@ -25,8 +25,7 @@ use super::error::{blocking, control_error};
 use super::folder::Folder;
 use super::layout::{Env, Layout};
 use super::limits::Watchdog;
-use super::user::{Mapping, User};
-use super::{init, protocol, sys};
+use super::{Mapping, User, init, protocol, sys};
 
 use crate::paths::LIBRARIES;
 

@@ -10,7 +10,7 @@ use std::process::Command;
 use sandlease_sandbox_core::{Error, ErrorKind, Result};
 use serde_json::Value;
 
-use super::bwrap::Arguments;
+use super::Arguments;
 use super::error::succeed;
 
 /// The agent's user and group id inside.

@@ -16,7 +16,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 pub(crate) use index::{Index, Indexer};
 pub use text::{SharedText, Text};
 
-use crate::error::{Error, ErrorKind};
+use crate::{Error, ErrorKind};
 use index::{Node, Record};
 
 /// Far beyond what tools produce, and within what a recursive reader survives.

@@ -21,6 +21,16 @@ pub struct Tokens {
 }
 
 impl Tokens {
+    /// These counts.
+    pub fn new(input: u64, output: u64, cache_read: u64, cache_creation: u64) -> Self {
+        Self { input, output, cache_read, cache_creation }
+    }
+
+    /// All of the input, cached or not.
+    pub fn prompt(self) -> u64 {
+        self.input.saturating_add(self.cache_read).saturating_add(self.cache_creation)
+    }
+
     fn zip(self, other: Self, f: impl Fn(u64, u64) -> u64) -> Self {
         Self {
             input: f(self.input, other.input),

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::locks::read;
 use super::{Caches, Lock, is_plain, is_real_folder, names, stays_below};
 use crate::Toolchains;
-use crate::linux::bwrap::Node;
+use crate::linux::Node;
 use crate::toolchains::children;
 
 const GEMS: &str = "/opt/sandlease/gems";

@@ -3,10 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use super::locks::read;
-use super::shelves::TREE;
-use super::{Caches, Lock, is_plain, is_real_folder, names};
+use super::{Caches, Lock, TREE, is_plain, is_real_folder, names};
 use crate::Toolchains;
-use crate::linux::bwrap::Node;
+use crate::linux::Node;
 use crate::paths::PROGRAMS;
 
 /// Not `config`, `FETCH_HEAD` or `logs`, where an address may hold a token.

@@ -2,8 +2,7 @@
 
 use std::path::Path;
 
-use super::shelves::TREE;
-use super::{Caches, Lock};
+use super::{Caches, Lock, TREE};
 use crate::Toolchains;
 
 /// Go's default, for a module that the host lacks.

@@ -13,7 +13,8 @@ use std::fs;
 use std::path::{Component, Path, PathBuf};
 
 use self::locks::Lock;
-use super::bwrap::Node;
+use self::shelves::TREE;
+use super::Node;
 use crate::Toolchains;
 
 type Ecosystem = fn(&Lock, &Toolchains, &mut Caches);

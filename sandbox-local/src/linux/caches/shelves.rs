@@ -11,8 +11,7 @@ use std::path::Path;
 use std::{fs, io};
 
 use super::{Caches, names};
-use crate::linux::bwrap::{Node, Nodes};
-use crate::linux::user::User;
+use crate::linux::{Node, Nodes, User};
 
 /// In a sandbox's folder.
 pub(in crate::linux) const SHELVES: &str = "shelves";

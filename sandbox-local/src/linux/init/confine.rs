@@ -6,8 +6,7 @@ use rustix::process::{self, DumpableBehavior, Gid, Resource, Rlimit, Signal, Uid
 use rustix::thread::{self, CapabilitySet, CpuSet};
 
 use super::seccomp;
-use crate::linux::protocol::Confinement;
-use crate::linux::user::AGENT;
+use crate::linux::{AGENT, Confinement};
 
 pub(super) fn apply(confinement: &Confinement) -> io::Result<()> {
     // When the host runs out of memory, the kernel picks a sandbox before the user's programs.

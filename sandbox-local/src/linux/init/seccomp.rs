@@ -8,7 +8,7 @@ use seccompiler::{
     BpfProgram, SeccompAction, SeccompCondition, SeccompFilter, SeccompRule, sock_filter,
 };
 
-use crate::linux::protocol::Confinement;
+use crate::linux::Confinement;
 
 const DENIED: [libc::c_long; 7] = [
     // io_uring does its work without passing this filter.

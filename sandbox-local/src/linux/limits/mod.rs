@@ -16,8 +16,7 @@ pub(super) use usage::disk;
 pub(super) use watchdog::Watchdog;
 
 use super::folder::Folder;
-use super::protocol::Confinement;
-use super::user::User;
+use super::{Confinement, User};
 
 const PROCESSES_PER_CPU: u32 = 512;
 const MIN_DEFAULT_PROCESSES: u32 = 4096;
