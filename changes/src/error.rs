@@ -137,12 +137,7 @@ impl Error {
     }
 
     pub(crate) fn list(paths: &[PathBuf]) -> String {
-        let names = paths.iter().take(PATHS_IN_MESSAGE);
-        let mut names: Vec<_> = names.map(|path| Raw::of(path).to_string()).collect();
-        if paths.len() > names.len() {
-            names.push(format!("and {} more", paths.len() - names.len()));
-        }
-        names.join(", ")
+        sandbox::first_few(paths.iter().map(Raw::of), PATHS_IN_MESSAGE).join(", ")
     }
 
     pub(crate) fn with_paths(self, paths: Vec<PathBuf>) -> Self {
@@ -181,4 +176,12 @@ impl<T> Context<T> for io::Result<T> {
             Error::new(ErrorKind::Storage, message).with_source(error)
         })
     }
+}
+
+/// Runs file and git work off the async threads. It starts at once, not at the first poll.
+pub(crate) fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> impl Future<Output = Result<T>> {
+    let task = tokio::task::spawn_blocking(work);
+    async { sandbox::joined(task).await? }
 }

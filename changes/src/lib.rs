@@ -3,7 +3,6 @@
 //! A [`ChangeStore`] copies a [`Workspace`] in, and saves what changed as a [`ChangeSet`]. That
 //! reaches the host's files only on [`ChangeSet::apply`]. Any process can load it later, or undo it.
 
-mod blocking;
 mod error;
 mod git;
 mod set;

@@ -2,7 +2,7 @@
 
 use sandlease::gate::Reach;
 use sandlease::sandbox::approvals::{AccessRequest, Approvals as _, Decision, RequestStatus};
-use sandlease::sandbox::{ErrorKind, LeaseRecord, LeaseState, Leases, Query, Sandbox};
+use sandlease::sandbox::{ErrorKind, LeaseRecord, LeaseState, Leases, Query, Sandbox, first_few};
 use serde_json::{Value, json};
 
 use crate::args::{Approvals, Global};
@@ -88,8 +88,7 @@ pub(crate) fn print_requests(asked: &[Asked]) -> std::io::Result<()> {
 
 pub(crate) fn note_denied(hosts: &[String]) {
     if !hosts.is_empty() {
-        let more = if hosts.len() > MAX_HOSTS_NOTED { ", …" } else { "" };
-        let shown = hosts[..hosts.len().min(MAX_HOSTS_NOTED)].join(", ");
-        note(format_args!("denied hosts: {shown}{more}; open one with --allow HOST"));
+        let shown = first_few(hosts.iter(), MAX_HOSTS_NOTED).join(", ");
+        note(format_args!("denied hosts: {shown}; open one with --allow HOST"));
     }
 }

@@ -3,13 +3,13 @@
 use std::io::{self, IsTerminal};
 
 use sandlease::runner::{Applied, ApplyOptions, ChangeLimits, ChangeSet, Commit, Runner, Undone};
-use sandlease::sandbox::Query;
+use sandlease::sandbox::{Query, first_few};
 use serde_json::{Value, json};
 
 use crate::args::{Apply, Diff, Global, OneRun};
 use crate::failure::{Failure, Outcome, SUCCESS};
 use crate::render::count;
-use crate::terminal::{Harmless, note, print, print_json, print_table, quoted};
+use crate::terminal::{note, print, print_from, print_json, print_table, quoted};
 use crate::{config, progress, render, runs, signals};
 
 const MAX_LISTED: usize = 50;
@@ -27,7 +27,7 @@ pub(crate) async fn diff(args: Diff, global: &Global) -> Outcome {
     // Off a terminal it must stay byte for byte, for `git apply`.
     let written = match io::stdout().is_terminal() {
         _ if args.stat => Ok(set.stat()?.lines().try_for_each(print)?),
-        true => set.write_text_diff(Harmless::new(io::stdout())),
+        true => print_from(|to| set.write_text_diff(to))?,
         false => set.write_diff(io::stdout()),
     };
     if let Err(error) = written {
@@ -186,10 +186,7 @@ pub(crate) fn describe_applied(applied: &Applied) -> String {
 
 pub(crate) fn summarize(set: &ChangeSet) {
     note(count(set.changes().len(), "change"));
-    set.changes().iter().take(MAX_LISTED).for_each(|change| note(format_args!("  {change}")));
-    if let Some(more @ 1..) = set.changes().len().checked_sub(MAX_LISTED) {
-        note(format_args!("  and {more} more"));
-    }
+    first_few(set.changes().iter(), MAX_LISTED).iter().for_each(|it| note(format!("  {it}")));
     note_the_rest(set);
 }
 
@@ -203,11 +200,7 @@ fn note_the_rest(set: &ChangeSet) {
 }
 
 pub(crate) fn note_left_behind(set: &ChangeSet) {
-    let paths = set.left_behind();
-    let mut names: Vec<_> = paths.iter().take(5).map(|path| format!("{path:?}")).collect();
-    if paths.len() > names.len() {
-        names.push(format!("and {} more", paths.len() - names.len()));
-    }
+    let names = first_few(set.left_behind().iter().map(|path| format!("{path:?}")), 5);
     if !names.is_empty() {
         note(format_args!("  ignored, so left behind: {}", names.join(", ")));
     }

@@ -30,14 +30,11 @@ pub(crate) async fn grants(command: Grants, global: &Global) -> Outcome {
         }
         Grants::Revoke { id } => {
             let revoked = gatekeeper.revoke(&id).await?;
-            let unknown = format!("no grant {id:?} is in force; see `sandlease grants list`");
-            return global.report(revoked.as_slice(), || match &revoked {
-                Some(grant) => print(format_args!("revoked {} for {}", grant.host, grant.scope)),
-                None => {
-                    note(unknown);
-                    Ok(())
-                }
-            });
+            if revoked.is_none() {
+                note(format_args!("no grant {id:?} is in force; see `sandlease grants list`"));
+            }
+            let show = |it: &Grant| print(format_args!("revoked {} for {}", it.host, it.scope));
+            return global.report(revoked.as_slice(), || revoked.iter().try_for_each(show));
         }
     };
     global.report(&grants, || print_grants(&grants))

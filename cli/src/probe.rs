@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use sandlease::runner::agent::version_command;
+use sandlease::runner::agent::{built_in, version_command};
 use sandlease::runner::{Agent, Runner};
 use sandlease::sandbox::{Command, LeaseRequest, Leases};
 use sandlease::{Config, Finding, Provider};
@@ -32,7 +32,7 @@ pub(crate) async fn probe(flags: &Flags, global: &Global) -> Outcome {
     let mut checks: Vec<(_, Check)> = vec![("sandbox", sandbox.await)];
     let limits = runner.iter().flat_map(|it| it.leases().provider().capabilities().limits.clone());
     checks.extend(limits.map(|limits| ("limits", Ok(limits))));
-    let chosen = config.agent()?;
+    let chosen = built_in(config.harness.as_deref())?;
     let leases = runner.as_ref().map(Runner::leases);
     checks.push((chosen.name(), agent(&config, chosen, leases).await));
     checks.push(("credential", credential(&config)));

@@ -2,7 +2,7 @@
 
 use std::borrow::{Borrow, Cow};
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io::{self, BufRead, Write};
 
 use console::{Alignment, measure_text_width, pad_str, truncate_str};
 pub(crate) use sandlease::runner::quoted;
@@ -86,47 +86,21 @@ pub(crate) fn print_table_within<const N: usize>(
     })
 }
 
-/// Passes lines of bytes on to a terminal, made harmless.
-pub(crate) struct Harmless<W> {
-    out: W,
-    line: Vec<u8>,
-}
-
-impl<W: Write> Harmless<W> {
-    pub(crate) fn new(out: W) -> Self {
-        Self { out, line: Vec::new() }
-    }
-}
-
-impl<W: Write> Write for Harmless<W> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        // Whole lines, so that no character is cut in two.
-        let end = bytes.iter().rposition(|byte| *byte == b'\n').map_or(0, |at| at + 1);
-        self.line.extend_from_slice(&bytes[..end]);
-        if end > 0 {
-            self.flush()?;
-        }
-        self.line.extend_from_slice(&bytes[end..]);
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        let line = std::mem::take(&mut self.line);
-        self.out.write_all(harmless(&String::from_utf8_lossy(&line)).as_bytes())
-    }
+/// Prints what `write` writes, in whole lines, so that no character is cut in two.
+pub(crate) fn print_from<T>(write: impl FnOnce(io::PipeWriter) -> T) -> io::Result<T> {
+    let (from, to) = io::pipe()?;
+    let mut lines = io::BufReader::new(from).split(b'\n');
+    std::thread::scope(|scope| {
+        scope.spawn(move || lines.try_for_each(|line| print(String::from_utf8_lossy(&line?))));
+        Ok(write(to))
+    })
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-
     #[test]
-    fn escapes_are_shown_and_characters_survive_a_cut() {
-        let mut terminal = Harmless::new(Vec::new());
-        for byte in "é\x1b]0;x\x07\r\u{9b}\u{202e}\tok\r\n".bytes() {
-            terminal.write_all(&[byte]).unwrap();
-        }
-        let shown = String::from_utf8(terminal.out).unwrap();
+    fn escapes_are_shown() {
+        let shown = super::harmless("é\x1b]0;x\x07\r\u{9b}\u{202e}\tok\r\n");
         assert_eq!(shown, "é\\u{1b}]0;x\\u{7}\\r\\u{9b}\\u{202e}\tok\n");
     }
 }

@@ -13,6 +13,7 @@ use http::{
 use http_body_util::{BodyExt, Limited};
 use hyper::body::{Body as _, Incoming};
 use sandlease_sandbox_core::{Bounds, HostRule, Route, random_id};
+use sandlease_stream_json::FailureKind;
 use secrecy::ExposeSecret;
 use sha2::{Digest, Sha256};
 use tokio::net::TcpStream;
@@ -223,25 +224,21 @@ async fn metered(
     let Ok(body) = held(body, limit).await else { return too_large(limit) };
     head.headers.insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
     let (this, url, sent) = (forwarder.clone(), head.uri.clone(), whole(body.clone()));
-    let is_final = meter.is_final;
     let send = async move {
-        let answer = async { mark_if_final(this.forward(head, sent).await?, is_final).await };
+        let answer = async { mark_if_final(this.forward(head, sent).await?).await };
         answer.await.unwrap_or_else(|error| this.unreachable(&*error))
     };
     meter.call(url.path(), &body, send).await
 }
 
-/// Marks a 429 that no wait would lift.
-async fn mark_if_final(
-    response: Response<Body>,
-    is_final: fn(&str) -> bool,
-) -> Result<Response<Body>, Failure> {
+/// Some gateways answer 429 when their budget is spent, and an agent would wait that out all night.
+async fn mark_if_final(response: Response<Body>) -> Result<Response<Body>, Failure> {
     if response.status() != StatusCode::TOO_MANY_REQUESTS {
         return Ok(response);
     }
     let (head, body) = response.into_parts();
     let body = held(body, MAX_ERROR_BYTES).await?;
-    let is_final = is_final(&String::from_utf8_lossy(&body));
+    let is_final = FailureKind::of_spent_account(&String::from_utf8_lossy(&body)).is_some();
     let response = Response::from_parts(head, whole(body));
     Ok(if is_final { without_retry(response) } else { response })
 }

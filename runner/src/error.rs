@@ -140,17 +140,9 @@ impl From<core::Error> for Error {
     }
 }
 
-/// The result of a spawned task. Its panic goes on here, as if the work had been done in place.
-pub(crate) fn joined<T>(ended: Result<Result<T>, tokio::task::JoinError>) -> Result<T> {
-    ended.map_err(|error| match error.try_into_panic() {
-        Ok(panic) => std::panic::resume_unwind(panic),
-        Err(_) => Error::new(ErrorKind::Cancelled, "the Tokio runtime is shutting down"),
-    })?
-}
-
 /// Runs file and git work off the async threads.
 pub(crate) async fn blocking<T: Send + 'static, E: Into<Error>>(
     work: impl FnOnce() -> Result<T, E> + Send + 'static,
 ) -> Result<T> {
-    joined(tokio::task::spawn_blocking(|| work().map_err(Into::into)).await)
+    core::joined(tokio::task::spawn_blocking(|| work().map_err(Into::into))).await?
 }

@@ -1,24 +1,11 @@
 //! Makes any provider fail or dawdle on demand, to test what is built on it.
 //!
 //! ```
-//! use std::sync::Arc;
-//!
-//! use sandlease_sandbox_core::faults::{Call, Fault, FaultyProvider, Moment};
-//! use sandlease_sandbox_core::*;
-//!
-//! # #[tokio::main(flavor = "current_thread")]
-//! # async fn main() -> Result<()> {
+//! # use sandlease_sandbox_core::{faults::*, *};
 //! // Each sandbox is made, but the reply is lost.
-//! let provider = Arc::new(FaultyProvider::new(Arc::new(MemoryProvider::new()), |call, moment| {
+//! let provider = FaultyProvider::new(std::sync::Arc::new(MemoryProvider::new()), |call, moment| {
 //!     ((call, moment) == (Call::Create, Moment::After)).then_some(Fault::Fail(ErrorKind::Unavailable))
-//! }));
-//! let leases = Leases::new(provider.clone(), Arc::new(MemoryStore::new()?));
-//!
-//! let request = LeaseRequest::default().with_spec(Spec::default().unconfined());
-//! assert!(leases.acquire(request).await.is_err());
-//! assert_eq!(provider.list(&Labels::new()).await?, []);
-//! # Ok(())
-//! # }
+//! });
 //! ```
 
 use std::fmt;

@@ -65,12 +65,19 @@ pub use store::{
 pub use uplink::ProxyConfig;
 pub use usage::describe_largest;
 
+/// The first `most` items for a message, and how many more there are. Shared with our other crates.
+#[doc(hidden)]
+pub fn first_few(items: impl ExactSizeIterator<Item: ToString>, most: usize) -> Vec<String> {
+    let more = (items.len() > most).then(|| format!("and {} more", items.len() - most));
+    items.take(most).map(|it| it.to_string()).chain(more).collect()
+}
+
 /// A task's result. Its panic goes on in the caller, since that is a bug and no outage.
 /// Shared with our other crates.
 #[doc(hidden)]
-pub async fn joined<T>(task: tokio::task::JoinHandle<Result<T>>) -> Result<T> {
-    task.await.unwrap_or_else(|error| match error.try_into_panic() {
+pub async fn joined<T>(task: impl Future<Output = Result<T, tokio::task::JoinError>>) -> Result<T> {
+    task.await.map_err(|error| match error.try_into_panic() {
         Ok(panic) => std::panic::resume_unwind(panic),
-        Err(_) => Err(Error::new(ErrorKind::Unavailable, "the runtime is shutting down")),
+        Err(_) => Error::new(ErrorKind::Unavailable, "the runtime is shutting down"),
     })
 }

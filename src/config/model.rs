@@ -9,7 +9,7 @@ use super::{Config, Provider};
 use crate::gate::Upstream;
 use crate::runner::agent::built_in;
 use crate::runner::claude::ModelVariables;
-use crate::runner::{Agent, Credential, ModelApi};
+use crate::runner::{Credential, ModelApi};
 use crate::sandbox::{Route, SecretString};
 use crate::{Error, Result};
 
@@ -21,14 +21,6 @@ impl Config {
     /// or Foundry is selected.
     pub fn model_api(&self) -> Result<ModelApi> {
         self.api_of(self.harness.as_deref())
-    }
-
-    /// The agent that the [harness](Self::harness) names.
-    ///
-    /// # Errors
-    /// [`Config`](crate::ErrorKind::Config) if this build has none of that name.
-    pub fn agent(&self) -> Result<&'static dyn Agent> {
-        built_in(self.harness.as_deref()).map_err(Into::into)
     }
 
     pub(super) fn api_of(&self, harness: Option<&str>) -> Result<ModelApi> {

@@ -126,8 +126,8 @@ fn read(ours: &Settings) -> Result<(Config, Keys)> {
     }
     config.claude = absolute("claudePath", &keys.claude_path)?;
     // One that an upgrade took away must not keep a lease from being ended.
-    let node = absolute("nodePath", &keys.node_path)?.filter(|it| it.is_file()).or_else(own_node);
-    config.programs.extend(node.map(|it| ("node".into(), it)));
+    let node = absolute("nodePath", &keys.node_path)?.filter(|it| it.is_file());
+    config.programs.extend(node.or(own_node(&config.host.path)).map(|it| ("node".into(), it)));
     config.boxd.url = keys.boxd_url.clone().or(config.boxd.url);
     Ok((config, keys))
 }
@@ -180,11 +180,9 @@ fn states_timeout(ours: &Settings) -> bool {
 }
 
 /// Paperclip's bridge needs Node inside, and a version manager's is not among the system's files.
-fn own_node() -> Option<PathBuf> {
+fn own_node(path: &[PathBuf]) -> Option<PathBuf> {
     if ["/usr/bin/node", "/usr/local/bin/node"].iter().any(|it| Path::new(it).is_file()) {
         return None;
     }
-    let path = env::var_os("PATH")?;
-    let folders = env::split_paths(&path).filter(|folder| folder.is_absolute());
-    folders.filter_map(|it| it.join("node").canonicalize().ok()).find(|it| it.ends_with("node"))
+    path.iter().filter_map(|it| it.join("node").canonicalize().ok()).find(|it| it.ends_with("node"))
 }

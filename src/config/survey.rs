@@ -60,8 +60,6 @@ pub struct Finding {
 
 /// `good`, or else the command's first error or last line.
 fn verdict((works, said): (bool, String), good: &str) -> Result<String, String> {
-    // Maven resets colours even for a pipe.
-    let said = said.replace("\x1b[0m", "");
     let error = said.lines().find(|line| line.to_lowercase().contains("error"));
     let why = error.or(said.lines().next_back()).unwrap_or("it fails");
     if works { Ok(good.to_owned()) } else { Err(why.chars().take(300).collect()) }
@@ -218,8 +216,10 @@ impl Config {
     ) -> runner::Result<(bool, String)> {
         let command = self.command("sh").args(["-c", r#"exec "$@" 2>&1"#, "sh"]).args(words);
         let captured = lease.output(command.cwd(folder).timeout(TRIAL_TIME)).await?;
-        let text = String::from_utf8_lossy(&captured.stdout).trim().to_owned();
-        Ok((captured.into_stdout().is_ok(), text))
+        let said = String::from_utf8_lossy(&captured.stdout).into_owned();
+        // Maven writes these even to a pipe.
+        let text = ["\x1b[0m", "\x1b[1m", "\x1b[m"].iter().fold(said, |s, it| s.replace(it, ""));
+        Ok((captured.into_stdout().is_ok(), text.trim().to_owned()))
     }
 
     async fn version(
@@ -231,10 +231,8 @@ impl Config {
         let (works, said) = self.try_in(lease, Path::new("."), &[program, argument]).await?;
         // The JVM first repeats the options that it takes from the environment.
         let line = said.lines().find(|it| !it.starts_with("Picked up")).unwrap_or_default();
-        // Maven colours its version even for a pipe.
-        let line = line.replace("\x1b[1m", "").replace("\x1b[m", "");
         let advice = "install the version that the repository asks for, where the sandbox finds it";
-        Ok(if works { Ok(line) } else { Err(format!("it fails ({line}); {advice}")) })
+        Ok(if works { Ok(line.into()) } else { Err(format!("it fails ({line}); {advice}")) })
     }
 
     /// The caller's `program`, as named and as resolved, if the sandbox has none or another.

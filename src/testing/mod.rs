@@ -1,18 +1,5 @@
 //! A scripted stand-in for the model API, so that a test can drive the real Claude Code or Codex with no
-//! account and no cost.
-//!
-//! ```
-//! use sandlease::{Config, runner::Credential, testing::{Reply, ScriptedModel}};
-//!
-//! let model = ScriptedModel::start([Reply::bash("echo hi > greeting"), Reply::text("Done.")])?;
-//!
-//! let mut config = Config::default();
-//! config.base_url = Some(model.url());
-//! config.credential = Some(Credential::ApiKey("dummy".into()));
-//! // Run a task with this configuration, then look at what the model was sent.
-//! assert!(model.requests().is_empty());
-//! # Ok::<(), std::io::Error>(())
-//! ```
+//! account and no cost. The manual's `docs/runs.md` has an example.
 
 #[cfg(feature = "runner")]
 mod conformance;

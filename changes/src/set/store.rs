@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use super::format::{self, Flush, SCRATCH, SetRecord, children, remove};
 use super::guard::STAGE;
 use super::{Blobs, ChangeSet, Digest, Raw};
-use crate::blocking::blocking;
+use crate::error::blocking;
 use crate::error::{Context, Error, ErrorKind, Result};
 
 pub(super) const RECORD: &str = "changes.json";

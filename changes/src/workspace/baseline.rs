@@ -11,7 +11,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use super::extra_edits::ExtraEdits;
 use super::filter_shim::Pair;
 use super::{Head, OuterRules, Seen};
-use crate::blocking::blocking;
+use crate::error::blocking;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::ObjectId;
 use crate::set::format::{self, Entry, Flush};

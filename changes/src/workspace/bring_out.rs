@@ -7,7 +7,7 @@ use sandlease_sandbox_core::{Command, Lease};
 use super::export::Export;
 use super::fetch::fetch;
 use super::{Baseline, Differences, Request, Seen};
-use crate::blocking::blocking;
+use crate::error::blocking;
 use crate::error::{Context, Result};
 use crate::set::path::{Raw, has_within, nul_ended};
 use crate::set::text_merge::has_markers;

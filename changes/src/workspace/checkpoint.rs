@@ -13,7 +13,7 @@ use super::{
     Versions,
 };
 use crate::ChangeSet;
-use crate::blocking::blocking;
+use crate::error::blocking;
 use crate::error::{Context, Error, Result};
 use crate::set::format::{self, Entry};
 use crate::set::path::{Raw, TreePath, parents};

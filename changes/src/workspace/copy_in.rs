@@ -10,7 +10,7 @@ use super::copy_extras::Extras;
 use super::merge::{as_seen_in, merge, take_delivered};
 use super::{Contents, Look, Request, Scan, Snapshot, Stamps, Workspace, history};
 use crate::Result;
-use crate::blocking::blocking;
+use crate::error::blocking;
 use crate::set::format::{self, Entry};
 use crate::set::{ChangeStore, Raw};
 

@@ -12,7 +12,7 @@ use sandlease_sandbox_core::{Command, Lease};
 use super::extra_edits::{NODE_LOCKS, PYTHON_LOCKS};
 use super::extras::children;
 use super::{Contents, RepoBaseline, Snapshot, Workspace};
-use crate::blocking::blocking;
+use crate::error::blocking;
 use crate::error::{Context, Error, Result};
 use crate::git::{Git, enclosing_repository, is_repository};
 use crate::set::format::{self, Flush};

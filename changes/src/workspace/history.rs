@@ -17,7 +17,7 @@ use super::packs::Packs;
 use super::repository::{Head, Repository, read_refs};
 use super::settings::{Settings, rules};
 use super::{Rewrite, Snapshot};
-use crate::blocking::blocking;
+use crate::error::blocking;
 use crate::error::{Context, Result};
 use crate::git::{ObjectId, id_lines, ids, is_repository};
 use crate::set::path::{Raw, TreePath, name_list, parents};

@@ -11,7 +11,7 @@ use sandlease_sandbox_core::{Command, Lease};
 
 use super::exchange::{MAX_NAME, exchange, field, garbled, item};
 use super::{Baseline, Ignored, Ignores, Look, Request, Scan, Seen, Stamp, Stamps, TICK};
-use crate::blocking::blocking;
+use crate::error::blocking;
 use crate::set::Digest;
 use crate::set::format::{SkipReason, is_executable};
 use crate::set::path::{Raw, TreePath, below, components, is_covered, is_git_name, parents, shown};

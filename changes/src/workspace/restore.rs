@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::exchange::{bytes, exchange};
 use super::merge::{Merge, as_seen_in};
 use super::{Baseline, Workspace};
-use crate::blocking::blocking;
+use crate::error::blocking;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::{Git, ObjectId, range};
 use crate::set::commits::open_pack;

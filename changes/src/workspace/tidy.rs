@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use sandlease_sandbox_core::LeaseId;
 
 use super::packs;
-use crate::blocking::blocking;
+use crate::error::blocking;
 use crate::set::ChangeStore;
 use crate::set::format::{children, remove};
 use crate::{Error, Result};

@@ -117,3 +117,17 @@ fn twenty_runs_become_twenty_branches_at_once() {
     }
     assert_eq!(machine.git("status --porcelain"), "");
 }
+
+#[test]
+fn a_diff_on_a_terminal_shows_escapes_and_keeps_long_lines_whole() {
+    let machine = Machine::new();
+    let script = r"printf 'a\033]0;x\007\n' > text; yes é | head -n 99999 | tr -d '\n' >> text; echo end >> text";
+    work(&machine, "r", script);
+    let mut command = machine.command(env!("CARGO_BIN_EXE_sandlease"));
+    command.args(["diff", "r"]).env("SANDLEASE_STATE_DIR", machine.path("state"));
+    let mut terminal = Terminal::start(&command);
+    let shown = terminal.expect("end\r\n");
+    assert!(shown.contains(r"+a\u{1b}]0;x\u{7}"), "{shown:.300}");
+    assert_eq!(shown.matches('é').count(), 99999);
+    assert!(terminal.child.wait().unwrap().success());
+}

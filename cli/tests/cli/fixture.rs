@@ -310,7 +310,7 @@ pub(crate) fn holding_model(script: String) -> (ScriptedModel, impl FnOnce() -> 
 /// A terminal of 80 columns, with a command running in it.
 pub(crate) struct Terminal {
     master: fs::File,
-    shown: std::sync::Arc<parking_lot::Mutex<String>>,
+    shown: std::sync::Arc<parking_lot::Mutex<Vec<u8>>>,
     pub(crate) child: Child,
 }
 
@@ -332,12 +332,12 @@ impl Terminal {
             .env("TERM", "xterm");
         session.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
         let child = session.current_dir(command.get_current_dir().unwrap()).spawn().unwrap();
-        let shown = std::sync::Arc::new(parking_lot::Mutex::new(String::new()));
+        let shown = std::sync::Arc::new(parking_lot::Mutex::new(Vec::new()));
         let (mut output, own) = (master.try_clone().unwrap(), shown.clone());
         std::thread::spawn(move || {
             let mut buffer = [0; 4096];
             while let Ok(count @ 1..) = std::io::Read::read(&mut output, &mut buffer) {
-                own.lock().push_str(&String::from_utf8_lossy(&buffer[..count]));
+                own.lock().extend(&buffer[..count]);
             }
         });
         Self { master, shown, child }
@@ -361,10 +361,11 @@ impl Terminal {
         let start = Instant::now();
         loop {
             let mut shown = self.shown.lock();
-            if let Some(at) = shown.find(text) {
-                return shown.drain(..at + text.len()).collect();
+            if let Some(at) = shown.windows(text.len()).position(|it| it == text.as_bytes()) {
+                return String::from_utf8_lossy(shown.drain(..at + text.len()).as_slice()).into();
             }
-            assert!(start.elapsed() < Duration::from_secs(60), "no {text:?} in {shown:?}");
+            let is_late = start.elapsed() > Duration::from_secs(60);
+            assert!(!is_late, "no {text:?} in {:?}", String::from_utf8_lossy(&shown));
             drop(shown);
             std::thread::sleep(Duration::from_millis(20));
         }

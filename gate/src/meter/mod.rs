@@ -54,10 +54,6 @@ const CUT_EVERY: Duration = Duration::from_millis(10);
 #[must_use]
 pub struct Meter {
     free: Vec<(Method, String)>,
-    /// Tells the client not to retry a 429 whose body passes this test. Some gateways answer so
-    /// when their budget is spent, and an agent would wait that out all night.
-    #[setters(generate, rename = "with_final_errors")]
-    pub(crate) is_final: fn(&str) -> bool,
     prices: Arc<Prices>,
     /// Refuses calls once they have cost this many dollars.
     #[setters(generate, rename = "with_cap")]
@@ -114,7 +110,6 @@ impl Meter {
     pub fn new(prices: Prices) -> Self {
         Self {
             free: Vec::new(),
-            is_final: |_| false,
             prices: prices.into(),
             cap_usd: f64::INFINITY,
             account: None,

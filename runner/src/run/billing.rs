@@ -43,7 +43,6 @@ impl Billing {
             let run = task.attempt.as_ref().and(task.lease.identity.run.as_deref());
             meter = meter.with_account(budgets.account_of(name, run).await?);
         }
-        meter = meter.with_final_errors(|error| FailureKind::of_spent_account(error).is_some());
         meter = self.cap.into_iter().fold(meter, Meter::with_cap);
         task.lease.access.routes.push(meter.attach(route));
         Ok(())

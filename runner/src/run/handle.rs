@@ -92,7 +92,7 @@ impl Run {
     pub async fn finish(mut self) -> Result<Report> {
         self.events.close();
         while self.events.try_recv().is_ok() {}
-        crate::error::joined((&mut self.work).await)
+        sandlease_sandbox_core::joined(&mut self.work).await?
     }
 }
 

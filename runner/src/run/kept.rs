@@ -148,10 +148,6 @@ pub(super) async fn tidy(records: &Records, leases: &core::Leases) -> Result<()>
 
 /// Why a set is incomplete, and how to get the rest from its sandbox.
 pub(super) fn what_is_missing(set: &ChangeSet) -> String {
-    let mut names: Vec<_> =
-        set.skipped().iter().take(SKIPS_IN_MESSAGE).map(ToString::to_string).collect();
-    if set.skipped().len() > names.len() {
-        names.push(format!("and {} more", set.skipped().len() - names.len()));
-    }
+    let names = sandlease_sandbox_core::first_few(set.skipped().iter(), SKIPS_IN_MESSAGE);
     format!("some changes are only in the sandbox: {}; {ADVICE}", names.join(", "))
 }

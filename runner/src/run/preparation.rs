@@ -41,10 +41,7 @@ impl Pipeline {
             request.fork_of = Some(match self.find_snapshot(&name, &request).await? {
                 Snapshot::Found(id) => id,
                 Snapshot::Missing(lease) => {
-                    let mut made = self.prepare_in(&lease, files, Access::default()).await;
-                    if made.is_ok() && self.result.is_none() {
-                        made = self.freeze(&lease).await;
-                    }
+                    let made = self.prepare_in(&lease, files, Access::default()).await;
                     if made.is_err() || self.result.is_some() {
                         return Ok(Break((lease, made)));
                     }
@@ -71,10 +68,7 @@ impl Pipeline {
                 let _ = lease.release().await;
                 return Err(Error::invalid(message));
             }
-            let mut made = self.prepare_in(&lease, files, request.access).await;
-            if made.is_ok() && self.result.is_none() {
-                made = lease.set_note(DONE, "").await.map_err(Error::from);
-            }
+            let made = self.prepare_in(&lease, files, request.access).await;
             if made.is_err() || self.result.is_some() {
                 return Ok(Break((lease, made)));
             }
@@ -156,14 +150,17 @@ impl Pipeline {
         }
     }
 
-    async fn freeze(&mut self, lease: &Lease) -> Result<()> {
+    async fn keep(&mut self, lease: &Lease) -> Result<()> {
+        if !lease.record().is_snapshot() {
+            return Ok(lease.set_note(DONE, "").await?);
+        }
         let root = self.workspace.root().map(|it| it.to_string_lossy().into_owned());
         let about = Vec::from_iter(root.into_iter().chain(self.task.settings.prepare.clone()));
         lease.set_note("about", format!("{:.200}", about.join(": "))).await?;
         Ok(lease.snapshot().await?)
     }
 
-    /// Copies the user's files in and runs any command. The sandbox then has only `later`.
+    /// Copies the user's files in, runs any command, and keeps that. Then it has only `later`.
     async fn prepare_in(&mut self, lease: &Lease, files: &Workspace, later: Access) -> Result<()> {
         let (mut task, secrets) = self.task.for_preparation()?;
         let store = self.runner.changes.clone();
@@ -177,14 +174,14 @@ impl Pipeline {
         if let Err(error) = seeded {
             return Err(self.explain_full_disk(lease, error.into()).await);
         }
-        let Some(command) = task.settings.prepare.clone().map(Step::from) else { return Ok(()) };
+        let Some(command) = task.settings.prepare.clone() else { return self.keep(lease).await };
         task.enter(lease).await?;
         let checkpoint = store.checkpoint(lease).await?;
         lease.restart_with(task.lease.access.clone()).await?;
         let search = secrets.start_search(lease).await?;
         self.events.send(RunEvent::Preparing);
         let show = |lines: String| self.events.send(RunEvent::Output(secrets.mask(&lines)));
-        let mut ended = command.run(lease, &task, &self.canceller.work, show).await;
+        let mut ended = Step::from(command).run(lease, &task, &self.canceller.work, show).await;
         ended.output = secrets.mask(&ended.output);
         if !ended.is_success()
             && let denied = self.denied_hosts(lease).await.join(", ")
@@ -202,7 +199,8 @@ impl Pipeline {
             self.fail(PREPARE_FAILED, found);
             return Ok(());
         }
-        Ok(store.disown(lease, checkpoint).await?)
+        store.disown(lease, checkpoint).await?;
+        self.keep(lease).await
     }
 }
 

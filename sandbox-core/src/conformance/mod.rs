@@ -14,11 +14,7 @@
 //!
 //! Each case checks one behaviour, in a sandbox of its own that lives 15 minutes at most and is
 //! destroyed afterwards. The sandbox needs `sh` and coreutils, and Perl if the provider claims to
-//! enforce anything.
-//!
-//! Claims to confine, to apply egress rules, to serve routes and to enforce limits are tested
-//! against servers that the suite starts on loopback. A case that does not apply is reported as
-//! skipped, with the reason.
+//! enforce anything. Such claims are tested against servers on loopback, or else listed as skipped.
 
 mod claims;
 mod commands;

@@ -292,5 +292,5 @@ fn no_such_lease(id: &str) -> Error {
 async fn to_the_end<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
-    joined(tokio::spawn(work.in_current_span())).await
+    joined(tokio::spawn(work.in_current_span())).await?
 }

@@ -9,7 +9,7 @@ use sandlease_sandbox_core::{Error, ErrorKind, Result, SandboxName, joined};
 pub(super) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    joined(tokio::task::spawn_blocking(work)).await
+    joined(tokio::task::spawn_blocking(work)).await?
 }
 
 pub(super) fn succeed(command: &mut Command) -> io::Result<()> {

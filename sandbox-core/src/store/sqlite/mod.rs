@@ -117,7 +117,7 @@ impl SqliteStore {
     ) -> Result<T> {
         let folder = self.folder.clone();
         let work = move || work(&folder).map_err(|fault| explain(&folder, fault));
-        joined(tokio::task::spawn_blocking(work)).await
+        joined(tokio::task::spawn_blocking(work)).await?
     }
 }
 
