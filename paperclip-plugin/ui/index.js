@@ -86,7 +86,9 @@ function loaded({ view, error }, render) {
 function Button({ label, isPrimary, onClick }) {
   const [isBusy, setBusy] = useState(false);
   const toast = usePluginToast();
-  async function click() {
+  async function click(event) {
+    // By a double click's second half, another row may have moved under the pointer.
+    if (event.detail > 1) return;
     setBusy(true);
     try {
       const title = await onClick();
@@ -139,9 +141,10 @@ function Sandboxes({ rows, refresh, isOnIssue }) {
   }
   // After a cancellation the sandbox may be gone already, which is no failure.
   async function end(it, action) {
-    const isCancelled = await cancel(it).catch(() => false);
+    const { isCancelled, failure } = await cancel(it).then((isCancelled) => ({ isCancelled }), (failure) => ({ failure }));
     await action({ id: it.id }).catch((error) => (isCancelled && /is gone/.test(error.message)) || Promise.reject(error));
     refresh();
+    if (failure) throw new Error(`Paperclip did not cancel the run, and may start it again; pause its agent. ${failure.message}`);
   }
   const onStop = (it) => end(it, stop).then(() => `Stopped ${it.name}`);
   async function onRemove(it) {
@@ -173,10 +176,14 @@ function Sandboxes({ rows, refresh, isOnIssue }) {
 function Requests({ rows, refresh, isOnIssue }) {
   const actions = { approve: usePluginAction("approve"), reject: usePluginAction("reject") };
   async function decide(it, verb) {
-    await actions[verb]({ id: it.id });
+    // The worker may not have heard the board's answer, and a rejection there stands.
+    const { status } = it.approval ? await api(`approvals/${it.approval}`) : {};
+    const isRejected = ["rejected", "cancelled"].includes(status);
+    await actions[isRejected ? "reject" : verb]({ id: it.id });
     refresh();
+    if (isRejected && verb === "approve") throw new Error(`${it.hosts.join(", ")} was ${status} on the board, and stays closed`);
     // This closes it on the board, and an approval there wakes the agent.
-    if (it.approval) await api(`approvals/${it.approval}/${verb}`, {});
+    if (it.approval && !isRejected && status !== "approved") await api(`approvals/${it.approval}/${verb}`, {});
     if (verb === "reject") return "Rejected";
     return it.approval ? `Approved. Paperclip wakes ${agent(it)}.` : "Approved. Comment on the issue to wake its agent.";
   }

@@ -245,6 +245,25 @@ fn no_timeout_signal_or_release_passes_for_a_success() {
 }
 
 #[test]
+fn an_environments_headers_go_only_to_its_own_gateway() {
+    let machine = Machine::new();
+    let [gateway, other] = [(); 2].map(|()| ScriptedModel::start([Reply::text("Hi")]).unwrap());
+    let env = json!({"ANTHROPIC_CUSTOM_HEADERS": "X-Team: a", "ANTHROPIC_BASE_URL": gateway.url()});
+    let mut worker = Worker::start(&machine, &json!({"env": env}));
+    let lease = worker.acquire("r1");
+    let script =
+        r#"curl -s "$ANTHROPIC_BASE_URL/v1/messages" -H "x-api-key: $ANTHROPIC_API_KEY" -d {}"#;
+    for url in [String::new(), gateway.url() + "/", other.url()] {
+        let env = json!({"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": url, "ANTHROPIC_CUSTOM_HEADERS": "X-Run: r1"});
+        worker.call("environmentExecute", &merged(shell(&lease, script), &json!({"env": env})));
+    }
+    let teams = |model: &ScriptedModel| {
+        Vec::from_iter(model.requests().iter().map(|it| it.header("x-team") == Some("a")))
+    };
+    assert_eq!((teams(&gateway), teams(&other)), (vec![true, true], vec![false]));
+}
+
+#[test]
 fn secrets_stay_on_the_host_and_nothing_given_is_logged() {
     let (machine, model) = (Machine::new(), ScriptedModel::start([Reply::text("Hi")]).unwrap());
     let headers = json!({"env": {"ANTHROPIC_CUSTOM_HEADERS": format!("X-Team: {KEY}")}});
@@ -252,13 +271,16 @@ fn secrets_stay_on_the_host_and_nothing_given_is_logged() {
     let lease = worker.acquire("r1");
     let script = r#"curl -s "$ANTHROPIC_BASE_URL/v1/messages" -H "x-api-key: $ANTHROPIC_API_KEY" -d {}
         cat /proc/[0-9]*/environ 2> /dev/null"#;
-    let env =
-        json!({"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": model.url(), "OWN": "env-marker"});
+    let env = json!({
+        "ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": model.url(), "OWN": "env-marker",
+        "ANTHROPIC_CUSTOM_HEADERS": "X-Run: r1",
+    });
     let more = json!({"env": env, "stdin": "stdin-marker"});
     let seen = worker.call("environmentExecute", &merged(shell(&lease, script), &more)).to_string();
     assert!(seen.contains("OWN=env-marker") && !seen.contains(KEY), "{seen}");
     assert_eq!(model.requests()[0].header("x-api-key"), Some(KEY));
     assert_eq!(model.requests()[0].header("x-team"), Some(KEY));
+    assert_eq!(model.requests()[0].header("x-run"), Some("r1"));
 
     let name = "PAPERCLIP_PROCESS_SESSION_COMMAND_B64";
     let launch = BASE64_STANDARD.encode(json!({"command": "acp", "env": env}).to_string());

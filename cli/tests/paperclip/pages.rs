@@ -110,6 +110,77 @@ fn a_user_manages_sandboxes_hosts_and_runs_from_the_pages() {
     browser.photograph("settings");
 }
 
+#[test]
+#[ignore = "needs a real Paperclip: run scripts/test --paperclip"]
+fn a_press_opens_only_the_host_that_was_meant() {
+    let model = model_running(format!("curl -s a.test; curl -s b.test; curl -s c.test; {CLOSE}"));
+    let company = Company::new(json!({"backend": "local", "boardUrl": Paperclip::URL}), &model);
+    company.assign("shared_workspace");
+    company.wait_for("the requests", || company.list("approvals").len() == 3);
+    company.wait_until_idle();
+    company.pause_agent();
+    let mut browser = open_page(&company);
+    let granted = || {
+        let grants = company.machine.call(&["grants", "list", "--json"]).json();
+        grants.as_array().unwrap().len()
+    };
+
+    // The second half of a double click, on the row that has moved up by then.
+    browser.run(
+        "const buttons = page.getByRole('button', {name: 'Approve', exact: true});
+        await buttons.nth(2).waitFor();
+        await buttons.first().click();
+        await buttons.nth(2).waitFor({state: 'detached'});
+        await page.getByText(/^Approved/).waitFor();
+        await page.mouse.down({clickCount: 2});
+        await page.mouse.up({clickCount: 2});
+        await page.waitForTimeout(3000)",
+    );
+    assert_eq!(granted(), 1);
+
+    // The worker hears nothing from the board while it is off.
+    let plugin = id(&company.get("plugins")[0]);
+    company.server.call("POST", &format!("plugins/{plugin}/disable"), &json!({}));
+    for approval in company.list("approvals").iter().filter(|it| it["status"] == "pending") {
+        company.server.call("POST", &format!("approvals/{}/reject", id(approval)), &json!({}));
+    }
+    company.server.call("POST", &format!("plugins/{plugin}/enable"), &json!({}));
+    browser.run("await page.reload()");
+    browser.press("Pending requests", "Approve");
+    browser.run("await page.getByText('was rejected on the board').waitFor()");
+    assert_eq!(granted(), 1);
+}
+
+#[test]
+#[ignore = "needs a real Paperclip: run scripts/test --paperclip"]
+fn stop_says_so_if_paperclip_does_not_cancel() {
+    let model = endless_model();
+    let company = Company::new(json!({"backend": "local"}), &model);
+    company.assign("shared_workspace");
+    company.wait_for("the agent", || !model.requests().is_empty());
+    let mut browser = open_page(&company);
+    // Playwright's routes do not see what passes Paperclip's service worker.
+    browser.run(
+        "await page.evaluate(() => {
+            const real = window.fetch, failure = () => Response.json({error: 'Out of order'}, {status: 500});
+            window.fetch = async (url, ...rest) => `${url}`.endsWith('/cancel') ? failure() : real(url, ...rest);
+        })",
+    );
+    browser.press("Sandboxes by agent", "Stop");
+    browser.run("await page.getByText(/did not cancel the run.*Out of order/).waitFor()");
+    assert_eq!(browser.run("return page.getByText(/^Stopped pc-/).count()"), 0);
+    company.ended_run(0);
+    company.pause_agent();
+    company.assert_nothing_is_left();
+}
+
+fn open_page(company: &Company) -> Browser {
+    let prefix = company.get(&format!("companies/{}", company.id))["issuePrefix"].clone();
+    let mut browser = Browser::start(&company.machine);
+    browser.open(&format!("{}/sandboxes", prefix.as_str().unwrap()));
+    browser
+}
+
 /// No proxy lets such a name through, but a service's request could have one.
 fn file_markup(company: &Company) {
     let mut config = Config::default();

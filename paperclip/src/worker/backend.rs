@@ -47,7 +47,7 @@ pub struct Backend {
     pub env: BTreeMap<String, SecretString>,
     /// The model API, for a command that names none.
     pub base_url: Option<String>,
-    /// Headers for it, likewise.
+    /// Headers for it, beside a command's own.
     pub custom_headers: Option<SecretString>,
     /// How long an acquire may take. Paperclip must wait longer, or it never records the lease.
     pub acquire_timeout: Duration,

@@ -88,8 +88,14 @@ async fn connect(held: &Held, env: &mut Variables) -> Answer<Option<Attachment>>
     {
         env.insert(BASE_URL.to_owned(), url.clone());
     }
-    if let Some(headers) = &backend.custom_headers {
-        env.entry(CUSTOM_HEADERS.to_owned()).or_insert_with(|| headers.expose_secret().to_owned());
+    // They may hold a secret of the environment's gateway, which no other URL gets.
+    let plain = |url: &String| url.trim().trim_end_matches('/').to_owned();
+    let is_for_it =
+        backend.base_url.iter().all(|url| Some(plain(url)) == env.get(BASE_URL).map(plain));
+    if let Some(headers) = backend.custom_headers.as_ref().filter(|_| is_for_it) {
+        // Paperclip always sets one of its own.
+        let all = env.entry(CUSTOM_HEADERS.to_owned()).or_default();
+        *all = format!("{}\n{all}", headers.expose_secret()).trim().to_owned();
     }
     env.retain(|name, value| is_set(value) || !ModelVariables::includes(name));
     let provider = backend.leases.provider();
