@@ -510,18 +510,33 @@ fn a_reply_that_is_billed_and_fails_each_time_is_not_waited_out() {
 fn a_base_url_without_its_version_is_named() {
     let (machine, model) = (Machine::new(), ScriptedModel::start([]).unwrap());
     finish(codex(&machine, &model, &["Go"]).env("OPENAI_BASE_URL", model.url()))
-        .refused(1, "must end in /v1");
+        .refused(1, "ends in /v1");
+    let gone = Reply::error(404, "DeploymentNotFound", "No such deployment");
+    run(&machine, [gone], &["Go"]).0.refused(1, "No such deployment");
 }
 
 #[test]
-fn no_secret_of_an_mcp_server_stays_on_the_sandboxs_disk() {
+fn a_free_model_that_has_answered_is_waited_for() {
+    let machine = Machine::new();
+    machine.write("free.json", r#"{"prices": {"free": {"input": 0, "output": 0}}}"#);
+    let cuts = vec![Reply::text("Lost.").cut(); 6];
+    let replies = [vec![Reply::bash("true")], cuts, vec![Reply::text("Ok.")]].concat();
+    let (finished, _) = run(&machine, replies, &["--config=../free.json", "--model=free", "Go"]);
+    assert_eq!(finished.json()["summary"], "Ok.");
+}
+
+#[test]
+fn no_secret_of_an_mcp_server_or_a_variable_is_on_the_sandboxs_disk() {
     let machine = Machine::new();
     machine.write("repo/server.py", SERVER);
     let server = json!({"command": "python3", "args": ["server.py"], "env": {"OWN": "mcp-marker"}});
     let config = format!("--mcp-config={}", json!({"mcpServers": {"a": server}}));
     let search = does("grep -rl 'mcp-marke[r]' ~ /tmp /dev/shm; echo searched");
-    let (finished, model) =
-        run(&machine, search, &[&config, "--reuse=k", "--transcripts=false", "--trust-repo", "Go"]);
+    let (finished, model) = run(
+        &machine,
+        search,
+        &[&config, "--env=A=mcp-marker", "--reuse=k", "--transcripts=false", "--trust-repo", "Go"],
+    );
     finished.success();
     assert!(
         tool_results(&model)[0].contains(r#""output":"searched"#),

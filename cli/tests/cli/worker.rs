@@ -261,6 +261,11 @@ fn an_environments_headers_go_only_to_its_own_gateway() {
         Vec::from_iter(model.requests().iter().map(|it| it.header("x-team") == Some("a")))
     };
     assert_eq!((teams(&gateway), teams(&other)), (vec![true, true], vec![false]));
+
+    let keyless = json!({"env": {"ANTHROPIC_CUSTOM_HEADERS": "X-Run: r1"}});
+    let show = merged(shell(&lease, "env"), &keyless);
+    let seen = worker.call("environmentExecute", &show).to_string();
+    assert!(seen.contains("X-Run") && !seen.contains("X-Team"), "{seen}");
 }
 
 #[test]

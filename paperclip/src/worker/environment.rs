@@ -5,7 +5,7 @@ use std::env;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use sandlease_runner::ModelApi;
-use sandlease_runner::claude::{BASE_URL, CREDENTIALS, CUSTOM_HEADERS, ModelVariables};
+use sandlease_runner::claude::{BASE_URL, CREDENTIALS, ModelVariables};
 use sandlease_sandbox_core::Attachment;
 use secrecy::ExposeSecret;
 use serde::{Deserialize, Serialize};
@@ -88,15 +88,6 @@ async fn connect(held: &Held, env: &mut Variables) -> Answer<Option<Attachment>>
     {
         env.insert(BASE_URL.to_owned(), url.clone());
     }
-    // They may hold a secret of the environment's gateway, which no other URL gets.
-    let plain = |url: &String| url.trim().trim_end_matches('/').to_owned();
-    let is_for_it =
-        backend.base_url.iter().all(|url| Some(plain(url)) == env.get(BASE_URL).map(plain));
-    if let Some(headers) = backend.custom_headers.as_ref().filter(|_| is_for_it) {
-        // Paperclip always sets one of its own.
-        let all = env.entry(CUSTOM_HEADERS.to_owned()).or_default();
-        *all = format!("{}\n{all}", headers.expose_secret()).trim().to_owned();
-    }
     env.retain(|name, value| is_set(value) || !ModelVariables::includes(name));
     let provider = backend.leases.provider();
     let given = ModelVariables::take(|name| env.get(name).cloned().map(Into::into));
@@ -105,7 +96,13 @@ async fn connect(held: &Held, env: &mut Variables) -> Answer<Option<Attachment>>
     };
     env.retain(|name, _| !ModelVariables::includes(name));
     let variable = credential.variables().next().map(|(name, _)| name.to_owned());
-    let api = ModelApi::of(given.base_url.as_deref(), credential, given.custom_headers.as_ref());
+    // The environment's headers may hold a secret of its gateway, which no other URL gets.
+    let plain = |url: &String| url.trim().trim_end_matches('/').to_owned();
+    let is_for_it =
+        backend.base_url.iter().all(|it| Some(plain(it)) == given.base_url.as_ref().map(plain));
+    let headers = backend.custom_headers.as_ref().filter(|_| is_for_it);
+    let api = ModelApi::of(given.base_url.as_deref(), credential, headers);
+    let api = api.and_then(|api| given.custom_headers.iter().try_fold(api, ModelApi::with_headers));
     let api = api.and_then(|mut api| api.require_token().map(|()| api));
     let route = api.map_err(|error| Fault::new(error.to_string()))?.route().clone();
     env.extend(variable.zip(route.token.as_ref().map(|token| token.expose_secret().to_owned())));

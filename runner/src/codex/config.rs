@@ -8,14 +8,15 @@ use serde_json::{Map, Value, json};
 use crate::agent::Launch;
 use crate::{Error, Result, Settings};
 
-/// It calls nothing but the gate. A login shell would reset `PATH`, and Codex neither shows a
-/// subagent's commands nor waits for it.
+/// It calls nothing but the gate. A login shell would reset `PATH`, a shell's snapshot would put
+/// every variable on disk, and Codex neither shows a subagent's commands nor waits for it.
 const FIXED: &str = r#"model_provider = "gate"
 model_providers.gate.name = "gate"
 model_providers.gate.auth = { command = "cat", args = ["/dev/fd/3"], refresh_interval_ms = 0 }
 web_search = "disabled"
 analytics.enabled = false
 features.plugins = false
+features.shell_snapshot = false
 features.unbounded_connection_retries = false
 allow_login_shell = false
 agents.enabled = false

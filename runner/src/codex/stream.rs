@@ -26,7 +26,7 @@ const CAUSES: [(&str, FailureKind); 3] = [
 ];
 const HELPER_FAILURES: [&str; 2] =
     ["router: error=gRPC code-mode", "router: error=failed to spawn code-mode"];
-const NO_ENDPOINT: &str = "the model API has no /responses (404); its base URL must end in /v1";
+const ON_404: &str = "check the model, and that the base URL ends in /v1";
 
 /// Lines of other formats pass as they are.
 #[derive(Default)]
@@ -139,7 +139,9 @@ impl Stream {
                     (Some(kind), _) => control.stop(kind, why),
                     (_, Some(402)) => control.stop(FailureKind::Billing, why),
                     // It does not retry the 404 for an unknown model.
-                    (_, Some(404)) => control.stop(FailureKind::Connection, NO_ENDPOINT),
+                    (_, Some(404)) => {
+                        control.stop(FailureKind::Connection, [why, ON_404].join("; "))
+                    }
                     _ => {}
                 }
                 json!({"type": "system", "subtype": "api_retry", "attempt": attempt, "error": why, "error_status": status(why)})

@@ -45,7 +45,7 @@ impl Pipeline {
         events.send(RunEvent::Starting);
         let deadline = Deadline { at: self.deadline, meter: billing.meter.as_ref() };
         let (mut is_lost, mut is_warned, mut pauses, mut paid_in_vain) = (false, false, 0, 0);
-        let spent = || deadline.meter.map_or(0.0, |it| it.usage().cost_usd);
+        let used = || deadline.meter.map_or(0, |meter| meter.usage().tokens.prompt());
         let mut earlier: Option<RunResult> = None;
         loop {
             let may_resume = !is_lost && api.agent.conversations().is_some();
@@ -69,7 +69,7 @@ impl Pipeline {
                 api,
                 lease,
             };
-            let (store, cancelled, before) = (&runner.changes, &canceller.work, spent());
+            let (store, cancelled, before) = (&runner.changes, &canceller.work, used());
             let mut ended =
                 Attempt { launch, store, deadline, cancelled, is_warned }.run(events).await?;
             is_lost = resume.is_some() && ended.outcome.error_kind == Some(SessionNotFound);
@@ -77,12 +77,12 @@ impl Pipeline {
                 continue;
             }
             ended.outcome = billing.explain(ended.outcome).await;
-            paid_in_vain += u32::from(spent() > before && ended.outcome.tool_calls == 0);
+            paid_in_vain += u32::from(used() > before && ended.outcome.tool_calls == 0);
             earlier.into_iter().for_each(|earlier| ended.outcome.add_earlier(earlier));
             // A way to the API that has never worked is set up wrong.
             let outage = ended.outcome.error_kind.filter(|kind| {
                 matches!(kind, RateLimit | Overloaded | ServerError)
-                    || (*kind == Connection && spent() > 0.0)
+                    || (*kind == Connection && used() > 0)
             });
             let pause = LONGEST_PAUSE.min(Duration::from_secs(2_u64.saturating_pow(pauses)));
             if let Some(warning) = ended.warning.take() {
