@@ -146,7 +146,12 @@ function Sandboxes({ rows, refresh, isOnIssue }) {
     refresh();
     if (failure) throw new Error(`Paperclip did not cancel the run, and may start it again; pause its agent. ${failure.message}`);
   }
-  const onStop = (it) => end(it, stop).then(() => `Stopped ${it.name}`);
+  async function onStop(it) {
+    const question = `Stop ${it.name}? Paperclip deletes the sandbox of a cancelled run, so the next run starts in a new one.`;
+    if (it.isReusable && !window.confirm(question)) return;
+    await end(it, stop);
+    return `Stopped ${it.name}`;
+  }
   async function onRemove(it) {
     if (!window.confirm(`Remove ${it.name}? Its files are deleted, with any work that is only there.`)) return;
     await end(it, remove);

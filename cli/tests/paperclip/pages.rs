@@ -174,6 +174,28 @@ fn stop_says_so_if_paperclip_does_not_cancel() {
     company.assert_nothing_is_left();
 }
 
+#[test]
+#[ignore = "needs a real Paperclip: run scripts/test --paperclip"]
+fn stop_asks_before_a_reusable_sandbox_is_deleted() {
+    let model = endless_model();
+    let company = Company::new(json!({"backend": "local", "reuseLease": true}), &model);
+    company.assign("isolated_workspace");
+    company.wait_for("the agent", || !model.requests().is_empty());
+    let mut browser = open_page(&company);
+    browser.see("Sandboxes by agent", "running");
+    browser
+        .run("await page.evaluate(() => { window.ask = confirm; window.confirm = () => false })");
+    browser.press("Sandboxes by agent", "Stop");
+    let calls = model.requests().len();
+    company.wait_for("the run to go on", || model.requests().len() > calls + 1);
+
+    browser.run("await page.evaluate(() => { window.confirm = window.ask })");
+    browser.press("Sandboxes by agent", "Stop");
+    browser.run("await page.getByText(/^Stopped pc-/).waitFor()");
+    assert!(browser.run("return dialogs")[0].to_string().contains("deletes the sandbox"));
+    company.assert_stops(&model);
+}
+
 fn open_page(company: &Company) -> Browser {
     let prefix = company.get(&format!("companies/{}", company.id))["issuePrefix"].clone();
     let mut browser = Browser::start(&company.machine);

@@ -77,7 +77,7 @@ pub(super) async fn data(active: &ActiveLeases, call: &Value, invocation: Option
     for share in Share::all(active, company).await {
         for it in &share.records {
             let row = json!({
-                "id": it.id, "name": it.sandbox, "backend": it.place.provider, "state": it.state,
+                "id": it.id, "name": it.sandbox, "backend": it.place.provider, "state": it.state, "isReusable": it.key.is_some(),
                 "run": active.run_of(&it.id), "createdAt": time(it.created_at), "expiresAt": time(it.expires_at),
             });
             let key = format!("{}{}", time(it.created_at), it.id);
