@@ -195,7 +195,7 @@ fn ten_runs_fit_the_default_rate_limits_with_no_telemetry_host_and_one_survives_
             (vec!["new"], &json!(["statsig.anthropic.com:80"]))
         );
     }
-    assert!(!server.server_log().contains(" 429"), "{}", server.server_log());
+    assert!(!server.server_log().contains(r#"" 429"#), "{}", server.server_log());
     let mut requests = server.journal();
     requests.retain(|entry| entry["event"] == "request");
     let opens_nothing = |entry: &Value| entry["hosts"] == json!([]);
