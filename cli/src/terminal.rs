@@ -91,8 +91,9 @@ pub(crate) fn print_from<T>(write: impl FnOnce(io::PipeWriter) -> T) -> io::Resu
     let (from, to) = io::pipe()?;
     let mut lines = io::BufReader::new(from).split(b'\n');
     std::thread::scope(|scope| {
-        scope.spawn(move || lines.try_for_each(|line| print(String::from_utf8_lossy(&line?))));
-        Ok(write(to))
+        let show = move || lines.try_for_each(|line| print(String::from_utf8_lossy(&line?)));
+        let (printer, written) = (scope.spawn(show), write(to));
+        printer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map(|()| written)
     })
 }
 
