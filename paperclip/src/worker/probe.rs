@@ -53,7 +53,7 @@ pub(super) async fn examine(lease: &Lease, board: Option<&Board>) -> Answer<()> 
     let mut problems = Vec::from_iter(
         missing.map(|(name, fix)| format!("the sandbox has no working {name}; {fix}")),
     );
-    problems.extend(said.lines().find_map(ClaudeVersion::parse).and_then(ClaudeVersion::refusal));
+    problems.extend(ClaudeVersion::parse(&said).and_then(ClaudeVersion::refusal));
     if let Some(board) = board {
         problems.extend(board.check().await.err().map(|error| error.to_string()));
     }

@@ -176,9 +176,9 @@ impl Review {
         });
         let mut task = self.builder.for_reviewer(prompt).with_harness(harness).with_model(model);
         // The builder's variables may be ones that the other agent must not have.
-        task.settings
-            .env
-            .retain(|_, _| self.builder.api().is_some_and(|it| it.agent.name() == harness));
+        if self.builder.api().is_none_or(|it| it.agent.name() != harness) {
+            task.settings.env.clear();
+        }
         task.settings.max_budget_usd = left_usd;
         task.reviews = Some(self.changes.run_id().clone());
         Ok(task.with_tools([""; 0]).with_json_schema(schema))

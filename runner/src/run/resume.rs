@@ -48,9 +48,8 @@ impl Settings {
     ) -> Result<()> {
         let (mut stored, mut private) = (run.known_settings(), records.private_settings(&run.id));
         let earlier = run.harness.as_deref().unwrap_or(agent::DEFAULT);
-        if self.layers.is_own("harness")
-            && self.harness.as_deref().unwrap_or(agent::DEFAULT) != earlier
-        {
+        let is_other = self.harness.as_deref().unwrap_or(agent::DEFAULT) != earlier;
+        if is_other && self.layers.is_own("harness") {
             stored.remove("model");
             // One agent's project variables are the other's credentials.
             if let Some(Value::Array(names)) = stored.get_mut("env") {
@@ -64,7 +63,7 @@ impl Settings {
             }
         } else if run.prompt.is_some() {
             // The defaults may have changed since.
-            if self.harness.as_deref().unwrap_or(agent::DEFAULT) != earlier {
+            if is_other {
                 stored.insert("harness".to_owned(), earlier.into());
             }
             if let (None, Some(model)) = (&self.model, &run.model) {
