@@ -6,6 +6,7 @@ use std::io;
 use std::path::Path;
 use std::time::Duration;
 
+use backon::Retryable;
 use bollard::models::{ContainerConfig, ImageInspect};
 use bollard::query_parameters::{
     CommitContainerOptions, DownloadFromContainerOptions, InspectImageOptions, ListImagesOptions,
@@ -71,7 +72,10 @@ impl Engine {
     pub(crate) async fn snapshots(&self) -> Result<Vec<Sandbox>> {
         let filters = Some(HashMap::from([("label".to_owned(), vec![ORIGIN.to_owned()])]));
         let options = ListImagesOptions { filters, ..Default::default() };
-        let listed = self.answer(self.docker.list_images(Some(options)).await)?;
+        let list = || async { self.answer(self.docker.list_images(Some(options.clone())).await) };
+        // Podman fails the listing if any image is removed meanwhile.
+        let is_race = |error: &Error| error.to_string().contains("image not known");
+        let listed = list.retry(backon::ConstantBuilder::new()).when(is_race).await?;
         let sandboxes = listed.into_iter().filter_map(|image| {
             let mut tags = image.repo_tags.iter();
             let name = tags.find_map(|it| it.strip_prefix(REPOSITORY)?.strip_prefix(':'))?;
@@ -91,9 +95,8 @@ impl Engine {
                 changes: Some(format!("LABEL {ORIGIN}={}{mark}", sandbox.id)),
                 ..Default::default()
             };
-            self.answer(
-                self.patient().commit_container(options, ContainerConfig::default()).await,
-            )?;
+            let config = ContainerConfig::default();
+            self.answer(self.patient().commit_container(options, config).await)?;
         }
         let image = self.image_of(sandbox).await?;
         if !image.lacks_home {

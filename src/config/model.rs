@@ -7,9 +7,8 @@ use secrecy::ExposeSecret;
 
 use super::{Config, Provider};
 use crate::gate::Upstream;
-use crate::runner::agent::built_in;
 use crate::runner::claude::ModelVariables;
-use crate::runner::{Credential, ModelApi};
+use crate::runner::{Credential, ModelApi, agent};
 use crate::sandbox::{Route, SecretString};
 use crate::{Error, Result};
 
@@ -25,7 +24,7 @@ impl Config {
 
     pub(super) fn api_of(&self, harness: Option<&str>) -> Result<ModelApi> {
         self.uplink.check()?;
-        let api = match built_in(harness)?.name() {
+        let api = match agent::built_in(harness)?.name() {
             #[cfg(feature = "codex")]
             "codex" => {
                 let missing = "there is no credential for Codex; set OPENAI_API_KEY, as the login of a \
@@ -89,15 +88,10 @@ impl Config {
 
     /// Those that a sandbox gets. Only a task needs an agent, and says what is wrong if there is none.
     #[cfg(any(feature = "docker", feature = "local"))]
-    pub(super) fn all_programs(&self) -> impl Iterator<Item = (&str, PathBuf)> {
-        let agents = crate::runner::agent::BUILT_IN
-            .iter()
-            .flat_map(|name| self.find_agent(name).unwrap_or_default());
+    pub(super) fn all_programs(&self) -> std::collections::BTreeMap<&str, PathBuf> {
+        let agents = agent::BUILT_IN.map(|name| self.find_agent(name).unwrap_or_default());
         let own = self.programs.iter().map(|(name, path)| (&**name, path.clone()));
-        std::collections::BTreeMap::from_iter(
-            agents.map(|(name, path)| (name as &str, path)).chain(own),
-        )
-        .into_iter()
+        agents.concat().into_iter().chain(own).collect()
     }
 
     /// Checks that this machine can reach the model API. It sends no credential, so it is free.

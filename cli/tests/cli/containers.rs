@@ -334,3 +334,26 @@ fn codex_fixes_the_sample_in_docker() {
     ];
     crate::codex::fixes_the_sample(&machine, &flags);
 }
+
+#[tokio::test]
+async fn a_listing_is_repeated_if_an_image_went_meanwhile() {
+    use std::io::{BufRead, BufReader, Write};
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let host = format!("tcp://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        let mut refusal = Some((500, r#"{"message": "reading image: image not known"}"#));
+        for mut stream in listener.incoming().flatten() {
+            let lines = BufReader::new(&stream).lines().map_while(Result::ok);
+            let head: String = lines.take_while(|line| !line.is_empty()).collect();
+            let refusal = refusal.take_if(|_| head.contains("/images/json"));
+            let (status, body) = refusal.unwrap_or((200, "[]"));
+            let fields = format!("content-length: {}\r\nconnection: close", body.len());
+            write!(stream, "HTTP/1.1 {status} X\r\n{fields}\r\n\r\n{body}").unwrap();
+        }
+    });
+    let provider = sandlease::docker::DockerProvider::builder(host).build().unwrap();
+    assert_eq!(
+        sandlease::sandbox::SandboxProvider::list(&provider, &Default::default()).await.unwrap(),
+        []
+    );
+}
