@@ -71,6 +71,9 @@ pub(crate) fn credential_kind(config: &Config) -> Option<&'static str> {
     if config.harness.as_deref() == Some("codex") {
         return config.openai_key.as_ref().map(|_| "API key");
     }
+    if let Some(cloud) = config.cloud.name() {
+        return Some(cloud);
+    }
     Some(match config.credential.as_ref()? {
         Credential::ApiKey(_) => "API key",
         Credential::AuthToken { .. } => "auth token",

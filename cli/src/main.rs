@@ -31,7 +31,8 @@ use std::process::ExitCode;
 use args::{Cli, Command};
 use clap::{CommandFactory, Parser};
 use failure::{Failure, Outcome};
-use tracing_subscriber::filter::LevelFilter;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
 
 use self::args::{Global, OneRun};
 use self::flags::Flags;
@@ -39,9 +40,14 @@ use self::flags::Flags;
 fn main() -> ExitCode {
     let cli = Cli::parse();
     let level = if cli.global.verbose { LevelFilter::DEBUG } else { LevelFilter::WARN };
-    let logs = tracing_subscriber::fmt().with_writer(io::stderr).with_max_level(level);
+    let logs = tracing_subscriber::fmt::layer().with_writer(io::stderr);
     // It would report a closed stderr there, with a panic.
-    logs.log_internal_errors(false).without_time().with_target(false).init();
+    let logs = logs.log_internal_errors(false).without_time().with_target(false);
+    // The clouds' crates log whole replies of their token servers.
+    tracing_subscriber::registry()
+        .with(logs)
+        .with(Targets::new().with_target("sandlease", level))
+        .init();
 
     // Linux takes milliseconds to enlarge the descriptor table once there are threads.
     drop((0..64).map(|_| io::stderr().as_fd().try_clone_to_owned()).collect::<Vec<_>>());

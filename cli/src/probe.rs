@@ -35,8 +35,9 @@ pub(crate) async fn probe(flags: &Flags, global: &Global) -> Outcome {
     let chosen = built_in(config.harness.as_deref())?;
     let leases = runner.as_ref().map(Runner::leases);
     checks.push((chosen.name(), agent(&config, chosen, leases).await));
-    checks.push(("credential", credential(&config)));
-    if config.model_api().is_ok_and(|api| !api.route().added_headers.is_empty()) {
+    let is_cloud = chosen.name() == "claude" && config.cloud.name().is_some();
+    checks.push(("credential", credential(&config, is_cloud).await));
+    if !is_cloud && config.model_api().is_ok_and(|api| !api.route().added_headers.is_empty()) {
         let reached = config.reach_model().await.map(|()| "it answers".to_owned());
         checks.push(("model", reached.map_err(Into::into)));
     }
@@ -115,10 +116,14 @@ async fn agent(config: &Config, agent: &dyn Agent, leases: Option<&Leases>) -> C
     Ok(format!("{version} from {place}"))
 }
 
-fn credential(config: &Config) -> Check {
+async fn credential(config: &Config, is_cloud: bool) -> Check {
     config.model_api()?;
     let Some(kind) = credential_kind(config) else {
         return Ok("it is to come from the sandbox's providers".to_owned());
     };
+    if is_cloud {
+        config.reach_model().await?;
+        return Ok(format!("{kind} takes it; nothing was spent"));
+    }
     Ok(format!("an {kind} is set; it is not tried, so nothing is spent"))
 }

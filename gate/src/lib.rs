@@ -10,6 +10,7 @@
 //! provider, and a [`Bridge`] lets an agent's shell call its orchestrator.
 
 mod bridge;
+mod cloud;
 mod forward;
 mod front;
 mod grants;
@@ -27,6 +28,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 
 pub use bridge::Bridge;
+pub use cloud::{Cloud, Signer};
 pub use grants::{ApprovalTicket, AuditAction, AuditEntry, Gatekeeper, Grant, Reach, Scope};
 pub use meter::{Account, Meter, Price, Prices, Quote, Usage, Wait};
 pub use proxy::{Network, SystemNetwork};

@@ -12,6 +12,7 @@ use http::{
 };
 use http_body_util::{BodyExt, Limited};
 use hyper::body::{Body as _, Incoming};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use sandlease_sandbox_core::{Bounds, HostRule, Route, random_id};
 use sandlease_stream_json::FailureKind;
 use secrecy::ExposeSecret;
@@ -19,17 +20,17 @@ use sha2::{Digest, Sha256};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use crate::Meter;
 use crate::meter::Endpoint;
 use crate::refusal::{Refusal, WasSent, whole, without_retry};
 use crate::server::{Answer, Body, Failure};
 use crate::upstream::{self, Upstream};
+use crate::{Cloud, Meter};
 
 /// Twice what the Messages API accepts.
 const MAX_STREAMED_BYTES: usize = 64 << 20;
 /// How often a call whose reply was lost may be repeated, if none has ever come.
 const FIRST_RETRIES: u32 = 2;
-const MAX_ERROR_BYTES: usize = 1 << 20;
+pub(crate) const MAX_ERROR_BYTES: usize = 1 << 20;
 /// The sandbox's own are the run's token at best, and at worst another account to send data to.
 const CREDENTIAL_HEADERS: [&str; 3] = ["authorization", "cookie", "x-api-key"];
 /// A route with a token answers this itself, with 204 if its upstream takes connections.
@@ -51,7 +52,7 @@ impl Forwarder {
             (None, Some(_)) => Some([random_id()?, random_id()?, random_id()?].concat()),
             (None, None) => None,
         };
-        if route.extensions.get::<Meter>().is_some() {
+        if route.extensions.get::<Meter>().is_some() || route.extensions.get::<Cloud>().is_some() {
             route.vouch_for_guard();
         }
         let upstream = Upstream::new(route.upstream.clone(), route.uplink.clone());
@@ -148,7 +149,15 @@ impl Forwarder {
             head.headers.insert(name, value);
         }
 
-        let mut response = self.upstream.send(Request::from_parts(head, body)).await?;
+        let mut response = match self.route.extensions.get::<Cloud>() {
+            Some(cloud) => {
+                // A signature covers the body.
+                let body = held(body, MAX_STREAMED_BYTES).await?;
+                let answer = cloud.send(&self.upstream, head, body).await?;
+                answer.unwrap_or_else(|why| without_retry(Refusal::NO_LOGIN.because(&why)))
+            }
+            None => self.upstream.send(Request::from_parts(head, body)).await?,
+        };
         self.has_answered.store(true, Relaxed);
         upstream::strip_hop_by_hop(response.headers_mut());
         keep_only(response.headers_mut(), passed.map(|(_, outward)| outward));
@@ -159,9 +168,13 @@ impl Forwarder {
     }
 
     fn upstream_url(&self, path: &str, query: Option<&str>) -> Option<Uri> {
-        let prefix = self.route.upstream.path().trim_end_matches('/');
+        let (base, query) = match self.route.extensions.get::<Cloud>() {
+            Some(cloud) => (cloud.upstream(path)?, None),
+            None => (&self.route.upstream, query),
+        };
+        let prefix = base.path().trim_end_matches('/');
         let query = query.map(|query| format!("?{query}")).unwrap_or_default();
-        let mut parts = self.route.upstream.clone().into_parts();
+        let mut parts = base.clone().into_parts();
         parts.path_and_query = Some(format!("{prefix}{path}{query}").parse().ok()?);
         Uri::from_parts(parts).ok()
     }
@@ -243,10 +256,15 @@ async fn mark_if_final(response: Response<Body>) -> Result<Response<Body>, Failu
     Ok(if is_final { without_retry(response) } else { response })
 }
 
-/// `*` stands for one segment.
+/// `*` stands for any text within one segment, but never for an encoded slash.
 pub(crate) fn path_matches(pattern: &str, path: &str) -> bool {
-    pattern.split('/').count() == path.split('/').count()
-        && pattern.split('/').zip(path.split('/')).all(|(it, part)| it == "*" || it == part)
+    let slashes = |text: &str| ["/", "%2F"].map(|slash| text.matches(slash).count());
+    let mut pieces = pattern.split('*');
+    let rest = pieces.next().and_then(|first| path.strip_prefix(first));
+    let Some(last) = pieces.next_back() else { return rest == Some("") };
+    let rest = rest.and_then(|rest| rest.strip_suffix(last));
+    let rest = pieces.fold(rest, |rest, piece| Some(rest?.split_once(piece)?.1));
+    rest.is_some() && slashes(pattern) == slashes(path)
 }
 
 /// A whole body, of `limit` bytes at most.
@@ -271,20 +289,25 @@ fn keep_only(headers: &mut HeaderMap, names: Option<&Vec<HeaderName>>) {
 }
 
 /// The one spelling of a path, which is both matched and sent. `None` if an upstream could still
-/// read it as another path.
+/// read it as another path, but for an encoded slash, which only a pattern with one matches.
 fn normalise(path: &str) -> Option<String> {
-    const KEPT: &percent_encoding::AsciiSet =
-        &percent_encoding::NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+    const ENCODED: &AsciiSet = &NON_ALPHANUMERIC
+        .remove(b'-')
+        .remove(b'.')
+        .remove(b'_')
+        .remove(b'~')
+        .remove(b':')
+        .remove(b'@');
     let mut segments = Vec::new();
     for segment in path.strip_prefix('/')?.split('/') {
-        let segment = percent_encoding::percent_decode_str(segment).decode_utf8().ok()?;
+        let segment = percent_decode_str(segment).decode_utf8().ok()?;
         match &*segment {
             "" | "." => {}
             ".." => drop(segments.pop()?),
-            text if text.contains(|it: char| it.is_control() || "/\\%;".contains(it)) => {
+            text if text.contains(|it: char| it.is_control() || "\\%;".contains(it)) => {
                 return None;
             }
-            text => segments.push(percent_encoding::utf8_percent_encode(text, KEPT).to_string()),
+            text => segments.push(utf8_percent_encode(text, ENCODED).to_string()),
         }
     }
     Some(format!("/{}", segments.join("/")))

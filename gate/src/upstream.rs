@@ -129,5 +129,8 @@ pub(crate) fn strip_hop_by_hop(headers: &mut HeaderMap) {
 /// An error with its causes, since a client's own message says only that it failed.
 pub(crate) fn describe(error: &(dyn std::error::Error + 'static)) -> String {
     let chain = std::iter::successors(Some(error), |error| error.source());
-    chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+    // Many errors repeat their cause.
+    let add =
+        |all: String, it: String| if all.contains(&it) { all } else { format!("{all}: {it}") };
+    chain.map(ToString::to_string).reduce(add).unwrap_or_default()
 }

@@ -25,7 +25,7 @@ pub struct Route {
     pub url_variable: String,
     /// The upstream's base URL. Its path, if any, goes in front of each request's.
     pub upstream: Uri,
-    /// The methods and whole paths that are forwarded. `*` stands for one segment.
+    /// The methods and whole paths that are forwarded. `*` stands for a segment or a part of one.
     pub endpoints: Vec<(Method, String)>,
     /// Those that never are, in any letter case, whatever `endpoints` says.
     pub denied: Vec<(Method, String)>,

@@ -90,7 +90,7 @@ impl Config {
         if let Some(prefix) = &self.name_prefix {
             Namer::new("", NameRule::LOCAL).with_prefix(prefix).map_err(sandbox::Error::from)?;
         }
-        if self.credential.is_some() || self.harness.is_some() {
+        if self.credential.is_some() || self.harness.is_some() || self.cloud.name().is_some() {
             self.model_api()?;
         }
         Ok(())
@@ -104,7 +104,7 @@ impl Config {
         let state = self.state()?;
         let store = ChangeStore::new(state.join("changes")).with_excluded(state);
         let secrets = self.secret_files.iter().chain(&self.kubernetes.kubeconfig);
-        Ok(secrets.fold(store, ChangeStore::with_excluded))
+        Ok(secrets.cloned().chain(self.cloud.files()).fold(store, ChangeStore::with_excluded))
     }
 
     /// The records of runs. Reading them needs no provider.
@@ -233,7 +233,10 @@ impl Config {
             Provider::Docker => Ok(Arc::new(self.docker_provider()?)),
             #[cfg(feature = "kubernetes")]
             Provider::Kubernetes => {
-                let builder = self.kubernetes.clone().builder(self.base_url.as_deref());
+                let cloud =
+                    self.cloud.api(None).ok().flatten().map(|it| it.route().upstream.to_string());
+                let builder =
+                    self.kubernetes.clone().builder(cloud.as_deref().or(self.base_url.as_deref()));
                 Ok(Arc::new(builder.with_network(self.network.clone()).build()?))
             }
             #[cfg(feature = "shoreguard")]

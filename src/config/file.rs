@@ -114,6 +114,7 @@ impl Config {
         let mut settings = self.settings();
         change(&mut settings)?;
         self.harness.clone_from(&settings.harness);
+        self.cloud.take_from(&mut settings);
         self.take_model_variables(|name| settings.take_variable(name));
         Ok(self.with_settings(settings))
     }

@@ -32,6 +32,7 @@ pub use survey::Finding;
 use crate::Error;
 use crate::gate::{Network, SystemNetwork};
 use crate::runner::agent::Search;
+use crate::runner::claude::CloudVariables;
 use crate::runner::settings::types::*;
 pub use crate::runner::settings::{BridgeConfig, Provider};
 use crate::runner::{Credential, Settings};
@@ -107,6 +108,8 @@ Config {
     pub base_url: Option<String>,
     /// Headers for the model API, as in `ANTHROPIC_CUSTOM_HEADERS`.
     pub custom_headers: Option<SecretString>,
+    /// What chooses and sets up Bedrock, Vertex or Foundry, in place of Anthropic's API.
+    pub cloud: CloudVariables,
     /// What pays for Codex's model.
     pub openai_key: Option<SecretString>,
     /// Its API's base URL, in place of OpenAI's.
@@ -121,8 +124,6 @@ Config {
     pub shoreguard: ShoreGuardConfig,
     /// The settings of the boxd provider.
     pub boxd: BoxdConfig,
-    /// The variables that ask for a model API that is not served, with that API's name.
-    clouds: BTreeMap<&'static str, &'static str>,
     /// When an OAuth token from `claudeCredentials` stops working.
     token_expires_at: Option<SystemTime>,
     layers: Layers,
@@ -138,7 +139,7 @@ impl Config {
     /// The defaults, with credentials, URLs, proxies, the state folder, toolchains and the places to look
     /// for agents taken from this process's environment. An empty variable counts as unset.
     pub fn from_env() -> Self {
-        Self::from_variables(|name| env::var_os(name))
+        Self { cloud: CloudVariables::from_env(), ..Self::from_variables(|name| env::var_os(name)) }
     }
 
     /// [`from_env`](Self::from_env) with `file` laid over it, or else the file that

@@ -6,18 +6,17 @@ use std::time::SystemTime;
 use secrecy::ExposeSecret;
 
 use super::{Config, Provider};
-use crate::gate::Upstream;
+use crate::gate::{Cloud, Upstream};
 use crate::runner::claude::ModelVariables;
 use crate::runner::{Credential, ModelApi, agent};
-use crate::sandbox::{Route, SecretString};
+use crate::sandbox::SecretString;
 use crate::{Error, Result};
 
 impl Config {
     /// The model API of the [harness](Self::harness), with its credential.
     ///
     /// # Errors
-    /// If there is no credential, or it has expired, or a setting is malformed, or Bedrock, Vertex
-    /// or Foundry is selected.
+    /// If there is no credential, or it has expired, or a setting is malformed.
     pub fn model_api(&self) -> Result<ModelApi> {
         self.api_of(self.harness.as_deref())
     }
@@ -38,11 +37,12 @@ impl Config {
     }
 
     fn anthropic(&self) -> Result<ModelApi> {
-        if let Some((variable, name)) = self.clouds.first_key_value() {
-            return Err(Error::unsupported(format!(
-                "{variable} selects {name}, which sandlease cannot use; unset it to use Anthropic's \
-                 API, or a gateway at ANTHROPIC_BASE_URL"
-            )));
+        let token = match &self.credential {
+            Some(Credential::AuthToken { token, .. }) => Some(token),
+            _ => None,
+        };
+        if let Some(api) = self.cloud.api(token)? {
+            return Ok(self.custom_headers.iter().try_fold(api, ModelApi::with_headers)?);
         }
         let is_provided =
             self.provider == Provider::ShoreGuard && !self.shoreguard.providers.is_empty();
@@ -94,18 +94,26 @@ impl Config {
         agents.concat().into_iter().chain(own).collect()
     }
 
-    /// Checks that this machine can reach the model API. It sends no credential, so it is free.
+    /// Checks that this machine can reach the model API, and that a cloud takes its credential.
+    /// Nothing is spent.
     ///
     /// # Errors
-    /// As [`model_api`](Self::model_api), and with the cause if there is no answer.
+    /// As [`model_api`](Self::model_api), and with the cause if there is no answer or a refusal.
     pub async fn reach_model(&self) -> Result<()> {
-        let Route { upstream: url, url_variable, .. } = self.model_api()?.route().clone();
-        Upstream::new(url.clone(), self.uplink.clone()).reach().await.map_err(|error| {
-            Error::config(format!(
-                "no answer from {url}: {error}; check {url_variable}, HTTPS_PROXY and \
-                 NODE_EXTRA_CA_CERTS"
+        let route = self.model_api()?.route().clone().with_uplink(self.uplink.clone());
+        let (url, variable) = (&route.upstream, &*route.url_variable);
+        let (refusal, variable) = match route.extensions.get::<Cloud>() {
+            Some(cloud) => (cloud.refusal(&route).await, "the region or resource"),
+            None => {
+                (Upstream::new(url.clone(), route.uplink).reach().await.map(|()| None), variable)
+            }
+        };
+        let refusal = refusal.unwrap_or_else(|error| {
+            Some(format!(
+                "no answer from {url}: {error}; check {variable}, HTTPS_PROXY and NODE_EXTRA_CA_CERTS"
             ))
-        })
+        });
+        refusal.map_or(Ok(()), |why| Err(Error::config(why)))
     }
 
     /// Lays those of the model's variables that `take` gives over the settings.
@@ -126,6 +134,5 @@ impl Config {
             self.openai_base_url = url.or(self.openai_base_url.take());
             self.openai_key = take("OPENAI_API_KEY").or(self.openai_key.take());
         }
-        ModelVariables::take_clouds(&mut self.clouds, take);
     }
 }

@@ -78,15 +78,11 @@ impl Drop for Server {
 }
 
 #[test]
-fn a_gateways_token_and_headers_are_added_on_the_host_and_a_cloud_is_refused() {
+fn a_gateways_token_and_headers_are_added_on_the_host() {
     let model = ScriptedModel::start([Reply::bash("env"), Reply::text("Ok.")]).unwrap();
     let machine = Machine::new()
         .with_env("ANTHROPIC_AUTH_TOKEN", "token-marker-5f1c")
         .with_env("ANTHROPIC_CUSTOM_HEADERS", "X-Team: a:b\r\n\r\nx-key:header-marker-5f1c\n");
-    for cloud in ["BEDROCK", "VERTEX", "FOUNDRY"].map(|it| format!("CLAUDE_CODE_USE_{it}")) {
-        finish(machine.agent(&model, &["Go"]).env(&cloud, "True")).refused(2, &cloud);
-        machine.run(&model, &[&format!("--env={cloud}=1"), "Go"]).refused(2, &cloud);
-    }
     let socks = |mut it: std::process::Command| finish(it.env("HTTPS_PROXY", "socks5://a.test:1"));
     socks(machine.agent(&model, &["Go"])).refused(2, "HTTPS_PROXY");
     socks(machine.sandlease(&["exec", "true"])).success();

@@ -357,3 +357,10 @@ async fn a_listing_is_repeated_if_an_image_went_meanwhile() {
         []
     );
 }
+
+#[test]
+#[ignore = "needs scripts/test --containers"]
+fn claude_reaches_a_cloud_from_a_container() {
+    let claude = format!("--claude={}", claude().display());
+    crate::clouds::is_checked_through_an_expiry(on(DOCKER), "MANTLE", &[&claude]);
+}

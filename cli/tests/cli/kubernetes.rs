@@ -300,3 +300,11 @@ fn codex_from_npm_in_the_image_is_checked_and_resumed() {
     let _shared = CLUSTER.read();
     crate::codex::is_checked_and_resumed(&with(json!({})));
 }
+
+#[test]
+#[ignore = "needs scripts/test --kubernetes"]
+fn claude_reaches_a_cloud_from_a_pod() {
+    let _shared = CLUSTER.read();
+    let machine = with(json!({})).with_env("NO_PROXY", "10.0.0.0/8");
+    crate::clouds::is_checked_through_an_expiry(machine, "VERTEX", &[]);
+}

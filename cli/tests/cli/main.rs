@@ -9,6 +9,7 @@ mod bridge;
 mod caches;
 mod caps;
 mod changes;
+mod clouds;
 mod codex;
 mod codex_streams;
 mod company;

@@ -1,4 +1,4 @@
-//! Anthropic's Messages API.
+//! Anthropic's Messages API, also in the forms that Bedrock and Vertex give it.
 
 use http::{Method, StatusCode};
 use sandlease_stream_json::Tokens;
@@ -17,12 +17,16 @@ impl Protocol for Messages {
             ("POST", [.., "messages"]) => Endpoint::Metered,
             ("POST", [.., "messages", "count_tokens"]) => Endpoint::Free,
             ("GET", [.., "models"] | [.., "models", _]) => Endpoint::Free,
+            ("POST", [.., "models", "count-tokens:rawPredict"]) => Endpoint::Free,
+            ("POST", _) if named_in(path).is_some() => Endpoint::Metered,
             _ => Endpoint::Refused,
         }
     }
 
-    fn request(&self, _: &str, body: &[u8]) -> Request {
+    fn request(&self, path: &str, body: &[u8]) -> Request {
         let asked: Asked = serde_json::from_slice(body).unwrap_or_default();
+        let (model, is_stream) =
+            named_in(path).unwrap_or((asked.model, asked.stream == Some(true)));
         let tier = tier(&asked.speed, &asked.inference_geo);
         let mut server_work = Vec::new();
         for tool in asked.tools {
@@ -37,11 +41,14 @@ impl Protocol for Messages {
                 server_work.push(whole_context);
             }
         }
+        let request = Request::of(model, tier, body);
+        let location = path.split('/').skip_while(|it| *it != "locations").nth(1);
         Request {
+            is_regional: location.map_or(request.is_regional, |it| it != "global"),
             max_output: asked.max_tokens.unwrap_or(u64::MAX).min(MAX_TOKENS),
-            is_stream: asked.stream == Some(true),
+            is_stream,
             server_work,
-            ..Request::of(asked.model, tier, body)
+            ..request
         }
     }
 
@@ -52,6 +59,19 @@ impl Protocol for Messages {
     fn spent_status(&self) -> StatusCode {
         StatusCode::PAYMENT_REQUIRED
     }
+}
+
+/// The model that a cloud's path names, and whether it asks for a stream.
+fn named_in(path: &str) -> Option<(String, bool)> {
+    let (model, action) = match path.split('/').collect::<Vec<_>>()[..] {
+        [.., "publishers", "anthropic", "models", call] => call.rsplit_once(':')?,
+        // Without the feature, its streams cannot be read.
+        [.., "model", model, action] if cfg!(feature = "bedrock") => (model, action),
+        _ => return None,
+    };
+    let is_stream = ["streamRawPredict", "invoke-with-response-stream"].contains(&action);
+    let model = percent_encoding::percent_decode_str(model).decode_utf8_lossy().into();
+    (is_stream || ["rawPredict", "invoke"].contains(&action)).then_some((model, is_stream))
 }
 
 /// What bears on a request's price.

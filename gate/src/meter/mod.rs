@@ -1,6 +1,8 @@
 //! Counts and prices the model calls that a route forwards, and holds them to a cap and a budget.
 
 mod call;
+#[cfg(feature = "bedrock")]
+mod frames;
 mod messages;
 mod prices;
 mod protocol;
@@ -125,8 +127,8 @@ impl Meter {
         self
     }
 
-    /// The route, with its `POST …/messages` and `POST …/responses` calls metered. Counting tokens
-    /// and listing models are free, and any other endpoint is refused.
+    /// The route, with its `POST …/messages` and `POST …/responses` calls metered, and the clouds'
+    /// forms of the first. Counting tokens and listing models are free, and all else is refused.
     ///
     /// That holds wherever a [`Gate`](crate::Gate) serves it, and in a lease on any provider.
     #[must_use]

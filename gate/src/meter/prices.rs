@@ -118,20 +118,19 @@ impl Prices {
         })
     }
 
-    /// Whether this id names a region of Bedrock that costs more. A price of your own is final.
-    fn is_regional(&self, model: &str) -> bool {
-        let (model, listed) = (plain(model), listed_name(model));
-        let region = model.rsplit('/').next().and_then(|id| id.split_once(".anthropic."));
-        region.is_some_and(|(region, _)| region != "global")
-            && !BEFORE_REGIONS.split(' ').any(|it| listed.strip_prefix("claude-") == Some(it))
-            && !self.0.contains_key(&model)
+    /// Whether a cloud takes more for this model within a region. A price of your own is final.
+    fn has_surcharge(&self, model: &str) -> bool {
+        let listed = listed_name(model);
+        !BEFORE_REGIONS.split(' ').any(|it| listed.strip_prefix("claude-") == Some(it))
+            && !self.0.contains_key(&plain(model))
     }
 
     /// The name to price a call by. A gateway may answer with another model, or under a name of its
-    /// own, but only the request's name tells the region.
+    /// own. A deployment or an ARN is whichever model answers, unless it has a price of your own.
     pub(super) fn billed_name<'a>(&self, asked: &'a str, answered: &'a str) -> &'a str {
         let is_another = self.has(answered) && listed_name(answered) != listed_name(asked);
-        if is_another { answered } else { asked }
+        let is_own = self.0.contains_key(&plain(asked)) && !Self::default().has(asked);
+        if is_another && !is_own { answered } else { asked }
     }
 
     fn highest(&self) -> [f64; 5] {
@@ -140,7 +139,7 @@ impl Prices {
     }
 
     /// The dollars, at the highest rates if the model has no price.
-    pub(super) fn cost(&self, model: &str, part: &Part) -> f64 {
+    pub(super) fn cost(&self, model: &str, part: &Part, is_regional: bool) -> f64 {
         let (tokens, hour) = (part.tokens, part.cached_long.min(part.tokens.cache_creation));
         let counts =
             [tokens.input, tokens.output, tokens.cache_read, tokens.cache_creation - hour, hour];
@@ -149,7 +148,7 @@ impl Prices {
         if part.tier.is_fast {
             micros *= FAST_FACTOR;
         }
-        if part.tier.is_regional || self.is_regional(model) {
+        if part.tier.is_regional || (is_regional && self.has_surcharge(model)) {
             micros *= REGIONAL_FACTOR;
         }
         micros / 1e6 + part.searches as f64 * WEB_SEARCH_USD

@@ -37,6 +37,8 @@ pub(crate) enum Endpoint {
 pub(super) struct Request {
     pub(super) model: String,
     pub(super) tier: Tier,
+    /// Whether a cloud keeps it within a region, which costs more.
+    pub(super) is_regional: bool,
     pub(super) likely_input: u64,
     pub(super) max_input: u64,
     pub(super) max_output: u64,
@@ -50,7 +52,9 @@ impl Request {
     /// As far as its body tells of its input.
     pub(super) fn of(model: String, tier: Tier, body: &[u8]) -> Self {
         let bytes = body.len() as u64;
+        let id = model.rsplit('/').next().unwrap_or_default().to_ascii_lowercase();
         Self {
+            is_regional: id.contains("anthropic.") && !id.starts_with("global."),
             model,
             tier,
             likely_input: bytes / BYTES_PER_TOKEN,

@@ -27,6 +27,8 @@ enum Reply {
     Error,
     Plain(Box<Scanner>),
     Gzip(Box<MultiGzDecoder<Scanner>>),
+    #[cfg(feature = "bedrock")]
+    Frames(super::frames::Frames, Box<Scanner>),
 }
 
 pub(super) struct Tally {
@@ -69,12 +71,15 @@ impl Tally {
         if response.extensions().get::<WasSent>().is_some() {
             return;
         }
-        self.is_stream = says(header::CONTENT_TYPE, "text/event-stream");
+        let has_frames = says(header::CONTENT_TYPE, "vnd.amazon.eventstream");
+        self.is_stream = has_frames || says(header::CONTENT_TYPE, "text/event-stream");
         let reader = Scanner::new(protocol.reader(&self.request), self.is_stream);
         // A web page is no model's answer, but that of a wrong URL.
         let is_answer = response.status().is_success() && !says(header::CONTENT_TYPE, "text/html");
         self.reply = match (is_answer, says(header::CONTENT_ENCODING, "gzip")) {
             (false, _) => Reply::Error,
+            #[cfg(feature = "bedrock")]
+            _ if has_frames => Reply::Frames(Default::default(), reader.into()),
             (true, false) => Reply::Plain(reader.into()),
             (true, true) => Reply::Gzip(MultiGzDecoder::new(reader).into()),
         };
@@ -87,6 +92,8 @@ impl Tally {
         let _ = match &mut self.reply {
             Reply::Plain(reader) => reader.write_all(bytes),
             Reply::Gzip(decoder) => decoder.write_all(bytes).and_then(|()| decoder.flush()),
+            #[cfg(feature = "bedrock")]
+            Reply::Frames(frames, reader) => frames.push(bytes, reader),
             Reply::Unseen | Reply::Error => Ok(()),
         };
         let (is, shown) = look(self).unwrap_or_default();
@@ -105,6 +112,8 @@ impl Tally {
         match &self.reply {
             Reply::Plain(reader) => Some(&reader.progress),
             Reply::Gzip(decoder) => Some(&decoder.get_ref().progress),
+            #[cfg(feature = "bedrock")]
+            Reply::Frames(_, reader) => Some(&reader.progress),
             Reply::Unseen | Reply::Error => None,
         }
     }
@@ -150,7 +159,10 @@ impl Tally {
                 Some(model) => model,
                 None => prices.billed_name(&self.request.model, answered),
             };
-            (sum + prices.cost(model, part), are_priced && prices.has(model))
+            (
+                sum + prices.cost(model, part, self.request.is_regional),
+                are_priced && prices.has(model),
+            )
         })
     }
 

@@ -199,7 +199,7 @@ async fn a_model_has_its_price_under_any_id_and_a_region_adds_a_tenth() {
     for (model, usd) in [
         ("anthropic/claude-haiku-4.5", 0.006),
         ("claude-haiku-4-5@20251001", 0.006),
-        ("anthropic.claude-haiku-4-5", 0.006),
+        ("anthropic.claude-haiku-4-5", 0.0066),
         ("global.anthropic.claude-haiku-4-5-20251001-v1:0", 0.006),
         ("bedrock/us.anthropic.claude-haiku-4-5-20251001-v1:0", 0.0066),
     ] {

@@ -22,11 +22,14 @@ pub struct ModelApi {
     pub(crate) prices: Prices,
     /// Whether its calls pass the host.
     pub(crate) is_metered: bool,
+    /// Those that put Claude Code in a cloud's mode.
+    pub(crate) variables: Vec<(String, String)>,
 }
 
 impl ModelApi {
     pub(crate) fn by(agent: impl Agent, route: Route) -> Self {
-        Self { agent: Arc::new(agent), route, prices: Prices::default(), is_metered: true }
+        let (agent, prices) = (Arc::new(agent), Prices::default());
+        Self { agent, route, prices, is_metered: true, variables: Vec::new() }
     }
 
     pub(crate) fn with_key(

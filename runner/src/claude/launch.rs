@@ -1,6 +1,7 @@
 //! The command that starts Claude Code.
 
 use sandlease_sandbox_core::Command;
+use serde_json::json;
 
 use super::api::ANTHROPIC;
 use super::{Claude, ClaudeVersion, tools};
@@ -23,10 +24,8 @@ const SWITCHES: [&str; 4] = [
 
 const TOOL_SEARCH: &str = "ENABLE_TOOL_SEARCH";
 
-/// A skill's front matter can hold hooks, and its text commands that run as it loads.
-const NOTHING_RUNS: &str = r#"--settings={"disableAllHooks":true,"disableSkillShellExecution":true,"skipWebFetchPreflight":true}"#;
-/// WebFetch would first ask Anthropic about each host, which a sandbox cannot reach.
-const NO_PREFLIGHT: &str = r#"--settings={"skipWebFetchPreflight":true}"#;
+/// In a cloud's mode, the token is taken from nothing but a helper.
+const KEY_HELPER: &str = r#"read -r token < /proc/$PPID/fd/3; echo "$token""#;
 
 /// A longer timer would fire at once in JavaScript.
 const MAX_COMMAND_MINUTES: u64 = i32::MAX as u64 / 60_000;
@@ -41,20 +40,16 @@ impl Claude {
         let is_from = |first| version.is_none_or(|version| version >= first);
         // How Claude Code comes by the repository's instructions.
         let (mode, switch, instructions): (_, _, &[&str]) = if settings.trust_repo {
-            ("", None, &[SOURCES, NO_PREFLIGHT])
+            ("", None, &[SOURCES])
         } else if is_from(ClaudeVersion::CONFIG_ROOT) {
             // Settings are read from a folder that has none, so no key in them needs to be known here.
             // A subagent's front matter would choose its model.
             let switch = Some("CLAUDE_CODE_SUBAGENT_MODEL_FORCE");
-            ("without-settings", switch, &[SOURCES, "--strict-mcp-config", NOTHING_RUNS])
+            ("without-settings", switch, &[SOURCES, "--strict-mcp-config"])
         } else {
             // Only the top folder's, as this version cannot read settings from elsewhere.
             let switch = Some("CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD");
-            (
-                "",
-                switch,
-                &["--setting-sources", "", "--strict-mcp-config", NOTHING_RUNS, "--add-dir=."],
-            )
+            ("", switch, &["--setting-sources", "", "--strict-mcp-config", "--add-dir=."])
         };
         // The model is shown this figure, so it is rounded to keep the prompt cache valid.
         let minutes = time_left.as_secs().div_ceil(60).clamp(1, MAX_COMMAND_MINUTES);
@@ -68,8 +63,15 @@ impl Claude {
             ("CLAUDE_CODE_RETRY_WATCHDOG_MAX_USAGE_LIMIT_WAIT_MS", patience.as_str()),
         ];
         let env = switches
-            .chain([("BASH_MAX_TIMEOUT_MS", longest.as_str())])
+            // The token's pipe can be read once.
+            .chain([
+                ("BASH_MAX_TIMEOUT_MS", &*longest),
+                ("CLAUDE_CODE_API_KEY_HELPER_TTL_MS", "2147483647"),
+            ])
             .chain(watchdog.into_iter().filter(|_| is_from(ClaudeVersion::WATCHDOG)))
+            .chain(
+                (!is_from(ClaudeVersion::KEYLESS)).then_some(("ANTHROPIC_FOUNDRY_API_KEY", "none")),
+            )
             .chain(is_anthropic(launch).then_some((TOOL_SEARCH, "true")));
         let kind = if self.is_oauth { "OAUTH_TOKEN" } else { "API_KEY" };
         let pipe = (format!("CLAUDE_CODE_{kind}_FILE_DESCRIPTOR"), "3");
@@ -79,10 +81,25 @@ impl Claude {
             .args(flags(launch))
             .args(is_from(ClaudeVersion::SNAPSHOTS).then_some(NO_SNAPSHOT))
             .args(instructions)
-            .envs(launch.api.is_metered.then_some(pipe))
+            .arg(own_settings(launch))
+            .envs(launch.api.variables.clone())
+            .envs((launch.api.is_metered && launch.api.variables.is_empty()).then_some(pipe))
             // Some images run commands as root, where the flag for this is otherwise refused.
             .envs((settings.permissions == Permissions::Bypass).then_some(("IS_SANDBOX", "1")))
     }
+}
+
+fn own_settings(launch: &Launch<'_>) -> String {
+    // WebFetch would first ask Anthropic about each host, which a sandbox cannot reach.
+    let mut own = json!({"skipWebFetchPreflight": true});
+    if !launch.settings.trust_repo {
+        // A skill's front matter can hold hooks, and its text commands that run as it loads.
+        (own["disableAllHooks"], own["disableSkillShellExecution"]) = (true.into(), true.into());
+    }
+    if !launch.api.variables.is_empty() {
+        own["apiKeyHelper"] = KEY_HELPER.into();
+    }
+    format!("--settings={own}")
 }
 
 /// Claude Code cannot see that behind the gate.

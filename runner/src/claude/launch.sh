@@ -41,5 +41,8 @@ fi 2> /dev/null
 
 # A key that came with the image would win over the one we were given.
 [[ -z $credential ]] || unset ANTHROPIC_API_KEY ANTHROPIC_AUTH_TOKEN CLAUDE_CODE_OAUTH_TOKEN
+# Each cloud's mode has a variable of its own for the gate.
+[[ -z $CLAUDE_CODE_USE_BEDROCK$CLAUDE_CODE_USE_MANTLE$CLAUDE_CODE_USE_VERTEX$CLAUDE_CODE_USE_FOUNDRY ]] ||
+    export ANTHROPIC_{BEDROCK,BEDROCK_MANTLE,VERTEX,FOUNDRY}_BASE_URL="$ANTHROPIC_BASE_URL"
 exec "$agent" "$@" \
     3< <(printf %s "$credential") 4< <(printf %s "$system") 5< <(printf %s "$servers")

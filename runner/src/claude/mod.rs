@@ -2,6 +2,7 @@
 //! dialogue with it.
 
 mod api;
+pub(crate) mod cloud;
 mod find;
 mod launch;
 mod servers;
@@ -14,6 +15,7 @@ use sandlease_sandbox_core::Command;
 use sandlease_stream_json::Input;
 
 pub use self::api::Credential;
+pub use self::cloud::CloudVariables;
 pub(crate) use self::stream::Stream;
 pub(crate) use self::tools::{check_name, tools};
 pub use self::variables::{BASE_URL, CHOICES, CREDENTIALS, CUSTOM_HEADERS, ModelVariables};

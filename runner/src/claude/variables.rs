@@ -1,6 +1,5 @@
 //! The variables by which Claude Code is told of its model API, and what they mean.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use sandlease_sandbox_core::SecretString;
@@ -17,25 +16,25 @@ pub const CUSTOM_HEADERS: &str = "ANTHROPIC_CUSTOM_HEADERS";
 pub const CREDENTIALS: [&str; 3] =
     ["ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_API_KEY", "CLAUDE_CODE_OAUTH_TOKEN"];
 /// The variables by which a user chooses models and how they are called. None holds a secret.
-pub const CHOICES: [&str; 13] = [
+pub const CHOICES: [&str; 18] = [
     "ANTHROPIC_MODEL",
     "ANTHROPIC_DEFAULT_MODEL",
     "ANTHROPIC_DEFAULT_FABLE_MODEL",
     "ANTHROPIC_DEFAULT_HAIKU_MODEL",
+    "ANTHROPIC_DEFAULT_HAIKU_MODEL_SUPPORTED_CAPABILITIES",
     "ANTHROPIC_DEFAULT_OPUS_MODEL",
+    "ANTHROPIC_DEFAULT_OPUS_MODEL_SUPPORTED_CAPABILITIES",
     "ANTHROPIC_DEFAULT_SONNET_MODEL",
+    "ANTHROPIC_DEFAULT_SONNET_MODEL_SUPPORTED_CAPABILITIES",
     "ANTHROPIC_SMALL_FAST_MODEL",
     "CLAUDE_CODE_DISABLE_EXPERIMENTAL_BETAS",
     "CLAUDE_CODE_EFFORT_LEVEL",
     "CLAUDE_CODE_MAX_OUTPUT_TOKENS",
     "CLAUDE_CODE_SUBAGENT_MODEL",
+    "DISABLE_PROMPT_CACHING",
+    "ENABLE_PROMPT_CACHING_1H",
     "ENABLE_TOOL_SEARCH",
     "MAX_THINKING_TOKENS",
-];
-const CLOUDS: [(&str, &str); 3] = [
-    ("CLAUDE_CODE_USE_BEDROCK", "Amazon Bedrock"),
-    ("CLAUDE_CODE_USE_VERTEX", "Google Vertex AI"),
-    ("CLAUDE_CODE_USE_FOUNDRY", "Microsoft Foundry"),
 ];
 
 /// What some variables say of the model API.
@@ -65,20 +64,6 @@ impl ModelVariables {
     /// Whether this variable would put a key in reach of the agent's shell, or send ours elsewhere.
     pub fn includes(name: &str) -> bool {
         CREDENTIALS.contains(&name) || [BASE_URL, CUSTOM_HEADERS].contains(&name)
-    }
-
-    /// Updates `selected`, the variables that ask for a cloud's API, each with that API's name.
-    pub fn take_clouds(
-        selected: &mut BTreeMap<&'static str, &'static str>,
-        mut take: impl FnMut(&'static str) -> Option<SecretString>,
-    ) {
-        for (variable, name) in CLOUDS {
-            match take(variable).map(|it| it.expose_secret().trim().to_lowercase()).as_deref() {
-                Some("1" | "true" | "yes" | "on") => selected.insert(variable, name),
-                Some("") | None => None,
-                Some(_) => selected.remove(variable),
-            };
-        }
     }
 }
 

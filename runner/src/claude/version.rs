@@ -10,6 +10,8 @@ impl ClaudeVersion {
     pub const OLDEST: Self = Self([2, 1, 156]);
     /// The latest that is tested.
     pub(super) const TESTED: Self = Self([2, 1, 358]);
+    /// On Foundry it does without a key. Before, it needs some, and sends the helper's beside it.
+    pub(super) const KEYLESS: Self = Self([2, 1, 203]);
     /// It has `--system-prompt-snapshot`.
     pub(super) const SNAPSHOTS: Self = Self([2, 1, 257]);
     /// It has `--project-config-root`, and a resumed conversation's totals include earlier runs.

@@ -21,7 +21,7 @@ pub struct Layers {
     /// Those that a file states, if only as their defaults.
     stated: BTreeSet<&'static str>,
     /// The variables that have left `env` to say where the model is.
-    taken: BTreeSet<&'static str>,
+    taken: BTreeSet<String>,
     /// The run whose settings have been laid under the caller's.
     pub(crate) resumed: Option<String>,
 }
@@ -97,13 +97,14 @@ impl Settings {
     }
 
     /// Takes a variable out of every layer.
-    pub fn take_variable(&mut self, name: &'static str) -> Option<secrecy::SecretString> {
+    pub fn take_variable(&mut self, name: &str) -> Option<secrecy::SecretString> {
         if let Some(Own::Adds(Value::Object(added))) = self.layers.own.get_mut("env") {
             added.remove(name);
         }
         // Without these, a resume would send the work somewhere else.
-        if self.env.contains_key(name) && (name.ends_with("_URL") || name.ends_with("_HEADERS")) {
-            self.layers.taken.insert(name);
+        let is_address = name.ends_with("_URL") || name.starts_with(crate::claude::cloud::USE);
+        if self.env.contains_key(name) && (is_address || name.ends_with("_HEADERS")) {
+            self.layers.taken.insert(name.to_owned());
         }
         self.env.remove(name)
     }

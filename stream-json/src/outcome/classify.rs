@@ -166,6 +166,11 @@ fn from_wording(message: &str) -> Option<Kind> {
         (Kind::MaxOutputTokens, &["output token maximum", "reason: max_output_tokens"]),
         (Kind::Refusal, &["usage policy", "/legal/aup", "reason: content_filter"]),
         (Kind::Billing, &["credit balance"]),
+        (
+            Kind::ModelNotFound,
+            &["access to the model", "model identifier is invalid", "not servable"],
+        ),
+        (Kind::Auth, &["credential_refused"]),
         (Kind::Auth, &["invalid api key", "/login", "authentication_error", "oauth token"]),
         (Kind::RateLimit, &["rate limit", "rate_limit", "(429)"]),
         (Kind::UsageLimit, &["hit your", "limit reached", "usage limit", "out of extra usage"]),

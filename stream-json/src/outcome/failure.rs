@@ -50,7 +50,7 @@ macro_rules! kinds {
 
 kinds! {
     /// The credential is missing or was refused.
-    Auth = "auth", "check ANTHROPIC_API_KEY or CLAUDE_CODE_OAUTH_TOKEN, or for Codex OPENAI_API_KEY";
+    Auth = "auth", "check ANTHROPIC_API_KEY, CLAUDE_CODE_OAUTH_TOKEN or the cloud's login, or for Codex OPENAI_API_KEY";
     /// The account has no credit, or is on hold.
     Billing = "billing", "check the account's credit and billing";
     /// The API's rate limit was reached.
@@ -64,7 +64,7 @@ kinds! {
     /// The API could not be reached.
     Connection = "connection", "check the network, any proxy and ANTHROPIC_BASE_URL, or for Codex OPENAI_BASE_URL";
     /// The model does not exist for this account.
-    ModelNotFound = "model_not_found", "check the model's name and the account's access to it";
+    ModelNotFound = "model_not_found", "check the model's name and the account's access to it, on a cloud in this region";
     /// The conversation does not fit the model's context.
     PromptTooLong = "prompt_too_long", "shorten the prompt, or start a new conversation";
     /// The model declined.

@@ -16,8 +16,10 @@ from typing import Any
 
 import grpc
 
+from certificates import make_certificates
+
 from .account import HOME_REGION
-from .front import Front, make_certificates
+from .front import Front
 from .machine import STATES, in_background
 from .org import Org, remove_tree
 from .service import Service
@@ -71,7 +73,8 @@ async def main(folder: Path, mode: str) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
     org = Org(folder, old=mode == "Old")
     service = Service(org)
-    context = make_certificates(folder)
+    context = make_certificates(folder, [])
+    context.set_alpn_protocols(["h2", "http/1.1"])
     tls, origin = (context, "https://localhost") if mode == "Tls" else (None, "http://127.0.0.1")
     servers = []
     for region in (HOME_REGION, "nyc"):

@@ -4,33 +4,9 @@ import asyncio
 import contextlib
 import json
 import re
-import ssl
-import subprocess
 from dataclasses import dataclass
-from pathlib import Path
 
 from .org import Org
-
-
-def make_certificates(folder: Path) -> ssl.SSLContext:
-    """Writes `ca.pem`, and returns a context with its certificate for loopback."""
-
-    def issue(name: str, subject: str, extensions: list[str], *signer: str) -> None:
-        command = ["openssl", "req", "-config", "/dev/null", "-x509", "-nodes", "-days", "2"]
-        command += ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-subj", subject]
-        command += ["-keyout", f"{name}.key", "-out", f"{name}.pem", *signer]
-        command += [word for extension in extensions for word in ("-addext", extension)]
-        subprocess.run(command, cwd=folder, check=True, stdin=subprocess.DEVNULL)
-
-    authority = ["basicConstraints=critical,CA:TRUE", "keyUsage=critical,keyCertSign"]
-    issue("ca", "/CN=Test CA", [*authority, "subjectKeyIdentifier=hash"])
-    leaf = ["subjectAltName=DNS:localhost,IP:127.0.0.1", "extendedKeyUsage=serverAuth"]
-    leaf += ["basicConstraints=CA:FALSE", "authorityKeyIdentifier=keyid"]
-    issue("server", "/CN=localhost", leaf, "-CA", "ca.pem", "-CAkey", "ca.key")
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(folder / "server.pem", folder / "server.key")
-    context.set_alpn_protocols(["h2", "http/1.1"])
-    return context
 
 
 @dataclass

@@ -2,6 +2,7 @@
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
 mod boxd;
+mod clouds;
 mod cutting_proxy;
 mod double;
 mod http;
@@ -10,6 +11,7 @@ mod python;
 mod shoreguard;
 
 pub use boxd::{Boxd, Mode, When};
+pub use clouds::Clouds;
 pub use cutting_proxy::CuttingProxy;
 pub use paperclip::Paperclip;
 pub use shoreguard::ShoreGuard;
