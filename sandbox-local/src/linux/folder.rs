@@ -8,7 +8,6 @@
 //! The sandbox's first process holds the FIFO `stop` open. So any process can tell whether it
 //! runs, ask it to stop and see that it has, with no process id that could have been reused.
 
-use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
@@ -227,46 +226,37 @@ impl Folder {
             // Another process may be removing it too.
             let turn = File::open(&self.path)?;
             turn.lock()?;
-            self.remove_parts(|_| true)?;
+            self.remove_parts(&[])?;
             fs::remove_file(self.path.join(RECORD))?;
             fs::remove_dir(&self.path)
         };
         remove().or_else(|error| if self.path.exists() { Err(self.error(error)) } else { Ok(()) })
     }
 
-    /// Never its record.
-    pub(super) fn remove_parts(&self, is_unwanted: impl Fn(&OsStr) -> bool) -> io::Result<()> {
-        let mut folders = Vec::new();
-        for entry in fs::read_dir(&self.path)? {
-            let entry = entry?;
-            if entry.file_name() == RECORD || !is_unwanted(&entry.file_name()) {
-                continue;
-            } else if entry.file_type()?.is_dir() {
-                folders.push(entry.path());
-            } else {
-                fs::remove_file(entry.path())?;
-            }
-        }
+    /// Removes all but its record and the parts that are `kept`. It moves subfolders up in place of
+    /// descending, so that no path or stack grows with depth.
+    pub(super) fn remove_parts(&self, kept: &[&str]) -> io::Result<()> {
+        let mut folders = vec![self.path.clone()];
         while let Some(folder) = folders.pop() {
-            self.empty(&folder, &mut folders)?;
-            fs::remove_dir(folder)?;
-        }
-        Ok(())
-    }
-
-    /// Moves subfolders up in place of descending, so that no path or stack grows with depth.
-    fn empty(&self, folder: &Path, pending: &mut Vec<PathBuf>) -> io::Result<()> {
-        let unlock = |folder: &Path| fs::set_permissions(folder, Permissions::from_mode(0o700));
-        unlock(folder)?;
-        for entry in fs::read_dir(folder)? {
-            let entry = entry?;
-            if entry.file_type()?.is_dir() {
-                let moved = self.path.join(format!("removing-{}", entry.ino()));
-                unlock(&entry.path())?;
-                fs::rename(entry.path(), &moved)?;
-                pending.push(moved);
-            } else {
-                fs::remove_file(entry.path())?;
+            let is_top = folder == self.path;
+            for entry in fs::read_dir(&folder)? {
+                let entry = entry?;
+                let mut path = entry.path();
+                if is_top && kept.iter().chain([&RECORD]).any(|name| path.ends_with(name)) {
+                    continue;
+                } else if !entry.file_type()?.is_dir() {
+                    fs::remove_file(path)?;
+                    continue;
+                }
+                fs::set_permissions(&path, Permissions::from_mode(0o700))?;
+                if !is_top {
+                    path = self.path.join(format!("removing-{}", entry.ino()));
+                    fs::rename(entry.path(), &path)?;
+                }
+                folders.push(path);
+            }
+            if !is_top {
+                fs::remove_dir(folder)?;
             }
         }
         Ok(())

@@ -28,7 +28,7 @@ impl Folder {
     /// Makes a stopped sandbox fit to be forked, and gives its size.
     pub(super) fn freeze(&self, bwrap: &Path) -> Result<u64> {
         let freeze = || -> io::Result<_> {
-            self.remove_parts(|name| !FORKED.iter().any(|kept| name == *kept))?;
+            self.remove_parts(&FORKED)?;
             let (lower, upper) = (self.path.join("trial-lower"), self.path.join("trial"));
             let work = work_folder(&upper);
             [&lower, &upper, &work].into_iter().try_for_each(fs::create_dir)?;
