@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use super::path::{Raw, TreePath, components, folded, parents};
 use super::text_merge::merge_cleanly;
@@ -262,10 +262,7 @@ pub(super) fn hooks_folder(git: &Git) -> Result<Vec<PathBuf>> {
     // The last is our own, which keeps hooks from running.
     let values: Vec<_> = records(&values, 0).collect();
     let [.., value, _] = values[..] else { return Ok(Vec::new()) };
-    let mut folder = PathBuf::new();
-    for part in git.folder.join(OsStr::from_bytes(value)).components() {
-        if part == Component::ParentDir { _ = folder.pop() } else { folder.push(part) }
-    }
+    let folder = path_clean::clean(git.folder.join(OsStr::from_bytes(value)));
     Ok(folder.canonicalize().into_iter().chain([folder]).collect())
 }
 

@@ -17,19 +17,17 @@ use crate::error::{Context, Error, ErrorKind, Result};
 pub(super) const RECORD: &str = "changes.json";
 
 /// How much one change set may hold. By default, 100,000 entries and 2 GiB.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, derive_setters::Setters)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, derive_setters::Setters, smart_default::SmartDefault,
+)]
 #[setters(prefix = "with_")]
 pub struct ChangeLimits {
     /// The most paths that may be added, modified or skipped.
+    #[default(100_000)]
     pub(crate) entries: usize,
     /// The most bytes of new content. The bundle of commits may be as large again.
+    #[default(2 << 30)]
     pub(crate) bytes: u64,
-}
-
-impl Default for ChangeLimits {
-    fn default() -> Self {
-        Self { entries: 100_000, bytes: 2 << 30 }
-    }
 }
 
 /// A run whose change set is in a [`ChangeStore`].

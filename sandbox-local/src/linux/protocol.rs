@@ -58,13 +58,10 @@ pub(super) fn receive(socket: impl AsFd) -> io::Result<(u8, Vec<OwnedFd>)> {
     if recvmsg(socket, &mut [IoSliceMut::new(&mut tag)], &mut control, flags)?.bytes == 0 {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }
-    let mut fds = Vec::new();
-    for message in control.drain() {
-        if let RecvAncillaryMessage::ScmRights(received) = message {
-            fds.extend(received);
-        }
+    match control.drain().next() {
+        Some(RecvAncillaryMessage::ScmRights(fds)) => Ok((tag[0], fds.collect())),
+        _ => Ok((tag[0], Vec::new())),
     }
-    Ok((tag[0], fds))
 }
 
 /// Reads what `Command::encode` wrote.

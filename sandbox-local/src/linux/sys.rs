@@ -1,15 +1,13 @@
 //! All of the crate's unsafe code: the few calls that have no safe wrapper.
 
 use std::ffi::{CStr, OsStr, c_int, c_void};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::atomic::{AtomicI32, Ordering};
 use std::{io, ptr};
 
-use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::FdFlags;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -39,42 +37,24 @@ pub(super) fn prepare(command: &mut Command, cgroups: Vec<OwnedFd>, passed: Vec<
 
 /// Closes whatever the host process leaked into the sandbox. Call it before opening anything.
 pub(super) fn close_inherited_descriptors() -> io::Result<()> {
-    let names: Vec<_> = std::fs::read_dir("/proc/self/fd")?.collect::<io::Result<_>>()?;
-    let fds: Vec<c_int> =
-        names.iter().filter_map(|it| it.file_name().to_str()?.parse().ok()).collect();
-    drop(names);
-    for fd in fds.into_iter().filter(|fd| *fd > 2) {
+    let names = std::fs::read_dir("/proc/self/fd")?.map(|it| Ok(it?.file_name()));
+    let names: Vec<_> = names.collect::<io::Result<_>>()?;
+    for fd in names.iter().filter_map(|it| it.to_str()?.parse().ok()).filter(|fd| *fd > 2) {
         // SAFETY: no Rust value owns these. The listing's own is closed, so that one is a no-op.
         unsafe { libc::close(fd) };
     }
     Ok(())
 }
 
-static CHILD_EVENTS: AtomicI32 = AtomicI32::new(-1);
-
-extern "C" fn on_child(_: c_int) {
-    // SAFETY: `write` is async-signal-safe, and the descriptor is never closed.
-    unsafe {
-        let errno = *libc::__errno_location();
-        libc::write(CHILD_EVENTS.load(Ordering::Relaxed), ptr::from_ref(&1_u64).cast(), 8);
-        *libc::__errno_location() = errno;
-    }
-}
-
 /// Undoes the signals that the host process ignored or blocked, which commands would inherit.
-/// Returns a descriptor that is readable after a child has ended.
-pub(super) fn reset_signals() -> io::Result<&'static OwnedFd> {
-    let events = Box::leak(Box::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?));
-    CHILD_EVENTS.store(events.as_raw_fd(), Ordering::Relaxed);
-    // SAFETY: the process has one thread, a zeroed set is an empty one, and the handler only writes.
+pub(super) fn reset_signals() {
+    // SAFETY: the process has one thread, and a zeroed set is an empty one.
     unsafe {
         for signal in 1..=libc::SIGRTMAX() {
             libc::signal(signal, libc::SIG_DFL);
         }
-        libc::signal(libc::SIGCHLD, on_child as *const () as libc::sighandler_t);
         libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), ptr::null_mut());
     }
-    Ok(events)
 }
 
 pub(super) fn register(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {

@@ -1,7 +1,5 @@
 //! What pnpm and Yarn need beside the folders that are copied with the workspace.
 
-use std::path::{Component, Path};
-
 use super::{Caches, Lock};
 use crate::Toolchains;
 
@@ -24,14 +22,7 @@ pub(super) fn yarn(lock: &Lock, host: &Toolchains, caches: &mut Caches) {
         let Some((archive, _)) = location.split_once(".zip/") else { continue };
         let Some((folder, name)) = archive.rsplit_once('/') else { continue };
         // By the text alone, as Yarn does.
-        let mut path = lock.folder.clone();
-        for part in Path::new(folder).components() {
-            if part == Component::ParentDir {
-                path.pop();
-            } else {
-                path.push(part);
-            }
-        }
+        let path = path_clean::clean(lock.folder.join(folder));
         // A cache in the project is copied with it.
         let is_apart = !path.starts_with(&lock.folder) && !lock.folder.starts_with(&path);
         if is_apart && known.contains(&path) {

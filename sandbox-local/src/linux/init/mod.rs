@@ -46,7 +46,9 @@ extern "C" fn entry() {
 
 fn serve(confinement: &[u8]) -> io::Result<()> {
     sys::close_inherited_descriptors()?;
-    let child_events = sys::reset_signals()?;
+    sys::reset_signals();
+    let (child_events, on_child) = io::pipe()?;
+    signal_hook::low_level::pipe::register(libc::SIGCHLD, on_child)?;
     confine::apply(&serde_json::from_slice(confinement)?)?;
     shelves::unfold();
     let control = io::stdin();
@@ -72,7 +74,7 @@ fn serve(confinement: &[u8]) -> io::Result<()> {
             pass_on_signal(pid, &mut commands);
         }
         if ready[2] {
-            let _ = rustix::io::read(child_events, &mut [0; 8]);
+            let _ = rustix::io::read(&child_events, &mut [0; 4096]);
             while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
                 if let Some(socket) = commands.remove(&pid) {
                     report(&socket, status.as_raw());
