@@ -116,24 +116,15 @@ impl Error {
         Self::new(ErrorKind::InvalidInput, message)
     }
 
-    /// `what: a, b; advice`.
-    pub(crate) fn naming(
+    /// Fails with `what: a, b; advice`, if there are any `paths`.
+    pub(crate) fn refuse(
         kind: ErrorKind,
         [what, advice]: [&str; 2],
         paths: impl IntoIterator<Item: AsRef<Path>>,
-    ) -> Self {
-        let paths: Vec<_> = paths.into_iter().map(|path| path.as_ref().to_owned()).collect();
-        Self::new(kind, format!("{what}: {}; {advice}", Self::list(&paths))).with_paths(paths)
-    }
-
-    /// Fails with that, if there are any `paths`.
-    pub(crate) fn refuse(
-        kind: ErrorKind,
-        words: [&str; 2],
-        paths: impl IntoIterator<Item: AsRef<Path>>,
     ) -> Result<()> {
-        let error = Self::naming(kind, words, paths);
-        if error.paths.is_empty() { Ok(()) } else { Err(error) }
+        let paths: Vec<_> = paths.into_iter().map(|path| path.as_ref().to_owned()).collect();
+        let error = Self::new(kind, format!("{what}: {}; {advice}", Self::list(&paths)));
+        if paths.is_empty() { Ok(()) } else { Err(error.with_paths(paths)) }
     }
 
     pub(crate) fn list(paths: &[PathBuf]) -> String {

@@ -36,8 +36,8 @@ impl ChangeSet {
         })?;
         if self.is_incomplete() && !options.include_held {
             let skipped = self.skipped().iter().map(|it| &it.path);
-            let error = Error::naming(ErrorKind::Held, INCOMPLETE, skipped);
-            return Err(error.with_remedy(Remedy::IncludeHeld));
+            let refused = Error::refuse(ErrorKind::Held, INCOMPLETE, skipped);
+            refused.map_err(|error| error.with_remedy(Remedy::IncludeHeld))?;
         }
         let created = options.target.is_some() && options.branch.is_none() && !target.exists();
         if created {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::PathBuf;
 
 use super::hold::Holds;
-use super::path::{Raw, TreePath, one_line, parents};
+use super::path::{Raw, one_line, parents};
 use super::plan::plan;
 use super::text_merge::merge_cleanly;
 use super::{
@@ -58,8 +58,8 @@ pub(super) fn apply(
         _ => commit(git, parent, &wanted, &message(set, options, checked)?)?,
     };
 
-    let content = |tip| git.call("rev-list -1 --format=%T%x20%P").arg(tip).run();
-    let content = |tip| content(tip).map(|it| it.split(|&byte| byte == b'\n').nth(1).map(one_line));
+    let content =
+        |id| git.call("rev-parse").args([format!("{id}^{{tree}}"), format!("{id}^@")]).run();
     let refuse = |why| {
         let message = format!("nothing was applied, because the branch {name} {why}");
         Err(Error::new(ErrorKind::Conflict, message))
@@ -249,31 +249,33 @@ fn wanted(
     // The agent's commits stay as they are, so they must have none of the user's work.
     let dirty: BTreeSet<_> = dirty.into_keys().map(|path| repository.name(path)).collect();
     let committed = base.keys().chain(parent.keys()).filter(|it| base.get(*it) != parent.get(*it));
-    let mut status = None;
-    let mut is_uncommitted = |name: &Raw| -> Result<bool> {
-        let paths = status.take().map_or_else(|| uncommitted(&repository.git), Ok)?;
-        Ok(status.insert(paths).contains(&name.0[..]))
-    };
+    let mut unchanged = Vec::new();
     for name in committed.collect::<BTreeSet<_>>() {
         let is_submodule = |files: &Files| files.get(name).is_some_and(Version::is_submodule);
-        let is_users = match wanted.get(name) {
-            Some(blob) => dirty.contains(name) && blob.as_ref() != parent.get(name),
-            None if is_submodule(base) || is_submodule(parent) => false,
-            // The file is as it went in: the agent put it back, or committed what it found.
-            None => {
-                wanted.insert(name.clone(), base.get(name).cloned());
-                is_uncommitted(name)?
+        match wanted.get(name) {
+            Some(blob) if dirty.contains(name) && blob.as_ref() != parent.get(name) => {
+                _ = mixed.insert(name.clone())
             }
-        };
-        mixed.extend(is_users.then(|| name.clone()));
+            // The file is as it went in: the agent put it back, or committed what it found.
+            None if !is_submodule(base) && !is_submodule(parent) => {
+                wanted.insert(name.clone(), base.get(name).cloned());
+                unchanged.push(name);
+            }
+            _ => {}
+        }
     }
     // Also what a later commit takes out again.
     let commits = set.record.history.iter().filter(|_| has_commits).flat_map(|it| &it.commits);
     let files = commits.filter(|it| it.branch.is_none()).flat_map(|it| &it.files);
     let names = files.filter(|it| it.blob.is_some()).map(|it| &it.path);
     for name in names.filter(|name| base.get(*name) == parent.get(*name)) {
-        let is_users = !wanted.contains_key(name) && is_uncommitted(name)?;
-        mixed.extend((is_users || dirty.contains(name)).then(|| name.clone()));
+        mixed.extend(dirty.get(name).cloned());
+        unchanged.extend((!wanted.contains_key(name)).then_some(name));
+    }
+    if !unchanged.is_empty() {
+        let status = repository.git.call("status --porcelain -z -uall --no-renames").run()?;
+        let uncommitted: HashSet<_> = records(&status, 0).filter_map(|it| it.get(3..)).collect();
+        mixed.extend(unchanged.into_iter().filter(|it| uncommitted.contains(&it.0[..])).cloned());
     }
     let refused = Error::refuse(ErrorKind::Conflict, MIXED, mixed);
     refused.map(|()| wanted).map_err(|error| error.with_remedy(Remedy::NoBranch))
@@ -283,11 +285,6 @@ fn wanted(
 fn new_mode(change: &ChangeRecord, committed: Option<&Version>) -> u32 {
     let [old, new] = [&change.old, &change.new].map(|it| it.as_ref().map_or(0, Entry::mode));
     committed.map(|it| it.mode).filter(|mode| old == new && mode >> 9 == new >> 9).unwrap_or(new)
-}
-
-fn uncommitted(git: &Git) -> Result<BTreeSet<TreePath>> {
-    let status = git.call("status --porcelain -z -uall --no-renames").run()?;
-    Ok(records(&status, 0).filter_map(|line| TreePath::new(line.get(3..)?)).collect())
 }
 
 /// The user as an author and as a committer.

@@ -2,30 +2,25 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+use std::io::{self, BufRead, BufReader, Seek, SeekFrom};
 use std::path::Path;
 
 use super::change_set::{ChangeSet, branch_name};
 use super::hold::{hooks_folder, is_on_own_branch, meets};
-use super::{Blobs, HistoryRecord, Raw, Repository};
+use super::{Blobs, HistoryRecord, Raw};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::{Git, ObjectId};
 
-const MAX_HEADER: u64 = 16 << 20;
 /// Past this many versions of held files, none is looked for.
 const MAX_SOUGHT: usize = 1000;
 
 /// A bundle, placed at the start of its pack.
 pub(crate) fn open_pack(path: &Path) -> io::Result<File> {
-    let (mut file, mut offset) = (File::open(path)?, 0);
-    for line in BufReader::new((&file).take(MAX_HEADER)).split(b'\n') {
-        let length = line?.len() as u64;
-        offset += length + 1;
-        if length == 0 {
-            break;
-        }
-    }
-    file.seek(SeekFrom::Start(offset)).map(|_| file)
+    let mut bundle = BufReader::new(File::open(path)?);
+    // An empty line ends its header.
+    while bundle.skip_until(b'\n')? > 1 {}
+    let start = SeekFrom::Start(bundle.stream_position()?);
+    bundle.seek(start).map(|_| bundle.into_inner())
 }
 
 impl ChangeSet {
@@ -80,7 +75,7 @@ impl<'a> Import<'a> {
                 return Err(Error::new(ErrorKind::Conflict, message));
             }
         }
-        let held = held(&Repository::required(root)?.git, history)?;
+        let held = held(&git, history)?;
         Ok(Self { git, history, missing, held })
     }
 

@@ -204,10 +204,7 @@ pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
         version: u64,
     }
 
-    let bytes = match fs::read(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        other => other.on("read", path)?,
-    };
+    let Some(bytes) = if_there(fs::read(path)).on("read", path)? else { return Ok(None) };
     let damaged = |error: serde_json::Error| {
         let message = format!("{} is damaged ({error}); restore or remove it", path.display());
         Error::new(ErrorKind::Storage, message)
@@ -263,19 +260,20 @@ pub(crate) fn create_folder(path: &Path) -> Result<()> {
 }
 
 pub(crate) fn children(folder: &Path) -> Result<Vec<PathBuf>> {
-    match fs::read_dir(folder) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
-        entries => {
-            entries.and_then(|all| all.map(|it| Ok(it?.path())).collect()).on("list", folder)
-        }
-    }
+    let entries = if_there(fs::read_dir(folder)).on("list", folder)?;
+    entries.into_iter().flatten().map(|it| Ok(it.on("list", folder)?.path())).collect()
 }
 
 pub(crate) fn remove(path: &Path) -> Result<()> {
     let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
-    match removed {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        other => other.on("remove", path),
+    if_there(removed).map(drop).on("remove", path)
+}
+
+/// `None` in place of the error that there is no such file.
+pub(crate) fn if_there<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
     }
 }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Blobs, Entry, Raw, Sink, TreePath, diff};
 use crate::error::{Context, Error, Result};
-use crate::git::{Git, ObjectId, Version, object_id, path_option};
+use crate::git::{Git, ObjectId, Version, enclosing_repository, object_id, path_option};
 
 /// How a repository names its objects.
 #[derive(Clone, Copy)]
@@ -51,11 +51,10 @@ pub(super) struct Repository {
 impl Repository {
     /// The repository that has the canonical folder `root`, unless it ignores that folder.
     pub(super) fn around(root: &Path) -> Result<Option<Self>> {
-        let Some(top) = root.ancestors().find(|it| it.join(".git").exists()) else {
-            return Ok(None);
-        };
-        let Some(repository) = Self::at(top, root) else { return Ok(None) };
-        Ok((top == root || !repository.git.ignores(root)?).then_some(repository))
+        match enclosing_repository(root).and_then(|top| Self::at(top, root)) {
+            Some(it) if it.git.folder != root && it.git.ignores(root)? => Ok(None),
+            found => Ok(found),
+        }
     }
 
     /// `None` if git does not take `top` for a repository.
@@ -142,11 +141,7 @@ impl Repository {
     }
 
     pub(super) fn required(root: &Path) -> Result<Self> {
-        Self::around(root)?.ok_or_else(|| {
-            Error::invalid(format!(
-                "{} is in no git repository, and a branch needs one",
-                Raw::of(root)
-            ))
-        })
+        let message = format!("{} is in no git repository, and a branch needs one", Raw::of(root));
+        Self::around(root)?.ok_or_else(|| Error::invalid(message))
     }
 }

@@ -8,7 +8,7 @@ use std::io;
 
 use cap_std::fs::{Dir, MetadataExt, OpenOptions, OpenOptionsExt, Permissions, PermissionsExt};
 
-use super::format::{ChangeRecord, Entry, is_executable};
+use super::format::{ChangeRecord, Entry, if_there, is_executable};
 use super::guard::STAGE;
 use super::tree::{Tree, Way, folder_names, open_folder};
 use super::{Blobs, Replaced, TreePath};
@@ -121,14 +121,13 @@ impl<'a> Swap<'a> {
 
     fn put(&mut self, index: usize, path: &'a TreePath) -> io::Result<()> {
         let (folder, name, old) = (self.make_parent(path)?, path.name(), format!("old-{index}"));
-        let undo = match folder.symlink_metadata(name) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Undo::RemoveFile,
-            Err(error) => return Err(error),
-            Ok(meta) if meta.is_dir() => {
+        let undo = match if_there(folder.symlink_metadata(name))? {
+            None => Undo::RemoveFile,
+            Some(meta) if meta.is_dir() => {
                 self.set_aside(index, path)?;
                 Undo::RemoveFile
             }
-            Ok(meta) => {
+            Some(meta) => {
                 if meta.is_symlink() {
                     self.stage.symlink_contents(folder.read_link_contents(name)?, &old)?;
                 } else if folder.hard_link(name, &self.stage, &old).is_err() {
@@ -168,13 +167,13 @@ impl<'a> Swap<'a> {
             };
             stuck.extend(undone.is_err().then_some(path));
         }
-        if stuck.is_empty() {
-            return cause;
-        }
-        self.keep_stage = true;
         let advice = format!("the old files are in {STAGE}; fix the cause and apply again");
         let what = format!("{cause}; and these could not be put back");
-        Error::naming(ErrorKind::Storage, [&what, &advice], stuck).with_source(cause)
+        let Err(error) = Error::refuse(ErrorKind::Storage, [&what, &advice], stuck) else {
+            return cause;
+        };
+        self.keep_stage = true;
+        error.with_source(cause)
     }
 }
 

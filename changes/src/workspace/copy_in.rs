@@ -157,7 +157,7 @@ fn read_host(
     });
     let (lineage, place) = (baseline.lineage(lease_id), (root, baseline.base()));
     let mut delivered = store.delivered(&lineage, place, &versions.collect(), |_| true)?;
-    if workspace.is_clean() {
+    if workspace.from.is_some() {
         as_seen_in(&host.files, root, &mut delivered);
     }
     for content in delivered.files.values().flatten().filter_map(Entry::content) {

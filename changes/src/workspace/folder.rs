@@ -123,11 +123,6 @@ impl Workspace {
         branch.map(|it| one_line(&it)).or_else(|| Some(git.resolve("HEAD").ok()??.to_string()))
     }
 
-    /// Whether it is [clean](Self::clean).
-    pub fn is_clean(&self) -> bool {
-        self.from.is_some()
-    }
-
     /// Whether it is [without dependencies](Self::without_dependencies).
     pub fn omits_dependencies(&self) -> bool {
         self.omits_dependencies

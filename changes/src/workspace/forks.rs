@@ -14,7 +14,7 @@ use super::extras::children;
 use super::{Contents, RepoBaseline, Snapshot, Workspace};
 use crate::error::blocking;
 use crate::error::{Context, Error, Result};
-use crate::git::{Git, enclosing_repository, is_repository};
+use crate::git::{Git, enclosing_repository};
 use crate::set::format::{self, Flush};
 use crate::set::path::is_like;
 use crate::set::{ChangeStore, Content, Digest};
@@ -36,13 +36,11 @@ impl Workspace {
     /// This blocks.
     pub fn is_large(&self) -> bool {
         let Some(root) = self.root() else { return false };
-        let packs = is_repository(root).then(|| root.join(".git/objects/pack"));
-        let packs = packs.and_then(|it| match it.exists() {
-            true => Some(it),
-            false => Git::at(root).path("objects/pack").ok(),
-        });
-        let packs = packs.iter().flat_map(|it| format::children(it).unwrap_or_default());
-        let history: u64 = packs.filter_map(|it| Some(it.metadata().ok()?.len())).sum();
+        let is_linked = root.join(".git").is_file();
+        let packs = is_linked.then(|| Git::at(root).path("objects/pack").ok()).flatten();
+        let packs = format::children(&packs.unwrap_or(root.join(".git/objects/pack")));
+        let history: u64 =
+            packs.iter().flatten().flat_map(|it| it.metadata()).map(|it| it.len()).sum();
         let mut walk = ignore::WalkBuilder::new(root);
         walk.hidden(false)
             .ignore(false)

@@ -43,12 +43,7 @@ impl Repository {
         let head =
             Head { branch: item(input)?.map(Raw), id: ObjectId::parse(&field(input, MAX_LIST)?) };
         let refs = parse_refs(&field(input, MAX_LIST)?);
-        let tip = |line: &[u8]| {
-            let mut parts = line.splitn(2, |&byte| byte == b' ');
-            let id = parts.next().and_then(ObjectId::parse);
-            (Raw(parts.next().unwrap_or_default().to_vec()), id)
-        };
-        let other_tips = records(&field(input, MAX_LIST)?, b'\n').map(tip).collect();
+        let other_tips = named_ids(&field(input, MAX_LIST)?).collect();
         Ok(Some(Self { head, refs, other_tips }))
     }
 }
@@ -65,11 +60,15 @@ pub(super) fn read_refs(git: &Git) -> Result<(BTreeMap<Raw, ObjectId>, Head)> {
     Ok((refs, Head { branch: git.head_branch()?, id: git.resolve("HEAD")? }))
 }
 
-/// Lines of an id and a name.
 fn parse_refs(lines: &[u8]) -> BTreeMap<Raw, ObjectId> {
-    let parse = |line: &[u8]| {
-        let space = line.iter().position(|&byte| byte == b' ')?;
-        Some((Raw(line[space + 1..].to_vec()), ObjectId::parse(&line[..space])?))
-    };
-    records(lines, b'\n').filter_map(parse).collect()
+    named_ids(lines).filter_map(|(name, id)| Some((name, id?))).collect()
+}
+
+/// Reads lines of an id and a name.
+fn named_ids(lines: &[u8]) -> impl Iterator<Item = (Raw, Option<ObjectId>)> {
+    records(lines, b'\n').map(|line| {
+        let mut parts = line.splitn(2, |&byte| byte == b' ');
+        let id = parts.next().and_then(ObjectId::parse);
+        (Raw(parts.next().unwrap_or_default().to_vec()), id)
+    })
 }

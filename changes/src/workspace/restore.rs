@@ -59,7 +59,7 @@ impl ChangeStore {
         set: &ChangeSet,
     ) -> Result<Resumed> {
         let mut baseline = self.fill(lease, workspace).await?;
-        let (own, pool, is_clean) = (set.clone(), self.pool(), workspace.is_clean());
+        let (own, pool, is_clean) = (set.clone(), self.pool(), workspace.from.is_some());
         let (mut baseline, files, resumed, has_commits) = blocking(move || {
             format::create_folder(baseline.blobs.folder())?;
             let base = baseline.base().map(ToString::to_string);

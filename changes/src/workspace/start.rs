@@ -99,7 +99,7 @@ impl ChangeStore {
             .and_then(|it| it.set_modified(SystemTime::now()))
             .on("write", &folder)?;
         workspace.pin = Some(folder);
-        if workspace.is_clean() {
+        if workspace.from.is_some() {
             let base = workspace.pinned()?.and_then(|files| files.refs?.1.id);
             workspace.from = base.map(|id| id.to_string()).or(workspace.from);
         }
