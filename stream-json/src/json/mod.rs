@@ -195,9 +195,9 @@ impl<'a> Iterator for Children<'a> {
     fn next(&mut self) -> Option<Self::Item> {
         let raw = self.parent.raw;
         if self.parent.index.is_empty() {
-            let (key, value) = walk::child_after(raw, self.at)?;
-            self.at = value.end;
-            return Some((Text::new(raw.get(key)?), Json::unindexed(raw.get(value)?)));
+            let (key, value, rest) = walk::child(raw.get(self.at..)?, self.parent.is_object())?;
+            self.at = raw.len() - rest.len();
+            return Some((Text::new(key), Json::unindexed(value)));
         }
         let node = Node::read(self.parent.nodes().get(self.at)?);
         self.at += 1;
