@@ -107,7 +107,7 @@ impl Indexer {
         }
         let mut len = 0;
         if text.starts_with('{')
-            && let Some([]) = self.object(text.as_bytes(), Shape::Line, 1, &mut len)
+            && let Some([]) = self.container::<true>(text.as_bytes(), Shape::Line, 1, &mut len)
         {
             return Ok(Index(self.closed.split().freeze()));
         }
@@ -115,8 +115,8 @@ impl Indexer {
         Json::parse(text).map(|_| Index::default())
     }
 
-    /// Reads an object as [`scan`] does, and sets `len` to that of its index.
-    fn object<'a>(
+    /// Reads an object or an array as [`scan`] does, and sets `len` to that of its index.
+    fn container<'a, const IS_OBJECT: bool>(
         &mut self,
         text: &'a [u8],
         shape: Shape,
@@ -126,47 +126,32 @@ impl Indexer {
         let (first, at) = (self.open.len(), |rest: &[u8]| text.len() - rest.len());
         let rest = scan::children(
             text,
-            b'}',
+            if IS_OBJECT { b'}' } else { b']' },
             #[inline(always)]
-            |member| {
-                let after_key = scan::plain_part(member)?.strip_prefix(b"\"")?;
-                let (value, key_len) =
-                    (scan::colon(after_key)?, member.len() - after_key.len() - 2);
-                let mut index_len = 0;
+            |child| {
+                let (mut value, mut key_len, mut index_len) = (child, 0, 0);
+                if IS_OBJECT {
+                    let after_key = scan::plain_part(child)?.strip_prefix(b"\"")?;
+                    (value, key_len) = (scan::colon(after_key)?, child.len() - after_key.len() - 2);
+                }
                 let rest = match value.first()? {
-                    b'{' | b'[' => match (value.first()?, shape.child(member.get(1..=key_len)?)) {
+                    b'{' | b'[' => match (value.first()?, shape.child(child.get(1..=key_len)?)) {
                         (b'{', Some(shape)) => {
-                            self.object(value, shape, depth + 1, &mut index_len)?
+                            self.container::<true>(value, shape, depth + 1, &mut index_len)?
                         }
-                        (_, Some(Shape::Table)) => self.array(value, depth + 1, &mut index_len)?,
+                        (_, Some(shape @ Shape::Table)) => {
+                            self.container::<false>(value, shape, depth + 1, &mut index_len)?
+                        }
                         _ => scan::value(value, depth)?,
                     },
                     _ => scan::value(value, depth)?,
                 };
                 let (key, value, end, place) =
-                    (at(member) + 1, at(value), at(rest), self.place(first)?);
+                    (at(child) + 1, at(value), at(rest), self.place(first)?);
                 self.open.push(Node { key, key_len, value, end, place, index_len }.write());
                 Some(rest)
             },
         )?;
-        *len = self.close(first)?;
-        Some(rest)
-    }
-
-    /// As [`object`](Self::object), for an array of blocks.
-    #[inline(never)]
-    fn array<'a>(&mut self, text: &'a [u8], depth: usize, len: &mut u16) -> Option<&'a [u8]> {
-        let (first, at) = (self.open.len(), |rest: &[u8]| text.len() - rest.len());
-        let rest = scan::children(text, b']', |item| {
-            let mut index_len = 0;
-            let rest = match item.first()? {
-                b'{' => self.object(item, Shape::Flat, depth + 1, &mut index_len)?,
-                _ => scan::value(item, depth)?,
-            };
-            let (value, end, place) = (at(item), at(rest), self.place(first)?);
-            self.open.push(Node { key: 0, key_len: 0, value, end, place, index_len }.write());
-            Some(rest)
-        })?;
         *len = self.close(first)?;
         Some(rest)
     }
