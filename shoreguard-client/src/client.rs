@@ -28,7 +28,6 @@ pub(crate) struct Settings {
     pub(crate) key: SecretString,
     pub(crate) timeout: Duration,
     pub(crate) retries: u32,
-    pub(crate) retry_time: Duration,
 }
 
 /// Sets up a [`Client`].
@@ -46,11 +45,9 @@ pub struct ClientBuilder {
     roots: Vec<u8>,
     /// How long one request may take, long polls aside. The default is 60 seconds.
     timeout: Duration,
-    /// How often a request is repeated at most. The default is 4. Unless it is 0, a 429 does not count.
+    /// How often a request is repeated at most. The default is 4. Unless it is 0, a 429 does not
+    /// count, and is waited out for up to 3 minutes.
     retries: u32,
-    /// How long the pauses of one call may add up to. A `Retry-After` beyond it is an error at
-    /// once. The default is 3 minutes, which outlasts the server's default lock-out.
-    retry_time: Duration,
 }
 
 /// The server's view of itself.
@@ -120,8 +117,8 @@ impl ClientBuilder {
             let message = "cannot set up TLS; check that root certificates are installed";
             Error::new(ErrorKind::Unavailable, message).with_source(error)
         })?;
-        let Self { timeout, retries, retry_time, .. } = self;
-        Ok(Client(Arc::new(Settings { http, url, key: key.into(), timeout, retries, retry_time })))
+        let Self { timeout, retries, .. } = self;
+        Ok(Client(Arc::new(Settings { http, url, key: key.into(), timeout, retries })))
     }
 }
 
@@ -146,7 +143,6 @@ impl Client {
             roots: Vec::new(),
             timeout: Duration::from_secs(60),
             retries: 4,
-            retry_time: Duration::from_secs(180),
         }
     }
 

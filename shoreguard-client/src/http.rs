@@ -15,6 +15,8 @@ use crate::{Client, Error, ErrorKind, GatewayInfo, Result, check, wire};
 const MAX_REQUEST_BYTES: usize = 10 << 20;
 const MAX_REPLY_BYTES: usize = 32 << 20;
 const MAX_QUOTE_CHARS: usize = 500;
+/// How long the pauses of one call may add up to. It outlasts the server's default lock-out.
+const RETRY_TIME: Duration = Duration::from_secs(180);
 /// Jitter up to doubles each pause, so that callers who failed together part ways.
 const PAUSES: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(125))
@@ -77,7 +79,6 @@ impl<'a> Call<'a> {
         let size = self.body.as_ref().map_or(0, Vec::len);
         check::at_most("bytes in a request", size, MAX_REQUEST_BYTES)?;
         let repeatable = self.method == Method::GET || self.idempotency_key.is_some();
-        let settings = &self.client.0;
         let (mut retries, mut waited, mut uncertain) = (0, Duration::ZERO, None);
         let mut pauses = PAUSES.build();
         loop {
@@ -96,7 +97,7 @@ impl<'a> Call<'a> {
             let cause = error.source().and_then(|it| it.downcast_ref());
             let harmless = limited || cause.is_some_and(reqwest::Error::is_connect);
             let may_repeat = limited || error.is_transient() && (harmless || repeatable);
-            if !may_repeat || retries >= settings.retries || waited > settings.retry_time {
+            if !may_repeat || retries >= self.client.0.retries || waited > RETRY_TIME {
                 // A refusal says that nothing was done, which an earlier try may have.
                 return Err(uncertain.filter(|_| !error.is_transient()).unwrap_or(error));
             }
