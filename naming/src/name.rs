@@ -95,9 +95,4 @@ impl NameRule {
     pub const fn max_len(&self) -> usize {
         self.max_len
     }
-
-    /// Whether the provider accepts `name`.
-    pub fn allows(&self, name: &SandboxName) -> bool {
-        name.0.len() <= self.max_len
-    }
 }

@@ -21,9 +21,7 @@ fn bad_names_are_refused_when_parsed_and_deserialised() {
 
 #[test]
 fn rules_limit_length() {
-    let name = |len| "a".repeat(len).parse::<SandboxName>().unwrap();
-    assert!(NameRule::SHOREGUARD.allows(&name(19)) && !NameRule::SHOREGUARD.allows(&name(20)));
-    assert!(NameRule::BOXD.allows(&name(43)) && !NameRule::BOXD.allows(&name(44)));
+    assert_eq!((NameRule::SHOREGUARD.max_len(), NameRule::BOXD.max_len()), (19, 43));
     for len in [0, 12, 64] {
         assert_eq!(NameRule::with_max_len(len).unwrap_err().kind(), ErrorKind::InvalidRule);
     }
@@ -94,7 +92,7 @@ proptest! {
         [identity.company, identity.agent, identity.run] = parts;
         let rule = NameRule::with_max_len(max_len).unwrap();
         let name = Namer::new("owner", rule).name(&identity, "key");
-        prop_assert!(rule.allows(&name.as_str().parse().unwrap()));
+        prop_assert!(name.as_str().parse::<SandboxName>().unwrap().as_str().len() <= max_len);
         prop_assert_eq!(split(rule, &identity).1, split(NameRule::LOCAL, &identity).1);
     }
 }
