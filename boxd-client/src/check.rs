@@ -47,29 +47,29 @@ pub(crate) fn references(what: &str, entries: &[String]) -> Result<()> {
     entries.iter().try_for_each(|entry| reference(what, entry))
 }
 
-pub(crate) fn label(key: &str, value: &str) -> Result<()> {
-    let plain = value.len() <= MAX_LABEL_VALUE_BYTES && !value.contains(char::is_control);
-    ensure(is_word(key, &['.', '_', '/', '-']) && plain, || {
-        format!(
-            "boxd refuses the label {:?}; a key is up to 63 of a-z, 0-9 and inner `._/-`, and a \
-             value up to {MAX_LABEL_VALUE_BYTES} bytes with no control character",
-            printable(key)
-        )
+/// Labels to search by, which may be boxd's own.
+pub(crate) fn selector(labels: &Labels) -> Result<()> {
+    ensure(labels.len() <= MAX_LABELS, || {
+        format!("boxd takes {MAX_LABELS} labels; leave some out")
+    })?;
+    labels.iter().try_for_each(|(key, value)| {
+        let plain = value.len() <= MAX_LABEL_VALUE_BYTES && !value.contains(char::is_control);
+        ensure(is_word(key, &['.', '_', '/', '-']) && plain, || {
+            format!(
+                "boxd refuses the label {:?}; a key is up to 63 of a-z, 0-9 and inner `._/-`, and \
+                 a value up to {MAX_LABEL_VALUE_BYTES} bytes with no control character",
+                printable(key)
+            )
+        })
     })
-}
-
-pub(crate) fn label_count(count: usize) -> Result<()> {
-    ensure(count <= MAX_LABELS, || format!("boxd takes {MAX_LABELS} labels; leave some out"))
 }
 
 pub(crate) fn labels(labels: &Labels) -> Result<()> {
-    label_count(labels.len())?;
-    labels.iter().try_for_each(|(key, value)| {
-        label(key, value)?;
-        ensure(!key.starts_with(RESERVED_LABELS), || {
-            format!("the label {key:?} is reserved by boxd; use another prefix")
-        })
-    })
+    selector(labels)?;
+    let Some(key) = labels.keys().find(|key| key.starts_with(RESERVED_LABELS)) else {
+        return Ok(());
+    };
+    Err(Error::invalid(format!("the label {key:?} is reserved by boxd; use another prefix")))
 }
 
 pub(crate) fn path(path: &str) -> Result<()> {

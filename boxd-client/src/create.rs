@@ -1,4 +1,4 @@
-//! Making a machine: from boxd's image, from a snapshot, or as a fork.
+//! Making a machine: from boxd's image, or from a snapshot.
 
 use std::mem::take;
 use std::time::Duration;
@@ -16,16 +16,17 @@ const GIB_PER_CPU: u32 = 4;
 pub struct CreateMachine {
     #[setters(skip)]
     name: String,
-    #[setters(skip)]
-    origin: Origin,
-    /// Its size: 1, 2, 4 or 8 CPUs, with 4 GiB for each. Not for a restore or a fork.
+    /// Restores this snapshot, with its size, labels and processes. `name@version` pins a version.
+    #[setters(into)]
+    snapshot: Option<String>,
+    /// Its size: 1, 2, 4 or 8 CPUs, with 4 GiB for each. Not for a restore.
     vcpu: Option<u32>,
     /// Cuts it off, for good, from its peers and from boxd's credentials.
     #[setters(bool, rename = "isolated")]
     isolated: bool,
     /// Labels it, over any labels that it inherits.
     labels: Labels,
-    /// What it may connect to from birth. Not for a fork.
+    /// What it may connect to from birth.
     egress: Option<Egress>,
     #[setters(skip)]
     secrets: Vec<String>,
@@ -38,14 +39,6 @@ pub struct CreateMachine {
     no_ssh: bool,
 }
 
-#[derive(Clone, Debug, Default)]
-enum Origin {
-    #[default]
-    Image,
-    Snapshot(String),
-    Fork(String),
-}
-
 impl CreateMachine {
     /// A machine from boxd's default image. The name becomes a public host name: up to 63
     /// lower-case letters, digits and inner hyphens.
@@ -53,17 +46,7 @@ impl CreateMachine {
         Self { name: name.into(), ..Self::default() }
     }
 
-    /// Restores this snapshot, with its size, labels and processes. `name@version` pins a version.
-    pub fn with_snapshot(self, snapshot: impl Into<String>) -> Self {
-        Self { origin: Origin::Snapshot(snapshot.into()), ..self }
-    }
-
-    /// Copies this machine, with its size, labels, timer and processes.
-    pub fn with_fork_of(self, machine: impl Into<String>) -> Self {
-        Self { origin: Origin::Fork(machine.into()), ..self }
-    }
-
-    /// Gives it this [unattached](crate::SecretScope::Unattached) secret. Not for a fork.
+    /// Gives it this [unattached](crate::SecretScope::Unattached) secret.
     pub fn with_secret(mut self, name: impl Into<String>) -> Self {
         self.secrets.push(name.into());
         self
@@ -82,14 +65,10 @@ impl CreateMachine {
         check::ensure(self.vcpu.is_none_or(|vcpu| CPU_COUNTS.contains(&vcpu)), || {
             format!("boxd has no machine of that size; ask for one of {CPU_COUNTS:?} CPUs")
         })?;
-        if let Origin::Snapshot(source) | Origin::Fork(source) = &self.origin {
-            check::reference("the name of a snapshot or of a fork's source", source)?;
-            check::ensure(self.vcpu.is_none(), || {
-                "a snapshot or a fork brings its own size; leave the CPU count out".to_owned()
-            })?;
-        }
-        check::ensure(!(matches!(self.origin, Origin::Fork(_)) && self.needs_spec()), || {
-            "a fork takes no egress list and no secrets; set them on its source".to_owned()
+        let Some(snapshot) = &self.snapshot else { return Ok(()) };
+        check::reference("a snapshot's name", snapshot)?;
+        check::ensure(self.vcpu.is_none(), || {
+            "a snapshot brings its own size; leave the CPU count out".to_owned()
         })
     }
 
@@ -115,15 +94,15 @@ impl Client {
     ///
     /// # Errors
     /// `AlreadyExists` if the name is taken, `RateLimited` at the quota, `NotFound` without the
-    /// snapshot or the source, and `Conflict` while a snapshot is being fetched from storage.
+    /// snapshot, and `Conflict` while a snapshot is being fetched from storage.
     pub async fn create(&self, new: &CreateMachine) -> Result<MachineInfo> {
-        let (id, described) = self.send_create(new).await?;
+        let reply = self.send_create(new).await?;
         let timed = |vm: &pb::GetVmResponse| new.delete_after.is_none() || vm.delete_at_ms > 0;
-        if let Some(vm) = described.filter(timed) {
+        if let Some(vm) = reply.machine.filter(timed) {
             return Ok(MachineInfo::read(vm));
         }
         // An old server ignores the timer in the request, and does not describe the machine.
-        let machine = self.machine(id);
+        let machine = self.machine(reply.vm_id);
         let finish = async {
             if new.delete_after.is_some() {
                 machine.set_delete_after(new.delete_after).await?;
@@ -140,10 +119,7 @@ impl Client {
         Err(error.context(ErrorKind::Unavailable, &prefix))
     }
 
-    async fn send_create(
-        &self,
-        new: &CreateMachine,
-    ) -> Result<(String, Option<pb::GetVmResponse>)> {
+    async fn send_create(&self, new: &CreateMachine) -> Result<pb::CreateVmResponse> {
         new.check()?;
         let (name, org, config) = (new.name.clone(), self.settings.org.clone(), new.config()?);
         let timer = new.delete_after.map(|after| check::timer(Some(after))).transpose()?;
@@ -160,8 +136,8 @@ impl Client {
                 secrets: new.secrets.clone(),
             });
         }
-        match new.origin.clone() {
-            Origin::Image => {
+        match new.snapshot.clone() {
+            None => {
                 let restart_policy = "always".to_owned();
                 let request = pb::CreateVmRequest {
                     name,
@@ -173,10 +149,9 @@ impl Client {
                     spec,
                     delete_after_secs,
                 };
-                let reply = self.call(&new.name, request).once().send().await?;
-                Ok((reply.vm_id, reply.machine))
+                self.call(&new.name, request).once().send().await
             }
-            Origin::Snapshot(snapshot) => {
+            Some(snapshot) => {
                 let request = pb::CreateVmFromSnapshotRequest {
                     snapshot,
                     name,
@@ -187,20 +162,7 @@ impl Client {
                     spec,
                     delete_after_secs,
                 };
-                let reply = self.call(&new.name, request).once().send().await?;
-                Ok((reply.vm_id, reply.machine))
-            }
-            Origin::Fork(source_vm_id) => {
-                let request = pb::ForkVmRequest {
-                    source_vm_id,
-                    name,
-                    config,
-                    isolated,
-                    labels,
-                    delete_after_secs,
-                };
-                let reply = self.call(&new.name, request).once().send().await?;
-                Ok((reply.vm_id, reply.machine))
+                self.call(&new.name, request).once().send().await
             }
         }
     }

@@ -36,9 +36,6 @@ const SAY_SUCCESS: &str = r" && printf '\000sandlease-exit-0\000' >&2";
 pub struct Exec {
     #[setters(skip)]
     argv: Vec<String>,
-    /// Starts it in this folder, by its absolute path.
-    #[setters(into)]
-    cwd: Option<String>,
     /// Cancels it after this long. Whatever this is, boxd kills it after 30 minutes of silence.
     timeout: Option<Duration>,
 }
@@ -46,7 +43,7 @@ pub struct Exec {
 impl Exec {
     /// A program and its arguments, which no shell interprets.
     pub fn new(argv: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { argv: argv.into_iter().map(Into::into).collect(), cwd: None, timeout: None }
+        Self { argv: argv.into_iter().map(Into::into).collect(), timeout: None }
     }
 
     /// A script for `sh`.
@@ -56,11 +53,9 @@ impl Exec {
 
     fn text(&self) -> Result<String> {
         let quote = |word: &String| format!("'{}'", word.replace('\'', r"'\''"));
-        self.cwd.as_deref().map(check::path).transpose()?;
-        let enter = self.cwd.as_ref().map(|folder| format!("cd {} && ", quote(folder)));
         let words: Vec<_> = self.argv.iter().map(quote).collect();
         // The subshell keeps a builtin such as `exit` from skipping the last step.
-        let text = format!("{}({}){SAY_SUCCESS}", enter.unwrap_or_default(), words.join(" "));
+        let text = format!("({}){SAY_SUCCESS}", words.join(" "));
         let fits = !words.is_empty() && text.len() <= MAX_COMMAND_BYTES && !text.contains('\0');
         check::ensure(fits, || {
             "a command needs a program, no NUL, and 120 KiB at most; send data on stdin".to_owned()

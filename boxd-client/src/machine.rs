@@ -173,8 +173,7 @@ impl Client {
     /// # Errors
     /// `InvalidInput` for a label that no machine could have.
     pub async fn machines(&self, labels: &Labels) -> Result<Vec<MachineInfo>> {
-        check::label_count(labels.len())?;
-        labels.iter().try_for_each(|(key, value)| check::label(key, value))?;
+        check::selector(labels)?;
         let label_selector = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
         let request = pb::ListVmsRequest { org: self.settings.org.clone(), label_selector };
         let mut listed = self.call("", request).send().await?.vms;
@@ -308,31 +307,14 @@ impl Machine {
         .await
     }
 
-    /// Sets some labels and removes others, and gives all that it then has.
-    ///
-    /// # Errors
-    /// `InvalidInput` for a label that boxd refuses.
-    pub async fn update_labels(&self, set: &Labels, remove: &[&str]) -> Result<Labels> {
-        check::label_count(remove.len())?;
-        remove.iter().try_for_each(|key| check::label(key, ""))?;
-        let remove = remove.iter().map(|key| (*key).to_owned()).collect();
-        self.relabel(pb::UpdateVmLabelsRequest { set: set.clone(), remove, ..Default::default() })
-            .await
-    }
-
     /// Replaces its labels.
     ///
     /// # Errors
     /// `InvalidInput` for a label that boxd refuses.
     pub async fn set_labels(&self, labels: &Labels) -> Result<()> {
-        let set = labels.clone();
-        let request = pb::UpdateVmLabelsRequest { set, replace_all: true, ..Default::default() };
-        self.relabel(request).await.map(drop)
-    }
-
-    async fn relabel(&self, request: pb::UpdateVmLabelsRequest) -> Result<Labels> {
-        check::labels(&request.set)?;
-        Ok(self.send(|vm| pb::UpdateVmLabelsRequest { vm, ..request }).await?.labels)
+        check::labels(labels)?;
+        let request = |vm| pb::UpdateVmLabelsRequest { vm, set: labels.clone(), replace_all: true };
+        self.send(request).await.map(drop)
     }
 
     /// Has boxd delete it this long from now, in any state; `None` clears the timer.

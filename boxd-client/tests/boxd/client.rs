@@ -23,7 +23,7 @@ async fn files_go_in_and_come_out() {
         assert!(machine.read_file("/tmp/a b/it's").await.unwrap() == content);
     }
     machine.write_file("/tmp/a b/private", b"key", Some(0o600)).await.unwrap();
-    let stat = Exec::new(["stat", "-c", "%a %s", "private"]).with_cwd("/tmp/a b");
+    let stat = Exec::new(["stat", "-c", "%a %s", "/tmp/a b/private"]);
     assert_eq!(machine.output(&stat, b"").await.unwrap().stdout, b"600 3\n");
 
     let missing = machine.read_file("/tmp/a b/absent").await.unwrap_err();
@@ -125,7 +125,6 @@ async fn a_silent_server_is_a_timeout_and_bad_input_is_never_sent() {
         CreateMachine::new("Upper"),
         new().with_vcpu(3),
         new().with_vcpu(2).with_snapshot("s"),
-        new().with_fork_of("b").with_egress(Egress::Blocked),
         new().with_delete_after(Duration::from_millis(999)),
         new().with_egress(Egress::Only(vec![String::new()])),
         new().with_labels(Labels::from([("boxd/x".to_owned(), String::new())])),

@@ -36,12 +36,12 @@ async fn lifecycle(server: &Boxd) -> sandlease_boxd_client::Result<()> {
     assert_eq!(machine.output(&Exec::new(["echo", "hi"]), b"").await?.stdout, b"hi\n");
     machine.write_file("/tmp/a", b"hi", Some(0o600)).await?;
     assert_eq!(machine.read_file("/tmp/a").await?, b"hi");
-    assert_eq!(machine.update_labels(&label("run", "2"), &["old"]).await?["run"], "2");
+    let labels = label("app", "demo").into_iter().chain(label("run", "2")).collect();
+    machine.set_labels(&labels).await?;
     machine.set_egress(&egress).await?;
     machine.set_delete_after(Some(Duration::from_secs(600))).await?;
     machine.set_auto_hibernate(None).await?;
-    let selector = label("app", "demo").into_iter().chain(label("run", "2")).collect();
-    assert_eq!(client.machines(&selector).await?[0].id, id);
+    assert_eq!(client.machines(&labels).await?[0].id, id);
 
     machine.suspend().await?;
     machine.resume().await?;
@@ -55,7 +55,6 @@ async fn lifecycle(server: &Boxd) -> sandlease_boxd_client::Result<()> {
     client.wait_for_snapshot("golden", machine.save_snapshot("golden").await?, TIMEOUT).await?;
     let restored =
         client.create(&new("demo-2").with_snapshot("golden").with_delete_after(ttl)).await?;
-    let fork = client.create(&new("demo-3").with_fork_of(&id)).await?;
 
     let scope = SecretScope::Unattached;
     client.set_secret("DEMO_KEY", &"fake".into(), scope, &["api.example.com"]).await?;
@@ -64,7 +63,7 @@ async fn lifecycle(server: &Boxd) -> sandlease_boxd_client::Result<()> {
     client.remove_secret("DEMO_KEY", scope).await?;
 
     client.delete_snapshot("golden").await?;
-    for id in [with_spec.id, fork.id, restored.id, id] {
+    for id in [with_spec.id, restored.id, id] {
         client.machine(id).delete().await?;
     }
     Ok(())
@@ -106,5 +105,5 @@ async fn our_requests_are_the_sdks_for_the_same_lifecycle() {
         assert_eq!(ours, official, "step {step}");
     }
     assert_eq!(ours.len(), official.len());
-    assert!(ours.len() > 30);
+    assert!(ours.len() > 28);
 }

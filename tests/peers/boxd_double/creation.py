@@ -1,4 +1,4 @@
-"""The three ways to make a machine."""
+"""The two ways to make a machine."""
 
 import copy
 import time
@@ -9,7 +9,7 @@ from boxd._generated import api_pb2 as pb
 from grpc import StatusCode
 
 from . import rules
-from .machine import ASLEEP, Machine, Traits
+from .machine import Machine, Traits
 from .org import Region
 from .rules import RefusalError, require
 
@@ -43,15 +43,6 @@ class Creation(Region):
         if request.HasField("spec"):
             self._apply_spec(request, traits)
         return self._reply(pb.CreateVmResponse, self._add(request, traits, ready[-1].disk))
-
-    async def ForkVm(self, request: pb.ForkVmRequest) -> pb.ForkVmResponse:
-        require(not _is_sized(request), "a fork keeps its size")
-        source = self.machine(request.source_vm_id)
-        source.expect("fork", "running", "stopped", *ASLEEP)
-        machine = self._add(request, copy.deepcopy(source.traits), source.disk)
-        if self.org.old or not request.HasField("delete_after_secs"):
-            machine.delete_at = source.delete_at
-        return self._reply(pb.ForkVmResponse, machine)
 
     def _apply_spec(self, request: Any, traits: Traits) -> None:
         spec = request.spec

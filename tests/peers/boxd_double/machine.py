@@ -41,7 +41,7 @@ def in_background(work: Coroutine[None, None, None]) -> asyncio.Task[None]:
 
 @dataclass
 class Traits:
-    """What a fork or a restore inherits."""
+    """What a restore inherits."""
 
     vcpu: int
     image: str = ""

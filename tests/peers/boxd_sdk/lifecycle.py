@@ -28,7 +28,7 @@ try:
 except MachineAgentOutdatedError:
     machines.files.upload(vm, "/tmp/a", b"hi")
     assert machines.files.download(vm, "/tmp/a") == b"hi"
-machines.update_labels(vm, set={"run": "2"}, remove=["old"])
+machines.update_labels(vm, set={"app": "demo", "run": "2"}, replace_all=True)
 machines.set_egress_allow(vm, ["api.example.com"])
 machines.set_delete_after(vm, 600)
 machines.set_auto_hibernate_timeout(vm, 0)
@@ -46,7 +46,6 @@ machines.wait_until_ready(vm)
 boxd.snapshots.create(vm, "golden")
 until(lambda: boxd.snapshots.get("golden").status == "ready")
 restored = machines.create("demo-2", from_snapshot="golden", isolated=True, delete_after=900).id
-fork = machines.fork(vm, "demo-3", isolated=True).id
 
 boxd.secrets.set("DEMO_KEY", "fake", scope="unattached", domains=["api.example.com"])
 with_spec = machines.create(
@@ -65,5 +64,5 @@ with_spec = machines.create(
 boxd.secrets.delete("DEMO_KEY", scope="unattached")
 
 boxd.snapshots.delete("golden")
-for each in (with_spec, fork, restored, vm):
+for each in (with_spec, restored, vm):
     machines.delete(each)
