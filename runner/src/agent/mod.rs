@@ -4,7 +4,7 @@
 //! stream-json. The outcome, the guards, the transcript and the display all read those lines.
 
 mod api;
-mod conversation;
+pub(crate) mod conversation;
 mod find;
 mod launch;
 pub mod lines;
@@ -18,12 +18,11 @@ use sandlease_stream_json::{FailureKind, Line};
 use tokio::sync::mpsc;
 
 pub use self::api::ModelApi;
-pub(crate) use self::conversation::{Conversation, pack, unpack};
 pub use self::find::Search;
 pub(crate) use self::find::is_native;
 pub(crate) use self::launch::end_leftovers;
 pub use self::launch::{Launch, version_command};
-pub(crate) use self::process::{Attempt, Ended, Reason};
+pub(crate) use self::process::{CANCELLED, Ended, drive, too_slow};
 use crate::{Error, Result, RunResult, Settings};
 
 /// The agent of a task that names none, and of a record from before there were others.

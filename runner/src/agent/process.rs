@@ -7,12 +7,13 @@ use futures::future::{Fuse, FusedFuture};
 use futures::{FutureExt, StreamExt, stream};
 use sandlease_gate::{Meter, Wait};
 use sandlease_sandbox_core::{Ending, Execution, Process};
-use sandlease_stream_json::{Decoder, Event, FailureKind, Fold, Line};
+use sandlease_stream_json::FailureKind::{self, Interrupted, Timeout};
+use sandlease_stream_json::{Decoder, Event, Fold, Line};
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::{Control, Conversation, Dialogue, Launch};
+use super::{Control, Dialogue, Launch, conversation};
 use crate::guards::Deadline;
 use crate::guards::loops::{LoopBreaker, Verdict};
 use crate::run::{events, exit_code, was_terminated};
@@ -25,16 +26,7 @@ const BACKSTOP: Duration = Duration::from_secs(30);
 const STDERR_BYTES: usize = 4096;
 /// An agent that leaves this many answers unread is not reading.
 const MAX_UNREAD_ANSWERS: usize = 1024;
-
-/// One start of an agent.
-pub(crate) struct Attempt<'a> {
-    pub(crate) launch: Launch<'a>,
-    pub(crate) store: &'a ChangeStore,
-    pub(crate) deadline: Deadline<'a>,
-    pub(crate) cancelled: &'a CancellationToken,
-    /// Whether it starts with the warning of a loop.
-    pub(crate) is_warned: bool,
-}
+pub(crate) const CANCELLED: &str = "the run was cancelled";
 
 #[derive(Default)]
 pub(crate) struct Ended {
@@ -47,111 +39,100 @@ pub(crate) struct Ended {
     pub(crate) warning: Option<String>,
 }
 
-impl Attempt<'_> {
-    pub(crate) async fn run(self, events: &mut events::Sender) -> Result<Ended> {
-        let Self { launch, store, deadline, cancelled, is_warned } = self;
-        let Launch { settings, lease, api, .. } = launch;
-        if cancelled.is_cancelled() {
-            let outcome = Reason::Cancelled.fail(RunResult::default(), settings);
-            return Ok(Ended { outcome, ..Ended::default() });
-        }
-        let (command, mut dialogue) = api.agent.start(&launch);
-        let mut waits = pin!(stream::iter(deadline.meter.map(Meter::waits)).flatten().fuse());
-        let execution = lease.exec(command.timeout(deadline.left_at_most() + BACKSTOP)).await?;
-        let Execution { stdin, stdout, stderr, process } = execution;
-
-        // Written apart from the reading, so that neither can wait on the other.
-        let (answers, mut to_write) = mpsc::channel::<(Duration, String)>(MAX_UNREAD_ANSWERS);
-        tokio::spawn(async move {
-            while let Some((delay, text)) = to_write.recv().await {
-                if !delay.is_zero() {
-                    sleep(delay).await;
-                }
-                let Ok(()) = stdin.write(text).await else { return };
-            }
-        });
-        let stderr = tokio::spawn(stderr.tail(STDERR_BYTES));
-        let mut lines = Decoder::new().decode_stream(stdout);
-        let mut watch = Watch { process: Some(process.clone()), is_warned, ..Watch::default() };
-        watch.control.stdin = Some(answers);
-        dialogue.begin(&mut watch.control);
-        let mut conversation = Conversation::of(lease, api.agent.name());
-        let mut exit = pin!(process.wait());
-        let (mut ending, mut is_reading) = (None, true);
-        // A note can wait long for the lease, which must not hold up output or an interrupt.
-        let (mut look, mut note) = (pin!(Fuse::terminated()), pin!(Fuse::terminated()));
-
-        while is_reading || ending.is_none() {
-            let may_interrupt = watch.reason.is_none() && ending.is_none();
-            tokio::select! {
-                line = lines.next(), if is_reading => {
-                    let Some(line) = line else { is_reading = false; continue };
-                    let line = dialogue.read(line, &mut watch.control);
-                    if let Some((kind, why)) = watch.control.stop.take() {
-                        watch.interrupt(Reason::Failed(kind, why));
-                    }
-                    let Some(line) = line else { continue };
-                    watch.observe(&line);
-                    if !settings.no_loop_breaker && watch.loops.push(&line) {
-                        look.set(store.fingerprint(lease).fuse());
-                    }
-                    if let Some(noting) = conversation.observe(&line) {
-                        note.set(noting.fuse());
-                    }
-                    events.send(RunEvent::Line(line));
-                }
-                Some(wait) = waits.next() => {
-                    let budget = settings.budget.clone().filter(|_| wait == Wait::Account);
-                    events.send(RunEvent::WaitingForMoney { budget });
-                }
-                _ = &mut note => {}
-                ended = &mut exit, if ending.is_none() => ending = Some(ended),
-                seen = &mut look, if may_interrupt => watch.judge_loop(seen.ok(), &mut *dialogue),
-                () = cancelled.cancelled(), if may_interrupt => watch.interrupt(Reason::Cancelled),
-                () = deadline.passed(), if may_interrupt => watch.interrupt(Reason::Timeout),
-                () = sleep_until(watch.kill_at.unwrap_or(deadline.at)), if watch.kill_at.is_some() => {
-                    watch.kill_at = None;
-                    process.kill();
-                }
-            }
-        }
-        if !note.is_terminated() {
-            note.await;
-        }
-        let stderr = stderr.await.unwrap_or_default();
-        let (ending, stderr) = (ending.unwrap_or(Ending::Lost), String::from_utf8_lossy(&stderr));
-        let outcome = watch.fold.clone().finish(exit_code(ending), &stderr);
-        let outcome = watch.verdict(dialogue.finish(outcome, &stderr), ending, &launch);
-        if outcome.error_kind == Some(FailureKind::PromptTooLong) {
-            // Resuming it could only fail the same way.
-            let _ = conversation.note(String::new()).await;
-        }
-        let was_forced = watch.reason.is_some() || !matches!(ending, Ending::Exited(_));
-        let warning = watch.warning.filter(|_| !outcome.is_success());
-        Ok(Ended { outcome, was_forced, turns: watch.turns, warning })
+/// One start of an agent, which `is_warned` if it starts with the warning of a loop.
+pub(crate) async fn drive(
+    launch: Launch<'_>,
+    store: &ChangeStore,
+    deadline: Deadline<'_>,
+    cancelled: &CancellationToken,
+    is_warned: bool,
+    events: &mut events::Sender,
+) -> Result<Ended> {
+    let Launch { settings, lease, api, .. } = launch;
+    if cancelled.is_cancelled() {
+        let outcome = RunResult::default().into_failure(Interrupted, CANCELLED);
+        return Ok(Ended { outcome, ..Ended::default() });
     }
+    let (command, mut dialogue) = api.agent.start(&launch);
+    let mut waits = pin!(stream::iter(deadline.meter.map(Meter::waits)).flatten().fuse());
+    let execution = lease.exec(command.timeout(deadline.left_at_most() + BACKSTOP)).await?;
+    let Execution { stdin, stdout, stderr, process } = execution;
+
+    // Written apart from the reading, so that neither can wait on the other.
+    let (answers, mut to_write) = mpsc::channel::<(Duration, String)>(MAX_UNREAD_ANSWERS);
+    tokio::spawn(async move {
+        while let Some((delay, text)) = to_write.recv().await {
+            if !delay.is_zero() {
+                sleep(delay).await;
+            }
+            let Ok(()) = stdin.write(text).await else { return };
+        }
+    });
+    let stderr = tokio::spawn(stderr.tail(STDERR_BYTES));
+    let mut lines = Decoder::new().decode_stream(stdout);
+    let mut watch = Watch { process: Some(process.clone()), is_warned, ..Watch::default() };
+    watch.control.stdin = Some(answers);
+    dialogue.begin(&mut watch.control);
+    let mut noted = conversation::of(lease, api.agent.name());
+    let mut exit = pin!(process.wait());
+    let (mut ending, mut is_reading) = (None, true);
+    // A note can wait long for the lease, which must not hold up output or an interrupt.
+    let (mut look, mut note) = (pin!(Fuse::terminated()), pin!(Fuse::terminated()));
+
+    while is_reading || ending.is_none() {
+        let may_interrupt = watch.reason.is_none() && ending.is_none();
+        tokio::select! {
+            line = lines.next(), if is_reading => {
+                let Some(line) = line else { is_reading = false; continue };
+                let line = dialogue.read(line, &mut watch.control);
+                if let Some((kind, why)) = watch.control.stop.take() {
+                    watch.interrupt(kind, why);
+                }
+                let Some(line) = line else { continue };
+                watch.observe(&line);
+                if !settings.no_loop_breaker && watch.loops.push(&line) {
+                    look.set(store.fingerprint(lease).fuse());
+                }
+                // Noted at once, so that even a killed run's conversation is resumed.
+            if let Some(id) = conversation::begun_by(&line).filter(|it| noted.as_ref() != Some(it)) {
+                noted = Some(id.clone());
+                note.set(conversation::note(lease, api.agent.name(), id).fuse());
+            }
+                events.send(RunEvent::Line(line));
+            }
+            Some(wait) = waits.next() => {
+                let budget = settings.budget.clone().filter(|_| wait == Wait::Account);
+                events.send(RunEvent::WaitingForMoney { budget });
+            }
+            _ = &mut note => {}
+            ended = &mut exit, if ending.is_none() => ending = Some(ended),
+            seen = &mut look, if may_interrupt => watch.judge_loop(seen.ok(), &mut *dialogue),
+            () = cancelled.cancelled(), if may_interrupt => watch.interrupt(Interrupted, CANCELLED.into()),
+            () = deadline.passed(), if may_interrupt => watch.interrupt(Timeout, too_slow(settings)),
+            () = sleep_until(watch.kill_at.unwrap_or(deadline.at)), if watch.kill_at.is_some() => {
+                watch.kill_at = None;
+                process.kill();
+            }
+        }
+    }
+    if !note.is_terminated() {
+        let _ = note.await;
+    }
+    let stderr = stderr.await.unwrap_or_default();
+    let (ending, stderr) = (ending.unwrap_or(Ending::Lost), String::from_utf8_lossy(&stderr));
+    let outcome = watch.fold.clone().finish(exit_code(ending), &stderr);
+    let outcome = watch.verdict(dialogue.finish(outcome, &stderr), ending, &launch);
+    if outcome.error_kind == Some(FailureKind::PromptTooLong) {
+        // Resuming it could only fail the same way.
+        let _ = conversation::note(lease, api.agent.name(), String::new()).await;
+    }
+    let was_forced = watch.reason.is_some() || !matches!(ending, Ending::Exited(_));
+    let warning = watch.warning.filter(|_| !outcome.is_success());
+    Ok(Ended { outcome, was_forced, turns: watch.turns, warning })
 }
 
-/// Why we interrupted the agent, or never started it.
-#[derive(Clone, Debug)]
-pub(crate) enum Reason {
-    Cancelled,
-    Timeout,
-    Failed(FailureKind, String),
-}
-
-impl Reason {
-    pub(crate) fn fail(&self, outcome: RunResult, settings: &Settings) -> RunResult {
-        let (kind, message) = match self {
-            Self::Cancelled => (FailureKind::Interrupted, "the run was cancelled".to_owned()),
-            Self::Timeout => {
-                let timeout = humantime::format_duration(settings.timeout);
-                (FailureKind::Timeout, format!("the agent did not finish in {timeout}"))
-            }
-            Self::Failed(kind, message) => (*kind, message.clone()),
-        };
-        outcome.into_failure(kind, message)
-    }
+pub(crate) fn too_slow(settings: &Settings) -> String {
+    format!("the agent did not finish in {}", humantime::format_duration(settings.timeout))
 }
 
 #[derive(Default)]
@@ -165,7 +146,8 @@ struct Watch {
     turns: u32,
     /// The main thread's latest message, which comes as a line for each block.
     message_id: Option<String>,
-    reason: Option<Reason>,
+    /// Why we interrupted it.
+    reason: Option<(FailureKind, String)>,
     /// What it is waiting out, if it has retried since its last message.
     outage: Option<FailureKind>,
     kill_at: Option<Instant>,
@@ -185,7 +167,7 @@ impl Watch {
             // It would try the same credential ten times, for minutes.
             Event::ApiRetry(retry) if retry.status() == Some(401) && retry.attempt() >= Some(2) => {
                 let why = "the model API refused the credential (401)";
-                return self.interrupt(Reason::Failed(FailureKind::Auth, why.into()));
+                return self.interrupt(FailureKind::Auth, why.into());
             }
             Event::ApiRetry(retry) => {
                 self.outage = Some(match retry.status() {
@@ -218,14 +200,14 @@ impl Watch {
         let Some(Verdict { why, warning }) = verdict else { return };
         self.warning = warning.filter(|_| !self.is_warned);
         if self.warning.take_if(|text| dialogue.tell(text, &mut self.control)).is_none() {
-            self.interrupt(Reason::Failed(FailureKind::Loop, why));
+            self.interrupt(FailureKind::Loop, why);
         }
     }
 
     /// SIGINT first, since an agent that is killed neither reports nor saves its conversation.
-    fn interrupt(&mut self, reason: Reason) {
+    fn interrupt(&mut self, kind: FailureKind, why: String) {
         if self.reason.is_none() {
-            self.reason = Some(reason);
+            self.reason = Some((kind, why));
             self.process.iter().for_each(Process::interrupt);
             self.kill_at = Some(Instant::now() + GRACE);
         }
@@ -234,27 +216,22 @@ impl Watch {
     /// Names the failures that the agent's own lines cannot.
     fn verdict(&self, outcome: RunResult, ending: Ending, launch: &Launch<'_>) -> RunResult {
         let Launch { settings, api, .. } = launch;
-        let reason =
-            self.reason.clone().or((ending == Ending::TimedOut).then_some(Reason::Timeout));
+        let backstop = (ending == Ending::TimedOut).then(|| (Timeout, too_slow(settings)));
         // An agent may catch those signals, and exit as a shell would.
         let signal = outcome.exit_code.map(|code| Ending::Signaled(code.saturating_sub(128)));
-        let (kind, message) = match (reason, self.outage) {
-            (Some(Reason::Timeout), Some(kind)) => {
+        let (kind, message) = match (self.reason.clone().or(backstop), self.outage) {
+            (Some((Timeout, _)), Some(kind)) => {
                 (kind, "the run's time ran out while it waited for the API".to_owned())
             }
-            (Some(reason), _)
-                if matches!(reason, Reason::Failed(FailureKind::Startup, _))
-                    || !(self.is_done() && outcome.is_success()) =>
-            {
-                return reason.fail(outcome, settings);
-            }
+            (Some(reason @ (FailureKind::Startup, _)), _) => reason,
+            (Some(reason), _) if !(self.is_done() && outcome.is_success()) => reason,
             _ if ending == Ending::Lost && !self.is_done() => {
                 (FailureKind::NoResult, format!("the agent {ending}"))
             }
             _ if outcome.error_kind == Some(FailureKind::NoResult)
                 && signal.is_some_and(was_terminated) =>
             {
-                (FailureKind::Interrupted, "a signal ended the agent".to_owned())
+                (Interrupted, "a signal ended the agent".to_owned())
             }
             _ if outcome.is_success()
                 && settings.json_schema.is_some()

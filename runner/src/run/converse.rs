@@ -9,7 +9,7 @@ use sandlease_stream_json::FailureKind::{
 use serde_json::json;
 
 use super::{Pipeline, RunEvent, prompt};
-use crate::agent::{Attempt, Conversation, Ended, Launch, lines};
+use crate::agent::{Ended, Launch, conversation, drive, lines};
 use crate::guards::Deadline;
 use crate::{ModelApi, Result, RunResult};
 
@@ -24,7 +24,6 @@ pub(super) struct Turn {
     pub(super) max_budget_usd: Option<f64>,
     /// For an agent that has lost its conversation.
     pub(super) earlier_prompts: Vec<String>,
-    pub(super) retries: u32,
 }
 
 impl Turn {
@@ -49,7 +48,7 @@ impl Pipeline {
         let mut earlier: Option<RunResult> = None;
         loop {
             let may_resume = !is_lost && api.agent.conversations().is_some();
-            let resume = Conversation::of(lease, api.agent.name()).id.filter(|_| may_resume);
+            let resume = conversation::of(lease, api.agent.name()).filter(|_| may_resume);
             if is_lost || (resume.is_none() && !turn.earlier_prompts.is_empty()) {
                 events.send(RunEvent::ConversationLost);
                 turn.prompt =
@@ -70,8 +69,7 @@ impl Pipeline {
                 lease,
             };
             let (store, cancelled, before) = (&runner.changes, &canceller.work, used());
-            let mut ended =
-                Attempt { launch, store, deadline, cancelled, is_warned }.run(events).await?;
+            let mut ended = drive(launch, store, deadline, cancelled, is_warned, events).await?;
             is_lost = resume.is_some() && ended.outcome.error_kind == Some(SessionNotFound);
             if is_lost {
                 continue;

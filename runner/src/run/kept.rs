@@ -3,7 +3,7 @@
 use sandlease_sandbox_core::{self as core, Disposition, Lease, Persistence, Query, RunId, Saver};
 
 use super::Runner;
-use super::resume::save_conversation;
+use crate::agent::conversation;
 use crate::error::{ErrorKind, Remedy, Result, blocking};
 use crate::record::{Entry, Recorder};
 use crate::{ChangeSet, Records};
@@ -18,11 +18,9 @@ pub(super) enum Stage {
     /// The copy is not whole, so a new sandbox holds nothing worth keeping.
     #[default]
     Empty,
-    /// There is no copy, and nothing is to be saved.
-    Bare,
     /// Its background processes `may_stay`, if the provider can park them.
     Unsaved { may_stay: bool },
-    /// Whatever differs by now is a check's.
+    /// Whatever differs by now is a check's, or there is no copy and nothing is to be saved.
     Saved(Box<ChangeSet>),
 }
 
@@ -46,7 +44,6 @@ impl Runner {
         let saved = match stage {
             // A run that was taken up again keeps the set that it had.
             Stage::Empty => self.load(run).await.or_else(|_| Ok(self.changes.empty_set(run))),
-            Stage::Bare => Ok(self.changes.empty_set(run)),
             Stage::Saved(changes) => Ok(*changes),
             Stage::Unsaved { may_stay } => {
                 let stays = may_stay && lease.capabilities().parking == Persistence::Processes;
@@ -124,7 +121,7 @@ pub(super) async fn save(
     recorder: &Recorder,
 ) -> Result<ChangeSet> {
     // First, as the sandbox may go once the changes are out.
-    if let Err(error) = save_conversation(records, lease, run_id, &recorder.secrets).await {
+    if let Err(error) = conversation::save(records, run_id, lease, &recorder.secrets).await {
         tracing::warn!(%error, "if this run is resumed, it will be without its conversation");
     }
     let set = records.changes.bring_out(lease, run_id).await?;

@@ -167,7 +167,7 @@ impl Pipeline {
             }
         }
         let mut denied_hosts = Vec::new();
-        if !matches!(self.stage, Stage::Empty | Stage::Bare) {
+        if self.task.is_kept() && !matches!(self.stage, Stage::Empty) {
             denied_hosts = self.denied_hosts(&lease).await;
             self.recorder.add(Entry::Denied { denied_hosts: &denied_hosts });
         }

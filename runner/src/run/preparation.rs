@@ -1,7 +1,6 @@
 //! Gets a run a sandbox that has its preparation: a fork of a snapshot, or where the provider has no
 //! forks, one in which the command has just run. No agent's work is in a sandbox until then.
 
-use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::{Duration, SystemTime};
 
 use sandlease_sandbox_core::{Access, Lease, LeaseRequest, Query, Snapshot};
@@ -9,7 +8,7 @@ use sandlease_stream_json::FailureKind;
 use sha2::{Digest, Sha256};
 
 use super::pipeline::{Pipeline, cancelled};
-use super::secret_search::Secrets;
+use super::secret_search::{self, Secrets};
 use super::{PREPARE_FAILED, RunEvent, Step, Task};
 use crate::error::{Error, Result, blocking};
 use crate::record::{Entry, Prepared};
@@ -21,11 +20,9 @@ const DONE: &str = "prepared";
 /// Each fork copies what has changed since, so a snapshot that costs only a copy is kept fresh.
 const MAX_UNPREPARED_AGE: Duration = Duration::from_secs(24 * 3600);
 
-/// The sandbox of a preparation that failed, and its error unless it left a result.
-type Failed = (Lease, Result<()>);
-
 impl Pipeline {
-    pub(super) async fn prepared_lease(&mut self) -> Result<ControlFlow<Failed, Lease>> {
+    /// As [`prepare`](Self::prepare), up to the end of any preparation.
+    pub(super) async fn prepared_lease(&mut self) -> Result<(Lease, Result<()>)> {
         let (mut request, mut prepared) = (self.task.lease.clone(), Prepared::Reused);
         // A run that is taken up again gets its own sandbox back.
         let earlier = self.runner.leases.list(Query::Run(self.id.to_string())).await?;
@@ -33,7 +30,7 @@ impl Pipeline {
         request.spec.preparation = earlier.and_then(|it| it.spec.preparation);
         let (files, tip) = &self.files_to_prepare().await?;
         let Some(name) = self.snapshot_name(files.clone(), tip).await? else {
-            return self.admit(request).await.map(Continue);
+            return Ok((self.admit(request).await?, Ok(())));
         };
         let has_command = self.task.settings.prepare.is_some();
         request.spec.preparation = has_command.then(|| name.clone()).or(request.spec.preparation);
@@ -43,7 +40,7 @@ impl Pipeline {
                 Snapshot::Missing(lease) => {
                     let made = self.prepare_in(&lease, files, Access::default()).await;
                     if made.is_err() || self.result.is_some() {
-                        return Ok(Break((lease, made)));
+                        return Ok((lease, made));
                     }
                     prepared = Prepared::Made;
                     lease.id().clone()
@@ -70,14 +67,14 @@ impl Pipeline {
             }
             let made = self.prepare_in(&lease, files, request.access).await;
             if made.is_err() || self.result.is_some() {
-                return Ok(Break((lease, made)));
+                return Ok((lease, made));
             }
             prepared = Prepared::Made;
         }
         if is_ready(&lease) {
             self.recorder.add(Entry::Prepared { prepared });
         }
-        Ok(Continue(lease))
+        Ok((lease, Ok(())))
     }
 
     fn forks(&self) -> bool {
@@ -135,10 +132,9 @@ impl Pipeline {
         };
         let request = request.clone().with_access(Access::default());
         loop {
-            let found = tokio::select! {
-                found = self.runner.leases.snapshot(name, &request, not_before) => found?,
-                () = self.canceller.work.cancelled() => return Err(cancelled("before it had a sandbox")),
-            };
+            let found = self.runner.leases.snapshot(name, &request, not_before);
+            let found = self.canceller.work.run_until_cancelled(found).await;
+            let found = found.ok_or_else(|| cancelled("before it had a sandbox"))??;
             let Snapshot::Found(id) = &found else { return Ok(found) };
             let (store, workspace, lease_id) =
                 (self.runner.changes.clone(), self.workspace.clone(), id.clone());
@@ -164,12 +160,10 @@ impl Pipeline {
     async fn prepare_in(&mut self, lease: &Lease, files: &Workspace, later: Access) -> Result<()> {
         let (mut task, secrets) = self.task.for_preparation()?;
         let store = self.runner.changes.clone();
-        let seeded = tokio::select! {
-            seeded = store.seed(lease, files) => seeded,
-            () = self.canceller.work.cancelled() => {
-                self.fail(FailureKind::Interrupted, "cancelled in its preparation");
-                return Ok(());
-            }
+        let Some(seeded) = self.canceller.work.run_until_cancelled(store.seed(lease, files)).await
+        else {
+            self.fail(FailureKind::Interrupted, "cancelled in its preparation");
+            return Ok(());
         };
         if let Err(error) = seeded {
             return Err(self.explain_full_disk(lease, error.into()).await);
@@ -178,7 +172,7 @@ impl Pipeline {
         task.enter(lease).await?;
         let checkpoint = store.checkpoint(lease).await?;
         lease.restart_with(task.lease.access.clone()).await?;
-        let search = secrets.start_search(lease).await?;
+        let since = secret_search::now(lease).await?;
         self.events.send(RunEvent::Preparing);
         let show = |lines: String| self.events.send(RunEvent::Output(secrets.mask(&lines)));
         let mut ended = Step::from(command).run(lease, &task, &self.canceller.work, show).await;
@@ -195,7 +189,7 @@ impl Pipeline {
             return Ok(());
         }
         lease.restart_with(later).await?;
-        if let Some(found) = search.finish(lease).await? {
+        if let Some(found) = secrets.find(lease, &since).await? {
             self.fail(PREPARE_FAILED, found);
             return Ok(());
         }

@@ -1,7 +1,6 @@
 //! A run's first steps: a prepared sandbox, the copy of its workspace, and the set-up.
 
 use std::ffi::OsStr;
-use std::ops::ControlFlow::{Break, Continue};
 use std::os::unix::ffi::OsStrExt;
 
 use sandlease_sandbox_core::{Command, Exceeded, Lease, LeaseRequest, Reuse};
@@ -14,7 +13,8 @@ use super::resume::Inheritance;
 use super::{
     RunEvent, Runner, SETUP_FAILED, Step, StepOutput, Task, full_disk, prompt, was_terminated,
 };
-use crate::agent::{self, Reason};
+use crate::Resumed;
+use crate::agent::{self, conversation};
 use crate::error::{Error, ErrorKind, Remedy, Result, blocking};
 use crate::record::Entry;
 
@@ -25,12 +25,12 @@ impl Pipeline {
     pub(super) async fn prepare(&mut self) -> Result<(Lease, Result<()>)> {
         let opened = self.billing.open(&mut self.task, &self.runner).await;
         opened.inspect_err(|_| self.recorder.withdraw())?;
-        let inheritance =
-            self.runner.inheritance(self.task.resumes().as_ref(), self.task.api()).await?;
-        let lease = match self.prepared_lease().await.inspect_err(|_| self.recorder.withdraw())? {
-            Continue(lease) => lease,
-            Break(failed) => return Ok(failed),
-        };
+        let inheritance = self.runner.inheritance(self.task.resumes()).await?;
+        let (lease, made) =
+            self.prepared_lease().await.inspect_err(|_| self.recorder.withdraw())?;
+        if made.is_err() || self.result.is_some() {
+            return Ok((lease, made));
+        }
         // Commands in an agent's kept sandbox do not change how that agent did.
         let is_agents = || self.runner.records.get(&self.id).is_ok_and(|run| run.prompt.is_some());
         if self.task.is_kept() && (self.task.api().is_some() || !is_agents()) {
@@ -42,7 +42,7 @@ impl Pipeline {
         self.events.send(RunEvent::Acquired { sandbox, origin });
         self.deadline = Instant::now() + self.task.step_timeout();
         if !self.task.is_kept() {
-            self.stage = Stage::Bare;
+            self.stage = Stage::Saved(self.runner.changes.empty_set(&self.id).into());
             return Ok((lease, Ok(())));
         }
         // Without it the run goes on, as it does without its record.
@@ -56,15 +56,17 @@ impl Pipeline {
         let filled = tokio::select! {
             biased;
             filled = self.fill(&lease, inheritance) => Ok(filled),
-            () = cancel.cancelled() => Err(Reason::Cancelled),
-            () = sleep_until(deadline), if is_agent => Err(Reason::Timeout),
+            () = cancel.cancelled() => Err((FailureKind::Interrupted, agent::CANCELLED.into())),
+            () = sleep_until(deadline), if is_agent => {
+                Err((FailureKind::Timeout, agent::too_slow(&self.task.settings)))
+            }
         };
         let prepared = match (filled, self.task.setup()) {
             (Ok(Ok(())), Some(setup)) if self.result.is_none() => self.set_up(&lease, &setup).await,
             (Ok(Ok(())), _) => Ok(()),
             (Ok(Err(error)), _) => Err(self.explain_full_disk(&lease, error).await),
-            (Err(reason), _) => {
-                self.result = Some(reason.fail(Default::default(), &self.task.settings));
+            (Err((kind, why)), _) => {
+                self.fail(kind, why);
                 Ok(())
             }
         };
@@ -82,7 +84,7 @@ impl Pipeline {
         }
     }
 
-    async fn fill(&mut self, lease: &Lease, inheritance: Inheritance) -> Result<()> {
+    async fn fill(&mut self, lease: &Lease, inheritance: Option<Inheritance>) -> Result<()> {
         // A set-up may install another.
         if self.task.setup().is_none() && !self.has_usable_agent(lease).await? {
             return Ok(());
@@ -92,7 +94,15 @@ impl Pipeline {
             let workspace = workspace.clone();
             self.checked_out = blocking(move || Ok::<_, Error>(workspace.checked_out())).await?;
         }
-        let merge = inheritance.copy_in(&self.runner.changes, lease, &workspace, &self.id).await?;
+        // First, since the run has work of its own from the end of the copy on.
+        if let Some((from, api)) = inheritance.as_ref().zip(self.task.api()) {
+            conversation::restore(&self.runner.records, &from.run, lease, api.agent()).await?;
+        }
+        let (store, mut merge) = (&self.runner.changes, Resumed::default());
+        match inheritance.and_then(|it| it.changes) {
+            Some(changes) => merge = store.resume(lease, &workspace, &self.id, &changes).await?,
+            None => merge.base = store.copy_in(lease, &workspace, &self.id).await?,
+        }
         self.stage = Stage::Unsaved { may_stay: false };
         self.recorder.add(Entry::Copied { base: merge.base.as_deref(), merge: &merge });
         self.task.enter(lease).await?;

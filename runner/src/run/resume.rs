@@ -1,30 +1,22 @@
-//! Takes a run's settings, changes and conversation to a new sandbox.
+//! Takes a run's settings and changes to a new sandbox.
 
-use std::path::Path;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{fs, io};
 
 use sandlease_sandbox_core::ErrorKind::Busy;
-use sandlease_sandbox_core::{Lease, Reuse, RunId};
+use sandlease_sandbox_core::{Reuse, RunId};
 use serde_json::Value;
 
 use super::{Runner, Task, kept};
-use crate::agent::{self, Agent};
-use crate::error::{Error, ErrorKind, Result, blocking};
-use crate::record::Secrets;
+use crate::error::{Error, ErrorKind, Result};
 use crate::settings::{Key, Rule};
-use crate::{
-    ChangeSet, ChangeStore, ModelApi, Records, Resumed, RunRecord, RunStatus, Settings, Workspace,
-};
+use crate::{ChangeSet, Records, RunRecord, RunStatus, Settings, agent};
 
 const FETCH_TIME: Duration = Duration::from_secs(300);
 
-/// What a run starts with, beyond its workspace.
-#[derive(Default)]
+/// The run whose conversation a resume goes on with, and its work if it has any.
 pub(super) struct Inheritance {
-    changes: Option<ChangeSet>,
-    conversation: Option<(Arc<dyn Agent>, Vec<u8>)>,
+    pub(super) run: RunId,
+    pub(super) changes: Option<ChangeSet>,
 }
 
 impl Settings {
@@ -106,12 +98,8 @@ impl Runner {
         Ok(())
     }
 
-    pub(super) async fn inheritance(
-        &self,
-        from: Option<&RunId>,
-        api: Option<&ModelApi>,
-    ) -> Result<Inheritance> {
-        let Some(id) = from else { return Ok(Inheritance::default()) };
+    pub(super) async fn inheritance(&self, from: Option<RunId>) -> Result<Option<Inheritance>> {
+        let Some(id) = &from else { return Ok(None) };
         let start = Instant::now();
         let is_busy = |error: &Error| error.sandbox_kind() == Some(Busy);
         let mut changes = self.changes(id).await;
@@ -140,58 +128,12 @@ impl Runner {
                     !self.records.get(earlier).is_ok_and(|it| it.started_at >= run.started_at)
                 };
                 if !run.applied && run.resumes.as_ref().is_some_and(is_older) {
-                    return Box::pin(self.inheritance(run.resumes.as_ref(), api)).await;
+                    return Box::pin(self.inheritance(run.resumes)).await;
                 }
                 None
             }
             set => Some(set?),
         };
-        let (agent, kept) = (api.map(|api| api.agent.clone()), self.records.conversation(id));
-        let same = agent.zip(kept).filter(|(agent, kept)| agent.name() == kept.harness);
-        let read = || same.and_then(|(agent, kept)| Some((agent, fs::read(kept.file).ok()?)));
-        Ok(Inheritance { changes, conversation: blocking(|| Ok::<_, Error>(read())).await? })
+        Ok(Some(Inheritance { run: id.clone(), changes }))
     }
-}
-
-impl Inheritance {
-    /// Fills a sandbox with the workspace and with this.
-    pub(super) async fn copy_in(
-        self,
-        store: &ChangeStore,
-        lease: &Lease,
-        workspace: &Workspace,
-        id: &str,
-    ) -> Result<Resumed> {
-        // First, since the run has work of its own from the end of the copy on.
-        if let Some((agent, archive)) = self.conversation {
-            agent::unpack(lease, &*agent, archive).await?;
-        }
-        if let Some(changes) = &self.changes {
-            return Ok(store.resume(lease, workspace, id, changes).await?);
-        }
-        let mut resumed = Resumed::default();
-        resumed.base = store.copy_in(lease, workspace, id).await?;
-        Ok(resumed)
-    }
-}
-
-/// Keeps the lease's conversation with the run's record, if that keeps a transcript.
-pub(super) async fn save_conversation(
-    records: &Records,
-    lease: &Lease,
-    run_id: &str,
-    secrets: &Secrets,
-) -> Result<()> {
-    let Some(kept) = records.conversation(run_id) else { return Ok(()) };
-    let (archive, path) = (agent::pack(lease, &kept.harness, &kept.folder).await?, kept.file);
-    let archive = records.secrets().and(secrets).mask(archive);
-    if archive.is_empty() {
-        return Ok(());
-    }
-    let write = move || -> io::Result<()> {
-        let file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;
-        fs::write(&file, archive)?;
-        Ok(file.persist(path).map(drop)?)
-    };
-    blocking(|| write().map_err(|error| Error::new(ErrorKind::Storage, error.to_string()))).await
 }

@@ -17,12 +17,6 @@ const ESCAPED_IN_URLS: &AsciiSet =
 #[derive(Default)]
 pub(super) struct Secrets(Vec<(String, Vec<String>)>);
 
-pub(super) struct Search<'a> {
-    secrets: &'a Secrets,
-    /// The sandbox's time before the preparation.
-    since: String,
-}
-
 impl Secrets {
     pub(super) fn add(&mut self, name: &str, value: &SecretString) {
         // The other lines of a key file, such as its first, are the same in every one.
@@ -44,21 +38,13 @@ impl Secrets {
         forms.fold(text.to_owned(), |text, form| text.replace(form, "***"))
     }
 
-    pub(super) async fn start_search(&self, lease: &Lease) -> Result<Search<'_>> {
-        // A file's change time may lag the clock by a tick.
-        let now = lease.output(Command::shell("date +%s.%N; sleep 0.011")).await?.into_stdout()?;
-        Ok(Search { secrets: self, since: String::from_utf8_lossy(&now).trim().to_owned() })
-    }
-}
-
-impl Search<'_> {
-    /// Says where a secret is, if one is anywhere.
-    pub(super) async fn finish(self, lease: &Lease) -> Result<Option<String>> {
-        for (name, forms) in self.secrets.0.iter().filter(|(_, forms)| !forms.is_empty()) {
-            let search = Command::shell(include_str!("secret_search.sh")).arg(&self.since);
+    /// Says where a secret is, if one is in anything that has changed `since` a time of [`now`].
+    pub(super) async fn find(&self, lease: &Lease, since: &str) -> Result<Option<String>> {
+        for (name, forms) in self.0.iter().filter(|(_, forms)| !forms.is_empty()) {
+            let search = Command::shell(include_str!("secret_search.sh")).arg(since);
             let search = search.arg(lease.capabilities().confines.to_string());
             let found = lease.exec(search).await?.capture(forms.join("\n")).await?.into_stdout()?;
-            let found = self.secrets.mask(&String::from_utf8_lossy(&found));
+            let found = self.mask(&String::from_utf8_lossy(&found));
             let mut files: Vec<_> = found.split_terminator('\0').collect();
             files.sort_unstable();
             files.dedup();
@@ -72,6 +58,13 @@ impl Search<'_> {
         }
         Ok(None)
     }
+}
+
+/// The sandbox's time.
+pub(super) async fn now(lease: &Lease) -> Result<String> {
+    // A file's change time may lag the clock by a tick.
+    let now = lease.output(Command::shell("date +%s.%N; sleep 0.011")).await?.into_stdout()?;
+    Ok(String::from_utf8_lossy(&now).trim().to_owned())
 }
 
 /// What base64 makes of these bytes at each of the three places that they can have in a longer

@@ -36,7 +36,7 @@ impl Pipeline {
 
     async fn command(&mut self, lease: &Lease, command: &Command, attach: &Attach) -> Result<()> {
         if self.canceller.work.is_cancelled() {
-            self.fail(FailureKind::Interrupted, "the run was cancelled");
+            self.fail(FailureKind::Interrupted, agent::CANCELLED);
             return Ok(());
         }
         let whole = command_with_env(command.get_program(), self.task.variables());
@@ -77,9 +77,8 @@ impl Pipeline {
             max_turns: self.task.settings.max_turns,
             max_budget_usd: self.billing.cap,
             earlier_prompts: self.task.earlier_prompts.clone(),
-            retries: self.task.settings.check_retries,
         };
-        loop {
+        for retries_left in (0..=self.task.settings.check_retries).rev() {
             self.billing.start().await?;
             let Ended { outcome: mut result, was_forced, turns, .. } =
                 self.converse(lease, api, &mut turn).await?;
@@ -109,10 +108,10 @@ impl Pipeline {
             if has_markers {
                 return Ok(());
             }
-            let may_be_fixed = self.check(lease, &check, turn.retries > 0).await?;
+            let may_be_fixed = self.check(lease, &check, retries_left > 0).await?;
             turn.max_turns = turn.max_turns.map(|most| most.saturating_sub(turns));
             turn.max_budget_usd = self.billing.left(turn.max_budget_usd, cost);
-            if !(may_be_fixed && self.may_retry(&mut turn, &check)) {
+            if !(may_be_fixed && retries_left > 0 && self.may_retry(&mut turn, &check)) {
                 return Ok(());
             }
             // If the save stood, it would hide later work after a kill.
@@ -121,6 +120,7 @@ impl Pipeline {
             let (store, id) = (self.runner.changes.clone(), self.id.clone());
             blocking(move || store.remove(&id)).await?;
         }
+        Ok(())
     }
 
     /// Runs the check, and says whether it failed in a way that the agent might fix.
@@ -170,9 +170,7 @@ impl Pipeline {
 
     /// Makes `turn` that of the next attempt, if its caps leave room for one.
     fn may_retry(&mut self, turn: &mut Turn, check: &Step) -> bool {
-        let (Some(retries), Some(checked)) = (turn.retries.checked_sub(1), &self.check) else {
-            return false;
-        };
+        let Some(checked) = &self.check else { return false };
         let deadline = Deadline { at: self.deadline, meter: self.billing.meter.as_ref() };
         let spent = [
             (turn.max_turns == Some(0), "turns"),
@@ -189,7 +187,6 @@ impl Pipeline {
              final answer again. The check{} {checked}",
             check.text().map(|it| format!(" `{it}`")).unwrap_or_default(),
         ));
-        turn.retries = retries;
         true
     }
 }
