@@ -43,18 +43,20 @@ enum Verdict {
 
 impl Schedule<'_> {
     pub(super) async fn attempt(&self, task: &Listed, index: usize, claim: &Claim) -> Result<()> {
+        let (batch, number) = (self.ledger.name.clone(), index as u32 + 1);
+        let place = &Attempt { batch, task: task.id.clone(), attempt: number };
         let mut state = self.ledger.get(&task.id).await?;
         let (mut is_own, mut least_wait) = (false, FIRST_WAIT);
         while state.is_open(index) {
             let attempt = state.attempt(index).clone();
-            let last = attempt.runs.last().cloned().unwrap_or_default();
+            let last = attempt.runs.last();
             let verdict = match attempt.stage {
-                Stage::Started => self.judge(task, self.record(&last).await?).await?,
+                Stage::Started => self.judge(task, self.record(last).await?).await?,
                 _ => Verdict::CutShort,
             };
             let (stage, winner, idle) = match verdict {
-                Verdict::Passed => (Stage::Started, Some(last.clone()), None),
-                Verdict::Idle => (Stage::Ended, None, Some(last.clone())),
+                Verdict::Passed => (Stage::Started, last.cloned(), None),
+                Verdict::Idle => (Stage::Ended, None, last.cloned()),
                 Verdict::Failed => (Stage::Ended, None, None),
                 _ => (Stage::Due, None, None),
             };
@@ -91,8 +93,9 @@ impl Schedule<'_> {
             } else {
                 random_id()?.into()
             };
-            let run = self.next_run(task, index, &attempt).await?.with_run_id(&id);
-            let review = self.missing_review(task, &run, &last).await?;
+            let mut run = self.next_run(task, &attempt).await?.with_run_id(&id);
+            run.attempt = Some(place.clone());
+            let review = self.missing_review(task, &run, last).await?;
             let id = review.is_none().then_some(id);
             let start = move |state: &mut TaskState| {
                 let attempt = state.attempt(index);
@@ -100,17 +103,18 @@ impl Schedule<'_> {
                 attempt.stage = Stage::Started;
             };
             state = self.ledger.update(&task.id, start).await?;
-            match review {
-                Some(review) => self.review_again(review, &run, &last, claim).await?,
-                None => self.follow(run, claim).await?,
+            match review.zip(last) {
+                Some((review, run)) => self.review_again(review, run, place, claim).await?,
+                None => self.follow(run, place, claim).await?,
             }
             is_own = true;
         }
         Ok(())
     }
 
-    pub(super) async fn record(&self, run: &RunId) -> Result<Option<RunRecord>> {
-        let (records, run) = (self.runner.records().clone(), run.clone());
+    pub(super) async fn record(&self, run: Option<&RunId>) -> Result<Option<RunRecord>> {
+        let Some(run) = run.cloned() else { return Ok(None) };
+        let records = self.runner.records().clone();
         match blocking(move || records.get(&run)).await {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             record => record.map(Some),
@@ -129,11 +133,9 @@ impl Schedule<'_> {
             return Ok(Verdict::CutShort);
         }
         // What blocks a review may stop the batch, or make it wait, as it would from an agent.
-        let reviewer = run.review.as_ref().and_then(|it| it.run_id.clone());
-        let reviewer = match reviewer.filter(|_| is_unreviewed(&run)) {
-            Some(id) => self.record(&id).await?.filter(RunRecord::has_failed),
-            None => None,
-        };
+        let blocked = run.review.as_ref().filter(|_| is_unreviewed(&run));
+        let reviewer = self.record(blocked.and_then(|it| it.run_id.as_ref())).await?;
+        let reviewer = reviewer.filter(RunRecord::has_failed);
         let has_own_model =
             task.settings.contains_key(if reviewer.is_some() { "review" } else { "model" });
         let run = reviewer.unwrap_or(run);
@@ -174,18 +176,11 @@ impl Schedule<'_> {
     }
 
     /// A resume of the attempt's latest run that got anywhere, or else a clean start.
-    async fn next_run(
-        &self,
-        listed: &Listed,
-        index: usize,
-        attempt: &AttemptState,
-    ) -> Result<Task> {
+    async fn next_run(&self, listed: &Listed, attempt: &AttemptState) -> Result<Task> {
         let mut task = self.template.for_listed(listed)?;
-        let (batch, number) = (self.ledger.name.clone(), index as u32 + 1);
-        task.attempt = Some(Attempt { batch, task: listed.id.clone(), attempt: number });
         let (mut spent, mut resumed) = (0.0, None);
         for (at, id) in attempt.runs.iter().enumerate().rev() {
-            let Some(run) = self.record(id).await? else { continue };
+            let Some(run) = self.record(Some(id)).await? else { continue };
             spent += run.total_cost_usd().filter(|_| at >= attempt.retried).unwrap_or(0.0);
             if resumed.is_none() {
                 // This also frees the sandbox of a run that died.
@@ -212,29 +207,30 @@ impl Schedule<'_> {
     }
 
     /// The review that is all a run lacks. Its agent need not be paid again.
-    async fn missing_review(&self, of: &Listed, task: &Task, id: &RunId) -> Result<Option<Review>> {
-        let Some(model) = task.settings.review.as_ref().filter(|_| !id.is_empty()) else {
-            return Ok(None);
-        };
+    async fn missing_review(
+        &self,
+        of: &Listed,
+        task: &Task,
+        id: Option<&RunId>,
+    ) -> Result<Option<Review>> {
+        let Some(model) = &task.settings.review else { return Ok(None) };
         let lacks_it = |run: &RunRecord| {
             (run.status == RunStatus::Success || is_unreviewed(run))
                 && run.prompt.as_ref().is_some_and(|it| it.contains(&of.prompt))
                 && run.known_settings().get("check") == task.spec().settings.get("check")
         };
         let Some(run) = self.record(id).await?.filter(lacks_it) else { return Ok(None) };
-        Review::of_saved(task, &run, self.runner.changes(id).await?, model).map(Some)
+        Review::of_saved(task, &run, self.runner.changes(&run.id).await?, model).map(Some)
     }
 
     async fn review_again(
         &self,
         it: Review,
-        task: &Task,
         run: &RunId,
+        attempt: &Attempt,
         claim: &Claim,
     ) -> Result<()> {
-        if let Some(attempt) = &task.attempt {
-            (self.on_event)(BatchEvent::Started { run, attempt, is_resume: true });
-        }
+        (self.on_event)(BatchEvent::Started { run, attempt, is_resume: true });
         tokio::select! {
             _ = self.runner.review(it, |_| {}) => {}
             () = self.called_off(claim) => {}
@@ -246,16 +242,14 @@ impl Schedule<'_> {
         claim.won.run_until_cancelled(self.batch.canceller.work.cancelled()).await;
     }
 
-    async fn follow(&self, task: Task, claim: &Claim) -> Result<()> {
-        let (attempt, is_resume) = (task.attempt.clone(), task.settings.resume.is_some());
+    async fn follow(&self, task: Task, attempt: &Attempt, claim: &Claim) -> Result<()> {
+        let is_resume = task.settings.resume.is_some();
         let mut run = match self.runner.start(task) {
             Err(error) if error.kind() == ErrorKind::Cancelled => return Ok(()),
             run => run?,
         };
         let id = &run.id().clone();
-        attempt.iter().for_each(|attempt| {
-            (self.on_event)(BatchEvent::Started { run: id, attempt, is_resume })
-        });
+        (self.on_event)(BatchEvent::Started { run: id, attempt, is_resume });
         let (meter, mut usage, mut is_cancelled) = (run.meter.clone(), Default::default(), false);
         loop {
             tokio::select! {
@@ -281,7 +275,7 @@ impl Schedule<'_> {
         if claim.won.is_cancelled() {
             self.runner.records().reopen(id).add(Entry::Superseded { superseded: true });
         }
-        self.record(id).await?.iter().for_each(|run| (self.on_event)(BatchEvent::Ended(run)));
+        self.record(Some(id)).await?.iter().for_each(|run| (self.on_event)(BatchEvent::Ended(run)));
         Ok(())
     }
 }

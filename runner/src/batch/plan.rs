@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::time::SystemTime;
 
-use sandlease_sandbox_core::{Reuse, rfc3339};
+use sandlease_sandbox_core::{self as core, Reuse, rfc3339};
 use serde::Serialize;
 
 use super::list::{Listed, MAX_ATTEMPTS, check_name, slug};
@@ -64,7 +64,7 @@ impl Runner {
             let at = |error: Error| error.at(&listed.place);
             let own_cap = batch.check_task(&template, listed, cap).map_err(at)?;
             let state = states.remove(&listed.id.to_lowercase()).unwrap_or_default();
-            let state = batch.joined(state, listed.clone()).map_err(at)?;
+            let state = batch.joined(state, listed.clone()).map_err(|error| at(error.into()))?;
             let attempts = (0..batch.attempts_of(listed)).filter(|it| state.is_open(*it)).count();
             let is_new = |branch: &String| match &state.delivery {
                 Some(Delivery::Branch { name, .. }) => name != branch,
@@ -187,15 +187,16 @@ impl Batch {
     }
 
     /// A task's stored state, with what the list now says of it.
-    pub(super) fn joined(&self, mut state: TaskState, listed: Listed) -> Result<TaskState> {
+    pub(super) fn joined(&self, mut state: TaskState, listed: Listed) -> core::Result<TaskState> {
         let is_finished = state.is_finished(self.attempts_of(&state.task));
         state.idle.take_if(|_| state.task.prompt != listed.prompt);
         state.let_idle_win(self.attempts_of(&listed));
         if is_finished && state.task.prompt != listed.prompt {
-            return Err(Error::invalid(format!(
+            let message = format!(
                 "task {} has finished with another prompt; give it a new id, or the batch a new name",
                 listed.id
-            )));
+            );
+            return Err(core::Error::new(core::ErrorKind::InvalidInput, message));
         } else if is_finished && self.retries_failed && state.winner.is_none() {
             state.retry();
         }

@@ -68,10 +68,7 @@ impl Schedule<'_> {
         state: &TaskState,
     ) -> Result<(TaskReport, Option<RunRecord>)> {
         let run_id = state.winner.as_ref().or(state.runs().next_back()).cloned();
-        let record = match &run_id {
-            Some(id) => self.record(id).await?,
-            None => None,
-        };
+        let record = self.record(run_id.as_ref()).await?;
         let failed = record.as_ref().filter(|_| state.winner.is_none());
         let mut report = TaskReport {
             id: state.task.id.clone(),
@@ -110,18 +107,13 @@ impl Schedule<'_> {
         let (batch, states) = self.ledger.load().await?;
         let since = batch.ok_or_else(|| self.ledger.gone())?.created_at;
         let (records, name) = (self.runner.records().clone(), Some(self.ledger.name.clone()));
-        let runs = blocking(move || {
-            let mut runs = Vec::new();
-            let keep = |run: Result<RunRecord>| {
-                if let Some(run) = run.ok().filter(|it| it.batch == name) {
-                    let has_died = run.ended_at.is_none() && run.status != RunStatus::Running;
-                    runs.push((run.id, run.task, run.cost_usd, has_died));
-                }
-            };
-            records.visit(Some(since), keep).map(|()| runs)
+        let runs = blocking(move || -> Result<Vec<_>> {
+            let runs = records.each(Some(since))?.flatten().filter(|run| run.batch == name);
+            Ok(runs.map(|run| (run.id, run.task, run.cost_usd, run.ended_at, run.status)).collect())
         });
         let mut costs = HashMap::<_, f64>::new();
-        for (id, task, mut cost_usd, has_died) in runs.await? {
+        for (id, task, mut cost_usd, ended_at, status) in runs.await? {
+            let has_died = ended_at.is_none() && status != RunStatus::Running;
             // The budget also has the call that was under way, and is written first.
             if let Some(budget) = self.template.settings.budget.as_ref().filter(|_| has_died)
                 && let Some(booked) = self.runner.budgets().spent_by(budget, &id).await?

@@ -5,10 +5,10 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
-use sandlease_sandbox_core::{StoreLock, random_id};
+use sandlease_sandbox_core::StoreLock;
 use tokio_util::sync::CancellationToken;
 
-use super::{Batch, BatchEvent, BatchReport, BatchState, Ledger, Listed, TaskState, VERSION};
+use super::{Batch, BatchEvent, BatchReport, BatchState, Ledger, Listed, VERSION};
 use crate::error::{Result, blocking};
 use crate::{Runner, Task};
 
@@ -109,18 +109,7 @@ impl Runner {
             store.pin(&name, workspace)
         });
         (template.pinned, template.prepared_since) = (Some(pinned.await?), Some(now));
-        let (own, mut position) = (batch.clone(), known.len());
-        let join = move |state: Option<TaskState>, listed| {
-            let state = match state {
-                Some(state) => state,
-                None => {
-                    position += 1;
-                    TaskState { position, queued_id: random_id()?.into(), ..Default::default() }
-                }
-            };
-            own.joined(state, listed)
-        };
-        ledger.queue(state, batch.list.tasks.clone(), join).await.map(|()| template)
+        ledger.queue(state, batch.clone(), known.len()).await.map(|()| template)
     }
 }
 

@@ -4,10 +4,10 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use sandlease_sandbox_core::{Documents, LeaseStore, RunId, StoreLock, Table, rfc3339};
+use sandlease_sandbox_core::{Documents, LeaseStore, RunId, StoreLock, Table, random_id, rfc3339};
 use serde::{Deserialize, Serialize};
 
-use super::Listed;
+use super::{Batch, Listed};
 use crate::guards::forget_run;
 use crate::{Error, ErrorKind, Result, Runner};
 
@@ -138,29 +138,24 @@ impl Ledger {
         Ok((batch, tasks))
     }
 
-    /// Stores the batch, and has `change` edit each task or make it.
-    pub(super) async fn queue(
-        &self,
-        batch: BatchState,
-        tasks: Vec<Listed>,
-        mut change: impl FnMut(Option<TaskState>, Listed) -> Result<TaskState> + Send + 'static,
-    ) -> Result<()> {
-        let own = self.clone();
+    /// Stores the batch, and joins its list to the `known` tasks that it has already.
+    pub(super) async fn queue(&self, state: BatchState, batch: Batch, known: usize) -> Result<()> {
+        let (own, mut position) = (self.clone(), known);
         let write = move |documents: &mut dyn Documents| {
-            let mut changed = Vec::new();
-            for task in tasks {
-                let before = TASKS.get(documents, &own.key(&task.id))?;
-                match change(before.clone(), task) {
-                    Ok(after) => {
-                        changed.extend(Some(after).filter(|it| Some(it) != before.as_ref()))
-                    }
-                    Err(error) => return Ok(Err(error)),
+            for listed in &batch.list.tasks {
+                let key = own.key(&listed.id);
+                let before = TASKS.get(documents, &key)?;
+                position += usize::from(before.is_none());
+                let new =
+                    TaskState { position, queued_id: random_id()?.into(), ..Default::default() };
+                let after = batch.joined(before.clone().unwrap_or(new), listed.clone())?;
+                if before.as_ref() != Some(&after) {
+                    TASKS.put(documents, &key, &after)?;
                 }
             }
-            changed.iter().try_for_each(|it| TASKS.put(documents, &own.key(&it.task.id), it))?;
-            BATCHES.put(documents, &own.name, &batch).map(Ok)
+            BATCHES.put(documents, &own.name, &state)
         };
-        self.store.write(write).await?
+        Ok(self.store.write(write).await?)
     }
 
     pub(super) async fn get(&self, task: &str) -> Result<TaskState> {

@@ -122,9 +122,8 @@ impl Records {
 }
 
 fn removed(path: &Path, result: io::Result<()>) -> Result<()> {
-    result
-        .err()
-        .filter(|it| !layout::is_missing(it))
-        .map(cannot("remove", path))
-        .map_or(Ok(()), Err)
+    match result {
+        Err(error) if !layout::is_missing(&error) => Err(cannot("remove", path)(error)),
+        _ => Ok(()),
+    }
 }

@@ -78,29 +78,24 @@ impl Records {
     /// [`Storage`](ErrorKind::Storage) if a folder cannot be listed.
     pub fn list(&self, since: Option<SystemTime>) -> Result<RunList> {
         let mut list = RunList::default();
-        self.visit(since, |run| match run {
+        self.each(since)?.for_each(|run| match run {
             Ok(run) => list.runs.push(run),
             Err(error) => list.damaged.push(error),
-        })?;
+        });
         list.runs.sort_by_key(|run| std::cmp::Reverse(run.started_at));
         Ok(list)
     }
 
     /// As [`list`](Self::list), one at a time and in no order.
-    pub(crate) fn visit(
+    pub(crate) fn each(
         &self,
         since: Option<SystemTime>,
-        visit: impl FnMut(Result<RunRecord>),
-    ) -> Result<()> {
+    ) -> Result<impl Iterator<Item = Result<RunRecord>>> {
         let has_orphans = since.is_none() || !self.folder.join(ADOPTED).exists();
         let orphans = if has_orphans { self.orphans()? } else { Vec::new() };
-        let paths = self.paths(since)?;
-        let runs =
-            orphans.into_iter().chain(paths.iter().filter_map(|it| self.read(it).transpose()));
-        let is_older =
-            |run: &Result<RunRecord>| run.as_ref().is_ok_and(|it| Some(it.started_at) < since);
-        runs.filter(|run| !is_older(run)).for_each(visit);
-        Ok(())
+        let recorded = self.paths(since)?.into_iter().filter_map(|it| self.read(&it).transpose());
+        let runs = orphans.into_iter().chain(recorded);
+        Ok(runs.filter(move |run| !run.as_ref().is_ok_and(|it| Some(it.started_at) < since)))
     }
 
     /// The record of the run with this id.
