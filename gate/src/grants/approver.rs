@@ -82,11 +82,11 @@ impl QueueApprover {
             sleep_until(*at + SYNC_EVERY).await;
         }
         let (at, shared) = (Instant::now(), self.0.clone());
-        let view = match self.0.unsaved_hits.lock().is_empty() {
-            true => self.0.store.read(move |documents| shared.read(documents)).left_future(),
-            false => self.0.store.write(move |documents| shared.sync(documents)).right_future(),
+        let view = if self.0.unsaved_hits.lock().is_empty() {
+            self.0.store.read(move |documents| shared.read(documents)).await
+        } else {
+            self.0.store.write(move |documents| shared.sync(documents)).await
         };
-        let view = view.await;
         let view = view.inspect_err(|error| tracing::warn!(%error, "no grant applies for now"));
         latest.insert((at, Arc::new(view.unwrap_or_default()))).1.clone()
     }
