@@ -14,9 +14,11 @@ pub type Stored = Map<String, Value>;
 
 /// Which of the settings are the caller's own, and which were inherited.
 #[derive(Clone, Default, derive_more::Debug)]
-#[debug("{:?}", own.keys())]
+#[debug("{own:?} {:?}", added.keys())]
 pub struct Layers {
-    own: BTreeMap<&'static str, Own>,
+    own: BTreeSet<&'static str>,
+    /// What the caller has added to a list or an object.
+    added: BTreeMap<&'static str, Value>,
     inherited: Stored,
     /// Those that a file states, if only as their defaults.
     stated: BTreeSet<&'static str>,
@@ -26,16 +28,10 @@ pub struct Layers {
     pub(crate) resumed: Option<String>,
 }
 
-#[derive(Clone)]
-enum Own {
-    Replaces,
-    Adds(Value),
-}
-
 impl Layers {
     /// Has this key's present value beat a resumed run's.
     pub fn replaces(&mut self, name: &'static str) {
-        self.own.insert(name, Own::Replaces);
+        self.own.insert(name);
     }
 
     /// Has this key stored, whatever its value.
@@ -44,13 +40,12 @@ impl Layers {
     }
 
     pub(crate) fn adds(&mut self, name: &'static str, more: Value) {
-        if let Own::Adds(added) = self.own.entry(name).or_insert(Own::Adds(Value::Null)) {
-            *added = join(added.take(), more);
-        }
+        let added = self.added.entry(name).or_default();
+        *added = join(added.take(), more);
     }
 
     pub(crate) fn is_own(&self, name: &str) -> bool {
-        matches!(self.own.get(name), Some(Own::Replaces))
+        self.own.contains(name)
     }
 }
 
@@ -98,7 +93,7 @@ impl Settings {
 
     /// Takes a variable out of every layer.
     pub fn take_variable(&mut self, name: &str) -> Option<secrecy::SecretString> {
-        if let Some(Own::Adds(Value::Object(added))) = self.layers.own.get_mut("env") {
+        if let Some(Value::Object(added)) = self.layers.added.get_mut("env") {
             added.remove(name);
         }
         // Without these, a resume would send the work somewhere else.
@@ -183,12 +178,8 @@ impl Settings {
             return Err(Error::invalid(message));
         }
         for key in Self::keys().iter().filter(|key| wanted(key)) {
-            let added = match self.layers.own.get(key.name) {
-                Some(Own::Replaces) => continue,
-                Some(Own::Adds(added)) => added.clone(),
-                None => Value::Null,
-            };
-            let Some(shown) = stored.get(key.name) else { continue };
+            let is_own = self.layers.is_own(key.name);
+            let Some(shown) = stored.get(key.name).filter(|_| !is_own) else { continue };
             self.layers.inherited.insert(key.name.to_owned(), shown.clone());
             let mut value = match key.is(Rule::Private) {
                 true => private.get(key.name).cloned().unwrap_or_default(),
@@ -198,6 +189,7 @@ impl Settings {
             if key.is(Rule::Adds) {
                 let replaces = shown[0] == "" || [json!([]), json!({})].contains(shown);
                 let below = if replaces { key.default() } else { key.write(self) };
+                let added = self.layers.added.get(key.name).cloned().unwrap_or_default();
                 value = join(join(below, value), added);
                 if replaces {
                     self.layers.replaces(key.name);
