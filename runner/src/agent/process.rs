@@ -76,6 +76,7 @@ pub(crate) async fn drive(
     let mut noted = conversation::of(lease, api.agent.name());
     let mut exit = pin!(process.wait());
     let (mut ending, mut is_reading) = (None, true);
+    let too_slow = too_slow(settings);
     // A note can wait long for the lease, which must not hold up output or an interrupt.
     let (mut look, mut note) = (pin!(Fuse::terminated()), pin!(Fuse::terminated()));
 
@@ -94,10 +95,11 @@ pub(crate) async fn drive(
                     look.set(store.fingerprint(lease).fuse());
                 }
                 // Noted at once, so that even a killed run's conversation is resumed.
-            if let Some(id) = conversation::begun_by(&line).filter(|it| noted.as_ref() != Some(it)) {
-                noted = Some(id.clone());
-                note.set(conversation::note(lease, api.agent.name(), id).fuse());
-            }
+                let begun = conversation::begun_by(&line);
+                if let Some(id) = begun.filter(|id| noted.as_ref() != Some(id)) {
+                    noted = Some(id.clone());
+                    note.set(conversation::note(lease, api.agent.name(), id).fuse());
+                }
                 events.send(RunEvent::Line(line));
             }
             Some(wait) = waits.next() => {
@@ -107,8 +109,8 @@ pub(crate) async fn drive(
             _ = &mut note => {}
             ended = &mut exit, if ending.is_none() => ending = Some(ended),
             seen = &mut look, if may_interrupt => watch.judge_loop(seen.ok(), &mut *dialogue),
-            () = cancelled.cancelled(), if may_interrupt => watch.interrupt(Interrupted, CANCELLED.into()),
-            () = deadline.passed(), if may_interrupt => watch.interrupt(Timeout, too_slow(settings)),
+            () = cancelled.cancelled(), if may_interrupt => watch.interrupt(Interrupted, CANCELLED),
+            () = deadline.passed(), if may_interrupt => watch.interrupt(Timeout, &too_slow),
             () = sleep_until(watch.kill_at.unwrap_or(deadline.at)), if watch.kill_at.is_some() => {
                 watch.kill_at = None;
                 process.kill();
@@ -167,7 +169,7 @@ impl Watch {
             // It would try the same credential ten times, for minutes.
             Event::ApiRetry(retry) if retry.status() == Some(401) && retry.attempt() >= Some(2) => {
                 let why = "the model API refused the credential (401)";
-                return self.interrupt(FailureKind::Auth, why.into());
+                return self.interrupt(FailureKind::Auth, why);
             }
             Event::ApiRetry(retry) => {
                 self.outage = Some(match retry.status() {
@@ -205,9 +207,9 @@ impl Watch {
     }
 
     /// SIGINT first, since an agent that is killed neither reports nor saves its conversation.
-    fn interrupt(&mut self, kind: FailureKind, why: String) {
+    fn interrupt(&mut self, kind: FailureKind, why: impl Into<String>) {
         if self.reason.is_none() {
-            self.reason = Some((kind, why));
+            self.reason = Some((kind, why.into()));
             self.process.iter().for_each(Process::interrupt);
             self.kill_at = Some(Instant::now() + GRACE);
         }

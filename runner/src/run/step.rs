@@ -104,17 +104,16 @@ impl Step {
         cancelled: &CancellationToken,
         mut show: impl FnMut(String),
     ) -> StepOutput {
-        let (timeout, stop) = (task.step_timeout(), cancelled.cancelled());
+        let timeout = task.step_timeout();
         let text = match &self.0 {
             Kind::Shell(text) => text,
             Kind::Closure(closure) => {
-                let (ending, said) = tokio::select! {
-                    verdict = tokio::time::timeout(timeout, closure(lease)) => match verdict {
-                        Ok(Ok(())) => (Ending::Exited(0), String::new()),
-                        Ok(Err(error)) => (Ending::Exited(1), error.to_string()),
-                        Err(_) => (Ending::TimedOut, String::new()),
-                    },
-                    () = stop => (Ending::Lost, String::new()),
+                let verdict = tokio::time::timeout(timeout, closure(lease));
+                let (ending, said) = match cancelled.run_until_cancelled(verdict).await {
+                    Some(Ok(Ok(()))) => (Ending::Exited(0), String::new()),
+                    Some(Ok(Err(error))) => (Ending::Exited(1), error.to_string()),
+                    Some(Err(_)) => (Ending::TimedOut, String::new()),
+                    None => (Ending::Lost, String::new()),
                 };
                 return StepOutput::new(ending, said.as_bytes());
             }
@@ -130,9 +129,8 @@ impl Step {
             };
         drop(stdin);
         let ended = async {
-            tokio::select! {
-                _ = process.wait() => {}
-                () = stop => process.kill(),
+            if cancelled.run_until_cancelled(process.wait()).await.is_none() {
+                process.kill();
             }
             process.wait().await
         };
