@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use sandlease_sandbox_core::{Origin, SandboxName};
 use sandlease_stream_json::Line;
-use serde::{Serialize, Serializer};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use super::StepOutput;
@@ -16,10 +15,8 @@ const MAX_UNREAD_BYTES: usize = 256 << 20;
 /// What a queued line costs beyond its text.
 const LINE_OVERHEAD: usize = 512;
 
-/// Something that happened in a run. It serialises as `{"event": "setting_up"}`, with any content
-/// under `data`.
-#[derive(Clone, Debug, Serialize)]
-#[serde(tag = "event", content = "data", rename_all = "snake_case")]
+/// Something that happened in a run.
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum RunEvent {
     /// A snapshot is looked for. That takes long while another run makes it.
@@ -57,19 +54,12 @@ pub enum RunEvent {
     Review(ReviewState),
     /// The changes are being applied.
     Applying,
-    /// A line of the agent's output, as stream-json. It serialises as its JSON, or if it is bad as text.
-    Line(#[serde(serialize_with = "serialize_line")] Line),
+    /// A line of the agent's output, as stream-json.
+    Line(Line),
     /// The earlier conversation is gone, so the agent starts a fresh one.
     ConversationLost,
     /// This many lines were left out here, as 256 MiB were unread. The outcome counts them all.
     LinesSkipped(u64),
-}
-
-fn serialize_line<S: Serializer>(line: &Line, serializer: S) -> Result<S::Ok, S::Error> {
-    match serde_json::from_slice::<serde_json::Value>(line.raw()) {
-        Ok(json) => json.serialize(serializer),
-        Err(_) => serializer.serialize_str(&String::from_utf8_lossy(line.raw())),
-    }
 }
 
 /// Each event holds its share of the room until it is read.

@@ -57,8 +57,6 @@ pub struct Task {
 impl Task {
     /// The cap of a run that has none of its own, nor one from its budget.
     pub const DEFAULT_CAP_USD: f64 = 25.0;
-    /// How long a transcript is kept by default: 30 days.
-    pub const TRANSCRIPT_TTL: Duration = Duration::from_secs(30 * 24 * 3600);
     /// The longest prompt: 16 MiB.
     pub const MAX_PROMPT_BYTES: usize = 16 << 20;
 
@@ -116,14 +114,6 @@ impl Task {
     pub fn with_settings(mut self, settings: Settings) -> Self {
         settings.fill(&mut self.lease);
         Self { settings, ..self }
-    }
-
-    /// Keeps its transcript and its conversation for this long, of up to 100 years. With `None`,
-    /// neither is written.
-    pub fn with_transcript_ttl(mut self, ttl: Option<Duration>) -> Self {
-        self.settings.transcripts = ttl.is_some();
-        self.settings.transcript_ttl = ttl.unwrap_or(Self::TRANSCRIPT_TTL);
-        self.replacing("transcripts").replacing("transcriptDays")
     }
 
     /// Sets the files that the sandbox gets a copy of.

@@ -39,5 +39,4 @@ pub mod types {
 
     pub use super::layers::Layers;
     pub use super::{BridgeConfig, McpServers, Permissions, Provider, Trust};
-    pub use crate::Task;
 }

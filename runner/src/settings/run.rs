@@ -108,10 +108,12 @@ macro_rules! with_run_settings {
         drain: Duration = Duration::from_secs(10) =>
             [key("drain", time(SECOND, Duration::ZERO..=MAX_TIME))];
         /// Whether the run's transcript and conversation are kept, as they are by default.
-        transcripts: bool = true => [key("transcripts", switch())];
-        /// For how long, by default 30 days.
-        transcript_ttl: Duration = Task::TRANSCRIPT_TTL =>
-            [key("transcriptDays", time(DAY, Duration::ZERO..=CENTURY)).takes("DAYS")];
+        transcripts: bool = true => [key("transcripts", switch())],
+            with_transcripts(are_kept: bool) = are_kept;
+        /// For how long the transcript is kept, by default 30 days.
+        transcript_ttl: Duration = Duration::from_secs(30 * 24 * 3600) =>
+            [key("transcriptDays", time(DAY, Duration::ZERO..=CENTURY)).takes("DAYS")],
+            with_transcript_ttl(ttl: Duration) = ttl;
         /// Claude Code's executable, in place of the one that is found.
         claude: Option<PathBuf> => [key("claude", path("PATH")).with([Deployment])];
         /// Codex's executable or npm's launcher, in place of the one that is found.

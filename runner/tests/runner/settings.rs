@@ -112,7 +112,7 @@ async fn a_resume_does_not_start_without_what_was_not_stored() {
     let runner = runner(&home, |_| None);
     let check = Step::from_fn(|_| Box::pin(async { Err("no".into()) }));
     let first = agent(&home, "").with_check(check).with_env("A", "1").with_run_id("first");
-    assert_ended(&finish(&runner, first.with_transcript_ttl(None)).await, Some("check_failed"));
+    assert_ended(&finish(&runner, first.with_transcripts(false)).await, Some("check_failed"));
 
     let resume = prompted(&home, "Again").with_resume("first");
     assert_eq!(runner.start(resume.clone()).unwrap_err().setting(), Some("check"));
