@@ -189,10 +189,6 @@ impl ChangeStore {
         blocking(move || pool.discard(&folder)).await
     }
 
-    pub(crate) fn packs_folder(&self) -> PathBuf {
-        self.folder.join("packs")
-    }
-
     pub(crate) fn pool(&self) -> Blobs {
         Blobs::of(&self.folder)
     }

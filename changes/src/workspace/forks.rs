@@ -20,7 +20,7 @@ use crate::set::path::is_like;
 use crate::set::{ChangeStore, Content, Digest};
 
 const MANY_FILES: usize = 5000;
-const LONG_HISTORY_BYTES: u64 = 64 << 20;
+const LONG_HISTORY_BYTES: u64 = 8 << 20;
 /// With other ignore rules, what was installed could look like an agent's work.
 const OTHER_LOCKS: &str =
     "*.lock *.lockfile *.lock.json *.lock.hcl go.sum go.work.sum Package.resolved .gitignore";
@@ -32,7 +32,7 @@ const REFRESH_INDEX: &str =
 const TIPS: &str = "tips.json";
 
 impl Workspace {
-    /// Whether it has 5,000 files or 64 MiB of history, so that a fork is much quicker than a copy.
+    /// Whether it has 5,000 files or 8 MiB of history, so that a fork is much quicker than a copy.
     /// This blocks.
     pub fn is_large(&self) -> bool {
         let Some(root) = self.root() else { return false };

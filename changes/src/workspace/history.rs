@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
+use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
 
@@ -13,13 +14,12 @@ use super::archive::header;
 use super::baseline::{Baseline, RepoBaseline, another_workspace};
 use super::exchange::{bytes, exchange};
 use super::filter_shim::{self, Pair};
-use super::packs::Packs;
 use super::repository::{Head, Repository, read_refs};
 use super::settings::{Settings, rules};
 use super::{Rewrite, Snapshot};
 use crate::error::blocking;
 use crate::error::{Context, Result};
-use crate::git::{ObjectId, id_lines, ids, is_repository};
+use crate::git::{ObjectId, id_lines, ids, is_repository, range};
 use crate::set::path::{Raw, TreePath, name_list, parents};
 use crate::set::{Blobs, ChangeStore, Digest};
 
@@ -90,7 +90,7 @@ pub(super) async fn send(
         update.parts.append(&mut update.settings);
     }
     if update.moves_head
-        || update.packs.rest.is_some()
+        || update.pack.is_some()
         || !update.parts.is_empty()
         || !update.pairs.is_empty()
     {
@@ -140,7 +140,8 @@ fn excludes(baseline: &Baseline) -> Vec<u8> {
 pub(super) struct Update {
     command: Command,
     moves_head: bool,
-    packs: Packs,
+    /// The objects that it lacks.
+    pack: Option<File>,
     /// Files for the script, by name.
     parts: Vec<(&'static str, Vec<u8>)>,
     /// More of them, which are sent together if any has changed.
@@ -205,16 +206,9 @@ impl Update {
         let whole = inside.is_none() || shallow != before.shallow;
         parts.extend(whole.then(|| ("in/shallow", id_lines("", &shallow).into_bytes())));
         let present = inside_tips.into_iter().filter(|id| !whole && on_host.contains(id));
-        let scratch = store.scratch(lease_id)?;
-        let tags = refs.iter().filter(|(name, _)| name.0.starts_with(b"refs/tags/"));
-        let tags = tags.map(|(_, id)| id.clone());
-        let may_cache = inside.is_none() && shallow.is_empty() && !settings.is_partial_clone();
-        let cached = || {
-            Packs::cached(&store.packs_folder(), settings, &wanted, tags.collect(), scratch.path())
-        };
-        let uncached = || Packs::between(git, &wanted, present.cloned().collect(), scratch.path());
-        // The cache only saves time, so one that fails is as good as none.
-        let packs = may_cache.then(cached).and_then(|it| it.ok()?).map_or_else(uncached, Ok)?;
+        let (present, scratch) = (present.cloned().collect(), store.scratch(lease_id)?);
+        let pack = || git.pack(&range(&wanted, &present), scratch.path());
+        let pack = (!wanted.is_subset(&present)).then(pack).transpose()?;
 
         let still_there = before.tips.intersection(&on_host).cloned();
         let tips = wanted.into_iter().chain(still_there).collect();
@@ -227,7 +221,7 @@ impl Update {
                 .arg(branch.map_or(OsStr::new(""), |branch| branch.as_path().as_os_str()))
                 .arg(head.id.as_ref().filter(|_| follows).map_or("", |id| id.as_str())),
             moves_head: follows,
-            packs,
+            pack,
             parts,
             settings: vec![
                 ("in/config", settings.conversions().into_bytes()),
@@ -253,10 +247,9 @@ impl Update {
         let mut add = |path: &Path, size, data: &mut dyn io::Read| {
             archive.append_data(&mut header(EntryType::Regular, 0o644, size, 0), path, data)
         };
-        let kept = self.packs.files.into_iter();
-        let kept = kept.map(|(name, file)| (Path::new("in/pack").join(name), file));
-        for (path, file) in kept.chain(self.packs.rest.map(|file| ("in/rest".into(), file))) {
-            add(&path, file.metadata()?.len(), &mut io::BufReader::with_capacity(1 << 20, file))?;
+        if let Some(pack) = self.pack {
+            let size = pack.metadata()?.len();
+            add(Path::new("in/pack"), size, &mut io::BufReader::with_capacity(1 << 20, pack))?;
         }
         for Pair { content, .. } in self.pairs.values() {
             let path = Path::new("content").join(content.sha256.as_str());

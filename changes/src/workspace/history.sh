@@ -38,8 +38,7 @@ fi
 if [ -s $in/pairs ]; then cat $in/pairs >>$own/pairs; fi
 # Earlier cuts of a shallow clone stay, since the agent's commits may rest on them.
 if [ -s $in/shallow ]; then : >>.git/shallow; sort -uo .git/shallow .git/shallow $in/shallow; fi
-if [ -d $in/pack ]; then mv $in/pack/* .git/objects/pack/; fi
-if [ -s $in/rest ]; then git index-pack --stdin <$in/rest >/dev/null; fi
+if [ -s $in/pack ]; then git index-pack --stdin <$in/pack >/dev/null; fi
 if [ -s $in/packed-refs ]; then mv $in/packed-refs .git/; fi
 for refs in $in/deletions $in/updates; do
     if [ -s "$refs" ]; then git update-ref --no-deref --stdin <"$refs"; fi

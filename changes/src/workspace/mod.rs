@@ -20,7 +20,6 @@ mod ignores;
 mod listing;
 mod merge;
 mod moved;
-mod packs;
 mod preamble;
 mod quarantine;
 mod relocate;

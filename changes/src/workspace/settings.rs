@@ -42,11 +42,6 @@ impl Settings {
         self.config.get(key.as_bytes()).map(|value| &value.0[..])
     }
 
-    pub(super) fn is_partial_clone(&self) -> bool {
-        self.get("extensions.partialclone").is_some()
-            || self.config.keys().any(|key| key.0.ends_with(b".promisor"))
-    }
-
     /// The names of the filter drivers that have a command for `step`, `clean` or `smudge`.
     pub(super) fn drivers<'a>(&'a self, step: &'a str) -> impl Iterator<Item = &'a str> {
         self.config.iter().filter_map(move |(Raw(key), Raw(command))| {

@@ -4,7 +4,6 @@ use std::collections::HashSet;
 
 use sandlease_sandbox_core::LeaseId;
 
-use super::packs;
 use crate::error::blocking;
 use crate::set::ChangeStore;
 use crate::set::format::{children, remove};
@@ -30,8 +29,9 @@ impl ChangeStore {
         dead.retain(|folder| !live.contains(folder));
         let store = self.clone();
         blocking(move || {
-            packs::tidy(&store.packs_folder());
             dead.iter().try_for_each(|folder| remove(folder))?;
+            // A cache that earlier releases kept.
+            remove(&store.folder.join("packs"))?;
             store.tidy_deliveries()?;
             store.tidy_pins()?;
             store.pool().tidy();

@@ -183,7 +183,7 @@ async fn a_commit_is_not_held_for_what_the_user_has_or_for_deleting_ci() {
 }
 
 #[tokio::test]
-async fn a_long_history_is_packed_once_and_only_while_it_is_reachable() {
+async fn only_the_reachable_history_goes_in() {
     let f = Fixture::new(
         r"git init -qb main; for n in $(seq 1000 2700); do
         printf 'commit refs/heads/main\ncommitter a <a@a> %s +0000\ndata 0\nM 644 inline f\ndata 4\n%s\n' $n $n
@@ -197,21 +197,12 @@ async fn a_long_history_is_packed_once_and_only_while_it_is_reachable() {
         f.store.bring_out(&lease, "run").await.unwrap();
         lease.release().await.unwrap();
         f.leases.remove(&id).await.unwrap();
-        let layer = |name| f.host(&format!("stat -c '%n %y' ../state/packs/*/{name}/pack/*.idx"));
-        (layer("lower"), layer("upper"))
     };
-    let first = start().await;
-    f.host("git commit -qm more --allow-empty");
-    assert_eq!(start().await, first);
-    f.host("git reset -q --hard HEAD~5");
-    let rewound = start().await;
-    assert!(rewound.0 == first.0 && rewound.1 != first.1);
-    f.host("git tag -d v1");
-    assert_ne!(start().await.0, first.0);
+    start().await;
+    f.host("git reset -q --hard HEAD~5; git tag -d v1");
+    start().await;
 
-    for (age, left) in [(6, "1\n"), (8, "0\n")] {
-        f.host(&format!("touch -d '{age} days ago' ../state/packs/*/lock"));
-        f.store.tidy(async || Ok::<_, sandlease_changes::Error>(Vec::new())).await.unwrap();
-        assert_eq!(f.host("ls ../state/packs | wc -l"), left);
-    }
+    f.host("mkdir -p ../state/packs/of-an-earlier-release");
+    f.store.tidy(async || Ok::<_, sandlease_changes::Error>(Vec::new())).await.unwrap();
+    assert_eq!(f.host("ls ../state | grep -c packs || :"), "0\n");
 }
