@@ -50,8 +50,6 @@ pub(crate) enum Command {
     },
     /// Work through a list of tasks, and put each success on a branch
     Batch(Box<Batch>),
-    /// Open a terminal in a local sandbox that has a run's files and settings
-    Shell(OneRun),
     /// Run any command in a sandbox, passing stdio and the exit code through
     Exec {
         #[command(flatten)]

@@ -198,7 +198,7 @@ fn advise(report: &BatchReport) {
         }
     }
     if has_failures {
-        note("look with `sandlease show RUN` or `shell RUN`; --retry-failed resumes them");
+        note("look with `sandlease show RUN`; --retry-failed resumes them");
     }
     if let Some(why) = &report.stopped {
         note(format_args!("the batch stopped: {why}\nthe same command goes on with the rest"));

@@ -46,7 +46,7 @@ pub(crate) async fn exec(words: Vec<OsString>, flags: &Flags, global: &Global) -
 }
 
 /// Shows the steps around a command, and gives its exit code.
-pub(crate) async fn follow(mut run: Run, mut signals: watch::Receiver<signals::Seen>) -> Outcome {
+async fn follow(mut run: Run, mut signals: watch::Receiver<signals::Seen>) -> Outcome {
     let (mut waiting, mut has_started) = (Some(progress::show("starting the sandbox")), false);
     loop {
         let event = tokio::select! {
@@ -131,7 +131,7 @@ async fn pass_through(
     }
 }
 
-pub(crate) async fn relay<W: Write + 'static>(mut output: Output, to: fn() -> W) -> io::Result<()> {
+async fn relay<W: Write + 'static>(mut output: Output, to: fn() -> W) -> io::Result<()> {
     while let Some(chunk) = output.chunk().await {
         spawn_blocking(move || to().write_all(&chunk).and_then(|()| to().flush())).await??;
     }

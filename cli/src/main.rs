@@ -19,7 +19,6 @@ mod render;
 mod review;
 mod run;
 mod runs;
-mod shell;
 mod signals;
 mod status;
 mod terminal;
@@ -34,7 +33,7 @@ use failure::{Failure, Outcome};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-use self::args::{Global, OneRun};
+use self::args::Global;
 use self::flags::Flags;
 
 fn main() -> ExitCode {
@@ -72,7 +71,6 @@ async fn dispatch(Cli { command, global }: Cli) -> Outcome {
     match command {
         Command::Run { prompt, flags } => run::run(prompt, &flags, &global).await,
         Command::Batch(args) => batch::batch(*args, &global).await,
-        Command::Shell(args) => shell::shell(&args, &global).await,
         Command::Exec { flags, command } => exec::exec(command, &flags, &global).await,
         Command::Parse(args) => parse::parse(&args, &global),
         Command::Runs(args) => runs::runs(&args, &global).await,

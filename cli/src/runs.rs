@@ -37,9 +37,8 @@ pub(crate) async fn runs(args: &Runs, global: &Global) -> Outcome {
     let row = |run: &RunRecord| {
         let id = if run.has_generated_id() { short(&run.id) } else { &run.id };
         let task = run.earlier_prompts.first().or(run.prompt.as_ref());
-        let mark =
-            run.resumes.as_ref().map(|_| run.prompt.as_ref().map_or("(shell) ", |_| "(resumed) "));
-        let task = task.map(|it| mark.unwrap_or_default().to_owned() + &render::one_line(it));
+        let mark = if run.resumes.is_some() { "(resumed) " } else { "" };
+        let task = task.map(|it| mark.to_owned() + &render::one_line(it));
         let command = run.command.as_ref().map(|it| format!("$ {}", render::one_line(it)));
         let folder = || Some(run.workspace.as_ref()?.file_name()?.to_string_lossy().into());
         let cells = [

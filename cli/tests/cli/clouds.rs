@@ -440,8 +440,7 @@ fn a_batch_and_its_reviewer_go_through_the_cloud() {
             _ => Reply::bash("date +%N > a"),
         }
     });
-    let shell = Shell::on(Machine::new(), "BEDROCK", model.unwrap());
-    shell.machine.write("home/.gitconfig", "[user]\nname = a\nemail = a@example.invalid\n");
+    let shell = Shell::on(Machine::new().with_git_user(), "BEDROCK", model.unwrap());
     shell
         .machine
         .write("tasks", "{\"id\":\"a\",\"prompt\":\"A\"}\n{\"id\":\"b\",\"prompt\":\"B\"}\n");

@@ -309,7 +309,6 @@ pub(crate) fn holding_model(script: String) -> (ScriptedModel, impl FnOnce() -> 
 
 /// A terminal of 80 columns, with a command running in it.
 pub(crate) struct Terminal {
-    master: fs::File,
     shown: std::sync::Arc<parking_lot::Mutex<Vec<u8>>>,
     pub(crate) child: Child,
 }
@@ -322,7 +321,8 @@ impl Terminal {
         unlockpt(&master).unwrap();
         let path = ptsname(&master, Vec::new()).unwrap().into_string().unwrap();
         let master = fs::File::from(master);
-        Self::set_size(&master, 24, 80);
+        let size = rustix::termios::Winsize { ws_row: 24, ws_col: 80, ws_xpixel: 0, ws_ypixel: 0 };
+        rustix::termios::tcsetwinsize(&master, size).unwrap();
         let mut session = Command::new("setsid");
         session.args(["-w", "sh", "-c", r#"exec "$@" <>"$0" >&0 2>&0"#, &path]);
         session
@@ -333,27 +333,14 @@ impl Terminal {
         session.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
         let child = session.current_dir(command.get_current_dir().unwrap()).spawn().unwrap();
         let shown = std::sync::Arc::new(parking_lot::Mutex::new(Vec::new()));
-        let (mut output, own) = (master.try_clone().unwrap(), shown.clone());
+        let (mut output, own) = (master, shown.clone());
         std::thread::spawn(move || {
             let mut buffer = [0; 4096];
             while let Ok(count @ 1..) = std::io::Read::read(&mut output, &mut buffer) {
                 own.lock().extend(&buffer[..count]);
             }
         });
-        Self { master, shown, child }
-    }
-
-    fn set_size(master: &fs::File, ws_row: u16, ws_col: u16) {
-        let size = rustix::termios::Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 };
-        rustix::termios::tcsetwinsize(master, size).unwrap();
-    }
-
-    pub(crate) fn resize(&self, rows: u16, columns: u16) {
-        Self::set_size(&self.master, rows, columns);
-    }
-
-    pub(crate) fn send(&mut self, keys: &str) {
-        self.master.write_all(keys.as_bytes()).unwrap();
+        Self { shown, child }
     }
 
     /// Waits for this text, and gives and forgets all up to its end.

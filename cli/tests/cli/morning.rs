@@ -1,4 +1,4 @@
-//! What follows a batch: commits for pull requests, `--from`, `shell`, `--stat` and `--dry-run`.
+//! What follows a batch: commits for pull requests, `--from`, `--stat` and `--dry-run`.
 
 use serde_json::{Value, json};
 
@@ -130,55 +130,4 @@ fn a_stat_and_a_dry_run_change_nothing() {
     assert_eq!(machine.call(&["show", "r", "--json"]).json()["applied"], false);
     machine.write("repo/README", "mine\n");
     machine.call(&["apply", "r", "--dry-run"]).refused(1, "README");
-}
-
-#[test]
-fn a_shell_has_the_runs_files_job_control_and_a_terminal_of_its_own() {
-    let machine = Machine::new();
-    let flags = [
-        "--run-id=r",
-        "--clean",
-        "--env=WORD=set",
-        "--prepare=echo warm > ~/p",
-        "--check=false",
-        "Go",
-    ];
-    finish(&mut machine.scripted("echo agents > made", &flags)).failure(1, "check_failed");
-    machine.write("repo/README", "moved on\n");
-    machine.commit();
-    machine.call(&["shell", "r"]).refused(2, "needs a terminal");
-
-    let host = r#""$0" shell r; code=$?; echo back on the host; read keys; echo "it read $keys."; exit $code"#;
-    let mut command = machine.command("sh");
-    command.args(["-c", host, env!("CARGO_BIN_EXE_sandlease")]);
-    let mut terminal = Terminal::start(command.env("SANDLEASE_STATE_DIR", machine.path("state")));
-    terminal.expect("its check is: false");
-    let mut ask = |keys: &str, answer: &str| {
-        terminal.expect("(sandbox)");
-        terminal.send(keys);
-        terminal.expect(answer);
-    };
-    ask("echo $(cat README made ~/p) $WORD $(stty size)\r", "hello agents warm set 24 80");
-    ask("sh -c 'echo be$0; exec sleep 600' gun\r", "begun");
-    terminal.send("\x1a");
-    terminal.expect("Stopped");
-    terminal.resize(30, 100);
-    terminal.send("until [ \"$(stty size)\" = '30 100' ]; do :; done; echo re$((1))sized; fg\r");
-    terminal.expect("re1sized");
-    terminal.expect("sleep 600");
-    terminal.send("\x03");
-    terminal.expect("(sandbox)");
-    terminal.send("ls /dev/pts | xargs; sleep 600 &\r");
-    terminal.expect("0 ptmx");
-    // Keys that it fakes go to its own terminal, and never to the user's shell.
-    terminal.send(
-        "perl -e 'open T, q(/dev/tty); ioctl(T, 0x5412, $_) for split //, qq(fake\\n)'; exit 7\r",
-    );
-    terminal.expect("back on the host");
-    terminal.send("real\r");
-    terminal.expect("it read real.");
-    assert_eq!(terminal.child.wait().unwrap().code(), Some(0));
-    assert_eq!(machine.call(&["runs", "--failed", "--json"]).json()[0]["id"], "r");
-    assert!(machine.call(&["runs"]).success().contains("(shell) Go"));
-    assert_eq!(machine.processes(), [""; 0]);
 }
