@@ -49,13 +49,11 @@ view! {
         subtype: Text<'a> = "response"."subtype",
         /// What a successful request gives back, if anything.
         body: Json<'a> = "response"."response",
-        /// Why the request failed.
         error: Text<'a> = "response"."error",
     }
 
     /// The withdrawal of a [`ControlRequest`].
     ControlCancel {
-        /// The id of the request.
         request_id: Text<'a> = "request_id",
     }
 }

@@ -107,15 +107,12 @@ view! {
     ToolUse {
         /// The id that its result repeats.
         id: Text<'a> = "id",
-        /// The tool's name.
         name: Text<'a> = "name",
-        /// The tool's arguments.
         input: Json<'a> = "input",
     }
 
     /// What a tool gave back. Results of parallel calls come in any order.
     ToolResult {
-        /// The id of the call.
         tool_use_id: Text<'a> = "tool_use_id",
     }
 }

@@ -5,7 +5,8 @@
 //! have no method.
 
 /// Defines views of JSON objects. Each method names the path of its field, or several of which
-/// the first that is there counts. Those under `arrays` give the items that can be read.
+/// the first that is there counts. Those under `arrays` give the items that can be read. Its docs
+/// name the path, so one whose name says all needs no more.
 macro_rules! view {
     ($(
         $(#[$doc:meta])+ $name:ident {
@@ -21,12 +22,14 @@ macro_rules! view {
         impl<'a> $name<'a> {
             $(
                 $(#[$field_doc])*
+                #[doc = concat!("Reads", $(" `", $(".", $key,)+ "`",)+ ".")]
                 pub fn $field(self) -> Option<$type> {
                     None$(.or_else(|| super::Field::read(self.0$(.get($key)?)+)))+
                 }
             )*
             $($(
                 $(#[$array_doc])*
+                #[doc = concat!("Reads `.", $array_key, "[]`.")]
                 pub fn $array(self) -> impl Iterator<Item = $item> + use<'a> {
                     super::items(self.0.get($array_key)).filter_map(super::Field::read)
                 }

@@ -23,11 +23,9 @@ view! {
         startup_failure_reason: Text<'a> = "startup_failure_reason",
         /// The cause of an API failure, such as `usage_limit_reached`.
         api_error: Text<'a> = "api_error",
-        /// The HTTP status of an API failure.
         api_error_status: u64 = "api_error_status",
         /// A running total in dollars, which can include resumed runs.
         total_cost_usd: f64 = "total_cost_usd",
-        /// How long the turn took.
         duration: Duration = "duration_ms",
     } arrays {
         /// The messages of an `error_*` result.

@@ -12,12 +12,10 @@ view! {
         model: Text<'a> = "model",
         /// Claude Code's version. 1.0 does not give it.
         version: Text<'a> = "claude_code_version",
-        /// The working directory.
         cwd: Text<'a> = "cwd",
         /// The permission mode, such as `default`.
         permission_mode: Text<'a> = "permissionMode",
     } arrays {
-        /// The names of the tools on offer.
         tools: Text<'a> = "tools",
     }
 
@@ -25,9 +23,7 @@ view! {
     ApiRetry {
         /// Which retry this is, from 1.
         attempt: u64 = "attempt",
-        /// How many retries there may be.
         max_retries: u64 = "max_retries",
-        /// The wait before the next call.
         delay: Duration = "retry_delay_ms",
         /// The HTTP status, if there was an answer.
         status: u64 = "error_status",
@@ -45,7 +41,6 @@ view! {
         kind: Text<'a> = "rate_limit_info"."rateLimitType",
         /// When the limit resets, in Unix seconds.
         resets_at: u64 = "rate_limit_info"."resetsAt",
-        /// How much of the limit is used.
         utilization: f64 = "rate_limit_info"."utilization",
     }
 }
@@ -66,7 +61,6 @@ view! {
         permission_mode: Text<'a> = "permissionMode",
         /// `success` or `failed`, after compacting.
         compact_result: Text<'a> = "compact_result",
-        /// Why compacting failed.
         compact_error: Text<'a> = "compact_error",
     }
 
@@ -80,11 +74,8 @@ view! {
     Compacted {
         /// `manual` or `auto`.
         trigger: Text<'a> = "compact_metadata"."trigger",
-        /// The size of the context before.
         tokens_before: u64 = "compact_metadata"."pre_tokens",
-        /// The size of the context after.
         tokens_after: u64 = "compact_metadata"."post_tokens",
-        /// How long it took.
         duration: Duration = "compact_metadata"."duration_ms",
     }
 

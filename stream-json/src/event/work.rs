@@ -8,7 +8,6 @@ view! {
     /// News of a subagent or a background command. Each event fills in what it knows, and an
     /// update holds the fields that changed in `patch`.
     Task {
-        /// The task's id.
         id: Text<'a> = "task_id",
         /// The call that started it, which a subagent's lines give as their parent.
         tool_use_id: Text<'a> = "tool_use_id",
@@ -18,9 +17,7 @@ view! {
         subagent_type: Text<'a> = "subagent_type",
         /// What the subagent was asked.
         prompt: Text<'a> = "prompt",
-        /// The tool that the subagent called last.
         last_tool_name: Text<'a> = "last_tool_name",
-        /// What it has done.
         summary: Text<'a> = "summary",
         /// Where its output is. May be empty.
         output_file: Text<'a> = "output_file",
@@ -28,15 +25,12 @@ view! {
         total_tokens: u64 = "usage"."total_tokens",
         /// The subagent's tool calls.
         tool_uses: u64 = "usage"."tool_uses",
-        /// Why it failed.
         error: Text<'a> = "patch"."error",
         /// Such as `running`, `completed`, `failed`, `killed` or `stopped`.
         status: Text<'a> = "patch"."status" | "status",
-        /// What it does.
         description: Text<'a> = "patch"."description" | "description",
         /// Whether the turn goes on without it.
         is_backgrounded: bool = "patch"."is_backgrounded" | "is_backgrounded",
-        /// How long it has run.
         duration: Duration = "duration_ms" | "usage"."duration_ms",
     }
 
@@ -54,11 +48,8 @@ view! {
         name: Text<'a> = "hook_name",
         /// What it runs on, such as `PreToolUse`.
         trigger: Text<'a> = "hook_event",
-        /// Its standard output.
         stdout: Text<'a> = "stdout",
-        /// Its standard error.
         stderr: Text<'a> = "stderr",
-        /// Its exit code.
         exit_code: u64 = "exit_code",
         /// `success`, `error` or `cancelled`.
         outcome: Text<'a> = "outcome",
@@ -66,9 +57,7 @@ view! {
 
     /// A sign of life from a slow tool.
     ToolProgress {
-        /// The id of the call.
         tool_use_id: Text<'a> = "tool_use_id",
-        /// The tool's name.
         tool_name: Text<'a> = "tool_name",
         /// The call that started the subagent; `None` on the main thread.
         parent_tool_use_id: Text<'a> = "parent_tool_use_id",
@@ -85,10 +74,8 @@ impl ToolProgress<'_> {
 view! {
     /// A description of several tool calls.
     ToolSummary {
-        /// What they did.
         summary: Text<'a> = "summary",
     } arrays {
-        /// The ids of the calls.
         tool_use_ids: Text<'a> = "preceding_tool_use_ids",
     }
 }
