@@ -12,14 +12,13 @@ mod error;
 mod exec;
 #[cfg(feature = "testing")]
 pub mod faults;
-#[cfg(unix)]
 mod group;
 mod guard;
 mod host;
 mod id;
 mod lease;
 mod limits;
-#[cfg(all(unix, feature = "testing"))]
+#[cfg(feature = "testing")]
 mod memory;
 mod provider;
 pub mod remote;
@@ -38,7 +37,6 @@ pub use error::{Error, ErrorKind, Result};
 pub use exec::{
     Captured, Command, Control, Driver, Ending, Execution, Input, Output, Process, Signal,
 };
-#[cfg(unix)]
 pub use group::ProcessGroup;
 pub use guard::RouteGuard;
 pub use host::{HostRule, Target};
@@ -49,7 +47,7 @@ pub use lease::{
     Origin, Replacement, Reuse, Saver, Snapshot, Sweep, Swept,
 };
 pub use limits::{Exceeded, Limits};
-#[cfg(all(unix, feature = "testing"))]
+#[cfg(feature = "testing")]
 pub use memory::MemoryProvider;
 pub use provider::SandboxProvider;
 pub use route::{Bounds, Route};

@@ -2,7 +2,6 @@
 
 mod command;
 mod execution;
-#[cfg(unix)]
 mod pipes;
 mod streams;
 

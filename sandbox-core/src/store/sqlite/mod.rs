@@ -5,6 +5,7 @@ mod file_lock;
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -61,10 +62,7 @@ impl SqliteStore {
         let given = folder.as_ref();
         let open = || -> Result<Self, Fault> {
             let folder = std::path::absolute(given)?;
-            let mut builder = fs::DirBuilder::new();
-            #[cfg(unix)]
-            std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
-            builder.recursive(true).create(folder.join("locks"))?;
+            fs::DirBuilder::new().mode(0o700).recursive(true).create(folder.join("locks"))?;
             let _ = ballast::make_room(&folder);
             let (connection, id) = connect(&folder)?;
             let opened = Arc::new(File::open(&folder).ok());
@@ -124,9 +122,7 @@ impl SqliteStore {
 fn connect(folder: &Path) -> Result<(Connection, String), Fault> {
     // SQLite does not wait for others while it switches to WAL, so openers take turns.
     let mut options = File::options();
-    #[cfg(unix)]
-    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    options.create(true).truncate(false).write(true);
+    options.mode(0o600).create(true).truncate(false).write(true);
     let turn = options.open(folder.join(WITNESS))?;
     turn.lock()?;
     let path = folder.join("leases.db");
