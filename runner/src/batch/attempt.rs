@@ -6,7 +6,6 @@ use sandlease_sandbox_core::{RunId, random_id};
 
 use super::{Attempt, AttemptState, BatchEvent, Claim, Listed, Schedule, Stage, TaskState};
 use crate::error::{ErrorKind, Result, blocking};
-use crate::record::Entry;
 use crate::{Review, RunRecord, RunStatus, Task};
 
 /// Failures that every other task would meet too.
@@ -273,7 +272,7 @@ impl Schedule<'_> {
 
     async fn note_end(&self, id: &RunId, claim: &Claim) -> Result<()> {
         if claim.won.is_cancelled() {
-            self.runner.records().reopen(id).add(Entry::Superseded { superseded: true });
+            self.runner.records().reopen(id).set("superseded", true);
         }
         self.record(Some(id)).await?.iter().for_each(|run| (self.on_event)(BatchEvent::Ended(run)));
         Ok(())

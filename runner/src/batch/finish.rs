@@ -9,7 +9,6 @@ use sandlease_sandbox_core::RunId;
 use super::{Batch, BatchEvent, Delivery, Schedule, Stage, TaskState};
 use crate::RunRecord;
 use crate::error::{Result, blocking};
-use crate::record::Entry;
 
 const HOOK_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -42,7 +41,7 @@ impl Schedule<'_> {
             for rival in rivals.filter(|it| **it != winner) {
                 // That frees the sandbox of one that died.
                 let _ = self.runner.changes(rival).await;
-                self.runner.records().reopen(rival).add(Entry::Superseded { superseded: true });
+                self.runner.records().reopen(rival).set("superseded", true);
             }
             let mut delivery = None;
             if let Some(branch) =

@@ -7,7 +7,6 @@ use serde::Serialize;
 
 use super::{Delivery, Ledger, Schedule, TaskState};
 use crate::error::{Result, blocking};
-use crate::record::Entry;
 use crate::{RunList, RunRecord, RunStatus, Runner};
 
 /// How far a batch got.
@@ -119,7 +118,7 @@ impl Schedule<'_> {
                 && let Some(booked) = self.runner.budgets().spent_by(budget, &id).await?
                 && cost_usd.replace(booked) != Some(booked)
             {
-                self.runner.records().reopen(&id).add(Entry::Booked { cost_usd: booked });
+                self.runner.records().reopen(&id).set("cost_usd", booked);
             }
             *costs.entry(task.unwrap_or_default().to_lowercase()).or_default() +=
                 cost_usd.unwrap_or(0.0);

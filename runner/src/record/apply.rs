@@ -1,6 +1,6 @@
 //! Applies a run's changes with what its record knows, and writes their commit's message.
 
-use super::{Entry, Records, RunRecord};
+use super::{Records, RunRecord};
 use crate::{Applied, ApplyOptions, ChangeSet, Result};
 
 const MAX_SUBJECT: usize = 72;
@@ -26,7 +26,7 @@ impl Records {
         }
         let branch = options.branch.clone().filter(|_| !options.is_dry_run);
         let applied = set.apply(options)?;
-        branch.iter().for_each(|branch| self.reopen(set.run_id()).add(Entry::Branched { branch }));
+        branch.iter().for_each(|branch| self.reopen(set.run_id()).set("branch", branch));
         Ok(applied)
     }
 }

@@ -1,7 +1,6 @@
 //! What is kept of each run: a record, a transcript and the conversation.
 
 mod apply;
-mod entry;
 mod layout;
 mod prune;
 mod read;
@@ -18,7 +17,6 @@ use sandlease_stream_json::Tokens;
 use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 
-pub(crate) use self::entry::Entry;
 pub use self::prune::Pruned;
 pub use self::read::{Records, RunList};
 pub(crate) use self::recorder::Recorder;

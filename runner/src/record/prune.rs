@@ -8,7 +8,7 @@ use sandlease_sandbox_core::{Query, RunId};
 use serde::Serialize;
 
 use super::layout::{self, TRANSCRIPTS, cannot, children};
-use super::{Entry, Records, RunStatus};
+use super::{Records, RunStatus};
 use crate::Runner;
 use crate::error::{Result, blocking};
 
@@ -82,7 +82,7 @@ impl Records {
     pub fn remove_changes(&self, id: &str) -> Result<()> {
         self.changes.check_unclaimed(id)?;
         if self.changes.applied_at(id).is_some() && !self.changes.is_partly_applied(id) {
-            self.reopen(id).add(Entry::Applied { applied: true });
+            self.reopen(id).set("applied", true);
         }
         Ok(self.changes.remove(id)?)
     }

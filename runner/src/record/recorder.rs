@@ -1,5 +1,6 @@
 //! Writes records.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::symlink;
@@ -9,10 +10,11 @@ use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 use sandlease_sandbox_core::{Command, Place, RunId, random_id};
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::layout::{self, ADOPTED, Fields, STARTED, TRANSCRIPTS, cannot};
-use super::{Entry, Records, RunRecord, Secrets, TranscriptWriter};
+use super::{Records, RunRecord, Secrets, TranscriptWriter};
 use crate::run::Work;
 use crate::settings::Stored;
 use crate::{Result, Settings, Task};
@@ -126,13 +128,17 @@ impl Recorder {
         self.file.iter().try_for_each(|file| layout::append(file, &line))
     }
 
-    /// A run goes on though its record cannot.
-    pub(crate) fn add(&self, entry: Entry<'_>) {
-        let _ = self.append(layout::fields(entry)).inspect_err(warn);
+    /// Lays these keys over the record's. A run goes on though its record cannot.
+    pub(crate) fn add(&self, keys: impl Serialize) {
+        let _ = self.append(layout::fields(keys)).inspect_err(warn);
+    }
+
+    pub(crate) fn set(&self, key: &str, value: impl Serialize) {
+        self.add(BTreeMap::from([(key, value)]));
     }
 
     pub(crate) fn fail(&self, error_kind: &str, error_message: &str) {
-        self.add(Entry::Failed { error_kind, error_message });
+        self.add(json!({"error_kind": error_kind, "error_message": error_message}));
     }
 
     /// Has a run that has ended count as live again.
@@ -141,7 +147,7 @@ impl Recorder {
     }
 
     pub(crate) fn mark_ended(&self) {
-        self.add(Entry::Ended { ended_at: Some(layout::timestamp(SystemTime::now())) });
+        self.set("ended_at", layout::timestamp(SystemTime::now()));
     }
 
     /// Ends the record, and gives it.
@@ -184,7 +190,7 @@ impl Recorder {
         let path =
             |extension| records.folder.join(TRANSCRIPTS).join(&place).with_extension(extension);
         let file = layout::create(&path("jsonl")).map_err(cannot("create", &path("jsonl")))?;
-        self.add(Entry::Transcript { transcript_path: &place });
+        self.set("transcript_path", &place);
         let mut private = settings.private();
         // A credential is never stored, and a masked value would be a wrong one.
         for values in private.values_mut().filter_map(Value::as_object_mut) {

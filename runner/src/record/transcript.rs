@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::layout::{self, Fields, TRANSCRIPTS, cannot};
-use super::{Entry, Recorder, Records};
+use super::{Recorder, Records};
 use crate::settings::Stored;
 use crate::{Error, ErrorKind, Result};
 
@@ -32,7 +32,7 @@ impl TranscriptWriter {
         self.room =
             room.checked_sub(line.len()).filter(|_| layout::append(&self.file, &line).is_ok());
         if self.room.is_none() {
-            self.recorder.add(Entry::TranscriptCut { transcript_cut: true });
+            self.recorder.set("transcript_cut", true);
         }
     }
 }
@@ -135,7 +135,7 @@ mod tests {
         let records = Records::new(ChangeStore::new(folder.path()));
         let run = records
             .create(
-                layout::first_line("r", SystemTime::now(), &Entry::Ended { ended_at: None }),
+                layout::first_line("r", SystemTime::now(), serde_json::json!({"ended_at": null})),
                 Default::default(),
             )
             .unwrap();

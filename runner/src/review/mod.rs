@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 pub use self::state::{ReviewDecision, ReviewEvent, ReviewState};
 use crate::error::{Error, ErrorKind, Result, blocking};
 use crate::failure::{CHANGES_REQUESTED, REVIEW_BLOCKED};
-use crate::record::{Entry, Recorder};
+use crate::record::Recorder;
 use crate::{ChangeSet, Report, RunRecord, Runner, Task};
 
 /// The review of one run's changes.
@@ -226,7 +226,7 @@ impl Runner {
         // So that a run whose review is cut short does not read as a success.
         let (model, mut run_id) = (review.model.clone(), None);
         let begun = Reviewed { state: state.clone(), model, runs, cost_usd: None, run_id: None };
-        recorder.add(Entry::Reviewed { review: &begun });
+        recorder.set("review", &begun);
         let mut step = |state: &mut ReviewState, event| {
             *state = state.clone().next(event);
             on_state(state);
@@ -277,7 +277,7 @@ impl Runner {
             step(&mut state, event);
         }
         let reviewed = Reviewed { state, runs, cost_usd, run_id, ..begun };
-        recorder.add(Entry::Reviewed { review: &reviewed });
+        recorder.set("review", &reviewed);
         reviewed
     }
 }

@@ -5,9 +5,10 @@ use std::convert::Infallible;
 use sandlease_gate::{Meter, Usage};
 use sandlease_sandbox_core::HostRule;
 use sandlease_stream_json::FailureKind;
+use serde_json::json;
 
 use super::{Runner, Task};
-use crate::record::{Entry, Recorder};
+use crate::record::Recorder;
 use crate::{Reservation, Result, RunResult, Settings};
 
 #[derive(Default)]
@@ -124,6 +125,6 @@ pub(super) async fn record_spending(meter: Option<Meter>, recorder: &Recorder) -
     let mut usage = Usage::default();
     loop {
         usage = meter.next_usage(&usage).await;
-        recorder.add(Entry::Spent { cost_usd: usage.cost_usd, tokens: usage.tokens });
+        recorder.add(json!({"cost_usd": usage.cost_usd, "tokens": usage.tokens}));
     }
 }

@@ -8,7 +8,6 @@ use sandlease_stream_json::{FailureKind, Status};
 use super::pipeline::{Pipeline, cancelled};
 use super::{Report, RunEvent, Work, failure};
 use crate::error::{Error, ErrorKind, Result, blocking};
-use crate::record::Entry;
 use crate::{Applied, Change, ChangeSet, Remedy, Review, RunResult};
 
 impl Pipeline {
@@ -84,10 +83,10 @@ impl Pipeline {
             ));
         }
         let options = self.task.apply_options();
-        self.recorder.add(Entry::Ended { ended_at: None });
+        self.recorder.set("ended_at", ());
         self.events.send(RunEvent::Applying);
         let applied = blocking(move || changes.apply(options)).await?;
-        self.recorder.add(Entry::Delivered { checked: applied.checked });
+        self.recorder.set("checked", applied.checked);
         Ok(Some(applied))
     }
 }

@@ -5,7 +5,7 @@ use sandlease_sandbox_core::{self as core, Disposition, Lease, Persistence, Quer
 use super::Runner;
 use crate::agent::conversation;
 use crate::error::{ErrorKind, Remedy, Result, blocking};
-use crate::record::{Entry, Recorder};
+use crate::record::Recorder;
 use crate::{ChangeSet, Records};
 
 pub(super) const ADVICE: &str =
@@ -125,9 +125,9 @@ pub(super) async fn save(
         tracing::warn!(%error, "if this run is resumed, it will be without its conversation");
     }
     let set = records.changes.bring_out(lease, run_id).await?;
-    recorder.add(Entry::Saved(&set));
+    recorder.add(&set);
     if !recorder.has_id() {
-        records.reopen(run_id).add(Entry::Saved(&set));
+        records.reopen(run_id).add(&set);
     }
     Ok(set)
 }

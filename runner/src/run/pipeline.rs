@@ -13,7 +13,7 @@ use super::{
     CHECK_FAILED, CONFLICT, Canceller, INCOMPLETE, LIMIT, Report, RunEvent, Runner, StepOutput,
     Task, Work, events, prompt,
 };
-use crate::record::{Entry, Recorder};
+use crate::record::Recorder;
 use crate::{ChangeSet, Error, ModelApi, Result, RunResult, Workspace};
 
 /// A run, and all that is known of it so far.
@@ -136,8 +136,8 @@ impl Pipeline {
         let mut result = report.as_mut().map(|it| &mut it.outcome).ok().or(self.result.as_mut());
         let cost_is_estimate = self.billing.close(result.as_deref_mut()).await;
         if let Some(result) = result {
-            self.recorder.add(Entry::Estimated { cost_is_estimate });
-            self.recorder.add(Entry::Outcome(result));
+            self.recorder.set("cost_is_estimate", cost_is_estimate);
+            self.recorder.add(result);
         }
         let mut report = match report {
             Ok(report) => report,
@@ -169,7 +169,7 @@ impl Pipeline {
         let mut denied_hosts = Vec::new();
         if self.task.is_kept() && !matches!(self.stage, Stage::Empty) {
             denied_hosts = self.denied_hosts(&lease).await;
-            self.recorder.add(Entry::Denied { denied_hosts: &denied_hosts });
+            self.recorder.set("denied_hosts", &denied_hosts);
         }
         if matches!(self.stage, Stage::Unsaved { .. }) {
             self.events.send(RunEvent::Saving);

@@ -11,7 +11,7 @@ use super::pipeline::{Pipeline, cancelled};
 use super::secret_search::{self, Secrets};
 use super::{PREPARE_FAILED, RunEvent, Step, Task};
 use crate::error::{Error, Result, blocking};
-use crate::record::{Entry, Prepared};
+use crate::record::Prepared;
 use crate::{Settings, Workspace};
 
 /// The note of a lease whose own preparation is done.
@@ -72,7 +72,7 @@ impl Pipeline {
             prepared = Prepared::Made;
         }
         if is_ready(&lease) {
-            self.recorder.add(Entry::Prepared { prepared });
+            self.recorder.set("prepared", prepared);
         }
         Ok((lease, Ok(())))
     }

@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use sandlease_sandbox_core::{Command, Exceeded, Lease, LeaseRequest, Reuse};
 use sandlease_stream_json::FailureKind;
+use serde_json::json;
 use tokio::time::{Instant, sleep_until};
 
 use super::kept::{self, Stage};
@@ -16,7 +17,6 @@ use super::{
 use crate::Resumed;
 use crate::agent::{self, conversation};
 use crate::error::{Error, ErrorKind, Remedy, Result, blocking};
-use crate::record::Entry;
 
 const SAVED: &str = "has a saved change set";
 
@@ -38,7 +38,7 @@ impl Pipeline {
         }
         let (sandbox, origin) = (lease.sandbox().name.clone(), lease.origin());
         let reused = origin.is_reused();
-        self.recorder.add(Entry::Acquired { lease_id: lease.id(), sandbox: &sandbox, reused });
+        self.recorder.add(json!({"lease_id": lease.id(), "sandbox": sandbox, "reused": reused}));
         self.events.send(RunEvent::Acquired { sandbox, origin });
         self.deadline = Instant::now() + self.task.step_timeout();
         if !self.task.is_kept() {
@@ -104,7 +104,7 @@ impl Pipeline {
             None => merge.base = store.copy_in(lease, &workspace, &self.id).await?,
         }
         self.stage = Stage::Unsaved { may_stay: false };
-        self.recorder.add(Entry::Copied { base: merge.base.as_deref(), merge: &merge });
+        self.recorder.add(json!({"base": merge.base.as_deref(), "merge": merge}));
         self.task.enter(lease).await?;
         self.news = prompt::news(&merge);
         if !self.news.is_empty() {

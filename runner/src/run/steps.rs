@@ -13,7 +13,6 @@ use crate::ModelApi;
 use crate::agent::{self, Ended};
 use crate::error::{Error, ErrorKind, Result, blocking};
 use crate::guards::Deadline;
-use crate::record::Entry;
 
 impl Pipeline {
     pub(super) async fn work(&mut self, lease: &Lease) -> Result<()> {
@@ -133,7 +132,7 @@ impl Pipeline {
         self.events.send(RunEvent::Checking);
         let show = |lines| self.events.send(RunEvent::Output(lines));
         let checked = check.run(lease, &self.task, &self.canceller.check, show).await;
-        self.recorder.add(Entry::Checked { check: &checked });
+        self.recorder.set("check", &checked);
         self.events.send(RunEvent::Checked(checked.clone()));
         let is_over_limit = self.passed_a_limit(lease).await;
         let is_cancelled = self.canceller.check.is_cancelled() || was_terminated(checked.ending());
