@@ -1,6 +1,7 @@
 # An image for agents on OpenShell, Docker, Podman and Kubernetes. Start from your project's own:
 #   docker build -f Containerfile --build-arg BASE=rust:1 -t agent .
-# The base must be Debian or Ubuntu, or already have bash, Perl, git, GNU tar and iproute2.
+# The base must have glibc, so no Alpine. It must be Debian or Ubuntu, or already have bash, Perl,
+# git, GNU tar, iproute2 and useradd.
 ARG BASE=debian:bookworm-slim
 ARG NODE=node:22-bookworm-slim
 
@@ -44,8 +45,11 @@ RUN mkdir -p /etc/openshell && printf '%s\n' \
 RUN { export -p | grep -viE '^export ([a-z]*_proxy|home|hostname|gopath|(old)?pwd|shlvl)='; \
       echo 'export CARGO_HOME=/sandbox/.cargo'; } > /etc/profile.d/image.sh
 COPY --from=agents /agents/ /usr/local/bin/
+RUN claude --version
 # By default OpenShell takes up to 10 seconds to load a host, and as long to report a denied one.
 ENV OPENSHELL_POLICY_POLL_INTERVAL_SECS=1 OPENSHELL_DENIAL_FLUSH_INTERVAL_SECS=1
-USER sandbox
+# Name the base's own user here if its tools are that user's. Kubernetes needs a number.
+ARG RUN_AS=sandbox
+USER ${RUN_AS}
 WORKDIR /sandbox
 CMD ["/bin/bash"]

@@ -12,7 +12,7 @@ rules:
   - apiGroups: [""]
     resources: [pods/exec]
     verbs: [create, get]
-  # `create` can go once the policy sandlease-deny-all exists.
+  # `create` can go once the policies sandlease-deny-all and sandlease-probe exist.
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [create, list]

@@ -1,6 +1,6 @@
 //! The bearer of each call: the key itself, or a token for it once a server has refused that.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use reqwest::{Certificate, Response, StatusCode, header, redirect};
 use secrecy::{ExposeSecret, SecretString};
@@ -14,9 +14,6 @@ use crate::{CONNECT_TIME, Error, ErrorKind, Result, USER_AGENT};
 
 const MAX_BEARER_BYTES: usize = 8192;
 const MAX_REPLY_BYTES: usize = 64 * 1024;
-const RENEW_EARLY: Duration = Duration::from_secs(300);
-/// Whatever the clocks say, a token is used for this long: exchanges are rate-limited.
-const SHORTEST_USE: Duration = Duration::from_secs(30);
 /// How long a failed exchange answers for the calls that queued behind it.
 const FAILURE_STANDS: Duration = Duration::from_secs(1);
 
@@ -53,28 +50,17 @@ impl Bearer {
 pub(crate) struct Auth {
     token: Option<Bearer>,
     exchanges: u64,
-    /// By the wall clock, which goes on while this computer sleeps.
-    renew_at: Option<SystemTime>,
     failure: Option<(Instant, ErrorKind, String)>,
 }
 
 #[derive(Deserialize)]
 struct Grant {
     token: String,
-    expires_at: f64,
 }
 
 impl Settings {
     pub(crate) async fn bearer(&self) -> Bearer {
-        let mut state = self.auth.lock().await;
-        if state.renew_at.is_some_and(|at| at <= SystemTime::now())
-            && let Err(error) = self.renew(&mut state).await
-        {
-            // The old token has minutes left, and its refusal forces another try.
-            tracing::debug!(%error, "cannot renew the token yet");
-            state.renew_at = SystemTime::now().checked_add(SHORTEST_USE);
-        }
-        state.token.as_ref().unwrap_or(&self.key).clone()
+        self.auth.lock().await.token.as_ref().unwrap_or(&self.key).clone()
     }
 
     /// Gets a new token, unless another call has since `refused` was handed out.
@@ -95,9 +81,6 @@ impl Settings {
         let token = Bearer::new(&grant.token, state.exchanges + 1);
         state.token = Some(token.ok_or_else(|| self.strange())?);
         state.exchanges += 1;
-        let expiry = Duration::try_from_secs_f64(grant.expires_at).unwrap_or_default();
-        let early = SystemTime::UNIX_EPOCH.checked_add(expiry.saturating_sub(RENEW_EARLY));
-        state.renew_at = early.max(SystemTime::now().checked_add(SHORTEST_USE));
         Ok(())
     }
 

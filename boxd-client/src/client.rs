@@ -1,5 +1,4 @@
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use reqwest::Certificate;
@@ -29,8 +28,6 @@ pub(crate) struct Settings {
     pub(crate) home: Arc<Endpoint>,
     /// Held through an exchange, so that all callers share one.
     pub(crate) auth: Mutex<Auth>,
-    /// Whether any call has been accepted, which shows the kind of bearer that the server takes.
-    pub(crate) accepted: AtomicBool,
     pub(crate) org: String,
     pub(crate) roots: Vec<Vec<u8>>,
     pub(crate) timeout: Duration,
@@ -92,8 +89,8 @@ impl ClientBuilder {
         let key = Bearer::new(key.expose_secret().trim(), 0).ok_or_else(|| {
             Error::invalid("the boxd API key is empty or malformed; copy it again")
         })?;
-        let (home, auth, accepted) = (endpoint.clone(), Mutex::default(), false.into());
-        let settings = Settings { key, home, auth, accepted, org, roots, timeout, retries };
+        let (home, auth) = (endpoint.clone(), Mutex::default());
+        let settings = Settings { key, home, auth, org, roots, timeout, retries };
         Ok(Client { settings: Arc::new(settings), endpoint })
     }
 }

@@ -1,12 +1,11 @@
 //! Commands, as streams of bytes.
 
 use std::pin::pin;
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::{Either, select};
 use futures::{Stream, StreamExt, stream};
-use tokio::sync::{Mutex, mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tonic::Code;
@@ -20,14 +19,12 @@ const MAX_COMMAND_BYTES: usize = 120 * 1024;
 const MAX_OUTPUT_BYTES: usize = 64 << 20;
 const INPUT_CHUNK_BYTES: usize = 64 * 1024;
 const CHUNKS_IN_FLIGHT: usize = 8;
-/// How much input is kept for sending again, while it is open whether the command began.
-const MAX_REPLAY_BYTES: usize = 1 << 20;
 const AGENT_PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(3)];
 
-/// Exit code 0 is the absence of a field, so a stream that merely ends looks like a success.
-/// A command that succeeds therefore says so on stderr.
-const SUCCESS: &[u8] = b"\0sandlease-exit-0\0";
-const SAY_SUCCESS: &str = r" && printf '\000sandlease-exit-0\000' >&2";
+/// A command writes this to stderr as it begins, and again if it succeeds. Exit code 0 is the absence
+/// of a field, so a stream that merely ends would look like a success.
+const MARK: &[u8] = b"\0sandlease-mark\0";
+const SAY_MARK: &str = r"printf '\000sandlease-mark\000' >&2";
 
 /// A command of up to 120 KiB. boxd sees its text, so pass secrets on stdin.
 #[derive(Clone, Debug, derive_setters::Setters)]
@@ -55,7 +52,7 @@ impl Exec {
         let quote = |word: &String| format!("'{}'", word.replace('\'', r"'\''"));
         let words: Vec<_> = self.argv.iter().map(quote).collect();
         // The subshell keeps a builtin such as `exit` from skipping the last step.
-        let text = format!("({}){SAY_SUCCESS}", words.join(" "));
+        let text = format!("{SAY_MARK}; ({}) && {SAY_MARK}", words.join(" "));
         let fits = !words.is_empty() && text.len() <= MAX_COMMAND_BYTES && !text.contains('\0');
         check::ensure(fits, || {
             "a command needs a program, no NUL, and 120 KiB at most; send data on stdin".to_owned()
@@ -135,16 +132,14 @@ impl Machine {
     /// since it need not answer before the command writes.
     pub async fn exec(&self, exec: &Exec) -> Result<(ExecInput, ExecEvents)> {
         let (vm_id, command) = (self.checked_id()?, exec.text()?);
-        self.client.settle_bearer().await?;
         let first = pb::ExecChunk { vm_id, command, ..Default::default() };
         let (input, fresh) = mpsc::channel(CHUNKS_IN_FLIGHT);
         let (sink, events) = mpsc::channel(CHUNKS_IN_FLIGHT);
         let (machine, limit) = (self.clone(), exec.timeout.unwrap_or(Duration::MAX));
         let mut task = JoinSet::new();
         task.spawn(async move {
-            let feed = Arc::new(Mutex::new(Feed { fresh, sent: Some(Vec::new()), bytes: 0 }));
             let mut stderr = Stderr::default();
-            let run = timeout(limit, machine.run(first, feed, &mut stderr, &sink)).await;
+            let run = timeout(limit, machine.run(first, fresh, &mut stderr, &sink)).await;
             let ending = run.unwrap_or_else(|_| {
                 let message = format!("the command was cancelled at its timeout of {limit:?}");
                 Err(Error::new(ErrorKind::TimedOut, message))
@@ -187,22 +182,24 @@ impl Machine {
     async fn run(
         &self,
         first: pb::ExecChunk,
-        feed: Arc<Mutex<Feed>>,
+        input: mpsc::Receiver<Vec<u8>>,
         stderr: &mut Stderr,
         sink: &mpsc::Sender<Result<ExecEvent>>,
     ) -> Result<i32> {
         let (call, settings) = (self.client.call(&self.id, first), &self.client.settings);
-        let (mut pauses, mut renewed) = (AGENT_PAUSES.into_iter(), false);
+        let (mut pauses, mut renewed, mut input) = (AGENT_PAUSES.into_iter(), false, Some(input));
         loop {
-            let (bearer, mut began) = (settings.bearer().await, false);
+            let bearer = settings.bearer().await;
             let attempt = async {
                 // tonic cancels a call only once its request stream has ended too.
                 let (_open, closed) = oneshot::channel::<()>();
-                let requests = input(feed.clone()).take_until(closed);
+                // Input waits until the command has begun, so that a refused start loses none.
+                let (begin, begun) = oneshot::channel();
+                let requests = stream::once(begun).flat_map(chunks).take_until(closed);
                 let mut replies = call.open(&bearer, requests, None).await?;
-                let mut code = 0;
+                let (mut code, mut begin) = (0, Some(begin));
                 while let Some(chunk) = replies.message().await? {
-                    began = true;
+                    begin.take().map(|it| it.send(input.take()));
                     code = if chunk.exit_code == 0 { code } else { chunk.exit_code };
                     let (bytes, event): (_, fn(_) -> _) = match chunk.is_stderr {
                         true => (stderr.pass(chunk.data), ExecEvent::Stderr),
@@ -215,13 +212,13 @@ impl Machine {
                 Ok::<_, Failure>(code)
             };
             let status = match attempt.await {
-                Ok(0) if !stderr.succeeded => return Err(self.lost()),
+                Ok(0) if stderr.marks < 2 => return Err(self.lost()),
                 Ok(code) => return Ok(code),
                 Err(Failure::Status(status)) => status,
                 Err(Failure::Ours(error)) => return Err(error),
             };
             // Only these two refusals show that the command never began.
-            let repeatable = !began && feed.lock().await.sent.is_some();
+            let repeatable = input.is_some();
             let agent_down = status.code() == Code::Unavailable
                 && status.message().starts_with("cannot connect to VM agent");
             if repeatable && !renewed && bearer.is_outdated_by(&status) {
@@ -245,52 +242,31 @@ impl Machine {
     }
 }
 
-/// A command's input, shared by the attempts to start it.
-struct Feed {
-    fresh: mpsc::Receiver<Vec<u8>>,
-    /// All that was taken so far, unless that is too much to keep.
-    sent: Option<Vec<Vec<u8>>>,
-    bytes: usize,
-}
-
-impl Feed {
-    async fn piece(&mut self, index: usize) -> Option<Vec<u8>> {
-        if let Some(piece) = self.sent.as_ref().and_then(|sent| sent.get(index)) {
-            return Some(piece.clone());
-        }
-        let piece = self.fresh.recv().await?;
-        self.bytes = self.bytes.saturating_add(piece.len());
-        match &mut self.sent {
-            Some(sent) if self.bytes <= MAX_REPLAY_BYTES => sent.push(piece.clone()),
-            sent => *sent = None,
-        }
-        Some(piece)
-    }
-}
-
-fn input(feed: Arc<Mutex<Feed>>) -> impl Stream<Item = pb::ExecChunk> {
-    stream::unfold((feed, 0), |(feed, index)| async move {
-        let data = feed.lock().await.piece(index).await?;
-        Some((pb::ExecChunk { data, stdin: true, ..Default::default() }, (feed, index + 1)))
+fn chunks<E>(
+    input: Result<Option<mpsc::Receiver<Vec<u8>>>, E>,
+) -> impl Stream<Item = pb::ExecChunk> + use<E> {
+    stream::unfold(input.ok().flatten(), async |mut input| {
+        let data = input.as_mut()?.recv().await?;
+        Some((pb::ExecChunk { data, stdin: true, ..Default::default() }, input))
     })
 }
 
-/// Takes [`SUCCESS`] out of stderr, wherever the chunks are cut.
+/// Takes each [`MARK`] out of stderr, wherever the chunks are cut.
 #[derive(Default)]
 struct Stderr {
     held: Vec<u8>,
-    succeeded: bool,
+    marks: usize,
 }
 
 impl Stderr {
     fn pass(&mut self, chunk: Vec<u8>) -> Vec<u8> {
         let mut bytes = std::mem::take(&mut self.held);
         bytes.extend(chunk);
-        if let Some(at) = bytes.windows(SUCCESS.len()).position(|word| word == SUCCESS) {
-            bytes.drain(at..at + SUCCESS.len());
-            self.succeeded = true;
+        while let Some(at) = bytes.windows(MARK.len()).position(|word| word == MARK) {
+            bytes.drain(at..at + MARK.len());
+            self.marks += 1;
         }
-        let partial = (1..SUCCESS.len()).rev().find(|length| bytes.ends_with(&SUCCESS[..*length]));
+        let partial = (1..MARK.len()).rev().find(|length| bytes.ends_with(&MARK[..*length]));
         self.held = bytes.split_off(bytes.len() - partial.unwrap_or(0));
         bytes
     }
@@ -302,13 +278,13 @@ mod tests {
 
     #[test]
     fn the_marker_is_found_at_any_cut_and_nothing_else_is_taken() {
-        let written = [b"a\0sand\0", SUCCESS, b"z\0"].concat();
+        let written = [b"a\0sand\0", MARK, b"z\0"].concat();
         for size in 1..=written.len() {
             let mut stderr = Stderr::default();
             let mut passed: Vec<_> =
                 written.chunks(size).flat_map(|chunk| stderr.pass(chunk.to_vec())).collect();
             passed.extend(&stderr.held);
-            assert_eq!((stderr.succeeded, &passed[..]), (true, &b"a\0sand\0z\0"[..]), "{size}");
+            assert_eq!((stderr.marks == 1, &passed[..]), (true, &b"a\0sand\0z\0"[..]), "{size}");
         }
     }
 }

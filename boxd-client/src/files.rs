@@ -32,7 +32,6 @@ impl Machine {
         let fits = content.len() <= MAX_FILE_BYTES && mode.is_none_or(|it| it <= 0o7777);
         check::ensure(fits, || "a file may be 256 MiB at most, and its mode 0o7777".to_owned())?;
         let (vm_id, expected_size) = (self.checked_id()?, Some(content.len() as u64));
-        self.client.settle_bearer().await?;
         let (first, rest) = content.split_at(content.len().min(PIECE_BYTES));
         let (data, rest) = (first.to_vec(), Arc::<[u8]>::from(rest));
         let first = pb::FsWriteChunk { vm_id, path: path.into(), mode, expected_size, data };

@@ -1,6 +1,5 @@
 //! One call: its bearer, its deadline and its retries.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
@@ -45,14 +44,6 @@ impl Client {
     pub(crate) fn call<'a, Q>(&'a self, subject: &'a str, request: Q) -> Call<'a, Q> {
         let (retries, deadline) = (self.settings.retries, self.settings.timeout);
         Call { client: self, request, subject, hidden: "", retries, deadline }
-    }
-
-    /// Learns which bearer the server takes, before a stream that may be too long to send twice.
-    pub(crate) async fn settle_bearer(&self) -> Result<()> {
-        if !self.settings.accepted.load(Relaxed) {
-            self.whoami().await?;
-        }
-        Ok(())
     }
 }
 
@@ -142,7 +133,6 @@ impl<Q: Request> Call<'_, Q> {
             .when(|error| error.kind() == ErrorKind::Unavailable)
             .notify(|error, _| tracing::debug!(%error, "trying again"))
             .await
-            .inspect(|_| settings.accepted.store(true, Relaxed))
     }
 
     pub(crate) fn explain(&self, failure: Failure, bearer: &Bearer) -> Error {

@@ -20,6 +20,7 @@ impl Refusal {
     pub(crate) const BAD_TOKEN: Self = Self(StatusCode::UNAUTHORIZED, "bad_token");
     /// Under a 401 or a 403, an agent would try for minutes to renew a credential that it lacks.
     pub(crate) const NO_LOGIN: Self = Self(StatusCode::BAD_REQUEST, "credential_refused");
+    pub(crate) const NO_MODEL: Self = Self(StatusCode::BAD_REQUEST, "model_not_routed");
     pub(crate) const NOT_ROUTED: Self = Self(StatusCode::FORBIDDEN, "route_not_allowed");
     pub(crate) const TOO_LARGE: Self = Self(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large");
     pub(crate) const UNREACHABLE: Self = Self(StatusCode::BAD_GATEWAY, "upstream_unreachable");

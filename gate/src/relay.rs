@@ -20,6 +20,8 @@ use crate::{Gate, Network};
 
 /// How long a relayed connection gets to deliver its last bytes.
 const CLOSE_TIME: Duration = Duration::from_secs(60);
+const LINK_HOME: &str = r#"my $own = (getpwuid $<)[7] // "/"; $own ne "/" && opendir my $in, $own or exit;
+    /^workspace$/ or symlink "$own/$_", "$ENV{HOME}/$_" for readdir $in"#;
 const WRITE_BUNDLE: &str = include_str!("write_bundle.sh");
 
 /// Serves routes in a sandbox that is not on this machine, over the relay that carries its
@@ -125,6 +127,15 @@ impl Relay {
         }
         self.proxies.lock().insert(sandbox.id.clone(), gate);
         Ok(())
+    }
+
+    /// Links what an image keeps in its user's home into the sandbox's, where tools look for it.
+    ///
+    /// # Errors
+    /// As [`DurableExec::exec`].
+    pub async fn link_home(&self, sandbox: &Sandbox) -> Result<()> {
+        let link = self.exec(sandbox, Command::new("perl").args(["-e", LINK_HOME])).await?;
+        link.capture("").await?.into_stdout().map(drop)
     }
 
     /// As [`relay_routes`].

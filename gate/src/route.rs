@@ -154,7 +154,9 @@ impl Forwarder {
                 // A signature covers the body.
                 let body = held(body, MAX_STREAMED_BYTES).await?;
                 let answer = cloud.send(&self.upstream, head, body).await?;
-                answer.unwrap_or_else(|why| without_retry(Refusal::NO_LOGIN.because(&why)))
+                answer.unwrap_or_else(|why| {
+                    without_retry(Refusal::NO_LOGIN.because(why.lines().next().unwrap_or_default()))
+                })
             }
             None => self.upstream.send(Request::from_parts(head, body)).await?,
         };
@@ -198,7 +200,11 @@ impl Answer for Arc<Forwarder> {
         let Some((path, url)) = path.zip(url) else {
             let why = format!("{} {} is not forwarded", head.method, head.uri.path());
             tracing::debug!(?why);
-            return Refusal::NOT_ROUTED.because(&why);
+            let step = "name the model as the cloud does, in your project and region";
+            return match self.route.extensions.get::<Cloud>() {
+                Some(_) => without_retry(Refusal::NO_MODEL.because(&format!("{why}; {step}"))),
+                None => Refusal::NOT_ROUTED.because(&why),
+            };
         };
         head.uri = url;
         let limit = self.route.bounds.map_or(MAX_STREAMED_BYTES, |bounds| bounds.max_bytes);

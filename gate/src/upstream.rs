@@ -37,6 +37,14 @@ impl Upstream {
         &self.url
     }
 
+    /// Whether it is reached through the uplink's proxy.
+    ///
+    /// # Errors
+    /// If that proxy's URL is malformed.
+    pub fn has_proxy(&self) -> io::Result<bool> {
+        Ok(proxy_for(&self.uplink, &self.url)?.is_some())
+    }
+
     /// Checks that the server answers at all. It sends no credential.
     ///
     /// # Errors

@@ -169,10 +169,10 @@ pub trait SandboxProvider: fmt::Debug + Send + Sync + 'static {
 
     /// A text that changes with the programs which a sandbox of this spec and
     /// [source](NewSandbox::source) would get, such as an image's id. A snapshot serves only while
-    /// it is the same.
+    /// it is the same, so fetch a missing image first.
     ///
     /// # Errors
-    /// If the provider could not be reached.
+    /// `Unsupported` if this spec cannot be forked, and if the provider could not be reached.
     async fn fingerprint(&self, spec: &Spec, source: Option<&Path>) -> Result<String> {
         let _ = (spec, source);
         Ok(String::new())

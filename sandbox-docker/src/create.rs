@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use bollard::body_full;
 use bollard::errors::Error as Refusal;
 use bollard::models::{
-    ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, Mount, MountType,
+    ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, ImageInspect, Mount,
+    MountType,
 };
 use bollard::query_parameters::{
     CreateContainerOptions, CreateImageOptions, UploadToContainerOptions,
@@ -17,14 +18,13 @@ use sandlease_sandbox_core::{
 };
 
 use crate::engine::LABELS;
-use crate::snapshot::Image;
 use crate::{DockerProvider, HOME, PROGRAMS, WORKSPACE};
 
-const USER: u64 = 1000;
+/// For an image whose own user is root.
+const USER: &str = "1000:1000";
 const DEFAULT_MEMORY: u64 = 8 << 30;
 const DEFAULT_PROCESSES: u32 = 4096;
-/// It reaps orphans. With no handlers, no process inside can signal it.
-const INIT: [&str; 3] = ["perl", "-e", "$SIG{CHLD} = 'IGNORE'; sleep while 1"];
+const INIT: &str = include_str!("init.pl");
 
 impl DockerProvider {
     pub(crate) async fn make(&self, new: &NewSandbox) -> Result<Sandbox> {
@@ -37,17 +37,29 @@ impl DockerProvider {
             None => None,
         };
         let image = snapshot.as_ref().map_or(image, |it| &it.id);
-        let mut sandbox =
-            Sandbox::new(new.name.clone(), self.add(new, image).await?, WORKSPACE, HOME);
+        let user = self.image(image).await.map_err(refused)?.config.and_then(|it| it.user);
+        let is_root = |user: &str| matches!(user.split(':').next(), Some("" | "0" | "root"));
+        let user = user.filter(|it| !is_root(it)).unwrap_or(USER.into());
+        let id = self.add(new, image, &user).await?;
+        let mut sandbox = Sandbox::new(new.name.clone(), id, WORKSPACE, HOME);
         sandbox.labels.clone_from(&new.labels);
-        match self.start(&sandbox, snapshot, new.spec.limits).await {
+        match self.start(&sandbox, &user, new).await {
             Ok(()) => Ok(sandbox),
             Err(error) => Err(discard(&new.name, error, self.destroy(&sandbox)).await),
         }
     }
 
+    /// A missing one is pulled.
+    pub(crate) async fn image(&self, name: &str) -> Result<ImageInspect> {
+        if let Some(image) = self.engine.inspect_image(name).await? {
+            return Ok(image);
+        }
+        self.pull(name).await?;
+        Ok(self.engine.inspect_image(name).await?.unwrap_or_default())
+    }
+
     /// Gives the id of a container that is not started yet.
-    async fn add(&self, new: &NewSandbox, image: &str) -> Result<String> {
+    async fn add(&self, new: &NewSandbox, image: &str, user: &str) -> Result<String> {
         let mount = |(name, path): &(String, std::path::PathBuf)| Mount {
             typ: Some(MountType::BIND),
             source: Some(path.display().to_string()),
@@ -55,16 +67,17 @@ impl DockerProvider {
             read_only: Some(true),
             ..Default::default()
         };
-        let (mut mounts, mut is_pulled) = (Vec::from_iter(self.programs.iter().map(mount)), false);
+        let mut mounts = Vec::from_iter(self.programs.iter().map(mount));
         loop {
             let name = Some(new.name.to_string());
             let options = Some(CreateContainerOptions { name, ..Default::default() });
-            let created = self.engine.docker.create_container(options, body(new, image, &mounts));
+            let created =
+                self.engine.docker.create_container(options, body(new, image, user, &mounts));
             let error = match created.await {
                 Ok(created) => return Ok(created.id),
                 Err(error) => error,
             };
-            let Refusal::DockerResponseServerError { status_code, message } = &error else {
+            let Refusal::DockerResponseServerError { message, .. } = &error else {
                 let is_unsent =
                     matches!(&error, Refusal::HyperLegacyError { err } if err.is_connect());
                 let error = self.engine.error(error);
@@ -75,9 +88,6 @@ impl DockerProvider {
                 mounts.clear();
             } else if message.contains("already in use") {
                 return Err(taken(&new.name));
-            } else if *status_code == 404 && !is_pulled && new.fork_of.is_none() {
-                self.pull(image).await.map_err(refused)?;
-                is_pulled = true;
             } else {
                 return Err(refused(self.engine.error(error)));
             }
@@ -115,16 +125,14 @@ impl DockerProvider {
         })
     }
 
-    async fn start(&self, sandbox: &Sandbox, snapshot: Option<Image>, asked: Limits) -> Result<()> {
-        let engine = &self.engine;
-        if snapshot.as_ref().is_none_or(|it| it.lacks_home) {
+    async fn start(&self, sandbox: &Sandbox, user: &str, new: &NewSandbox) -> Result<()> {
+        let (engine, asked) = (&self.engine, new.spec.limits);
+        if new.fork_of.is_none() {
             let options = Some(UploadToContainerOptions { path: "/".into(), ..Default::default() });
-            let home = home().map_err(|error| Error::new(ErrorKind::Storage, error.to_string()))?;
+            let home =
+                home(user).map_err(|error| Error::new(ErrorKind::Storage, error.to_string()))?;
             let home = body_full(home.into());
             engine.answer(engine.docker.upload_to_container(&sandbox.id, options, home).await)?;
-        }
-        if let Some(image) = snapshot.filter(|it| it.lacks_home) {
-            engine.copy_volumes(&image.sandbox, sandbox).await?;
         }
         let needs_perl = "its image needs Perl; see the Containerfile";
         engine.start(&sandbox.id).await.map_err(|error| {
@@ -134,13 +142,18 @@ impl DockerProvider {
             }
         })?;
 
+        if user != USER {
+            self.relay.link_home(sandbox).await?;
+        }
+
         // An engine that cannot enforce a limit may take it all the same.
         let got = engine.inspect(&sandbox.id).await?.host_config.unwrap_or_default();
         let wanted = host_config(asked, &[]);
         let is_kept = |name: &&str| match *name {
             "memory" => got.memory == wanted.memory,
             "cpus" => got.nano_cpus == wanted.nano_cpus,
-            _ => got.pids_limit == wanted.pids_limit,
+            "processes" => got.pids_limit == wanted.pids_limit,
+            _ => true,
         };
         asked.names().find(|name| !is_kept(name)).map_or(Ok(()), |name| {
             let message = format!(
@@ -152,12 +165,13 @@ impl DockerProvider {
     }
 }
 
-fn body(new: &NewSandbox, image: &str, mounts: &[Mount]) -> ContainerCreateBody {
+fn body(new: &NewSandbox, image: &str, user: &str, mounts: &[Mount]) -> ContainerCreateBody {
     let env = [&format!("HOME={HOME}"), "USER=sandbox", "LOGNAME=sandbox"];
+    let disk = new.spec.limits.disk.unwrap_or(u64::MAX).to_string();
     ContainerCreateBody {
         image: Some(image.to_owned()),
-        entrypoint: Some(INIT.map(Into::into).into()),
-        user: Some(format!("{USER}:{USER}")),
+        entrypoint: Some(["perl", "-e", INIT, &disk].map(Into::into).into()),
+        user: Some(user.to_owned()),
         env: Some(env.map(Into::into).into()),
         working_dir: Some("/".to_owned()),
         labels: Some([(LABELS.to_owned(), serde_json::json!(new.labels).to_string())].into()),
@@ -187,7 +201,7 @@ fn host_config(limits: Limits, mounts: &[Mount]) -> HostConfig {
 
 /// An archive of the home folder, which most images lack and only the engine may make, and of a
 /// script for login shells, which reset `PATH`.
-fn home() -> std::io::Result<Vec<u8>> {
+fn home(user: &str) -> std::io::Result<Vec<u8>> {
     let mut archive = tar::Builder::new(Vec::new());
     let mut add = |path: &str, kind, mode, owner, content: &str| {
         let mut header = tar::Header::new_ustar();
@@ -198,7 +212,9 @@ fn home() -> std::io::Result<Vec<u8>> {
         header.set_size(content.len() as u64);
         archive.append_data(&mut header, path.trim_start_matches('/'), content.as_bytes())
     };
-    add(HOME, tar::EntryType::Directory, 0o755, USER, "")?;
+    // The number of a user with a name is not known here.
+    let uid = user.split(':').next().and_then(|it| it.parse().ok());
+    add(HOME, tar::EntryType::Directory, uid.map_or(0o777, |_| 0o755), uid.unwrap_or(0), "")?;
     let script = format!("PATH=$PATH:{PROGRAMS}\n");
     add("/etc/profile.d/sandlease.sh", tar::EntryType::Regular, 0o644, 0, &script)?;
     archive.into_inner()

@@ -13,7 +13,7 @@ use futures::StreamExt;
 use sandlease_sandbox_core::durable::Transport;
 use sandlease_sandbox_core::remote::found;
 use sandlease_sandbox_core::{
-    Ending, Error, ErrorKind, Execution, Result, Sandbox, Status, async_trait,
+    Ending, Error, ErrorKind, Exceeded, Execution, Result, Sandbox, Status, async_trait,
 };
 use tokio::io::AsyncWriteExt;
 
@@ -84,8 +84,15 @@ impl Engine {
 }
 
 pub(crate) fn sandbox_of(container: ContainerInspectResponse) -> Option<Sandbox> {
-    let labels = container.config?.labels.unwrap_or_default();
-    describe(&container.name?, container.id?, labels, container.state?.status?.as_ref())
+    let (labels, state) = (container.config?.labels.unwrap_or_default(), container.state?);
+    let mut sandbox = describe(&container.name?, container.id?, labels, state.status?.as_ref())?;
+    // As `init.pl` exits.
+    sandbox.exceeded = match state.exit_code.filter(|_| sandbox.status == Status::Asleep) {
+        Some(160) => container.args.and_then(|it| it.last()?.parse().ok()).map(Exceeded::Disk),
+        Some(code @ 161..224) => Some(Exceeded::Disk(1 << (code - 160))),
+        _ => None,
+    };
+    Some(sandbox)
 }
 
 pub(crate) fn describe(

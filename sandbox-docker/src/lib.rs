@@ -19,8 +19,8 @@ use engine::{Engine, describe};
 use sandlease_gate::Relay;
 use sandlease_sandbox_core::remote::found;
 use sandlease_sandbox_core::{
-    Access, Attachment, Capabilities, Command, Execution, Labels, NewSandbox, Persistence, Result,
-    Route, Sandbox, SandboxName, SandboxProvider, Spec, Status, async_trait,
+    Access, Attachment, Capabilities, Command, Error, ErrorKind, Execution, Labels, NewSandbox,
+    Persistence, Result, Route, Sandbox, SandboxName, SandboxProvider, Spec, Status, async_trait,
 };
 
 const HOME: &str = "/sandbox";
@@ -125,6 +125,12 @@ impl SandboxProvider for DockerProvider {
         let Some(name) = spec.image.as_deref().filter(|it| !it.is_empty()) else {
             return Ok(String::new());
         };
-        Ok(self.engine.inspect_image(name).await?.and_then(|it| it.id).unwrap_or_default())
+        let image = self.image(name).await?;
+        let mut volumes = image.config.and_then(|it| it.volumes).into_iter().flatten();
+        if volumes.any(|path| Path::new(&path).starts_with(HOME)) {
+            let message = format!("a commit would leave out the volume that {name} has in {HOME}");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        Ok(image.id.unwrap_or_default())
     }
 }

@@ -2,48 +2,35 @@
 //! a sweep finds it as it would the container, even if the commit outlived its caller.
 
 use std::collections::HashMap;
-use std::io;
-use std::path::Path;
 use std::time::Duration;
 
 use backon::Retryable;
+use bollard::Docker;
 use bollard::models::{ContainerConfig, ImageInspect};
 use bollard::query_parameters::{
-    CommitContainerOptions, DownloadFromContainerOptions, InspectImageOptions, ListImagesOptions,
-    RemoveImageOptions, UploadToContainerOptions,
+    CommitContainerOptions, InspectImageOptions, ListImagesOptions, RemoveImageOptions,
 };
-use bollard::{Docker, body_try_stream};
-use futures::TryStreamExt;
 use sandlease_sandbox_core::remote::found;
 use sandlease_sandbox_core::{Error, ErrorKind, Result, Sandbox, SandboxName};
 
-use crate::HOME;
 use crate::engine::{Engine, describe};
 
 /// Each image's tag is its sandbox's name.
 const REPOSITORY: &str = "localhost/sandlease-snapshot";
 /// The label with the id of the container that was committed.
 const ORIGIN: &str = "sandlease.snapshot";
-/// Follows that id if the image [lacks the home](Image::lacks_home).
-const LACKS_HOME: &str = "+volumes";
 /// The engine answers only once it has copied every file.
 const COPY_TIME: Duration = Duration::from_secs(3600);
 
 pub(crate) struct Image {
     pub(crate) id: String,
     pub(crate) sandbox: Sandbox,
-    /// A commit leaves volumes out, so with one in the home the container stays, to be copied from.
-    pub(crate) lacks_home: bool,
 }
 
 impl Image {
     fn of(id: String, name: &str, mut labels: HashMap<String, String>) -> Option<Self> {
         let origin = labels.remove(ORIGIN)?;
-        let lacks_home = origin.ends_with(LACKS_HOME);
-        // Such an image is of no use without its container, which is looked for first.
-        let state = if lacks_home { "dead" } else { "exited" };
-        let sandbox = describe(name, origin.replace(LACKS_HOME, ""), labels, state)?;
-        Some(Self { id, sandbox, lacks_home })
+        Some(Self { id, sandbox: describe(name, origin, labels, "exited")? })
     }
 }
 
@@ -87,42 +74,20 @@ impl Engine {
     /// Gives the size of the image's own layer.
     pub(crate) async fn commit(&self, sandbox: &Sandbox) -> Result<u64> {
         if found(self.image_of(sandbox).await)?.is_none() {
-            let mark = if self.home_volumes(sandbox).await?.is_empty() { "" } else { LACKS_HOME };
             let options = CommitContainerOptions {
                 container: Some(sandbox.id.to_string()),
                 repo: Some(REPOSITORY.to_owned()),
                 tag: Some(sandbox.name.to_string()),
-                changes: Some(format!("LABEL {ORIGIN}={}{mark}", sandbox.id)),
+                changes: Some(format!("LABEL {ORIGIN}={}", sandbox.id)),
                 ..Default::default()
             };
             let config = ContainerConfig::default();
             self.answer(self.patient().commit_container(options, config).await)?;
         }
         let image = self.image_of(sandbox).await?;
-        if !image.lacks_home {
-            self.remove_container(sandbox).await?;
-        }
+        self.remove_container(sandbox).await?;
         let layers = self.answer(self.docker.image_history(&image.id).await)?;
         Ok(layers.first().and_then(|it| it.size.try_into().ok()).unwrap_or(0))
-    }
-
-    async fn home_volumes(&self, sandbox: &Sandbox) -> Result<Vec<String>> {
-        let mounts = self.inspect(&sandbox.id).await?.mounts.into_iter().flatten();
-        let paths = mounts.filter_map(|it| it.destination);
-        Ok(paths.filter(|it| Path::new(it).starts_with(HOME)).collect())
-    }
-
-    pub(crate) async fn copy_volumes(&self, from: &Sandbox, to: &Sandbox) -> Result<()> {
-        let docker = self.patient();
-        for path in self.home_volumes(from).await? {
-            // Without the dot, the engines name the archive's entries differently.
-            let source = DownloadFromContainerOptions { path: format!("{path}/.") };
-            let files = docker.download_from_container(&from.id, Some(source));
-            let files = body_try_stream(files.map_err(io::Error::other));
-            let target = UploadToContainerOptions { path, ..Default::default() };
-            self.answer(docker.upload_to_container(&to.id, Some(target), files).await)?;
-        }
-        Ok(())
     }
 
     pub(crate) async fn remove_image(&self, sandbox: &Sandbox) -> Result<()> {

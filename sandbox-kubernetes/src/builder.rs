@@ -10,13 +10,16 @@ use futures::FutureExt;
 use kube::Config;
 use kube::config::KubeconfigError::*;
 use kube::config::{KubeConfigOptions, Kubeconfig};
-use sandlease_gate::{Network, Relay, SystemNetwork};
-use sandlease_sandbox_core::{Capabilities, Error, ErrorKind, NameRule, Place, Result};
+use sandlease_gate::{Network, Relay, SystemNetwork, Upstream};
+use sandlease_sandbox_core::{
+    Capabilities, Error, ErrorKind, NameRule, Place, ProxyConfig, Result,
+};
 
 use crate::KubernetesProvider;
 use crate::cluster::Cluster;
 
 const CREATE_LAG: Duration = Duration::from_secs(10);
+const UNSET: &str = "http://unset.invalid/";
 
 /// The settings of a [`KubernetesProvider`].
 #[derive(Debug, derive_setters::Setters, smart_default::SmartDefault)]
@@ -65,9 +68,11 @@ impl KubernetesBuilder {
     /// `Setup` if there is no usable kubeconfig or no such context.
     pub fn build(self) -> Result<KubernetesProvider> {
         let mut config = self.load().map_err(|why| {
-            let message =
-                format!("cannot use the kubeconfig ({why}); check it with `kubectl config view`");
-            Error::new(ErrorKind::Setup, message)
+            let step = match why.downcast_ref() {
+                Some(ParseNoProxy(_)) => "remove any empty entry from that, as after a last comma",
+                _ => "check it with `kubectl config view`",
+            };
+            Error::new(ErrorKind::Setup, format!("cannot use the kubeconfig ({why}); {step}"))
         })?;
         config.default_namespace = self.namespace.clone().unwrap_or(config.default_namespace);
         let location = format!("{}, namespace {}", config.cluster_url, config.default_namespace);
@@ -95,7 +100,21 @@ impl KubernetesBuilder {
             return Ok(own);
         }
         let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
+        // kube holds NO_PROXY against the proxy's address, so it gets one that nothing exempts.
+        let mut file = file?;
+        for cluster in file.clusters.iter_mut().filter_map(|it| it.cluster.as_mut()) {
+            cluster.proxy_url =
+                cluster.proxy_url.take().filter(|it| !it.is_empty()).or(Some(UNSET.into()));
+        }
         // It waits for nothing.
-        Ok(Config::from_custom_kubeconfig(file?, &options).now_or_never().ok_or("it blocks")??)
+        let mut config =
+            Config::from_custom_kubeconfig(file, &options).now_or_never().ok_or("it blocks")??;
+        if config.proxy_url.take_if(|url| url == UNSET).is_some() {
+            let uplink = ProxyConfig::from_variables(|name| env::var_os(name));
+            let upstream = Upstream::new(config.cluster_url.clone(), uplink.clone());
+            config.proxy_url =
+                upstream.has_proxy()?.then(|| uplink.https_proxy.parse()).transpose()?;
+        }
+        Ok(config)
     }
 }

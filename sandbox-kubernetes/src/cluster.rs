@@ -3,7 +3,7 @@
 use std::error::Error as _;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use futures::{SinkExt, StreamExt};
 use k8s_openapi::api::core::v1::Pod;
@@ -14,7 +14,7 @@ use sandlease_sandbox_core::{
     Ending, Error, ErrorKind, Execution, Result, Sandbox, Status, async_trait,
 };
 use serde_json::{Value, json};
-use tokio::sync::OnceCell;
+use tokio::sync::Mutex;
 
 use crate::pod;
 
@@ -24,13 +24,14 @@ const STDOUT: u8 = 1;
 const STATUS: u8 = 3;
 /// Longer than the pauses between the relay's pings.
 const READ_TIME: Duration = Duration::from_secs(90);
+const RENEW_EARLY: Duration = Duration::from_secs(30);
 
 #[derive(derive_more::Debug)]
 #[debug("Cluster({:?})", config.cluster_url)]
 pub(crate) struct Cluster {
     config: Config,
     /// Made on first use, as that needs a runtime and may run the kubeconfig's login program.
-    client: OnceCell<Client>,
+    client: Mutex<Option<Client>>,
     has_connected: AtomicBool,
 }
 
@@ -69,12 +70,20 @@ pub(crate) fn error(error: kube::Error) -> Error {
 impl Cluster {
     pub(crate) fn new(mut config: Config) -> Self {
         config.read_timeout = Some(READ_TIME);
-        Self { config, client: OnceCell::new(), has_connected: AtomicBool::new(false) }
+        Self { config, client: Mutex::default(), has_connected: AtomicBool::new(false) }
     }
 
     pub(crate) async fn client(&self) -> Result<Client> {
-        let connect = async || Client::try_from(self.config.clone()).map_err(error);
-        self.client.get_or_try_init(connect).await.cloned()
+        let mut known = self.client.lock().await;
+        // It renews a login program's token by itself, but not its certificate.
+        let soon = SystemTime::now() + RENEW_EARLY;
+        match known
+            .as_ref()
+            .filter(|it| it.valid_until().is_none_or(|end| soon < SystemTime::from(end)))
+        {
+            Some(client) => Ok(client.clone()),
+            None => Ok(known.insert(Client::try_from(self.config.clone()).map_err(error)?).clone()),
+        }
     }
 
     pub(crate) async fn pods(&self) -> Result<Api<Pod>> {
@@ -90,9 +99,9 @@ impl Cluster {
         })
     }
 
-    pub(crate) async fn find_running(&self, sandbox: &Sandbox) -> Result<()> {
+    pub(crate) async fn find_running(&self, sandbox: &Sandbox) -> Result<Pod> {
         let pod = self.find(sandbox).await?;
-        if pod::status(&pod) == Status::Deleting { Err(pod::ended(&pod)) } else { Ok(()) }
+        if pod::status(&pod) == Status::Deleting { Err(pod::ended(&pod)) } else { Ok(pod) }
     }
 
     pub(crate) async fn annotate(&self, sandbox: &Sandbox, annotations: Value) -> Result<()> {

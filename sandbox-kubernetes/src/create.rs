@@ -6,12 +6,15 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::PostParams;
 use sandlease_sandbox_core::remote::{destroy, discard, refused, taken, unsure};
 use sandlease_sandbox_core::{Error, ErrorKind, NewSandbox, Result, Sandbox, Status};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use crate::cluster::error;
 use crate::{KubernetesProvider, pod};
 
+/// For an image whose own user cannot be had.
+const USER: u32 = 1000;
+const LISTEN: &str = include_str!("listen.pl");
 /// A large image can take this long to pull.
 const START_TIME: Duration = Duration::from_secs(600);
 
@@ -23,12 +26,35 @@ impl KubernetesProvider {
             refused(Error::new(ErrorKind::InvalidInput, message))
         })?;
         self.deny_all().await.map_err(refused)?;
-        let mut sandbox = match self.add(self.settings.sandbox(new, image)).await {
+        // Only its node knows the image's user, and refuses root or one that has no number.
+        match self.start(new, image, None).await {
+            Err(error) if error.to_string().contains("has runAsNonRoot and image") => {
+                self.start(new, image, Some(USER)).await
+            }
+            started => started,
+        }
+    }
+
+    async fn start(&self, new: &NewSandbox, image: &str, user: Option<u32>) -> Result<Sandbox> {
+        let mut sandbox = match self.add(self.settings.sandbox(new, image, user)).await {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => return Err(taken(&new.name)),
             Err(error) if error.may_have_made() => return Err(unsure(&new.name, error)),
             added => added.map_err(refused)?,
         };
-        if let Err(error) = self.prove_cut_off(&sandbox, image).await {
+        let ready = async {
+            let placed = json!(self.until(&sandbox, "PodScheduled").await?);
+            let resources = &placed["spec"]["containers"][0]["resources"];
+            self.prove_cut_off(&sandbox, self.settings.restricted(image, LISTEN, user), resources)
+                .await?;
+            let disk = resources["limits"]["ephemeral-storage"].as_str();
+            if let Some(size) = disk.filter(|_| new.spec.limits.disk.is_none()) {
+                tracing::warn!(
+                    "the cluster gives a pod {size} of disk, and past that its work is lost; set `disk` for more"
+                );
+            }
+            if user.is_none() { self.relay.link_home(&sandbox).await } else { Ok(()) }
+        };
+        if let Err(error) = ready.await {
             return Err(discard(&new.name, error, destroy(self, &sandbox)).await);
         }
         sandbox.status = Status::Running;

@@ -5,7 +5,7 @@ use kube::api::{ListParams, PostParams};
 use kube::core::{Selector, SelectorExt};
 use kube::{Api, ResourceExt};
 use sandlease_sandbox_core::{Command, Error, ErrorKind, Result, Sandbox, Target};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::KubernetesProvider;
 use crate::cluster::error;
@@ -13,7 +13,6 @@ use crate::pod::{MANAGER, SANDBOX};
 
 const PROBE: &str = "sandlease-probe";
 const PORT: u16 = 8080;
-const LISTEN: &str = include_str!("listen.pl");
 const TRY: &str = include_str!("try_port.pl");
 
 impl KubernetesProvider {
@@ -47,7 +46,10 @@ impl KubernetesProvider {
         let deny = json!({"podSelector": on(SANDBOX), "policyTypes": ["Ingress", "Egress"]});
         // Under a namespace's default deny, a closed probe would prove nothing about the sandbox.
         let open = json!({"podSelector": on(PROBE), "ingress": [{"ports": [{"port": PORT}]}]});
-        for (name, spec) in [("sandlease-deny-all", deny), (PROBE, open)] {
+        // A user who may not make them is refused even those that exist.
+        let known = policies.list_metadata(&ListParams::default()).await.map_err(error)?;
+        let all = [("sandlease-deny-all", deny), (PROBE, open)].into_iter();
+        for (name, spec) in all.filter(|(name, _)| known.iter().all(|it| it.name_any() != *name)) {
             let policy = serde_json::from_value(json!({"metadata": {"name": name}, "spec": spec}));
             let policy = policy.map_err(|it| error(kube::Error::SerdeError(it)))?;
             match policies.create(&PostParams::default(), &policy).await.map_err(error) {
@@ -63,9 +65,12 @@ impl KubernetesProvider {
     /// Starts a second pod that is open to all. Its node can reach it, and the sandbox
     /// must not. Failing to reach some other address would prove nothing: it might be down. But
     /// reaching one shows a rule of the plugin's own, or an address family that it does not cover.
-    pub(crate) async fn prove_cut_off(&self, sandbox: &Sandbox, image: &str) -> Result<()> {
-        let placed = json!(self.until(sandbox, "PodScheduled").await?);
-        let mut pod = self.settings.restricted(image, LISTEN);
+    pub(crate) async fn prove_cut_off(
+        &self,
+        sandbox: &Sandbox,
+        mut pod: Value,
+        resources: &Value,
+    ) -> Result<()> {
         let owner =
             json!({"apiVersion": "v1", "kind": "Pod", "name": sandbox.name, "uid": sandbox.id});
         pod["metadata"] = json!({
@@ -78,8 +83,7 @@ impl KubernetesProvider {
         let mut probe = self.add(pod.clone()).await;
         // A LimitRange may refuse so small a pod.
         if probe.as_ref().is_err_and(|error| error.kind() == ErrorKind::InvalidInput) {
-            pod["spec"]["containers"][0]["resources"] =
-                placed["spec"]["containers"][0]["resources"].clone();
+            pod["spec"]["containers"][0]["resources"] = resources.clone();
             probe = self.add(pod).await;
         }
         let (probe, mut addresses) = (probe?, Vec::new());

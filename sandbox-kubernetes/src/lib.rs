@@ -78,7 +78,10 @@ impl SandboxProvider for KubernetesProvider {
     }
 
     async fn wake(&self, sandbox: &Sandbox) -> Result<Persistence> {
-        self.cluster.find_running(sandbox).await?;
+        if let Some(restarts) = pod::out_of_memory(&self.cluster.find_running(sandbox).await?) {
+            let seen = serde_json::json!({pod::RESTARTS: restarts.to_string()});
+            self.cluster.annotate(sandbox, seen).await?;
+        }
         // The policies may have changed while it was parked.
         self.deny_all().await.map(|()| Persistence::Files)
     }

@@ -3,7 +3,8 @@
 use std::time::SystemTime;
 
 use k8s_openapi::api::core::v1::{Pod, PodCondition};
-use sandlease_sandbox_core::{Error, ErrorKind, Labels, NewSandbox, Sandbox, Status};
+use kube::ResourceExt;
+use sandlease_sandbox_core::{Error, ErrorKind, Exceeded, Labels, NewSandbox, Sandbox, Status};
 use serde_json::{Value, json};
 
 use crate::KubernetesBuilder;
@@ -14,6 +15,9 @@ pub(crate) const CONTAINER: &str = "sandbox";
 /// Kubernetes restricts the values of labels, so ours are one annotation, in JSON.
 const LABELS: &str = "sandlease.labels";
 const DEADLINE: &str = "sandlease.deadline";
+const MEMORY: &str = "sandlease.memory";
+/// How often its container had been restarted when it was last woken.
+pub(crate) const RESTARTS: &str = "sandlease.restarts";
 const HOME: &str = "/sandbox";
 const WORKSPACE: &str = "/sandbox/workspace";
 const DEFAULT_CPUS: u32 = 4;
@@ -22,8 +26,9 @@ const MEMORY_REQUEST: u64 = 256 << 20;
 const INIT: &str = include_str!("init.pl");
 
 impl KubernetesBuilder {
-    /// A pod at the `restricted` level that runs a Perl program.
-    pub(crate) fn restricted(&self, image: &str, program: &str) -> Value {
+    /// A pod at the `restricted` level that runs a Perl program, as `user` or else as the image or
+    /// the cluster says.
+    pub(crate) fn restricted(&self, image: &str, program: &str, user: Option<u32>) -> Value {
         let secrets = self.pull_secrets.iter().map(|name| json!({"name": name}));
         json!({"spec": {
             "automountServiceAccountToken": false,
@@ -36,7 +41,7 @@ impl KubernetesBuilder {
             "tolerations": Vec::from_iter(self.tolerations.iter().map(|taint| toleration(taint))),
             "imagePullSecrets": Vec::from_iter(secrets),
             "securityContext": {
-                "runAsNonRoot": true, "runAsUser": 1000, "runAsGroup": 1000,
+                "runAsNonRoot": true, "runAsUser": user, "runAsGroup": user,
                 "seccompProfile": {"type": "RuntimeDefault"},
             },
             "containers": [{
@@ -46,8 +51,8 @@ impl KubernetesBuilder {
         }})
     }
 
-    pub(crate) fn sandbox(&self, new: &NewSandbox, image: &str) -> Value {
-        let mut pod = self.restricted(image, INIT);
+    pub(crate) fn sandbox(&self, new: &NewSandbox, image: &str, user: Option<u32>) -> Value {
+        let mut pod = self.restricted(image, INIT, user);
         let annotations = annotations(&new.labels, &[new.deadline]);
         pod["metadata"] =
             json!({"name": new.name, "labels": {MANAGER: SANDBOX}, "annotations": annotations});
@@ -73,6 +78,7 @@ impl KubernetesBuilder {
             resources["limits"]["ephemeral-storage"] = bytes.to_string().into();
         }
         self.requests.iter().for_each(|(name, amount)| resources["requests"][name] = json!(amount));
+        pod["metadata"]["annotations"][MEMORY] = memory.to_string().into();
         pod
     }
 }
@@ -101,10 +107,22 @@ pub(crate) fn annotations(labels: &Labels, times: &[SystemTime]) -> Value {
 pub(crate) fn describe(pod: &Pod) -> Option<Sandbox> {
     let name = pod.metadata.name.as_ref()?.parse().ok()?;
     let mut sandbox = Sandbox::new(name, pod.metadata.uid.clone()?, WORKSPACE, HOME);
-    let labels = pod.metadata.annotations.as_ref().and_then(|all| all.get(LABELS));
+    let labels = pod.annotations().get(LABELS);
     sandbox.labels = labels.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
     sandbox.status = status(pod);
+    let number = |key| pod.annotations().get(key)?.parse().ok();
+    let is_news = |restarts: &u64| Some(*restarts) != number(RESTARTS);
+    sandbox.exceeded = out_of_memory(pod).filter(is_news).and(number(MEMORY)).map(Exceeded::Memory);
     Some(sandbox)
+}
+
+/// The number of the restart that a kill for memory last caused, if nothing else has since.
+pub(crate) fn out_of_memory(pod: &Pod) -> Option<u64> {
+    let container = json!(pod.status.as_ref()?.container_statuses.as_ref()?.first()?);
+    let is_killed = |state: &str| container[state]["terminated"]["reason"] == "OOMKilled";
+    let is_due = u64::from(container["state"]["running"].is_null());
+    (is_killed("state") || is_killed("lastState"))
+        .then_some(container["restartCount"].as_u64()? + is_due)
 }
 
 pub(crate) fn status(pod: &Pod) -> Status {

@@ -68,13 +68,9 @@ pub(crate) fn env(env: &Env) -> Result<()> {
         })?;
         let value = value.expose_secret();
         at_most(&format!("characters in {key}"), value.chars().count(), 8192)?;
-        one_line(key, value)
-    })
-}
-
-pub(crate) fn one_line(what: &str, text: &str) -> Result<()> {
-    ensure(!text.contains(['\r', '\n', '\0']), || {
-        format!("{what} holds a line break or NUL, which the gateway refuses; send it on stdin")
+        ensure(!value.contains(['\r', '\n', '\0']), || {
+            format!("{key} holds a line break or NUL, which the gateway refuses; send it on stdin")
+        })
     })
 }
 

@@ -5,45 +5,31 @@ use base64::prelude::BASE64_STANDARD;
 use futures::stream::{SplitSink, SplitStream};
 use futures::{SinkExt, StreamExt};
 use reqwest::Method;
-use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio_tungstenite::tungstenite::Message;
 
-use crate::check::{self, Env};
 use crate::sandbox::OPERATION_TIME;
 use crate::socket::{Socket, lost, next_frame};
-use crate::{Client, Error, ErrorKind, Operation, Result, Sandbox, wire};
+use crate::{Client, Error, ErrorKind, Operation, Result, Sandbox, check, wire};
 
 /// Well under the gateway's limit for one message.
 const INPUT_FRAME_BYTES: usize = 64 << 10;
 
-/// A command: up to 1024 arguments of 32 KiB each, and 256 KiB in all with its variables.
+/// A command: up to 1024 arguments of 32 KiB each, and 256 KiB in all.
 ///
-/// Arguments and variables reach the logs of the server or the gateway. Send secrets as
+/// Arguments reach the logs of the server or the gateway. Send secrets as
 /// [terminal input](TerminalInput).
-#[derive(Clone, Debug, derive_setters::Setters)]
-#[setters(prefix = "with_", into, generate = false)]
+#[derive(Clone, Debug)]
 #[must_use]
 pub struct Exec {
     argv: Vec<String>,
-    env: Env,
-    /// Starts in this folder, named in 4096 bytes at most.
-    #[setters(generate)]
-    workdir: String,
 }
 
 impl Exec {
     /// A program and its arguments, which no shell interprets.
     pub fn new(argv: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        let argv = argv.into_iter().map(Into::into).collect();
-        Self { argv, env: Env::new(), workdir: String::new() }
-    }
-
-    /// Sets a variable, of 100 at most, to one line of up to 8192 characters.
-    pub fn with_env(mut self, key: impl Into<String>, value: impl Into<SecretString>) -> Self {
-        self.env.insert(key.into(), value.into());
-        self
+        Self { argv: argv.into_iter().map(Into::into).collect() }
     }
 
     fn to_json(&self) -> Result<Value> {
@@ -55,14 +41,8 @@ impl Exec {
                 "an argument holds a NUL; send it on stdin".to_owned()
             })?;
         }
-        check::at_most("bytes in the folder's name", self.workdir.len(), 4096)?;
-        check::one_line("the folder's name", &self.workdir)?;
-        check::env(&self.env)?;
-        let env = check::exposed(&self.env);
-        let words = self.argv.iter().map(String::len);
-        let size = words.chain(env.iter().map(|(key, value)| key.len() + value.len())).sum();
-        check::at_most("bytes in a command", size, 256 << 10)?;
-        Ok(json!({"command": self.argv, "env": env, "workdir": self.workdir}))
+        check::at_most("bytes in a command", self.argv.iter().map(String::len).sum(), 256 << 10)?;
+        Ok(json!({"command": self.argv}))
     }
 }
 

@@ -61,6 +61,7 @@ macro_rules! with_fields {
                 let mut settings = Settings::default();
                 $(settings.$field = Clone::clone(&self.$field);)*
                 settings.layers = self.layers.clone();
+                self.cloud.bind(&mut settings);
                 settings
             }
 

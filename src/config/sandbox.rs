@@ -31,12 +31,11 @@ impl Config {
         let has_snapshot = self.boxd.snapshot.is_some() || self.image.is_some();
         let honoured: &[&str] = match self.provider {
             Provider::Local => return Ok(()),
-            Provider::Docker => &["allowPrivate", "memory", "cpus", "processes"],
             Provider::Kubernetes => &["allowPrivate", "memory", "cpus", "disk"],
             Provider::ShoreGuard => &["allowPrivate"],
             Provider::Boxd if has_snapshot => &[],
             Provider::Boxd => &["cpus"],
-            // For one of the program's own, its capabilities decide.
+            // Docker has all. For one of the program's own, its capabilities decide.
             _ => &["allowPrivate", "memory", "cpus", "processes", "disk"],
         };
         let others = [("mount", self.mounts.len()), ("allowPrivate", self.private_hosts.len())];

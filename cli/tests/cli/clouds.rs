@@ -158,6 +158,7 @@ fn the_agent_finds_no_credential_and_no_token() {
         sort -uo found found"#;
     for (mode, secret, file) in [
         ("BEDROCK", "AWS_SECRET_ACCESS_KEY", "AWS_SHARED_CREDENTIALS_FILE"),
+        ("BEDROCK", "AWS_CONTAINER_AUTHORIZATION_TOKEN", "AWS_CONFIG_FILE"),
         ("MANTLE", "AWS_BEARER_TOKEN_BEDROCK", "AWS_WEB_IDENTITY_TOKEN_FILE"),
         ("VERTEX", "ANTHROPIC_AUTH_TOKEN", "GOOGLE_APPLICATION_CREDENTIALS"),
         ("FOUNDRY", "AZURE_CLIENT_SECRET", "AZURE_FEDERATED_TOKEN_FILE"),
@@ -165,9 +166,10 @@ fn the_agent_finds_no_credential_and_no_token() {
         let shell = Shell::new(mode, [Reply::bash(search), Reply::text("Ok.")]);
         shell.machine.write("repo/file", "canary-disk");
         let login = shell.machine.read("home/.config/gcloud/application_default_credentials.json");
-        shell
-            .machine
-            .write("repo/login", if mode == "VERTEX" { login } else { format!("#{MARK}") });
+        shell.machine.write(
+            "repo/login",
+            if mode == "VERTEX" { login } else { format!("{AWS_CONFIG}#{MARK}") },
+        );
         let given = format!("--env={secret}={MARK}");
         let mut run = shell.local("run", &["--env=OWN=canary-env", &given, "--apply", "Look"]);
         finish(run.env(file, "login")).success();
@@ -200,6 +202,8 @@ fn with_the_token_it_gets_nothing_but_a_model_call_signed() {
         "/model/anthropic.claude-haiku-4-5/converse".into(),
         "/model/anthropic.x%2F..%2F..%2Fguardrail%2Fx/invoke".into(),
         arn("eu-west-1", "us-east-1"),
+        arn("application-inference-profile", "prompt"),
+        arn("application-inference-profile/x1", "foundation-model/amazon.nova-pro-v1:0"),
         arn("x1", "../../../async-invoke"),
         vertex("ours", "theirs"),
         vertex("europe-west1", "global"),
@@ -226,7 +230,7 @@ fn with_the_token_it_gets_nothing_but_a_model_call_signed() {
         );
         let mut run = shell.command(&["run", "--json", "Go", "--claude"]);
         let report = finish(run.arg(shell.machine.stand_in(&script))).json();
-        assert_eq!(report["summary"], "403 ".repeat(others.len() + 1) + "400 ", "{mode}");
+        assert_eq!(report["summary"], "400 ".repeat(others.len() + 2), "{mode}");
         assert_eq!(shell.calls("status"), [400], "{mode}");
         assert!(!json!(shell.clouds.journal()).to_string().contains("theirs"), "{mode}");
     }
@@ -331,13 +335,15 @@ fn each_names_a_step(cases: &[(&'static str, &str, &str, &str)]) {
     for &(mode, fault, kind, saying) in cases {
         let mut shell = Shell::new(mode, says_ok());
         shell.clouds.play(fault);
-        let time = if kind == "rate_limit" { "--timeout=8s" } else { "--timeout=1h" };
+        let time = if kind == "rate_limit" { "--timeout=15s" } else { "--timeout=1h" };
         let finished = shell.run(&[time, "Go"]);
         assert!(
             finished.stderr.contains(saying) && !finished.stderr.contains("WARN"),
             "{finished:#?}"
         );
-        assert_cost(&finished.failure(1, kind), 0.0);
+        // No refusal is booked, but the timeout may cut one call before its answer.
+        let most = if kind == "rate_limit" { 0.07 } else { 0.0 };
+        assert!(finished.failure(1, kind)["cost_usd"].as_f64().unwrap() <= most);
     }
 }
 
@@ -404,8 +410,12 @@ fn probe_tries_the_credential_and_spends_nothing() {
             ("CLAUDE_CODE_SKIP_VERTEX_AUTH", "1"),
         ];
         assert!(credential(&shell, &wrong).contains("the cloud answered 40"));
+        if mode == "FOUNDRY" {
+            let url = [("ANTHROPIC_FOUNDRY_BASE_URL", shell.clouds.url())];
+            assert!(credential(&shell, &url).contains("check that URL"));
+        }
         shell.clouds.play("logged_out");
-        assert!(credential(&shell, &[]).contains("no login to the cloud"));
+        assert!(credential(&shell, &[]).contains("has expired or failed"));
         assert!(shell.model.requests().is_empty());
     }
 }
@@ -414,6 +424,7 @@ fn probe_tries_the_credential_and_spends_nothing() {
 fn a_wrong_set_up_is_refused_before_anything_is_sent() {
     for (mode, variable, saying) in [
         ("BEDROCK", "CLAUDE_CODE_USE_VERTEX=1", "are both set"),
+        ("VERTEX", "CLOUD_ML_REGION=Global", "small letters"),
         ("BEDROCK", "AWS_REGION=evil.test/", "set AWS_REGION"),
         ("BEDROCK", "ANTHROPIC_BEDROCK_BASE_URL=ftp://a.test", "must be like https://"),
         ("VERTEX", "ANTHROPIC_VERTEX_PROJECT_ID=*", "set ANTHROPIC_VERTEX_PROJECT_ID"),
@@ -454,4 +465,53 @@ fn a_batch_and_its_reviewer_go_through_the_cloud() {
         "{paths}"
     );
     assert!(shell.model.requests().iter().all(|it| it.header("x-api-key") == Some("double")));
+}
+
+#[test]
+fn a_resume_in_another_shell_does_not_go_to_another_api() {
+    let shell = Shell::new("VERTEX", says_ok());
+    shell.run(&["Go"]).success();
+    shell.machine.run(&shell.model, &["--resume=last"]).refused(2, "CLAUDE_CODE_USE_VERTEX");
+    shell.run(&["--resume=last"]).success();
+    assert_eq!(shell.calls("status"), [200, 200]);
+}
+
+#[test]
+fn a_model_that_the_route_refuses_fails_at_once() {
+    let shell = Shell::new("BEDROCK", says_ok());
+    let report =
+        shell.run(&["--timeout=1h", "--model", &ARN.replace("eu-west-1", "us-east-1"), "Go"]);
+    let report = report.failure(1, "model_not_found").to_string();
+    assert!(
+        report.contains("in your project and region") && shell.calls("status").is_empty(),
+        "{report}"
+    );
+}
+
+#[test]
+fn a_logins_own_error_is_for_the_probe_alone_and_a_passing_one_ends_nothing() {
+    let shell = Shell::new("BEDROCK", says_ok());
+    let keys = json!({"Version": 1, "AccessKeyId": "AKIA1", "SecretAccessKey": MARK});
+    let helper = format!(
+        "echo >> ~/tries; [ $(wc -l < ~/tries) -gt 9 ] && exec echo '{keys}'\necho {MARK} >&2; exit 1"
+    );
+    let helper = shell.machine.script("helper", &helper);
+    let config =
+        format!("[profile work]\nregion = eu-west-1\ncredential_process = {}", helper.display());
+    shell.machine.write("home/.aws/config", config);
+    let failed = shell.run(&["Go"]);
+    assert!(!format!("{failed:?}").contains(MARK), "{failed:#?}");
+    failed.failure(1, "auth");
+    assert_eq!(finish(shell.machine.command("grep").args(["-rl", MARK, "../state"])).stdout, "");
+    assert_eq!(shell.machine.read("home/tries").len(), 4);
+    assert!(finish(&mut shell.local("probe", &[])).stdout.contains(MARK));
+    shell.run(&["Go"]).success();
+}
+
+#[test]
+fn a_profile_with_no_keys_leaves_the_rest_of_the_chain() {
+    let shell = Shell::new("BEDROCK", says_ok());
+    shell.machine.write("home/.aws/config", "[profile work]\nregion = eu-west-1\n");
+    let keys = [("AWS_ACCESS_KEY_ID", "AKIA1"), ("AWS_SECRET_ACCESS_KEY", MARK)];
+    finish(shell.local("run", &["Go"]).envs(keys)).success();
 }

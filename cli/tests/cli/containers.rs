@@ -14,7 +14,11 @@ const PODMAN: &str = "unix:///run/root/podman.sock";
 const ROOTLESS: &str = "unix:///run/rootless/podman.sock";
 
 fn on(host: &str) -> Machine {
-    let config = json!({"dockerHost": host, "image": "localhost/base:1"});
+    with_image(host, "localhost/base:1")
+}
+
+fn with_image(host: &str, image: &str) -> Machine {
+    let config = json!({"dockerHost": host, "image": image});
     let machine = machine_for("containers", &config, json!({}));
     // Here the rootless engine is another user's, who must reach the links to our programs.
     std::fs::create_dir_all(machine.path("state/programs")).unwrap();
@@ -60,13 +64,25 @@ macro_rules! on_each {
             #[test]
             #[ignore = "needs scripts/test --containers"]
             fn a_fork_is_private_and_rebuilds_only_what_changed() {
-                forks($host, None);
+                forks($host);
             }
 
             #[test]
             #[ignore = "needs scripts/test --containers"]
-            fn a_fork_has_the_files_that_are_in_a_volume() {
-                forks($host, Some(("volumes", "VOLUME /sandbox /sandbox/cache /tmp")));
+            fn an_image_with_a_volume_in_the_home_is_prepared_in_each_sandbox() {
+                is_not_forked($host);
+            }
+
+            #[test]
+            #[ignore = "needs scripts/test --containers"]
+            fn an_images_own_user_is_kept_with_its_tools_and_conforms() {
+                keeps_the_images_user($host);
+            }
+
+            #[test]
+            #[ignore = "needs scripts/test --containers"]
+            fn passing_the_disk_limit_ends_a_container_and_its_edits_are_saved() {
+                fills_the_disk(&on($host), &["--disk=20M"], "limit of 20 MiB");
             }
 
             #[test]
@@ -101,7 +117,6 @@ fn is_confined(host: &str) {
             "{killed:?}"
         ),
     }
-    machine.call(&["exec", "--disk=1G", "true"]).refused(2, "--disk");
     machine.call(&["exec", "--image=localhost/absent", "true"]).refused(2, "cannot pull");
     assert_eq!(machine.leases(), [""; 0]);
 }
@@ -203,13 +218,85 @@ fn derive(machine: &Machine, host: &str, name: &str, change: &str, files: &str) 
     docker(machine, host, &script);
 }
 
-fn forks(host: &str, volumes: Option<(&str, &str)>) {
+fn is_not_forked(host: &str) {
+    let machine = on(host);
+    derive(&machine, host, "volumes", "VOLUME /sandbox/cache /tmp", "usr/bin/tac");
+    for _ in 0..2 {
+        let exec = [
+            "exec",
+            "--image=localhost/volumes:1",
+            "--prepare=echo made >> ~/p",
+            "sh",
+            "-c",
+            "cat ~/p",
+        ];
+        assert_eq!(machine.call(&exec).success(), "made\n");
+        assert_eq!(machine.leases(), [""; 0]);
+    }
+}
+
+fn keeps_the_images_user(host: &str) {
+    for (name, user) in [("number", "1001"), ("name", "ci")] {
+        let script = format!(
+            "id=$(docker create localhost/base:1 true); docker cp - $id:/ < /var/lib/own-user.tar
+            docker commit -c 'USER {user}' -c 'ENV PATH=/home/ci/bin:/usr/bin:/bin' $id localhost/{name}:1; docker rm $id"
+        );
+        let machine = with_image(host, &format!("localhost/{name}:1"));
+        docker(&machine, host, &script);
+        has_the_images_user(&machine);
+        if name == "number" {
+            conforms(&machine);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs scripts/test --containers"]
+fn an_engine_is_reached_with_tls_and_pulls_from_a_registry() {
+    const IMAGE: &str = "127.0.0.1:5000/pulled:1";
+    let config = json!({"provider": "docker", "image": IMAGE});
+    let machine = machine_for("containers", &config, json!({}));
+    derive(&machine, DOCKER, "pushed", "ENV FROM=registry", "usr/bin/rev");
+    let script = format!(
+        "docker tag localhost/pushed:1 {IMAGE}; docker push {IMAGE}; docker rmi {IMAGE} localhost/pushed:1
+        cd /var/lib/tls; docker context create far --docker host=tcp://localhost:2376,ca=ca.pem,cert=cert.pem,key=key.pem
+        unset DOCKER_HOST; docker context use far"
+    );
+    docker(&machine, DOCKER, &script);
+    let exec = || machine.sandlease(&["exec", "sh", "-c", "echo $FROM | rev"]);
+    assert_eq!(finish(&mut exec()).success(), "yrtsiger\n");
+
+    let host = ("DOCKER_HOST", "tcp://127.0.0.1:2376");
+    finish(exec().envs([host])).refused(2, "HTTPS");
+    finish(exec().envs([host, ("DOCKER_TLS_VERIFY", "1"), ("DOCKER_CERT_PATH", "/var/lib/tls")]))
+        .success();
+}
+
+#[test]
+#[ignore = "needs scripts/test --containers"]
+fn podmans_socket_is_found_where_macos_has_it() {
+    let machine = machine_for(
+        "containers",
+        &json!({"provider": "docker", "image": "localhost/base:1"}),
+        json!({}),
+    );
+    // Without the usual sockets, and with only a link to the engine's.
+    let script = r#"mkdir ~/podman ~/engine; mount --bind /run/root ~/engine; mount -t tmpfs none /run
+        "$0" --config ../config.json exec true 2>&1 | grep -o 'podman machine start'
+        ln -s ~/engine/podman.sock ~/podman/podman-machine-default-api.sock
+        TMPDIR=~ "$0" --config ../config.json exec echo found"#;
+    let mut hidden = machine.command("unshare");
+    hidden.args(["--mount", "sh", "-ec", script, env!("CARGO_BIN_EXE_sandlease")]);
+    assert_eq!(finish(&mut hidden).success(), "podman machine start\nfound\n");
+}
+
+fn forks(host: &str) {
     let machine = on(host).with_env("TOKEN", "left-in-a-volume");
     machine.write("repo/.gitignore", "*.out\n");
     machine.write("repo/Makefile", "all: a.out b.out\n%.out: %\n\t@cp $< $@; echo built $<\n");
     ["repo/a", "repo/b"].iter().for_each(|it| drop(machine.write(it, "old\n")));
     machine.commit();
-    let (name, change) = volumes.unwrap_or(("make", "ENV A=1"));
+    let (name, change) = ("make", "ENV A=1");
     // Anyone may write in that folder.
     let files = "usr/bin/make --no-recursion --transform s,^dev/shm,sandbox/cache, dev/shm";
     derive(&machine, host, name, change, files);
@@ -231,14 +318,9 @@ fn forks(host: &str, volumes: Option<(&str, &str)>) {
     let [snapshot] = &machine.leases()[..] else { panic!("{:?}", machine.leases()) };
     let sandbox = snapshot["sandbox"].as_str().unwrap();
     // What a user's own tidying takes away is made anew.
-    if change.contains("/sandbox") {
-        assert_eq!(traces(&machine, host, snapshot), ["container", "image"]);
-        docker(&machine, host, &format!("docker rm -v {sandbox}"));
-    } else {
-        assert_eq!(traces(&machine, host, snapshot), ["image"]);
-        assert!((3 << 20..4 << 20).contains(&snapshot["bytes"].as_u64().unwrap()), "{snapshot}");
-        docker(&machine, host, &format!("docker rmi localhost/sandlease-snapshot:{sandbox}"));
-    }
+    assert_eq!(traces(&machine, host, snapshot), ["image"]);
+    assert!((3 << 20..4 << 20).contains(&snapshot["bytes"].as_u64().unwrap()), "{snapshot}");
+    docker(&machine, host, &format!("docker rmi localhost/sandlease-snapshot:{sandbox}"));
     assert_eq!(exec("make -s"), "made [] ");
     assert_eq!(traces(&machine, host, snapshot), [""; 0]);
 

@@ -116,3 +116,20 @@ pub(crate) fn killed_callers_leave_nothing(machine: &Machine) {
         Runtime::new().unwrap().block_on(runner.leases().provider().list(&Labels::from(ours)));
     assert_eq!(left.unwrap(), []);
 }
+
+/// For an image with `own-user.tar`, whose tool needs its user's home as rustup does.
+pub(crate) fn has_the_images_user(machine: &Machine) {
+    let script = "id -u; tool; touch /home/ci/.tool/new made; git status -s";
+    assert_eq!(machine.call(&["exec", "sh", "-ec", script]).success(), "1001\nstable\n?? made\n");
+}
+
+/// A command that edits a file and then writes without end.
+pub(crate) fn fills_the_disk(machine: &Machine, flags: &[&str], saying: &str) {
+    let hog = "echo kept > work; while :; do head -c 8M /dev/zero; sleep 0.02; done > /tmp/hog";
+    machine
+        .call(&[&["exec", "--timeout=15m"], flags, &["sh", "-c", hog]].concat())
+        .refused(137, saying);
+    let run = machine.call(&["show", "last", "--json"]).json();
+    assert_eq!((changed_paths(&run), run["error_kind"].as_str()), (vec!["work"], Some("limit")));
+    assert_eq!(machine.leases(), [""; 0]);
+}

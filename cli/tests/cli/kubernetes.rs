@@ -308,3 +308,106 @@ fn claude_reaches_a_cloud_from_a_pod() {
     let machine = with(json!({})).with_env("NO_PROXY", "10.0.0.0/8");
     crate::clouds::is_checked_through_an_expiry(machine, "VERTEX", &[]);
 }
+
+#[test]
+#[ignore = "needs scripts/test --kubernetes"]
+fn an_images_own_user_is_kept_with_its_tools_and_conforms() {
+    let _shared = CLUSTER.read();
+    let machine = with(json!({"image": "localhost/own:1"}));
+    has_the_images_user(&machine);
+    conforms(&machine);
+    // A cluster that assigns a uid refuses any other.
+    machine.call(&["exec", "--reuse=k", "true"]).success();
+    let pod = kubectl(
+        &format!("get pod {} -o json", machine.leases()[0]["sandbox"].as_str().unwrap()),
+        "",
+    );
+    assert!(pod.contains("runAsNonRoot") && !pod.contains("runAsUser"), "{pod}");
+    machine.call(&["rm", "k"]).success();
+    assert_eq!(with(json!({})).call(&["exec", "id", "-u"]).success(), "1000\n");
+}
+
+#[test]
+#[ignore = "needs scripts/test --kubernetes"]
+fn the_right_to_make_policies_is_needed_only_once() {
+    let _shared = CLUSTER.read();
+    let machine = with(json!({"namespace": "least", "image": "localhost/own:1"}));
+    machine.call(&["exec", "true"]).success();
+    let patch = json!([{"op": "replace", "path": "/rules/2/verbs", "value": ["list"]}]);
+    kubectl(&format!("-n least patch role sandlease --type json -p {patch}"), "");
+    machine.call(&["exec", "true"]).success();
+    kubectl("-n least delete networkpolicy sandlease-deny-all", "");
+    machine.call(&["exec", "true"]).refused(3, "rbac.yaml");
+}
+
+#[test]
+#[ignore = "needs scripts/test --kubernetes"]
+fn a_clusters_own_disk_limit_is_announced() {
+    let _shared = CLUSTER.read();
+    let range = json!({"apiVersion": "v1", "kind": "LimitRange", "metadata": {"name": "disk"},
+        "spec": {"limits": [{"type": "Container", "default": {"ephemeral-storage": "1Gi"}}]}});
+    kubectl("-n small apply -f -", &range.to_string());
+    let machine = with(json!({"namespace": "small", "image": "localhost/own:1"}));
+    machine.call(&["exec", "true"]).refused(0, "gives a pod 1Gi of disk");
+    assert!(!machine.call(&["exec", "--disk=2G", "true"]).stderr.contains("of disk"));
+}
+
+/// Under cgroup v2 the kernel kills them all at once. Here process 1 offers itself first.
+#[test]
+#[ignore = "needs scripts/test --kubernetes"]
+fn a_container_that_is_killed_for_memory_ends_its_run_as_limit_and_only_that_run() {
+    let _shared = CLUSTER.read();
+    let machine = with(json!({"memory": "128M", "image": "localhost/own:1"}));
+    let hog = "echo kept > work; echo 1000 > /proc/1/oom_score_adj
+        while :; do perl -e 'sleep 600' & sleep 0.01; done";
+    machine.call(&["exec", "--reuse=k", "sh", "-c", hog]).refused(137, "memory limit of 128 MiB");
+    assert_eq!(changed_paths(&machine.call(&["show", "last", "--json"]).json()), ["work"]);
+    machine.call(&["exec", "--reuse=k", "true"]).success();
+    machine.call(&["rm", "k"]).success();
+}
+
+#[test]
+#[ignore = "needs scripts/test --kubernetes"]
+fn no_proxy_exempts_the_cluster() {
+    let _shared = CLUSTER.read();
+    let sweep = |exempt: &str| {
+        let machine = with(json!({})).with_env("HTTPS_PROXY", "http://127.0.0.1:1");
+        machine.with_env("NO_PROXY", exempt).call(&["gc"])
+    };
+    sweep("localhost,10.99.0.0/16").success();
+    sweep("localhost,").refused(3, "a last comma");
+    let through_it = sweep("127.0.0.1");
+    assert_ne!(through_it.code, Some(0), "{through_it:#?}");
+}
+
+#[test]
+#[ignore = "needs scripts/test --kubernetes"]
+fn a_login_programs_certificate_is_fetched_again_before_it_expires() {
+    let _shared = CLUSTER.read();
+    let logins = |seconds: u32| {
+        let machine = with(json!({"kubeconfig": "kube.json", "context": "own"}));
+        let login = format!(
+            r#"cd {}; echo >> logins
+            openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=a -keyout key -out own 2> /dev/null
+            jq -n --rawfile key key --rawfile own own --arg ends $(date -ud '{seconds} seconds' +%FT%TZ) \
+                '{{status: {{clientCertificateData: $own, clientKeyData: $key, expirationTimestamp: $ends}}}}'"#,
+            machine.path("").display()
+        );
+        let exec = json!({"apiVersion": "client.authentication.k8s.io/v1", "command": machine.script("login", &login), "interactiveMode": "Never"});
+        let cluster = json!({"server": "https://10.99.0.1:6443", "certificate-authority": "/var/lib/cluster/apiserver.crt"});
+        let context = json!({"cluster": "own", "user": "own", "namespace": "agents"});
+        let all = json!({"clusters": [{"name": "own", "cluster": cluster}], "users": [{"name": "own", "user": {"exec": exec}}],
+            "contexts": [{"name": "own", "context": context}]});
+        machine.write("kube.json", all.to_string());
+        let provider = config_of(&machine).runner().unwrap().leases().provider().clone();
+        let runtime = Runtime::new().unwrap();
+        let count = || {
+            // The cluster does not know this certificate.
+            runtime.block_on(provider.list(&Default::default())).unwrap_err();
+            machine.read("logins").len()
+        };
+        let first = count();
+        count() - first
+    };
+    assert_eq!((logins(3600), logins(20) > 0), (0, true));
+}

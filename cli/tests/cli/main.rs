@@ -41,4 +41,5 @@ mod toolchains;
 mod traps;
 mod unattended;
 mod unforked;
+mod vm;
 mod worker;

@@ -4,6 +4,7 @@ use std::time::SystemTime;
 
 use aws_config::Region;
 use aws_config::default_provider::credentials::DefaultCredentialsChain;
+use aws_config::meta::credentials::CredentialsProviderChain;
 use aws_config::meta::region::ProvideRegion;
 use aws_config::profile::{ProfileFileCredentialsProvider, ProfileFileRegionProvider};
 use aws_config::provider_config::ProviderConfig;
@@ -38,17 +39,17 @@ impl Signer {
 
 /// A new chain each time, as one reads its files once, and other tools renew those.
 async fn fetch(region: Region, profile: Option<String>, keys: Option<Credentials>) -> Fetched {
+    let rest = DefaultCredentialsChain::builder().region(region.clone()).build().await;
     let keys = match (profile, keys) {
         (Some(profile), _) => {
             let config = ProviderConfig::default().with_region(Some(region.clone()));
-            let provider = ProfileFileCredentialsProvider::builder().configure(&config);
-            provider.profile_name(profile).build().provide_credentials().await?
+            let own = ProfileFileCredentialsProvider::builder().configure(&config);
+            let chain =
+                CredentialsProviderChain::first_try("profile", own.profile_name(profile).build());
+            chain.or_else("rest", rest).provide_credentials().await?
         }
         (None, Some(keys)) => keys,
-        (None, None) => {
-            let chain = DefaultCredentialsChain::builder().region(region.clone());
-            chain.build().await.provide_credentials().await?
-        }
+        (None, None) => rest.provide_credentials().await?,
     };
     let end = keys.expiry();
     Ok((Box::new((keys, region)), end))
@@ -56,16 +57,16 @@ async fn fetch(region: Region, profile: Option<String>, keys: Option<Credentials
 
 impl Login for (Credentials, Region) {
     fn sign(&self, head: &mut Parts, body: &[u8]) -> Result<(), Failure> {
-        let service =
-            if head.uri.path().contains("/model/") { "bedrock" } else { "bedrock-mantle" };
+        let url = head.uri.to_string();
+        let is_runtime = url.contains("/model/") || url.contains("bedrock-runtime");
+        let service = if is_runtime { "bedrock" } else { "bedrock-mantle" };
         let (identity, region) = (self.0.clone().into(), self.1.as_ref());
         let params = SigningParams::builder().identity(&identity).region(region).name(service);
         let params = params.time(SystemTime::now()).settings(SigningSettings::default()).build()?;
         // AWS wants these signed. A proxy may change the others.
         let own = head.headers.iter().filter(|(name, _)| name.as_str().starts_with("x-amz"));
         let own = own.filter_map(|(name, value)| Some((name.as_str(), value.to_str().ok()?)));
-        let request =
-            SignableRequest::new("POST", head.uri.to_string(), own, SignableBody::Bytes(body))?;
+        let request = SignableRequest::new("POST", url, own, SignableBody::Bytes(body))?;
         for header in sign(request, &params.into())?.into_parts().0.into_parts().0 {
             head.headers.insert(header.name(), header.value().parse()?);
         }

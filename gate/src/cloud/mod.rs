@@ -70,7 +70,7 @@ impl Cloud {
     }
 
     /// Sends the first endpoint an empty request, which a cloud authenticates and cannot bill.
-    /// Says why the credential was refused, if it was.
+    /// Says what is wrong with the credential or the URL, if anything is.
     ///
     /// # Errors
     /// The cause, if the cloud does not answer.
@@ -78,16 +78,21 @@ impl Cloud {
         let ask = async {
             let (path, base) = self.endpoints.first().ok_or("it has no endpoint")?;
             let url = base.to_string().trim_end_matches('/').to_owned() + &path.replace('*', "");
-            let request = Request::post(url).header(header::CONTENT_TYPE, "application/json");
+            let request = Request::post(&url).header(header::CONTENT_TYPE, "application/json");
             let (mut head, body) = request.body(Bytes::from("{}"))?.into_parts();
             head.headers.extend(route.added_headers.clone());
             let upstream = Upstream::new(route.upstream.clone(), route.uplink.clone());
-            Ok(self.send(&upstream, head, body).await?.err())
+            Ok(match self.send(&upstream, head, body).await?.map(|it| it.status()) {
+                Ok(status) if [200, 400, 422, 429].contains(&status.as_u16()) => None,
+                Ok(status) => Some(format!("{url} answered {status}; check that URL")),
+                Err(why) => Some(why),
+            })
         };
         ask.await.map_err(|error: Failure| io::Error::other(describe(&*error)))
     }
 
-    /// The answer, or why there is no credential that the cloud takes.
+    /// The answer, or why there is no credential that the cloud takes. Only the first line of that
+    /// is for the sandbox, as a login's own error can quote its secrets.
     pub(crate) async fn send(
         &self,
         upstream: &Upstream,
@@ -103,8 +108,8 @@ impl Cloud {
             {
                 // No login works in an outage, and that passes.
                 upstream.reach().await?;
-                why = format!("no login to the cloud: {}", describe(&*error));
-                break;
+                let why = "the login to the cloud has expired or failed, and a probe shows why";
+                return Ok(Err(format!("{why}; {}\n{}", self.advice, describe(&*error))));
             }
             let response = upstream.send(Request::from_parts(head, whole(body.clone()))).await?;
             let status = response.status();

@@ -3,13 +3,17 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use backon::{ExponentialBuilder, Retryable};
 use futures::future::BoxFuture;
 use http::request::Parts;
 use tokio::sync::Mutex;
 
 use crate::server::Failure;
+use crate::upstream::describe;
 
 const LOGIN_TIME: Duration = Duration::from_secs(60);
+/// After a failure, so that an agent's repeats of a call start no login each.
+const PAUSE: Duration = Duration::from_secs(30);
 /// A login is renewed this long before its end, or this often if it tells of none.
 const MARGIN: Duration = Duration::from_secs(3 * 60);
 
@@ -22,6 +26,13 @@ impl Login for http::HeaderMap {
     fn sign(&self, head: &mut Parts, _: &[u8]) -> Result<(), Failure> {
         head.headers.extend(self.clone());
         Ok(())
+    }
+}
+
+/// Why there is none.
+impl Login for String {
+    fn sign(&self, _: &mut Parts, _: &[u8]) -> Result<(), Failure> {
+        Err(self.as_str().into())
     }
 }
 
@@ -48,17 +59,18 @@ impl Signer {
     }
 
     pub(super) async fn sign(&self, head: &mut Parts, body: &[u8]) -> Result<(), Failure> {
-        let (mut held, now) = (self.held.lock().await, SystemTime::now());
-        if held.as_ref().is_none_or(|(_, renew_at)| *renew_at <= now) {
-            let fetched = tokio::time::timeout(LOGIN_TIME, (self.fetch)()).await;
-            match fetched.unwrap_or_else(|_| Err("it took over a minute".into())) {
-                Ok((login, end)) => {
-                    *held = Some((login, end.map_or(now + MARGIN, |it| it - MARGIN)))
+        let mut held = self.held.lock().await;
+        if held.as_ref().is_none_or(|(_, renew_at)| *renew_at <= SystemTime::now()) {
+            let fetch = (|| (self.fetch)()).retry(ExponentialBuilder::new());
+            let fetched = tokio::time::timeout(LOGIN_TIME, fetch).await;
+            let now = SystemTime::now();
+            *held = Some(match fetched.unwrap_or_else(|_| Err("it took over a minute".into())) {
+                Ok((login, end)) => (login, end.map_or(now + MARGIN, |it| it - MARGIN)),
+                // An old one serves until the cloud refuses it.
+                Err(error) => {
+                    (held.take().map_or(Box::new(describe(&*error)), |it| it.0), now + PAUSE)
                 }
-                Err(error) if held.is_none() => return Err(error),
-                // The old one serves until the cloud refuses it.
-                Err(_) => {}
-            }
+            });
         }
         held.iter().try_for_each(|(login, _)| login.sign(head, body))
     }

@@ -2,7 +2,7 @@
 //! dialogue with it.
 
 mod api;
-pub(crate) mod cloud;
+mod cloud;
 mod find;
 mod launch;
 mod servers;

@@ -3,6 +3,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use sandlease_sandbox_core::ErrorKind::Unsupported;
 use sandlease_sandbox_core::{Access, Lease, LeaseRequest, Query, Snapshot};
 use sandlease_stream_json::FailureKind;
 use sha2::{Digest, Sha256};
@@ -34,8 +35,12 @@ impl Pipeline {
         };
         let has_command = self.task.settings.prepare.is_some();
         request.spec.preparation = has_command.then(|| name.clone()).or(request.spec.preparation);
-        if self.forks() {
-            request.fork_of = Some(match self.find_snapshot(&name, &request).await? {
+        let found =
+            if self.forks() { Some(self.find_snapshot(&name, &request).await) } else { None };
+        // Some images cannot be forked.
+        let is_unsupported = |error: &Error| error.sandbox_kind() == Some(Unsupported);
+        if let Some(found) = found.filter(|it| !it.as_ref().is_err_and(is_unsupported)) {
+            request.fork_of = Some(match found? {
                 Snapshot::Found(id) => id,
                 Snapshot::Missing(lease) => {
                     let made = self.prepare_in(&lease, files, Access::default()).await;

@@ -29,6 +29,11 @@ pub struct Layers {
 }
 
 impl Layers {
+    /// Has a resume ask for this variable, whose value is not stored.
+    pub(crate) fn needs(&mut self, variable: String) {
+        self.taken.insert(variable);
+    }
+
     /// Has this key's present value beat a resumed run's.
     pub fn replaces(&mut self, name: &'static str) {
         self.own.insert(name);
@@ -97,9 +102,8 @@ impl Settings {
             added.remove(name);
         }
         // Without these, a resume would send the work somewhere else.
-        let is_address = name.ends_with("_URL") || name.starts_with(crate::claude::cloud::USE);
-        if self.env.contains_key(name) && (is_address || name.ends_with("_HEADERS")) {
-            self.layers.taken.insert(name.to_owned());
+        if self.env.contains_key(name) && (name.ends_with("_URL") || name.ends_with("_HEADERS")) {
+            self.layers.needs(name.to_owned());
         }
         self.env.remove(name)
     }

@@ -226,7 +226,8 @@ impl Lease {
     /// [`restart`](Self::restart), which forgets it.
     pub async fn exceeded(&self) -> Option<Exceeded> {
         let Held { leases, sandbox, .. } = &*self.handle.held;
-        leases.provider().capabilities().limits.as_ref()?;
+        let Capabilities { limits, spec_limits, .. } = leases.provider().capabilities();
+        (limits.is_some() || !spec_limits.is_empty()).then_some(())?;
         leases.provider().inspect(&sandbox.name).await.ok()??.exceeded
     }
 

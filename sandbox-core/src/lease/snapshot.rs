@@ -32,7 +32,8 @@ impl Leases {
     /// ends the wait.
     ///
     /// # Errors
-    /// `Unsupported` unless the provider [forks](crate::Capabilities::forks), and otherwise as
+    /// `Unsupported` unless the provider [forks](crate::Capabilities::forks) such an image, and
+    /// otherwise as
     /// [`acquire`](Self::acquire).
     pub async fn snapshot(
         &self,
@@ -48,26 +49,10 @@ impl Leases {
         capabilities.check_spec(&spec)?;
         capabilities.check_access(&access)?;
         let request = LeaseRequest { spec, access, source, ..Default::default() };
-        let key = self.snapshot_key(name, &request).await?;
-        let lease = match self.find_or_begin(key.clone(), request.clone(), not_before).await? {
-            Snapshot::Missing(lease) => lease,
-            found => return Ok(found),
-        };
-        // An image that was missing has an id only now, and others may have seen that first.
-        let later_key = self.snapshot_key(name, &request).await?;
-        if later_key == key {
-            return Ok(Snapshot::Missing(lease));
-        }
-        lease.record().warn_if_left(lease.release().await);
-        self.find_or_begin(later_key, request, not_before).await
-    }
-
-    async fn find_or_begin(
-        &self,
-        key: String,
-        request: LeaseRequest,
-        not_before: Option<SystemTime>,
-    ) -> Result<Snapshot> {
+        let programs =
+            self.provider().fingerprint(&request.spec, request.source.as_deref()).await?;
+        let digest = Sha256::digest(format!("{:?}", (name, &request.spec.image, programs)));
+        let key = format!("{KEY_PREFIX}{}", hex::encode(&digest[..16]));
         let locks = self.claim(None, Some(&key), Duration::MAX).await?;
         let leases = self.clone();
         to_the_end(async move {
@@ -81,13 +66,6 @@ impl Leases {
             Ok(Snapshot::Missing(Lease::start(leases, ready, None)))
         })
         .await
-    }
-
-    async fn snapshot_key(&self, name: &str, request: &LeaseRequest) -> Result<String> {
-        let programs =
-            self.provider().fingerprint(&request.spec, request.source.as_deref()).await?;
-        let digest = Sha256::digest(format!("{:?}", (name, &request.spec.image, programs)));
-        Ok(format!("{KEY_PREFIX}{}", hex::encode(&digest[..16])))
     }
 
     /// Says whether a snapshot still serves, and if not takes it out of use.

@@ -90,7 +90,8 @@ async fn a_sandbox_is_made_listed_relabelled_and_deleted() {
 #[tokio::test]
 async fn exec_gives_whole_output_or_an_error() {
     let sandbox = create("rest").await;
-    let exec = sh("echo $A $PWD; echo no >&2; exit 3").with_env("A", "b").with_workdir("/tmp");
+    let exec =
+        Exec::new(["env", "-C", "/tmp", "A=b", "sh", "-c", "echo $A $PWD; echo no >&2; exit 3"]);
     let output = sandbox.exec(&exec, TIMEOUT).await.unwrap();
     assert_eq!((output.exit_code, &*output.stdout, &*output.stderr), (Some(3), "b /tmp\n", "no\n"));
     for script in ["seq 99999", "seq 99999 >&2"] {

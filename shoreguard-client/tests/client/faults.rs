@@ -158,7 +158,7 @@ async fn what_is_not_shoreguards_answer_is_no_answer() {
 
 #[tokio::test]
 async fn no_error_holds_a_key() {
-    let exec = Exec::new(["true"]).with_env("TOKEN", "hunter2");
+    let exec = Exec::new(["true"]);
     let fault = json!({"loc": ["body", "env"], "msg": "bad", "input": {"TOKEN": "hunter2"}});
     for answer in [
         reply(422, json!({"detail": "Validation error", "errors": [fault]})),
@@ -187,11 +187,14 @@ async fn what_would_be_refused_is_never_sent() {
     for new in [new(""), new("Box"), new("a--b"), new("twenty-characters-xx"), labels] {
         assert_eq!(kind(gateway.start_create(&new).await), ErrorKind::InvalidInput);
     }
-    let env = |key, value| Exec::new(["true"]).with_env(key, value);
+    for (key, value) in [("A", "b\nc"), ("1", ""), ("OPENSHELL_A", "")] {
+        assert_eq!(
+            kind(gateway.start_create(&new("box").with_env(key, value)).await),
+            ErrorKind::InvalidInput
+        );
+    }
     let long = |count, size| Exec::new(vec!["x".repeat(size); count]);
-    let variables = [env("A", "b\nc"), env("1", ""), env("OPENSHELL_A", "")];
-    for exec in [long(0, 0), long(1025, 1), long(1, 32769), long(9, 32768)].iter().chain(&variables)
-    {
+    for exec in [long(0, 0), long(1025, 1), long(1, 32769), long(9, 32768)].iter() {
         assert_eq!(kind(sandbox(&client).start_exec(exec, TIMEOUT).await), ErrorKind::InvalidInput);
     }
     for name in ["", ".", "..", "box/policy"] {

@@ -57,17 +57,15 @@ mod result;
 mod system;
 #[cfg(test)]
 mod tests;
-mod work;
 
 use std::time::Duration;
 
 pub use control::{CanUseTool, ControlCancel, ControlRequest, ControlResponse};
 pub use message::{Assistant, Block, ToolResult, ToolUse, User};
-pub use notice::{AuthStatus, Notice, Refusal, ShuttingDown, ToolDenied, WritesLost};
+pub use notice::{BackgroundTasks, Notice, ToolDenied};
 pub use partial::{Delta, Partial, ThinkingTokens};
 pub use result::{ModelUsage, TurnResult};
-pub use system::{Activity, ApiRetry, Compacted, ConversationReset, Init, RateLimit, SessionState};
-pub use work::{BackgroundTasks, Hook, Task, ToolProgress, ToolSummary};
+pub use system::{ApiRetry, Init, RateLimit};
 
 use crate::{Error, Json, Text};
 
@@ -134,45 +132,45 @@ events! {
     /// `rate_limit_event`: the state of a subscription's limit.
     RateLimit(RateLimit) = (b"rate_limit_event", _),
     /// `system/status`: Claude Code starts or stops something, such as compacting.
-    Activity(Activity) = (b"system", b"status"),
+    Activity(Notice) = (b"system", b"status"),
     /// `system/session_state_changed`: idle, running, or waiting for you.
-    SessionState(SessionState) = (b"system", b"session_state_changed"),
+    SessionState(Notice) = (b"system", b"session_state_changed"),
     /// `system/compact_boundary`: the conversation was replaced by a summary.
-    Compacted(Compacted) = (b"system", b"compact_boundary"),
-    /// `conversation_reset`: the conversation was cleared.
-    ConversationReset(ConversationReset) = (b"conversation_reset", _),
+    Compacted(Notice) = (b"system", b"compact_boundary"),
+    /// `conversation_reset`: the conversation was cleared. Its id changes, and running totals restart.
+    ConversationReset(Notice) = (b"conversation_reset", _),
     /// `system/hook_started`: a hook begins.
-    HookStarted(Hook) = (b"system", b"hook_started"),
+    HookStarted(Notice) = (b"system", b"hook_started"),
     /// `system/hook_progress`: a hook's output so far.
-    HookProgress(Hook) = (b"system", b"hook_progress"),
+    HookProgress(Notice) = (b"system", b"hook_progress"),
     /// `system/hook_response`: a hook ends.
-    HookEnded(Hook) = (b"system", b"hook_response"),
+    HookEnded(Notice) = (b"system", b"hook_response"),
     /// `system/task_started`: a subagent or a background command begins.
-    TaskStarted(Task) = (b"system", b"task_started"),
+    TaskStarted(Notice) = (b"system", b"task_started"),
     /// `system/task_progress`: what a subagent has done so far.
-    TaskProgress(Task) = (b"system", b"task_progress"),
+    TaskProgress(Notice) = (b"system", b"task_progress"),
     /// `system/task_updated`: a task's status or description changes.
-    TaskUpdated(Task) = (b"system", b"task_updated"),
+    TaskUpdated(Notice) = (b"system", b"task_updated"),
     /// `system/task_notification`: a task ends.
-    TaskEnded(Task) = (b"system", b"task_notification"),
+    TaskEnded(Notice) = (b"system", b"task_notification"),
     /// `system/background_tasks_changed`: what is live now.
     BackgroundTasks(BackgroundTasks) = (b"system", b"background_tasks_changed"),
     /// `tool_progress`: a tool is still running.
-    ToolProgress(ToolProgress) = (b"tool_progress", _),
+    ToolProgress(Notice) = (b"tool_progress", _),
     /// `tool_use_summary`: what several calls did.
-    ToolSummary(ToolSummary) = (b"tool_use_summary", _),
+    ToolSummary(Notice) = (b"tool_use_summary", _),
     /// `system/permission_denied`: a call was refused.
     ToolDenied(ToolDenied) = (b"system", b"permission_denied"),
     /// `system/model_refusal_fallback`, `system/model_refusal_no_fallback`: the model refused.
-    Refusal(Refusal) = (b"system", b"model_refusal_fallback" | b"model_refusal_no_fallback"),
+    Refusal(Notice) = (b"system", b"model_refusal_fallback" | b"model_refusal_no_fallback"),
     /// `system/informational`, `system/notification`, `system/local_command_output`: text to show.
     Notice(Notice) = (b"system", b"informational" | b"notification" | b"local_command_output"),
     /// `auth_status`: the progress of a login.
-    AuthStatus(AuthStatus) = (b"auth_status", _),
+    AuthStatus(Notice) = (b"auth_status", _),
     /// `system/session_writes_lost`: the session could not be saved.
-    WritesLost(WritesLost) = (b"system", b"session_writes_lost"),
+    WritesLost(Notice) = (b"system", b"session_writes_lost"),
     /// `system/worker_shutting_down`: the process is about to end.
-    ShuttingDown(ShuttingDown) = (b"system", b"worker_shutting_down"),
+    ShuttingDown(Notice) = (b"system", b"worker_shutting_down"),
     /// `control_request`: Claude Code waits for an answer on stdin.
     ControlRequest(ControlRequest) = (b"control_request", _),
     /// `control_response`: the answer to a request of yours.

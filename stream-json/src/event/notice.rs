@@ -1,16 +1,26 @@
-//! What Claude Code has to tell the person who runs it.
+//! What Claude Code has to tell beside the conversation.
 
 use crate::{Json, Text};
 
 view! {
-    /// Text from Claude Code itself, or the output of a slash command.
+    /// News of a task, a hook, a tool or the session. Each event fills in what it knows.
     Notice {
-        /// `informational`, `notification` or `local_command_output`.
+        /// The `system` line's subtype.
         subtype: Text<'a> = "subtype",
-        prevents_continuation: bool = "prevent_continuation",
-        text: Text<'a> = "content" | "text",
-        /// How much it matters: a level such as `warning`, or a priority such as `high`.
-        level: Text<'a> = "level" | "priority",
+        /// The id shared by the events of one task or hook.
+        id: Text<'a> = "task_id" | "hook_id",
+        /// The call that it is about, which a subagent's lines give as their parent.
+        tool_use_id: Text<'a> = "tool_use_id",
+        /// Such as `compacting`, `idle`, `completed` or `failed`.
+        status: Text<'a> = "patch"."status" | "status" | "state" | "outcome",
+        /// What to show.
+        text: Text<'a> = "content" | "text" | "summary" | "description" | "reason" | "trigger" | "error",
+    }
+
+    /// The background work that is live now. It keeps Claude Code running after a result.
+    BackgroundTasks {} arrays {
+        /// Every live task; none once the last has ended.
+        tasks: Notice<'a> = "tasks",
     }
 
     /// A tool call that was refused, as it happens or as a result lists it.
@@ -22,36 +32,5 @@ view! {
         /// What the model is told.
         message: Text<'a> = "message",
         reason: Text<'a> = "decision_reason",
-    }
-
-    /// A refusal by the model.
-    Refusal {
-        model: Text<'a> = "original_model",
-        /// The model that takes over, if any does.
-        fallback_model: Text<'a> = "fallback_model",
-        category: Text<'a> = "api_refusal_category",
-        explanation: Text<'a> = "api_refusal_explanation",
-    }
-
-    /// The progress of a login.
-    AuthStatus {
-        is_authenticating: bool = "isAuthenticating",
-        error: Text<'a> = "error",
-    } arrays {
-        output: Text<'a> = "output",
-    }
-
-    /// A failure to save, after which the session may not resume whole.
-    WritesLost {
-        /// `ENOSPC` or `EDQUOT`.
-        error_code: Text<'a> = "error_code",
-    } arrays {
-        /// What was not saved: `transcript` or `global_config`.
-        lost: Text<'a> = "lost",
-    }
-
-    /// Notice that the process is about to end.
-    ShuttingDown {
-        reason: Text<'a> = "reason",
     }
 }

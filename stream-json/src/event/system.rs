@@ -51,39 +51,3 @@ impl RateLimit<'_> {
         self.status().is_some_and(|status| status == "rejected")
     }
 }
-
-view! {
-    /// A change in what Claude Code is busy with.
-    Activity {
-        /// Such as `compacting`; `None` when that is over.
-        status: Text<'a> = "status",
-        /// The permission mode, if it changed.
-        permission_mode: Text<'a> = "permissionMode",
-        /// `success` or `failed`, after compacting.
-        compact_result: Text<'a> = "compact_result",
-        compact_error: Text<'a> = "compact_error",
-    }
-
-    /// A change in the session's state.
-    SessionState {
-        /// `idle`, `running` or `requires_action`.
-        state: Text<'a> = "state",
-    }
-
-    /// The point where the conversation was replaced by a summary.
-    Compacted {
-        /// `manual` or `auto`.
-        trigger: Text<'a> = "compact_metadata"."trigger",
-        tokens_before: u64 = "compact_metadata"."pre_tokens",
-        tokens_after: u64 = "compact_metadata"."post_tokens",
-        duration: Duration = "compact_metadata"."duration_ms",
-    }
-
-    /// A fresh conversation. The session id changes and running totals restart.
-    ConversationReset {
-        /// The new conversation's id. Take the id for `--resume` from the next `Init`.
-        conversation_id: Text<'a> = "new_conversation_id",
-        /// The cause, such as `clear`.
-        trigger: Text<'a> = "trigger",
-    }
-}

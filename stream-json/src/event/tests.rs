@@ -22,10 +22,6 @@ macro_rules! check {
     }};
 }
 
-const fn ms(millis: u64) -> std::time::Duration {
-    std::time::Duration::from_millis(millis)
-}
-
 #[test]
 fn partial_messages() {
     check!(Partial, {"type": "stream_event", "parent_tool_use_id": "t",
@@ -73,42 +69,22 @@ fn captured_deltas_add_up_to_the_finished_blocks() {
 }
 
 #[test]
-fn tasks() {
+fn tasks_hooks_and_tools() {
     check!(TaskStarted, {"type": "system", "subtype": "task_started", "task_id": "a",
-        "tool_use_id": "t", "description": "d", "is_backgrounded": true, "prompt": "p",
-        "task_type": "local_agent", "subagent_type": "Plan"},
-        id = "a", tool_use_id = "t", description = "d", is_backgrounded = true, prompt = "p",
-        kind = "local_agent", subagent_type = "Plan");
-    check!(TaskProgress, {"type": "system", "subtype": "task_progress", "last_tool_name": "Bash",
-        "usage": {"total_tokens": 421, "tool_uses": 1, "duration_ms": 2182}},
-        last_tool_name = "Bash", total_tokens = 421, tool_uses = 1, duration = ms(2182));
-    check!(TaskUpdated, {"type": "system", "subtype": "task_updated",
-        "patch": {"status": "failed", "error": "e"}},
-        status = "failed", error = "e");
+        "tool_use_id": "t", "description": "d"},
+        id = "a", tool_use_id = "t", text = "d");
+    check!(TaskProgress, {"type": "system", "subtype": "task_progress", "task_id": "a"}, id = "a");
+    check!(TaskUpdated, {"type": "system", "subtype": "task_updated", "patch": {"status": "failed"}},
+        status = "failed");
     check!(TaskEnded, {"type": "system", "subtype": "task_notification", "status": "stopped",
-        "output_file": "/o", "summary": "s", "duration_ms": 5113},
-        status = "stopped", output_file = "/o", summary = "s", duration = ms(5113));
-}
-
-#[test]
-fn hooks() {
-    check!(HookStarted, {"type": "system", "subtype": "hook_started", "hook_id": "h",
-        "hook_name": "SessionStart:startup", "hook_event": "SessionStart"},
-        id = "h", name = "SessionStart:startup", trigger = "SessionStart");
-    check!(HookProgress, {"type": "system", "subtype": "hook_progress", "stdout": "o\n"},
-        stdout = "o\n");
-    check!(HookEnded, {"type": "system", "subtype": "hook_response", "stderr": "e",
-        "exit_code": 2, "outcome": "error"},
-        stderr = "e", exit_code = 2, outcome = "error");
-}
-
-#[test]
-fn tools() {
-    check!(ToolProgress, {"type": "tool_progress", "tool_use_id": "t", "tool_name": "Bash",
-        "parent_tool_use_id": "p", "elapsed_time_seconds": 1.5},
-        tool_use_id = "t", tool_name = "Bash", parent_tool_use_id = "p", elapsed = ms(1500));
-    check!(ToolSummary, {"type": "tool_use_summary", "summary": "s", "preceding_tool_use_ids": ["t"]},
-        summary = "s", tool_use_ids.next() = "t");
+        "summary": "s"},
+        status = "stopped", text = "s");
+    check!(HookStarted, {"type": "system", "subtype": "hook_started", "hook_id": "h"}, id = "h");
+    check!(HookProgress, {"type": "system", "subtype": "hook_progress", "hook_id": "h"}, id = "h");
+    check!(HookEnded, {"type": "system", "subtype": "hook_response", "outcome": "error"},
+        status = "error");
+    check!(ToolProgress, {"type": "tool_progress", "tool_use_id": "t"}, tool_use_id = "t");
+    check!(ToolSummary, {"type": "tool_use_summary", "summary": "s"}, text = "s");
     check!(ToolDenied, {"type": "system", "subtype": "permission_denied", "tool_name": "Write",
         "tool_use_id": "t", "message": "m", "decision_reason": "r"},
         tool_name = "Write", tool_use_id = "t", message = "m", reason = "r");
@@ -116,43 +92,32 @@ fn tools() {
 
 #[test]
 fn the_state_of_the_session() {
-    check!(Activity, {"type": "system", "subtype": "status", "status": "compacting",
-        "permissionMode": "plan", "compact_result": "failed", "compact_error": "e"},
-        status = "compacting", permission_mode = "plan", compact_result = "failed",
-        compact_error = "e");
-    check!(Compacted, {"type": "system", "subtype": "compact_boundary", "compact_metadata":
-        {"trigger": "manual", "pre_tokens": 470, "post_tokens": 2524, "duration_ms": 125}},
-        trigger = "manual", tokens_before = 470, tokens_after = 2524, duration = ms(125));
-    check!(ConversationReset, {"type": "conversation_reset", "new_conversation_id": "c",
-        "trigger": "clear"},
-        conversation_id = "c", trigger = "clear");
+    check!(Activity, {"type": "system", "subtype": "status", "status": "compacting"},
+        status = "compacting");
+    check!(Compacted, {"type": "system", "subtype": "compact_boundary"}, subtype = "compact_boundary");
+    check!(ConversationReset, {"type": "conversation_reset", "trigger": "clear"},
+        text = "clear");
     check!(SessionState, {"type": "system", "subtype": "session_state_changed", "state": "idle"},
-        state = "idle");
+        status = "idle");
     check!(ApiRetry, {"type": "system", "subtype": "api_retry", "usage_limit": {"resets_at": 9}},
         limit_resets_at = 9);
 }
 
 #[test]
 fn notices() {
-    check!(Notice, {"type": "system", "subtype": "informational", "content": "c",
-        "level": "notice", "prevent_continuation": true},
-        text = "c", level = "notice", prevents_continuation = true);
-    check!(Notice, {"type": "system", "subtype": "notification", "text": "t", "priority": "high"},
-        text = "t", level = "high");
+    check!(Notice, {"type": "system", "subtype": "informational", "content": "c"}, text = "c");
+    check!(Notice, {"type": "system", "subtype": "notification", "text": "t"}, text = "t");
     check!(Notice, {"type": "system", "subtype": "local_command_output", "content": "c"},
         text = "c", subtype = "local_command_output");
-    check!(Refusal, {"type": "system", "subtype": "model_refusal_fallback", "fallback_model": "b"},
-        fallback_model = "b");
-    check!(Refusal, {"type": "system", "subtype": "model_refusal_no_fallback",
-        "original_model": "a", "api_refusal_category": "c", "api_refusal_explanation": "e"},
-        model = "a", category = "c", explanation = "e");
-    check!(AuthStatus, {"type": "auth_status", "isAuthenticating": false, "output": ["o"], "error": "e"},
-        is_authenticating = false, output.next() = "o", error = "e");
-    check!(WritesLost, {"type": "system", "subtype": "session_writes_lost", "error_code": "ENOSPC",
-        "lost": ["transcript"]},
-        error_code = "ENOSPC", lost.next() = "transcript");
+    check!(Refusal, {"type": "system", "subtype": "model_refusal_fallback"},
+        subtype = "model_refusal_fallback");
+    check!(Refusal, {"type": "system", "subtype": "model_refusal_no_fallback", "content": "c"},
+        text = "c");
+    check!(AuthStatus, {"type": "auth_status", "error": "e"}, text = "e");
+    check!(WritesLost, {"type": "system", "subtype": "session_writes_lost"},
+        subtype = "session_writes_lost");
     check!(ShuttingDown, {"type": "system", "subtype": "worker_shutting_down", "reason": "r"},
-        reason = "r");
+        text = "r");
 }
 
 #[test]

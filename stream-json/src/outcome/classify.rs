@@ -175,7 +175,7 @@ fn from_wording(message: &str) -> Option<Kind> {
         (Kind::RateLimit, &["rate limit", "rate_limit", "(429)"]),
         (Kind::UsageLimit, &["hit your", "limit reached", "usage limit", "out of extra usage"]),
         (Kind::Overloaded, &["overloaded", "high load"]),
-        (Kind::ModelNotFound, &["selected model", "invalid model"]),
+        (Kind::ModelNotFound, &["selected model", "invalid model", "model_not_routed"]),
         (Kind::Connection, &["connect", "econn", "enotfound", "timed out", "certificate"]),
     ];
     let matches = |phrases: &[&str]| phrases.iter().any(|phrase| message.contains(phrase));

@@ -62,7 +62,7 @@ kinds! {
     /// The API failed.
     ServerError = "server_error", "try again; if it lasts, check the API's status page";
     /// The API could not be reached.
-    Connection = "connection", "check the network, any proxy and ANTHROPIC_BASE_URL, or for Codex OPENAI_BASE_URL";
+    Connection = "connection", "check the network, any proxy, and ANTHROPIC_BASE_URL or the cloud's region, or for Codex OPENAI_BASE_URL";
     /// The model does not exist for this account.
     ModelNotFound = "model_not_found", "check the model's name and the account's access to it, on a cloud in this region";
     /// The conversation does not fit the model's context.

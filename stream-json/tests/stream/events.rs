@@ -44,7 +44,10 @@ fn system_events_are_typed() {
 
     let lines = fixture!("2.1.358-background-bash");
     let changes = all!(lines, BackgroundTasks);
-    assert_eq!(changes[0].tasks().next().unwrap().kind().unwrap(), "local_bash");
+    assert_eq!(
+        changes[0].tasks().next().unwrap().json().get("task_type").unwrap().as_text().unwrap(),
+        "local_bash"
+    );
     assert_eq!(changes[1].tasks().count(), 0);
 }
 

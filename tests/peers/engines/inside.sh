@@ -52,6 +52,16 @@ echo '127.0.0.1 localhost engines' > /etc/hosts
 echo 'nameserver 127.0.0.1' > /etc/resolv.conf
 ip link set lo up
 
+# The layer of an image that gives its tools to its own user.
+(
+    mkdir -p "$scratch"/own/{etc,home/ci/{.tool,bin}} && cd "$scratch/own"
+    echo ci:x:1001:1001::/home/ci:/bin/sh > etc/passwd
+    echo stable > home/ci/.tool/default
+    printf '#!/bin/sh\ncat ~/.tool/default\n' > home/ci/bin/tool
+    chmod -R u+x,go= home/ci && chown -R 1001:1001 home/ci
+    tar --create --blocking-factor 1 --numeric-owner --file /var/lib/own-user.tar etc/passwd home
+)
+
 # shellcheck source=/dev/null
 . "$here/$engines.sh"
 SANDLEASE_ENGINES=$engines "$@"

@@ -48,7 +48,7 @@ api_server() {
 }
 serve apiserver api_server
 
-# Imports an image: its name, its entry point as JSON, and its layers.
+# Imports an image: its name, its entry point as JSON, and its layers. `user` names its user.
 import_image() {
     local folder layers=() ids=() layer
     folder=$(mktemp -d -p "$state")
@@ -60,7 +60,7 @@ import_image() {
     echo "[{\"Config\": \"config\", \"RepoTags\": [\"$1\"], \"Layers\": [${layers[*]}]}]" > "$folder/manifest.json"
     cat > "$folder/config" << END
 {"os": "linux", "architecture": "$(dpkg --print-architecture)", "rootfs": {"type": "layers", "diff_ids": [${ids[*]}]},
- "config": {"Entrypoint": $2, "Env": ["PATH=/usr/local/bin:/usr/bin:/bin"]}}
+ "config": {"Entrypoint": $2, "User": "${user-}", "Env": ["PATH=/home/ci/bin:/usr/local/bin:/usr/bin:/bin"]}}
 END
     (cd "$folder" && tar --create --dereference -- *) | ctr --namespace k8s.io images import - > /dev/null
 }
@@ -75,6 +75,7 @@ tar --append --file "$state/claude.tar" --directory "$tools/codex/node_modules" 
 await ctr version
 import_image localhost/pause:1 '["/catatonit", "-P"]' "$state/pause.tar"
 import_image localhost/agent:1 null "$tools/images/base.tar" "$state/claude.tar"
+user=1001 import_image localhost/own:1 null "$tools/images/base.tar" /var/lib/own-user.tar
 
 await test -s "$state/apiserver.crt"
 {
@@ -108,7 +109,7 @@ END
 serve kubelet kubelet --config "$state/kubelet.yaml" --kubeconfig "$KUBECONFIG" --node-ip "$node"
 serve enforcer "$tools/shoreguard/bin/python" "$here/enforcer.py" "https://$node:6443" "$state/apiserver.crt"
 
-for namespace in agents ignored limited opened; do
+for namespace in agents ignored least limited opened small; do
     kubectl create namespace "$namespace"
     kubectl label namespace "$namespace" pod-security.kubernetes.io/enforce=restricted
     kubectl --namespace "$namespace" apply --filename "$here/../../../sandbox-kubernetes/rbac.yaml"

@@ -19,7 +19,10 @@ pub(super) fn bedrock(given: &CloudVariables) -> Result<ModelApi> {
         let urls = ["ANTHROPIC_BEDROCK_BASE_URL", "AWS_ENDPOINT_URL_BEDROCK_RUNTIME"];
         let url = urls.iter().find_map(|it| given.get(it)).map(String::from);
         let url = url.unwrap_or(format!("https://bedrock-runtime{fips}.{region}.amazonaws.com"));
-        for model in ["*anthropic.*", &format!("arn:*:bedrock:{region}:*%2F*")] {
+        let arns =
+            ["%2F*anthropic.*", ":application-inference-profile%2F*", ":provisioned-model%2F*"];
+        let arns = arns.map(|kind| format!("arn:*:bedrock:{region}:*{kind}"));
+        for model in ["*anthropic.*"].into_iter().chain(arns.iter().map(String::as_str)) {
             let actions = ["invoke", "invoke-with-response-stream"];
             endpoints.extend(actions.map(|it| (url.clone(), format!("/model/{model}/{it}"))));
         }
@@ -74,7 +77,8 @@ pub(super) fn foundry(given: &CloudVariables) -> Result<ModelApi> {
     let url = match given.get("ANTHROPIC_FOUNDRY_BASE_URL") {
         Some(url) => url.to_owned(),
         None => {
-            let resource = label(RESOURCE, given.get(RESOURCE))?;
+            let resource = given.get(RESOURCE).map(str::to_lowercase);
+            let resource = label(RESOURCE, resource.as_deref())?;
             format!("https://{resource}.services.ai.azure.com/anthropic")
         }
     };
@@ -114,8 +118,13 @@ fn api(
 
 /// A value that becomes part of a host or a path.
 fn label<'a>(variable: &str, value: Option<&'a str>) -> Result<&'a str> {
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-.:".contains(&byte);
+    let is_project = variable.contains("PROJECT");
+    let is_plain = |byte: u8| {
+        matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-') || is_project && b".:".contains(&byte)
+    };
     value.filter(|it| it.len() <= 128 && it.bytes().all(is_plain)).ok_or_else(|| {
-        Error::invalid(format!("set {variable} to a plain name, of letters, digits and hyphens"))
+        Error::invalid(format!(
+            "set {variable} to a plain name, of small letters, digits and hyphens"
+        ))
     })
 }

@@ -13,7 +13,7 @@ use secrecy::ExposeSecret;
 
 use crate::{Error, ModelApi, Result, Settings};
 
-pub(crate) const USE: &str = "CLAUDE_CODE_USE_";
+const USE: &str = "CLAUDE_CODE_USE_";
 /// Claude Code's modes, each with its cloud. Those that have none are refused.
 const MODES: [(&str, &str); 7] = [
     ("BEDROCK", "bedrock"),
@@ -27,7 +27,8 @@ const MODES: [(&str, &str); 7] = [
 /// How the names of each cloud's variables start.
 const BEDROCK: &str = "ANTHROPIC_BEDROCK_ CLAUDE_CODE_SKIP_BEDROCK CLAUDE_CODE_SKIP_MANTLE \
     AWS_ACCESS_KEY_ID AWS_BEARER_TOKEN AWS_DEFAULT_REGION AWS_ENDPOINT_URL_BEDROCK AWS_PROFILE \
-    AWS_REGION AWS_SECRET_ AWS_SESSION_TOKEN AWS_SHARED_CREDENTIALS AWS_USE_FIPS AWS_WEB_IDENTITY";
+    AWS_REGION AWS_SECRET_ AWS_SESSION_TOKEN AWS_SHARED_CREDENTIALS AWS_USE_FIPS AWS_WEB_IDENTITY \
+    AWS_CONFIG_FILE AWS_CONTAINER_ AWS_SECURITY_TOKEN";
 const VERTEX: &str = "ANTHROPIC_VERTEX_ CLAUDE_CODE_SKIP_VERTEX CLOUD_ML_REGION VERTEX_REGION_ \
     GOOGLE_APPLICATION_CREDENTIALS";
 const FOUNDRY: &str = "ANTHROPIC_FOUNDRY_ CLAUDE_CODE_SKIP_FOUNDRY AZURE_CLIENT_ AZURE_TENANT_ID \
@@ -55,6 +56,11 @@ impl CloudVariables {
         while let Some(name) = settings.env.keys().find(|it| is_of(self.name(), it)).cloned() {
             self.set(&name, settings.take_variable(&name).unwrap_or_default());
         }
+    }
+
+    /// Has a resume of a run with these settings ask for the same cloud.
+    pub fn bind(&self, settings: &mut Settings) {
+        self.modes().for_each(|(mode, _)| settings.layers.needs(format!("{USE}{mode}")));
     }
 
     /// The cloud that they choose: `bedrock`, `vertex` or `foundry`.
@@ -131,7 +137,9 @@ impl CloudVariables {
     }
 
     fn file_variables(&self) -> impl Iterator<Item = (&str, &str)> {
-        let is_file = |name: &str| name.ends_with("_FILE") || name.starts_with("GOOGLE_");
+        let is_file = |name: &str| {
+            ["_FILE", "_PATH", "APPLICATION_CREDENTIALS"].iter().any(|it| name.ends_with(it))
+        };
         let names = self.0.keys().filter(move |it| is_file(it) && is_of(self.name(), it));
         names.filter_map(|name| Some((&**name, self.get(name)?)))
     }

@@ -1,6 +1,5 @@
 //! One process's view of the store and the provider: faulty, and dead after a crash.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -136,16 +135,11 @@ impl SandboxProvider for Watched {
 
     async fn create(&self, new: &NewSandbox) -> Result<Sandbox> {
         new.fork_of.iter().for_each(|snapshot| self.0.saw_fork_of(snapshot));
-        self.0.facts().snapshots.is_pulled = true;
         self.0.provider.create(new).await
     }
 
     async fn snapshot(&self, sandbox: &Sandbox) -> Result<u64> {
         self.0.provider.snapshot(sandbox).await.inspect(|_| self.0.saw_freeze(sandbox))
-    }
-
-    async fn fingerprint(&self, _: &Spec, _: Option<&Path>) -> Result<String> {
-        Ok(if self.0.facts().snapshots.is_pulled { "image" } else { "" }.to_owned())
     }
 
     async fn inspect(&self, name: &SandboxName) -> Result<Option<Sandbox>> {

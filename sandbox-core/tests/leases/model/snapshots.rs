@@ -17,8 +17,6 @@ pub(crate) struct Snapshots {
     all: HashMap<SandboxId, Known>,
     /// By name, the latest `not_before` that anyone has asked for.
     replaced_before: HashMap<u64, SystemTime>,
-    /// As an image's id is, the fingerprint is known only after the first create.
-    pub(crate) is_pulled: bool,
 }
 
 #[derive(Debug)]
