@@ -18,9 +18,11 @@ const properties = {
   },
   image: text("Image", "Needed for Docker and Kubernetes. It must have Node, as node:22 does."),
   allowHosts: list("Allowed hosts", "Hosts, or presets such as @npm, beside the model API."),
+  maxBudgetUsd: field("number")("Cap ($)", "The most that one run may spend on Claude. Default: 25."),
   boardUrl: text("Board URL", "This Paperclip's URL. With it, approving a denied host wakes the agent."),
   ...folded("All backends", {
     boardToken: secret("Board token", "A board API key, unless Paperclip runs in local_trusted mode."),
+    budget: text("Budget", "One that all its runs draw on. Make it with sandlease budget."),
     reuseLease: flag("Reuse sandboxes", "Keep a sandbox for the next run. Needs isolated workspaces."),
     timeoutMs: {
       ...field("number")("Time limit (ms)", "For getting a sandbox, and for a command with no limit of its own."),

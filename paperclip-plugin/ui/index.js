@@ -15,7 +15,7 @@ const PLUGIN = "sandlease.sandbox-provider";
 const REFRESH_MS = 3000;
 const MUTED = "text-sm text-muted-foreground";
 const BUTTON = "inline-flex items-center rounded-md border px-3 h-8 text-sm font-medium disabled:opacity-50";
-const WIDTHS = { Host: "minmax(0, 2fr)", Sandbox: "minmax(0, 2.5fr)", State: "5.5rem", Health: "minmax(0, 2fr)", _buttons: "11rem" };
+const WIDTHS = { Host: "minmax(0, 2fr)", Sandbox: "minmax(0, 2.5fr)", State: "5.5rem", Spent: "4rem", Health: "minmax(0, 2fr)", _buttons: "11rem" };
 const STATES = { held: ["running", "ok"], parked: ["parked", "info"], kept: ["stopped", "warning"] };
 
 /** Calls Paperclip's API, with the viewer's own rights. */
@@ -168,6 +168,7 @@ function Sandboxes({ rows, refresh, isOnIssue }) {
       ...(isOnIssue ? {} : { Agent: agent, Issue: issue }),
       Sandbox: (it) => it.name,
       State: state,
+      Spent: (it) => (it.spentUsd === null ? "–" : `$${it.spentUsd.toFixed(2)}`),
       ...(isOnIssue ? {} : { Age: (it) => span(it.createdAt), Expires: (it) => `in ${span(it.expiresAt)}` }),
       _buttons: (it) =>
         row(

@@ -1,6 +1,7 @@
 //! A create that ends with a running container that has its limits, or with none.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 
 use bollard::body_full;
 use bollard::errors::Error as Refusal;
@@ -60,14 +61,14 @@ impl DockerProvider {
 
     /// Gives the id of a container that is not started yet.
     async fn add(&self, new: &NewSandbox, image: &str, user: &str) -> Result<String> {
-        let mount = |(name, path): &(String, std::path::PathBuf)| Mount {
+        let mount = |(name, path): &(String, PathBuf)| Mount {
             typ: Some(MountType::BIND),
             source: Some(path.display().to_string()),
             target: Some(format!("{PROGRAMS}/{name}")),
             read_only: Some(true),
             ..Default::default()
         };
-        let mut mounts = Vec::from_iter(self.programs.iter().map(mount));
+        let mut mounts = Vec::from_iter(self.programs.iter().filter(|_| !has_selinux()).map(mount));
         loop {
             let name = Some(new.name.to_string());
             let options = Some(CreateContainerOptions { name, ..Default::default() });
@@ -129,8 +130,8 @@ impl DockerProvider {
         let (engine, asked) = (&self.engine, new.spec.limits);
         if new.fork_of.is_none() {
             let options = Some(UploadToContainerOptions { path: "/".into(), ..Default::default() });
-            let home =
-                home(user).map_err(|error| Error::new(ErrorKind::Storage, error.to_string()))?;
+            let home = home(user, &self.programs)
+                .map_err(|error| Error::new(ErrorKind::Storage, error.to_string()))?;
             let home = body_full(home.into());
             engine.answer(engine.docker.upload_to_container(&sandbox.id, options, home).await)?;
         }
@@ -201,7 +202,7 @@ fn host_config(limits: Limits, mounts: &[Mount]) -> HostConfig {
 
 /// An archive of the home folder, which most images lack and only the engine may make, and of a
 /// script for login shells, which reset `PATH`.
-fn home(user: &str) -> std::io::Result<Vec<u8>> {
+fn home(user: &str, programs: &[(String, PathBuf)]) -> std::io::Result<Vec<u8>> {
     let mut archive = tar::Builder::new(Vec::new());
     let mut add = |path: &str, kind, mode, owner, content: &str| {
         let mut header = tar::Header::new_ustar();
@@ -217,5 +218,13 @@ fn home(user: &str) -> std::io::Result<Vec<u8>> {
     add(HOME, tar::EntryType::Directory, uid.map_or(0o777, |_| 0o755), uid.unwrap_or(0), "")?;
     let script = format!("PATH=$PATH:{PROGRAMS}\n");
     add("/etc/profile.d/sandlease.sh", tar::EntryType::Regular, 0o644, 0, &script)?;
+    for (name, path) in programs.iter().filter(|_| has_selinux()) {
+        archive.append_path_with_name(path, format!("{}/{name}", &PROGRAMS[1..]))?;
+    }
     archive.into_inner()
+}
+
+/// It lets no container run a mounted file of ours, so those are copied in.
+fn has_selinux() -> bool {
+    std::fs::read("/sys/fs/selinux/enforce").is_ok_and(|it| it.starts_with(b"1"))
 }

@@ -73,7 +73,3 @@ pub(crate) fn env(env: &Env) -> Result<()> {
         })
     })
 }
-
-pub(crate) fn exposed(env: &Env) -> BTreeMap<&str, &str> {
-    env.iter().map(|(key, value)| (key.as_str(), value.expose_secret())).collect()
-}

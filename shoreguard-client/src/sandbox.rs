@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use futures::stream::BoxStream;
 use reqwest::Method;
-use secrecy::SecretString;
+use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -172,7 +172,7 @@ impl Gateway {
             }
         }
         let mut body = json!(new);
-        body["environment"] = json!(check::exposed(&new.env));
+        body["environment"] = new.env.iter().map(|(key, it)| (key, it.expose_secret())).collect();
         self.call(Method::POST, &["sandboxes"]).body(&body).start().await
     }
 

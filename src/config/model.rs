@@ -9,7 +9,7 @@ use super::{Config, Provider};
 use crate::gate::{Cloud, Upstream};
 use crate::runner::claude::ModelVariables;
 use crate::runner::{Credential, ModelApi, agent};
-use crate::sandbox::SecretString;
+use crate::sandbox::{Route, SecretString};
 use crate::{Error, Result};
 
 impl Config {
@@ -101,19 +101,16 @@ impl Config {
     /// As [`model_api`](Self::model_api), and with the cause if there is no answer or a refusal.
     pub async fn reach_model(&self) -> Result<()> {
         let route = self.model_api()?.route().clone().with_uplink(self.uplink.clone());
-        let (url, variable) = (&route.upstream, &*route.url_variable);
-        let (refusal, variable) = match route.extensions.get::<Cloud>() {
-            Some(cloud) => (cloud.refusal(&route).await, "the region or resource"),
-            None => {
-                (Upstream::new(url.clone(), route.uplink).reach().await.map(|()| None), variable)
-            }
-        };
-        let refusal = refusal.unwrap_or_else(|error| {
-            Some(format!(
-                "no answer from {url}: {error}; check {variable}, HTTPS_PROXY and NODE_EXTRA_CA_CERTS"
+        if let Some(cloud) = route.extensions.get::<Cloud>() {
+            return cloud.try_out(&route).await.map_err(Error::config);
+        }
+        let Route { upstream: url, url_variable, uplink, .. } = route;
+        Upstream::new(url.clone(), uplink).reach().await.map_err(|error| {
+            Error::config(format!(
+                "no answer from {url}: {error}; check {url_variable}, HTTPS_PROXY and \
+                 NODE_EXTRA_CA_CERTS"
             ))
-        });
-        refusal.map_or(Ok(()), |why| Err(Error::config(why)))
+        })
     }
 
     /// Lays those of the model's variables that `take` gives over the settings.

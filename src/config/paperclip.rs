@@ -16,8 +16,8 @@ use crate::sandbox::{HostRule, Reuse};
 use crate::{Error, Result};
 
 /// These and the providers' keys mean what they do in a file.
-const FILE_KEYS: &str =
-    "reuseLease timeoutMs env allowHosts denyHosts companyName namePrefix owner image memory cpus";
+const FILE_KEYS: &str = "reuseLease timeoutMs env allowHosts denyHosts companyName namePrefix owner \
+    image memory cpus maxBudgetUsd budget";
 const DEFAULT_TIMEOUT_MS: u64 = 300_000;
 /// Without `timeoutMs`, Paperclip waits 30 seconds for a lease.
 const UNSTATED_TIMEOUT: Duration = Duration::from_secs(25);
@@ -73,6 +73,7 @@ impl Environments for PaperclipEnvironments {
         let millis = u64::try_from(config.command_timeout.as_millis()).ok().filter(|_| !is_default);
         all.insert("timeoutMs".to_owned(), millis.unwrap_or(DEFAULT_TIMEOUT_MS).into());
         all.insert("reuseLease".to_owned(), (config.reuse != Reuse::PerRun).into());
+        all.extend(config.max_budget_usd.map(|usd| ("maxBudgetUsd".to_owned(), usd.into())));
         all.insert("backend".to_owned(), config.provider.to_string().into());
         Ok(warnings)
     }

@@ -290,6 +290,18 @@ fn podmans_socket_is_found_where_macos_has_it() {
     assert_eq!(finish(&mut hidden).success(), "podman machine start\nfound\n");
 }
 
+#[test]
+#[ignore = "needs scripts/test --containers"]
+fn under_selinux_programs_are_copied_in() {
+    let machine = on(DOCKER);
+    machine.claude_script("");
+    let script = r#"mount -t tmpfs none /sys/fs; mkdir /sys/fs/selinux; echo 1 > /sys/fs/selinux/enforce
+        PATH=$PWD/../bin:$PATH "$0" --config ../config.json exec sh -c 'claude --version; ! grep /opt/ /proc/mounts'"#;
+    let mut enforcing = machine.command("unshare");
+    enforcing.args(["--mount", "sh", "-ec", script, env!("CARGO_BIN_EXE_sandlease")]);
+    assert_eq!(finish(&mut enforcing).success(), "2.1.358\n");
+}
+
 fn forks(host: &str) {
     let machine = on(host).with_env("TOKEN", "left-in-a-volume");
     machine.write("repo/.gitignore", "*.out\n");

@@ -8,7 +8,6 @@ mod azure;
 mod google;
 mod signer;
 
-use std::io;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -70,11 +69,10 @@ impl Cloud {
     }
 
     /// Sends the first endpoint an empty request, which a cloud authenticates and cannot bill.
-    /// Says what is wrong with the credential or the URL, if anything is.
     ///
     /// # Errors
-    /// The cause, if the cloud does not answer.
-    pub async fn refusal(&self, route: &Route) -> io::Result<Option<String>> {
+    /// What is wrong with the credential or the URL, in words that are not for a sandbox.
+    pub async fn try_out(&self, route: &Route) -> Result<(), String> {
         let ask = async {
             let (path, base) = self.endpoints.first().ok_or("it has no endpoint")?;
             let url = base.to_string().trim_end_matches('/').to_owned() + &path.replace('*', "");
@@ -83,12 +81,15 @@ impl Cloud {
             head.headers.extend(route.added_headers.clone());
             let upstream = Upstream::new(route.upstream.clone(), route.uplink.clone());
             Ok(match self.send(&upstream, head, body).await?.map(|it| it.status()) {
-                Ok(status) if [200, 400, 422, 429].contains(&status.as_u16()) => None,
-                Ok(status) => Some(format!("{url} answered {status}; check that URL")),
-                Err(why) => Some(why),
+                Ok(status) if [200, 400, 422, 429].contains(&status.as_u16()) => Ok(()),
+                Ok(status) => Err(format!("{url} answered {status}; check that URL")),
+                Err(why) => Err(why),
             })
         };
-        ask.await.map_err(|error: Failure| io::Error::other(describe(&*error)))
+        let step = "check the region or resource, HTTPS_PROXY and NODE_EXTRA_CA_CERTS";
+        ask.await.map_err(|it: Failure| {
+            format!("no answer from {}: {}; {step}", route.upstream, describe(&*it))
+        })?
     }
 
     /// The answer, or why there is no credential that the cloud takes. Only the first line of that

@@ -4,8 +4,8 @@ use std::env;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use sandlease_runner::ModelApi;
 use sandlease_runner::claude::{BASE_URL, CREDENTIALS, ModelVariables};
+use sandlease_runner::{Budgets, ModelApi};
 use sandlease_sandbox_core::Attachment;
 use secrecy::ExposeSecret;
 use serde::{Deserialize, Serialize};
@@ -106,7 +106,12 @@ async fn connect(held: &Held, env: &mut Variables) -> Answer<Option<Attachment>>
     let api = api.and_then(|mut api| api.require_token().map(|()| api));
     let route = api.map_err(|error| Fault::new(error.to_string()))?.route().clone();
     env.extend(variable.zip(route.token.as_ref().map(|token| token.expose_secret().to_owned())));
-    let route = route.with_uplink(backend.request.access.uplink.clone());
+    let mut meter = held.meter.clone();
+    if let Some(name) = held.budget.as_ref().filter(|it| !it.trim().is_empty()) {
+        let account = Budgets::new(backend.leases.store().clone()).account(name).await;
+        meter = meter.with_account(account.map_err(|error| Fault::new(error.to_string()))?);
+    }
+    let route = meter.attach(route.with_uplink(backend.request.access.uplink.clone()));
     let attachment = provider.open_routes(sandbox, &[route]).await?;
     env.extend(attachment.env().get(BASE_URL).map(|url| (BASE_URL.to_owned(), url.clone())));
     Ok(Some(attachment))

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use sandlease_gate::{ApprovalTicket, Gatekeeper};
+use sandlease_gate::{ApprovalTicket, Gatekeeper, Meter, Prices};
+use sandlease_runner::Task;
 use sandlease_sandbox_core::remote::found;
 use sandlease_sandbox_core::{Disposition, Lease, LeaseState, Sandbox};
 use serde_json::{Value, json};
@@ -50,6 +51,9 @@ pub(super) struct Held {
     /// Files its requests until it is dropped.
     follower: JoinSet<Infallible>,
     pub(super) usage: Mutex<Usage>,
+    /// All commands of its run share this, and so one cap.
+    pub(super) meter: Meter,
+    pub(super) budget: Option<String>,
 }
 
 /// What a lease's commands have shown.
@@ -131,7 +135,10 @@ impl Held {
             }
         });
         let usage = Usage { run: params.run_id.clone(), ..Usage::default() };
-        Self { lease, backend, filer, follower, usage: usage.into() }
+        let cap = params.config.get("maxBudgetUsd").and_then(Value::as_f64).filter(|it| *it > 0.0);
+        let meter = Meter::new(Prices::default()).with_cap(cap.unwrap_or(Task::DEFAULT_CAP_USD));
+        let budget = params.config.get("budget").and_then(Value::as_str).map(str::to_owned);
+        Self { lease, backend, filer, follower, usage: usage.into(), meter, budget }
     }
 
     /// The command counts as running until the result is dropped.
@@ -159,7 +166,7 @@ impl Held {
 
     /// Running commands end either way: a receipt says that nothing runs any more.
     async fn end(self, end: End) -> Answer<Disposition> {
-        let Self { lease, backend, filer, mut follower, usage } = self;
+        let Self { lease, backend, filer, mut follower, usage, .. } = self;
         follower.shutdown().await;
         // A denial is often the last thing that a run does.
         let last_look = async {
@@ -347,7 +354,7 @@ impl ActiveLeases {
         let _ = self.cancellations.subscribe().wait_for(is_cancelled).await;
     }
 
-    fn peek<T>(&self, id: &str, look: impl FnOnce(&Held) -> T) -> Option<T> {
+    pub(super) fn peek<T>(&self, id: &str, look: impl FnOnce(&Held) -> T) -> Option<T> {
         self.slot(id).try_read().ok()?.as_ref().map(look)
     }
 

@@ -78,7 +78,8 @@ pub(super) async fn data(active: &ActiveLeases, call: &Value, invocation: Option
         for it in &share.records {
             let row = json!({
                 "id": it.id, "name": it.sandbox, "backend": it.place.provider, "state": it.state, "isReusable": it.key.is_some(),
-                "run": active.run_of(&it.id), "createdAt": time(it.created_at), "expiresAt": time(it.expires_at),
+                "run": active.run_of(&it.id), "spentUsd": active.peek(&it.id, |held| held.meter.usage().cost_usd),
+                "createdAt": time(it.created_at), "expiresAt": time(it.expires_at),
             });
             let key = format!("{}{}", time(it.created_at), it.id);
             sandboxes.insert(key, with(names(&it.identity, &it.labels), row));

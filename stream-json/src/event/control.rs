@@ -51,9 +51,4 @@ view! {
         body: Json<'a> = "response"."response",
         error: Text<'a> = "response"."error",
     }
-
-    /// The withdrawal of a [`ControlRequest`].
-    ControlCancel {
-        request_id: Text<'a> = "request_id",
-    }
 }

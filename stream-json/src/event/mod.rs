@@ -60,7 +60,7 @@ mod tests;
 
 use std::time::Duration;
 
-pub use control::{CanUseTool, ControlCancel, ControlRequest, ControlResponse};
+pub use control::{CanUseTool, ControlRequest, ControlResponse};
 pub use message::{Assistant, Block, ToolResult, ToolUse, User};
 pub use notice::{BackgroundTasks, Notice, ToolDenied};
 pub use partial::{Delta, Partial, ThinkingTokens};
@@ -176,7 +176,7 @@ events! {
     /// `control_response`: the answer to a request of yours.
     ControlResponse(ControlResponse) = (b"control_response", _),
     /// `control_cancel_request`: a request needs no answer any more.
-    ControlCancel(ControlCancel) = (b"control_cancel_request", _),
+    ControlCancel(ControlRequest) = (b"control_cancel_request", _),
 }
 
 /// A type that a view's field can have.

@@ -183,3 +183,30 @@ fn a_seeded_key_stays_on_the_host_and_goes_to_no_url_that_an_agent_names() {
     assert_eq!(ours.requests()[0].header("x-api-key"), Some(KEY));
     assert_eq!((ours.requests().len(), theirs.requests().len()), (1, 0));
 }
+
+#[test]
+fn a_runs_commands_share_a_cap_and_draw_on_a_budget() {
+    let usage = json!({"input_tokens": 0, "output_tokens": 1_000_000});
+    // Each call costs $15.
+    let model = ScriptedModel::start([Reply::text("Hi").with_usage(usage)]).unwrap();
+    let machine = Machine::new();
+    let calls = |config: Value| {
+        let mut worker = started(&machine, config);
+        let lease = worker.acquire("r1");
+        let script = r#"curl -so /dev/null -w '%{http_code} ' -H "x-api-key: $ANTHROPIC_API_KEY" \
+            -d '{"model":"claude-sonnet-4-5","max_tokens":9}' "$ANTHROPIC_BASE_URL/v1/messages""#;
+        let env = json!({"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": model.url()});
+        let command = merged(shell(&lease, script), &json!({"env": env}));
+        let mut call =
+            || worker.call("environmentExecute", &command)["stdout"].as_str().unwrap().to_owned();
+        let said = [call(), call(), call()].concat();
+        let spent = overview(&mut worker, "acme")["sandboxes"][0]["spentUsd"].clone();
+        worker.call("environmentDestroyLease", &lease);
+        format!("{said}{spent}")
+    };
+    assert_eq!(calls(json!({})), "200 200 402 30.0");
+    assert_eq!(calls(json!({"maxBudgetUsd": 10})), "200 402 402 15.0");
+    machine.call(&["budget", "set", "night", "100"]).success();
+    assert_eq!(calls(json!({"maxBudgetUsd": 50, "budget": "night"})), "200 200 200 45.0");
+    assert_eq!(machine.call(&["budget", "--json"]).json()[0]["spent_usd"], 45.0);
+}
