@@ -66,10 +66,12 @@ async fn calls_share_one_exchange_and_one_refresh() {
     assert_eq!(machine.output(&Exec::new(["cat"]), b"once").await.unwrap().stdout, b"once");
     assert_eq!(server.exchanges(), 4);
 
-    // A new client settles its bearer before its first stream.
-    let before = calls(&server, "Exec").len();
-    connect(&server).machine("refresh").output(&Exec::new(["true"]), b"").await.unwrap();
-    assert_eq!(calls(&server, "Exec").len(), before + 1);
+    // So is a new client's first, however long its input.
+    let (before, input) = (calls(&server, "Exec").len(), vec![0; 3 << 20]);
+    let counted =
+        connect(&server).machine("refresh").output(&Exec::new(["wc", "-c"]), &input).await;
+    assert_eq!(counted.unwrap().stdout, b"3145728\n");
+    assert_eq!(calls(&server, "Exec").len(), before + 2);
 }
 
 #[tokio::test]

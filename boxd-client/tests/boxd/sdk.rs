@@ -76,9 +76,11 @@ fn comparable(server: &Boxd, journal: Vec<Value>) -> Vec<Value> {
         let request = call["request"].as_object_mut().unwrap();
         // The SDK also asks for counts from other regions, which we have no use for.
         request.remove("with_elsewhere");
-        // We quote every word, and add a marker, since boxd does not mark exit code 0.
+        // We quote every word, and add markers, since boxd marks neither a start nor exit code 0.
+        const MARK: &str = r"printf '\000sandlease-mark\000' >&2";
         if let Some(Value::String(text)) = request.get_mut("command")
-            && let Some(ours) = text.strip_suffix(r") && printf '\000sandlease-exit-0\000' >&2")
+            && let Some(ours) = text.strip_prefix(&format!("{MARK}; "))
+            && let Some(ours) = ours.strip_suffix(&format!(") && {MARK}"))
         {
             *text = ours.replace(['(', '\''], "");
         }
