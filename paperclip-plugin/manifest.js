@@ -18,7 +18,7 @@ const properties = {
   },
   image: text("Image", "Needed for Docker and Kubernetes. It must have Node, as node:22 does."),
   allowHosts: list("Allowed hosts", "Hosts, or presets such as @npm, beside the model API."),
-  maxBudgetUsd: field("number")("Cap ($)", "The most that one run may spend on Claude. Default: 25."),
+  maxBudgetUsd: field("number")("Cap ($)", "The most that one run may spend with an Anthropic key or token. Default: 25."),
   boardUrl: text("Board URL", "This Paperclip's URL. With it, approving a denied host wakes the agent."),
   ...folded("All backends", {
     boardToken: secret("Board token", "A board API key, unless Paperclip runs in local_trusted mode."),

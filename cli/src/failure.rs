@@ -142,6 +142,7 @@ fn how_to_complete(run: &str, workspace: Option<&Path>) -> String {
 /// Ends the message of a failed run with the flags and commands for what it advises.
 pub(crate) fn advise(report: &mut runner::Report) {
     let (set, limit) = (&report.changes, report.exceeded.map(sandbox::Exceeded::code));
+    let limit = limit.map(|it| if it == "disk" { "disk, or free some space" } else { it });
     let mut how = limit.map(|limit| format!(" with --{limit}")).unwrap_or_default();
     if set.is_incomplete() {
         let raise = limit.map(|limit| format!("; raise the sandbox's limit with --{limit}"));

@@ -15,7 +15,7 @@ const PLUGIN = "sandlease.sandbox-provider";
 const REFRESH_MS = 3000;
 const MUTED = "text-sm text-muted-foreground";
 const BUTTON = "inline-flex items-center rounded-md border px-3 h-8 text-sm font-medium disabled:opacity-50";
-const WIDTHS = { Host: "minmax(0, 2fr)", Sandbox: "minmax(0, 2.5fr)", State: "5.5rem", Spent: "4rem", Health: "minmax(0, 2fr)", _buttons: "11rem" };
+const WIDTHS = { Host: "minmax(0, 2fr)", Sandbox: "minmax(0, 2.5fr)", State: "5.5rem", Health: "minmax(0, 2fr)", _buttons: "11rem" };
 const STATES = { held: ["running", "ok"], parked: ["parked", "info"], kept: ["stopped", "warning"] };
 
 /** Calls Paperclip's API, with the viewer's own rights. */
@@ -159,7 +159,8 @@ function Sandboxes({ rows, refresh, isOnIssue }) {
   }
   const state = (it) => {
     const [label, status] = STATES[it.state] ?? [it.state, "pending"];
-    return h(StatusBadge, { label, status });
+    const spent = it.spentUsd !== null && h("p", { className: MUTED }, `$${it.spentUsd.toFixed(2)}`);
+    return h("div", null, h(StatusBadge, { label, status }), spent);
   };
   return h(Table, {
     rows: rows.toSorted((a, b) => agent(a).localeCompare(agent(b))),
@@ -168,7 +169,6 @@ function Sandboxes({ rows, refresh, isOnIssue }) {
       ...(isOnIssue ? {} : { Agent: agent, Issue: issue }),
       Sandbox: (it) => it.name,
       State: state,
-      Spent: (it) => (it.spentUsd === null ? "–" : `$${it.spentUsd.toFixed(2)}`),
       ...(isOnIssue ? {} : { Age: (it) => span(it.createdAt), Expires: (it) => `in ${span(it.expiresAt)}` }),
       _buttons: (it) =>
         row(

@@ -143,9 +143,7 @@ impl DockerProvider {
             }
         })?;
 
-        if user != USER {
-            self.relay.link_home(sandbox).await?;
-        }
+        self.relay.link_home(sandbox).await?;
 
         // An engine that cannot enforce a limit may take it all the same.
         let got = engine.inspect(&sandbox.id).await?.host_config.unwrap_or_default();

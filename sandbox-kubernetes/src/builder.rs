@@ -19,7 +19,6 @@ use crate::KubernetesProvider;
 use crate::cluster::Cluster;
 
 const CREATE_LAG: Duration = Duration::from_secs(10);
-const UNSET: &str = "http://unset.invalid/";
 
 /// The settings of a [`KubernetesProvider`].
 #[derive(Debug, derive_setters::Setters, smart_default::SmartDefault)]
@@ -69,7 +68,7 @@ impl KubernetesBuilder {
     pub fn build(self) -> Result<KubernetesProvider> {
         let mut config = self.load().map_err(|why| {
             let step = match why.downcast_ref() {
-                Some(ParseNoProxy(_)) => "remove any empty entry from that, as after a last comma",
+                Some(ParseNoProxy(_)) => "keep only hosts and ranges in that, and no last comma",
                 _ => "check it with `kubectl config view`",
             };
             Error::new(ErrorKind::Setup, format!("cannot use the kubeconfig ({why}); {step}"))
@@ -100,17 +99,12 @@ impl KubernetesBuilder {
             return Ok(own);
         }
         let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
-        // kube holds NO_PROXY against the proxy's address, so it gets one that nothing exempts.
-        let mut file = file?;
-        for cluster in file.clusters.iter_mut().filter_map(|it| it.cluster.as_mut()) {
-            cluster.proxy_url =
-                cluster.proxy_url.take().filter(|it| !it.is_empty()).or(Some(UNSET.into()));
-        }
         // It waits for nothing.
         let mut config =
-            Config::from_custom_kubeconfig(file, &options).now_or_never().ok_or("it blocks")??;
-        if config.proxy_url.take_if(|url| url == UNSET).is_some() {
-            let uplink = ProxyConfig::from_variables(|name| env::var_os(name));
+            Config::from_custom_kubeconfig(file?, &options).now_or_never().ok_or("it blocks")??;
+        // kube holds NO_PROXY against the proxy's address, and not against the cluster's.
+        let uplink = ProxyConfig::from_variables(|name| env::var_os(name));
+        if config.proxy_url.as_ref().is_none_or(|it| it == uplink.https_proxy.as_str()) {
             let upstream = Upstream::new(config.cluster_url.clone(), uplink.clone());
             config.proxy_url =
                 upstream.has_proxy()?.then(|| uplink.https_proxy.parse()).transpose()?;

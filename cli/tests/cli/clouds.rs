@@ -515,3 +515,36 @@ fn a_profile_with_no_keys_leaves_the_rest_of_the_chain() {
     let keys = [("AWS_ACCESS_KEY_ID", "AKIA1"), ("AWS_SECRET_ACCESS_KEY", MARK)];
     finish(shell.local("run", &["Go"]).envs(keys)).success();
 }
+
+#[test]
+fn a_login_that_failed_in_an_outage_is_tried_again_after_it() {
+    let (shell, port) =
+        (Shell::new("BEDROCK", says_ok()), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let address = port.local_addr().unwrap();
+    drop(port);
+    let script = r#"ask() { curl -so /dev/null -w '%{http_code} ' -H "x-api-key: $token" -d '{}' "$ANTHROPIC_BASE_URL/model/anthropic.a/invoke"; }
+        said=$(ask); touch /tmp/asked; until [ -e /tmp/back ]; do sleep 0.1; done; said=$said$(ask)"#;
+    let mut run = shell.command(&["run", "--json", "Go", "--claude"]);
+    run.arg(shell.machine.stand_in(script)).env("HTTPS_PROXY", format!("http://{address}"));
+    let child = run.spawn().unwrap();
+    let mut asked = String::new();
+    wait_until("the first call", || {
+        asked = finish(shell.machine.command("find").args(["../state", "-name", "asked"])).stdout;
+        !asked.is_empty()
+    });
+    let (proxy, to) =
+        (std::net::TcpListener::bind(address).unwrap(), shell.clouds.url()[7..].to_owned());
+    std::thread::spawn(move || {
+        for inner in proxy.incoming().flatten() {
+            let outer = std::net::TcpStream::connect(&to).unwrap();
+            for (mut from, mut to) in
+                [(inner.try_clone().unwrap(), outer.try_clone().unwrap()), (outer, inner)]
+            {
+                std::thread::spawn(move || std::io::copy(&mut from, &mut to));
+            }
+        }
+    });
+    shell.machine.write(&format!("repo/{}", asked.trim().replace("asked", "back")), "");
+    assert_eq!(wait(child).json()["summary"], "502 400 ");
+    assert_eq!(shell.calls("status"), [400]);
+}

@@ -302,6 +302,14 @@ fn under_selinux_programs_are_copied_in() {
     assert_eq!(finish(&mut enforcing).success(), "2.1.358\n");
 }
 
+#[test]
+#[ignore = "needs scripts/test --containers"]
+fn hard_links_count_once_against_the_disk_limit() {
+    let script = "cd /tmp; head -c 20M /dev/zero > a; ln a b; ln a c
+        for _ in $(seq 8); do head -c 10M /dev/zero > d; sleep 0.4; rm d; sleep 0.4; done";
+    on(DOCKER).call(&["exec", "--disk=50M", "sh", "-c", script]).success();
+}
+
 fn forks(host: &str) {
     let machine = on(host).with_env("TOKEN", "left-in-a-volume");
     machine.write("repo/.gitignore", "*.out\n");

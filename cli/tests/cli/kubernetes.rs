@@ -375,7 +375,8 @@ fn no_proxy_exempts_the_cluster() {
         machine.with_env("NO_PROXY", exempt).call(&["gc"])
     };
     sweep("localhost,10.99.0.0/16").success();
-    sweep("localhost,").refused(3, "a last comma");
+    sweep("localhost,").refused(3, "no last comma");
+    with(json!({})).with_env("NO_PROXY", "localhost,").call(&["gc"]).success();
     let through_it = sweep("127.0.0.1");
     assert_ne!(through_it.code, Some(0), "{through_it:#?}");
 }

@@ -39,17 +39,20 @@ impl Signer {
 
 /// A new chain each time, as one reads its files once, and other tools renew those.
 async fn fetch(region: Region, profile: Option<String>, keys: Option<Credentials>) -> Fetched {
-    let rest = DefaultCredentialsChain::builder().region(region.clone()).build().await;
+    let rest = DefaultCredentialsChain::builder().region(region.clone());
     let keys = match (profile, keys) {
         (Some(profile), _) => {
             let config = ProviderConfig::default().with_region(Some(region.clone()));
             let own = ProfileFileCredentialsProvider::builder().configure(&config);
             let chain =
-                CredentialsProviderChain::first_try("profile", own.profile_name(profile).build());
-            chain.or_else("rest", rest).provide_credentials().await?
+                CredentialsProviderChain::first_try("profile", own.profile_name(&profile).build());
+            chain
+                .or_else("rest", rest.profile_name(&profile).build().await)
+                .provide_credentials()
+                .await?
         }
         (None, Some(keys)) => keys,
-        (None, None) => rest.provide_credentials().await?,
+        (None, None) => rest.build().await.provide_credentials().await?,
     };
     let end = keys.expiry();
     Ok((Box::new((keys, region)), end))

@@ -108,7 +108,10 @@ impl Cloud {
                 && let Err(error) = signer.sign(&mut head, &body).await
             {
                 // No login works in an outage, and that passes.
-                upstream.reach().await?;
+                if let Err(outage) = upstream.reach().await {
+                    signer.forget().await;
+                    return Err(outage.into());
+                }
                 let why = "the login to the cloud has expired or failed, and a probe shows why";
                 return Ok(Err(format!("{why}; {}\n{}", self.advice, describe(&*error))));
             }

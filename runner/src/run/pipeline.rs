@@ -179,7 +179,8 @@ impl Pipeline {
         if let (Some(Exceeded::Disk(bytes)), None) = (self.exceeded, self.task.settings.limits.disk)
         {
             // It has taken half of the disk, and must not take the rest on its way out.
-            self.runner.records.changes = self.runner.changes.clone().within(bytes / 16);
+            self.runner.records.changes =
+                self.runner.changes.clone().within((bytes / 16).max(16 << 20));
         }
         let lease_id = lease.id().clone();
         let left = self.runner.leave(lease, &self.id, stage, &self.recorder).await;
