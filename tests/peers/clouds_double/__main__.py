@@ -47,7 +47,9 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in {**reply.headers, "content-length": str(len(reply.body))}.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(reply.body)
+        # After a HEAD, a client would read a body as the start of the next answer.
+        if self.command != "HEAD":
+            self.wfile.write(reply.body)
 
     do_GET = do_HEAD = do_POST = do_DELETE = answer
 
