@@ -18,7 +18,7 @@ const properties = {
   },
   image: text("Image", "Needed for Docker and Kubernetes. It must have Node, as node:22 does."),
   allowHosts: list("Allowed hosts", "Hosts, or presets such as @npm, beside the model API."),
-  maxBudgetUsd: field("number")("Cap ($)", "The most that one run may spend with an Anthropic key or token. Default: 25."),
+  maxBudgetUsd: field("number")("Cap ($)", "The most that one run may spend with Anthropic's or OpenAI's key. Default: 25."),
   boardUrl: text("Board URL", "This Paperclip's URL. With it, approving a denied host wakes the agent."),
   ...folded("All backends", {
     boardToken: secret("Board token", "A board API key, unless Paperclip runs in local_trusted mode."),
@@ -45,6 +45,7 @@ const properties = {
   }),
   ...folded("Local and Docker", {
     claudePath: text("Claude Code", "Its executable, in place of the one that is found."),
+    codex: text("Codex", "Its executable, in place of the one that is found."),
     nodePath: text("Node", "Its executable, in place of the system's."),
   }),
   ...folded("Docker", { dockerHost: text("Docker host", "The engine's address, as in DOCKER_HOST.") }),
@@ -90,6 +91,9 @@ export default {
     "agents.read",
     "companies.read",
     "issues.read",
+    "issue.comments.create",
+    "plugin.state.read",
+    "plugin.state.write",
     "instance.settings.register",
     "ui.dashboardWidget.register",
     "ui.detailTab.register",

@@ -1,8 +1,7 @@
 // The plugin's pages. Paperclip loads this one file from a blob, so it can import no other of ours.
 // Text reaches the page only as React's children, and so never as markup.
-import { createElement as h, useEffect, useState } from "react";
+import { createElement as h, useEffect, useRef, useState } from "react";
 import {
-  DataTable,
   MetricCard,
   StatusBadge,
   useHostNavigation,
@@ -15,8 +14,9 @@ const PLUGIN = "sandlease.sandbox-provider";
 const REFRESH_MS = 3000;
 const MUTED = "text-sm text-muted-foreground";
 const BUTTON = "inline-flex items-center rounded-md border px-3 h-8 text-sm font-medium disabled:opacity-50";
-const WIDTHS = { Host: "minmax(0, 2fr)", Sandbox: "minmax(0, 2.5fr)", State: "5.5rem", Health: "minmax(0, 2fr)", _buttons: "11rem" };
 const STATES = { held: ["running", "ok"], parked: ["parked", "info"], kept: ["stopped", "warning"] };
+const TONES = { running: "info", success: "ok" };
+const ENDINGS = { interrupted: "stopped", max_budget: "out of money", paperclip: "failed" };
 
 /** Calls Paperclip's API, with the viewer's own rights. */
 async function api(path, body) {
@@ -31,11 +31,32 @@ const ours = (environments) => environments.filter((it) => it.config?.provider =
 const test = (companyId, environment) => api(`environments/${environment.id}/probe?companyId=${companyId}`, {});
 const tested = new Set();
 
-/** The worker's view of a company, kept fresh, with each environment and its problem. */
-function useOverview(companyId) {
-  const { data, error, refresh } = usePluginData("overview", { companyId });
+/** Paperclip's own environments, agents and default environment, read again at each change of `tick`. */
+function useLists(companyId, tick) {
+  const [lists, setLists] = useState({});
+  useEffect(() => {
+    if (!companyId) return;
+    const asked = ["environments", "agents"].map((kind) => api(`companies/${companyId}/${kind}`));
+    Promise.all([...asked, api("instance/settings").catch(() => ({}))]).then(
+      ([all, agents, { defaultEnvironmentId }]) => setLists({ all, agents, defaultEnvironmentId }),
+      (failure) => setLists({ failure }),
+    );
+  }, [companyId, tick]);
+  return lists;
+}
+
+/** An environment with its health, which counts only if it was tested since its last edit. */
+function withHealth(environment, { problems, tests }) {
+  const last = tests[environment.id];
+  const isKnown = Boolean(last) && Date.parse(last.at) >= Date.parse(environment.updatedAt);
+  return { ...environment, isKnown, problem: isKnown && problems[environment.id], lacksAcp: isKnown && last.hasAcp === false };
+}
+
+/** The worker's view of a company, kept fresh. With an issue, it has only that one's runs. */
+function useOverview(companyId, issueId) {
+  const { data, error, refresh } = usePluginData("overview", { companyId, issueId });
   const [kept, keep] = useState(null);
-  const [listed, setListed] = useState({});
+  const lists = useLists(companyId, kept);
   useEffect(() => {
     const timer = setInterval(() => document.hidden || refresh(), REFRESH_MS);
     return () => clearInterval(timer);
@@ -50,27 +71,21 @@ function useOverview(companyId) {
     api(`${config}?companyId=${companyId}`)
       .then((saved) => saved || api(config, { companyId, configJson: {} }))
       .catch(() => {});
-    api(`companies/${companyId}/environments`).then(
-      (all) => setListed({ environments: ours(all) }),
-      (failure) => setListed({ failure }),
-    );
   }, [companyId]);
+  const isReady = kept?.companyId === companyId && lists.all;
+  const view = isReady ? { ...kept, ...lists, environments: ours(lists.all).map((it) => withHealth(it, kept)) } : null;
   // A worker learns an environment's settings only from a run or a test, and forgets them at a restart.
   useEffect(() => {
-    for (const environment of (data && listed.environments) ?? []) {
-      const key = `${companyId}/${environment.id}`;
-      if (environment.id in data.problems) tested.delete(key);
+    for (const environment of view?.environments ?? []) {
+      const key = `${companyId}/${environment.id}/${environment.updatedAt}`;
+      if (environment.isKnown) tested.delete(key);
       else if (!tested.has(key)) {
         tested.add(key);
         test(companyId, environment).then(refresh, refresh);
       }
     }
-  }, [data, listed, companyId, refresh]);
-
-  const isReady = kept?.companyId === companyId && listed.environments;
-  const health = (it) => ({ ...it, problem: kept.problems[it.id], isKnown: it.id in kept.problems });
-  const view = isReady ? { ...kept, environments: listed.environments.map(health) } : null;
-  return { view, error: error ?? listed.failure, refresh };
+  });
+  return { view, error: error ?? lists.failure, refresh };
 }
 
 function Problem({ children }) {
@@ -102,7 +117,7 @@ function Button({ label, isPrimary, onClick }) {
   return h("button", { type: "button", className, disabled: isBusy, onClick: click }, label);
 }
 
-const row = (...children) => h("div", { className: "flex flex-wrap items-center gap-2" }, ...children);
+const row = (...children) => h("div", { className: "flex items-center gap-2" }, ...children);
 
 function span(time) {
   const minutes = Math.round(Math.abs(Date.parse(time) - Date.now()) / 60000);
@@ -113,21 +128,30 @@ function span(time) {
 function IssueLink({ item }) {
   const { linkProps } = useHostNavigation();
   if (!item.issue) return "–";
-  return h("a", { ...linkProps(`/issues/${encodeURIComponent(item.issue)}`), className: "hover:underline" }, item.issue);
+  return h("a", { ...linkProps(`/issues/${encodeURIComponent(item.issue)}`), className: "hover:underline whitespace-nowrap" }, item.issue);
 }
 
-/** `columns` maps a header to what its cell shows, and a header that starts with `_` is blank. */
-function Table({ rows, empty, columns }) {
-  if (!rows.length) return h("p", { className: MUTED }, empty);
-  const column = ([key, cell]) => ({
-    key,
-    header: key.startsWith("_") ? "" : key,
-    width: WIDTHS[key],
-    render: (_, item) => h("div", { style: { overflowWrap: "anywhere" } }, cell(item)),
-  });
-  return h(DataTable, { rows, columns: Object.entries(columns).map(column) });
+/**
+ * `columns` maps a header to what its cell shows, and a header that starts with `_` is blank. An
+ * issue's panel can be too narrow for columns, so there each row is a line that wraps.
+ */
+function Table({ rows, empty, columns, isOnIssue }) {
+  if (!rows.length) return empty ? h("p", { className: MUTED }, empty) : null;
+  const cells = (tag, className, content) => Object.entries(columns).map(([key, cell]) => h(tag, { key, className }, content(key, cell)));
+  const frame = (...children) => h("div", { className: "rounded-md border overflow-x-auto text-sm" }, ...children);
+  if (isOnIssue) {
+    const className = "flex flex-wrap items-center justify-between gap-2 px-3 py-2";
+    return frame(rows.map((it) => h("div", { key: it.id, className }, cells("div", "", (_, cell) => cell(it)))));
+  }
+  const head = cells("th", "px-3 py-2 text-left text-xs font-medium uppercase text-muted-foreground", (key) => (key.startsWith("_") ? "" : key));
+  const body = rows.map((it) => h("tr", { key: it.id, className: "border-t" }, cells("td", "px-3 py-2", (_, cell) => cell(it))));
+  return frame(h("table", { className: "w-full" }, h("thead", null, h("tr", null, head)), h("tbody", null, body)));
 }
 
+const whole = (text) => h("span", { className: "whitespace-nowrap" }, text);
+const ago = (it) => whole(`${span(it.at)} ago`);
+const expiry = (it) => whole(`in ${span(it.expiresAt)}`);
+const dollars = (usd) => (usd === null ? "not metered" : `$${usd.toFixed(usd > 0 && usd < 0.1 ? 3 : 2)}`);
 const agent = (it) => it.agent ?? "–";
 const issue = (item) => h(IssueLink, { item });
 
@@ -159,17 +183,17 @@ function Sandboxes({ rows, refresh, isOnIssue }) {
   }
   const state = (it) => {
     const [label, status] = STATES[it.state] ?? [it.state, "pending"];
-    const spent = it.spentUsd !== null && h("p", { className: MUTED }, `$${it.spentUsd.toFixed(2)}`);
-    return h("div", null, h(StatusBadge, { label, status }), spent);
+    return h(StatusBadge, { label, status });
   };
   return h(Table, {
     rows: rows.toSorted((a, b) => agent(a).localeCompare(agent(b))),
-    empty: "No sandboxes. One is made when a run starts.",
+    isOnIssue,
+    empty: !isOnIssue && "No sandboxes. One is made when a run starts.",
     columns: {
       ...(isOnIssue ? {} : { Agent: agent, Issue: issue }),
-      Sandbox: (it) => it.name,
+      Sandbox: (it) => whole(it.name),
       State: state,
-      ...(isOnIssue ? {} : { Age: (it) => span(it.createdAt), Expires: (it) => `in ${span(it.expiresAt)}` }),
+      ...(isOnIssue ? {} : { Age: (it) => whole(span(it.createdAt)), Expires: expiry }),
       _buttons: (it) =>
         row(
           it.state === "held" && h(Button, { label: "Stop", onClick: () => onStop(it) }),
@@ -177,6 +201,13 @@ function Sandboxes({ rows, refresh, isOnIssue }) {
         ),
     },
   });
+}
+
+/** Paperclip wakes no agent that is paused, or whose issue is closed, and says nothing of that. */
+async function hasLiveRun(issueId, tries) {
+  if (!issueId) return false;
+  if ((await api(`issues/${issueId}/live-runs`)).length) return true;
+  return tries > 1 && new Promise((resolve) => setTimeout(resolve, 500)).then(() => hasLiveRun(issueId, tries - 1));
 }
 
 function Requests({ rows, refresh, isOnIssue }) {
@@ -191,15 +222,17 @@ function Requests({ rows, refresh, isOnIssue }) {
     // This closes it on the board, and an approval there wakes the agent.
     if (it.approval && !isRejected && status !== "approved") await api(`approvals/${it.approval}/${verb}`, {});
     if (verb === "reject") return "Rejected";
-    return it.approval ? `Approved. Paperclip wakes ${agent(it)}.` : "Approved. Comment on the issue to wake its agent.";
+    const isAtWork = await hasLiveRun(it.issueId, it.approval ? 5 : 1);
+    return isAtWork ? "Approved. A run on this issue can use it now." : "Approved. No run has started; comment on the issue to wake its agent.";
   }
   return h(Table, {
     rows,
-    empty: "No pending requests. A host that an agent is denied shows here.",
+    isOnIssue,
+    empty: !isOnIssue && "No pending requests. A host that an agent is denied shows here.",
     columns: {
       Host: (it) => h("div", null, it.hosts.join(", "), it.warning && h(Problem, null, it.warning)),
       ...(isOnIssue ? {} : { Agent: agent, Issue: issue }),
-      Asked: (it) => `${span(it.at)} ago`,
+      Asked: ago,
       _buttons: (it) =>
         row(
           h(Button, { label: "Approve", isPrimary: true, onClick: () => decide(it, "approve") }),
@@ -207,6 +240,18 @@ function Requests({ rows, refresh, isOnIssue }) {
         ),
     },
   });
+}
+
+function Runs({ view: { runs, agents, spentUsd }, isOnIssue }) {
+  const name = (it) => agents.find(({ id }) => id === it.agentId)?.name ?? "–";
+  const status = (it) => h(StatusBadge, { label: ENDINGS[it.errorKind] ?? it.status, status: TONES[it.status] ?? "warning" });
+  const columns = { Started: ago, Agent: name, ...(isOnIssue ? {} : { Issue: issue }), Status: status, Cost: (it) => dollars(it.costUsd) };
+  return h(
+    "div",
+    { className: "space-y-2" },
+    h(Table, { rows: isOnIssue ? runs.slice(0, 3) : runs, columns, isOnIssue }),
+    h("p", { className: MUTED }, runs.length ? `${dollars(spentUsd)} spent in the last 7 days.` : "No runs in the last 7 days."),
+  );
 }
 
 function Grants({ rows, refresh }) {
@@ -218,7 +263,7 @@ function Grants({ rows, refresh }) {
     columns: {
       Host: (it) => it.host,
       Issue: issue,
-      Expires: (it) => `in ${span(it.expiresAt)}`,
+      Expires: expiry,
       _buttons: (it) => h(Button, { label: "Revoke", onClick: () => onRevoke(it) }),
     },
   });
@@ -254,7 +299,7 @@ const section = (title, ...children) =>
 export function Page({ context: { companyId } }) {
   const overview = useOverview(companyId);
   const { refresh } = overview;
-  const columns = { When: (it) => `${span(it.at)} ago`, What: (it) => it.action, Host: (it) => it.host, Agent: agent, Issue: issue };
+  const columns = { When: ago, What: (it) => it.action, Host: (it) => it.host, Agent: agent, Issue: issue };
   return h(
     "div",
     { className: "space-y-6" },
@@ -265,6 +310,7 @@ export function Page({ context: { companyId } }) {
         { className: "space-y-6" },
         section("Pending requests", h(Requests, { rows: view.requests, refresh })),
         section("Sandboxes by agent", h(Sandboxes, { rows: view.sandboxes, refresh })),
+        section("Runs", h(Runs, { view })),
         section("Grants", h(Grants, { rows: view.grants, refresh })),
         section("Environments", h(Environments, { rows: view.environments, refresh, companyId })),
         section("Recent activity", h(Table, { rows: view.audit, empty: "No requests or decisions yet.", columns })),
@@ -300,48 +346,56 @@ export function Widget({ context: { companyId } }) {
 }
 
 export function IssuePanel({ context: { companyId, entityId } }) {
-  const overview = useOverview(companyId);
-  const panel = (view) => {
-    const [sandboxes, requests] = [view.sandboxes, view.requests].map((all) => all.filter((it) => it.issueId === entityId));
-    if (!sandboxes.length && !requests.length) return h("p", { className: MUTED }, "No sandbox, and no pending requests.");
-    const common = { refresh: overview.refresh, isOnIssue: true };
-    return h(
+  const overview = useOverview(companyId, entityId);
+  const own = (all = []) => all.filter((it) => it.issueId === entityId);
+  // Paperclip opens an issue at its last comment, and the panel is above the first.
+  const top = useRef(null);
+  const hasRequests = own(overview.view?.requests).length > 0;
+  useEffect(() => {
+    if (hasRequests) top.current.scrollIntoView({ block: "nearest" });
+  }, [hasRequests]);
+  const common = { refresh: overview.refresh, isOnIssue: true };
+  const panel = (view) =>
+    h(
       "div",
       { className: "space-y-3" },
-      requests.length > 0 && h(Requests, { rows: requests, ...common }),
-      sandboxes.length > 0 && h(Sandboxes, { rows: sandboxes, ...common }),
+      h("div", { ref: top }, h(Requests, { rows: own(view.requests), ...common })),
+      h(Sandboxes, { rows: own(view.sandboxes), ...common }),
+      h(Runs, { view, isOnIssue: true }),
     );
-  };
   return section("Sandbox", loaded(overview, panel));
 }
 
-/** Names the agents that would run on the server itself. */
-function Unsandboxed({ companyId }) {
-  const [found, setFound] = useState({});
-  useEffect(() => {
-    const lists = ["agents", "environments"].map((kind) => api(`companies/${companyId}/${kind}`));
-    Promise.all([...lists, api("instance/settings").catch(() => ({}))]).then(
-      ([agents, environments, { defaultEnvironmentId }]) => {
-        const sandboxes = environments.filter((it) => it.driver === "sandbox").map((it) => it.id);
-        const isOutside = (it) => it.status !== "terminated" && !sandboxes.includes(it.defaultEnvironmentId ?? defaultEnvironmentId);
-        setFound({ names: agents.filter(isOutside).map((it) => it.name) });
-      },
-      (error) => setFound({ error }),
-    );
-  }, [companyId]);
-  if (found.error) return h(Problem, null, found.error.message);
-  if (!found.names) return h("p", { className: MUTED }, "Loading agents…");
-  if (!found.names.length) return h("p", { className: MUTED }, "No agent runs outside a sandbox.");
-  return h(Problem, null, `These agents run outside any sandbox: ${found.names.join(", ")}. Choose an environment in each one's settings.`);
+/** Names the agents that would run on the server itself, or not at all. */
+function Agents({ view: { agents, all, environments, defaultEnvironmentId } }) {
+  const place = (it) => it.defaultEnvironmentId ?? defaultEnvironmentId;
+  const isOutside = (it) => !all.some(({ id, driver }) => id === place(it) && driver === "sandbox");
+  const needsAcp = ({ adapterType, adapterConfig: own }) => adapterType === "claude_local" && own?.engine !== "cli" && !own?.agentCommand;
+  const lacksAcp = (it) => needsAcp(it) && environments.some(({ id, lacksAcp }) => id === place(it) && lacksAcp);
+  const names = (isSo) => agents.filter((it) => it.status !== "terminated" && isSo(it)).map((it) => it.name).join(", ");
+  const [outside, stuck] = [names(isOutside), names(lacksAcp)];
+  return h(
+    "div",
+    { className: "space-y-2" },
+    outside
+      ? h(Problem, null, `These agents run outside any sandbox: ${outside}. Choose an environment in each one's settings.`)
+      : h("p", { className: MUTED }, "No agent runs outside a sandbox."),
+    stuck && h(Problem, null, `These agents use the ACP engine, and their sandbox lacks claude-agent-acp: ${stuck}. Install it there, or set their engine to cli.`),
+  );
 }
 
 function NewEnvironment({ companyId }) {
-  const [form, setForm] = useState({ name: "Sandbox", backend: "local", image: "", hosts: "" });
+  const [form, setForm] = useState({ name: "Sandbox", backend: "local", image: "", hosts: "", maxBudgetUsd: "", budget: "" });
+  const [isTried, setTried] = useState(false);
   const allowHosts = form.hosts.split(/[\s,]+/).filter(Boolean);
   const image = form.backend === "local" ? undefined : form.image;
-  const config = { provider: "sandlease", backend: form.backend, image, allowHosts, boardUrl: window.location.origin };
+  const money = { maxBudgetUsd: form.maxBudgetUsd ? Number(form.maxBudgetUsd) : undefined, budget: form.budget.trim() || undefined };
+  const config = { provider: "sandlease", backend: form.backend, image, allowHosts, ...money, boardUrl: window.location.origin };
+  const problems = { name: !form.name.trim() && "Give the environment a name.", image: image?.trim() === "" && "Name an image that has Node." };
   async function create() {
-    const environment = { name: form.name, driver: "sandbox", config };
+    setTried(true);
+    if (problems.name || problems.image) return;
+    const environment = { name: form.name.trim(), driver: "sandbox", config };
     const { ok, summary } = await api(`companies/${companyId}/environments/probe-config`, environment);
     if (!ok) throw new Error(summary);
     await api(`companies/${companyId}/environments`, environment);
@@ -350,7 +404,9 @@ function NewEnvironment({ companyId }) {
   const field = (label, key, tag, more, ...options) => {
     const onChange = (event) => setForm({ ...form, [key]: event.target.value });
     const className = "block w-full rounded-md border bg-background px-2 h-8 text-sm";
-    return h("label", { className: "block text-sm space-y-1" }, label, h(tag, { value: form[key], onChange, className, ...more }, ...options));
+    const problem = isTried && problems[key];
+    const input = h(tag, { value: form[key], onChange, className, "aria-invalid": Boolean(problem), ...more }, ...options);
+    return h("label", { className: "block text-sm space-y-1" }, label, input, problem && h(Problem, null, problem));
   };
   return h(
     "div",
@@ -359,6 +415,8 @@ function NewEnvironment({ companyId }) {
     field("Backend", "backend", "select", {}, ...["local", "docker", "kubernetes"].map((it) => h("option", null, it))),
     image !== undefined && field("Image", "image", "input", { placeholder: "node:22" }),
     field("Allowed hosts", "hosts", "input", { placeholder: "@npm, example.com" }),
+    field("Cap for each run ($)", "maxBudgetUsd", "input", { type: "number", placeholder: "25" }),
+    field("Budget", "budget", "input", { placeholder: "One made with sandlease budget" }),
     h("pre", { className: "rounded-md border p-3 text-xs overflow-x-auto" }, JSON.stringify(config, null, 2)),
     h(Button, { label: "Test and create", isPrimary: true, onClick: create }),
     h("p", { className: MUTED }, "For ShoreGuard, boxd or a board token, use the form under Settings, Environments."),
@@ -372,7 +430,7 @@ export function Settings({ context: { companyId } }) {
       "div",
       { className: "space-y-6" },
       section("Environments", h(Environments, { rows: view.environments, refresh: overview.refresh, companyId })),
-      section("Agents", h(Unsandboxed, { companyId })),
+      section("Agents", h(Agents, { view })),
       section("New environment", h(NewEnvironment, { companyId })),
     ),
   );

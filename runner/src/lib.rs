@@ -46,8 +46,8 @@ pub use record::{
 };
 pub use review::{Review, ReviewDecision, ReviewEvent, ReviewState, Reviewed};
 pub use run::{
-    Canceller, Drained, Job, Report, Run, RunEvent, RunSpec, Runner, Step, StepOutput, Task,
-    command_with_env, failure, quoted,
+    Canceller, Drained, Job, Observed, Report, Run, RunEvent, RunSpec, Runner, Step, StepOutput,
+    Task, command_with_env, failure, quoted,
 };
 pub use sandlease_changes::{
     Applied, ApplyOptions, Change, ChangeKind, ChangeLimits, ChangeSet, ChangeStore, Checkpoint,

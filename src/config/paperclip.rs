@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::{Config, Provider, Services};
 use crate::paperclip::{Backend, Board, Environments, Settings};
+use crate::runner::agent::BUILT_IN;
 use crate::runner::settings::kinds::{is_blank, word};
 use crate::runner::settings::{Base, Keyed, Object, key};
 use crate::runner::{Credential, ModelApi};
@@ -17,7 +18,9 @@ use crate::{Error, Result};
 
 /// These and the providers' keys mean what they do in a file.
 const FILE_KEYS: &str = "reuseLease timeoutMs env allowHosts denyHosts companyName namePrefix owner \
-    image memory cpus maxBudgetUsd budget";
+    image memory cpus maxBudgetUsd budget prices codex";
+/// Beside the selected keys: where the agents are now, so that one that has moved is taken up.
+const FOUND: &str = "found";
 const DEFAULT_TIMEOUT_MS: u64 = 300_000;
 /// Without `timeoutMs`, Paperclip waits 30 seconds for a lease.
 const UNSTATED_TIMEOUT: Duration = Duration::from_secs(25);
@@ -60,7 +63,10 @@ impl Environments for PaperclipEnvironments {
         };
         let own = Keys::keys().iter().map(|key| key.name);
         let keys = FILE_KEYS.split(' ').chain(own).chain(Config::provider_keys());
-        keys.filter_map(filled_in).collect()
+        let mut ours: Settings = keys.filter_map(filled_in).collect();
+        let found = read(&ours).map(|(config, _)| BUILT_IN.map(|it| config.find_agent(it).ok()));
+        ours.insert(FOUND.to_owned(), format!("{:?}", found.ok()).into());
+        ours
     }
 
     fn validate(&self, all: &mut Settings) -> Result<Vec<String>, Box<dyn StdError>> {
@@ -81,7 +87,7 @@ impl Environments for PaperclipEnvironments {
     fn open(&self, ours: &Settings) -> Result<Backend, Box<dyn StdError>> {
         let (config, keys) = read(ours)?;
         let Services { runner, gatekeeper, .. } = config.open()?;
-        let (leases, mut request) = (runner.leases().clone(), config.any_lease_request());
+        let (settings, mut request) = (config.settings(), config.any_lease_request());
         if !request.spec.service_credentials.is_empty() {
             request.access.allowed_hosts.push(model_host(&config)?);
         }
@@ -89,7 +95,8 @@ impl Environments for PaperclipEnvironments {
         let place = [("backend", json!(config.provider.to_string())), ("stateDir", json!(state))];
         let Config { env, base_url, custom_headers, command_timeout, .. } = config;
         Ok(Backend {
-            leases,
+            runner,
+            settings,
             gatekeeper,
             request,
             env,
@@ -113,7 +120,7 @@ fn read(ours: &Settings) -> Result<(Config, Keys)> {
     let backend = keys.backend.as_deref().unwrap_or("local").parse::<Provider>();
     let backend = backend.map_err(|error| Error::from(error).within("backend"))?;
     let mut file = ours.clone();
-    file.retain(|name, _| Keys::keys().iter().all(|key| key.name != name));
+    file.retain(|name, _| name != FOUND && Keys::keys().iter().all(|key| key.name != name));
     file.insert("provider".to_owned(), backend.to_string().into());
 
     // Paperclip gives a worker no HOME, and this then reads the user's passwd entry.

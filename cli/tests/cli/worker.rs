@@ -1,5 +1,6 @@
 //! `sandlease paperclip-worker`, driven over stdio as Paperclip drives it.
 
+mod dropped;
 mod pages;
 
 use std::collections::HashMap;
@@ -25,6 +26,8 @@ struct Worker {
     logs: Vec<Value>,
     /// What Paperclip answers to each of the worker's own calls, by method.
     facts: Value,
+    /// The parameters of its latest call of each.
+    asked: Value,
 }
 
 fn merged(mut base: Value, more: &Value) -> Value {
@@ -43,7 +46,7 @@ impl Worker {
         // Paperclip adds keys of its own.
         let config = merged(merged(ours, &json!({"archiveOnRelease": true})), config);
         let (answers, logs) = Default::default();
-        Self { process, lines, config, sent: 0, answers, logs, facts: json!({}) }
+        Self { process, lines, config, sent: 0, answers, logs, facts: json!({}), asked: json!({}) }
     }
 
     fn write(&mut self, line: impl std::fmt::Display) {
@@ -71,6 +74,7 @@ impl Worker {
         if message["method"] == "execute.log" {
             self.logs.push(message);
         } else if let Some(method) = message["method"].as_str() {
+            self.asked[method] = message["params"].clone();
             self.write(
                 json!({"jsonrpc": "2.0", "id": message["id"], "result": self.facts[method]}),
             );

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -14,14 +15,19 @@ use crate::fixture::*;
 /// What an agent runs to finish its issue. Paperclip wakes one that does not.
 pub(crate) const CLOSE: &str = r#"curl -sS -o /dev/null -X PATCH "$PAPERCLIP_API_URL/api/issues/$PAPERCLIP_TASK_ID" -H "Authorization: Bearer $PAPERCLIP_API_KEY" -H 'Content-Type: application/json' -d '{"status": "done", "comment": "Said from the sandbox."}'"#;
 
+/// For a test that has its process to itself, to set before it makes a company.
+pub(crate) static HAS_LOGINS: AtomicBool = AtomicBool::new(false);
+
 /// Tests take turns, since they share the worker and one of them kills it.
 static SERVER: LazyLock<Mutex<Paperclip>> = LazyLock::new(|| {
     // A copy, so that a build during the tests does not swap it.
     let programs = tempfile::tempdir().unwrap().keep();
     fs::copy(env!("CARGO_BIN_EXE_sandlease"), programs.join("sandlease")).unwrap();
-    let server = Paperclip::start();
+    let has_logins = HAS_LOGINS.load(Ordering::Relaxed);
+    let server = if has_logins { Paperclip::start_with_logins() } else { Paperclip::start() };
     let mut install = Command::new(programs.join("sandlease"));
     install.arg("paperclip-install").env_clear().env("SANDLEASE_STATE_DIR", &programs);
+    install.envs(has_logins.then(|| ("PAPERCLIP_API_KEY", server.key())));
     // The second call repairs.
     for _ in 0..2 {
         assert!(install.status().unwrap().success(), "{}", server.server_log());
@@ -82,17 +88,24 @@ impl Company {
         if config["backend"] == "local" {
             config["claudePath"] = json!(claude());
         }
+        if config["boardUrl"].is_string() && !server.key().is_empty() {
+            config["boardToken"] = json!(server.key());
+        }
         config["env"] = json!({"ANTHROPIC_BASE_URL": model});
         config["provider"] = json!("sandlease");
         config["stateDir"] = json!(machine.path("state"));
         let environment =
             make("environments", json!({"name": company, "driver": "sandbox", "config": config}));
-        adapter["env"]["ANTHROPIC_API_KEY"] = json!(KEY);
+        let (kind, key) = match config["codex"] {
+            Value::Null => ("claude_local", "ANTHROPIC_API_KEY"),
+            _ => ("codex_local", "OPENAI_API_KEY"),
+        };
+        adapter["env"][key] = json!(KEY);
         let agent = make(
             "agents",
             json!({
                 "name": "Builder",
-                "adapterType": "claude_local",
+                "adapterType": kind,
                 "defaultEnvironmentId": environment,
                 "adapterConfig": adapter,
             }),
@@ -112,6 +125,11 @@ impl Company {
             "executionWorkspaceSettings": {"mode": workspace_mode},
         });
         id(&self.server.call("POST", &format!("companies/{}/issues", self.id), &issue))
+    }
+
+    /// What starts the paths of its pages, and the ids of its issues.
+    pub(crate) fn prefix(&self) -> String {
+        self.get(&format!("companies/{}", self.id))["issuePrefix"].as_str().unwrap().to_owned()
     }
 
     pub(crate) fn get(&self, path: &str) -> Value {

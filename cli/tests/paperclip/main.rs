@@ -5,9 +5,11 @@
 mod board;
 mod browser;
 mod company;
+mod docker;
 #[allow(dead_code, reason = "the rest is for the `cli` tests")]
 #[path = "../cli/fixture.rs"]
 mod fixture;
 mod leases;
+mod logins;
 mod pages;
 mod runs;

@@ -12,12 +12,18 @@ use crate::fixture::*;
 const MARKUP: &str = "<img src=x onerror=document.title='hacked'>";
 
 /// Makes an environment in Paperclip's own form, and moves the agent to it.
-fn make_environment(company: &Company, browser: &mut Browser, prefix: &str, model: &ScriptedModel) {
-    browser.open(&format!("{prefix}/company/settings/instance/environments/new"));
-    let fields = json!({
+pub(crate) fn make_environment(
+    company: &Company,
+    browser: &mut Browser,
+    model: &ScriptedModel,
+    image: Option<&str>,
+) {
+    browser.open(&format!("{}/company/settings/instance/environments/new", company.prefix()));
+    let mut fields = json!({
         "Board URL": Paperclip::URL, "State folder": company.machine.path("state"),
         "Claude Code": claude(), "Model API": model.url(),
     });
+    image.into_iter().for_each(|it| fields["Image"] = it.into());
     browser.run(&format!(
         "const form = page.getByRole('main');
         await form.getByRole('textbox').first().fill('Local sandboxes');
@@ -28,7 +34,13 @@ fn make_environment(company: &Company, browser: &mut Browser, prefix: &str, mode
         }}
         await form.getByRole('button', {{name: 'Advanced options'}}).click()"
     ));
-    browser.photograph("form");
+    match image {
+        None => browser.photograph("form"),
+        Some(_) => drop(browser.run(
+            "await page.getByRole('main').getByRole('combobox').filter({hasText: /^local$/}).click();
+            await page.getByRole('option', {name: 'docker'}).click()",
+        )),
+    }
     browser.run("await page.getByRole('button', {name: 'Create environment'}).click()");
     let made =
         || company.list("environments").into_iter().find(|it| it["name"] == "Local sandboxes");
@@ -51,10 +63,9 @@ fn a_user_manages_sandboxes_hosts_and_runs_from_the_pages() {
     })
     .unwrap();
     let company = Company::new(json!({"backend": "local"}), &model);
-    let prefix = company.get(&format!("companies/{}", company.id))["issuePrefix"].clone();
-    let (prefix, mut browser) = (prefix.as_str().unwrap(), Browser::start(&company.machine));
+    let (prefix, mut browser) = (company.prefix(), Browser::start(&company.machine));
     let page = format!("{prefix}/sandboxes");
-    make_environment(&company, &mut browser, prefix, &model);
+    make_environment(&company, &mut browser, &model, None);
     browser.open(&format!("{prefix}/dashboard"));
     browser.run("await page.getByRole('link', {name: 'Sandboxes'}).first().click()");
     browser.see("Sandboxes by agent", "No sandboxes");
@@ -68,11 +79,13 @@ fn a_user_manages_sandboxes_hosts_and_runs_from_the_pages() {
     browser.see("Sandbox", "crates.test");
     browser.photograph("issue");
     browser.press("Sandbox", "Approve");
+    browser.run("await page.getByText('A run on this issue can use it now').waitFor()");
     company.wait_for("a run that may fetch it", || {
         tool_results(&model).iter().any(|it| it.contains("tick"))
     });
 
     browser.see("Sandbox", "running");
+    browser.see("Sandbox", "spent in the last 7 days");
     browser.photograph("issue-running");
     browser.open(&page);
     browser.see("Pending requests", "pypi.test");
@@ -93,6 +106,15 @@ fn a_user_manages_sandboxes_hosts_and_runs_from_the_pages() {
     browser.press("Sandboxes by agent", "Stop");
     browser.run("await page.getByText(/^Stopped pc-/).waitFor()");
     company.assert_stops(&model);
+    let stopped = &company.machine.call(&["runs", "--json"]).json()[0];
+    assert_eq!(
+        [&stopped["id"], &stopped["error_kind"]],
+        [&company.list("heartbeat-runs").pop().unwrap()["id"], &json!("interrupted")]
+    );
+    let cost = stopped["cost_usd"].as_f64().unwrap();
+    assert!(cost > 0.0);
+    browser.see("Runs", "stopped");
+    browser.see("Runs", &format!("${cost:.*}", if cost < 0.1 { 3 } else { 2 }));
 
     // A sandbox that is parked for the agent.
     let owner = [format!("--company={}", company.id), format!("--agent={}", company.agent)];
@@ -104,8 +126,7 @@ fn a_user_manages_sandboxes_hosts_and_runs_from_the_pages() {
     assert!(browser.run("return dialogs")[0].to_string().contains("files are deleted"));
     company.assert_nothing_is_left();
 
-    let plugin = id(&company.get("plugins")[0]);
-    browser.open(&format!("{prefix}/company/settings/instance/plugins/{plugin}"));
+    open_settings(&company, &mut browser);
     browser.see("Agents", "No agent runs outside");
     browser.photograph("settings");
 }
@@ -131,7 +152,7 @@ fn a_press_opens_only_the_host_that_was_meant() {
         await buttons.nth(2).waitFor();
         await buttons.first().click();
         await buttons.nth(2).waitFor({state: 'detached'});
-        await page.getByText(/^Approved/).waitFor();
+        await page.getByText('Approved. No run has started').waitFor();
         await page.mouse.down({clickCount: 2});
         await page.mouse.up({clickCount: 2});
         await page.waitForTimeout(3000)",
@@ -196,10 +217,76 @@ fn stop_asks_before_a_reusable_sandbox_is_deleted() {
     company.assert_stops(&model);
 }
 
-fn open_page(company: &Company) -> Browser {
-    let prefix = company.get(&format!("companies/{}", company.id))["issuePrefix"].clone();
+#[test]
+#[ignore = "needs a real Paperclip: run scripts/test --paperclip"]
+fn the_settings_page_says_what_is_wrong_with_the_form_an_agent_and_an_edit() {
+    let company = Company::with_adapter(json!({"backend": "local"}), json!({}), &endless_model());
     let mut browser = Browser::start(&company.machine);
-    browser.open(&format!("{}/sandboxes", prefix.as_str().unwrap()));
+    open_settings(&company, &mut browser);
+    browser.see("Agents", "lacks claude-agent-acp: Builder");
+    browser.run("await page.getByLabel('Name', {exact: true}).fill(' ')");
+    browser.press("New environment", "Test and create");
+    browser.run("await page.locator('label', {hasText: 'Give the environment a name'}).locator('[aria-invalid=true]').waitFor()");
+    browser.photograph("settings-wrong");
+
+    let path = format!("environments/{}", company.environment);
+    let mut config = company.get(&path)["config"].clone();
+    for (claude, health) in
+        [(company.machine.script("broken", "exit 1"), "no working claude"), (claude(), "healthy")]
+    {
+        config["claudePath"] = json!(claude);
+        company.server.call("PATCH", &path, &json!({"config": config}));
+        let row = format!("getByRole('row', {{name: /{}/}})", company.id);
+        browser.run(&format!("await page.{row}.getByText('{health}').waitFor()"));
+    }
+}
+
+#[test]
+#[ignore = "needs a real Paperclip: run scripts/test --paperclip"]
+fn a_request_is_in_view_and_whole_on_a_long_issue_in_a_narrow_window() {
+    let model = model_running(format!("curl -s registry.packages.test; {CLOSE}"));
+    let company = Company::new(json!({"backend": "local"}), &model);
+    let issue = company.assign("shared_workspace");
+    company.assert_run_succeeds(0);
+    company.pause_agent();
+    for _ in 0..12 {
+        let comment = json!({"body": "A line.\n\n".repeat(4)});
+        company.server.call("POST", &format!("issues/{issue}/comments"), &comment);
+    }
+    let (prefix, mut browser) = (company.prefix(), Browser::start(&company.machine));
+    browser.run("await page.setViewportSize({width: 900, height: 800})");
+    for (page, section) in
+        [(format!("issues/{prefix}-1"), "Sandbox"), ("sandboxes".into(), "Pending requests")]
+    {
+        browser.open(&format!("{prefix}/{page}"));
+        browser.see(section, "registry.packages.test");
+        let faults = browser.run(&format!(
+            "await page.waitForTimeout(3000);
+            return page.getByRole('region', {{name: {section:?}, exact: true}}).evaluate((panel) => {{
+                const faults = [], texts = document.createTreeWalker(panel, NodeFilter.SHOW_TEXT);
+                for (let text; (text = texts.nextNode()); ) for (const word of text.data.matchAll(/[^\\s-]+/g)) {{
+                    const range = new Range();
+                    range.setStart(text, word.index), range.setEnd(text, word.index + word[0].length);
+                    const [box, more] = range.getClientRects();
+                    const isHidden = !panel.contains(document.elementFromPoint(box.right - 2, box.top + 5));
+                    if (more || (isHidden && /registry|Approve|Reject/.test(word[0]))) faults.push(word[0]);
+                }}
+                return faults;
+            }})"
+        ));
+        browser.photograph(&format!("narrow-{}", &page[..5]));
+        assert_eq!(faults, json!([]), "{page}");
+    }
+}
+
+fn open_settings(company: &Company, browser: &mut Browser) {
+    let (prefix, plugin) = (company.prefix(), id(&company.get("plugins")[0]));
+    browser.open(&format!("{prefix}/company/settings/instance/plugins/{plugin}"));
+}
+
+fn open_page(company: &Company) -> Browser {
+    let mut browser = Browser::start(&company.machine);
+    browser.open(&format!("{}/sandboxes", company.prefix()));
     browser
 }
 

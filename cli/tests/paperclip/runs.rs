@@ -120,3 +120,56 @@ fn cancelling_pausing_and_terminating_each_end_the_work() {
         company.assert_stops(&model);
     }
 }
+
+#[test]
+#[ignore = "needs a real Paperclip: run scripts/test --paperclip"]
+fn what_paperclip_drops_is_saved_and_named_on_the_issue() {
+    let model = model_running(format!("echo two > vendor/lib.js; echo bye > README; {CLOSE}"));
+    let company = Company::new(json!({"backend": "local"}), &model);
+    company.machine.write("repo/vendor/lib.js", "one\n");
+    company.machine.git("add vendor");
+    company.machine.git("commit -qm Vendor");
+    let issue = company.assign("shared_workspace");
+    company.assert_run_succeeds(0);
+    let set = format!("{}-dropped", id(&company.ended_run(0)));
+    company.wait_for("the comment", || {
+        company.get(&format!("issues/{issue}/comments")).to_string().contains(&set)
+    });
+    let files =
+        || ["README", "vendor/lib.js"].map(|it| company.machine.read(&format!("repo/{it}")));
+    assert_eq!(files(), ["bye\n", "one\n"]);
+    company.machine.call(&["apply", &set]).success();
+    assert_eq!(files(), ["bye\n", "two\n"]);
+    company.assert_nothing_is_left();
+    assert_eq!(company.list("heartbeat-runs").len(), 1);
+}
+
+#[test]
+#[ignore = "needs a real Paperclip: run scripts/test --paperclip"]
+fn codex_works_an_issue_on_the_meter_and_never_has_the_key() {
+    let look = format!(
+        "env | grep ^OPENAI; grep -rlsa {}[{}] . ~ /tmp /proc/[0-9]*/environ",
+        &KEY[..KEY.len() - 1],
+        &KEY[KEY.len() - 1..]
+    );
+    let model = model_running(format!("echo bye > README; {CLOSE}; echo [$({look})]"));
+    let codex = concat!(env!("CARGO_MANIFEST_DIR"), "/../.tools/codex/node_modules/.bin/codex");
+    let adapter = json!({
+        "engine": "cli", "dangerouslyBypassApprovalsAndSandbox": true,
+        "env": {"OPENAI_BASE_URL": format!("{}/v1", model.url())},
+    });
+    let config =
+        json!({"backend": "local", "codex": codex, "boardUrl": sandlease_peers::Paperclip::URL});
+    let company = Company::with_adapter(config, adapter, &model);
+    company.assign("shared_workspace");
+    company.assert_run_succeeds(0);
+    assert_eq!(company.machine.read("repo/README"), "bye\n");
+    assert_eq!(model.requests()[0].header("authorization"), Some(&*format!("Bearer {KEY}")));
+    let seen = tool_results(&model).remove(0);
+    assert!(seen.contains("OPENAI_BASE_URL=") && !seen.contains(KEY), "{seen}");
+    assert!(!seen.contains("environ") && !seen.contains("auth.json"), "{seen}");
+    company.assert_nothing_is_left();
+    let record = &company.machine.call(&["runs", "--json"]).json()[0];
+    assert!(record["status"] == "success" && record["cost_usd"].as_f64() > Some(0.0), "{record}");
+    assert_eq!(company.list("approvals"), [Value::Null; 0]);
+}

@@ -7,12 +7,14 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use sandlease_gate::Gatekeeper;
+use sandlease_runner::failure::FailureKind;
+use sandlease_runner::{Runner, Settings as RunSettings};
 use sandlease_sandbox_core::{LeaseRecord, LeaseRequest, Leases, Query, SecretString};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::Params;
 use super::request::PROVIDER_LABEL;
-use super::wire::{Answer, Fault};
+use super::wire::{Answer, Fault, Host};
 use crate::Board;
 
 const SWEEP_EVERY: Duration = Duration::from_secs(600);
@@ -37,8 +39,10 @@ pub trait Environments: Send + Sync + 'static {
 /// One environment's leases, and what they are given.
 #[derive(Debug)]
 pub struct Backend {
-    /// Where its sandboxes come from.
-    pub leases: Leases,
+    /// Has its leases, and keeps the records of its runs.
+    pub runner: Runner,
+    /// Of these, a run has the cap, the budget and the prices.
+    pub settings: RunSettings,
     /// Their grants.
     pub gatekeeper: Gatekeeper,
     /// What each acquire starts from. Any reuse but `PerRun` parks a sandbox at its release.
@@ -60,14 +64,18 @@ pub struct Backend {
 }
 
 impl Backend {
+    pub(super) fn leases(&self) -> &Leases {
+        self.runner.leases()
+    }
+
     pub(super) async fn record(&self, id: &str) -> Answer<Option<LeaseRecord>> {
-        Ok(self.leases.list(Query::Id(id.into())).await?.pop())
+        Ok(self.leases().list(Query::Id(id.into())).await?.pop())
     }
 
     /// Paperclip's leases in its place.
     pub(super) async fn records(&self) -> Answer<Vec<LeaseRecord>> {
-        let mut records = self.leases.list(Query::All).await?;
-        let place = &self.leases.provider().capabilities().place;
+        let mut records = self.leases().list(Query::All).await?;
+        let place = &self.leases().provider().capabilities().place;
         records.retain(|it| it.place == *place && it.labels.contains_key(PROVIDER_LABEL));
         Ok(records)
     }
@@ -93,16 +101,38 @@ impl Backends {
     }
 
     pub(super) fn of(&self, params: &Params) -> Answer<Arc<Backend>> {
-        let settings = self.environments.select(&params.config, params.metadata());
+        self.at(params, params.metadata())
+    }
+
+    fn at(&self, params: &Params, metadata: &Value) -> Answer<Arc<Backend>> {
+        let settings = self.environments.select(&params.config, metadata);
         let mut latest = self.latest.lock();
         if let Some((_, backend)) = latest.values().find(|it| it.0 == settings) {
             return Ok(backend.clone());
         }
         let backend = Arc::new(self.open(&settings)?);
-        let Backend { leases, metadata, .. } = &*backend;
+        let (leases, metadata) = (backend.leases(), &backend.metadata);
         let place = (&leases.provider().capabilities().place, leases.owner(), metadata);
         latest.insert(format!("{place:?}"), (settings, backend.clone()));
         Ok(backend)
+    }
+
+    /// Opens the environment's earlier places that still have leases. Paperclip keeps the list, as
+    /// nothing else leads there after a restart.
+    pub(super) async fn recall(&self, host: &Host, params: &Params, current: &Backend) {
+        let mut state = json!({"scopeKind": "instance", "stateKey": params.environment_id});
+        let invocation = params.invocation.as_deref();
+        let Some(known) = host.ask("state.get", state.clone(), invocation).await else { return };
+        let mut places = vec![json!(current.metadata)];
+        for place in known.as_array().into_iter().flatten() {
+            let is_empty =
+                async || Ok::<_, Fault>(self.at(params, place)?.records().await?.is_empty());
+            if !places.contains(place) && !is_empty().await.unwrap_or(false) {
+                places.push(place.clone());
+            }
+        }
+        state["value"] = places.into();
+        host.ask("state.set", state, invocation).await;
     }
 
     pub(super) fn open(&self, settings: &Settings) -> Answer<Backend> {
@@ -114,12 +144,16 @@ impl Backends {
         self.latest.lock().values().map(|it| it.1.clone()).collect()
     }
 
+    pub(super) fn mark_failed(&self, run: &str, kind: FailureKind, message: &str) {
+        self.all().iter().for_each(|it| it.runner.records().mark_failed(run, kind, message));
+    }
+
     /// Paperclip forgets some stopped sandboxes, and an idle server makes no acquire to sweep.
     pub(super) async fn sweep_forever(self: Arc<Self>) {
         loop {
             tokio::time::sleep(SWEEP_EVERY).await;
             for backend in self.all() {
-                match backend.leases.sweep().await {
+                match backend.runner.sweep().await {
                     Ok(sweep) if sweep.is_clean() => {}
                     Ok(_) => tracing::warn!("a sweep left something; `sandlease gc` says what"),
                     Err(error) => tracing::warn!(%error, "a sweep failed"),

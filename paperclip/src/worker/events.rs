@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::join_all;
 use sandlease_gate::ApprovalTicket;
+use sandlease_runner::failure::FailureKind;
 use serde_json::{Value, json};
 
 use super::Backend;
@@ -13,15 +15,15 @@ use super::request::ENVIRONMENT_LABEL;
 use super::wire::{Answer, Host};
 
 const CHECK_AGENTS_EVERY: Duration = Duration::from_secs(30);
+const FAILED: FailureKind = FailureKind::Caller { code: "paperclip", hint: "read its log there" };
 
 /// Each may come more than once, and is safe to repeat.
 pub(super) async fn subscribe(host: &Host) {
     host.start_asking();
     let subscribe =
         |name| host.ask("events.subscribe", json!({"eventPattern": name, "filter": null}), None);
-    if let (None, _) | (_, None) =
-        tokio::join!(subscribe("agent.run.cancelled"), subscribe("approval.decided"))
-    {
+    let events = ["agent.run.cancelled", "agent.run.failed", "approval.decided"];
+    if join_all(events.map(subscribe)).await.contains(&None) {
         tracing::warn!("Stop will not reach an agent; run `sandlease paperclip-install` again");
     }
 }
@@ -37,6 +39,10 @@ pub(super) async fn handle(
             active.cancel(run);
             active.release_when_idle(run).await;
             check_agents(active, company, invocation).await;
+        }
+        (Some("agent.run.failed"), Some(run)) => {
+            let why = event["payload"]["error"].as_str().unwrap_or("it failed in Paperclip");
+            active.backends.mark_failed(run, FAILED, why);
         }
         (Some("approval.decided"), _) => {
             let is_it =

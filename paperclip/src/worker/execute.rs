@@ -38,6 +38,9 @@ pub(super) async fn execute(active: &ActiveLeases, mut params: Params) -> Answer
         return Err(Fault::new("the run was cancelled"));
     }
     let _in_use = held.start_command(run.clone(), seed::clean(&mut params)?);
+    if run.is_some() {
+        held.observed().await?;
+    }
     let routes = environment::prepare(&held, &mut env).await?;
     let shared = held.backend.env.iter().map(|(name, it)| (name.as_str(), it.expose_secret()));
     let own = env.iter().map(|(name, value)| (name.as_str(), value.as_str()));

@@ -1,9 +1,11 @@
 //! What this worker has last seen of each company's environments.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
+use sandlease_sandbox_core::rfc3339;
+use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
@@ -23,14 +25,24 @@ pub(super) struct Health(Mutex<Environments>);
 struct Environment {
     /// Why its last sandbox could not be had.
     problem: Option<String>,
-    /// Only a test looks inside a sandbox, so only another test clears this.
-    test_problem: Option<String>,
+    /// Only a test looks inside a sandbox, so only another test replaces this.
+    test: Option<Test>,
     /// What names its store, which others may share.
     store: Option<Settings>,
     store_problem: Option<String>,
     board: Option<Board>,
     board_problem: Option<String>,
     board_checked_at: Option<Instant>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Test {
+    /// The pages test again if the environment was edited since.
+    #[serde(with = "rfc3339")]
+    at: SystemTime,
+    problem: Option<String>,
+    has_acp: Option<bool>,
 }
 
 impl Health {
@@ -40,15 +52,16 @@ impl Health {
         store: Option<Settings>,
         board: Option<Board>,
         problem: Option<String>,
+        has_acp: Option<bool>,
     ) {
         if let Some(key) = params.company_id.clone().zip(params.environment_id.clone()) {
             let mut all = self.0.lock();
             let known = all.entry(key).or_default();
-            let (problem, test_problem) = match params.is_test() {
-                true => (None, problem),
-                false => (problem, known.test_problem.take()),
+            let (problem, test) = match params.is_test() {
+                true => (None, Some(Test { at: SystemTime::now(), problem, has_acp })),
+                false => (problem, known.test.take()),
             };
-            *known = Environment { problem, test_problem, store, board, ..Environment::default() };
+            *known = Environment { problem, test, store, board, ..Environment::default() };
         }
     }
 
@@ -80,11 +93,18 @@ impl Health {
         let mut problems = BTreeMap::<_, Option<_>>::new();
         for (key, known) in self.0.lock().iter().filter(|(key, _)| is_wanted(key)) {
             let problem = problems.entry(key.1.clone()).or_default();
-            let found =
-                [&known.problem, &known.test_problem, &known.store_problem, &known.board_problem];
+            let tested = known.test.as_ref().and_then(|it| it.problem.clone());
+            let found = [&known.problem, &tested, &known.store_problem, &known.board_problem];
             *problem = problem.take().or(found.into_iter().flatten().next().cloned());
         }
         problems
+    }
+
+    /// The last test of each of a company's environments, by id.
+    pub(super) fn tests(&self, company: &str) -> Value {
+        let all = self.0.lock();
+        let theirs = all.iter().filter(|(key, _)| key.0 == company);
+        theirs.map(|(key, known)| (&key.1, json!(known.test))).collect()
     }
 
     /// The answer to `health`.

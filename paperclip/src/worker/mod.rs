@@ -1,10 +1,12 @@
 //! Paperclip's sandbox-provider protocol, on our leases.
 
 mod backend;
+mod dropped;
 mod environment;
 mod events;
 mod execute;
 mod health;
+mod held;
 mod leases;
 mod pages;
 mod params;
@@ -19,12 +21,12 @@ use std::sync::Arc;
 
 use backend::Backends;
 pub use backend::{Backend, Environments, Settings};
-use leases::{ActiveLeases, End};
+use leases::ActiveLeases;
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 use wire::{Answer, Fault, Request};
 
-use self::leases::Held;
+use self::held::{End, Held};
 use self::params::{Params, Variables};
 
 const METHODS: [&str; 8] = [
@@ -105,7 +107,10 @@ async fn answer(active: &ActiveLeases, request: Request) -> Answer {
         "environmentAcquireLease" => active.acquire(&read(params)?).await,
         "environmentResumeLease" => active.resume(&read(params)?).await,
         "environmentRealizeWorkspace" => {
-            Ok(json!({"cwd": active.held(&read(params)?).await?.lease.sandbox().workspace}))
+            let source = params["workspace"]["localPath"].as_str().map(Into::into);
+            let held = active.held(&read(params)?).await?;
+            held.usage.lock().source = source;
+            Ok(json!({"cwd": held.lease.sandbox().workspace}))
         }
         "environmentExecute" => execute::execute(active, read(params)?).await,
         "environmentReleaseLease" => active.end(&read(params)?, End::Release).await,

@@ -9,7 +9,8 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
-use sandlease_sandbox_core::{Command, Place, RunId, random_id};
+use sandlease_sandbox_core::{Command, Identity, LeaseRecord, Place, RunId, random_id};
+use sandlease_stream_json::FailureKind;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -33,9 +34,7 @@ pub(crate) struct Recorder {
 impl Records {
     /// Starts the record of a run.
     pub(crate) fn start(&self, task: &Task, settings: Stored, place: &Place) -> Result<Recorder> {
-        if !self.folder.join(ADOPTED).exists() {
-            self.adopt_all()?;
-        }
+        self.adopt_once()?;
         let (lease, api) = (&task.lease, task.api());
         let id = RunId::from(lease.identity.run.as_deref().unwrap_or_default());
         // A reviewer's prompt is a copy of the diff.
@@ -68,6 +67,25 @@ impl Records {
         self.create(first, secrets)
     }
 
+    /// Starts the record of a run that another program drives.
+    pub(crate) fn start_observed(&self, id: &str, lease: &LeaseRecord) -> Result<Recorder> {
+        self.adopt_once()?;
+        let Identity { company, agent, issue, .. } = &lease.identity;
+        let started = json!({
+            "company": company, "agent": agent, "issue": issue, "labels": lease.labels,
+            "provider": lease.place.provider, "lease_id": lease.id, "sandbox": lease.sandbox,
+        });
+        let first = layout::first_line(id, SystemTime::now(), started);
+        self.create(first, Secrets::default()).inspect(Recorder::claim_id)
+    }
+
+    /// Says why an [observed](crate::Observed) run failed, unless its record has a cause already.
+    pub fn mark_failed(&self, id: &str, kind: FailureKind, message: &str) {
+        if self.get(id).is_ok_and(|it| it.error_kind.is_none()) {
+            self.reopen(id).fail(kind.code(), message);
+        }
+    }
+
     pub(super) fn create(&self, first: Fields, secrets: Secrets) -> Result<Recorder> {
         let text = |key| first.get(key).and_then(Value::as_str).unwrap_or_default();
         let hour = self.folder.join(STARTED).join(layout::hour(text("started_at")));
@@ -97,6 +115,10 @@ impl Records {
         file.as_ref().err().filter(|error| !layout::is_missing(error)).inspect(warn);
         let (file, secrets) = (file.ok().map(Into::into), self.secrets());
         Recorder { file, path: link.clone(), link, fields: Arc::default(), secrets }
+    }
+
+    fn adopt_once(&self) -> Result<()> {
+        if self.folder.join(ADOPTED).exists() { Ok(()) } else { self.adopt_all() }
     }
 
     /// Gives a record to each change set that has none.

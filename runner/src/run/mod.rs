@@ -11,6 +11,7 @@ mod full_disk;
 mod handle;
 mod job;
 mod kept;
+mod observed;
 mod pipeline;
 mod preparation;
 mod prepare;
@@ -34,6 +35,7 @@ use self::failure::{
 pub use self::handle::Run;
 pub use self::job::Job;
 use self::kept::Stage;
+pub use self::observed::Observed;
 use self::pipeline::Pipeline;
 pub use self::report::Report;
 pub use self::runner::{Drained, Runner};
