@@ -1,4 +1,4 @@
-const globals = "console document fetch globalThis process setInterval clearInterval window".split(" ");
+const globals = "console document fetch globalThis process setTimeout setInterval clearInterval window".split(" ");
 const rules = "eqeqeq no-undef no-unreachable no-unused-vars no-var prefer-const no-dupe-keys no-eval".split(" ");
 
 export default [
