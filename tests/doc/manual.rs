@@ -9,7 +9,7 @@ macro_rules! pages {
 
 pages! {
     Readme "../../README.md",
-    Changes "../../docs/changes.md",
+    Changes "../../changes/DESIGN.md",
     Leases "../../docs/leases.md",
     Naming "../../docs/naming.md",
     Providers "../../docs/providers.md",
