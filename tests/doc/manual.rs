@@ -14,6 +14,6 @@ pages! {
     Naming "../../docs/naming.md",
     Providers "../../docs/providers.md",
     Runs "../../docs/runs.md",
-    Shoreguard "../../docs/shoreguard.md",
+    Shoreguard "../../shoreguard-client/DESIGN.md",
     StreamJson "../../docs/stream-json.md",
 }
