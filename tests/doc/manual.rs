@@ -9,11 +9,11 @@ macro_rules! pages {
 
 pages! {
     Readme "../../README.md",
-    Changes "../../docs/changes.md",
+    Changes "../../changes/DESIGN.md",
     Leases "../../docs/leases.md",
     Naming "../../docs/naming.md",
     Providers "../../docs/providers.md",
     Runs "../../docs/runs.md",
-    Shoreguard "../../docs/shoreguard.md",
+    Shoreguard "../../shoreguard-client/DESIGN.md",
     StreamJson "../../docs/stream-json.md",
 }
