@@ -105,7 +105,10 @@ fn proxy() -> Result<()> {
     let [direct, tunnel, plain] =
         times.map(|times| BYTES as f64 / 1e6 / median(times).as_secs_f64());
     for (what, rate) in [("a CONNECT tunnel", tunnel), ("plain HTTP", plain)] {
-        println!("{what}: {rate:.0} MB/s against {direct:.0}, {:.0}%", 100.0 * rate / direct);
+        let share = 100.0 * rate / direct;
+        println!(
+            "row | A download by {what}, and direct | {rate:.0} MB/s against {direct:.0} | {share:.0}%"
+        );
     }
     Ok(())
 }
@@ -178,7 +181,7 @@ fn meter() -> Result<()> {
                 [0, 1].map(|way| median(rounds.iter().map(|it| it[way][at]).collect()));
             let ratio = metered.div_duration_f64(direct);
             println!(
-                "{pace} replies, {what}: {metered:.2?} against {direct:.2?}, {ratio:.2} times"
+                "row | The {what} of {pace} replies, and direct | {metered:.2?} against {direct:.2?} | {ratio:.2}"
             );
         }
     }
@@ -213,7 +216,7 @@ async fn bridge() -> Result<()> {
     }
     let [bridged, direct] = times.map(median);
     println!(
-        "a bridge call: {bridged:.2?} against {direct:.2?}, {:.1} times",
+        "row | A bridge call, and direct | {bridged:.2?} against {direct:.2?} | {:.2}",
         bridged.div_duration_f64(direct)
     );
     Ok(lease.release().await.map(drop)?)

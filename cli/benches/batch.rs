@@ -1,4 +1,4 @@
-//! A batch against the pinned Claude Code under `xargs -P`, and the cost of a long queue.
+//! A run and a batch against the pinned Claude Code under `xargs -P`, and the cost of a long queue.
 //!
 //! `scripts/setup claude && cargo bench -p sandlease-cli --bench batch`
 #![allow(clippy::print_stdout)]
@@ -11,7 +11,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use sandlease::testing::{ModelRequest, Reply, ScriptedModel};
+use sandlease::testing::{Reply, ScriptedModel};
 use turns::{Result, compare, run};
 
 const TASKS: usize = 200;
@@ -21,6 +21,9 @@ const SET_UP: &str = "git init -q repo; cd repo; echo hello > README; git add .
 const BARE: &str = r#"xargs -d '\n' -n 1 -P 2 "$CLAUDE" --output-format stream-json --verbose \
     --allowedTools Bash -p < ../tasks"#;
 const BATCH: &str = r#"exec "$0" batch ../tasks --jobs 2 --claude "$CLAUDE""#;
+const BARE_RUN: &str =
+    r#"exec "$CLAUDE" --output-format stream-json --verbose --allowedTools Bash -p Go"#;
+const RUN: &str = r#"exec "$0" run Go --claude "$CLAUDE""#;
 
 /// A command in a fresh repository, beside a list of so many tasks.
 fn night(
@@ -33,32 +36,45 @@ fn night(
     let home = tempfile::tempdir()?;
     let list: String = (0..tasks).map(|it| format!("Write note number {it}\n")).collect();
     fs::write(home.path().join("tasks"), list)?;
+    run(Command::new("sh").args(["-ec", SET_UP]).current_dir(home.path()))?;
     let mut shell = Command::new("sh");
-    shell.args(["-ec", &format!("{SET_UP}; {script}"), env!("CARGO_BIN_EXE_sandlease")]);
+    shell.args(["-ec", script, env!("CARGO_BIN_EXE_sandlease")]);
     shell.env_clear().env("PATH", "/usr/bin:/bin").env("HOME", home.path());
     shell
         .env("CLAUDE", claude.canonicalize()?)
         .env("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1");
     shell.env("ANTHROPIC_API_KEY", "dummy").env("ANTHROPIC_BASE_URL", model.url());
-    shell.current_dir(home.path()).stdout(Stdio::null()).stderr(Stdio::null());
+    shell.current_dir(home.path().join("repo")).stdout(Stdio::null()).stderr(Stdio::null());
     Ok((home, shell))
 }
 
-fn two_calls(request: &ModelRequest) -> Reply {
-    let is_first = request.tool_results().is_empty();
-    if is_first { Reply::bash("date > note") } else { Reply::text("Done.") }
+fn model_of(calls: usize) -> std::io::Result<ScriptedModel> {
+    ScriptedModel::start_with(move |request| match request.tool_results().len() + 1 {
+        call if call < calls => Reply::bash(format!("date > note{call}")),
+        _ => Reply::text("Done."),
+    })
 }
 
 fn main() -> Result<()> {
+    let model = model_of(5)?;
+    let (mut ours, mut bare) = (night(RUN, 0, &model)?, night(BARE_RUN, 0, &model)?);
+    let what = "A whole scripted run of five calls, and bare Claude Code";
+    compare(what, 21, || run(&mut ours.1), || run(&mut bare.1))?;
+
     let whole = |script| {
         // A model keeps every request, so each round has its own.
-        let model = ScriptedModel::start_with(two_calls)?;
+        let model = model_of(2)?;
         let (_home, mut command) = night(script, TASKS, &model)?;
         run(&mut command)
     };
-    compare(&format!("{TASKS} tasks, two at a time"), 1, || whole(BATCH), || whole(BARE))?;
+    compare(
+        &format!("{TASKS} tasks, two at a time, and `xargs -P`"),
+        1,
+        || whole(BATCH),
+        || whole(BARE),
+    )?;
 
-    let model = ScriptedModel::start_with(two_calls)?;
+    let model = model_of(2)?;
     let (_home, mut command) = night(BATCH, QUEUED, &model)?;
     let (start, mut child) = (Instant::now(), command.stderr(Stdio::piped()).spawn()?);
     let mut lines = BufReader::new(child.stderr.take().ok_or("no stderr")?).lines();
@@ -69,7 +85,7 @@ fn main() -> Result<()> {
     std::thread::sleep(Duration::from_secs(10));
     let status = fs::read_to_string(format!("/proc/{}/status", child.id()))?;
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap_or_default();
-    println!("{QUEUED} queued: the first starts after {first:.2?}, with a peak of {}", peak.trim());
+    println!("row | {QUEUED} queued tasks | the first starts after {first:.2?} | {}", peak.trim());
     child.kill()?;
     Ok(child.wait().map(drop)?)
 }

@@ -29,7 +29,7 @@ fn main() -> Result<()> {
     let mut bwrap = process::Command::new("bwrap");
     bwrap.args(BARE_BWRAP.split_whitespace());
     compare(
-        "cold `sandlease exec -- true`, bare bwrap",
+        "A cold empty `exec`, and bare bubblewrap",
         ROUNDS,
         || run(&mut cold),
         || run(&mut bwrap),
@@ -45,7 +45,7 @@ fn main() -> Result<()> {
     };
     let mut sh = process::Command::new("/bin/sh");
     sh.args(["-c", "true"]).env_clear();
-    compare("`sh -c true` in a live lease, bare", ROUNDS, live, || run(&mut sh))?;
+    compare("`sh -c true` in a live lease, and bare", ROUNDS, live, || run(&mut sh))?;
     runtime.block_on(lease.release())?;
     Ok(())
 }

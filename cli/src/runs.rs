@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, SystemTime};
 
-use sandlease::runner::{Records, RunRecord, RunStatus, Workspace};
+use sandlease::runner::{Records, RunList, RunRecord, RunStatus, Workspace};
 use sandlease::sandbox::RunId;
 use sandlease::stream_json::Decoder;
 
@@ -11,7 +11,7 @@ use crate::args::{Global, Logs, OneRun, Runs};
 use crate::failure::{Failure, Outcome, SUCCESS};
 use crate::leases::has_labels;
 use crate::render;
-use crate::terminal::{note, print, print_json, print_table_within, quoted};
+use crate::terminal::{note, print, print_json, print_json_list, print_table_within, quoted};
 
 const DEFAULT_COLUMNS: usize = 80;
 /// As much of a random id as tells it from the others.
@@ -24,16 +24,27 @@ pub(crate) fn resolve(records: &Records, name: &str) -> Result<RunId, Failure> {
 
 pub(crate) async fn runs(args: &Runs, global: &Global) -> Outcome {
     let now = SystemTime::now();
-    let mut list = match &args.batch {
-        Some(name) => global.runner()?.batch_runs(name).await?,
-        None => global.records()?.list(args.since.and_then(|age| now.checked_sub(age)))?,
+    let (records, mut is_failed) = (global.records()?, RunList::failed());
+    let warn = |error: &_| note(format_args!("warning: {error}"));
+    let runs: Box<dyn Iterator<Item = RunRecord>> = match &args.batch {
+        Some(name) => {
+            let mut list = global.runner()?.batch_runs(name).await?;
+            if args.failed {
+                list.keep_failed();
+            }
+            list.damaged.iter().for_each(warn);
+            Box::new(list.runs.into_iter())
+        }
+        None => {
+            let all = records.each(args.since.and_then(|age| now.checked_sub(age)))?;
+            let all = all.filter_map(|it| it.inspect_err(warn).ok());
+            Box::new(all.filter(|run| !args.failed || is_failed(run)))
+        }
     };
-    if args.failed {
-        list.keep_failed();
+    let runs = runs.filter(|it| has_labels(&it.labels, &args.label));
+    if global.json {
+        return Ok(print_json_list(runs).map(|()| SUCCESS)?);
     }
-    list.damaged.iter().for_each(|error| note(format_args!("warning: {error}")));
-    list.runs.retain(|it| has_labels(&it.labels, &args.label));
-    let runs = list.runs;
     let row = |run: &RunRecord| {
         let id = if run.has_generated_id() { short(&run.id) } else { &run.id };
         let task = run.earlier_prompts.first().or(run.prompt.as_ref());
@@ -56,15 +67,15 @@ pub(crate) async fn runs(args: &Runs, global: &Global) -> Outcome {
     let columns = console::Term::stdout().size_checked().map_or(DEFAULT_COLUMNS, |it| it.1.into());
     let place = if args.batch.is_some() { "TASK" } else { "IN" };
     let header = ["RUN", "WHEN", "STATUS", "COST", "TIME", "FILES", place, "PROMPT"];
-    let total = runs.iter().filter_map(|run| run.cost_usd).fold(0.0, |sum, usd| sum + usd);
-    let unknown = match runs.iter().filter(|run| run.cost_usd.is_none()).count() {
+    let (rows, costs): (Vec<_>, Vec<_>) = runs.map(|run| (row(&run), run.cost_usd)).unzip();
+    let total = costs.iter().flatten().fold(0.0, |sum, usd| sum + usd);
+    let unknown = match costs.iter().filter(|it| it.is_none()).count() {
         0 => String::new(),
         count => format!(", and {count} of unknown cost"),
     };
-    global.report(&runs, || {
-        print_table_within(columns, header, runs.iter().map(row))?;
-        print(format_args!("{}, ${total:.4} in all{unknown}", render::count(runs.len(), "run")))
-    })
+    print_table_within(columns, header, rows)?;
+    print(format_args!("{}, ${total:.4} in all{unknown}", render::count(costs.len(), "run")))?;
+    Ok(SUCCESS)
 }
 
 pub(crate) fn short(id: &str) -> &str {

@@ -25,10 +25,14 @@ impl Global {
 
 /// Shows control characters, and those that reorder text, as escapes.
 pub(crate) fn harmless(text: &str) -> Cow<'_, str> {
-    if text.bytes().fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~' | b'\n')) {
+    if is_plain(text) {
         return text.into();
     }
     escape(&text.replace("\r\n", "\n"), |it| it.escape_default().to_string()).into()
+}
+
+fn is_plain(text: &str) -> bool {
+    text.bytes().fold(true, |plain, byte| plain & matches!(byte, b' '..=b'~' | b'\n'))
 }
 
 fn escape(text: &str, escaped: fn(char) -> String) -> String {
@@ -54,10 +58,23 @@ pub(crate) fn print(text: impl Display) -> io::Result<()> {
     io::stdout().write_all(harmless(&format!("{text}\n")).as_bytes())
 }
 
-pub(crate) fn print_json(value: &impl Serialize) -> io::Result<()> {
+fn harmless_json(value: &impl Serialize) -> io::Result<String> {
+    let json = serde_json::to_string(value)?;
     // JSON escapes only some of them itself.
-    let line = escape(&serde_json::to_string(value)?, |it| format!("\\u{:04x}", u32::from(it)));
-    writeln!(io::stdout(), "{line}")
+    Ok(if is_plain(&json) { json } else { escape(&json, |it| format!("\\u{:04x}", u32::from(it))) })
+}
+
+pub(crate) fn print_json(value: &impl Serialize) -> io::Result<()> {
+    writeln!(io::stdout(), "{}", harmless_json(value)?)
+}
+
+/// With one item in memory at a time.
+pub(crate) fn print_json_list(items: impl Iterator<Item: Serialize>) -> io::Result<()> {
+    write!(io::stdout(), "[")?;
+    for (at, item) in items.enumerate() {
+        write!(io::stdout(), "{}{}", if at == 0 { "" } else { "," }, harmless_json(&item)?)?;
+    }
+    writeln!(io::stdout(), "]")
 }
 
 pub(crate) fn print_table<const N: usize>(

@@ -186,7 +186,8 @@ function Sandboxes({ rows, refresh, isOnIssue }) {
     return h(StatusBadge, { label, status });
   };
   return h(Table, {
-    rows: rows.toSorted((a, b) => agent(a).localeCompare(agent(b))),
+    // One that runs for no agent is a test's, and gone in seconds.
+    rows: rows.filter((it) => it.agent || it.state !== "held").toSorted((a, b) => agent(a).localeCompare(agent(b))),
     isOnIssue,
     empty: !isOnIssue && "No sandboxes. One is made when a run starts.",
     columns: {
@@ -249,7 +250,7 @@ function Runs({ view: { runs, agents, spentUsd }, isOnIssue }) {
   return h(
     "div",
     { className: "space-y-2" },
-    h(Table, { rows: isOnIssue ? runs.slice(0, 3) : runs, columns, isOnIssue }),
+    h(Table, { rows: runs.slice(0, isOnIssue ? 3 : 10), columns, isOnIssue }),
     h("p", { className: MUTED }, runs.length ? `${dollars(spentUsd)} spent in the last 7 days.` : "No runs in the last 7 days."),
   );
 }
@@ -352,7 +353,7 @@ export function IssuePanel({ context: { companyId, entityId } }) {
   const top = useRef(null);
   const hasRequests = own(overview.view?.requests).length > 0;
   useEffect(() => {
-    if (hasRequests) top.current.scrollIntoView({ block: "nearest" });
+    if (hasRequests) top.current.scrollIntoView({ block: "center" });
   }, [hasRequests]);
   const common = { refresh: overview.refresh, isOnIssue: true };
   const panel = (view) =>

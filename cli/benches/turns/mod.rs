@@ -30,6 +30,6 @@ pub(crate) fn compare(
         times.sort_unstable();
         times[rounds / 2]
     });
-    println!("{what}: {ours:.2?} against {peer:.2?}, {:.2} times", ours.div_duration_f64(peer));
+    println!("row | {what} | {ours:.2?} against {peer:.2?} | {:.2}", ours.div_duration_f64(peer));
     Ok(())
 }

@@ -235,7 +235,11 @@ fn the_settings_page_says_what_is_wrong_with_the_form_an_agent_and_an_edit() {
         [(company.machine.script("broken", "exit 1"), "no working claude"), (claude(), "healthy")]
     {
         config["claudePath"] = json!(claude);
-        company.server.call("PATCH", &path, &json!({"config": config}));
+        company.server.call(
+            "PATCH",
+            &format!("{path}?companyId={}", company.id),
+            &json!({"config": config}),
+        );
         let row = format!("getByRole('row', {{name: /{}/}})", company.id);
         browser.run(&format!("await page.{row}.getByText('{health}').waitFor()"));
     }

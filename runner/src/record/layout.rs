@@ -12,12 +12,12 @@
 
 use std::fmt::{Display, Write as _};
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
@@ -122,6 +122,18 @@ pub(super) fn read(path: &Path) -> Result<Option<Fields>> {
         None if fields.is_empty() && is_live(path) => Ok(None),
         None => Err(damaged(path, "it has no version")),
     }
+}
+
+/// From a record's first line alone.
+pub(super) fn started_at(path: &Path) -> Option<SystemTime> {
+    #[derive(Deserialize)]
+    struct First {
+        #[serde(with = "sandlease_sandbox_core::rfc3339")]
+        started_at: SystemTime,
+    }
+
+    let line = BufReader::new(File::open(path).ok()?).split(b'\n').next()?.ok()?;
+    serde_json::from_slice::<First>(&line).ok().map(|it| it.started_at)
 }
 
 pub(super) fn is_live(record: &Path) -> bool {

@@ -56,13 +56,18 @@ impl RunList {
         if let Some(ids) = &self.unsettled {
             return self.runs.retain(|it| ids.contains(&it.id) && it.status != RunStatus::Running);
         }
+        self.runs.retain(Self::failed());
+    }
+
+    /// The filter of [`keep_failed`](Self::keep_failed), for runs that come newest first.
+    pub fn failed() -> impl FnMut(&RunRecord) -> bool {
         let mut put_right = HashSet::new();
-        self.runs.retain(|run| {
+        move |run| {
             let is_good = run.status == RunStatus::Success || run.status == RunStatus::Superseded;
             let is_fixed = run.prompt.is_some() && is_good || put_right.contains(&run.id);
             put_right.extend(run.resumes.clone().filter(|_| is_fixed));
             run.has_failed() && !is_fixed
-        });
+        }
     }
 }
 
@@ -82,20 +87,28 @@ impl Records {
             Ok(run) => list.runs.push(run),
             Err(error) => list.damaged.push(error),
         });
-        list.runs.sort_by_key(|run| std::cmp::Reverse(run.started_at));
         Ok(list)
     }
 
-    /// As [`list`](Self::list), one at a time and in no order.
-    pub(crate) fn each(
+    /// As [`list`](Self::list), with one record in memory at a time.
+    ///
+    /// # Errors
+    /// As `list`. An item is an error if its record cannot be read.
+    pub fn each(
         &self,
         since: Option<SystemTime>,
     ) -> Result<impl Iterator<Item = Result<RunRecord>>> {
         let has_orphans = since.is_none() || !self.folder.join(ADOPTED).exists();
-        let orphans = if has_orphans { self.orphans()? } else { Vec::new() };
-        let recorded = self.paths(since)?.into_iter().filter_map(|it| self.read(&it).transpose());
-        let runs = orphans.into_iter().chain(recorded);
-        Ok(runs.filter(move |run| !run.as_ref().is_ok_and(|it| Some(it.started_at) < since)))
+        let orphans = if has_orphans { self.unrecorded()? } else { Vec::new() };
+        let orphans = orphans.into_iter().map(|it| (Some(it.saved_at), Err(it)));
+        let recorded = self.paths(since)?.into_iter().map(|it| (layout::started_at(&it), Ok(it)));
+        let mut all = Vec::from_iter(orphans.chain(recorded));
+        all.retain(|(at, _)| at.is_none() || *at >= since);
+        all.sort_by_key(|(at, _)| std::cmp::Reverse(*at));
+        Ok(all.into_iter().filter_map(|(_, source)| match source {
+            Ok(path) => self.read(&path).transpose(),
+            Err(saved) => Some(self.orphan(&saved).and_then(|it| self.typed(it, false))),
+        }))
     }
 
     /// The record of the run with this id.
