@@ -116,15 +116,14 @@ fn gc() -> Result<()> {
     run(exec.arg("date > a; echo b > b").current_dir(workspace.path()).stderr(Stdio::null()))?;
     let sets = fs::read_dir(state.path().join("changes/runs"))?;
     let set: PathBuf = sets.flatten().next().ok_or("nothing was saved")?.path();
-    let states: Vec<_> = (0..6).map(|_| old_runs(&set)).collect::<Result<_>>()?;
-    let [mut ours, mut peers] = [&states[..3], &states[3..]].map(|it| it.iter().map(TempDir::path));
+    let (ours, peer) = (old_runs(&set)?, old_runs(&set)?);
     compare(
         "`gc --older-than` on 4,700 runs, and `rm -r`",
-        3,
-        || run(&mut sandlease(ours.next().ok_or("no state")?, "gc --older-than 1h")),
-        || run(Command::new("rm").arg("-r").args(peers.next())),
+        1,
+        || run(&mut sandlease(ours.path(), "gc --older-than 1h")),
+        || run(Command::new("rm").arg("-r").arg(peer.path())),
     )?;
-    let left = fs::read_dir(states[0].path().join("changes/runs"))?.count();
+    let left = fs::read_dir(ours.path().join("changes/runs"))?.count();
     if left == 0 { Ok(()) } else { Err(format!("gc left {left} change sets").into()) }
 }
 

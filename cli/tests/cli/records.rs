@@ -266,6 +266,10 @@ fn old_runs_go_only_when_asked_and_each_is_listed() {
         assert_eq!(runs(&machine, &[]).len(), left);
     }
     machine.call(&["diff", "unapplied"]).refused(2, "no changes");
+    let month = machine.path("state/changes/records/started/2020-01");
+    std::fs::create_dir_all(month.join("01T00")).unwrap();
+    machine.call(&["gc", "--older-than=1d"]).success();
+    assert!(!month.exists());
     signal(&live, Signal::INT);
     wait(live);
 }

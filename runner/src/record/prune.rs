@@ -32,7 +32,9 @@ impl Runner {
     pub async fn prune(&self, age: Duration) -> Result<Vec<Pruned>> {
         let records = self.records().clone();
         blocking(move || records.adopt_all()).await?;
-        let pruned = self.visit_old(age, Records::delete).await?;
+        let (pruned, records) =
+            (self.visit_old(age, Records::delete).await?, self.records().clone());
+        blocking(move || records.remove_empty_folders()).await?;
         self.prune_batches(SystemTime::now().checked_sub(age)).await.map(|()| pruned)
     }
 
@@ -110,6 +112,16 @@ impl Records {
         }
         let mut files = files.iter().flatten().map(AsRef::as_ref).chain([path]);
         files.try_for_each(|file| removed(file, fs::remove_file(file)))
+    }
+
+    /// But for the present hour's, which a starting run may have just made.
+    fn remove_empty_folders(&self) -> Result<()> {
+        let now = layout::timestamp(SystemTime::now());
+        let past = self.hours(None)?.into_iter().filter(|it| !it.ends_with(layout::hour(&now)));
+        for hour in past {
+            let _ = fs::remove_dir(&hour).map(|()| hour.parent().map(fs::remove_dir));
+        }
+        Ok(())
     }
 
     /// Deletes the transcripts and conversations whose last day is past.

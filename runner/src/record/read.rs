@@ -206,7 +206,7 @@ impl Records {
     }
 
     /// The folders that may hold runs from `since` on, oldest first.
-    fn hours(&self, since: Option<SystemTime>) -> Result<Vec<PathBuf>> {
+    pub(super) fn hours(&self, since: Option<SystemTime>) -> Result<Vec<PathBuf>> {
         let started = self.folder.join(STARTED);
         let first =
             started.join(layout::hour(&layout::timestamp(since.unwrap_or(SystemTime::UNIX_EPOCH))));

@@ -4,13 +4,16 @@
 //! request brings a socket of its own for its replies, so that requests never wait on each other.
 
 use std::ffi::OsStr;
-use std::io::{self, IoSlice, IoSliceMut};
+use std::fs::File;
+use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process;
 
+use rustix::fs::{Access, access};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
@@ -72,7 +75,19 @@ pub(super) fn decode(encoded: &[u8]) -> Option<process::Command> {
     while let Some(name) = fields.next().filter(|name| !name.is_empty()) {
         env.push((name, fields.next()?));
     }
-    let mut command = process::Command::new(fields.next()?);
-    command.args(fields).current_dir(cwd).process_group(0).env_clear().envs(env);
+    let name = fields.next()?;
+    let path = env.iter().rfind(|it| it.0 == "PATH").filter(|_| !name.as_bytes().contains(&b'/'));
+    let found = path.and_then(|it| native_program(it.1, name));
+    let mut command = process::Command::new(found.as_deref().map_or(name, Path::as_os_str));
+    command.arg0(name).args(fields).current_dir(cwd).process_group(0).env_clear().envs(env);
     Some(command)
+}
+
+/// Given a path, std starts a program with no costly fork. Scripts are left to its own search.
+fn native_program(path: &OsStr, name: &OsStr) -> Option<PathBuf> {
+    let mut all = std::env::split_paths(path).map(|folder| folder.join(name));
+    let first = all.find(|it| it.is_relative() || access(it, Access::EXEC_OK).is_ok())?;
+    let mut magic = [0; 4];
+    (first.is_absolute() && first.is_file()).then(|| File::open(&first)?.read_exact(&mut magic));
+    (magic == *b"\x7fELF").then_some(first)
 }

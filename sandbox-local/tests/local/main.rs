@@ -230,6 +230,21 @@ async fn a_program_from_a_private_folder_shows_alone() {
 }
 
 #[tokio::test]
+async fn a_program_is_found_on_the_path_as_a_shell_finds_it() {
+    let (_folder, lease) = lease().await;
+    let make = "mkdir -p a/sh b c; touch b/sh; echo 'echo plain' > c/sh; chmod +x c/sh";
+    sh(&lease, make).await;
+    for (folders, said) in [
+        ("/workspace/a:/workspace/b:/usr/bin", "sh\n"),
+        ("/workspace/c:/usr/bin", "plain\n"),
+        ("c:/usr/bin", "plain\n"),
+    ] {
+        let command = Command::new("sh").args(["-c", "echo $0"]).env("PATH", folders);
+        assert_eq!(lease.output(command).await.unwrap().into_stdout().unwrap(), said.as_bytes());
+    }
+}
+
+#[tokio::test]
 async fn a_failed_start_says_what_to_do_and_leaves_nothing() {
     for (bwrap, remedy) in
         [("/no/bwrap", "apt install bubblewrap"), ("/bin/false", "exit status: 1")]
