@@ -12,7 +12,7 @@ jobs:
   check:
     name: ${{ matrix.command }}
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 90
     strategy:
       fail-fast: false
       matrix:

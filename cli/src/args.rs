@@ -118,6 +118,11 @@ pub(crate) enum Command {
         /// The shell to write them for
         shell: clap_complete::Shell,
     },
+    /// Write the man pages
+    ManPages {
+        /// The folder to write them in
+        folder: PathBuf,
+    },
     /// Check the settings, or write a template of them
     Config {
         /// The file to check, in place of --config

@@ -93,6 +93,10 @@ async fn dispatch(Cli { command, global }: Cli) -> Outcome {
         Command::Audit { after } => grants::audit(after, &global).await,
         Command::Budget { command } => budget::budget(command, &global).await,
         Command::Completions { shell } => completions(shell),
+        Command::ManPages { folder } => {
+            std::fs::create_dir_all(&folder)?;
+            Ok(clap_mangen::generate_to(Cli::command(), folder).map(|()| failure::SUCCESS)?)
+        }
         Command::Config { template: Some(provider), .. } => config::template(provider),
         Command::Config { file, .. } => config::check(file, global),
         #[cfg(feature = "paperclip")]

@@ -335,3 +335,11 @@ fn a_resume_without_its_file_widens_nothing() {
     run("", &["--config=../bridge.json"]);
     run("", &["--resume=last"]).refused(2, "bridge: it was a closure or held a token");
 }
+
+#[test]
+fn each_command_has_a_man_page_with_its_flags() {
+    let machine = Machine::new();
+    machine.call(&["man-pages", "../man"]).success();
+    assert!(machine.read("man/sandlease.1").contains(r"sandlease\-batch(1)"));
+    assert!(machine.read("man/sandlease-batch.1").contains(r"\-\-prepare\-allow"));
+}

@@ -1,6 +1,6 @@
 //! The proxy, the meter and the bridge, each against the direct way on loopback, in one run.
 //!
-//! `cargo bench --bench gate`
+//! `cargo bench -p sandlease-cli --bench gate`
 #![allow(clippy::print_stdout)]
 
 use std::error::Error;
