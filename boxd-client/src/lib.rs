@@ -1,7 +1,4 @@
 #![doc = include_str!("../README.md")]
-//!
-//! A [`Client`] speaks for an account in one region, and a [`Machine`] for one id or name there.
-//! With the `provider` feature, `BoxdProvider` makes boxd a back end for sandlease's leases.
 
 mod account;
 mod auth;

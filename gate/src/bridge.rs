@@ -23,13 +23,6 @@ const CHECK: &str = include_str!("check_bridge.sh");
 
 /// A loopback URL and a random token for the agent's shell. The host forwards allowed routes to
 /// the orchestrator, and adds the real token and the run's id itself.
-///
-/// ```
-/// let bridge = sandlease_gate::Bridge::new("http://127.0.0.1:3100", &"the run's token".into())?
-///     .with_route("GET /api/issues/*")?;
-/// assert!(!format!("{bridge:?}").contains("the run's token"));
-/// # Ok::<(), sandlease_sandbox_core::Error>(())
-/// ```
 #[derive(Clone, Debug)]
 pub struct Bridge {
     route: Route,

@@ -1,13 +1,4 @@
 #![doc = include_str!("../README.md")]
-//!
-//! A sandbox has no network of its own. A provider hands a [`Gate`] listeners that the sandbox can
-//! reach, and the gate serves on them an allowlisting proxy, and routes that add a credential on
-//! the way. Everything else gets a 403.
-//!
-//! # Meter, approve and call back
-//!
-//! A [`Meter`] prices a route's model calls, a [`Gatekeeper`] adds grants and an audit log to any
-//! provider, and a [`Bridge`] lets an agent's shell call its orchestrator.
 
 mod bridge;
 mod cloud;

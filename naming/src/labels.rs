@@ -54,18 +54,6 @@ pub(crate) fn value_fault(value: &str) -> Option<String> {
 }
 
 /// Who owns a sandbox and until when, as written in its labels.
-///
-/// ```
-/// use std::time::{Duration, UNIX_EPOCH};
-/// use sandlease_naming::{Identity, OWNER_LABEL, Ownership};
-///
-/// let expires_at = UNIX_EPOCH + Duration::from_secs(1_900_000_000);
-/// let mut ownership = Ownership::new("ci", "lease-1", expires_at);
-/// ownership.identity = Identity::default().with_agent("builder");
-/// let labels = ownership.to_labels();
-/// assert_eq!(labels[OWNER_LABEL], "ci");
-/// assert_eq!(Ownership::from_labels(&labels), Some(ownership));
-/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Ownership {

@@ -1,7 +1,4 @@
 #![doc = include_str!("../README.md")]
-//!
-//! A name is for people to read. Programs learn whose sandbox it is from its labels, through
-//! [`Ownership`].
 
 mod error;
 mod identity;

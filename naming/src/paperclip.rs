@@ -3,17 +3,6 @@
 //! They help that adapter's users find what it left behind. Different agents can
 //! get the same name, so **never adopt or delete a sandbox because it matches**.
 //! Many are not a valid [`SandboxName`](crate::SandboxName), hence the strings.
-//!
-//! ```
-//! use sandlease_naming::paperclip::{self, Match};
-//!
-//! let name = paperclip::name("Acme", "Builder", Some("3f2a9c1e-77b0-4d5e"));
-//! assert_eq!(name, "pc-acme-builder-3f2a9c1e77b0");
-//! assert_eq!(
-//!     paperclip::recognise(&name, "Acme", "Builder"),
-//!     Some(Match::PerRun { run: "3f2a9c1e77b0" }),
-//! );
-//! ```
 
 const PART_LEN: usize = 20;
 const RUN_LEN: usize = 12;

@@ -1,25 +1,4 @@
 #![doc = include_str!("../README.md")]
-//!
-//! A [`Runner`] takes a [`Task`] and gives a [`Run`]: a stream of events, and then a [`Report`].
-//!
-//! The agent works on a copy of a [`Workspace`]. A [`ChangeStore`] copies it in and saves what
-//! changed as a [`ChangeSet`], which reaches the host's files only on [`ChangeSet::apply`].
-//! Each run leaves a [`RunRecord`], which [`Records`] reads in any process.
-//!
-//! | To | Use |
-//! |---|---|
-//! | Work through a list of tasks | [`Batch`] |
-//! | Install dependencies first, or test the work | [`Task::with_prepare`], [`Task::with_setup`], [`Task::with_check`] |
-//! | Limit the cost | [`Task::with_budget`], [`Runner::budgets`] |
-//! | Go on from an earlier run | [`Task::with_resume`] |
-//! | Have another model read the diff | [`Task::with_review`], [`Runner::review`] |
-//! | Deliver the changes | [`Task::with_apply`], [`Task::with_patch`] |
-//! | Store a task, and run it later | [`RunSpec`] |
-//! | Use another agent | [`Task::with_harness`], [`Agent`] |
-//! | Shut down with all work saved | [`Runner::drain`] |
-//! | Run commands of your own in place of an agent | [`Task::command`], [`Runner::begin`] |
-//!
-//! The `sandlease` crate builds a runner from settings, and its docs have examples that run.
 
 pub mod agent;
 mod batch;

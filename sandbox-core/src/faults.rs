@@ -1,12 +1,4 @@
 //! Makes any provider fail or dawdle on demand, to test what is built on it.
-//!
-//! ```
-//! # use sandlease_sandbox_core::{faults::*, *};
-//! // Each sandbox is made, but the reply is lost.
-//! let provider = FaultyProvider::new(std::sync::Arc::new(MemoryProvider::new()), |call, moment| {
-//!     ((call, moment) == (Call::Create, Moment::After)).then_some(Fault::Fail(ErrorKind::Unavailable))
-//! });
-//! ```
 
 use std::fmt;
 use std::path::Path;

@@ -13,15 +13,6 @@ const MAX_LABEL: usize = 63;
 /// A named host that a sandbox may reach: `HOST[:PORT]`, on port 443 unless stated.
 ///
 /// A leading `*.` stands for exactly one label. Addresses are refused: a rule names a host.
-///
-/// ```
-/// use sandlease_sandbox_core::HostRule;
-///
-/// let rule: HostRule = "*.Example.com.".parse()?;
-/// assert_eq!(rule.to_string(), "*.example.com:443");
-/// assert!("127.1".parse::<HostRule>().is_err());
-/// # Ok::<(), sandlease_sandbox_core::Error>(())
-/// ```
 #[derive(
     Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd, Deserialize, Serialize, derive_more::Display,
 )]

@@ -55,13 +55,6 @@ macro_rules! ids {
 
 ids! {
     /// A lease's id, which stays the same across reuse.
-    ///
-    /// ```compile_fail,E0277
-    /// # use sandlease_sandbox_core::{Leases, RunId};
-    /// # async fn wrong(leases: Leases, run: RunId) {
-    /// leases.remove(&run).await; // a run is not a lease
-    /// # }
-    /// ```
     LeaseId,
     /// A run's id, under which its changes are saved.
     RunId,

@@ -1,7 +1,4 @@
 #![doc = include_str!("../README.md")]
-//!
-//! [`Leases`] states the flow, the guarantees and the assumptions. To write a provider, implement
-//! [`SandboxProvider`] and run the `conformance` suite.
 
 mod access;
 pub mod approvals;

@@ -52,13 +52,6 @@ impl Limits {
 }
 
 /// The limit that ended a sandbox, with its value. The sandbox's files are kept.
-///
-/// ```
-/// use sandlease_sandbox_core::Exceeded;
-///
-/// let message = Exceeded::Memory(512 << 20).to_string();
-/// assert_eq!(message, "the sandbox passed its memory limit of 512 MiB");
-/// ```
 #[derive(Clone, Copy, Debug, Eq, PartialEq, derive_more::Display, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 #[non_exhaustive]

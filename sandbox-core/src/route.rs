@@ -7,16 +7,6 @@ use crate::{Error, ProxyConfig, Result, Target};
 
 /// A loopback URL inside the sandbox that leads to one upstream, with a credential added on
 /// the host. Only the listed endpoints are forwarded.
-///
-/// ```
-/// use sandlease_sandbox_core::{Route, http::{Method, header::AUTHORIZATION}};
-///
-/// let route = Route::new("TRACKER_URL", "https://tracker.example")?
-///     .with_endpoint(Method::POST, "/comments")
-///     .with_credential(AUTHORIZATION, &"Bearer hunter2".into())?;
-/// assert!(!format!("{route:?}").contains("hunter2"));
-/// # Ok::<(), sandlease_sandbox_core::Error>(())
-/// ```
 #[derive(Clone, Debug, Default, derive_setters::Setters)]
 #[setters(prefix = "with_", generate = false)]
 #[non_exhaustive]

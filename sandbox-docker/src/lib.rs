@@ -1,7 +1,4 @@
 #![doc = include_str!("../README.md")]
-//!
-//! Its commands and all its traffic go over one exec to the gate in this process, so the engine may
-//! be on another machine.
 
 mod builder;
 mod create;

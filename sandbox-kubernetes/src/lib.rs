@@ -1,6 +1,4 @@
 #![doc = include_str!("../README.md")]
-//!
-//! A pod's commands and its traffic go over one exec to the gate in this process.
 
 mod builder;
 mod cluster;

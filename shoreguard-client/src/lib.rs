@@ -1,8 +1,4 @@
 #![doc = include_str!("../README.md")]
-//!
-//! A [`Client`] speaks for the server, a [`Gateway`] for one of its gateways and a [`Sandbox`]
-//! for one name on it. With the `provider` feature, `ShoreGuardProvider` makes a gateway a back
-//! end for sandlease's leases.
 
 mod approvals;
 mod check;

@@ -78,17 +78,6 @@ sandlease_runner::with_run_settings! { with_fields,
 /// Start from [`from_env`](Self::from_env), lay a [file](Self::with_file) over it, then set
 /// fields. The default reads nothing, so it has no state folder and no credential. `Debug` shows no
 /// secret.
-///
-/// ```
-/// use sandlease::Config;
-///
-/// let config = Config::default().with_json(r#"{"model": "sonnet", "timeoutSec": 90}"#)?;
-/// assert_eq!(config.timeout.as_secs(), 90);
-///
-/// let error = Config::default().with_json(r#"{"modle": "sonnet"}"#).unwrap_err();
-/// assert_eq!(error.to_string(), r#"unknown key "modle"; did you mean "model"?"#);
-/// # Ok::<(), sandlease::Error>(())
-/// ```
 Config {
     /// Where leases, change sets and local sandboxes are kept.
     pub state_dir: Option<PathBuf>,

@@ -26,16 +26,6 @@ const WORKSPACE: &str = "/home/boxd/workspace";
 
 /// Makes isolated machines in the client's region, which delete themselves unless renewed.
 ///
-/// ```
-/// use sandlease_boxd_client::{BoxdProvider, Client};
-/// use sandlease_sandbox_core::SandboxProvider;
-///
-/// let client = Client::builder("bxd_secret".into()).with_url("localhost").with_org("acme").build()?;
-/// let provider = BoxdProvider::new(client);
-/// assert_eq!(provider.capabilities().place.location, "http://localhost:9443, org acme");
-/// # Ok::<(), sandlease_boxd_client::Error>(())
-/// ```
-///
 /// A spec's `image` names a snapshot and its `cpus` a size; it may not have both. boxd's egress
 /// list has no ports, so **a rule opens its host on every port**.
 #[derive(Debug)]

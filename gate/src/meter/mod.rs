@@ -38,19 +38,6 @@ const CUT_EVERY: Duration = Duration::from_millis(10);
 /// Calls wait while there is no room, all streams but one are cut when the money runs out, and
 /// then calls are refused. So a cap is passed by one call at most, as long as no model writes over
 /// 400 tokens a second, or 1,000 in fast mode.
-///
-/// ```
-/// use sandlease_gate::{Meter, Prices};
-/// use sandlease_sandbox_core::{Route, http::Method};
-///
-/// let meter = Meter::new(Prices::default()).with_cap(2.0);
-/// let route = Route::new("ANTHROPIC_BASE_URL", "https://api.anthropic.com")?
-///     .with_endpoint(Method::POST, "/v1/messages");
-/// let route = meter.attach(route);
-/// // Give the route to a lease, start an agent in it, and at any time:
-/// assert_eq!(meter.usage().cost_usd, 0.0);
-/// # Ok::<(), sandlease_sandbox_core::Error>(())
-/// ```
 #[derive(Clone, Debug, derive_setters::Setters)]
 #[setters(prefix = "with_", generate = false)]
 #[must_use]

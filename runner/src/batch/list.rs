@@ -32,17 +32,6 @@ const SETTINGS: [&str; 9] = [
 ];
 
 /// Up to 10,000 tasks, each with an id of its own. Their text is 64 MiB at most.
-///
-/// ```
-/// use sandlease_runner::TaskList;
-///
-/// let text = TaskList::parse("Fix the login\n\nUpdate the docs\n")?;
-/// assert_eq!(text.ids().collect::<Vec<_>>(), ["fix-the-login-3757e17e", "update-the-docs-f6bb19ab"]);
-///
-/// let error = TaskList::parse(r#"{"prompt": "Fix it", "allowHosts": ["*"]}"#).unwrap_err();
-/// assert!(error.to_string().starts_with(r#"line 1: unknown key "allowHosts""#));
-/// # Ok::<(), sandlease_runner::Error>(())
-/// ```
 #[derive(Clone, Debug)]
 pub struct TaskList {
     pub(super) path: Option<PathBuf>,

@@ -23,19 +23,6 @@ use crate::{Canceller, RunEvent, RunRecord, Task};
 
 /// A list of tasks, and how to work through it. Its progress is stored under its name, so
 /// [running](crate::Runner::run_batch) it again goes on where it stopped.
-///
-/// ```no_run
-/// use sandlease_runner::{Batch, Runner, Task, TaskList};
-///
-/// # async fn example(runner: Runner, settings: Task) -> sandlease_runner::Result<()> {
-/// let batch = Batch::new(TaskList::read("tasks.txt")?, settings.with_check("npm test"));
-/// let batch = batch.with_attempts(3).with_branches("night");
-/// for task in runner.run_batch(&batch, |_event| {}).await?.tasks {
-///     println!("{}: {:?}", task.id, task.branch);
-/// }
-/// # Ok(())
-/// # }
-/// ```
 #[derive(Clone, Debug, derive_setters::Setters)]
 #[setters(prefix = "with_", into, strip_option)]
 #[must_use]

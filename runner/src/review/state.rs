@@ -21,16 +21,6 @@ pub enum ReviewDecision {
 }
 
 /// Where a review stands. Store it as JSON, and go on from it after a crash.
-///
-/// ```
-/// use sandlease_runner::{ReviewEvent::*, ReviewState};
-///
-/// let silent = [Started, NoDecision("it said nothing".into())];
-/// let once = silent.iter().cloned().fold(ReviewState::default(), ReviewState::next);
-/// assert!(matches!(once, ReviewState::Due { .. }));
-/// let twice = silent.into_iter().fold(once, ReviewState::next);
-/// assert!(matches!(twice, ReviewState::Blocked { .. }) && !twice.is_approved());
-/// ```
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(tag = "state", rename_all = "snake_case")]
 pub enum ReviewState {

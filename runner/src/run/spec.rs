@@ -9,19 +9,6 @@ const VERSION: u32 = 1;
 
 /// An agent's task, to store as JSON and run later. It holds no secret: of `env` and `mcpConfig`
 /// it has only the names, and a task from it does not start until those are given again.
-///
-/// ```
-/// use sandlease_runner::{Credential, ModelApi, RunSpec, Task};
-///
-/// let api = ModelApi::new(Credential::ApiKey("the-key".into()))?;
-/// let task = Task::new("Fix the failing test", api.clone()).with_check("make test");
-/// let json = serde_json::to_string(&task.spec())?;
-/// assert_eq!(json, r#"{"version":1,"prompt":"Fix the failing test","settings":{"check":"make test"}}"#);
-///
-/// let later = Task::from_spec(&serde_json::from_str::<RunSpec>(&json)?, api)?;
-/// assert_eq!(later.spec(), task.spec());
-/// # Ok::<(), Box<dyn std::error::Error>>(())
-/// ```
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RunSpec {
     version: u32,

@@ -16,18 +16,6 @@ type Verdict = Result<(), Box<dyn std::error::Error + Send + Sync>>;
 type Closure = dyn for<'a> Fn(&'a Lease) -> BoxFuture<'a, Verdict> + Send + Sync;
 
 /// A set-up or a check: a command for `bash`, or a closure. Text converts into one.
-///
-/// ```
-/// use sandlease_runner::Step;
-///
-/// let command = Step::from("cargo test");
-/// let closure = Step::from_fn(|lease| {
-///     Box::pin(async move {
-///         let notes = lease.download("NOTES.md").await?;
-///         if notes.is_empty() { Err("NOTES.md is empty".into()) } else { Ok(()) }
-///     })
-/// });
-/// ```
 #[derive(Clone, derive_more::Debug)]
 #[debug("Step")]
 pub struct Step(Kind);

@@ -1,17 +1,5 @@
 //! Checks that a provider keeps the contract of [`SandboxProvider`].
 //!
-//! ```
-//! use std::sync::Arc;
-//!
-//! use sandlease_sandbox_core::{MemoryProvider, Spec, conformance};
-//!
-//! # #[tokio::main]
-//! # async fn main() {
-//! let report = conformance::run(Arc::new(MemoryProvider::new()), Spec::default().unconfined()).await;
-//! assert!(report.passed(), "{report}");
-//! # }
-//! ```
-//!
 //! Each case checks one behaviour, in a sandbox of its own that lives 15 minutes at most and is
 //! destroyed afterwards. The sandbox needs `sh` and coreutils, and Perl if the provider claims to
 //! enforce anything. Such claims are tested against servers on loopback, or else listed as skipped.

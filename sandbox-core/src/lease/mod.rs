@@ -43,39 +43,7 @@ const MAX_OWNER_BYTES: usize = 253;
 /// Hands out sandboxes of one provider, and sees that each is reused or destroyed.
 ///
 /// Clones are cheap and share their state. Any number of processes may share one store.
-///
-/// # Flow
-///
-/// 1. [`acquire`](Self::acquire) locks the request's run id and reuse key.
-/// 2. If the key has a parked sandbox that fits, it wakes that. Otherwise it stores a record, and
-///    only then asks the provider for a sandbox.
-/// 3. While the [`Lease`] exists, it holds a lock and keeps moving the sandbox's deadline ahead.
-/// 4. [`Lease::release`], or dropping the lease, parks a sandbox that has a reuse key. It keeps one
-///    that holds unsaved work, and destroys any other.
-/// 5. The record is removed once the provider confirms the deletion.
-/// 6. [`sweep`](Self::sweep) finishes these steps for holders that died. One acquire in every ten
-///    minutes also sweeps.
-///
-/// # Guarantees
-///
-/// - A sandbox has one holder at a time, across processes.
-/// - Every sandbox has a record, whichever process dies and whichever call fails.
-/// - A sandbox is touched only if its owner label, its lease label and its id all match.
-/// - A [snapshot](Self::snapshot) outlasts its forks.
-/// - A holder's network rules and routes do not reach the next holder.
-/// - With a [`Saver`], an expired sandbox is destroyed only after its work is saved. A time set with
-///   [`LeaseRequest::with_expiry`] overrides this.
-///
-/// # Assumptions
-///
-/// - The store's locks are freed when their process dies. For SQLite that needs a local file system.
-/// - The provider keeps the contract of [`SandboxProvider`]. Above all, `inspect` gives `None` only
-///   for a sandbox that is gone.
-/// - A create that got no answer takes effect within the provider's
-///   [`create_lag`](crate::Capabilities::create_lag), or never.
-/// - Something sweeps. If no process runs again, only a service's own timer ends its sandboxes.
-///   That timer gives unsaved work the time of a kept sandbox, and no more.
-/// - Processes that share a store or an owner agree on the time.
+/// The [front page](crate#the-life-of-a-lease) states the flow, the guarantees and the assumptions.
 #[derive(Clone, Debug)]
 pub struct Leases {
     settings: Arc<LeasesBuilder>,

@@ -33,16 +33,6 @@ const DESCRIPTION: &str = "Made by sandlease";
 
 /// Makes sandboxes on one gateway of a ShoreGuard server. It needs an operator's key.
 ///
-/// ```
-/// use sandlease_sandbox_core::SandboxProvider;
-/// use sandlease_shoreguard_client::{Client, ShoreGuardProvider};
-///
-/// let client = Client::builder("http://localhost:8888/", "sg_secret".into()).build()?;
-/// let provider = ShoreGuardProvider::new(client, "dev");
-/// assert_eq!(provider.capabilities().place.location, "http://localhost:8888, gateway dev");
-/// # Ok::<(), sandlease_shoreguard_client::Error>(())
-/// ```
-///
 /// A spec's service credentials are [OpenShell providers](crate::CredentialProvider).
 /// ShoreGuard has no timer and cannot suspend: a parked sandbox keeps running, and an expired one
 /// goes at the next sweep.
