@@ -39,6 +39,7 @@ const CHECK_TIME: Duration = Duration::from_secs(10);
 
 pub(crate) struct Forwarder {
     route: Route,
+    cloud: Option<Cloud>,
     token: Option<String>,
     upstream: Upstream,
     has_answered: AtomicBool,
@@ -52,11 +53,13 @@ impl Forwarder {
             (None, Some(_)) => Some([random_id()?, random_id()?, random_id()?].concat()),
             (None, None) => None,
         };
-        if route.extensions.get::<Meter>().is_some() || route.extensions.get::<Cloud>().is_some() {
+        let cloud = route.extensions.get::<Cloud>().cloned();
+        if cloud.is_some() || route.extensions.get::<Meter>().is_some() {
             route.vouch_for_guard();
         }
         let upstream = Upstream::new(route.upstream.clone(), route.uplink.clone());
-        Ok(Self { upstream, route, token, has_answered: false.into(), lost_replies: 0.into() })
+        let (has_answered, lost_replies) = Default::default();
+        Ok(Self { route, cloud, token, upstream, has_answered, lost_replies })
     }
 
     /// The variable for the sandbox's token, and the token.
@@ -149,7 +152,7 @@ impl Forwarder {
             head.headers.insert(name, value);
         }
 
-        let mut response = match self.route.extensions.get::<Cloud>() {
+        let mut response = match &self.cloud {
             Some(cloud) => {
                 // A signature covers the body.
                 let body = held(body, MAX_STREAMED_BYTES).await?;
@@ -170,7 +173,7 @@ impl Forwarder {
     }
 
     fn upstream_url(&self, path: &str, query: Option<&str>) -> Option<Uri> {
-        let (base, query) = match self.route.extensions.get::<Cloud>() {
+        let (base, query) = match &self.cloud {
             Some(cloud) => (cloud.upstream(path)?, None),
             None => (&self.route.upstream, query),
         };
@@ -201,7 +204,7 @@ impl Answer for Arc<Forwarder> {
             let why = format!("{} {} is not forwarded", head.method, head.uri.path());
             tracing::debug!(?why);
             let step = "name the model as the cloud does, in your project and region";
-            return match self.route.extensions.get::<Cloud>() {
+            return match &self.cloud {
                 Some(_) => without_retry(Refusal::NO_MODEL.because(&format!("{why}; {step}"))),
                 None => Refusal::NOT_ROUTED.because(&why),
             };

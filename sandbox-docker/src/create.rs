@@ -68,7 +68,8 @@ impl DockerProvider {
             read_only: Some(true),
             ..Default::default()
         };
-        let mut mounts = Vec::from_iter(self.programs.iter().filter(|_| !has_selinux()).map(mount));
+        let mounted = if has_selinux() { &[] } else { &self.programs[..] };
+        let mut mounts = Vec::from_iter(mounted.iter().map(mount));
         loop {
             let name = Some(new.name.to_string());
             let options = Some(CreateContainerOptions { name, ..Default::default() });
@@ -216,7 +217,7 @@ fn home(user: &str, programs: &[(String, PathBuf)]) -> std::io::Result<Vec<u8>> 
     add(HOME, tar::EntryType::Directory, uid.map_or(0o777, |_| 0o755), uid.unwrap_or(0), "")?;
     let script = format!("PATH=$PATH:{PROGRAMS}\n");
     add("/etc/profile.d/sandlease.sh", tar::EntryType::Regular, 0o644, 0, &script)?;
-    for (name, path) in programs.iter().filter(|_| has_selinux()) {
+    for (name, path) in if has_selinux() { programs } else { &[] } {
         archive.append_path_with_name(path, format!("{}/{name}", &PROGRAMS[1..]))?;
     }
     archive.into_inner()

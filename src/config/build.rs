@@ -233,10 +233,8 @@ impl Config {
             Provider::Docker => Ok(Arc::new(self.docker_provider()?)),
             #[cfg(feature = "kubernetes")]
             Provider::Kubernetes => {
-                let cloud =
-                    self.cloud.api(None).ok().flatten().map(|it| it.route().upstream.to_string());
-                let builder =
-                    self.kubernetes.clone().builder(cloud.as_deref().or(self.base_url.as_deref()));
+                let model_url = self.cloud.base_url().or(self.base_url.clone());
+                let builder = self.kubernetes.clone().builder(model_url.as_deref());
                 Ok(Arc::new(builder.with_network(self.network.clone()).build()?))
             }
             #[cfg(feature = "shoreguard")]

@@ -1,14 +1,12 @@
 //! Each cloud's model endpoints, and its credential.
 
-use sandlease_gate::{Cloud, Signer};
-use sandlease_sandbox_core::http::HeaderName;
+use sandlease_gate::Signer;
 
-use super::CloudVariables;
-use crate::claude::{BASE_URL, Claude};
-use crate::{Error, ModelApi, Result};
+use super::{CloudVariables, Service};
+use crate::{Error, Result};
 
 #[cfg(feature = "bedrock")]
-pub(super) fn bedrock(given: &CloudVariables) -> Result<ModelApi> {
+pub(super) fn bedrock(given: &CloudVariables) -> Result<Service> {
     let region = ["AWS_REGION", "AWS_DEFAULT_REGION"].iter().find_map(|it| given.get(it));
     let in_profile = || Signer::aws_region(given.get("AWS_PROFILE").unwrap_or("default"));
     let region = region.map(Into::into).or_else(in_profile).unwrap_or("us-east-1".into());
@@ -36,19 +34,18 @@ pub(super) fn bedrock(given: &CloudVariables) -> Result<ModelApi> {
         "renew your AWS login or key, as with `aws sso login`, and check that it may use the model \
          in {region}, and that the model is enabled there"
     );
-    let keys = [("AWS_BEARER_TOKEN_BEDROCK", "authorization")];
-    let mut api = api(given, endpoints, &keys, signer, advice)?;
+    let keys = &[("AWS_BEARER_TOKEN_BEDROCK", "authorization")];
     let prefix = "ANTHROPIC_BEDROCK_REGION_PREFIX";
-    api.variables.extend(given.get(prefix).map(|it| (prefix.into(), it.into())));
-    api.variables.push(("AWS_REGION".into(), region.into()));
-    Ok(api)
+    let mut variables = Vec::from_iter(given.get(prefix).map(|it| (prefix.into(), it.into())));
+    variables.push(("AWS_REGION".into(), region.into()));
+    Ok(Service { endpoints, keys, signer, advice, variables })
 }
 
 #[cfg(feature = "vertex")]
-pub(super) fn vertex(given: &CloudVariables) -> Result<ModelApi> {
+pub(super) fn vertex(given: &CloudVariables) -> Result<Service> {
     const PROJECT: &str = "ANTHROPIC_VERTEX_PROJECT_ID";
     let project = label(PROJECT, given.get(PROJECT))?;
-    let mut told = vec![(PROJECT.to_owned(), project.to_owned())];
+    let mut variables = vec![(PROJECT.to_owned(), project.to_owned())];
     let mut endpoints = Vec::new();
     let by_model = given.0.keys().filter(|name| name.starts_with("VERTEX_REGION_"));
     for name in ["CLOUD_ML_REGION"].into_iter().chain(by_model.map(String::as_str)) {
@@ -62,17 +59,17 @@ pub(super) fn vertex(given: &CloudVariables) -> Result<ModelApi> {
         let models = format!("/projects/{project}/locations/{region}/publishers/anthropic/models");
         let calls = ["count-tokens:rawPredict", "*:rawPredict", "*:streamRawPredict"];
         endpoints.extend(calls.map(|call| (url.to_owned(), format!("{models}/{call}"))));
-        told.push((name.to_owned(), region.to_owned()));
+        variables.push((name.to_owned(), region.to_owned()));
     }
     let advice = format!(
         "log in with `gcloud auth application-default login`, and check that the login may use \
          Vertex AI in {project}, and that the model is enabled there"
     );
-    Ok(ModelApi { variables: told, ..api(given, endpoints, &[], Signer::google(), advice)? })
+    Ok(Service { endpoints, keys: &[], signer: Signer::google(), advice, variables })
 }
 
 #[cfg(feature = "foundry")]
-pub(super) fn foundry(given: &CloudVariables) -> Result<ModelApi> {
+pub(super) fn foundry(given: &CloudVariables) -> Result<Service> {
     const RESOURCE: &str = "ANTHROPIC_FOUNDRY_RESOURCE";
     let url = match given.get("ANTHROPIC_FOUNDRY_BASE_URL") {
         Some(url) => url.to_owned(),
@@ -82,38 +79,20 @@ pub(super) fn foundry(given: &CloudVariables) -> Result<ModelApi> {
             format!("https://{resource}.services.ai.azure.com/anthropic")
         }
     };
-    let keys = [
+    let keys = &[
         ("ANTHROPIC_FOUNDRY_AUTH_TOKEN", "authorization"),
         ("ANTHROPIC_FOUNDRY_API_KEY", "x-api-key"),
     ];
     let signer = Signer::azure(|name| given.get(name).map(Into::into));
     let advice = "check ANTHROPIC_FOUNDRY_API_KEY or log in with `az login`, and check that the \
         login may use this resource";
-    api(given, messages(&url).into(), &keys, signer, advice.into())
+    let endpoints = messages(&url).into();
+    Ok(Service { endpoints, keys, signer, advice: advice.into(), variables: Vec::new() })
 }
 
 #[cfg(any(feature = "bedrock", feature = "foundry"))]
 fn messages(url: &str) -> [(String, String); 2] {
     ["/v1/messages", "/v1/messages/count_tokens"].map(|path| (url.to_owned(), path.to_owned()))
-}
-
-/// `endpoints` are base URLs with paths. `keys` are variables with their headers, and the first
-/// that is set spares the signer.
-fn api(
-    given: &CloudVariables,
-    endpoints: Vec<(String, String)>,
-    keys: &[(&str, &'static str)],
-    signer: Signer,
-    advice: String,
-) -> Result<ModelApi> {
-    let key = keys.iter().find_map(|(name, header)| Some((*header, given.0.get(*name)?)));
-    let signer = (key.is_none() && !given.skips_auth()).then_some(signer);
-    let mut route = Cloud::route(endpoints, signer, advice).map_err(Error::invalid)?;
-    route.url_variable = BASE_URL.to_owned();
-    let api = ModelApi::by(Claude { is_oauth: false }, route);
-    let Some((header, key)) = key else { return Ok(api) };
-    let scheme = if header == "authorization" { "Bearer " } else { "" };
-    api.with_key(HeaderName::from_static(header), scheme, key)
 }
 
 /// A value that becomes part of a host or a path.

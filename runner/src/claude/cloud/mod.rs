@@ -7,10 +7,12 @@ use std::collections::BTreeMap;
 use std::env;
 use std::path::PathBuf;
 
+use sandlease_gate::{Cloud, Signer};
 use sandlease_sandbox_core::SecretString;
-use sandlease_sandbox_core::http::header::AUTHORIZATION;
+use sandlease_sandbox_core::http::HeaderName;
 use secrecy::ExposeSecret;
 
+use super::{BASE_URL, Claude};
 use crate::{Error, ModelApi, Result, Settings};
 
 const USE: &str = "CLAUDE_CODE_USE_";
@@ -37,6 +39,16 @@ const FOUNDRY: &str = "ANTHROPIC_FOUNDRY_ CLAUDE_CODE_SKIP_FOUNDRY AZURE_CLIENT_
 /// The variables by which Claude Code is set up for a cloud. `Debug` shows no value.
 #[derive(Clone, Debug, Default)]
 pub struct CloudVariables(BTreeMap<String, SecretString>);
+
+struct Service {
+    /// Base URLs with paths.
+    endpoints: Vec<(String, String)>,
+    /// Variables with their headers. The first that is set spares the signer.
+    keys: &'static [(&'static str, &'static str)],
+    signer: Signer,
+    advice: String,
+    variables: Vec<(String, String)>,
+}
 
 impl CloudVariables {
     /// Those of this process.
@@ -73,12 +85,35 @@ impl CloudVariables {
         self.file_variables().map(|(_, path)| path.into())
     }
 
+    /// The base URL of that cloud's first endpoint, unless its variables are wrong.
+    pub fn base_url(&self) -> Option<String> {
+        Some(self.service().ok()??.endpoints.into_iter().next()?.0)
+    }
+
     /// That cloud's API, if one is chosen. `token` is a gateway's, for a mode whose auth is skipped.
     ///
     /// # Errors
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if a variable is missing or malformed, if
     /// two clouds are chosen, or one that this build lacks.
     pub fn api(&self, token: Option<&SecretString>) -> Result<Option<ModelApi>> {
+        let Some(mut service) = self.service()? else { return Ok(None) };
+        for (mode, _) in self.modes() {
+            let switches = [format!("{USE}{mode}"), format!("CLAUDE_CODE_SKIP_{mode}_AUTH")];
+            service.variables.extend(switches.map(|name| (name, "1".to_owned())));
+        }
+        let Service { endpoints, keys, signer, advice, variables } = service;
+        let key = keys.iter().find_map(|(name, header)| Some((*header, self.0.get(*name)?)));
+        let key = key.or(token.filter(|_| self.skips_auth()).map(|it| ("authorization", it)));
+        let signer = (key.is_none() && !self.skips_auth()).then_some(signer);
+        let mut route = Cloud::route(endpoints, signer, advice).map_err(Error::invalid)?;
+        route.url_variable = BASE_URL.to_owned();
+        let api = ModelApi { variables, ..ModelApi::by(Claude { is_oauth: false }, route) };
+        let Some((header, key)) = key else { return Ok(Some(api)) };
+        let scheme = if header == "authorization" { "Bearer " } else { "" };
+        api.with_key(HeaderName::from_static(header), scheme, key).map(Some)
+    }
+
+    fn service(&self) -> Result<Option<Service>> {
         let Some((mode, name)) = self.modes().next() else { return Ok(None) };
         let refused = |why: &str| Err(Error::invalid(format!("{USE}{mode} {why}")));
         if let Some((other, _)) = self.modes().find(|it| it.1 != name) {
@@ -89,28 +124,16 @@ impl CloudVariables {
         if let Some((name, _)) = self.file_variables().find(|it| !is_ours(it.0, it.1)) {
             return refused(&format!("takes {name} from the shell; set it there, not in `env`"));
         }
-        let api: Result<ModelApi> = match name {
+        match name {
             #[cfg(feature = "bedrock")]
-            "bedrock" => endpoints::bedrock(self),
+            "bedrock" => endpoints::bedrock(self).map(Some),
             #[cfg(feature = "foundry")]
-            "foundry" => endpoints::foundry(self),
+            "foundry" => endpoints::foundry(self).map(Some),
             #[cfg(feature = "vertex")]
-            "vertex" => endpoints::vertex(self),
-            "" => return refused("is not supported; unset it"),
-            _ => {
-                Err(Error::invalid(format!("{USE}{mode} needs a build with the feature `{name}`")))
-            }
-        };
-        let mut api = api?;
-        for (mode, _) in self.modes() {
-            let switches = [format!("{USE}{mode}"), format!("CLAUDE_CODE_SKIP_{mode}_AUTH")];
-            api.variables.extend(switches.map(|name| (name, "1".to_owned())));
+            "vertex" => endpoints::vertex(self).map(Some),
+            "" => refused("is not supported; unset it"),
+            _ => refused(&format!("needs a build with the feature `{name}`")),
         }
-        let token = token.filter(|_| self.skips_auth() && api.route.added_headers.is_empty());
-        token
-            .into_iter()
-            .try_fold(api, |api, it| api.with_key(AUTHORIZATION, "Bearer ", it))
-            .map(Some)
     }
 
     fn set(&mut self, name: &str, value: SecretString) {
