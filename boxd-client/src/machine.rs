@@ -183,6 +183,19 @@ impl Client {
     }
 }
 
+/// Declares the calls whose request is only the machine's id, each with the error that it adds.
+macro_rules! state_changes {
+    ($($(#[$doc:meta])* $name:ident: $request:ident, $error:literal;)*) => {$(
+        $(#[$doc])*
+        ///
+        /// # Errors
+        #[doc = $error]
+        pub async fn $name(&self) -> Result<()> {
+            self.send(|vm_id| pb::$request { vm_id }).await.map(drop)
+        }
+    )*};
+}
+
 impl Machine {
     pub(crate) fn checked_id(&self) -> Result<String> {
         check::reference("a machine's id or name", &self.id).map(|()| self.id.clone())
@@ -202,20 +215,21 @@ impl Machine {
         look.retry(looks).when(|it| it.kind() == ErrorKind::NotFound).await.map(MachineInfo::read)
     }
 
-    /// Boots a stopped machine.
-    ///
-    /// # Errors
-    /// `Conflict` unless it is stopped.
-    pub async fn start(&self) -> Result<()> {
-        self.send(|vm_id| pb::StartVmRequest { vm_id }).await.map(drop)
-    }
-
-    /// Shuts it down, keeping only its disk.
-    ///
-    /// # Errors
-    /// `Conflict` if it is asleep or stopped.
-    pub async fn stop(&self) -> Result<()> {
-        self.send(|vm_id| pb::StopVmRequest { vm_id }).await.map(drop)
+    state_changes! {
+        /// Boots a stopped machine.
+        start: StartVmRequest, "`Conflict` unless it is stopped.";
+        /// Shuts it down, keeping only its disk.
+        stop: StopVmRequest, "`Conflict` if it is asleep or stopped.";
+        /// Freezes it with its processes.
+        suspend: SuspendVmRequest, "`Conflict` unless it is running.";
+        /// Undoes [`suspend`](Self::suspend).
+        resume: ResumeVmRequest, "`Conflict` unless it is suspended, as when it woke by itself.";
+        /// Freezes it and writes its memory to disk.
+        hibernate: HibernateVmRequest, "`Conflict` if it is stopped.";
+        /// Undoes [`hibernate`](Self::hibernate).
+        wake: WakeVmRequest, "`Conflict` unless it is hibernated, as when it woke by itself.";
+        /// Starts deleting it.
+        delete: DestroyVmRequest, "`NotFound` if it is gone already.";
     }
 
     /// Boots it again, which also updates boxd's agent in it.
@@ -225,46 +239,6 @@ impl Machine {
     pub async fn reboot(&self) -> Result<()> {
         let request = pb::RebootVmRequest { vm_id: self.checked_id()? };
         self.client.call(&self.id, request).once().send().await.map(drop)
-    }
-
-    /// Freezes it with its processes.
-    ///
-    /// # Errors
-    /// `Conflict` unless it is running.
-    pub async fn suspend(&self) -> Result<()> {
-        self.send(|vm_id| pb::SuspendVmRequest { vm_id }).await.map(drop)
-    }
-
-    /// Undoes [`suspend`](Self::suspend).
-    ///
-    /// # Errors
-    /// `Conflict` unless it is suspended, as when it woke by itself.
-    pub async fn resume(&self) -> Result<()> {
-        self.send(|vm_id| pb::ResumeVmRequest { vm_id }).await.map(drop)
-    }
-
-    /// Freezes it and writes its memory to disk.
-    ///
-    /// # Errors
-    /// `Conflict` if it is stopped.
-    pub async fn hibernate(&self) -> Result<()> {
-        self.send(|vm_id| pb::HibernateVmRequest { vm_id }).await.map(drop)
-    }
-
-    /// Undoes [`hibernate`](Self::hibernate).
-    ///
-    /// # Errors
-    /// `Conflict` unless it is hibernated, as when it woke by itself.
-    pub async fn wake(&self) -> Result<()> {
-        self.send(|vm_id| pb::WakeVmRequest { vm_id }).await.map(drop)
-    }
-
-    /// Starts deleting it.
-    ///
-    /// # Errors
-    /// `NotFound` if it is gone already.
-    pub async fn delete(&self) -> Result<()> {
-        self.send(|vm_id| pb::DestroyVmRequest { vm_id }).await.map(drop)
     }
 
     /// Waits until it is running and has run a command.

@@ -14,25 +14,6 @@ use crate::{
     Persistence, Result, Route, Sandbox, SandboxName, SandboxProvider, Spec,
 };
 
-/// A method of [`SandboxProvider`].
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
-#[non_exhaustive]
-#[expect(missing_docs, reason = "each is named for its method")]
-pub enum Call {
-    Create,
-    Inspect,
-    List,
-    SetEgress,
-    OpenRoutes,
-    Exec,
-    Stop,
-    Park,
-    Wake,
-    Renew,
-    Snapshot,
-    Destroy,
-}
-
 /// When in a call a fault strikes.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub enum Moment {
@@ -103,15 +84,21 @@ impl FaultyProvider {
     }
 }
 
-/// Passes every call on to `inner`. A fault can strike those that are listed.
+/// Passes every call on to `inner`. A fault can strike those that are listed, each under its `Call`.
 macro_rules! forward {
-    ($($call:ident: $method:ident($($name:ident: $type:ty),*) -> $output:ty;)*) => {
+    ($($call:ident: $($method:ident($($name:ident: $type:ty),*) -> $output:ty),+;)*) => {
+        /// A method of [`SandboxProvider`].
+        #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+        #[non_exhaustive]
+        #[expect(missing_docs, reason = "each is named for its method")]
+        pub enum Call { $($call),* }
+
         #[async_trait]
         #[deny(clippy::missing_trait_methods)]
         impl SandboxProvider for FaultyProvider {
-            $(async fn $method(&self, $($name: $type),*) -> Result<$output> {
+            $($(async fn $method(&self, $($name: $type),*) -> Result<$output> {
                 self.around(Call::$call, self.inner.$method($($name),*)).await
-            })*
+            })+)*
 
             fn capabilities(&self) -> &Capabilities {
                 self.inner.capabilities()
@@ -136,17 +123,17 @@ forward! {
     Create: create(new: &NewSandbox) -> Sandbox;
     Inspect: inspect(name: &SandboxName) -> Option<Sandbox>;
     List: list(labels: &Labels) -> Vec<Sandbox>;
-    SetEgress: set_egress(sandbox: &Sandbox, access: &Access) -> ();
-    SetEgress: submit_egress(sandbox: &Sandbox, access: &Access) -> BoxFuture<'static, Result<()>>;
+    SetEgress: set_egress(sandbox: &Sandbox, access: &Access) -> (),
+        submit_egress(sandbox: &Sandbox, access: &Access) -> BoxFuture<'static, Result<()>>;
     OpenRoutes: open_routes(sandbox: &Sandbox, routes: &[Route]) -> Attachment;
     Exec: exec(sandbox: &Sandbox, command: Command) -> Execution;
     Stop: stop(sandbox: &Sandbox) -> ();
     Park: park(sandbox: &Sandbox) -> ();
     Wake: wake(sandbox: &Sandbox) -> Persistence;
-    Renew: renew(sandbox: &Sandbox, labels: &Labels, deadline: SystemTime) -> ();
-    Renew: renew_keeping(
-        sandbox: &Sandbox, labels: &Labels, stop_at: SystemTime, deadline: SystemTime
-    ) -> ();
+    Renew: renew(sandbox: &Sandbox, labels: &Labels, deadline: SystemTime) -> (),
+        renew_keeping(
+            sandbox: &Sandbox, labels: &Labels, stop_at: SystemTime, deadline: SystemTime
+        ) -> ();
     Snapshot: snapshot(sandbox: &Sandbox) -> u64;
     Destroy: destroy(sandbox: &Sandbox) -> ();
 }

@@ -3,15 +3,13 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use secrecy::ExposeSecret;
-
 use super::{Config, Provider};
 use crate::gate::Gatekeeper;
 use crate::naming::{NameRule, Namer};
 use crate::runner::agent::{BUILT_IN, harness_and_model};
-use crate::runner::{Budgets, ChangeStore, Records, Runner, Task, command_with_env};
+use crate::runner::{Budgets, ChangeStore, Records, Runner, Task};
 use crate::sandbox::{
-    self, Command, LeaseRequest, Leases, LeasesBuilder, Reuse, SandboxProvider, Spec, SqliteStore,
+    self, LeaseRequest, Leases, LeasesBuilder, Reuse, SandboxProvider, Spec, SqliteStore,
 };
 use crate::{Error, Result};
 
@@ -171,12 +169,6 @@ impl Config {
         request
     }
 
-    /// A command with the configured variables and time limit.
-    pub fn command(&self, program: impl Into<std::ffi::OsString>) -> Command {
-        let own = self.env.iter().map(|(name, value)| (name.as_str(), value.expose_secret()));
-        command_with_env(program, self.passed().chain(own)).timeout(self.command_timeout)
-    }
-
     /// A task with these settings. Its workspace is empty unless they name one.
     ///
     /// With a blank `prompt`, the prompt is the template, or a standard one if there is an agent
@@ -253,11 +245,12 @@ impl Config {
     #[cfg(feature = "local")]
     fn local_provider(&self, state: &Path) -> Result<crate::local::LocalProvider> {
         use crate::local::{LocalBuilder, LocalProvider, Mount};
+        let tools = if self.no_toolchains { Default::default() } else { self.toolchains.clone() };
         let mut builder = LocalProvider::builder(state.join("sandboxes"))
             .with_hidden(state)
             .with_location("")
             .with_limits(self.limits)
-            .with_toolchains(self.toolchains())
+            .with_toolchains(tools)
             // A bad file stops runs, but must not stop the tidying up after them.
             .with_certificates(self.uplink.certificates().unwrap_or_default())
             .with_network(self.network.clone());

@@ -64,20 +64,15 @@ impl Config {
         Ok(ModelApi::of(self.base_url.as_deref(), credential, self.custom_headers.as_ref())?)
     }
 
-    /// Claude Code's executable for the local provider: [`claude`](Self::claude) if set, or else
-    /// the first on `PATH` or where npm or its own installer put it. Only that one file shows in
-    /// the sandbox.
-    ///
-    /// # Errors
-    /// [`Config`](crate::ErrorKind::Config) if there is none, or it is an old one that needs Node.
-    pub fn find_claude(&self) -> Result<PathBuf> {
+    pub(super) fn find_claude(&self) -> Result<PathBuf> {
         Ok(self.host.claude(self.claude.as_deref())?)
     }
 
     /// This machine's programs that an agent needs, each with its name in a sandbox, its own first.
+    /// Only those files show in the sandbox.
     ///
     /// # Errors
-    /// [`Config`](crate::ErrorKind::Config) if one is missing.
+    /// [`Config`](crate::ErrorKind::Config) if one is missing, or is an old one that needs Node.
     pub fn find_agent(&self, harness: &str) -> Result<Vec<(&'static str, PathBuf)>> {
         match harness {
             #[cfg(feature = "codex")]

@@ -1,7 +1,6 @@
 //! What a sandbox is given, and its limits.
 
 use super::{Config, Provider};
-use crate::runner::Workspace;
 use crate::runner::claude::CHOICES;
 use crate::{Error, Result};
 
@@ -9,23 +8,6 @@ const LOCALE: &str = "LANG LANGUAGE LC_ALL LC_ADDRESS LC_COLLATE LC_CTYPE LC_IDE
     LC_MEASUREMENT LC_MESSAGES LC_MONETARY LC_NAME LC_NUMERIC LC_PAPER LC_TELEPHONE LC_TIME";
 
 impl Config {
-    /// `workspace` with [`include`](Self::include), [`clean`](Self::clean) and
-    /// [`no_toolchains`](Self::no_toolchains) applied, for
-    /// [`Runner::begin`](crate::runner::Runner::begin). A task applies them itself.
-    ///
-    /// # Errors
-    /// As [`Workspace::with_included`].
-    pub fn workspace(&self, workspace: Workspace) -> Result<Workspace> {
-        Ok(self.settings().shape(workspace)?)
-    }
-
-    /// The toolchains that local sandboxes get: those on the `PATH` that
-    /// [`from_env`](Self::from_env) saw, and none under [`no_toolchains`](Self::no_toolchains).
-    #[cfg(feature = "local")]
-    pub fn toolchains(&self) -> crate::local::Toolchains {
-        if self.no_toolchains { Default::default() } else { self.toolchains.clone() }
-    }
-
     /// Refuses, by name, the settings that the provider cannot honour.
     pub(super) fn check_remote(&self) -> Result<()> {
         let has_snapshot = self.boxd.snapshot.is_some() || self.image.is_some();

@@ -3,9 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use secrecy::ExposeSecret;
+
 use super::{Config, Provider};
 use crate::runner::{self, Runner, Workspace};
-use crate::sandbox::{Lease, LeaseRequest};
+use crate::sandbox::{Command, Lease, LeaseRequest};
 
 /// A program, the argument that prints its version, and the files that call for it.
 const NEEDS: [(&str, &str, &[&str]); 12] = [
@@ -80,7 +82,8 @@ impl Config {
     /// If there is no such sandbox to be had.
     pub async fn probe_workspace(&self, runner: &Runner) -> crate::Result<Vec<Finding>> {
         let Some(root) = &self.workspace else { return Ok(Vec::new()) };
-        let workspace = self.workspace(Workspace::folder(root).map_err(runner::Error::from)?)?;
+        let workspace =
+            self.settings().shape(Workspace::folder(root).map_err(runner::Error::from)?)?;
         let mut request = LeaseRequest::default().with_spec(self.spec());
         request.access = self.lease_request()?.access;
         let job = runner.begin(request.with_expiry(SystemTime::now() + SANDBOX_TIME), &workspace);
@@ -188,6 +191,11 @@ impl Config {
             }
         }
         Ok(findings)
+    }
+
+    fn command(&self, program: &str) -> Command {
+        let own = self.env.iter().map(|(name, value)| (name.as_str(), value.expose_secret()));
+        runner::command_with_env(program, self.passed().chain(own)).timeout(self.command_timeout)
     }
 
     /// The starting folder, which a sandbox has if it holds any of the workspace's files.

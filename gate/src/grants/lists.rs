@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use sandlease_sandbox_core::{Access, Documents, Error, ErrorKind, Result, Sandbox, StoreLock};
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use super::Gatekeeper;
 use super::ledger::{HOLDINGS, Holding, HostList};
@@ -21,16 +21,9 @@ impl Gatekeeper {
 
     /// The sole right to change a sandbox's list, among all processes.
     pub(super) async fn turn(&self, sandbox: &Sandbox) -> Result<StoreLock> {
-        let (name, start) = (format!("egress\0{}", sandbox.id), Instant::now());
-        while start.elapsed() < TURN_TIME {
-            match self.store.try_lock(&name).await? {
-                Some(turn) => return Ok(turn),
-                None => sleep(POLL_EVERY).await,
-            }
-        }
-        let message =
-            format!("another process is changing the hosts of {}; try again", sandbox.name);
-        Err(Error::new(ErrorKind::Busy, message))
+        let turn = self.store.lock_within(&format!("egress\0{}", sandbox.id), TURN_TIME).await?;
+        let busy = format!("another process is changing the hosts of {}; try again", sandbox.name);
+        turn.ok_or_else(|| Error::new(ErrorKind::Busy, busy))
     }
 
     pub(super) async fn watch(self, sandbox: Sandbox) {

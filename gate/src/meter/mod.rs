@@ -38,7 +38,7 @@ const CUT_EVERY: Duration = Duration::from_millis(10);
 /// Calls wait while there is no room, all streams but one are cut when the money runs out, and
 /// then calls are refused. So a cap is passed by one call at most, as long as no model writes over
 /// 400 tokens a second, or 1,000 in fast mode.
-#[derive(Clone, Debug, derive_setters::Setters)]
+#[derive(Clone, Debug, derive_setters::Setters, smart_default::SmartDefault)]
 #[setters(prefix = "with_", generate = false)]
 #[must_use]
 pub struct Meter {
@@ -46,6 +46,7 @@ pub struct Meter {
     prices: Arc<Prices>,
     /// Refuses calls once they have cost this many dollars.
     #[setters(generate, rename = "with_cap")]
+    #[default(f64::INFINITY)]
     cap_usd: f64,
     /// Also books each call on this account, and refuses calls once it is spent.
     #[setters(generate, strip_option)]
@@ -54,6 +55,7 @@ pub struct Meter {
     /// A change ends the calls that are under way.
     cut: watch::Sender<()>,
     /// The latest wait to begin.
+    #[default(watch::Sender::new(Wait::Cap))]
     wait: watch::Sender<Wait>,
 }
 
@@ -97,15 +99,7 @@ fn protocol_of(method: &Method, path: &str) -> &'static dyn Protocol {
 impl Meter {
     /// A meter with no cap.
     pub fn new(prices: Prices) -> Self {
-        Self {
-            free: Vec::new(),
-            prices: prices.into(),
-            cap_usd: f64::INFINITY,
-            account: None,
-            state: watch::Sender::default(),
-            cut: watch::Sender::default(),
-            wait: watch::Sender::new(Wait::Cap),
-        }
+        Self { prices: prices.into(), ..Self::default() }
     }
 
     /// Lets an endpoint that would be refused pass uncounted. Write it as in [`Route::endpoints`].

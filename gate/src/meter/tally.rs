@@ -20,8 +20,10 @@ const FAST_CEILING: f64 = 1_000.0;
 /// Tokens a second, for thinking that the API neither shows nor counts.
 const LIKELY_PACE: f64 = 60.0;
 
+#[derive(Default)]
 enum Reply {
     /// It may be on its way, or lost, and is billed all the same.
+    #[default]
     Unseen,
     /// The API bills no error.
     Error,
@@ -31,6 +33,7 @@ enum Reply {
     Frames(super::frames::Frames, Box<Scanner>),
 }
 
+#[derive(Default)]
 pub(super) struct Tally {
     meter: Meter,
     call: u64,
@@ -46,17 +49,7 @@ pub(super) struct Tally {
 
 impl Tally {
     pub(super) fn new(meter: Meter, call: u64, request: Request) -> Self {
-        Self {
-            meter,
-            call,
-            is_stream: request.is_stream,
-            request,
-            reply: Reply::Unseen,
-            sent_at: None,
-            shown_time: Duration::ZERO,
-            thinking_time: Duration::ZERO,
-            thinking_since: None,
-        }
+        Self { meter, call, is_stream: request.is_stream, request, ..Self::default() }
     }
 
     pub(super) fn start(&mut self) {

@@ -86,12 +86,7 @@ impl Runner {
 
     /// Fixes the files that the tasks start from, puts them on record, and gives their template.
     async fn queue_batch(&self, batch: &Batch, ledger: &Ledger) -> Result<Task> {
-        let _lock = loop {
-            match ledger.try_lock("").await? {
-                Some(lock) => break lock,
-                None => tokio::time::sleep(POLL).await,
-            }
-        };
+        let _lock = ledger.lock("", Duration::MAX).await?;
         let ((mut template, workspace), now) = (batch.checked_template()?, SystemTime::now());
         let (earlier, known) = ledger.load().await?;
         let state = BatchState {
@@ -150,7 +145,7 @@ impl<'a> Schedule<'a> {
         if let Some(claim) = claims.get(&*task.id).and_then(Weak::upgrade) {
             return Ok(Some(claim));
         }
-        let lock = self.ledger.try_lock(&task.id).await?;
+        let lock = self.ledger.lock(&task.id, Duration::ZERO).await?;
         let claim = lock.map(|_lock| Arc::new(Claim { _lock, won: CancellationToken::new() }));
         claims.extend(claim.as_ref().map(|claim| (&*task.id, Arc::downgrade(claim))));
         Ok(claim)

@@ -2,7 +2,7 @@
 //! record has it, so a kill at any point leaves a state to go on from.
 
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use sandlease_sandbox_core::{Documents, LeaseStore, RunId, StoreLock, Table, random_id, rfc3339};
 use serde::{Deserialize, Serialize};
@@ -178,8 +178,8 @@ impl Ledger {
     }
 
     /// The lock of a task, or with an empty id that of the batch's start.
-    pub(super) async fn try_lock(&self, task: &str) -> Result<Option<StoreLock>> {
-        Ok(self.store.try_lock(&format!("batch\0{}", self.key(task))).await?)
+    pub(super) async fn lock(&self, task: &str, wait: Duration) -> Result<Option<StoreLock>> {
+        Ok(self.store.lock_within(&format!("batch\0{}", self.key(task)), wait).await?)
     }
 
     pub(super) fn gone(&self) -> Error {

@@ -1,10 +1,9 @@
 //! What keeps unattended runs within bounds. Each part stands alone.
 
 mod budget;
-pub(crate) mod deadline;
+mod deadline;
 pub(crate) mod loops;
 
-pub(crate) use self::budget::forget_run;
+pub use self::budget::{Budget, Budgets};
+pub(crate) use self::budget::{Reservation, forget_run};
 pub(crate) use self::deadline::Deadline;
-pub(crate) use budget::Reservation;
-pub use budget::{Budget, Budgets};

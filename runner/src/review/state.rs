@@ -21,10 +21,11 @@ pub enum ReviewDecision {
 }
 
 /// Where a review stands. Store it as JSON, and go on from it after a crash.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, smart_default::SmartDefault)]
 #[serde(tag = "state", rename_all = "snake_case")]
 pub enum ReviewState {
     /// A reviewer is to be started.
+    #[default]
     Due {
         /// How each earlier run ended.
         evidence: Vec<String>,
@@ -66,12 +67,6 @@ pub enum ReviewEvent {
     CouldNotStart(String),
     /// The money ran out, in this way. Another try would find none either.
     OutOfMoney(String),
-}
-
-impl Default for ReviewState {
-    fn default() -> Self {
-        Self::Due { evidence: Vec::new() }
-    }
 }
 
 impl ReviewState {

@@ -37,10 +37,7 @@ pub struct Object {
 struct Entries(#[serde(with = "tuple_vec_map")] Vec<(String, Box<RawValue>)>);
 
 impl Object {
-    /// Reads its text.
-    ///
-    /// # Errors
-    /// Unless it is a JSON object, of up to 1 MiB.
+    /// Reads a JSON object of up to 1 MiB.
     pub fn parse(json: &str) -> Result<Self> {
         if json.len() > MAX_FILE_BYTES {
             let message = "a configuration is 1 MiB at most; is this the right file?";
@@ -62,9 +59,6 @@ impl Object {
 
     /// Lifts the keys of the object under `name` into this one, whose other keys may then be
     /// another program's.
-    ///
-    /// # Errors
-    /// If that is no object.
     pub fn unwrap(&mut self, name: &str) -> Result<()> {
         if let Some(inner) = self.take_raw(name)? {
             self.around = self.entries.iter().map(|it| it.0.clone()).collect();
@@ -83,9 +77,6 @@ impl Object {
     }
 
     /// Takes one key's value, trimmed, unless it is blank.
-    ///
-    /// # Errors
-    /// If it is there twice.
     pub fn take(&mut self, name: &'static str) -> Result<Option<Value>> {
         self.known.push((name, String::new()));
         let value = self.take_raw(name)?.map(|raw| Value::deserialize(&*raw)).transpose();
@@ -94,9 +85,6 @@ impl Object {
     }
 
     /// Takes the keys of `settings` and lays their values over it. Gives those that it had.
-    ///
-    /// # Errors
-    /// For a value that is wrong, or a key that is there twice.
     pub fn lay<S: Keyed>(
         &mut self,
         settings: &mut S,
@@ -120,9 +108,6 @@ impl Object {
     }
 
     /// Refuses a key that nothing took. Of another program's, it refuses those that look like ours.
-    ///
-    /// # Errors
-    /// With the nearest key that is known.
     pub fn finish(self) -> Result<()> {
         for (name, _) in &self.entries {
             let typed: String = name.chars().take(64).collect();
@@ -156,9 +141,6 @@ fn trimmed(value: Value) -> Value {
 }
 
 /// A file's text, however it is encoded.
-///
-/// # Errors
-/// If it cannot be read, or is over 1 MiB.
 pub fn read_file(path: &Path) -> Parsed<String> {
     read_text(File::open(path).map_err(|error| format!("cannot read it: {error}"))?, MAX_FILE_BYTES)
 }

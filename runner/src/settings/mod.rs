@@ -4,6 +4,7 @@
 //! are, weakest first: the defaults, a file, a resumed run's own settings, and the caller's.
 
 mod bridge;
+#[doc(hidden)]
 mod file;
 mod key;
 #[doc(hidden)]

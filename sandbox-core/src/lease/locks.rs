@@ -2,16 +2,13 @@
 
 use std::time::Duration;
 
-use tokio::time::Instant;
-
 use super::{LeaseRecord, LeaseState, Leases};
 use crate::{Error, ErrorKind, Query, Result, StoreLock};
 
 /// How long to wait for a sweep or a fork that is busy with the very lease that is wanted.
 pub(super) const LEASE_TIMEOUT: Duration = Duration::from_secs(120);
-const POLL: Duration = Duration::from_millis(20);
 /// A glance at whether a lease is held takes its lock for an instant, so one miss is no proof.
-pub(super) const GLANCE: Duration = POLL;
+pub(super) const GLANCE: Duration = crate::store::LOCK_POLL;
 
 impl Leases {
     pub(super) async fn try_lock_lease(&self, id: &str) -> Result<Option<StoreLock>> {
@@ -23,22 +20,11 @@ impl Leases {
         record: &LeaseRecord,
         wait: Duration,
     ) -> Result<StoreLock> {
-        self.lock_within(&lease_lock(&record.id), wait).await?.ok_or_else(|| {
+        self.store().lock_within(&lease_lock(&record.id), wait).await?.ok_or_else(|| {
             let message =
                 format!("lease {} is held by {}; stop it first", record.id, holder(record));
             Error::new(ErrorKind::Busy, message)
         })
-    }
-
-    async fn lock_within(&self, name: &str, timeout: Duration) -> Result<Option<StoreLock>> {
-        let start = Instant::now();
-        loop {
-            let lock = self.store().try_lock(name).await?;
-            if lock.is_some() || start.elapsed() >= timeout {
-                return Ok(lock);
-            }
-            tokio::time::sleep(POLL).await;
-        }
     }
 
     /// Takes the lock of a run and then that of a key, or says who has one.
@@ -53,7 +39,7 @@ impl Leases {
         let mut locks = Vec::new();
         for (kind, value, query) in [run, key].into_iter().flatten() {
             let name = format!("{kind}\0{}\0{value}", self.place());
-            if let Some(lock) = self.lock_within(&name, timeout).await? {
+            if let Some(lock) = self.store().lock_within(&name, timeout).await? {
                 locks.push(lock);
                 continue;
             }

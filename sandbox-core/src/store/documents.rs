@@ -2,11 +2,12 @@
 
 use std::marker::PhantomData;
 use std::sync::mpsc;
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::LeaseStore;
+use super::{LOCK_POLL, LeaseStore, StoreLock};
 use crate::{Error, ErrorKind, Result};
 
 /// A store's JSON documents, by kind and key, and its append-only logs, within one transaction.
@@ -94,6 +95,18 @@ impl<T: Serialize + DeserializeOwned> Log<T> {
 
 #[expect(clippy::missing_errors_doc, reason = "the error of `work` or of the store")]
 impl dyn LeaseStore {
+    /// As [`try_lock`](LeaseStore::try_lock), but it waits this long for the lock to come free.
+    pub async fn lock_within(&self, name: &str, wait: Duration) -> Result<Option<StoreLock>> {
+        let start = tokio::time::Instant::now();
+        loop {
+            let lock = self.try_lock(name).await?;
+            if lock.is_some() || start.elapsed() >= wait {
+                return Ok(lock);
+            }
+            tokio::time::sleep(LOCK_POLL).await;
+        }
+    }
+
     /// As [`transact`](LeaseStore::transact), with a result.
     pub async fn write<T: Send + 'static>(
         &self,

@@ -7,7 +7,7 @@ mod sqlite;
 
 use std::fmt;
 use std::path::Path;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 pub use documents::{Documents, Log, Table, Transaction};
@@ -16,6 +16,8 @@ pub use memory::MemoryStore;
 pub use sqlite::SqliteStore;
 
 use crate::{LeaseId, LeaseRecord, Result};
+
+pub(crate) const LOCK_POLL: Duration = Duration::from_millis(20);
 
 /// Keeps lease records, and the locks that tell a live holder from a dead one.
 ///
