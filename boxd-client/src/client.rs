@@ -118,7 +118,6 @@ impl Client {
         Some(self.settings.org.as_str()).filter(|org| !org.is_empty())
     }
 
-    /// The client for calls that concern the whole account.
     pub(crate) fn at_home(&self) -> Self {
         Self { settings: self.settings.clone(), endpoint: self.settings.home.clone() }
     }

@@ -1,5 +1,3 @@
-//! Files in a machine.
-
 use std::sync::Arc;
 
 use futures::stream;

@@ -20,7 +20,6 @@ const PAUSES: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(250))
     .with_max_delay(Duration::from_secs(8));
 
-/// A call that is yet to be sent.
 pub(crate) struct Call<'a, Q> {
     client: &'a Client,
     /// Its request, or the first of a stream of them.
@@ -32,7 +31,6 @@ pub(crate) struct Call<'a, Q> {
     pub(crate) deadline: Duration,
 }
 
-/// Why one attempt failed.
 #[derive(derive_more::From)]
 pub(crate) enum Failure {
     Status(Status),

@@ -1,5 +1,3 @@
-//! `sandlease approvals`.
-
 use sandlease::gate::Reach;
 use sandlease::sandbox::approvals::{AccessRequest, Approvals as _, Decision, RequestStatus};
 use sandlease::sandbox::{ErrorKind, LeaseRecord, LeaseState, Leases, Query, Sandbox, first_few};
@@ -47,7 +45,6 @@ pub(crate) async fn approvals(command: Approvals, global: &Global) -> Outcome {
     global.report(json, || print(format_args!("rejected {hosts} for {}", sandbox.name)))
 }
 
-/// The requests of the sandboxes that are held or parked.
 pub(crate) async fn asked(leases: &Leases) -> Result<Vec<Asked>, Failure> {
     let mut asked = Vec::new();
     let Some(approvals) = leases.approvals() else { return Ok(asked) };

@@ -1,5 +1,3 @@
-//! `sandlease batch`.
-
 use std::io;
 use std::path::Path;
 use std::time::Instant;
@@ -60,7 +58,6 @@ pub(crate) async fn batch(args: args::Batch, global: &Global) -> Outcome {
     Ok(if report.is_success() { SUCCESS } else { FAILED })
 }
 
-/// What the live lines show.
 #[derive(Default)]
 struct Board {
     running: Vec<Running>,

@@ -1,5 +1,3 @@
-//! `sandlease budget`.
-
 use sandlease::runner::Budget;
 
 use crate::args::{self, Global};

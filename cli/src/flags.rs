@@ -36,7 +36,6 @@ fn is_list(key: &Key<Settings>) -> bool {
     key.is(Rule::List) || key.is(Rule::Adds)
 }
 
-/// The flag for a key, if it has one.
 pub(crate) fn flag(key: &str) -> Option<String> {
     Settings::keys().iter().find(|it| it.name == key).map(|key| format!("--{}", key.flag))
 }

@@ -1,5 +1,3 @@
-//! `sandlease probe`.
-
 use std::time::{Duration, SystemTime};
 
 use sandlease::runner::agent::{built_in, version_command};

@@ -17,7 +17,6 @@ struct Line {
     detail: String,
     pauses: usize,
     rows: Vec<(String, Instant)>,
-    /// How many lines are on the screen.
     drawn: usize,
 }
 
@@ -58,7 +57,6 @@ fn redraw_forever() {
     }
 }
 
-/// Takes back what made it, when it is dropped.
 pub(crate) struct Guard(fn(&mut Line));
 
 impl Drop for Guard {

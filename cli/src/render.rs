@@ -12,7 +12,6 @@ const WIDTH: usize = 160;
 const SUBJECTS: [&str; 7] =
     ["command", "file_path", "notebook_path", "pattern", "url", "query", "description"];
 
-/// What a line shows, if anything.
 pub(crate) fn line(line: &Line) -> Vec<String> {
     match line.event() {
         Event::Assistant(message) => {

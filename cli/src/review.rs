@@ -1,5 +1,3 @@
-//! `sandlease review`.
-
 use sandlease::runner::agent::harness_and_model;
 use sandlease::runner::{Review, ReviewState, Reviewed};
 use serde_json::json;

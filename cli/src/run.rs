@@ -1,5 +1,3 @@
-//! `sandlease run`.
-
 use std::io::{self, IsTerminal, Read};
 use std::path::Path;
 use std::time::Duration;
@@ -89,7 +87,6 @@ fn carried_over(config: &Config, run: &RunRecord) -> String {
     format!("carried over from {}: {all}{rest}", run.id)
 }
 
-/// Shows a run's events until it ends.
 async fn follow(mut run: Run, config: &Config) -> sandlease::runner::Result<Report> {
     let mut waiting = Some(progress::show("starting the sandbox"));
     while let Some(event) = run.event().await {

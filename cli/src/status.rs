@@ -1,5 +1,3 @@
-//! `sandlease status`.
-
 use std::collections::BTreeMap;
 
 use sandlease::Config;
@@ -71,7 +69,6 @@ pub(crate) async fn status(global: &Global) -> Outcome {
     })
 }
 
-/// The health of the service behind the provider.
 #[cfg_attr(not(feature = "shoreguard"), expect(unused_variables))]
 async fn service(config: &Config) -> Result<Value, Failure> {
     #[cfg(feature = "shoreguard")]

@@ -49,7 +49,6 @@ pub(crate) fn note(text: impl Display) {
     crate::progress::write_above(&harmless(&format!("{text}\n")));
 }
 
-/// A result, on stdout.
 pub(crate) fn print(text: impl Display) -> io::Result<()> {
     io::stdout().write_all(harmless(&format!("{text}\n")).as_bytes())
 }
@@ -67,7 +66,6 @@ pub(crate) fn print_table<const N: usize>(
     print_table_within(usize::MAX, header, rows)
 }
 
-/// Cuts each line to `columns`.
 pub(crate) fn print_table_within<const N: usize>(
     columns: usize,
     header: [&str; N],

@@ -276,7 +276,6 @@ pub(crate) fn path_matches(pattern: &str, path: &str) -> bool {
     rest.is_some() && slashes(pattern) == slashes(path)
 }
 
-/// A whole body, of `limit` bytes at most.
 pub(crate) fn held(
     body: impl hyper::body::Body<Data = Bytes, Error: Into<Failure>> + Send + Sync + 'static,
     limit: usize,

@@ -37,7 +37,6 @@ pub(crate) trait Answer: Clone + Send + Sync + 'static {
     fn answer(&self, request: Request<Incoming>) -> impl Future<Output = Response<Body>> + Send;
 }
 
-/// A listener's connections.
 pub(crate) fn accept(listener: std::net::TcpListener) -> io::Result<Connections> {
     listener.set_nonblocking(true)?;
     Ok(Box::pin(stream::unfold(TcpListener::from_std(listener)?, async |listener| {

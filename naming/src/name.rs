@@ -25,7 +25,6 @@ impl SandboxName {
     }
 }
 
-/// Says how `text` breaks the name syntax, if it does.
 pub(crate) fn syntax_fault(text: &str) -> Option<&'static str> {
     if text.is_empty() {
         Some("it is empty")

@@ -1,5 +1,3 @@
-//! The crate's one error.
-
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -101,7 +99,6 @@ impl Error {
         Self { setting: Some(setting), ..self }
     }
 
-    /// Says where in its input the cause is.
     pub(crate) fn at(self, place: impl std::fmt::Display) -> Self {
         Self { message: format!("{place}: {}", self.message), ..self }
     }

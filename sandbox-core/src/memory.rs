@@ -1,5 +1,3 @@
-//! A provider for tests.
-
 use std::collections::BTreeMap;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;

@@ -52,7 +52,6 @@ impl Engine {
         Error::new(kind, message).with_source(error)
     }
 
-    /// The engine's answer, with any error in our terms.
     pub(crate) fn answer<T>(&self, answer: Result<T, Refusal>) -> Result<T> {
         answer.map_err(|error| self.error(error))
     }

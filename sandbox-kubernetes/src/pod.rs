@@ -139,7 +139,6 @@ pub(crate) fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition
     pod.status.as_ref()?.conditions.as_ref()?.iter().find(|it| it.type_ == kind)
 }
 
-/// Why a pod has ended, or is ending.
 pub(crate) fn ended(pod: &Pod) -> Error {
     let status = pod.status.clone().unwrap_or_default();
     let disruption = condition(pod, "DisruptionTarget").and_then(|it| it.message.clone());

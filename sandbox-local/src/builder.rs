@@ -1,5 +1,3 @@
-//! What a provider is set up with.
-
 use std::path::PathBuf;
 use std::sync::Arc;
 

@@ -68,7 +68,6 @@ impl<'a> Call<'a> {
         wire::parse(&self.send().await?, &self.what())
     }
 
-    /// One field of the reply.
     pub(crate) async fn field<T: DeserializeOwned>(self, name: &str) -> Result<T> {
         let (what, reply) = (self.what(), self.json::<Value>().await?);
         wire::decode(reply[name].clone(), &what)

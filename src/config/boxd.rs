@@ -1,5 +1,3 @@
-//! The settings of the boxd provider.
-
 use crate::runner::settings::kinds::{number, secret, word};
 use crate::runner::settings::{Rule, key};
 use crate::sandbox::{ProxyConfig, SecretString};

@@ -1,5 +1,3 @@
-//! The settings of the Docker provider.
-
 use crate::runner::settings::key;
 use crate::runner::settings::kinds::word;
 

@@ -95,7 +95,6 @@ impl Config {
         self.edit(|_| Ok(()))
     }
 
-    /// The keys of every provider.
     #[cfg(feature = "paperclip")]
     pub(super) fn provider_keys() -> Vec<&'static str> {
         fn names<S: Keyed>() -> Vec<&'static str> {

@@ -1,5 +1,3 @@
-//! The settings of the Kubernetes provider.
-
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;

@@ -1,5 +1,3 @@
-//! The settings of the ShoreGuard provider.
-
 use crate::runner::settings::kinds::{secret, switch, word, words};
 use crate::runner::settings::{Rule, key};
 use crate::sandbox::{ProxyConfig, SecretString};

@@ -215,7 +215,6 @@ impl Config {
         ["--allow", hosts].into_iter().chain(install).map(Into::into).collect()
     }
 
-    /// Whether a command succeeds, and what it prints.
     async fn try_in(
         &self,
         lease: &Lease,

@@ -186,7 +186,6 @@ type Programs = BTreeMap<HostRule, BTreeSet<String>>;
 pub(super) type HostList = (Vec<HostRule>, Programs);
 
 impl Holding {
-    /// The hosts that its sandbox should have now.
     pub(super) fn wanted(&self, documents: &dyn Documents) -> Result<HostList> {
         let (grants, mut programs) = (grants_of(documents, &self.holder)?, Programs::new());
         let for_all = grants.iter().filter(|it| it.programs.is_empty()).map(|it| &it.host);

@@ -19,7 +19,6 @@ pub(super) struct Frames {
 }
 
 impl Frames {
-    /// Gives the scanner each event that these bytes complete.
     pub(super) fn push(&mut self, bytes: &[u8], scanner: &mut Scanner) -> std::io::Result<()> {
         if self.unread.len() < MAX_FRAME_BYTES {
             self.unread.extend_from_slice(bytes);

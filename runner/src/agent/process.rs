@@ -148,7 +148,6 @@ struct Watch {
     turns: u32,
     /// The main thread's latest message, which comes as a line for each block.
     message_id: Option<String>,
-    /// Why we interrupted it.
     reason: Option<(FailureKind, String)>,
     /// What it is waiting out, if it has retried since its last message.
     outage: Option<FailureKind>,

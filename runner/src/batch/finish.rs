@@ -23,7 +23,6 @@ impl Batch {
         self.branches.is_some() && state.winner.is_some() && !is_delivered
     }
 
-    /// Whether nothing is left to do for it.
     pub(super) fn is_done(&self, state: &TaskState) -> bool {
         state.is_finished(self.attempts_of(&state.task))
             && state.attempts.iter().all(|it| it.stage == Stage::Ended)

@@ -14,7 +14,6 @@ use crate::{Runner, Task};
 
 const POLL: Duration = Duration::from_millis(100);
 
-/// A batch at work in this process.
 pub(super) struct Schedule<'a> {
     pub(super) runner: &'a Runner,
     pub(super) batch: &'a Batch,
@@ -26,7 +25,6 @@ pub(super) struct Schedule<'a> {
     claims: tokio::sync::Mutex<HashMap<&'a str, Weak<Claim>>>,
     /// The tasks that need nothing more of this process.
     done: Mutex<HashSet<&'a str>>,
-    /// Why it starts no more runs.
     pub(super) stopped: OnceLock<String>,
     pub(super) paused_until: Mutex<SystemTime>,
     /// The command's failure for each task. It is held while the command runs, one at a time.

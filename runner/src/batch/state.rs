@@ -64,7 +64,6 @@ pub(super) enum Stage {
     Ended,
 }
 
-/// What became of a winner's changes.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Delivery {
@@ -107,7 +106,6 @@ impl TaskState {
     }
 }
 
-/// One batch's part of the store.
 #[derive(Clone)]
 pub(super) struct Ledger {
     store: Arc<dyn LeaseStore>,

@@ -1,5 +1,3 @@
-//! Finds Claude Code on this machine.
-
 use std::path::{Path, PathBuf};
 
 use crate::agent::{Search, is_native};

@@ -98,7 +98,6 @@ impl Dialogue for Stream {
     }
 }
 
-/// The id and the name of a call to a tool that is not allowed.
 fn withheld(settings: &Settings, block: Block<'_>) -> Option<(String, String)> {
     let Block::ToolUse(call) = block else { return None };
     let (id, name) = (call.id()?.decode(), call.name()?.decode());

@@ -46,7 +46,6 @@ pub(crate) fn check_name(name: &str) -> Parsed<()> {
     is_name.then_some(()).ok_or_else(wrong)
 }
 
-/// The named tools that we have not heard of.
 fn unknown(settings: &Settings) -> impl Iterator<Item = &String> {
     let is_known = |name: &str| is_of_a_server(settings, name) || known().any(|it| it == name);
     settings.tools.iter().flatten().filter(move |name| !is_known(name))

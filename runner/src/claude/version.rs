@@ -1,5 +1,3 @@
-//! Which Claude Code a sandbox has.
-
 /// A version of Claude Code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
 #[display("{}.{}.{}", _0[0], _0[1], _0[2])]
@@ -8,7 +6,6 @@ pub struct ClaudeVersion([u32; 3]);
 impl ClaudeVersion {
     /// The oldest that a run can use.
     pub const OLDEST: Self = Self([2, 1, 156]);
-    /// The latest that is tested.
     pub(super) const TESTED: Self = Self([2, 1, 358]);
     /// On Foundry it does without a key. Before, it needs some, and sends the helper's beside it.
     pub(super) const KEYLESS: Self = Self([2, 1, 203]);

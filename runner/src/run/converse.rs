@@ -17,7 +17,6 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// Starts that cost money, call no tool and fail. An outage costs nothing.
 const MAX_PAID_IN_VAIN: u32 = 3;
 
-/// What the agent is told at its next start, and what is left of its caps.
 pub(super) struct Turn {
     pub(super) prompt: String,
     pub(super) max_turns: Option<u32>,

@@ -25,7 +25,6 @@ impl Runner {
         self.start_under(task, &self.late)
     }
 
-    /// Starts a run that is interrupted once `parent` is cancelled.
     pub(crate) fn start_under(&self, task: Task, parent: &CancellationToken) -> Result<Run> {
         // Counted before the check, so that a drain either sees this run or is seen by it.
         let _counted = self.runs.token();

@@ -24,7 +24,6 @@ pub(super) enum Stage {
     Saved(Box<ChangeSet>),
 }
 
-/// A sandbox that a run has left.
 pub(super) struct Left {
     pub(super) changes: ChangeSet,
     pub(super) released: core::Result<Disposition>,
@@ -113,7 +112,6 @@ impl Saver for Records {
     }
 }
 
-/// Saves a run's changes and its conversation, and adds them to its record.
 pub(super) async fn save(
     records: &Records,
     lease: &Lease,

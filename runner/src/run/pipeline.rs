@@ -47,7 +47,6 @@ pub(super) struct Pipeline {
 }
 
 impl Pipeline {
-    /// Checks the task and puts it on record.
     pub(super) fn open(
         runner: &Runner,
         mut task: Task,
@@ -110,7 +109,6 @@ impl Pipeline {
         Ok((pipeline, receiver))
     }
 
-    /// Takes every step.
     pub(super) async fn run(mut self) -> Result<Report> {
         let (meter, recorder) = (self.billing.meter.clone(), self.recorder.clone());
         let steps = async {
@@ -157,7 +155,6 @@ impl Pipeline {
         Ok(report)
     }
 
-    /// Saves what is still inside the sandbox, and releases it.
     async fn leave(&mut self, lease: Lease, mut worked: Result<()>) -> Result<Report> {
         if worked.is_err() && matches!(self.stage, Stage::Unsaved { .. }) {
             self.stage = Stage::Unsaved { may_stay: false };

@@ -104,7 +104,6 @@ impl Pipeline {
         .await
     }
 
-    /// A name for all that a snapshot of this task depends on, if it is to have one.
     async fn snapshot_name(
         &mut self,
         workspace: Workspace,

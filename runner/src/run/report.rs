@@ -1,5 +1,3 @@
-//! How a run went.
-
 use sandlease_sandbox_core::{Disposition, Exceeded, LeaseId, Origin, RunId, SandboxName};
 use serde::{Serialize, Serializer};
 

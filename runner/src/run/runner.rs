@@ -92,7 +92,6 @@ impl Runner {
         kept::tidy(&self.records, &self.leases).await.map(|()| sweep)
     }
 
-    /// The lease that has this run's changes inside.
     pub(super) async fn lease_with(&self, run_id: &str) -> Result<Option<LeaseRecord>> {
         let records = self.leases.list(Query::All).await?;
         Ok(records.into_iter().find(|record| record.unsaved_run.as_deref() == Some(run_id)))

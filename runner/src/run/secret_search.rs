@@ -60,7 +60,6 @@ impl Secrets {
     }
 }
 
-/// The sandbox's time.
 pub(super) async fn now(lease: &Lease) -> Result<String> {
     // A file's change time may lag the clock by a tick.
     let now = lease.output(Command::shell("date +%s.%N; sleep 0.011")).await?.into_stdout()?;

@@ -1,5 +1,3 @@
-//! A task as data.
-
 use serde::{Deserialize, Serialize};
 
 use crate::settings::{Stored, withheld};

@@ -1,5 +1,3 @@
-//! What a run is asked to do.
-
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -292,7 +290,6 @@ impl Task {
         self.apis().iter().map(|api| api.agent.name()).collect()
     }
 
-    /// The agent and the model of `[HARNESS:]MODEL`.
     pub(crate) fn reviewer<'a>(&self, text: &'a str) -> Result<(&'static str, &'a str)> {
         let (harness, model) = crate::agent::harness_and_model(text, &self.harnesses());
         let api = self.api_of(harness.or(self.settings.harness.as_deref()), "review")?;
@@ -422,7 +419,6 @@ fn overlay<T: Default + PartialEq>(old: &mut T, new: T) {
     }
 }
 
-/// Adds those of `new` that `old` lacks.
 fn join<T: PartialEq>(old: &mut Vec<T>, mut new: Vec<T>) {
     new.retain(|it| !old.contains(it));
     old.append(&mut new);

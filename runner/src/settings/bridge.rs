@@ -1,5 +1,3 @@
-//! The settings of the callback bridge.
-
 use secrecy::SecretString;
 use serde_json::Value;
 

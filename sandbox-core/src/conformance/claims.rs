@@ -44,7 +44,6 @@ impl RouteGuard for Meter {
     }
 }
 
-/// The limit, if it is claimed and at most `max`.
 fn limit<T: Ord>(bench: &Bench, value: Option<T>, max: T) -> Verdict<T> {
     let capabilities = bench.provider.capabilities();
     require(capabilities.limits.is_some(), "it does not claim limits")?;

@@ -1,5 +1,3 @@
-//! Cases on running commands.
-
 use std::path::Path;
 use std::time::Duration;
 

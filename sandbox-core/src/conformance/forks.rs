@@ -7,7 +7,6 @@ const FILL: &str = "mkdir d; echo 1 > d/a; echo 2 > b; echo 3 > ~/c";
 const EDIT: &str = "rm -r d; echo x > b; echo y >> ~/c; echo z > new";
 const READ: &str = "cat d/a b ~/c new 2> /dev/null; true";
 
-/// Runs `script`, and makes the sandbox a snapshot.
 async fn freeze(bench: &Bench, script: &str) -> Verdict<String> {
     require(bench.provider.capabilities().forks, "it does not claim forks")?;
     let said = bench.sh(script).await?;

@@ -66,7 +66,6 @@ fn kind<T>(result: crate::Result<T>) -> Option<ErrorKind> {
 #[must_use]
 pub struct Report(Vec<(&'static str, Verdict)>);
 
-/// Why a case did not pass.
 #[derive(Clone, Debug)]
 enum Stop {
     Skipped(&'static str),
@@ -148,7 +147,6 @@ fn new_sandbox(provider: &dyn SandboxProvider, spec: Spec) -> Verdict<NewSandbox
     Ok(new)
 }
 
-/// One case's sandbox.
 #[derive(Clone)]
 struct Bench {
     provider: Arc<dyn SandboxProvider>,
@@ -179,7 +177,6 @@ impl Bench {
         Ok(execution)
     }
 
-    /// Whether a [`HEARTBEAT`] is still at work.
     async fn is_beating(&self) -> Verdict<bool> {
         Ok(self.sh(include_str!("is_beating.sh")).await? == "yes\n")
     }

@@ -26,7 +26,6 @@ struct Stream {
 }
 
 impl Channel {
-    /// The channel, and the caller's handle.
     pub(super) fn open(id: u32, is_socket: bool, outbox: &Outbox) -> (Self, Execution) {
         let (execution, Driver { stdin, stdout, stderr, mut control }) = Execution::channel();
         let input_credit = Arc::new(Semaphore::new(WINDOW));

@@ -12,7 +12,6 @@ use tokio::time::{Instant, timeout};
 use super::Transport;
 use crate::{Error, ErrorKind, Execution, Input, Output, Process, Result, Sandbox};
 
-/// The most data in one frame.
 pub(super) const CHUNK: usize = 32 * 1024;
 const HEADER: usize = 9;
 const HANDSHAKE_TIME: Duration = Duration::from_secs(60);

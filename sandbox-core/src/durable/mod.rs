@@ -28,7 +28,6 @@ use session::{Session, Start};
 
 use crate::{Command, Error, ErrorKind, Execution, Result, Sandbox};
 
-/// How long a first connection is tried for.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 const END_PROCESSES: &str = include_str!("end_processes.pl");
 

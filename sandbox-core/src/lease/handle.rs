@@ -84,7 +84,6 @@ pub(super) struct Handle {
     _dropped: oneshot::Sender<()>,
 }
 
-/// A sandbox that an acquire has made ready.
 pub(super) struct Ready {
     pub(super) record: LeaseRecord,
     pub(super) sandbox: Sandbox,

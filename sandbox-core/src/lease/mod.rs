@@ -183,7 +183,6 @@ impl Leases {
         &self.provider().capabilities().place
     }
 
-    /// Whether this provider can reach the record's sandbox.
     fn is_here(&self, record: &LeaseRecord) -> bool {
         record.place == *self.place()
     }
@@ -227,7 +226,6 @@ impl Leases {
         Ok(found.filter(|sandbox| record.owns(sandbox)))
     }
 
-    /// The record of a lease whose sandbox this provider can reach.
     async fn get_here(&self, id: &str) -> Result<LeaseRecord> {
         let record = self.get(id).await?.ok_or_else(|| no_such_lease(id))?;
         if !self.is_here(&record) {

@@ -89,7 +89,6 @@ impl Leases {
         Ok(false)
     }
 
-    /// The record's sandbox, if it is a snapshot that can be forked.
     async fn frozen(&self, record: &LeaseRecord) -> Result<Option<Sandbox>> {
         if record.state != LeaseState::Snapshot {
             return Ok(None);

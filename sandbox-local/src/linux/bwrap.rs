@@ -20,7 +20,6 @@ const CONFINEMENT: &str = "--unshare-user --unshare-pid --unshare-net --unshare-
 
 pub(super) type Nodes = Vec<(PathBuf, Node)>;
 
-/// What stands at one path of a sandbox's file system.
 #[derive(Debug)]
 pub(super) enum Node {
     /// This path of the host's.
@@ -54,7 +53,6 @@ impl Node {
     }
 }
 
-/// Arguments, and the descriptors that they name.
 pub(super) struct Arguments {
     pub(super) words: Vec<OsString>,
     pub(super) fds: Vec<OwnedFd>,

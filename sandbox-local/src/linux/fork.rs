@@ -25,7 +25,6 @@ pub(super) fn git(mut path: impl Iterator<Item = PathBuf>) -> Option<(PathBuf, N
 }
 
 impl Folder {
-    /// Makes a stopped sandbox fit to be forked, and gives its size.
     pub(super) fn freeze(&self, bwrap: &Path) -> Result<u64> {
         let freeze = || -> io::Result<_> {
             self.remove_parts(&FORKED)?;

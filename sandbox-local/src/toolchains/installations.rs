@@ -100,7 +100,6 @@ impl Planner<'_> {
         }
     }
 
-    /// The Python that a virtualenv was made from.
     fn add_python(&mut self, prefix: &Path) {
         let Ok(settings) = fs::read_to_string(prefix.join("pyvenv.cfg")) else { return };
         let home = settings.lines().find_map(|it| it.strip_prefix("home = "));
@@ -159,7 +158,6 @@ fn is_marked(prefix: &Path) -> bool {
     MARKS.iter().any(|mark| glob(prefix, mark).iter().any(|it| it.exists()))
 }
 
-/// `path` with no `..`, if it is absolute.
 fn plain(path: &Path) -> Option<PathBuf> {
     let up = path.ancestors().find(|it| it.components().next_back() == Some(Component::ParentDir));
     let Some(up) = up else { return path.is_absolute().then(|| path.to_owned()) };

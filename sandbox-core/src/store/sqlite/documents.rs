@@ -1,5 +1,3 @@
-//! Documents and logs in SQLite.
-
 use std::path::Path;
 
 use rusqlite::{Connection, OptionalExtension, params};

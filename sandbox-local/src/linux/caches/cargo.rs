@@ -78,7 +78,6 @@ impl Cargo<'_> {
         Some(())
     }
 
-    /// Shows a file of Cargo's home, or all those in a folder.
     fn add(&mut self, path: &str) {
         let host = self.home.join(path);
         if is_real_folder(&host) {

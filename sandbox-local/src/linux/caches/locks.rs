@@ -41,7 +41,6 @@ pub(super) fn find(root: &Path) -> impl Iterator<Item = (Lock, Ecosystem)> {
     })
 }
 
-/// The text of a regular file of bounded size.
 pub(super) fn read(path: &Path) -> Option<String> {
     let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     let file = fs::File::from(rustix::fs::open(path, flags, Mode::empty()).ok()?);

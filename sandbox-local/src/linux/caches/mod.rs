@@ -30,7 +30,6 @@ const ECOSYSTEMS: &[(&str, Ecosystem)] = &[
     ("Gemfile.lock", bundler::gems),
 ];
 
-/// What a sandbox gets.
 #[derive(Default)]
 pub(super) struct Caches {
     pub(super) nodes: Vec<(PathBuf, Node)>,
@@ -76,7 +75,6 @@ fn stays_below(name: &str) -> bool {
         && Path::new(name).components().all(|it| matches!(it, Component::Normal(_)))
 }
 
-/// Whether `name` is one name in a folder.
 fn is_plain(name: &str) -> bool {
     !name.is_empty() && !name.contains('/') && stays_below(name)
 }

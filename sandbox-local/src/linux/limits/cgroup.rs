@@ -12,7 +12,6 @@ const MOUNT: &str = "/sys/fs/cgroup";
 /// In a sandbox's folder: the groups that were made for it, one a line.
 const LIST: &str = "cgroups";
 
-/// A group of one controller.
 #[derive(Clone, Debug)]
 pub(super) struct Group {
     controller: &'static str,
@@ -30,7 +29,6 @@ impl Group {
         Some(Self { controller, path, is_v2: v1.is_none() })
     }
 
-    /// The tightest memory limit on it and the groups above it.
     pub(super) fn memory_limit(&self) -> Option<u64> {
         let name = if self.is_v2 { "memory.max" } else { "memory.limit_in_bytes" };
         let above = self.path.ancestors().take_while(|path| path.starts_with(MOUNT));

@@ -21,7 +21,6 @@ use super::{Confinement, User};
 const PROCESSES_PER_CPU: u32 = 512;
 const MIN_DEFAULT_PROCESSES: u32 = 4096;
 
-/// A provider's limits, and its means to enforce them.
 #[derive(Debug)]
 pub(super) struct Enforcer {
     pub(super) memory: u64,

@@ -10,7 +10,6 @@ use crate::linux::caches::shelves::SHELVES;
 /// An empty file takes an inode, and a disk can run out of those too.
 pub(super) const MIN_FILE_BYTES: u64 = 4096;
 
-/// What a file system has left.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Space {
     pub(super) bytes: u64,

@@ -55,7 +55,6 @@ impl Watchdog {
         self.state.lock().root = root;
     }
 
-    /// How long until the next check is due.
     pub(in crate::linux) fn pause(&self) -> Duration {
         self.state.lock().pause
     }
