@@ -93,9 +93,7 @@ impl Client {
     }
 
     /// The snapshots of this region.
-    ///
-    /// # Errors
-    /// If boxd cannot be reached.
+    #[expect(clippy::missing_errors_doc, reason = "it adds none to those of any call")]
     pub async fn snapshots(&self) -> Result<Vec<Snapshot>> {
         let request = pb::ListSnapshotsRequest { org: self.settings.org.clone() };
         let reply = self.call("", request).send().await?;

@@ -59,7 +59,8 @@ fn connections(listener: Listener) -> Connections {
 }
 
 /// Commands, host rules and routes for sandboxes that have no network of their own, all over one
-/// plain exec. A provider passes its calls of the same names on to it.
+/// plain exec. A provider passes its calls of the same names on to it. Each fails as the calls of
+/// [`DurableExec`] do.
 #[derive(derive_more::Debug)]
 pub struct Relay {
     durable: DurableExec,
@@ -70,6 +71,7 @@ pub struct Relay {
     proxies: Mutex<HashMap<SandboxId, Gate>>,
 }
 
+#[expect(clippy::missing_errors_doc, reason = "the type has them")]
 impl Relay {
     /// Connects to nothing yet. The proxy resolves and dials through `network`.
     pub fn new(transport: Arc<dyn Transport>, network: Arc<dyn Network>) -> Self {
@@ -89,9 +91,6 @@ impl Relay {
     }
 
     /// Starts a command, with the variables that lead it to the proxy.
-    ///
-    /// # Errors
-    /// As [`DurableExec::exec`].
     pub async fn exec(&self, sandbox: &Sandbox, command: Command) -> Result<Execution> {
         // The container was restarted, as after a kill for its memory.
         if let Some(access) = self.take_ended(sandbox) {
@@ -103,9 +102,6 @@ impl Relay {
 
     /// Serves the proxy with these rules, in place of any others, and has commands trust the
     /// host's own certificates.
-    ///
-    /// # Errors
-    /// As [`DurableExec::listen`].
     pub async fn set_egress(&self, sandbox: &Sandbox, access: &Access) -> Result<()> {
         self.take_ended(sandbox);
         if let Some(rules) = self.proxies.lock().get(&sandbox.id).and_then(|it| it.rules.first()) {
@@ -130,26 +126,17 @@ impl Relay {
     }
 
     /// Links what an image keeps in its user's home into the sandbox's, where tools look for it.
-    ///
-    /// # Errors
-    /// As [`DurableExec::exec`].
     pub async fn link_home(&self, sandbox: &Sandbox) -> Result<()> {
         let link = self.exec(sandbox, Command::new("perl").args(["-e", LINK_HOME])).await?;
         link.capture("").await?.into_stdout().map(drop)
     }
 
     /// As [`relay_routes`].
-    ///
-    /// # Errors
-    /// As that.
     pub async fn open_routes(&self, sandbox: &Sandbox, routes: &[Route]) -> Result<Attachment> {
         relay_routes(&self.durable, sandbox, routes).await
     }
 
     /// Closes the proxy, and ends every process but process 1.
-    ///
-    /// # Errors
-    /// As [`DurableExec::end_processes`].
     pub async fn stop(&self, sandbox: &Sandbox) -> Result<()> {
         self.forget(sandbox);
         self.durable.end_processes(sandbox, EntryPoint::Init).await

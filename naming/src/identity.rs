@@ -1,3 +1,4 @@
+use derive_setters::Setters;
 use serde::{Deserialize, Serialize};
 
 use crate::labels::value_fault;
@@ -7,9 +8,7 @@ use crate::{Error, ErrorKind};
 ///
 /// The ids tell sandboxes apart. The two names only make a sandbox's name
 /// readable: they are not part of its hash.
-#[derive(
-    Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, derive_setters::Setters,
-)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, Setters)]
 #[setters(prefix = "with_", into, strip_option)]
 #[non_exhaustive]
 pub struct Identity {

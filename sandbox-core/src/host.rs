@@ -1,6 +1,7 @@
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
@@ -13,9 +14,7 @@ const MAX_LABEL: usize = 63;
 /// A named host that a sandbox may reach: `HOST[:PORT]`, on port 443 unless stated.
 ///
 /// A leading `*.` stands for exactly one label. Addresses are refused: a rule names a host.
-#[derive(
-    Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd, Deserialize, Serialize, derive_more::Display,
-)]
+#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd, Deserialize, Serialize, Display)]
 #[display("{pattern}:{port}")]
 #[serde(into = "String", try_from = "String")]
 pub struct HostRule {
@@ -111,7 +110,7 @@ impl From<Target> for HostRule {
 
 /// A host and port that a sandbox asks for, parsed once for matching, asking, logging and dialling.
 /// It holds only letters, digits and `-_.:[]`, so it is safe to show.
-#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd, derive_more::Display)]
+#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd, Display)]
 #[display("{host}:{port}")]
 pub struct Target {
     host: String,

@@ -20,8 +20,9 @@ use crate::{
 ///
 /// Calls that take a [`Sandbox`] act only if its `id` still matches, since a name can be taken
 /// again; otherwise they fail with [`NotFound`](crate::ErrorKind::NotFound), but for `destroy`,
-/// which succeeds. A call that was cancelled, or failed with
-/// [`Unavailable`](crate::ErrorKind::Unavailable), may have taken effect. All but `create` and `exec` are safe to repeat.
+/// which succeeds. Any call fails if the provider cannot be reached or refuses. One that was
+/// cancelled, or failed with [`Unavailable`](crate::ErrorKind::Unavailable), may have taken effect.
+/// All but `create` and `exec` are safe to repeat.
 #[async_trait]
 pub trait SandboxProvider: fmt::Debug + Send + Sync + 'static {
     /// What this provider can do, and where its sandboxes live.
@@ -63,9 +64,6 @@ pub trait SandboxProvider: fmt::Debug + Send + Sync + 'static {
 
     /// Deletes the sandbox, which may linger as [`Deleting`](crate::Status::Deleting). One that is
     /// gone is no error.
-    ///
-    /// # Errors
-    /// If the provider could not be reached or refused.
     async fn destroy(&self, sandbox: &Sandbox) -> Result<()>;
 
     /// Asks the service whether it could make a sandbox of this spec as things stand, and makes
@@ -78,9 +76,6 @@ pub trait SandboxProvider: fmt::Debug + Send + Sync + 'static {
     }
 
     /// Sets the sandbox aside, keeping as much as the provider can. The default stops it.
-    ///
-    /// # Errors
-    /// If the provider could not be reached or refused.
     async fn park(&self, sandbox: &Sandbox) -> Result<()> {
         self.stop(sandbox).await
     }
@@ -96,9 +91,6 @@ pub trait SandboxProvider: fmt::Debug + Send + Sync + 'static {
 
     /// Moves the service's own timer, if it has one, to `deadline`, and replaces the labels if it
     /// [can](Capabilities::relabels). The default does neither.
-    ///
-    /// # Errors
-    /// If the provider could not be reached or refused.
     async fn renew(&self, sandbox: &Sandbox, labels: &Labels, deadline: SystemTime) -> Result<()> {
         let _ = (labels, deadline);
         sandbox.check_is(self.inspect(&sandbox.name).await?)
@@ -107,9 +99,6 @@ pub trait SandboxProvider: fmt::Debug + Send + Sync + 'static {
     /// As [`renew`](Self::renew), for a held sandbox with work inside. Unless either is called
     /// again, its processes end at about `stop_at`, and its files stay until `deadline`. The default
     /// only keeps the files.
-    ///
-    /// # Errors
-    /// As `renew`.
     async fn renew_keeping(
         &self,
         sandbox: &Sandbox,
@@ -135,9 +124,6 @@ pub trait SandboxProvider: fmt::Debug + Send + Sync + 'static {
     /// As [`set_egress`](Self::set_egress), in two steps, for a service that takes a while to put
     /// rules in force. It returns once the service has them, and gives the rest of the wait, which
     /// changes nothing and may be dropped. The default does it all at once.
-    ///
-    /// # Errors
-    /// As `set_egress`.
     async fn submit_egress(
         &self,
         sandbox: &Sandbox,

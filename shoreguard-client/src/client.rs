@@ -160,9 +160,7 @@ impl Client {
     }
 
     /// The server's version, such as `0.40.0`. It needs no valid key.
-    ///
-    /// # Errors
-    /// If the server cannot be reached.
+    #[expect(clippy::missing_errors_doc, reason = "it adds none to those of any call")]
     pub async fn version(&self) -> Result<String> {
         self.call(Method::GET, &["version"]).field("version").await
     }

@@ -50,9 +50,7 @@ open_enum! {
 
 impl Client {
     /// The registered gateways.
-    ///
-    /// # Errors
-    /// If the server cannot be reached or refuses the key.
+    #[expect(clippy::missing_errors_doc, reason = "it adds none to those of any call")]
     pub async fn gateways(&self) -> Result<Vec<GatewayInfo>> {
         Ok(self.call(Method::GET, &["api", "gateway", "list"]).json::<Page<_>>().await?.items)
     }

@@ -125,9 +125,7 @@ open_enum! {
 
 impl Client {
     /// The server's presets: named sets of network rules.
-    ///
-    /// # Errors
-    /// If the server cannot be reached or refuses the key.
+    #[expect(clippy::missing_errors_doc, reason = "it adds none to those of any call")]
     pub async fn presets(&self) -> Result<Vec<Summary>> {
         self.call(Method::GET, &["api", "policies", "presets"]).json().await
     }

@@ -16,9 +16,7 @@ pub struct Summary {
 
 impl Client {
     /// The server's templates.
-    ///
-    /// # Errors
-    /// If the server cannot be reached or refuses the key.
+    #[expect(clippy::missing_errors_doc, reason = "it adds none to those of any call")]
     pub async fn templates(&self) -> Result<Vec<Summary>> {
         self.call(Method::GET, &["api", "sandbox-templates"]).json().await
     }

@@ -82,20 +82,15 @@ impl ApprovalTicket {
     }
 }
 
+#[expect(clippy::missing_errors_doc, reason = "the type has those of the store")]
 impl Gatekeeper {
     /// The filings of the last seven days, decided or not.
-    ///
-    /// # Errors
-    /// If the store cannot be read.
     pub async fn filings(&self) -> Result<Vec<ApprovalTicket>> {
         let all = self.store.read(|it| FILINGS.scan(it, "")).await?;
         Ok(all.into_iter().filter(|filing| !filing.is_old()).collect())
     }
 
     /// Stores a filing, in place of any other for its request. One that was applied stays so.
-    ///
-    /// # Errors
-    /// If the store cannot be written.
     pub async fn save_filing(&self, mut filing: ApprovalTicket) -> Result<()> {
         let save = move |it: &mut dyn Documents| {
             let stored = FILINGS.get(it, &filing.key())?;

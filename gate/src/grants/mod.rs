@@ -26,7 +26,7 @@ const MAX_TEXT_BYTES: usize = 2048;
 ///
 /// Any process with that store can decide. A provider that asks on each connection feels a
 /// decision at once, and closes open connections about a second after a grant's end. Any other
-/// is given its new list of hosts.
+/// is given its new list of hosts. Any call fails if the store cannot be read or written.
 #[derive(Clone, Debug)]
 pub struct Gatekeeper {
     inner: Arc<dyn SandboxProvider>,
@@ -45,6 +45,7 @@ pub enum Reach {
     Issue,
 }
 
+#[expect(clippy::missing_errors_doc, reason = "the type has those of the store")]
 impl Gatekeeper {
     /// How long a grant lasts if nobody says.
     pub const DEFAULT_TTL: Duration = Duration::from_secs(24 * 3600);
@@ -131,26 +132,17 @@ impl Gatekeeper {
     }
 
     /// The grants that have not ended.
-    ///
-    /// # Errors
-    /// If the store cannot be read.
     pub async fn grants(&self) -> Result<Vec<Grant>> {
         self.store.read(|it| ledger::unexpired(it, "")).await
     }
 
     /// Up to `limit` entries of the audit log whose ids are above `after`, oldest first.
-    ///
-    /// # Errors
-    /// If the store cannot be read.
     pub async fn audit(&self, after: u64, limit: usize) -> Result<Vec<AuditEntry>> {
         let entries = self.store.read(move |it| AUDIT.read(it, after, limit)).await?;
         Ok(entries.into_iter().map(|(id, entry)| AuditEntry { id, ..entry }).collect())
     }
 
     /// The last `limit` entries of the audit log, oldest first.
-    ///
-    /// # Errors
-    /// If the store cannot be read.
     pub async fn recent_audit(&self, limit: usize) -> Result<Vec<AuditEntry>> {
         // The highest id that has an entry after it, bit by bit.
         let find_end = |documents: &dyn Documents| {

@@ -1,14 +1,5 @@
 //! Commands that survive a dropped connection, for providers whose own exec does not.
-//!
-//! A small Perl program is started in the sandbox over one plain exec, and detaches. It runs all of
-//! this process's commands there, enforces their timeouts itself, and holds their output until we
-//! confirm it. When the connection drops, a new one goes on from the last confirmed frame, both
-//! ways. Arguments, variables and input travel on stdin and stay in memory: none is in the text
-//! of a command that the service sees, or on the sandbox's disk.
-//!
-//! The connections of [routes](crate::Route) travel the same way, through a [`Listener`].
-//!
-//! The sandbox needs `sh` and Perl 5, as in Debian's and Ubuntu's `perl-base`.
+//! The [front page](crate#commands-that-survive-a-dropped-connection) says how.
 
 mod channel;
 mod link;
