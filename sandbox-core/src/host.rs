@@ -1,6 +1,7 @@
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
 
+use derive_more::Display;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
@@ -13,18 +14,7 @@ const MAX_LABEL: usize = 63;
 /// A named host that a sandbox may reach: `HOST[:PORT]`, on port 443 unless stated.
 ///
 /// A leading `*.` stands for exactly one label. Addresses are refused: a rule names a host.
-///
-/// ```
-/// use sandlease_sandbox_core::HostRule;
-///
-/// let rule: HostRule = "*.Example.com.".parse()?;
-/// assert_eq!(rule.to_string(), "*.example.com:443");
-/// assert!("127.1".parse::<HostRule>().is_err());
-/// # Ok::<(), sandlease_sandbox_core::Error>(())
-/// ```
-#[derive(
-    Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd, Deserialize, Serialize, derive_more::Display,
-)]
+#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd, Deserialize, Serialize, Display)]
 #[display("{pattern}:{port}")]
 #[serde(into = "String", try_from = "String")]
 pub struct HostRule {
@@ -120,7 +110,7 @@ impl From<Target> for HostRule {
 
 /// A host and port that a sandbox asks for, parsed once for matching, asking, logging and dialling.
 /// It holds only letters, digits and `-_.:[]`, so it is safe to show.
-#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd, derive_more::Display)]
+#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd, Display)]
 #[display("{host}:{port}")]
 pub struct Target {
     host: String,

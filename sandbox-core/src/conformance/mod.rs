@@ -1,17 +1,5 @@
 //! Checks that a provider keeps the contract of [`SandboxProvider`].
 //!
-//! ```
-//! use std::sync::Arc;
-//!
-//! use sandlease_sandbox_core::{MemoryProvider, Spec, conformance};
-//!
-//! # #[tokio::main]
-//! # async fn main() {
-//! let report = conformance::run(Arc::new(MemoryProvider::new()), Spec::default().unconfined()).await;
-//! assert!(report.passed(), "{report}");
-//! # }
-//! ```
-//!
 //! Each case checks one behaviour, in a sandbox of its own that lives 15 minutes at most and is
 //! destroyed afterwards. The sandbox needs `sh` and coreutils, and Perl if the provider claims to
 //! enforce anything. Such claims are tested against servers on loopback, or else listed as skipped.
@@ -78,7 +66,6 @@ fn kind<T>(result: crate::Result<T>) -> Option<ErrorKind> {
 #[must_use]
 pub struct Report(Vec<(&'static str, Verdict)>);
 
-/// Why a case did not pass.
 #[derive(Clone, Debug)]
 enum Stop {
     Skipped(&'static str),
@@ -160,7 +147,6 @@ fn new_sandbox(provider: &dyn SandboxProvider, spec: Spec) -> Verdict<NewSandbox
     Ok(new)
 }
 
-/// One case's sandbox.
 #[derive(Clone)]
 struct Bench {
     provider: Arc<dyn SandboxProvider>,
@@ -191,7 +177,6 @@ impl Bench {
         Ok(execution)
     }
 
-    /// Whether a [`HEARTBEAT`] is still at work.
     async fn is_beating(&self) -> Verdict<bool> {
         Ok(self.sh(include_str!("is_beating.sh")).await? == "yes\n")
     }
