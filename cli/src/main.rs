@@ -94,8 +94,11 @@ async fn dispatch(Cli { command, global }: Cli) -> Outcome {
         Command::Budget { command } => budget::budget(command, &global).await,
         Command::Completions { shell } => completions(shell),
         Command::ManPages { folder } => {
-            std::fs::create_dir_all(&folder)?;
-            Ok(clap_mangen::generate_to(Cli::command(), folder).map(|()| failure::SUCCESS)?)
+            let write = |()| clap_mangen::generate_to(Cli::command(), &folder);
+            let written = std::fs::create_dir_all(&folder).and_then(write);
+            let wrong =
+                |why| Failure::usage(format!("cannot write in {folder:?}: {why}; name another"));
+            written.map(|()| failure::SUCCESS).map_err(wrong)
         }
         Command::Config { template: Some(provider), .. } => config::template(provider),
         Command::Config { file, .. } => config::check(file, global),
