@@ -16,7 +16,7 @@ const MUTED = "text-sm text-muted-foreground";
 const BUTTON = "inline-flex items-center rounded-md border px-3 h-8 text-sm font-medium disabled:opacity-50";
 const STATES = { held: ["running", "ok"], parked: ["parked", "info"], kept: ["stopped", "warning"] };
 const TONES = { running: "info", success: "ok" };
-const ENDINGS = { interrupted: "stopped", max_budget: "out of money", paperclip: "failed" };
+const ENDINGS = { interrupted: "stopped", max_budget: "out of money", run_failed: "failed" };
 
 /** Calls Paperclip's API, with the viewer's own rights. */
 async function api(path, body) {

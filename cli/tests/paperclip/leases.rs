@@ -12,7 +12,9 @@ use crate::fixture::*;
 #[test]
 #[ignore = "needs a real Paperclip: run scripts/test --paperclip"]
 fn a_second_run_on_an_isolated_workspace_resumes_the_lease() {
-    let model = model_running("echo run >> ~/runs; wc -l < ~/runs".to_owned());
+    // Saving what Paperclip drops must not make the release too slow for that.
+    let model =
+        model_running("mkdir dist; date > dist/a; echo run >> ~/runs; wc -l < ~/runs".to_owned());
     let company = Company::new(json!({"backend": "local", "reuseLease": true}), &model);
     let issue = company.assign("isolated_workspace");
     company.assert_run_succeeds(0);

@@ -138,6 +138,8 @@ fn what_paperclip_drops_is_saved_and_named_on_the_issue() {
     let files =
         || ["README", "vendor/lib.js"].map(|it| company.machine.read(&format!("repo/{it}")));
     assert_eq!(files(), ["bye\n", "one\n"]);
+    company.wait_for("the set", || company.machine.call(&["diff", &set]).code == Some(0));
+    company.wait_until_idle();
     company.machine.call(&["apply", &set]).success();
     assert_eq!(files(), ["bye\n", "two\n"]);
     company.assert_nothing_is_left();
@@ -160,7 +162,7 @@ fn codex_works_an_issue_on_the_meter_and_never_has_the_key() {
     });
     let config =
         json!({"backend": "local", "codex": codex, "boardUrl": sandlease_peers::Paperclip::URL});
-    let company = Company::with_adapter(config, adapter, &model);
+    let company = Company::with_adapter(config, adapter.clone(), &model);
     company.assign("shared_workspace");
     company.assert_run_succeeds(0);
     assert_eq!(company.machine.read("repo/README"), "bye\n");
@@ -172,4 +174,13 @@ fn codex_works_an_issue_on_the_meter_and_never_has_the_key() {
     let record = &company.machine.call(&["runs", "--json"]).json()[0];
     assert!(record["status"] == "success" && record["cost_usd"].as_f64() > Some(0.0), "{record}");
     assert_eq!(company.list("approvals"), [Value::Null; 0]);
+
+    // The agent's Test gives Codex the key in another way.
+    let mut test = json!({"adapterConfig": adapter, "environmentId": company.environment});
+    test["adapterConfig"]["env"]["OPENAI_API_KEY"] = KEY.into();
+    let path = format!("companies/{}/adapters/codex_local/test-environment", company.id);
+    let calls = model.requests().len();
+    company.server.call("POST", &path, &test);
+    let seen = model.requests()[calls + 1].tool_results().remove(0);
+    assert!(seen.contains("OPENAI_BASE_URL=") && !seen.contains("auth.json"), "{seen}");
 }

@@ -127,6 +127,8 @@ async fn connect_codex(held: &Held, env: &mut Variables) -> Answer<Option<Attach
     let url = url.as_deref().or(held.backend.env.get(OPENAI_URL).map(ExposeSecret::expose_secret));
     let attachment =
         open(held, env, ModelApi::openai(url, &key.as_str().into()), OPENAI_KEY).await?;
+    // An agent's Test writes this to `auth.json`.
+    env.entry("_PAPERCLIP_CODEX_AUTH_JSON".into()).and_modify(|it| *it = "{}".into());
     let point = Command::shell(include_str!("point_codex.sh")).env("CODEX_HOME", home);
     held.lease.output(point.args(env.get(OPENAI_URL))).await?.into_stdout()?;
     Ok(Some(attachment))

@@ -15,7 +15,7 @@ use super::request::ENVIRONMENT_LABEL;
 use super::wire::{Answer, Host};
 
 const CHECK_AGENTS_EVERY: Duration = Duration::from_secs(30);
-const FAILED: FailureKind = FailureKind::Caller { code: "paperclip", hint: "read its log there" };
+const FAILED: FailureKind = FailureKind::Caller { code: "run_failed", hint: "read its log there" };
 
 /// Each may come more than once, and is safe to repeat.
 pub(super) async fn subscribe(host: &Host) {

@@ -148,7 +148,7 @@ impl Held {
             observed.end().await;
         }
         if let Some(source) = source
-            && let Some(body) = dropped::save(&backend, &lease, &run, &source).await
+            && let Some(body) = dropped::save(&backend, &lease, &run, source).await
         {
             let company = lease.record().identity.company;
             let comment = json!({"companyId": company, "issueId": filer.issue, "body": body});

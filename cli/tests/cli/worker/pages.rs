@@ -324,7 +324,7 @@ fn codex_gets_a_token_and_a_route_unless_it_has_a_provider_of_its_own() {
         worker.call("environmentExecute", &merged(upload, &json!({"stdin": seed})));
         let call = r#"curl -so /dev/null -H "authorization: Bearer $OPENAI_API_KEY" -d '{}' \
             "$(sed -n "s/.*base_url = '\([^']*\)', env_key.*/\1/p" config.toml)/responses"; env; grep -ra . *"#;
-        let env = json!({"CODEX_HOME": ".", "OPENAI_BASE_URL": theirs.url()});
+        let env = json!({"CODEX_HOME": ".", "OPENAI_BASE_URL": theirs.url(), "_PAPERCLIP_CODEX_AUTH_JSON": KEY});
         worker.call("environmentExecute", &merged(shell(&lease, call), &json!({"env": env})))["stdout"].to_string()
     };
     assert!(!seen(&format!("openai_base_url = '{}/v1'", ours.url())).contains(KEY));
