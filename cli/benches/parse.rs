@@ -1,6 +1,6 @@
 //! The speed of `sandlease parse` beside the library's, and its memory as its input grows to a gigabyte.
 //!
-//! `cargo bench -p sandlease-cli --bench parse`
+//! `cargo bench -p sandlease-cli --bench parse [-- array]`; with `array` it stops after that row.
 #![allow(clippy::print_stdout)]
 
 use std::error::Error;
@@ -65,13 +65,25 @@ fn rates(flags: &[&str]) -> Result<[f64; 2], Box<dyn Error>> {
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
+    let events = ORDINARY.lines().map(str::parse).collect::<Result<Vec<Value>, _>>()?;
+    let array = String::from_iter(events.iter().map(|event| format!("{event},")));
+    // The two take turns and keep their best, so that a busy machine skews no ratio.
+    let lines = String::from_iter(events.iter().map(|event| format!("{event}\n")));
+    let mut best = [Duration::MAX; 2];
+    for _ in 0..10 {
+        best[0] = best[0].min(parse("", lines.as_bytes(), 200 * MB, "")?.0);
+        best[1] = best[1].min(parse("[", array.as_bytes(), 200 * MB, "]")?.0);
+    }
+    let share = 100.0 * best[0].div_duration_f64(best[1]);
+    println!("row | `parse` on a JSON array | The same events as lines | {share:.0}%");
+    if std::env::args().any(|arg| arg == "array") {
+        return Ok(());
+    }
     for flags in [&["--json"][..], &[]] {
         let [library, command] = rates(flags)?;
         let share = 100.0 * command / library;
         println!("parse {flags:?}: {command:.0} MB/s, {share:.0}% of the library's {library:.0}");
     }
-    let events = ORDINARY.lines().map(str::parse).collect::<Result<Vec<Value>, _>>()?;
-    let array = String::from_iter(events.iter().map(|event| format!("{event},")));
     let pretty = String::from_iter(events.iter().map(|event| format!("{event:#},\n")));
     let log =
         ORDINARY.replace("session_id", "sessionId").replace("init", "a").replace("result", "b");

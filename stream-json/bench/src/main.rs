@@ -1,6 +1,7 @@
 //! Compares the crate with other ways to read a stream.
 //!
 //! `cargo run --release [-- INPUT READER]`; the filters match parts of names, for profiling.
+//! INPUT may also be a file of your own, whose last run succeeds.
 
 use std::hint::black_box;
 use std::time::{Duration, Instant};
@@ -47,6 +48,9 @@ const READERS: [(&str, Reader); 6] = [
     ("IgnoredAny", |s| each_line(s, serde_json::from_str::<IgnoredAny>)),
 ];
 
+/// The fastest of them that builds a value.
+const PEER: usize = 3;
+
 /// The least that a typed reader on serde_json can do.
 #[derive(serde::Deserialize)]
 #[expect(dead_code, reason = "only parsed")]
@@ -89,21 +93,37 @@ fn repeat(transcripts: &str) -> Bytes {
     copies.map(|n| transcripts.replace("_mock", &format!("_{n:04}"))).collect::<String>().into()
 }
 
+/// The same events as `--output-format json` writes them.
+fn as_array(lines: &[u8]) -> Bytes {
+    let events: Vec<_> = lines.trim_ascii_end().split(|&byte| byte == b'\n').collect();
+    [b"[", &events.join(&b',')[..], b"]\n"].concat().into()
+}
+
+/// Readers take turns and keep their best, so that a busy machine skews no ratio.
+fn best_times(turns: &[(Reader, &Bytes)]) -> Vec<Duration> {
+    let mut best = vec![Duration::MAX; turns.len()];
+    for _ in 0..ROUNDS {
+        for ((read, stream), best) in turns.iter().zip(&mut best) {
+            let start = Instant::now();
+            black_box(read(black_box(stream)));
+            *best = start.elapsed().min(*best);
+        }
+    }
+    best
+}
+
 fn main() {
-    let filter = |n| std::env::args().nth(n).unwrap_or_default();
-    let readers: Vec<_> = READERS.iter().filter(|(name, _)| name.contains(&filter(2))).collect();
-    for (input, transcripts) in INPUTS.iter().filter(|(name, _)| name.contains(&filter(1))) {
+    let [input, reader] = [1, 2].map(|n| std::env::args().nth(n).unwrap_or_default());
+    let readers: Vec<_> = READERS.iter().filter(|(name, _)| name.contains(&reader)).collect();
+    let file = std::fs::read_to_string(&input);
+    let inputs = match &file {
+        Ok(transcripts) => vec![(&input[..], &transcripts[..])],
+        Err(_) => INPUTS.into_iter().filter(|(name, _)| name.contains(&input)).collect(),
+    };
+    for (input, transcripts) in inputs {
         let stream = repeat(transcripts);
         let lines = memchr::memchr_iter(b'\n', &stream).count();
-        // Readers take turns and keep their best, so that a busy machine skews no ratio.
-        let mut best = vec![Duration::MAX; readers.len()];
-        for _ in 0..ROUNDS {
-            for ((_, read), best) in readers.iter().zip(&mut best) {
-                let start = Instant::now();
-                black_box(read(black_box(&stream)));
-                *best = start.elapsed().min(*best);
-            }
-        }
+        let best = best_times(&Vec::from_iter(readers.iter().map(|(_, read)| (*read, &stream))));
         println!("{input}: {} bytes, {lines} lines", stream.len());
         for ((name, read), time) in readers.iter().zip(&best) {
             let speed = stream.len() as f64 / time.as_secs_f64() / 1e6;
@@ -111,5 +131,18 @@ fn main() {
             let rejected = lines - read(&stream);
             println!("  {name:18} {speed:5.0} MB/s {ratio:6.2}x the time, {rejected} rejected");
         }
+        if !reader.is_empty() {
+            continue;
+        }
+        let ratio = best[PEER].div_duration_f64(best[0]);
+        println!("row | The parser: {input} | {} | {ratio:.2}x as fast", READERS[PEER].0);
+
+        let array = as_array(&stream);
+        assert_eq!(sandlease(&array), sandlease(&stream));
+        let best = best_times(&[(sandlease, &stream), (sandlease, &array)]);
+        let share = 100.0 * best[0].div_duration_f64(best[1]);
+        println!(
+            "row | The parser on a JSON array: {input} | The same events as lines | {share:.0}%"
+        );
     }
 }
