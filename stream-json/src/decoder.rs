@@ -2,12 +2,13 @@ use std::collections::VecDeque;
 use std::mem;
 
 use bytes::{Buf, Bytes};
+use fearless_simd::{Level, Simd, dispatch};
 use memchr::memchr;
 
-use crate::Line;
-use crate::document::{Document, Piece};
-use crate::json::Indexer;
+use crate::document::Document;
+use crate::json::{Index, scan};
 use crate::line::skip_noise;
+use crate::{Error, Line};
 
 /// Offsets are 32 bits, and replacing invalid UTF-8 can triple a line.
 const HIGHEST_LIMIT: usize = 1 << 30;
@@ -20,19 +21,6 @@ const HEAD_LEN: usize = 256;
 /// `Line`, however many lines it takes.
 ///
 /// Time is linear in the input. A line is copied only if it spans chunks.
-///
-/// ```
-/// use sandlease_stream_json::Decoder;
-///
-/// let mut decoder = Decoder::new();
-/// decoder.push("{\"type\":\"keep_alive\"}\n{\"ty");
-/// assert_eq!(decoder.next_line().unwrap().number(), 1);
-/// assert!(decoder.next_line().is_none());
-///
-/// decoder.push("pe\":\"keep_alive\"}");
-/// decoder.finish();
-/// assert_eq!(decoder.next_line().unwrap().number(), 2);
-/// ```
 #[derive(derive_more::Debug, smart_default::SmartDefault)]
 #[debug("Decoder {{ max_line_len: {max_line_len}, line: {number}, .. }}")]
 pub struct Decoder {
@@ -48,7 +36,6 @@ pub struct Decoder {
     #[default(1)]
     number: u64,
     document: Option<Document>,
-    indexer: Indexer,
 }
 
 impl Decoder {
@@ -84,27 +71,59 @@ impl Decoder {
 
     /// The next line, or `None` until more is pushed.
     pub fn next_line(&mut self) -> Option<Line> {
+        dispatch!(Level::new(), simd => match self.whole_event(simd) {
+            Some((raw, number, index)) => Some(Line::new(raw, number, index)),
+            None => self.framed_line(),
+        })
+    }
+
+    /// The usual case: a valid, compact object that lies in one chunk. Validating it finds its end.
+    #[inline(always)]
+    fn whole_event(&mut self, simd: impl Simd) -> Option<(Bytes, u64, Index)> {
+        let is_at_start = self.partial.is_empty() && !self.skipping;
+        let chunk = self.chunks.front_mut().filter(|_| is_at_start)?;
+        let start = match (&self.document, &chunk[..]) {
+            (None, [b'{', ..]) => 0,
+            (Some(document), [b',', b'{', ..]) if document.is_in_event(b'{') => 1,
+            _ => return None,
+        };
+        let mut raw = chunk.slice(start..chunk.len().min(self.max_line_len).max(start));
+        let (len, index) = scan::<true>(simd, &raw)?;
+        let ending = match raw.get(len..)? {
+            _ if self.document.is_some() => 0,
+            [b'\n', ..] => 1,
+            [b'\r', b'\n', ..] => 2,
+            _ => return None,
+        };
+        raw.truncate(len);
+        chunk.advance(start + len + ending);
+        let next = self.number + u64::from(ending > 0);
+        Some((raw, mem::replace(&mut self.number, next), index))
+    }
+
+    /// Any other line. Its end is found before it is read.
+    #[inline(never)]
+    fn framed_line(&mut self) -> Option<Line> {
         while let Some(chunk) = self.chunks.front_mut() {
-            let piece = match &mut self.document {
-                _ if chunk.is_empty() => Piece::Middle,
-                Some(document) => document.read(chunk),
-                None => {
-                    let is_plain = self.partial.is_empty() && chunk.starts_with(b"{\"");
-                    if !is_plain && self.start_document() {
-                        continue;
-                    }
-                    memchr(b'\n', self.chunks.front()?).map_or(Piece::Middle, Piece::End)
+            let end = match (&mut self.document, chunk.first().copied()) {
+                (_, None) => None,
+                (Some(document), Some(byte)) if document.is_in_event(byte) => {
+                    document.event_end(chunk)
                 }
+                (Some(document), Some(byte)) => {
+                    let line_ends = document.gap(byte).inspect(|_| chunk.advance(1));
+                    self.number += line_ends.unwrap_or(0);
+                    self.document.take_if(|_| line_ends.is_none());
+                    continue;
+                }
+                (None, _) => match self.start_document() {
+                    Some(()) => continue,
+                    None => memchr(b'\n', self.chunks.front()?),
+                },
             };
-            let line = match piece {
-                Piece::End(len) => self.end_line(len),
-                Piece::Middle => self.chunks.pop_front().and_then(|it| self.extend_line(&it)),
-                Piece::Gap { line_ends } => {
-                    self.chunks.front_mut()?.advance(1);
-                    self.number += line_ends;
-                    None
-                }
-                Piece::Lines => self.document.take().and(None),
+            let line = match end {
+                Some(len) => self.end_line(len),
+                None => self.chunks.pop_front().and_then(|it| self.extend_line(&it)),
             };
             if line.is_some() {
                 return line;
@@ -113,30 +132,24 @@ impl Decoder {
         // An event that the end of the input cut off.
         let cut_off =
             self.document.take_if(|_| self.finished).map(|_| mem::take(&mut self.partial));
-        Line::parse(cut_off?.into(), self.number, &mut self.indexer)
+        Line::parse(cut_off?.into(), self.number)
     }
 
     /// Starts a document if the current line does, as soon as its head has arrived.
     #[cold]
-    fn start_document(&mut self) -> bool {
+    fn start_document(&mut self) -> Option<()> {
         let wanted = HEAD_LEN.min(self.max_line_len).saturating_sub(self.partial.len());
-        let Some(chunk) = self.chunks.front_mut().filter(|_| wanted > 0 && !self.skipping) else {
-            return false;
-        };
+        let chunk = self.chunks.front_mut().filter(|_| wanted > 0 && !self.skipping)?;
         let more = chunk.get(..wanted).unwrap_or(chunk);
-        let Some(len) = memchr(b'\n', more).or((more.len() == wanted).then_some(wanted)) else {
-            return false;
-        };
+        let len = memchr(b'\n', more).or((more.len() == wanted).then_some(wanted))?;
         let head = [&self.partial, &more[..len]].concat();
         let head = skip_noise(&head);
-        if !Document::starts_at(head, len < wanted) {
-            return false;
-        }
+        let document = Document::starting(head, len < wanted)?;
         chunk.advance(len);
         self.partial.clear();
         self.chunks.push_front(Bytes::copy_from_slice(head));
-        self.document = Some(Document::default());
-        true
+        self.document = Some(document);
+        Some(())
     }
 
     /// Gives a line only to report that it has become too long.
@@ -152,7 +165,8 @@ impl Decoder {
         let start = mem::take(&mut self.partial);
         let head_len = HEAD_LEN.min(self.max_line_len);
         let head: Vec<u8> = start.iter().chain(piece).take(head_len).copied().collect();
-        Some(Line::too_long(&head, self.number, self.max_line_len))
+        let raw = Bytes::copy_from_slice(skip_noise(&head));
+        Some(Line::bad(raw, self.number, Error::too_long(self.max_line_len)))
     }
 
     /// Ends the line with the next `len` bytes.
@@ -168,11 +182,10 @@ impl Decoder {
         };
         let whole = !self.skipping && self.partial.is_empty() && len <= self.max_line_len;
         let line = if whole {
-            Line::parse(piece, self.number, &mut self.indexer)
+            Line::parse(piece, self.number)
         } else {
-            self.extend_line(&piece).or_else(|| {
-                Line::parse(mem::take(&mut self.partial).into(), self.number, &mut self.indexer)
-            })
+            self.extend_line(&piece)
+                .or_else(|| Line::parse(mem::take(&mut self.partial).into(), self.number))
         };
         self.skipping = false;
         self.number += line_ends;

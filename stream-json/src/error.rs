@@ -8,7 +8,7 @@ pub struct Error {
     /// The limit that a line passed.
     limit: usize,
     /// Counted from 1. `None` for a value on its own.
-    line: Option<u64>,
+    pub(crate) line: Option<u64>,
     source: Option<serde_json::Error>,
 }
 
@@ -37,12 +37,8 @@ impl Error {
         Self { limit, ..Self::new(ErrorKind::TooLong) }
     }
 
-    pub(crate) fn with_source(self, source: serde_json::Error) -> Self {
-        Self { source: Some(source), ..self }
-    }
-
-    pub(crate) fn at_line(self, line: u64) -> Self {
-        Self { line: Some(line), ..self }
+    pub(crate) fn caused(kind: ErrorKind, source: serde_json::Error) -> Self {
+        Self { source: Some(source), ..Self::new(kind) }
     }
 
     /// What is wrong with the input.
@@ -52,29 +48,25 @@ impl Error {
 
     fn describe(&self) -> String {
         let what = self.line.map_or_else(|| "the value".to_owned(), |n| format!("line {n}"));
-        let limit = self.limit;
-        match self.kind {
-            ErrorKind::NotJson if self.line.is_none() => {
-                format!("{what} is not JSON; check its syntax")
-            }
+        let fault = match self.kind {
+            ErrorKind::NotJson if self.line.is_none() => "is not JSON; check its syntax",
             ErrorKind::NotJson => {
-                format!(
-                    "{what} is not JSON; look for logging on stdout, or output that was cut off"
-                )
+                "is not JSON; look for logging on stdout, or output that was cut off"
             }
-            ErrorKind::NoType => format!(
-                "{what} is not an object with a `type`; check that the input comes from \
+            ErrorKind::NoType => {
+                "is not an object with a `type`; check that the input comes from \
                  `--output-format stream-json`"
-            ),
+            }
             ErrorKind::TooLong => {
-                format!("{what} is over {limit} bytes and was skipped; raise the line limit")
+                &format!("is over {} bytes and was skipped; raise the line limit", self.limit)
             }
             ErrorKind::TooDeep => {
-                format!("{what} nests more than {MAX_DEPTH} deep; check the tool that produced it")
+                &format!("nests more than {MAX_DEPTH} deep; check the tool that produced it")
             }
             ErrorKind::Mismatch => {
-                format!("{what} does not fit the type asked for; try reading it with `Json::get`")
+                "does not fit the type asked for; try reading it with `Json::get`"
             }
-        }
+        };
+        format!("{what} {fault}")
     }
 }

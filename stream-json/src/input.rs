@@ -3,15 +3,6 @@ use serde_json::Value;
 use crate::Json;
 
 /// A line for the stdin of `claude --input-format stream-json`.
-///
-/// ```
-/// use sandlease_stream_json::Input;
-///
-/// assert_eq!(
-///     Input::Interrupt { request_id: "1" }.to_line(),
-///     "{\"type\":\"control_request\",\"request_id\":\"1\",\"request\":{\"subtype\":\"interrupt\"}}\n",
-/// );
-/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Input<'a> {

@@ -1,9 +1,4 @@
 #![doc = include_str!("../README.md")]
-//!
-//! A [`Decoder`] turns chunks of bytes into [`Line`]s, each line gives a borrowed [`Event`], and a
-//! [`Fold`] turns the lines into one [`Outcome`]. A line that cannot be read is an [`Event::Bad`],
-//! and whatever has no type here is reachable as [`Json`]. [`Input`] writes the lines that go the
-//! other way.
 
 mod adapters;
 mod decoder;

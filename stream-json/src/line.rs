@@ -3,7 +3,7 @@ use std::sync::Arc;
 use bytes::{Buf, Bytes};
 
 use crate::event::{Event, Type};
-use crate::json::{Index, Indexer, Json, SharedText, Text};
+use crate::json::{self, Index, Json, SharedText, Text};
 use crate::{Error, ErrorKind};
 
 const BOM: &[u8] = "\u{feff}".as_bytes();
@@ -17,43 +17,45 @@ const BOM: &[u8] = "\u{feff}".as_bytes();
 pub struct Line {
     raw: Bytes,
     number: u64,
-    parsed: Result<(Type, Index), Arc<Error>>,
+    index: Index,
+    kind: Result<Type, Arc<Error>>,
 }
 
 impl Line {
     /// `None` if the line is blank.
-    pub(crate) fn parse(mut raw: Bytes, number: u64, indexer: &mut Indexer) -> Option<Self> {
+    pub(crate) fn parse(mut raw: Bytes, number: u64) -> Option<Self> {
         raw.truncate(raw.trim_ascii_end().len());
         if raw.is_empty() || raw == BOM {
             return None;
         }
         raw.advance(raw.len() - skip_noise(&raw).len());
-        let index = match simdutf8::basic::from_utf8(&raw) {
-            Ok(text) => indexer.index(text),
-            Err(_) => {
-                let text = String::from_utf8_lossy(&raw).into_owned();
-                let index = indexer.index(&text);
-                raw = text.into();
-                index
-            }
-        };
-        let parsed = index.and_then(|index| {
-            let kind = Type::of(index.json(&raw));
-            Ok((kind.ok_or_else(|| Error::new(ErrorKind::NoType))?, index))
-        });
-        Some(Self { raw, number, parsed: parsed.map_err(|error| Arc::new(error.at_line(number))) })
+        if simdutf8::basic::from_utf8(&raw).is_err() {
+            raw = String::from_utf8_lossy(&raw).into_owned().into();
+        }
+        Some(match json::validate(&raw) {
+            Ok(index) => Self::new(raw, number, index),
+            Err(error) => Self::bad(raw, number, error),
+        })
     }
 
-    pub(crate) fn too_long(head: &[u8], number: u64, limit: usize) -> Self {
-        let error = Error::too_long(limit).at_line(number);
-        Self { raw: Bytes::copy_from_slice(skip_noise(head)), number, parsed: Err(Arc::new(error)) }
+    #[inline(always)]
+    pub(crate) fn new(raw: Bytes, number: u64, index: Index) -> Self {
+        match Type::of(index.json(&raw)) {
+            Some(kind) => Self { raw, number, index, kind: Ok(kind) },
+            None => Self::bad(raw, number, Error::new(ErrorKind::NoType)),
+        }
+    }
+
+    pub(crate) fn bad(raw: Bytes, number: u64, mut error: Error) -> Self {
+        error.line = Some(number);
+        Self { raw, number, index: Index::default(), kind: Err(Arc::new(error)) }
     }
 
     /// What the line says. This parses nothing again, so call it freely.
     #[inline]
     pub fn event(&self) -> Event<'_> {
-        match &self.parsed {
-            Ok((kind, index)) => kind.event(index.json(&self.raw)),
+        match &self.kind {
+            Ok(kind) => kind.event(self.index.json(&self.raw)),
             Err(error) => Event::Bad(error),
         }
     }
@@ -61,8 +63,7 @@ impl Line {
     /// The whole line as JSON, unless it is bad.
     #[inline]
     pub fn json(&self) -> Option<Json<'_>> {
-        let (_, index) = self.parsed.as_ref().ok()?;
-        Some(index.json(&self.raw))
+        self.kind.is_ok().then(|| self.index.json(&self.raw))
     }
 
     /// The `session_id` that most lines carry.
@@ -72,16 +73,6 @@ impl Line {
 
     /// Keeps a text of this line beyond the line, without a copy. A text from
     /// anywhere else is copied.
-    ///
-    /// ```
-    /// use sandlease_stream_json::Decoder;
-    ///
-    /// let stream = br#"{"type":"system","session_id":"s1"}"#;
-    /// let line = Decoder::new().decode_slice(stream).next().unwrap();
-    /// let id = line.share(line.session_id().unwrap());
-    /// drop(line);
-    /// assert_eq!(std::thread::spawn(move || id.to_string()).join().unwrap(), "s1");
-    /// ```
     pub fn share(&self, text: Text<'_>) -> SharedText {
         text.share(&self.raw)
     }

@@ -1,4 +1,4 @@
-use super::{Field, items};
+use super::Field;
 use crate::{Json, Text, Tokens};
 
 view! {
@@ -25,6 +25,7 @@ impl<'a> Assistant<'a> {
 
     /// A lower bound on the message's tokens: `output` is often the count at the
     /// message's start, and a count that is missing or unreadable adds nothing.
+    #[inline]
     pub fn usage(self) -> Option<Tokens> {
         let usage = self.0.get("message")?.get("usage").filter(|usage| usage.is_object())?;
         let count = |count: Option<Json<'_>>| count.and_then(u64::read).unwrap_or(0);
@@ -72,14 +73,15 @@ pub enum Block<'a> {
 }
 
 impl<'a> Block<'a> {
+    #[inline(always)]
     pub(super) fn new(json: Json<'a>) -> Self {
-        let block = json.text("type").unwrap_or_default().look_up(|kind| match kind {
+        let block = match &*json.text("type").unwrap_or_default().bytes() {
             b"text" => json.text("text").map(Self::Text),
             b"thinking" => json.text("thinking").map(Self::Thinking),
             b"tool_use" => Some(Self::ToolUse(ToolUse(json))),
             b"tool_result" => Some(Self::ToolResult(ToolResult(json))),
             _ => None,
-        });
+        };
         block.unwrap_or(Self::Other(json))
     }
 
@@ -89,6 +91,7 @@ impl<'a> Block<'a> {
     }
 }
 
+#[inline(always)]
 fn content(line: Json<'_>) -> Option<Json<'_>> {
     line.get("message")?.get("content")
 }
@@ -96,9 +99,9 @@ fn content(line: Json<'_>) -> Option<Json<'_>> {
 /// Content is a string or an array of blocks.
 #[inline]
 fn blocks<'a>(content: Option<Json<'a>>) -> impl Iterator<Item = Block<'a>> + use<'a> {
-    let (mut bare, mut items) = (content.and_then(Json::as_text), items(content));
+    let (mut bare, mut items) = (content.and_then(Json::as_text), content.map(Json::items));
     std::iter::from_fn(move || {
-        bare.take().map(Block::Text).or_else(|| items.next().map(Block::new))
+        bare.take().map(Block::Text).or_else(|| items.as_mut()?.next().map(Block::new))
     })
 }
 

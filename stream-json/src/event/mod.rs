@@ -23,6 +23,7 @@ macro_rules! view {
             $(
                 $(#[$field_doc])*
                 #[doc = concat!("Reads", $(" `", $(".", $key,)+ "`",)+ ".")]
+                #[inline]
                 pub fn $field(self) -> Option<$type> {
                     None$(.or_else(|| super::Field::read(self.0$(.get($key)?)+)))+
                 }
@@ -31,7 +32,7 @@ macro_rules! view {
                 $(#[$array_doc])*
                 #[doc = concat!("Reads `.", $array_key, "[]`.")]
                 pub fn $array(self) -> impl Iterator<Item = $item> + use<'a> {
-                    super::items(self.0.get($array_key)).filter_map(super::Field::read)
+                    self.0.get($array_key).into_iter().flat_map(Json::items).filter_map(super::Field::read)
                 }
             )*)?
 
@@ -92,15 +93,14 @@ macro_rules! events {
         }
 
         impl Type {
+            #[inline(always)]
             pub(crate) fn of(line: Json<'_>) -> Option<Self> {
-                let kind = line.text("type")?;
-                let subtype = if kind == "system" { line.text("subtype")} else { None };
-                let subtype = subtype.unwrap_or_default();
-                let found = kind.look_up(|kind| subtype.look_up(|subtype| match (kind, subtype) {
-                    $($tags => Some(Self::$variant),)*
-                    _ => None,
-                }));
-                Some(found.unwrap_or(Self::Other))
+                let kind = line.text("type")?.bytes();
+                let subtype = if *kind == *b"system" { line.text("subtype") } else { None };
+                Some(match (&*kind, &*subtype.unwrap_or_default().bytes()) {
+                    $($tags => Self::$variant,)*
+                    _ => Self::Other,
+                })
             }
 
             #[inline]
@@ -184,50 +184,34 @@ trait Field<'a>: Sized {
     fn read(json: Json<'a>) -> Option<Self>;
 }
 
-impl<'a> Field<'a> for Json<'a> {
-    fn read(json: Json<'a>) -> Option<Self> {
-        (!json.is_null()).then_some(json)
-    }
+macro_rules! fields {
+    ($($type:ty = $read:expr;)*) => {$(
+        impl<'a> Field<'a> for $type {
+            #[inline(always)]
+            fn read(json: Json<'a>) -> Option<Self> {
+                $read(json)
+            }
+        }
+    )*};
 }
 
-impl<'a> Field<'a> for Text<'a> {
-    fn read(json: Json<'a>) -> Option<Self> {
-        json.as_text()
-    }
-}
-
-impl Field<'_> for bool {
-    fn read(json: Json<'_>) -> Option<Self> {
-        json.as_bool()
-    }
+fields! {
+    Json<'a> = |json: Self| (!json.is_null()).then_some(json);
+    Text<'a> = Json::as_text;
+    bool = Json::as_bool;
+    f64 = Json::as_f64;
+    u64 = |json: Json<'_>| json.as_u64().or_else(|| whole_number(json.as_f64()?));
+    Duration = milliseconds;
 }
 
 /// A stream that passed through another tool may have `40.0` for 40.
-impl Field<'_> for u64 {
-    #[inline]
-    fn read(json: Json<'_>) -> Option<Self> {
-        const EXACT: std::ops::Range<f64> = 0.0..(1_u64 << f64::MANTISSA_DIGITS) as f64;
-        let whole = |number: &f64| number.fract() == 0.0 && EXACT.contains(number);
-        json.as_u64().or_else(|| json.as_f64().filter(whole).map(|number| number as u64))
-    }
+fn whole_number(number: f64) -> Option<u64> {
+    const EXACT: std::ops::Range<f64> = 0.0..(1_u64 << f64::MANTISSA_DIGITS) as f64;
+    (number.fract() == 0.0 && EXACT.contains(&number)).then_some(number as u64)
 }
 
-impl Field<'_> for f64 {
-    fn read(json: Json<'_>) -> Option<Self> {
-        json.as_f64()
-    }
-}
-
-/// Durations are in milliseconds, sometimes with a fraction.
-impl Field<'_> for Duration {
-    fn read(json: Json<'_>) -> Option<Self> {
-        let fraction = || Self::try_from_secs_f64(json.as_f64()? / 1000.0).ok();
-        json.as_u64().map(Self::from_millis).or_else(fraction)
-    }
-}
-
-/// The items of a field that should be an array.
-#[inline]
-fn items<'a>(array: Option<Json<'a>>) -> impl Iterator<Item = Json<'a>> + use<'a> {
-    array.unwrap_or(Json::NULL).items()
+/// They sometimes have a fraction.
+fn milliseconds(json: Json<'_>) -> Option<Duration> {
+    let fraction = || Duration::try_from_secs_f64(json.as_f64()? / 1000.0).ok();
+    json.as_u64().map(Duration::from_millis).or_else(fraction)
 }

@@ -1,23 +1,24 @@
 //! Borrowed JSON.
 //!
-//! `scan` validates a line once, and on the way `index` notes where the
-//! members that events read begin and end. Everything else is found on demand
-//! by `walk`. The index is only a cache: both give the same answers.
+//! `scan` validates a line once, and on the way `index` notes its keys and brackets.
+//! A value with no index is read by `walk`. The index is only a cache: both give the same answers.
 
+mod block;
 mod index;
 mod scan;
 mod text;
 mod walk;
 
-use std::borrow::Cow;
-
+use fearless_simd::{Level, dispatch};
 use serde::de::{DeserializeOwned, IgnoredAny};
 
-pub(crate) use index::{Index, Indexer};
+pub(crate) use index::Index;
+pub(crate) use scan::scan;
 pub use text::{SharedText, Text};
+pub(crate) use walk::Walk;
 
 use crate::{Error, ErrorKind};
-use index::{Node, Record};
+use index::Node;
 
 /// Far beyond what tools produce, and within what a recursive reader survives.
 pub(crate) const MAX_DEPTH: usize = 1024;
@@ -25,30 +26,20 @@ pub(crate) const MAX_DEPTH: usize = 1024;
 /// A valid JSON value, borrowed from its line and not yet decoded.
 ///
 /// Every accessor gives nothing when the value has another type.
-///
-/// ```
-/// use sandlease_stream_json::Json;
-///
-/// let input = Json::parse(r#"{"command": "ls\t-l", "timeout": 5}"#)?;
-/// assert_eq!(input.get("command").and_then(Json::as_text).unwrap(), "ls\t-l");
-/// assert_eq!(input.get("timeout").and_then(Json::as_u64), Some(5));
-/// # Ok::<(), sandlease_stream_json::Error>(())
-/// ```
 #[derive(Clone, Copy, derive_more::Debug, derive_more::Display)]
 #[debug("{}", self.raw())]
 #[display("{}", self.raw())]
 pub struct Json<'a> {
     /// Valid UTF-8 and valid JSON, with no space around it.
     raw: &'a [u8],
-    /// The line's index, up to this value's last child.
-    index: &'a [Record],
+    /// Its place in the line's index, if it is a container that has one.
+    node: Node<'a>,
 }
 
 impl<'a> Json<'a> {
-    pub(crate) const NULL: Self = Self { raw: b"null", index: &[] };
-
-    fn unindexed(raw: &'a [u8]) -> Self {
-        Self { raw, index: &[] }
+    #[inline(always)]
+    pub(crate) fn unindexed(raw: &'a [u8]) -> Self {
+        Self { raw, node: Node::default() }
     }
 
     /// Validates JSON text of your own.
@@ -56,15 +47,7 @@ impl<'a> Json<'a> {
     /// # Errors
     /// If `text` is not one JSON value, or nests more than 1,024 deep.
     pub fn parse(text: &'a str) -> Result<Self, Error> {
-        let raw = text.trim_matches([' ', '\t', '\r', '\n']).as_bytes();
-        if let Some([]) = scan::value(raw, 0) {
-            return Ok(Self::unindexed(raw));
-        }
-        // serde_json says where and why. It has no limit on the depth of what it skips.
-        Err(match serde_json::from_str::<IgnoredAny>(text) {
-            Ok(_) => Error::new(ErrorKind::TooDeep),
-            Err(source) => Error::new(ErrorKind::NotJson).with_source(source),
-        })
+        validate(text.as_bytes()).map(|_| Self::unindexed(text.trim_ascii().as_bytes()))
     }
 
     /// The value's JSON text, as it was written.
@@ -73,27 +56,17 @@ impl<'a> Json<'a> {
     }
 
     /// An object's member. Of repeated keys the last counts, as in JavaScript.
-    // Inlined so that a literal key is compared as a few integers.
+    // Inlined so that a literal key is hashed by the compiler, and compared as a few integers.
     #[inline(always)]
     pub fn get(self, key: &str) -> Option<Self> {
-        let nodes = self.nodes();
-        if nodes.is_empty() || !self.is_object() {
-            return self.get_by_walking(key);
-        }
-        // Indexed keys have no escapes, so their bytes can be compared.
-        // A plain loop: an iterator's search is not inlined with its key.
-        let mut earlier = nodes;
-        loop {
-            let (last, rest) = earlier.split_last()?;
-            let node = Node::read(last);
-            if node.key_len == key.len() && self.raw.get(node.key..)?.starts_with(key.as_bytes()) {
-                return self.indexed_value(node);
-            }
-            earlier = rest;
+        if self.node.can_find(key) {
+            self.node.find(self.raw, key.as_bytes())
+        } else {
+            self.get_by_walking(key)
         }
     }
 
-    #[inline(never)]
+    #[cold]
     fn get_by_walking(self, key: &str) -> Option<Self> {
         self.members().filter(|(name, _)| *name == key).last().map(|(_, value)| value)
     }
@@ -104,6 +77,7 @@ impl<'a> Json<'a> {
     }
 
     /// An array's items, in order.
+    #[inline]
     pub fn items(self) -> impl Iterator<Item = Self> + Clone + use<'a> {
         self.children(b'[').map(|(_, item)| item)
     }
@@ -111,7 +85,7 @@ impl<'a> Json<'a> {
     /// A string, still escaped.
     #[inline]
     pub fn as_text(self) -> Option<Text<'a>> {
-        self.raw.strip_prefix(b"\"")?.strip_suffix(b"\"").map(Text::new)
+        self.raw.strip_prefix(b"\"")?.strip_suffix(b"\"").map(|escaped| Text { escaped })
     }
 
     /// A boolean.
@@ -146,9 +120,8 @@ impl<'a> Json<'a> {
     /// # Errors
     /// If the value does not fit `T`, or nests beyond serde_json's limit of 127.
     pub fn deserialize<T: DeserializeOwned>(self) -> Result<T, Error> {
-        let text: Cow<'_, str> = text::replace_surrogates(self.raw());
-        serde_json::from_str(&text)
-            .map_err(|source| Error::new(ErrorKind::Mismatch).with_source(source))
+        serde_json::from_str(&text::replace_surrogates(self.raw()))
+            .map_err(|source| Error::caused(ErrorKind::Mismatch, source))
     }
 
     #[inline]
@@ -161,47 +134,43 @@ impl<'a> Json<'a> {
         self.get(key)?.as_text()
     }
 
-    #[inline(always)]
-    fn nodes(self) -> &'a [Record] {
-        let len = self.index.last().map_or(0, |last| usize::from(Node::read(last).place) + 1);
-        self.index.get(self.index.len().saturating_sub(len)..).unwrap_or_default()
-    }
-
-    #[inline(always)]
-    fn indexed_value(self, node: Node) -> Option<Self> {
-        let index = self.index.get(..node.index_len.into())?;
-        Some(Self { raw: self.raw.get(node.value..node.end)?, index })
-    }
-
+    /// The keys and values in a container that starts with `opener`. An array's keys are empty.
     #[inline]
-    fn children(self, opener: u8) -> Children<'a> {
-        let at = if self.raw.first() == Some(&opener) { 0 } else { usize::MAX };
-        Children { parent: self, at }
+    fn children(self, opener: u8) -> impl Iterator<Item = (Text<'a>, Self)> + Clone + use<'a> {
+        let mut rest = self.raw.strip_prefix(&[opener]).unwrap_or_default();
+        let mut cursor = self.node;
+        std::iter::from_fn(
+            #[inline(always)]
+            move || {
+                let (key, text) = match rest.trim_ascii_start() {
+                    [] | [b']' | b'}'] => return None,
+                    member if opener == b'{' => {
+                        let key = walk::until(member, b':')?;
+                        (key.get(1..key.len() - 1)?, walk::after_colon(&member[key.len()..])?)
+                    }
+                    item => (&[][..], item),
+                };
+                let indexed = cursor.step(text, opener == b'{');
+                let value = indexed.or_else(|| walk::until(text, b',').map(Self::unindexed))?;
+                rest = text.get(value.raw.len()..)?.trim_ascii_start().get(1..)?;
+                Some((Text { escaped: key }, value))
+            },
+        )
     }
 }
 
-/// A container's children. An array's have empty keys.
-#[derive(Clone)]
-struct Children<'a> {
-    parent: Json<'a>,
-    /// A position in the parent's index if it has one, else in its text.
-    at: usize,
-}
-
-impl<'a> Iterator for Children<'a> {
-    type Item = (Text<'a>, Json<'a>);
-
-    #[inline]
-    fn next(&mut self) -> Option<Self::Item> {
-        let raw = self.parent.raw;
-        if self.parent.index.is_empty() {
-            let (key, value, rest) = walk::child(raw.get(self.at..)?, self.parent.is_object())?;
-            self.at = raw.len() - rest.len();
-            return Some((Text::new(key), Json::unindexed(value)));
+/// The index of `text`, which must be UTF-8.
+pub(crate) fn validate(text: &[u8]) -> Result<Index, Error> {
+    let scanned = dispatch!(Level::new(), simd => scan::<false>(simd, text));
+    if let Some((_, index)) = scanned.filter(|(len, _)| *len == text.len()) {
+        return Ok(index);
+    }
+    // serde_json says where and why, or accepts what has no index. It has no limit on depth.
+    match serde_json::from_slice::<IgnoredAny>(text) {
+        Ok(_) if walk::is_deeper(text.trim_ascii(), MAX_DEPTH) => {
+            Err(Error::new(ErrorKind::TooDeep))
         }
-        let node = Node::read(self.parent.nodes().get(self.at)?);
-        self.at += 1;
-        let key = Text::new(raw.get(node.key..node.key + node.key_len)?);
-        Some((key, self.parent.indexed_value(node)?))
+        Ok(_) => Ok(Index::default()),
+        Err(source) => Err(Error::caused(ErrorKind::NotJson, source)),
     }
 }

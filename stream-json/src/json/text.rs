@@ -12,15 +12,10 @@ use memchr::memchr;
 #[display("{}", self.decode())]
 pub struct Text<'a> {
     /// What stands between the quotes of a valid JSON string.
-    escaped: &'a [u8],
+    pub(crate) escaped: &'a [u8],
 }
 
 impl<'a> Text<'a> {
-    #[inline]
-    pub(super) fn new(escaped: &'a [u8]) -> Self {
-        Self { escaped }
-    }
-
     /// The text. It is copied only if it has escapes.
     pub fn decode(self) -> Cow<'a, str> {
         let mut rest = self.escaped();
@@ -48,24 +43,14 @@ impl<'a> Text<'a> {
         self.escaped.is_empty()
     }
 
-    pub(crate) fn escaped_len(self) -> usize {
-        self.escaped.len()
-    }
-
     /// Like `decode`, for ids and tags: it spares them a second UTF-8 check.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn bytes(self) -> Cow<'a, [u8]> {
         if has_backslash(self.escaped) {
             Cow::Owned(self.decode().into_owned().into_bytes())
         } else {
             Cow::Borrowed(self.escaped)
         }
-    }
-
-    /// Looks a tag up as it is written, and decodes it only if that finds nothing.
-    #[inline(always)]
-    pub(crate) fn look_up<T>(self, find: impl Fn(&[u8]) -> Option<T>) -> Option<T> {
-        find(self.escaped).or_else(|| find(&self.bytes()))
     }
 
     /// Shares `line` if the text lies in it, and copies the text otherwise.
@@ -76,11 +61,6 @@ impl<'a> Text<'a> {
         } else {
             SharedText(Bytes::copy_from_slice(self.escaped))
         }
-    }
-
-    /// Whether the text starts with `prefix`, written with no escapes.
-    pub(crate) fn starts_with(self, prefix: &str) -> bool {
-        self.escaped.starts_with(prefix.as_bytes())
     }
 }
 
@@ -96,7 +76,7 @@ pub struct SharedText(Bytes);
 impl SharedText {
     /// The text, to decode or compare.
     pub fn as_text(&self) -> Text<'_> {
-        Text::new(&self.0)
+        Text { escaped: &self.0 }
     }
 }
 

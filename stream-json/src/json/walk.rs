@@ -1,44 +1,64 @@
-//! Steps over JSON that is already known to be valid, which is faster than `scan` on long strings.
+//! Finds where things end by strings and brackets alone. It validates nothing.
 
-use memchr::memchr;
+use fearless_simd::{Level, dispatch};
 
-use super::scan;
+use super::block::{LEN, Strings, positions};
 
-/// The key and the value that follow an opening bracket or a comma, and the text after them.
-/// An array's items have empty keys.
-pub(super) fn child(text: &[u8], has_key: bool) -> Option<(&[u8], &[u8], &[u8])> {
-    let (mut key, mut text) = (&[][..], text.trim_ascii_start().get(1..)?.trim_ascii_start());
-    if has_key {
-        let rest = after_string(text.strip_prefix(b"\"")?)?;
-        (key, text) = (text.get(1..text.len() - rest.len() - 1)?, scan::colon(rest)?);
-    }
-    let rest = after_value(text)?;
-    Some((key, text.get(..text.len() - rest.len())?, rest))
+/// How far a container has been read. It may come in pieces.
+#[derive(Debug, Default)]
+pub(crate) struct Walk {
+    /// How many brackets are open.
+    pub(crate) depth: usize,
+    strings: Strings,
 }
 
-fn after_value(mut text: &[u8]) -> Option<&[u8]> {
-    let mut depth = 0_usize;
-    loop {
-        match text.split_first()? {
-            (b'"', rest) => text = after_string(rest)?,
-            (b'{' | b'[', rest) => (depth, text) = (depth + 1, rest),
-            (b'}' | b']', rest) => (depth, text) = (depth.checked_sub(1)?, rest),
-            _ if depth == 0 => text = scan::value(text, 0)?,
-            (_, rest) => text = rest,
-        }
-        if depth == 0 {
-            return Some(text);
-        }
+impl Walk {
+    /// Finds the bracket that closes the container, or before it a `byte` that `stops`.
+    /// That is given the position, and the depth there unless it lies in a string.
+    #[inline(always)]
+    pub(crate) fn find(
+        &mut self,
+        text: &[u8],
+        byte: u8,
+        mut stops: impl FnMut(usize, Option<usize>) -> bool,
+    ) -> Option<usize> {
+        dispatch!(Level::new(), simd => {
+            for start in (0..text.len()).step_by(LEN) {
+                let block = self.strings.read(simd, &text[start..]);
+                let outside = !block.inside;
+                let [openers, closers] = block.brackets().map(|mask| mask & outside);
+                let wanted = block.equal(byte);
+                for at in positions(openers | closers | wanted) {
+                    let is = |mask: u64| mask >> at & 1 == 1;
+                    self.depth = self.depth + usize::from(is(openers)) - usize::from(is(closers));
+                    let depth = is(outside).then_some(self.depth);
+                    if self.depth == 0 || is(wanted) && stops(start + at, depth) {
+                        return Some(start + at);
+                    }
+                }
+            }
+            None
+        })
     }
 }
 
-/// `text` starts after the opening quote.
-fn after_string(mut text: &[u8]) -> Option<&[u8]> {
-    loop {
-        let (before, quote) = text.split_at(memchr(b'"', text)?);
-        text = quote.get(1..)?;
-        if before.iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 0 {
-            return Some(text);
-        }
+/// Whether the valid JSON `text` nests deeper than `limit`.
+pub(super) fn is_deeper(text: &[u8], limit: usize) -> bool {
+    let find = |opener| Walk::default().find(text, opener, |_, depth| depth > Some(limit));
+    matches!(text, [b'{' | b'[', ..]) && b"{[".iter().any(|&it| find(it) != Some(text.len() - 1))
+}
+
+/// The part of a child that `text` starts with, up to a `separator` or its parent's end.
+pub(super) fn until(text: &[u8], separator: u8) -> Option<&[u8]> {
+    let mut walk = Walk { depth: 1, ..Walk::default() };
+    Some(text[..walk.find(text, separator, |_, depth| depth == Some(1))?].trim_ascii_end())
+}
+
+/// The text after a colon and the space around it.
+#[inline(always)]
+pub(super) fn after_colon(text: &[u8]) -> Option<&[u8]> {
+    match text {
+        [b':', b'!'..=0xff, ..] => text.get(1..),
+        _ => Some(text.trim_ascii_start().get(1..)?.trim_ascii_start()),
     }
 }

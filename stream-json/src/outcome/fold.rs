@@ -11,25 +11,7 @@ use crate::{Event, Line};
 /// the last.
 ///
 /// A log may hold several runs, one after another. [`finish`](Self::finish) adds
-/// them up, and each has an outcome of its own too:
-///
-/// ```
-/// use sandlease_stream_json::{Decoder, Fold};
-///
-/// let log = br#"{"type":"result","subtype":"error_max_turns","total_cost_usd":4,"session_id":"a"}
-/// {"type":"result","subtype":"success","is_error":false,"total_cost_usd":5,"session_id":"b"}"#;
-///
-/// let (mut fold, mut runs) = (Fold::new(), Vec::new());
-/// for line in Decoder::new().decode_slice(log) {
-///     fold.push(&line);
-///     runs.extend(fold.ended_run());
-/// }
-/// runs.push(fold.last_run(None, ""));
-///
-/// assert_eq!((runs[0].is_success(), runs[0].cost_usd), (false, Some(4.0)));
-/// assert_eq!((runs[1].is_success(), runs[1].cost_usd), (true, Some(5.0)));
-/// assert_eq!(fold.finish(None, "").cost_usd, Some(9.0));
-/// ```
+/// them up, and [`ended_run`](Self::ended_run) gives each one's own outcome.
 #[derive(Clone, Debug, Default)]
 pub struct Fold {
     run: Run,

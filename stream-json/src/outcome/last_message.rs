@@ -12,16 +12,12 @@ const MAX_MESSAGE_LINES: usize = 128;
 #[derive(Clone, Debug, Default)]
 pub(super) struct LastMessage {
     /// `None` once the message is known to be over.
-    id: Option<u64>,
+    pub(super) id: Option<u64>,
     lines: Vec<Line>,
     len: usize,
 }
 
 impl LastMessage {
-    pub(super) fn end(&mut self) {
-        self.id = None;
-    }
-
     pub(super) fn push(&mut self, id: Option<Text<'_>>, line: Option<&Line>) {
         let id = id.map(|id| FixedState::default().hash_one(id.bytes()));
         if id.is_none() || id != self.id {

@@ -82,7 +82,8 @@ impl Run {
             Event::Assistant(message) => self.push_message(line, message, seen),
             Event::User(user) if user.parent_tool_use_id().is_none() => {
                 let mut texts = user.blocks().filter_map(Block::as_text);
-                self.clues.interrupted |= texts.any(|t| t.starts_with("[Request interrupted"));
+                self.clues.interrupted |=
+                    texts.any(|t| t.escaped.starts_with(b"[Request interrupted"));
             }
             // Both are paid for, and can come before their turn's `init`.
             Event::Activity(it) if it.status().is_some_and(|it| it == "compacting") => {
@@ -155,11 +156,11 @@ impl Run {
         self.spend.add_result(result);
         for denial in result.permission_denials() {
             self.counts.permission_denials += 1;
-            if let Some(name) = denial.tool_name().filter(|it| it.escaped_len() <= MAX_NAME_LEN) {
+            if let Some(name) = denial.tool_name().filter(|it| it.escaped.len() <= MAX_NAME_LEN) {
                 add_denied(&mut self.counts.denied_tools, &name.decode());
             }
         }
-        self.last_message.end();
+        self.last_message.id = None;
         // A limit is announced when it changes, so it outlasts the turn.
         let next = Clues { tag: None, interrupted: false, ..self.clues };
         self.phase = Phase::Ended(line.clone(), mem::replace(&mut self.clues, next));
@@ -273,7 +274,7 @@ fn fail(outcome: Outcome, result: TurnResult<'_>, clues: &Clues) -> Outcome {
     let message = if errors.is_empty() { text() } else { Some(errors) };
     let kind = classify::failed_result(result, message.as_deref().unwrap_or_default(), clues);
     let message = message.unwrap_or_else(|| {
-        let subtype = result.subtype().filter(|it| it.escaped_len() <= MAX_NAME_LEN);
+        let subtype = result.subtype().filter(|it| it.escaped.len() <= MAX_NAME_LEN);
         format!("the run ended with {:?} and gave no reason", subtype.unwrap_or_default())
     });
     let limit_resets_at = clues.limit_resets_at.filter(|_| kind == FailureKind::UsageLimit);
@@ -284,7 +285,7 @@ fn fail(outcome: Outcome, result: TurnResult<'_>, clues: &Clues) -> Outcome {
 fn remember(slot: &mut Option<String>, name: Option<Text<'_>>) {
     if let Some(name) = name
         && slot.as_deref().is_none_or(|known| name != known)
-        && (1..=MAX_NAME_LEN).contains(&name.escaped_len())
+        && (1..=MAX_NAME_LEN).contains(&name.escaped.len())
     {
         *slot = Some(name.into());
     }

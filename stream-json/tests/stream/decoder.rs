@@ -43,6 +43,29 @@ fn a_bad_line_is_reported_and_the_stream_goes_on() {
 }
 
 #[test]
+fn an_event_that_is_cut_off_is_one_bad_line_and_hides_no_other() {
+    for cut in ["{\n 2", "{\n  \"a\": 1,", "{\n\"a\": 1", "{\n\"a\": [\n{\n\"b\": {\r\n"] {
+        let stream = format!("{cut}\n{PING}\n{PING}\n");
+        assert_eq!(faults(stream), [Some(ErrorKind::NotJson), None, None], "{cut}");
+    }
+}
+
+#[test]
+fn a_line_too_large_for_an_index_reads_the_same() {
+    for members in [100, 1000, 20_000] {
+        let many = String::from_iter((0..members).map(|n| format!(r#""key{n}":[{n}],"#)));
+        let stream = format!("{{{many}\"type\":\"a\"}}\n");
+        let line = Decoder::new().decode_bytes(stream.into()).next().unwrap().clone();
+        let json = line.json().unwrap();
+        assert_eq!(
+            (json.get("key99").unwrap().raw(), json.members().count()),
+            ("[99]", members + 1)
+        );
+        assert!(json.get("key0\":[0],\"key1").is_none());
+    }
+}
+
+#[test]
 fn invalid_utf8_is_fixed() {
     let line = Decoder::new().decode_slice(b"{\"type\":\"a\",\"x\":\"b\xffc\"}").next().unwrap();
     assert_eq!(line.json().unwrap().get("x").unwrap().as_text().unwrap(), "b\u{fffd}c");

@@ -166,6 +166,12 @@ proptest! {
             let is_json = serde_json::from_str::<IgnoredAny>(&text).is_ok();
             let line = Decoder::new().decode_slice(text.as_bytes()).next().unwrap();
             prop_assert_eq!((Json::parse(&text).is_ok(), line.json().is_some()), (is_json, is_json), "{}", text);
+            // A whole line in one chunk, and an event of an array, take a shorter way.
+            let mut ended = Decoder::new().decode_bytes(format!("{text}\n{valid}\n").into());
+            prop_assert_eq!(describe(ended.next().unwrap()), describe(line));
+            for line in Decoder::new().decode_bytes(format!("[{valid},{text},{valid}]").into()) {
+                prop_assert!(line.json().is_none() || serde_json::from_slice::<IgnoredAny>(line.raw()).is_ok());
+            }
         }
     }
 
@@ -203,7 +209,19 @@ proptest! {
                 prop_assert_eq!(line.json().map(rebuild), value["type"].is_string().then_some(value));
             }
         }
-        let count = stream.split(|&b| b == b'\n').filter(|l| !l.trim_ascii().is_empty()).count();
+        // An event may be spread over lines, as a lone `{` and an indented line are, and an array
+        // may put several on one. So lines are accounted for by their numbers.
+        let numbered = (1..).zip(stream.split(|&b| b == b'\n'));
+        let written: Vec<(u64, _)> = numbered.filter(|(_, it)| !it.trim_ascii().is_empty()).collect();
+        let last = |line: &Line| line.number() + line.raw().iter().filter(|&&b| b == b'\n').count() as u64;
+        for (number, text) in &written {
+            let line = lines.iter().find(|it| (it.number()..=last(it)).contains(number));
+            let is_event = serde_json::from_slice::<Value>(text).is_ok_and(|it| it["type"].is_string());
+            prop_assert!(line.is_some_and(|it| !is_event || it.json().is_some()), "line {}", number);
+        }
+        let has_document = lines.iter().any(|it| last(it) > it.number())
+            || written.iter().any(|(_, it)| it.trim_ascii().strip_prefix(b"[").is_some_and(|it| it.trim_ascii().starts_with(b"{")));
+        let count = if has_document { lines.len() } else { written.len() };
         prop_assert_eq!(Fold::from_iter(lines).finish(None, "").lines, count as u64);
     }
 }
