@@ -108,9 +108,7 @@ fn apply_in(set: &ChangeSet, options: &ApplyOptions, target: &Path, made: bool) 
         journal.record(application, || swap.commit(create_branch))?;
     }
     // As git does.
-    for deleted in pending.iter().filter(|change| change.new.is_none()) {
-        let _ = tree.prune(&deleted.path, 0);
-    }
+    tree.tidy(pending.iter().filter(|it| it.new.is_none()).map(|it| (&it.path, 0)).collect());
     set.record_delivery(&root, None)?;
     journal.finish().map(|()| applied)
 }
@@ -134,7 +132,8 @@ fn keep_old(set: &ChangeSet, tree: &Tree, pending: &[ChangeRecord]) -> Result<()
     for change in pending {
         let old = change.old.as_ref().and_then(Entry::content);
         if old.is_some_and(|old| !set.blobs.path(old).exists()) {
-            tree.look_with(&change.path, |file| set.blobs.put(file)).on("keep", &change.path)?;
+            let file = tree.walk(&change.path).and_then(|way| way.open(&change.path));
+            file.and_then(|file| set.blobs.put(file)).on("keep", &change.path)?;
         }
     }
     Ok(())

@@ -25,6 +25,12 @@ pub(crate) const SNAPSHOT: &str = "snapshot";
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Blobs(PathBuf, Arc<Mutex<Option<Pack>>>, Arc<OnceLock<Option<Self>>>);
 
+impl PartialEq for Blobs {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+}
+
 impl Blobs {
     /// The contents that belong to the record in `folder`.
     pub(crate) fn of(folder: &Path) -> Self {
@@ -138,16 +144,19 @@ impl Blobs {
     /// Gives up the files of `blobs` that the pool has, and adds the others to it. Where that
     /// fails, as on a file system with no hard links, a content is only stored again.
     pub(crate) fn share(&self, blobs: &Blobs) {
+        let _ = create_folder(&self.0);
         for own in blobs.files().filter(|it| it.metadata().is_ok_and(|it| it.nlink() == 1)) {
             let (pooled, spare) = (self.twin(&own), own.with_extension("link"));
-            // A copy that was damaged meanwhile must not replace a good one.
-            let found = File::open(&pooled).and_then(|file| Content::copy(file, io::sink()));
-            let _ = if found.is_ok_and(|found| own.ends_with(found.sha256.as_str())) {
-                fs::hard_link(&pooled, &spare).and_then(|()| fs::rename(&spare, &own))
-            } else {
-                let _ = (create_folder(&self.0), fs::remove_file(&pooled));
-                fs::hard_link(&own, &pooled)
-            };
+            let add = || fs::hard_link(&own, &pooled);
+            let _ = add().or_else(|_| {
+                // A copy that was damaged meanwhile must not replace a good one.
+                let found = File::open(&pooled).and_then(|file| Content::copy(file, io::sink()));
+                if found.is_ok_and(|found| own.ends_with(found.sha256.as_str())) {
+                    fs::hard_link(&pooled, &spare).and_then(|()| fs::rename(&spare, &own))
+                } else {
+                    fs::remove_file(&pooled).and_then(|()| add())
+                }
+            });
         }
     }
 

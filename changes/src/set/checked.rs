@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use sha2::{Digest as _, Sha256};
+
 use super::format::{self, ChangeRecord, Entry, Flush};
 use super::store::RECORD;
 use super::{ChangeSet, Digest, TreePath};
@@ -12,12 +14,12 @@ use crate::workspace::files_of;
 /// Stands for all of `files` that `changes` leave alone.
 pub(crate) fn rest(files: &BTreeMap<TreePath, Entry>, changes: &[ChangeRecord]) -> Digest {
     let changed: BTreeSet<_> = changes.iter().map(|change| &change.path).collect();
-    let mut all = Vec::new();
+    let mut all = Sha256::new();
     for (path, entry) in files.iter().filter(|(path, _)| !changed.contains(path)) {
         let kind = if let Entry::File { executable, .. } = *entry { executable.into() } else { 2 };
-        all.extend([path.as_bytes(), &[0, kind], entry.identity(), &[0]].into_iter().flatten());
+        [path.as_bytes(), &[0, kind], entry.identity(), &[0]].iter().for_each(|it| all.update(it));
     }
-    Digest::of(&all)
+    Digest::from_hash(all.finalize().into())
 }
 
 impl ChangeSet {

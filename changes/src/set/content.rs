@@ -16,7 +16,7 @@ impl Digest {
         Self::from_hash(Sha256::digest(bytes).into())
     }
 
-    fn from_hash(hash: [u8; 32]) -> Self {
+    pub(super) fn from_hash(hash: [u8; 32]) -> Self {
         let digit = |at: usize| hash[at / 2] >> (4 - at % 2 * 4) & 15;
         Self(std::array::from_fn(|at| b"0123456789abcdef"[usize::from(digit(at))]))
     }

@@ -6,6 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use derive_more::Display;
+use parking_lot::Mutex;
 use sandlease_sandbox_core::RunId;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::{Content, Digest, Lineage, Raw, TreePath};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::ObjectId;
+use crate::threads::{FEW, spread};
 
 /// The version of every stored record.
 const VERSION: u64 = 1;
@@ -235,7 +237,7 @@ pub(crate) fn write<T: Serialize>(path: &Path, record: &T, flush: Flush) -> Resu
             file.as_file().sync_all()?;
         }
         file.persist(path)?;
-        if flush == Flush::ToDisk { sync(folder) } else { Ok(()) }
+        if flush == Flush::ToDisk { File::open(folder)?.sync_all() } else { Ok(()) }
     };
     write().on("write", path)
 }
@@ -243,8 +245,17 @@ pub(crate) fn write<T: Serialize>(path: &Path, record: &T, flush: Flush) -> Resu
 /// How the names of half-written files and folders begin.
 pub(crate) const SCRATCH: &str = "tmp-";
 
-pub(crate) fn sync(path: &Path) -> io::Result<()> {
-    File::open(path)?.sync_all()
+/// Puts files and folders on the disk, many at a time, so that they share its flushes. `syncfs`
+/// would also write out what every sandbox has made, and on FUSE or 9p it promises nothing.
+pub(crate) fn flush<P: AsRef<Path> + Sync>(
+    paths: &[P],
+    open: impl Fn(&P) -> io::Result<File> + Sync,
+) -> Result<()> {
+    // One large batch at a time, or together they could use up the process's descriptors.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = (paths.len() > FEW).then(|| TURN.lock());
+    let flush = |path| open(path).and_then(|file| file.sync_all()).on("write", path);
+    spread(paths, 64, |paths| paths.iter().map(flush).collect()).into_iter().collect()
 }
 
 /// A nameless file in `folder` with what `write` put in it, placed at its start.

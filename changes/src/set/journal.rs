@@ -9,7 +9,7 @@ use cap_std::fs::MetadataExt;
 use serde::{Deserialize, Serialize};
 
 use super::format::{self, ChangeRecord, Entry, Flush, children};
-use super::{ChangeSet, ChangeStore, Raw, Tree, TreePath};
+use super::{ChangeSet, ChangeStore, Raw, Tree, TreePath, Way};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::ObjectId;
 
@@ -65,19 +65,20 @@ impl Application {
         changes: &[ChangeRecord],
         uncommitted: &BTreeSet<TreePath>,
     ) -> Result<Self> {
-        let mut files = BTreeMap::new();
         let users = changes.iter().filter(|it| uncommitted.contains(&it.path));
         let users: HashSet<_> =
             users.filter_map(|it| it.old.as_ref().map(Entry::identity)).collect();
-        for ChangeRecord { path, old, new, .. } in changes {
-            let way = tree.walk(path).on("read", path)?;
+        let replaced = |way: &Way, ChangeRecord { path, old, new, .. }: &ChangeRecord| {
             let meta = old.as_ref().map(|_| way.folder.symlink_metadata(path.name()));
-            let mode = meta.transpose().on("read", path)?.map(|meta| meta.mode() & 0o7777);
+            let mode = meta.transpose()?.map(|meta| meta.mode() & 0o7777);
             let is_renamed = new.as_ref().is_some_and(|new| users.contains(new.identity()));
             let uncommitted = is_renamed || uncommitted.contains(path);
-            let (old, new, folders) = (old.clone(), new.clone(), way.modes);
-            files.insert(path.clone(), Replaced { old, new, mode, folders, uncommitted });
-        }
+            let (old, new, folders) = (old.clone(), new.clone(), way.modes.clone());
+            Ok(Replaced { old, new, mode, folders, uncommitted })
+        };
+        let files = changes.iter().zip(tree.visit(changes, |it| &it.path, replaced));
+        let files = files.map(|(it, file)| Ok((it.path.clone(), file.on("read", &it.path)?)));
+        let files = files.collect::<Result<_>>()?;
         Ok(Self { target: Raw::of(root), made_target, files, ..Self::default() })
     }
 

@@ -20,7 +20,7 @@ const KEPT_FOR: Duration = Duration::from_secs(90 * 24 * 3600);
 /// For each path, the versions that it has had, oldest first.
 pub(crate) type Versions = BTreeMap<TreePath, Vec<Option<Entry>>>;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Lineage {
     /// The id of its first lease. A set from before there were lineages has none.

@@ -39,5 +39,5 @@ use self::lineage::{RUN_TRAILER, SUBJECT};
 pub(crate) use self::path::{Raw, TreePath};
 use self::repository::{Hash, Repository};
 pub use self::store::{ChangeLimits, ChangeStore, SavedRun};
-pub(crate) use self::tree::{Found, Tree};
+pub(crate) use self::tree::{Found, Tree, Way};
 pub use self::undo::Undone;

@@ -85,9 +85,12 @@ impl TreePath {
     const MAX_LEN: usize = 4000;
 
     pub(crate) fn new(bytes: &[u8]) -> Option<Self> {
+        Self::fits(bytes).then(|| Self(Raw(bytes.to_vec())))
+    }
+
+    fn fits(bytes: &[u8]) -> bool {
         let good = |name: &[u8]| !matches!(name, b"" | b"." | b"..") && !is_git_name(name);
-        (bytes.len() <= Self::MAX_LEN && !bytes.contains(&0) && components(bytes).all(good))
-            .then(|| Self(Raw(bytes.to_vec())))
+        bytes.len() <= Self::MAX_LEN && !bytes.contains(&0) && components(bytes).all(good)
     }
 
     pub(crate) fn as_bytes(&self) -> &[u8] {
@@ -97,6 +100,10 @@ impl TreePath {
     /// The last component.
     pub(crate) fn name(&self) -> &OsStr {
         OsStr::from_bytes(components(self.as_bytes()).next_back().unwrap_or_default())
+    }
+
+    pub(crate) fn is_beside(&self, other: &Self) -> bool {
+        folder_of(self.as_bytes()) == folder_of(other.as_bytes())
     }
 
     /// Its [`parents`], and then itself.
@@ -120,7 +127,11 @@ impl TryFrom<Raw> for TreePath {
     type Error = String;
 
     fn try_from(raw: Raw) -> Result<Self, Self::Error> {
-        Self::new(&raw.0).ok_or_else(|| format!("{raw} is not a path in a workspace"))
+        if Self::fits(&raw.0) {
+            Ok(Self(raw))
+        } else {
+            Err(format!("{raw} is not a path in a workspace"))
+        }
     }
 }
 
@@ -131,6 +142,11 @@ pub(crate) fn components(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> 
 /// `a` and `a/b` for `a/b/c`.
 pub(crate) fn parents(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
     (0..path.len()).filter(|&at| path[at] == b'/').map(|at| &path[..at])
+}
+
+/// The last of its [`parents`], which is empty at the top.
+pub(crate) fn folder_of(path: &[u8]) -> &[u8] {
+    parents(path).next_back().unwrap_or_default()
 }
 
 /// The paths, each with a NUL after it.

@@ -1,15 +1,15 @@
 //! Finds out which changes a folder still lacks, and which conflict with it.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use cap_std::fs::Dir;
 
-use super::ChangeRecord;
-use super::path::{TreePath, parents};
-use super::tree::{Found, Tree, open_folder};
+use super::path::{TreePath, below};
+use super::tree::{Found, Tree, Way, open_folder};
+use super::{ChangeRecord, Entry};
 use crate::error::{Context, Error, ErrorKind, Result};
 
 pub(super) struct Plan {
@@ -24,37 +24,15 @@ impl Plan {
     }
 }
 
-pub(super) fn plan(tree: &Tree, changes: &[ChangeRecord]) -> Result<Plan> {
-    let paths = |deleted: bool| {
-        changes.iter().filter(move |it| it.new.is_none() == deleted).map(|it| &it.path)
-    };
-    let deleted: BTreeSet<&[u8]> = paths(true).map(TreePath::as_bytes).collect();
-    let written: BTreeSet<&TreePath> = paths(false).collect();
-    let mut needed_folders = BTreeSet::new();
-    for path in &written {
-        // A folder that is known has its own parents there already.
-        let _ = parents(path.as_bytes()).rev().all(|folder| needed_folders.insert(folder));
-    }
+/// For each changed path, whether it is deleted.
+type Deleted<'a> = BTreeMap<&'a [u8], bool>;
 
+pub(super) fn plan(tree: &Tree, changes: &[ChangeRecord]) -> Result<Plan> {
+    let deleted = changes.iter().map(|it| (it.path.as_bytes(), it.new.is_none())).collect();
+    let found = tree.visit(changes, |it| &it.path, |way, it| current(way, it, &deleted));
     let (mut pending, mut conflicts) = (Vec::new(), Vec::new());
-    for change in changes {
-        let path = &change.path;
-        let deletes = change.new.is_none();
-        // What the path holds, once the rest of the set is taken into account.
-        let current = match tree.look(path).on("read", path)? {
-            Found::Nothing => Some(None),
-            Found::Entry(entry) => Some(Some(entry)),
-            Found::Blocked(parent) if deletes => written.contains(&parent).then_some(None),
-            Found::Blocked(parent) => deleted.contains(parent.as_bytes()).then_some(None),
-            Found::Folder if deletes => needed_folders.contains(path.as_bytes()).then_some(None),
-            Found::Folder => {
-                let folder = tree.parent(path).and_then(|up| open_folder(&up, path.name()));
-                let empties = folder.and_then(|it| empties(&it, path.as_bytes(), &deleted));
-                empties.on("read", path)?.then_some(None)
-            }
-            Found::Special => None,
-        };
-        match current {
+    for (change @ ChangeRecord { path, .. }, current) in changes.iter().zip(found) {
+        match current.on("read", path)? {
             Some(current) if current == change.new => {}
             Some(current) if current == change.old || change.earlier.contains(&current) => {
                 pending.push(ChangeRecord { old: current, ..change.clone() });
@@ -65,8 +43,29 @@ pub(super) fn plan(tree: &Tree, changes: &[ChangeRecord]) -> Result<Plan> {
     Ok(Plan { pending, conflicts })
 }
 
+/// What the path holds once the rest of the set is taken into account, unless something is in the way.
+fn current(
+    way: &Way,
+    change: &ChangeRecord,
+    deleted: &Deleted,
+) -> io::Result<Option<Option<Entry>>> {
+    let (path, deletes) = (&change.path, change.new.is_none());
+    let is_free = match way.look(path)? {
+        Found::Entry(entry) => return Ok(Some(Some(entry))),
+        Found::Nothing => true,
+        // A file that gives way to a folder, or one that has taken a folder's place already.
+        Found::Blocked(parent) => deleted.get(parent.as_bytes()) == Some(&!deletes),
+        Found::Folder if deletes => below(deleted, path.as_bytes()).any(|(_, goes)| !goes),
+        Found::Folder => {
+            empties(&open_folder(&way.folder, path.name())?, path.as_bytes(), deleted)?
+        }
+        Found::Special => false,
+    };
+    Ok(is_free.then_some(None))
+}
+
 /// Whether nothing but folders is left in `folder` after the deletions.
-fn empties(folder: &Dir, path: &[u8], deleted: &BTreeSet<&[u8]>) -> io::Result<bool> {
+fn empties(folder: &Dir, path: &[u8], deleted: &Deleted) -> io::Result<bool> {
     for entry in folder.entries()? {
         let name = entry?.file_name();
         let child = [path, b"/", name.as_bytes()].concat();
@@ -74,7 +73,7 @@ fn empties(folder: &Dir, path: &[u8], deleted: &BTreeSet<&[u8]>) -> io::Result<b
             TreePath::new(&child).is_some()
                 && empties(&open_folder(folder, &name)?, &child, deleted)?
         } else {
-            deleted.contains(child.as_slice())
+            deleted.get(child.as_slice()) == Some(&true)
         };
         if !goes {
             return Ok(false);

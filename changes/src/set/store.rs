@@ -11,8 +11,8 @@ use tempfile::TempDir;
 use super::format::{self, Flush, SCRATCH, SetRecord, children, remove};
 use super::guard::STAGE;
 use super::{Blobs, ChangeSet, Digest, Raw};
-use crate::error::blocking;
-use crate::error::{Context, Error, ErrorKind, Result};
+use crate::error::{Context, Error, ErrorKind, Result, blocking};
+use crate::workspace::LastBaseline;
 
 pub(super) const RECORD: &str = "changes.json";
 
@@ -44,12 +44,14 @@ pub struct SavedRun {
 ///
 /// Processes may share its folder. Only the holder of a lease may copy into it or export from it,
 /// one call at a time.
-#[derive(Clone, Debug)]
+#[derive(Clone, derive_more::Debug)]
 #[must_use]
 pub struct ChangeStore {
     pub(crate) folder: PathBuf,
     excluded: Vec<PathBuf>,
     limits: ChangeLimits,
+    #[debug(skip)]
+    pub(crate) last: LastBaseline,
 }
 
 impl ChangeStore {
@@ -57,7 +59,8 @@ impl ChangeStore {
     pub fn new(folder: impl Into<PathBuf>) -> Self {
         let folder = folder.into();
         let folder = std::path::absolute(&folder).unwrap_or(folder);
-        Self { excluded: vec![folder.clone()], folder, limits: ChangeLimits::default() }
+        let (limits, last) = Default::default();
+        Self { excluded: vec![folder.clone()], folder, limits, last }
     }
 
     /// Keeps a file or folder out of every copy and every change set, should it lie in a
@@ -112,18 +115,18 @@ impl ChangeStore {
         let is_empty =
             record.changes.is_empty() && record.undone.is_empty() && record.history.is_none();
         let flush = if is_empty && record.skipped.is_empty() { Flush::No } else { Flush::ToDisk };
-        let sync = |path: &Path| match flush {
-            Flush::ToDisk => format::sync(path).on("write", path),
+        let sync = |paths: &[PathBuf]| match flush {
+            Flush::ToDisk => format::flush(paths, |path| fs::File::open(path)),
             Flush::No => Ok(()),
         };
-        self.pool().share(&Blobs::of(draft));
-        let contents = children(Blobs::of(draft).folder())?;
-        contents.iter().try_for_each(|path| sync(path))?;
-        sync(Blobs::of(draft).folder())?;
+        let (runs, folder) = (self.folder.join("runs"), self.run_folder(&record.run_id));
+        let (drafted, blobs) = (Blobs::of(draft), Blobs::of(&folder));
+        self.pool().share(&drafted);
+        let contents = children(drafted.folder())?;
+        sync(&contents)?;
+        sync(&[drafted.folder().into()])?;
         format::write(&draft.join(RECORD), &record, flush)?;
 
-        let (runs, folder) = (self.folder.join("runs"), self.run_folder(&record.run_id));
-        let blobs = Blobs::of(&folder);
         format::create_folder(&runs)?;
         if folder.exists() {
             // The old record stays whole until the new one, with all its contents, replaces it.
@@ -132,12 +135,12 @@ impl ChangeStore {
                 let to = blobs.folder().join(from.file_name().unwrap_or_default());
                 fs::rename(from, &to).on("write", &to)?;
             }
-            sync(blobs.folder())?;
+            sync(&[blobs.folder().into()])?;
             fs::rename(draft.join(RECORD), folder.join(RECORD)).on("write in", &folder)?;
-            sync(&folder)?;
+            sync(&[folder])?;
         } else {
             fs::rename(draft, &folder).on("create", &folder)?;
-            sync(&runs)?;
+            sync(&[runs])?;
         }
         Ok(ChangeSet::new(self, record))
     }

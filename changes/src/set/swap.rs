@@ -8,9 +8,9 @@ use std::io;
 
 use cap_std::fs::{Dir, MetadataExt, OpenOptions, OpenOptionsExt, Permissions, PermissionsExt};
 
-use super::format::{ChangeRecord, Entry, if_there, is_executable};
+use super::format::{ChangeRecord, Entry, flush, if_there, is_executable};
 use super::guard::STAGE;
-use super::tree::{Tree, Way, folder_names, open_folder};
+use super::tree::{Tree, Way, folder_names, open_file, open_folder};
 use super::{Blobs, Replaced, TreePath};
 use crate::error::{Context, Error, ErrorKind, Result};
 
@@ -54,44 +54,54 @@ impl<'a> Swap<'a> {
         let swap = Self { tree, changes, replaced, stage, undo: Vec::new(), keep_stage: false };
         // So that a leftover is never committed.
         swap.stage.write(".gitignore", "*\n").on("write in", STAGE)?;
-        for (index, change) in changes.iter().enumerate() {
-            swap.stage_one(index, change, blobs).on("stage", &change.path)?;
+        let numbered: Vec<_> = changes.iter().enumerate().collect();
+        let stage = |way: &Way, &(index, change): &_| swap.stage_one(way, index, change, blobs);
+        let mut written = Vec::new();
+        for (change, file) in changes.iter().zip(tree.visit(&numbered, |it| &it.1.path, stage)) {
+            written.extend(file.on("stage", &change.path)?);
         }
-        Ok(swap)
+        // No file takes another's place before it is on the disk.
+        flush(&written, |name| open_file(&swap.stage, name.as_ref())).map(|()| swap)
     }
 
-    fn stage_one(&self, index: usize, change: &ChangeRecord, blobs: &Blobs) -> io::Result<()> {
+    /// Gives the name of the file that is still to be flushed, if there is one.
+    fn stage_one(
+        &self,
+        way: &Way,
+        index: usize,
+        change: &ChangeRecord,
+        blobs: &Blobs,
+    ) -> io::Result<Option<String>> {
         let name = format!("new-{index}");
         let (content, executable) = match &change.new {
-            None => return Ok(()),
+            None => return Ok(None),
             Some(Entry::Symlink { target }) => {
-                return self.stage.symlink_contents(target.as_path(), name);
+                return self.stage.symlink_contents(target.as_path(), name).map(|()| None);
             }
             Some(Entry::File { content, executable }) => (content, *executable),
         };
         let mut options = OpenOptions::new();
         options.write(true).create_new(true).mode(if executable { 0o777 } else { 0o666 });
-        let mut file = self.stage.open_with(name, &options)?;
+        let mut file = self.stage.open_with(&name, &options)?;
 
         // An edited file keeps its other permissions and its owner: a private file stays private,
         // and an apply by root does not take it away from its user.
-        let old = self.tree.parent(&change.path);
-        let old = old.and_then(|folder| folder.symlink_metadata(change.path.name()));
-        if let Some(old) = old.ok().filter(|old| old.is_file()) {
+        let old = way.parent().and_then(|folder| folder.symlink_metadata(change.path.name()));
+        let kept = old.ok().filter(|old| old.is_file()).map(|old| {
+            let _ = std::os::unix::fs::fchown(&file, Some(old.uid()), Some(old.gid()));
             let mode = old.mode() & 0o777;
-            let mode = match (is_executable(mode), executable) {
+            match (is_executable(mode), executable) {
                 (false, true) => mode | 0o100 | (mode & 0o044) >> 2,
                 (true, false) => mode & !0o111,
                 _ => mode,
-            };
-            let _ = std::os::unix::fs::fchown(&file, Some(old.uid()), Some(old.gid()));
-            file.set_permissions(Permissions::from_mode(mode))?;
-        }
-        if let Some(mode) = self.replaced.and_then(|all| all.get(&change.path)?.mode) {
-            file.set_permissions(Permissions::from_mode(mode))?;
-        }
+            }
+        });
+        let mode = self.replaced.and_then(|all| all.get(&change.path)?.mode).or(kept);
+        mode.map(|mode| file.set_permissions(Permissions::from_mode(mode))).transpose()?;
         blobs.read(content, &mut file)?;
-        file.sync_all()
+        // One that its owner may not read cannot be opened again.
+        let is_locked = mode.is_some_and(|mode| mode & 0o400 == 0);
+        if is_locked { file.sync_all().map(|()| None) } else { Ok(Some(name)) }
     }
 
     /// Swaps the files in and then calls `finish`. If either fails, the tree is as it was.
@@ -101,30 +111,34 @@ impl<'a> Swap<'a> {
 
     fn swap_all(&mut self) -> Result<()> {
         // Deletions make room first, for a file that becomes a folder or the reverse.
-        let all = self.changes.iter().enumerate();
-        let (deletions, writes): (Vec<_>, Vec<_>) = all.partition(|(_, it)| it.new.is_none());
-        for (index, change) in deletions {
-            self.set_aside(index, &change.path).on("delete", &change.path)?;
-        }
-        for (index, change) in writes {
-            self.put(index, &change.path).on("write", &change.path)?;
+        let mut all: Vec<_> = self.changes.iter().enumerate().collect();
+        all.sort_by_key(|(_, change)| change.new.is_some());
+        for neighbours in all.chunk_by(|a, b| a.1.path.is_beside(&b.1.path)) {
+            let first = &neighbours[0].1.path;
+            let folder = self.make_parent(first).on("write", first)?;
+            for &(index, ChangeRecord { path, new, .. }) in neighbours {
+                match new {
+                    None => self.set_aside(&folder, index, path).on("delete", path)?,
+                    Some(_) => self.put(&folder, index, path).on("write", path)?,
+                }
+            }
         }
         Ok(())
     }
 
-    fn set_aside(&mut self, index: usize, path: &'a TreePath) -> io::Result<()> {
+    fn set_aside(&mut self, folder: &Dir, index: usize, path: &'a TreePath) -> io::Result<()> {
         let old = format!("old-{index}");
-        self.tree.parent(path)?.rename(path.name(), &self.stage, &old)?;
+        folder.rename(path.name(), &self.stage, &old)?;
         self.undo.push((path, Undo::Restore(old)));
         Ok(())
     }
 
-    fn put(&mut self, index: usize, path: &'a TreePath) -> io::Result<()> {
-        let (folder, name, old) = (self.make_parent(path)?, path.name(), format!("old-{index}"));
+    fn put(&mut self, folder: &Dir, index: usize, path: &'a TreePath) -> io::Result<()> {
+        let (name, old) = (path.name(), format!("old-{index}"));
         let undo = match if_there(folder.symlink_metadata(name))? {
             None => Undo::RemoveFile,
             Some(meta) if meta.is_dir() => {
-                self.set_aside(index, path)?;
+                self.set_aside(folder, index, path)?;
                 Undo::RemoveFile
             }
             Some(meta) => {
@@ -136,7 +150,7 @@ impl<'a> Swap<'a> {
                 Undo::Restore(old)
             }
         };
-        self.stage.rename(format!("new-{index}"), &folder, name)?;
+        self.stage.rename(format!("new-{index}"), folder, name)?;
         self.undo.push((path, undo));
         Ok(())
     }
@@ -159,12 +173,11 @@ impl<'a> Swap<'a> {
     fn roll_back(&mut self, cause: Error) -> Error {
         let mut stuck = Vec::new();
         while let Some((path, undo)) = self.undo.pop() {
-            let (folder, name) = (|| self.tree.parent(path), path.name());
-            let undone = match undo {
-                Undo::Restore(old) => folder().and_then(|it| self.stage.rename(old, &it, name)),
-                Undo::RemoveFile => folder().and_then(|it| it.remove_file(name)),
+            let undone = self.tree.walk(path).and_then(|way| match undo {
+                Undo::Restore(old) => self.stage.rename(old, way.parent()?, path.name()),
+                Undo::RemoveFile => way.parent()?.remove_file(path.name()),
                 Undo::RemoveFolders(keep) => self.tree.prune(path, keep),
-            };
+            });
             stuck.extend(undone.is_err().then_some(path));
         }
         let advice = format!("the old files are in {STAGE}; fix the cause and apply again");

@@ -14,6 +14,7 @@ use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat};
 use super::Content;
 use super::format::{Entry, is_executable};
 use super::path::{Raw, TreePath, components};
+use crate::threads::{CORES, spread};
 
 pub(crate) struct Tree(Dir);
 
@@ -67,10 +68,25 @@ impl Tree {
         Ok(Way { folder, modes, stop: None })
     }
 
-    /// The folder that holds `path`, which must exist.
-    pub(crate) fn parent(&self, path: &TreePath) -> io::Result<Dir> {
-        let Way { folder, stop, .. } = self.walk(path)?;
-        stop.map_or(Ok(folder), |kind| Err(kind.into()))
+    /// Does `work` at the path of each item, on all cores. Neighbours in one folder share a walk.
+    pub(crate) fn visit<T: Sync, R: Send>(
+        &self,
+        items: &[T],
+        path: fn(&T) -> &TreePath,
+        work: impl Fn(&Way, &T) -> io::Result<R> + Sync,
+    ) -> Vec<io::Result<R>> {
+        spread(items, *CORES, |items| {
+            let mut done = Vec::with_capacity(items.len());
+            for neighbours in items.chunk_by(|a, b| path(a).is_beside(path(b))) {
+                let shared = self.walk(path(&neighbours[0]));
+                done.extend(neighbours.iter().map(|item| match &shared {
+                    Ok(way) => work(way, item),
+                    // An error cannot be cloned, so each gets its own.
+                    Err(_) => work(&self.walk(path(item))?, item),
+                }));
+            }
+            done
+        })
     }
 
     /// Removes the empty folders that lead to `path`, but for the outermost `keep`.
@@ -85,44 +101,58 @@ impl Tree {
         Ok(())
     }
 
-    pub(crate) fn look(&self, path: &TreePath) -> io::Result<Found> {
-        self.look_with(path, |file| Content::copy(file, io::sink()))
+    /// The same for many paths. A folder that cannot be removed stays.
+    pub(super) fn tidy(&self, mut paths: Vec<(&TreePath, usize)>) {
+        paths.dedup_by(|a, b| a.0.is_beside(b.0));
+        paths.into_iter().for_each(|(path, keep)| _ = self.prune(path, keep));
     }
 
-    /// Looks at a path, and has `read` name the content if it is a file.
-    pub(crate) fn look_with(
-        &self,
-        path: &TreePath,
-        read: impl FnOnce(File) -> io::Result<Content>,
-    ) -> io::Result<Found> {
-        let Way { folder, modes, stop } = self.walk(path)?;
-        let Some(stop) = stop else {
-            return look_in(&folder, path.name(), |_| read(open_file(&folder, path.name())?));
-        };
-        let blocker = path.parents().nth(modes.len()).filter(|_| stop == NotADirectory);
-        Ok(blocker.map_or(Found::Nothing, Found::Blocked))
+    pub(crate) fn look(&self, path: &TreePath) -> io::Result<Found> {
+        self.walk(path)?.look(path)
     }
 }
 
-/// Looks at a name in `folder`, and has `read` name the content if it is a file.
-pub(crate) fn look_in(
-    folder: &Dir,
-    name: &OsStr,
-    read: impl FnOnce(&Stat) -> io::Result<Content>,
-) -> io::Result<Found> {
-    // One system call, where cap-std makes three.
-    let meta = match rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW) {
-        Err(rustix::io::Errno::NOENT) => return Ok(Found::Nothing),
-        other => other?,
-    };
-    Ok(Found::Entry(match FileType::from_raw_mode(meta.st_mode) {
-        FileType::RegularFile => {
-            Entry::File { content: read(&meta)?, executable: is_executable(meta.st_mode as _) }
+impl Way {
+    /// The folder that holds the path, which must exist.
+    pub(crate) fn parent(&self) -> io::Result<&Dir> {
+        self.stop.map_or(Ok(&self.folder), |kind| Err(kind.into()))
+    }
+
+    pub(crate) fn open(&self, path: &TreePath) -> io::Result<File> {
+        open_file(self.parent()?, path.name())
+    }
+
+    pub(crate) fn look(&self, path: &TreePath) -> io::Result<Found> {
+        self.look_with(path, |_| Content::copy(self.open(path)?, io::sink()))
+    }
+
+    /// Looks at the path, and has `read` name the content if it is a file.
+    pub(crate) fn look_with(
+        &self,
+        path: &TreePath,
+        read: impl FnOnce(&Stat) -> io::Result<Content>,
+    ) -> io::Result<Found> {
+        let (Self { folder, modes, stop }, name) = (self, path.name());
+        if let Some(stop) = *stop {
+            let blocker = (stop == NotADirectory).then(|| path.parents().nth(modes.len()));
+            return Ok(blocker.flatten().map_or(Found::Nothing, Found::Blocked));
         }
-        FileType::Symlink => Entry::Symlink { target: Raw::of(folder.read_link_contents(name)?) },
-        FileType::Directory => return Ok(Found::Folder),
-        _ => return Ok(Found::Special),
-    }))
+        // One system call, where cap-std makes three.
+        let meta = match rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW) {
+            Err(rustix::io::Errno::NOENT) => return Ok(Found::Nothing),
+            other => other?,
+        };
+        Ok(Found::Entry(match FileType::from_raw_mode(meta.st_mode) {
+            FileType::RegularFile => {
+                Entry::File { content: read(&meta)?, executable: is_executable(meta.st_mode as _) }
+            }
+            FileType::Symlink => {
+                Entry::Symlink { target: Raw::of(folder.read_link_contents(name)?) }
+            }
+            FileType::Directory => return Ok(Found::Folder),
+            _ => return Ok(Found::Special),
+        }))
+    }
 }
 
 /// `a` and `b` for `a/b/c`.

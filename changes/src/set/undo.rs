@@ -8,10 +8,9 @@ use serde::Serialize;
 
 use super::format::{ChangeRecord, remove};
 use super::journal::{Journal, Replaced, lock};
-use super::path::{TreePath, parents};
 use super::plan::plan;
 use super::swap::{Swap, clear_stage};
-use super::{Change, ChangeSet, Repository, Tree};
+use super::{Change, ChangeSet, Repository, Tree, TreePath};
 use crate::error::{Context, Error, ErrorKind, Result};
 
 const CHANGED: [&str; 2] = [
@@ -92,11 +91,7 @@ impl ChangeSet {
             plan(&tree, &reverse)?.or_refuse(CHANGED)?;
             journal.change(|| swap.commit(delete_branches))?;
         }
-        for (path, file) in &application.files {
-            if file.folders.len() < parents(path.as_bytes()).count() {
-                let _ = tree.prune(path, file.folders.len());
-            }
-        }
+        tree.tidy(application.files.iter().map(|(path, it)| (path, it.folders.len())).collect());
         if application.made_target {
             let _ = fs::remove_dir(root);
         }

@@ -1,18 +1,20 @@
 //! The host's record of what a lease's sandbox was given. Whatever differs from it is a change.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use sandlease_sandbox_core::Lease;
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::extra_edits::ExtraEdits;
 use super::filter_shim::Pair;
-use super::{Head, OuterRules, Seen};
-use crate::error::blocking;
-use crate::error::{Context, Error, ErrorKind, Result};
+use super::{Head, OuterRules, Seen, Stamp};
+use crate::error::{Context, Error, ErrorKind, Result, blocking};
 use crate::git::ObjectId;
 use crate::set::format::{self, Entry, Flush};
 use crate::set::{Blobs, ChangeStore, Digest, Lineage, Raw, SNAPSHOT, TreePath};
@@ -22,12 +24,15 @@ const RECORD: &str = "baseline.json";
 /// baseline that was lost, without which every file would look like the agent's.
 const NOTE: &str = "baseline";
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+type Files = Arc<BTreeMap<TreePath, Entry>>;
+
+/// A clone is cheap, and so is comparing it, as long as they share their files.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Baseline {
     pub(super) root: Option<Raw>,
     /// For each path, the host's version that the sandbox's descends from.
-    #[serde(deserialize_with = "sorted")]
-    pub(super) files: BTreeMap<TreePath, Entry>,
+    #[serde(deserialize_with = "sorted", serialize_with = "BTreeMap::serialize")]
+    pub(super) files: Files,
     /// The paths that an unfinished copy was writing. They held none of the agent's work, so
     /// whatever they hold now is no change.
     pub(super) unsettled: BTreeSet<TreePath>,
@@ -52,9 +57,12 @@ pub(super) struct Baseline {
     /// Whether a resume put conflict markers in.
     #[serde(default)]
     pub(super) had_conflicts: bool,
-    /// Whether the lease has a record, of its own or its snapshot's.
+    /// Whether the lease had a record, of its own or its snapshot's.
     #[serde(skip)]
     pub(super) is_on_record: bool,
+    /// As it was last loaded or saved.
+    #[serde(skip)]
+    saved: Option<Arc<Self>>,
     /// The lease's folder in the store.
     #[serde(skip)]
     pub(super) folder: PathBuf,
@@ -63,7 +71,7 @@ pub(super) struct Baseline {
 }
 
 /// A map is built at once from sorted entries, where each insertion would search it.
-fn sorted<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<TreePath, Entry>, D::Error> {
+fn sorted<'de, D: Deserializer<'de>>(from: D) -> Result<Files, D::Error> {
     struct Entries;
 
     impl<'de> Visitor<'de> for Entries {
@@ -78,7 +86,22 @@ fn sorted<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<TreePath, Entry
         }
     }
 
-    from.deserialize_map(Entries)
+    from.deserialize_map(Entries).map(Arc::new)
+}
+
+/// The record that a store read last. A run needs its own several times, and forks share theirs.
+#[derive(Clone, Default)]
+pub(crate) struct LastBaseline(Arc<Mutex<Option<(Stamp, Baseline)>>>);
+
+impl LastBaseline {
+    fn read(&self, file: &Path) -> Result<Option<Baseline>> {
+        let meta = File::open(file).ok().and_then(|file| rustix::fs::fstat(file).ok());
+        let stamp = meta.and_then(|meta| Stamp::of(&Raw::of(file).0, &meta));
+        if let Some((_, same)) = self.0.lock().as_ref().filter(|it| Some(it.0) == stamp) {
+            return Ok(Some(same.clone()));
+        }
+        format::read(file).inspect(|found| *self.0.lock() = stamp.zip(found.clone()))
+    }
 }
 
 impl Baseline {
@@ -87,7 +110,7 @@ impl Baseline {
     pub(super) async fn load(store: &ChangeStore, lease: &Lease) -> Result<Self> {
         let (id, folder) = (lease.id(), store.lease_folder(lease.id()));
         let snapshot = lease.record().fork_of.map(|id| store.lease_folder(&id));
-        let (own, is_saved) = (folder.clone(), Self::is_saved(lease));
+        let (own, is_saved, last) = (folder.clone(), Self::is_saved(lease), store.last.clone());
         let found = blocking(move || {
             let link = own.join(SNAPSHOT);
             if let Some(snapshot) = snapshot.as_ref().filter(|_| !link.is_symlink()) {
@@ -96,7 +119,7 @@ impl Baseline {
                 symlink(target, &link).on("write", &link)?;
             }
             let holder = is_saved.then_some(own).or(snapshot);
-            holder.map_or(Ok(None), |holder| format::read::<Self>(&holder.join(RECORD)))
+            holder.map_or(Ok(None), |holder| last.read(&holder.join(RECORD)))
         })
         .await?;
         if found.is_none() && is_saved {
@@ -108,40 +131,29 @@ impl Baseline {
             return Err(Error::new(ErrorKind::Storage, message));
         }
         let (is_on_record, blobs) = (found.is_some(), Blobs::of(&folder));
-        Ok(Self { is_on_record, folder, blobs, ..found.unwrap_or_default() })
+        let loaded = Self { is_on_record, folder, blobs, ..found.unwrap_or_default() };
+        Ok(Self { saved: Some(loaded.clone().into()), ..loaded })
     }
 
     pub(super) fn is_saved(lease: &Lease) -> bool {
         lease.note(NOTE).is_some()
     }
 
-    /// Saves it, and hands it back.
-    pub(super) async fn save(self, lease: &Lease) -> Result<Self> {
-        let saved = blocking(move || {
-            format::create_folder(&self.folder)?;
-            format::write(&self.folder.join(RECORD), &self, Flush::ToDisk).map(|()| self)
-        });
-        let saved = saved.await?;
+    /// Saves it, unless the record says the same.
+    pub(super) async fn save(&mut self, lease: &Lease) -> Result<()> {
+        let record = Arc::new(Self { saved: None, ..self.clone() });
+        if self.saved.replace(record.clone()).as_ref() == Some(&record) {
+            return Ok(());
+        }
+        blocking(move || {
+            format::create_folder(&record.folder)?;
+            format::write(&record.folder.join(RECORD), &*record, Flush::ToDisk)
+        })
+        .await?;
         if !Self::is_saved(lease) {
             lease.set_note(NOTE, "saved").await?;
         }
-        Ok(saved)
-    }
-
-    /// All that can change while the files stay the same.
-    pub(super) fn outline(&self) -> Vec<u8> {
-        let Self { exported, excluded, outer_rules, git, extra_edits, lineage, .. } = self;
-        serde_json::to_vec(&(exported, excluded, outer_rules, git, extra_edits, lineage))
-            .unwrap_or_default()
-    }
-
-    /// Spares the rewriting of a long record, if its outline is still the `saved` one.
-    pub(super) async fn save_if_changed(self, lease: &Lease, saved: &mut Vec<u8>) -> Result<Self> {
-        if std::mem::replace(saved, self.outline()) == *saved {
-            Ok(self)
-        } else {
-            self.save(lease).await
-        }
+        Ok(())
     }
 
     /// Its work's lineage, which is this lease's unless a resume brought another.
@@ -167,7 +179,7 @@ impl Baseline {
 }
 
 /// What a sandbox was given of the repository.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct RepoBaseline {
     /// Commits that these do not lead to are the agent's.
@@ -187,7 +199,7 @@ pub(super) struct RepoBaseline {
 }
 
 /// The workspace as the agent left it at a checkpoint that is still open.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Paused {
     pub(super) entries: BTreeMap<Raw, Seen>,
     pub(super) has_commits: bool,
@@ -196,14 +208,14 @@ pub(super) struct Paused {
 }
 
 /// What other commands changed.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Disowned {
     pub(super) paths: BTreeMap<Raw, Versions>,
     /// Where they left `HEAD`, if it leads to none of the agent's commits.
     pub(super) head: Option<ObjectId>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Versions {
     /// The agent's, whose content is among the lease's blobs.
     pub(super) own: Option<Seen>,

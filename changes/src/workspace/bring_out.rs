@@ -40,7 +40,6 @@ impl ChangeStore {
         .await?;
         let limits = self.limits();
 
-        let mut saved = baseline.outline();
         let request = Request { max_new: Some(limits.entries), ..Request::default() };
         let scan = baseline.agents_scan(lease, request).await?;
         let mut found = Differences::between(&baseline, &scan, limits)?;
@@ -87,7 +86,7 @@ impl ChangeStore {
         let room = self.limits().bytes;
         let mut export = Export::fetch(lease, &baseline, scratch.path(), room, &mut found).await?;
         let (store, run_id) = (self.clone(), run_id.to_owned());
-        let (set, baseline) = blocking(move || {
+        let (set, mut baseline) = blocking(move || {
             export.smudge(&baseline, &mut found, &blobs);
             let [changes, undone] = found.changes(&mut baseline);
             let all = || changes.iter().chain(&undone);
@@ -131,7 +130,7 @@ impl ChangeStore {
             Ok((set, baseline))
         })
         .await?;
-        baseline.save_if_changed(lease, &mut saved).await?;
+        baseline.save(lease).await?;
         if !set.is_incomplete() {
             lease.clear_unsaved().await?;
         }

@@ -13,8 +13,7 @@ use super::{
     Versions,
 };
 use crate::ChangeSet;
-use crate::error::blocking;
-use crate::error::{Context, Error, Result};
+use crate::error::{Error, Result, blocking};
 use crate::set::format::{self, Entry};
 use crate::set::path::{Raw, TreePath, parents};
 use crate::set::{Blobs, ChangeStore};
@@ -118,7 +117,7 @@ impl ChangeStore {
             scan.entries.insert(path.as_bytes().to_vec(), seen);
         }
         // These may soon be the only copies.
-        blocking(move || stored.iter().try_for_each(|it| format::sync(it).on("write", it))).await?;
+        blocking(move || format::flush(&stored, |path| std::fs::File::open(path))).await?;
 
         baseline.find_extra_edits(lease).await?;
         let head = Repository::read(lease, "look").await?.and_then(|inside| inside.head.id);
@@ -186,7 +185,7 @@ impl ChangeStore {
             exclude_disowned(lease, &mut baseline).await?;
         }
         // Saved first, so that a rewind that breaks off is never taken for work.
-        let mut baseline = baseline.save(lease).await?;
+        baseline.save(lease).await?;
         if !rewinds {
             return Ok(baseline);
         }
@@ -206,7 +205,7 @@ impl ChangeStore {
         if !(files.deletions.is_empty() && files.writes.is_empty()) {
             files.send(lease, "put the agent's files back", baseline.blobs.clone()).await?;
         }
-        baseline.save(lease).await
+        baseline.save(lease).await.map(|()| baseline)
     }
 
     /// A number that differs once the sandbox's unignored files, or its `HEAD`, have changed. A

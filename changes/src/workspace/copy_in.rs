@@ -56,7 +56,6 @@ impl ChangeStore {
         let may_hold_files = baseline.is_on_record || lease.origin().is_reused();
 
         let (store, id) = (self.clone(), lease.id().to_owned());
-        let mut saved = baseline.outline();
         if lease.sandbox().upper_layer.is_none() && !Baseline::is_saved(lease) && !was_empty {
             // In a fork that is a copy, every file has a new change time.
             baseline.watch_from_now(lease).await?;
@@ -73,7 +72,7 @@ impl ChangeStore {
         // With nothing new on the host, what the sandbox holds does not matter.
         let is_current = !was_empty
             && baseline.unsettled.is_empty()
-            && host.files == baseline.files
+            && host.files == *baseline.files
             && extras.stamps() == baseline.extras;
         if may_hold_files && !is_current {
             let new = host.files.keys().filter(|path| !baseline.files.contains_key(*path));
@@ -90,11 +89,11 @@ impl ChangeStore {
 
         let history = history::plan(self, lease, &mut baseline, &host, may_hold_files).await?;
         if is_current {
-            let mut baseline = baseline.save_if_changed(lease, &mut saved).await?;
+            baseline.save(lease).await?;
             history::send(lease, history, &mut baseline).await?;
-            return baseline.save_if_changed(lease, &mut saved).await;
+            return baseline.save(lease).await.map(|()| baseline);
         }
-        let (baseline, mut files, extras) = blocking(move || {
+        let (mut baseline, mut files, extras) = blocking(move || {
             let mut files = merge(&mut baseline, &host, &inside);
             extras.plan(&mut baseline, &inside, &mut files);
             Ok((baseline, files, extras))
@@ -103,7 +102,7 @@ impl ChangeStore {
         files.is_first = !may_hold_files;
 
         // Saved first with its paths unsettled, so that a copy that breaks off is never taken for work.
-        let mut baseline = baseline.save(lease).await?;
+        baseline.save(lease).await?;
         let written = std::mem::take(&mut baseline.unsettled);
         let sizes = files.writes.iter().filter_map(|(_, entry)| Some(entry.content()?.size));
         let is_large = written.len() > MAX_REREAD_FILES || sizes.sum::<u64>() > MAX_REREAD_BYTES;
@@ -118,7 +117,7 @@ impl ChangeStore {
             contents.for_each(|(path, content)| scan.learn(path, content));
             scan.save_stamps().await?;
         }
-        let baseline = baseline.save(lease).await?;
+        baseline.save(lease).await?;
         blocking(move || {
             // Only the host still has these.
             let own = baseline.disowned.paths.values().filter_map(|it| it.own.as_ref()?.content());
@@ -142,8 +141,8 @@ fn read_host(
     let blobs = &baseline.blobs;
     baseline.excluded = store.excluded_below(root)?;
     format::create_folder(blobs.folder())?;
-    let mut stamps = Stamps::load(baseline.folder.join("host-stamps"));
-    let contents = &mut Contents::Stored { blobs, stamps: &mut stamps, given: &baseline.files };
+    let stamps = &Stamps::load(baseline.folder.join("host-stamps"));
+    let contents = &Contents::Stored { blobs, stamps, given: &baseline.files };
     let host = workspace.read(root, &baseline.excluded, contents)?;
     stamps.save();
     store.pool().share(blobs);

@@ -35,7 +35,7 @@ pub(super) const NODE_LOCKS: &str =
 pub(super) const PYTHON_LOCKS: &str =
     "uv.lock poetry.lock pdm.lock Pipfile.lock pylock*.toml requirements*.txt requirements/*.txt";
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct ExtraEdits {
     /// The sandbox's time when the last copy, set-up or check ended.

@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::mem::take;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::{Contents, Ignores, Snapshot, Workspace};
 use crate::git::is_repository;
-use crate::set::path::{Raw, TreePath, ends_like, has_within, is_within_any, parents};
+use crate::set::path::{Raw, TreePath, ends_like, folder_of, has_within, is_within_any};
+use crate::threads::{CORES, spread};
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -114,6 +116,16 @@ pub(super) fn find(
     Ok(outermost.map(|(path, kind)| (path.clone(), *kind)).collect())
 }
 
+/// Those of its [`children`] that may be an extra, lead to one, or say what is ignored.
+fn candidates(root: &Path, folder: &[u8]) -> Vec<(TreePath, bool)> {
+    let names = DEFAULTS.iter().map(|row| row.0).chain([".gitignore"]);
+    let is_named = |path: &TreePath| names.clone().any(|it| ends_like(path.as_bytes(), it));
+    children(root, folder)
+        .into_iter()
+        .filter(|(path, is_folder)| *is_folder || is_named(path))
+        .collect()
+}
+
 struct Search<'a> {
     root: &'a Path,
     host: &'a Snapshot,
@@ -130,14 +142,14 @@ impl Search<'_> {
     /// the workspace's own.
     fn defaults(&mut self, with_dependencies: bool) {
         let mut ignores = Ignores::new(&self.host.outer_rules);
-        let mut folders = vec![Vec::new()];
-        while let Some(folder) = folders.pop() {
+        let (mut folders, mut listed) = (vec![Vec::new()], Vec::new());
+        loop {
+            if listed.is_empty() {
+                let list = |folder: &Vec<u8>| (folder.clone(), candidates(self.root, folder));
+                listed = spread(&take(&mut folders), *CORES, |all| all.iter().map(list).collect());
+            }
+            let Some((folder, mut candidates)) = listed.pop() else { break };
             let is_in_use = |path: &[u8]| path.is_empty() || has_within(&self.host.files, path);
-            let mut candidates = children(self.root, &folder);
-            let names = DEFAULTS.iter().map(|row| row.0).chain([".gitignore"]);
-            candidates.retain(|(path, is_folder)| {
-                *is_folder || names.clone().any(|it| ends_like(path.as_bytes(), it))
-            });
             let mut deeper = BTreeSet::new();
             for (path, is_folder) in &candidates {
                 let bytes = path.as_bytes();
@@ -157,7 +169,7 @@ impl Search<'_> {
                 let row = DEFAULTS.iter().rfind(|(pattern, _)| ends_like(bytes, pattern));
                 let is_environment = is_folder
                     && (full.join("pyvenv.cfg").is_file() || full.join("conda-meta").is_dir());
-                let parent = parents(bytes).next_back().unwrap_or_default();
+                let parent = folder_of(bytes);
                 // Only a table row of two names reaches into an ignored folder.
                 let is_own = parent == folder || row.is_some_and(|row| row.0.contains('/'));
                 match row.map(|row| row.1).or(is_environment.then_some(Kind::Dependencies)) {
@@ -212,7 +224,7 @@ impl Workspace {
     /// listed, and [`InvalidInput`](crate::ErrorKind::InvalidInput) if an included path is gone.
     pub fn dependencies(&self) -> Result<Vec<PathBuf>> {
         let Some(root) = self.root() else { return Ok(Vec::new()) };
-        let names = Snapshot::read(root, &[], &mut Contents::Unread, None)?;
+        let names = Snapshot::read(root, &[], &Contents::Unread, None)?;
         let found = find(self, &names, &[])?.into_iter().filter(|it| it.1 == Kind::Dependencies);
         Ok(found.map(|it| it.0.as_path().to_owned()).filter(|it| root.join(it).is_dir()).collect())
     }

@@ -63,7 +63,7 @@ impl Workspace {
         let mut paths: Vec<_> =
             children(root, b"").into_iter().map(|it| it.0.as_path().to_owned()).collect();
         if further.is_some() && self.from.is_none() && self.pin.is_none() {
-            let all = Snapshot::read(root, &[], &mut Contents::Unread, None)?.files;
+            let all = Snapshot::read(root, &[], &Contents::Unread, None)?.files;
             paths.extend(all.keys().map(|it| it.as_path().to_owned()));
         }
         let mut named = Vec::new();

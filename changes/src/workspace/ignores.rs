@@ -9,10 +9,10 @@ use std::os::unix::ffi::OsStrExt;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use serde::{Deserialize, Serialize};
 
-use crate::set::path::{Raw, parents};
+use crate::set::path::{Raw, folder_of, parents};
 
 /// Rules from outside the workspace: a `.gitignore` above it, `info/exclude` or the global file.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct OuterRules {
     /// The way from that file's folder down to the workspace.
     pub(super) way_down: Raw,
@@ -37,13 +37,12 @@ impl Ignores {
 
     /// Adds the `.gitignore` at `path`.
     pub(super) fn add(&mut self, path: &[u8], text: Vec<u8>) {
-        let folder = parents(path).next_back().unwrap_or_default();
-        self.inner.insert(folder.to_vec(), (text, OnceCell::new()));
+        self.inner.insert(folder_of(path).to_vec(), (text, OnceCell::new()));
     }
 
     /// The outermost folder that leads to `path` and is ignored, or else `path` if it is.
     pub(super) fn ignored_part<'a>(&mut self, path: &'a [u8], is_folder: bool) -> Option<&'a [u8]> {
-        let folder = parents(path).next_back().unwrap_or_default();
+        let folder = folder_of(path);
         if self.last_folder.0 != folder {
             let ignored = parents(path).find(|parent| self.matches(parent, true));
             self.last_folder = (folder.to_vec(), ignored.map(<[u8]>::len));

@@ -1,20 +1,21 @@
 //! Lists a sandbox's workspace in one command. `listing.sh` gives the format. All of it is
 //! untrusted, so every field and list has a bound.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::io::{BufRead, Read};
 use std::os::unix::ffi::OsStringExt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use sandlease_sandbox_core::{Command, Lease};
 
 use super::exchange::{MAX_NAME, exchange, field, garbled, item};
-use super::{Baseline, Ignored, Ignores, Look, Request, Scan, Seen, Stamp, Stamps, TICK};
-use crate::error::blocking;
-use crate::set::Digest;
+use super::{Baseline, Disowned, Ignored, Ignores, Look, Request, Scan, Seen, Stamp, Stamps, TICK};
 use crate::set::format::{SkipReason, is_executable};
-use crate::set::path::{Raw, TreePath, below, components, is_covered, is_git_name, parents, shown};
+use crate::set::path::{
+    Raw, TreePath, below, components, has_within, is_covered, is_git_name, shown,
+};
 use crate::{Error, ErrorKind, Result};
 
 /// For all `.gitignore` files together, and for the tracked files that they match.
@@ -28,35 +29,10 @@ const MAX_IGNORED_BYTES: usize = 64 << 20;
 /// For scans that make no change set.
 const MAX_NEW: usize = 2_000_000;
 
-struct Parser {
-    ignores: Ignores,
-    extras: BTreeMap<TreePath, Option<Digest>>,
-    /// With their folders, since what stands in the place of one matters too, ignored or not.
-    known: HashSet<Vec<u8>>,
-    /// The folders that hold what other commands left.
-    disowned: HashSet<Vec<u8>>,
-    hashed: BTreeSet<TreePath>,
-    max_new: usize,
-    stamps: Stamps,
-}
-
 impl Scan {
     /// Lists the workspace, and reads no file.
     pub(super) async fn list(lease: &Lease, baseline: &Baseline, request: Request) -> Result<Self> {
-        let Request { look, max_new, known: more, hashed } = request;
-        let (stamps, max_new) =
-            (baseline.folder.join("sandbox-stamps"), max_new.unwrap_or(MAX_NEW));
-        let stamps = blocking(move || Ok(Stamps::load(stamps))).await?;
-        let mut known = HashSet::with_capacity(baseline.files.len() * 5 / 4);
-        for path in baseline.files.keys().chain(&more).map(TreePath::as_bytes) {
-            let _ =
-                [path].into_iter().chain(parents(path).rev()).all(|it| known.insert(it.to_vec()));
-        }
-        known.insert(b".git".to_vec());
-        let (ignores, extras) = (Ignores::new(&baseline.outer_rules), baseline.extras.clone());
-        let disowned = baseline.disowned.paths.keys().flat_map(|path| parents(&path.0));
-        let disowned = disowned.map(<[u8]>::to_vec).collect();
-        let parser = Parser { ignores, extras, known, disowned, hashed, max_new, stamps };
+        let look = request.look;
         let wait = if look == Look::AfterCopy { TICK.as_secs_f64() } else { 0.0 };
         // Only then does the baseline say what an unwritten folder holds.
         let is_exact = baseline.unsettled.is_empty() && baseline.lineage.id.is_none();
@@ -65,94 +41,87 @@ impl Scan {
             .args([if look == Look::Unlock { "unlock" } else { "look" }, &wait.to_string()])
             .arg(upper.unwrap_or_default())
             .args(prune_test(baseline));
-        let read = move |stdout: &mut dyn BufRead| parser.parse(stdout);
-        let (mut scan, unwritten) =
-            exchange(lease, "list the workspace", command, |_| Ok(()), read).await?;
-        let mut entries = Vec::new();
-        for folder in &unwritten {
-            let disowned = &baseline.disowned.paths;
-            let given = below(&baseline.files, folder).filter(|it| !disowned.contains_key(it.0));
-            entries.extend(given.map(|(path, entry)| (path.to_vec(), Seen::from(entry))));
-            let left =
-                below(disowned, folder).filter_map(|(path, it)| Some((path, it.left.clone()?)));
-            entries.extend(left.map(|(path, seen)| (path.to_vec(), seen)));
-        }
-        scan.entries.append(&mut entries.into_iter().collect());
-        Ok(scan)
+        let baseline = baseline.clone();
+        let read = move |stdout: &mut dyn BufRead| parse(stdout, &baseline, request);
+        exchange(lease, "list the workspace", command, |_| Ok(()), read).await
     }
 }
 
-impl Parser {
-    /// Also gives the folders of a fork that nothing was written in or below.
-    fn parse(mut self, input: &mut dyn BufRead) -> Result<(Scan, BTreeSet<Vec<u8>>)> {
-        let now = parse_time(&field(input, MAX_NAME)?).unwrap_or_default();
-        let mut list = input.take(MAX_LIST);
-        while let Some(path) = item(&mut list)? {
-            self.ignores.add(&path, field(&mut list, MAX_LIST)?);
-        }
-        let (mut list, mut tracked) = (input.take(MAX_LIST), BTreeSet::new());
-        while let Some(path) = item(&mut list)? {
-            tracked.insert(path);
-        }
+fn parse(input: &mut dyn BufRead, baseline: &Baseline, request: Request) -> Result<Scan> {
+    let Baseline { files, extras, disowned: Disowned { paths: disowned, .. }, .. } = baseline;
+    let (max_new, hashed) = (request.max_new.unwrap_or(MAX_NEW), request.hashed);
+    let more: BTreeMap<_, _> = request.known.into_iter().map(|path| (path, ())).collect();
+    // Their folders too, since what stands in the place of one matters, ignored or not.
+    let is_known =
+        |path: &[u8]| has_within(files, path) || has_within(&more, path) || path == b".git";
+    let stamps = Arc::new(Stamps::load(baseline.folder.join("sandbox-stamps")));
 
-        let (mut entries, mut ignored, mut unread) =
-            (Vec::new(), Vec::<Ignored>::new(), Vec::new());
-        let (mut added, mut name_bytes, mut ignored_bytes) = (0, 0, 0);
-        let mut unwritten = BTreeSet::new();
-        // Names may be long, so their number alone does not bound memory.
-        let most_names = self.max_new.saturating_add(self.known.len() + self.hashed.len());
-        let most_bytes = most_names.saturating_mul(1024).max(1 << 20);
-        while let Some(line) = item(input)? {
-            let detail = field(input, MAX_NAME)?;
-            let (path, mut seen, kind) = parse_entry(&line, &detail)?;
-            let is_folder = kind == b"U";
-            if kind == b"d" && (self.known.contains(path) || self.disowned.contains(path)) {
-                unwritten.insert(path.to_vec());
-            } else if kind == b"w" {
-                unwritten.remove(path);
-            }
-            let is_extra = !self.extras.is_empty() && is_covered(&self.extras, path);
-            if kind == b"d" || kind == b"w" || is_extra {
+    let now = parse_time(&field(input, MAX_NAME)?).unwrap_or_default();
+    let (mut list, mut ignores) = (input.take(MAX_LIST), Ignores::new(&baseline.outer_rules));
+    while let Some(path) = item(&mut list)? {
+        ignores.add(&path, field(&mut list, MAX_LIST)?);
+    }
+    let (mut list, mut tracked) = (input.take(MAX_LIST), BTreeSet::new());
+    while let Some(path) = item(&mut list)? {
+        tracked.insert(path);
+    }
+
+    let (mut entries, mut ignored, mut unread) = (Vec::new(), Vec::<Ignored>::new(), Vec::new());
+    let (mut added, mut name_bytes, mut ignored_bytes) = (0, 0, 0);
+    // The folders of a fork that nothing was written in or below.
+    let mut unwritten = BTreeSet::new();
+    // Names may be long, so their number alone does not bound memory.
+    let most_names = max_new.saturating_add(files.len() + more.len() + hashed.len());
+    let most_bytes = most_names.saturating_mul(1024).max(1 << 20);
+    while let Some(line) = item(input)? {
+        let detail = field(input, MAX_NAME)?;
+        let (path, mut seen, kind) = parse_entry(&line, &detail)?;
+        let is_new = !is_known(path);
+        if kind == b"d" && (!is_new || below(disowned, path).next().is_some()) {
+            unwritten.insert(path.to_vec());
+        } else if kind == b"w" {
+            unwritten.remove(path);
+        }
+        if kind == b"d" || kind == b"w" || (!extras.is_empty() && is_covered(extras, path)) {
+            continue;
+        }
+        let may_ignore = is_new && !tracked.contains(path);
+        let part = may_ignore.then(|| ignores.ignored_part(path, kind == b"U")).flatten();
+        if part.is_some() {
+            let is_first = ignored.last().map(Ignored::part) != part;
+            if ignored_bytes > MAX_IGNORED_BYTES * (1 + usize::from(is_first)) {
                 continue;
-            }
-            let is_new = !self.known.contains(path);
-            let may_ignore = is_new && !tracked.contains(path);
-            let part = may_ignore.then(|| self.ignores.ignored_part(path, is_folder)).flatten();
-            if part.is_some() {
-                let is_first = ignored.last().map(Ignored::part) != part;
-                if ignored_bytes > MAX_IGNORED_BYTES * (1 + usize::from(is_first)) {
-                    continue;
-                }
-            }
-            if let Seen::File { size, sha256, .. } = &mut seen {
-                let (inode, time) =
-                    detail.split_at(detail.iter().position(|it| *it == b' ').unwrap_or(0));
-                let stamp =
-                    parse_time(time).and_then(|it| Stamp::new((path, inode, *size), it, now));
-                *sha256 = self.stamps.get(stamp).cloned();
-                unread.extend(sha256.is_none().then(|| (path.to_vec(), stamp)));
-            }
-            let bytes = path.len() + detail.len() + size_of::<Seen>();
-            if let Some(part) = part {
-                ignored_bytes += bytes;
-                ignored.push(Ignored { path: path.to_vec(), seen, part: part.len() });
-                continue;
-            }
-            added += usize::from(is_new && !self.hashed.contains(path));
-            name_bytes += bytes;
-            entries.push((path.to_vec(), seen));
-            if added > self.max_new || name_bytes > most_bytes {
-                let paths = entries.iter().map(|(path, _)| path.as_slice());
-                let new =
-                    paths.filter(|it| !self.known.contains(*it) && !self.hashed.contains(*it));
-                let what = format!("more than {} new files", self.max_new);
-                return Err(too_large(&what, new));
             }
         }
-        let (entries, unread) = (entries.into_iter().collect(), unread.into_iter().collect());
-        let (moved, stamps) = (BTreeSet::new(), self.stamps);
-        Ok((Scan { entries, moved, ignored, unread, stamps }, unwritten))
+        if let Seen::File { size, sha256, .. } = &mut seen {
+            let (inode, time) = detail.split_at(memchr::memchr(b' ', &detail).unwrap_or(0));
+            let stamp = parse_time(time).and_then(|it| Stamp::new((path, inode, *size), it, now));
+            *sha256 = stamps.get(stamp);
+            unread.extend(sha256.is_none().then(|| (path.to_vec(), stamp)));
+        }
+        let bytes = path.len() + detail.len() + size_of::<Seen>();
+        if let Some(part) = part {
+            ignored_bytes += bytes;
+            ignored.push(Ignored { path: path.to_vec(), seen, part: part.len() });
+            continue;
+        }
+        added += usize::from(is_new && !hashed.contains(path));
+        name_bytes += bytes;
+        entries.push((path.to_vec(), seen));
+        if added > max_new || name_bytes > most_bytes {
+            let paths = entries.iter().map(|(path, _)| path.as_slice());
+            let new = paths.filter(|it| !is_known(it) && !hashed.contains(*it));
+            return Err(too_large(&format!("more than {max_new} new files"), new));
+        }
     }
+    for folder in &unwritten {
+        let given = below(files, folder).filter(|it| !disowned.contains_key(it.0));
+        entries.extend(given.map(|(path, entry)| (path.to_vec(), Seen::from(entry))));
+        let left = below(disowned, folder).filter_map(|(path, it)| Some((path, it.left.clone()?)));
+        entries.extend(left.map(|(path, seen)| (path.to_vec(), seen)));
+    }
+    let (entries, unread) = (entries.into_iter().collect(), unread.into_iter().collect());
+    Ok(Scan { entries, moved: BTreeSet::new(), ignored, unread, stamps })
 }
 
 /// Seconds, with a fraction of at least nine digits.

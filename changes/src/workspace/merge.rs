@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
+use std::sync::Arc;
 
 use super::{Baseline, Scan, Seen, Snapshot};
 use crate::set::path::{TreePath, parents};
@@ -100,8 +101,8 @@ fn advance(baseline: &mut Baseline, path: &TreePath, entry: Option<&Entry>) {
     baseline.exported.remove(path);
     baseline.lineage.merged.remove(path);
     match entry {
-        Some(entry) => baseline.files.insert(path.clone(), entry.clone()),
-        None => baseline.files.remove(path),
+        Some(entry) => Arc::make_mut(&mut baseline.files).insert(path.clone(), entry.clone()),
+        None => Arc::make_mut(&mut baseline.files).remove(path),
     };
 }
 

@@ -139,7 +139,7 @@ fn plan(
     resumed: &mut Resumed,
 ) -> Result<Merge> {
     let given = &baseline.blobs;
-    let (mut files, mut remaining) = (Merge::default(), baseline.files.clone());
+    let (mut files, mut remaining) = (Merge::default(), (*baseline.files).clone());
     baseline.lineage = Lineage { merged: Default::default(), ..set.lineage() };
     baseline.lineage.known.extend(delivered.ids);
     for (path, versions) in set.versions() {

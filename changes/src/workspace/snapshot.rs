@@ -6,10 +6,8 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::mpsc;
-use std::time::{Duration, SystemTime};
 use std::{fs, io};
 
-use cap_std::fs::Dir;
 use rustix::fs::Stat;
 use serde::{Deserialize, Serialize};
 
@@ -18,9 +16,8 @@ use super::{Head, OuterRules, Stamp, Stamps};
 use crate::error::{Context, Error, Remedy, Result};
 use crate::git::{Git, ObjectId, Version, enclosing_repository, is_repository, raw_diff, records};
 use crate::set::format::{Entry, is_executable};
-use crate::set::path::{Raw, TreePath, is_git_name, is_within_any, parents};
-use crate::set::tree::{Found, Tree, look_in, open_file};
-use crate::set::{Blobs, ChangeStore, Content};
+use crate::set::path::{Raw, TreePath, is_git_name, is_within_any};
+use crate::set::{Blobs, ChangeStore, Content, Found, Tree, Way};
 
 /// What becomes of the files' contents.
 pub(super) enum Contents<'a> {
@@ -30,29 +27,26 @@ pub(super) enum Contents<'a> {
     /// They are stored, unless a stamp says that they are what was `given` before.
     Stored {
         blobs: &'a Blobs,
-        stamps: &'a mut Stamps,
+        stamps: &'a Stamps,
         given: &'a BTreeMap<TreePath, Entry>,
     },
 }
 
 impl Contents<'_> {
-    fn of(&mut self, folder: &Dir, path: &TreePath, meta: &Stat) -> io::Result<Content> {
-        let open = || open_file(folder, path.name());
+    fn of(&self, way: &Way, path: &TreePath, meta: &Stat) -> io::Result<Content> {
         let (blobs, stamps, given) = match self {
             Self::Unread => return Content::copy(io::empty(), io::sink()),
-            Self::Hashed(_) => return Content::copy(open()?, io::sink()),
+            Self::Hashed(_) => return Content::copy(way.open(path)?, io::sink()),
             Self::Stored { blobs, stamps, given } => (blobs, stamps, given),
         };
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let changed = Duration::new(meta.st_ctime as u64, meta.st_ctime_nsec as u32);
-        let stamp = Stamp::new((path.as_bytes(), meta.st_ino, meta.st_size), changed, now);
+        let stamp = Stamp::of(path.as_bytes(), meta);
         if let Some(digest) = stamps.get(stamp)
             && let Some(content) = given.get(path).and_then(Entry::content)
-            && content.sha256 == *digest
+            && content.sha256 == digest
         {
             return Ok(content.clone());
         }
-        let content = blobs.put_packed(open()?, meta.st_size as u64)?;
+        let content = blobs.put_packed(way.open(path)?, meta.st_size as u64)?;
         stamps.insert(stamp, &content.sha256);
         Ok(content)
     }
@@ -75,7 +69,7 @@ impl Snapshot {
     pub(super) fn read(
         root: &Path,
         excluded: &[Raw],
-        contents: &mut Contents<'_>,
+        contents: &Contents<'_>,
         commit: Option<&str>,
     ) -> Result<Self> {
         let is_clean = commit.is_some();
@@ -84,38 +78,33 @@ impl Snapshot {
         let mut repositories = vec![Raw::default()];
         let tree = Tree::open(root).on("open", root)?;
         let is_wanted = |name: &[u8]| !is_within_any(name, excluded);
-        // A listing gives a folder's files together.
-        let (mut last, mut folder) = (None, None);
-        while let Some(name) = names.pop() {
-            let Some(path) = TreePath::new(&name).filter(|_| is_wanted(&name)) else { continue };
-            let full = || root.join(path.as_path());
-            let mut look = || {
-                let parent = parents(&name).next_back().unwrap_or_default();
-                if last.as_deref() != Some(parent) {
-                    let way = tree.walk(&path)?;
-                    folder = way.stop.is_none().then_some(way.folder);
-                    last = Some(parent.to_vec());
+        let look = |way: &Way, path: &_| way.look_with(path, |meta| contents.of(way, path, meta));
+        // Each further round has the files of the repositories that the last one found.
+        while !names.is_empty() {
+            let wanted = names.drain(..).filter(|name| is_wanted(name));
+            let paths: Vec<_> = wanted.filter_map(|name| Raw(name).try_into().ok()).collect();
+            let found = tree.visit(&paths, |path| path, look);
+            for (path, found) in paths.into_iter().zip(found) {
+                let full = || root.join(&path);
+                match found {
+                    Ok(Found::Entry(entry)) => files.push((path, entry)),
+                    Ok(Found::Folder)
+                        if snapshot.folders.insert(path.clone()) && is_repository(&full()) =>
+                    {
+                        let prefix = [path.as_bytes(), b"/"].concat();
+                        let listed = list(&full(), None, is_clean)?.into_iter();
+                        names.extend(listed.map(|(below, _)| [&prefix[..], &below].concat()));
+                        repositories.push(Raw(prefix));
+                    }
+                    Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                        Err(error).on("copy", full())?
+                    }
+                    // Deleted, hidden behind a link, or of a type that git would not store either.
+                    _ => {}
                 }
-                let Some(folder) = &folder else { return Ok(Found::Nothing) };
-                look_in(folder, path.name(), |meta| contents.of(folder, &path, meta))
-            };
-            match look() {
-                Ok(Found::Entry(entry)) => files.push((path, entry)),
-                Ok(Found::Folder)
-                    if snapshot.folders.insert(path.clone()) && is_repository(&full()) =>
-                {
-                    let listed = list(&full(), None, is_clean)?.into_iter();
-                    names.extend(listed.map(|(below, _)| [&name[..], b"/", &below].concat()));
-                    repositories.push(Raw([&name[..], b"/"].concat()));
-                }
-                Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                    Err(error).on("copy", full())?
-                }
-                // Deleted, hidden behind a link, or of a type that git would not store either.
-                _ => {}
             }
         }
-        snapshot.files = files.into_iter().rev().collect();
+        snapshot.files = files.into_iter().collect();
         if let Contents::Stored { blobs, .. } | Contents::Hashed(blobs) = contents
             && let Some(commit) = commit
         {
@@ -204,7 +193,7 @@ pub(crate) fn files_of(
     commit: Option<&str>,
 ) -> Result<BTreeMap<TreePath, Entry>> {
     let scratch = tempfile::tempdir_in(store.folder()).on("write in", store.folder())?;
-    let contents = &mut Contents::Hashed(&Blobs::create(scratch.path())?);
+    let contents = &Contents::Hashed(&Blobs::create(scratch.path())?);
     Ok(Snapshot::read(root, &store.excluded_below(root)?, contents, commit)?.files)
 }
 

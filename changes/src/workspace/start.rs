@@ -24,7 +24,7 @@ impl Workspace {
         &self,
         root: &Path,
         excluded: &[Raw],
-        contents: &mut Contents<'_>,
+        contents: &Contents<'_>,
     ) -> Result<Snapshot> {
         if let Some((mut pinned, folder)) = self.pinned()?.zip(self.pin.as_ref()) {
             if let Contents::Stored { blobs, given, .. } = contents {
@@ -84,15 +84,15 @@ impl ChangeStore {
         let Some(root) = workspace.root() else { return Ok(workspace) };
         let folder = self.place("pins", name);
         if !folder.join(PIN).exists() {
-            let (blobs, stamps) = (&Blobs::create(&folder)?, &mut Stamps::default());
-            let contents = &mut Contents::Stored { blobs, stamps, given: &BTreeMap::new() };
+            let (blobs, stamps) = (&Blobs::create(&folder)?, &Stamps::default());
+            let contents = &Contents::Stored { blobs, stamps, given: &BTreeMap::new() };
             let mut files = workspace.read(root, &self.excluded_below(root)?, contents)?;
             if files.refs.is_none() && is_repository(root) {
                 files.refs = Some(read_refs(&Git::at(root))?);
             }
             self.pool().share(blobs);
             let stored = [children(&folder)?, children(blobs.folder())?].concat();
-            stored.iter().try_for_each(|file| format::sync(file).on("write", file))?;
+            format::flush(&stored, |path| File::open(path))?;
             format::write(&folder.join(PIN), &files, Flush::ToDisk)?;
         }
         File::open(&folder)
