@@ -27,19 +27,9 @@ const MAX_OUTPUT: u64 = 512 << 20;
 const TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 /// These would point git elsewhere. They are set when the caller is itself a git hook.
-const LOCATION_VARIABLES: &[&str] = &[
-    "GIT_ALTERNATE_OBJECT_DIRECTORIES",
-    "GIT_COMMON_DIR",
-    "GIT_DIR",
-    "GIT_GRAFT_FILE",
-    "GIT_INDEX_FILE",
-    "GIT_NAMESPACE",
-    "GIT_OBJECT_DIRECTORY",
-    "GIT_PREFIX",
-    "GIT_QUARANTINE_PATH",
-    "GIT_SHALLOW_FILE",
-    "GIT_WORK_TREE",
-];
+const LOCATION_VARIABLES: &str = "
+    GIT_DIR GIT_COMMON_DIR GIT_WORK_TREE GIT_PREFIX GIT_INDEX_FILE GIT_NAMESPACE GIT_GRAFT_FILE
+    GIT_SHALLOW_FILE GIT_OBJECT_DIRECTORY GIT_ALTERNATE_OBJECT_DIRECTORIES GIT_QUARANTINE_PATH";
 
 #[derive(Clone)]
 pub(crate) struct Git {
@@ -60,7 +50,7 @@ impl Git {
     /// A command that begins with these `words`.
     pub(crate) fn call(&self, words: &'static str) -> Call {
         let mut command = Command::new("git");
-        for name in LOCATION_VARIABLES {
+        for name in LOCATION_VARIABLES.split_whitespace() {
             command.env_remove(name);
         }
         if self.is_bare {

@@ -6,7 +6,6 @@
 mod error;
 mod git;
 mod set;
-mod threads;
 mod workspace;
 
 pub use error::{Error, ErrorKind, Remedy, Result};

@@ -131,7 +131,7 @@ pub(super) fn foresee(set: &ChangeSet) -> BTreeMap<TreePath, HoldReason> {
 fn keep_old(set: &ChangeSet, tree: &Tree, pending: &[ChangeRecord]) -> Result<()> {
     for change in pending {
         let old = change.old.as_ref().and_then(Entry::content);
-        if old.is_some_and(|old| !set.blobs.path(old).exists()) {
+        if old.is_some_and(|old| !set.blobs.has_file(old)) {
             let file = tree.walk(&change.path).and_then(|way| way.open(&change.path));
             file.and_then(|file| set.blobs.put(file)).on("keep", &change.path)?;
         }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
@@ -24,12 +24,6 @@ pub(crate) const SNAPSHOT: &str = "snapshot";
 /// A folder of contents.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Blobs(PathBuf, Arc<Mutex<Option<Pack>>>, Arc<OnceLock<Option<Self>>>);
-
-impl PartialEq for Blobs {
-    fn eq(&self, other: &Self) -> bool {
-        self.0 == other.0
-    }
-}
 
 impl Blobs {
     /// The contents that belong to the record in `folder`.
@@ -63,7 +57,7 @@ impl Blobs {
             || self.inherited().is_some_and(|it| it.contains(content))
     }
 
-    fn has_file(&self, content: &Content) -> bool {
+    pub(crate) fn has_file(&self, content: &Content) -> bool {
         fs::metadata(self.path(content)).is_ok_and(|meta| meta.len() == content.size)
     }
 
@@ -79,13 +73,9 @@ impl Blobs {
         (content.size <= MAX_PACKED).then(|| self.pack(false).ok()?.get(content))?
     }
 
-    /// As [`put`](Self::put), for the many files of a workspace. `size` is what `from` should have.
-    pub(crate) fn put_packed(&self, mut from: impl Read, size: u64) -> io::Result<Content> {
-        let mut start = Vec::with_capacity(size.min(MAX_PACKED) as usize + 1);
-        if (&mut from).take(MAX_PACKED + 1).read_to_end(&mut start)? as u64 <= MAX_PACKED {
-            return self.pack(true)?.put(&start);
-        }
-        self.put(start.chain(from))
+    /// As [`put`](Self::put), for the many files of a workspace.
+    pub(crate) fn put_packed(&self, from: impl Read) -> io::Result<Content> {
+        self.put_with(from, |bytes| self.pack(true)?.put(bytes))
     }
 
     pub(crate) fn open(&self, content: &Content) -> io::Result<Box<dyn Read>> {
@@ -96,7 +86,31 @@ impl Blobs {
         })
     }
 
+    /// A small file is written under its name at once. If a kill cuts it short, its size tells.
     pub(crate) fn put(&self, from: impl Read) -> io::Result<Content> {
+        self.put_with(from, |bytes| {
+            let content = Content::of(bytes);
+            match File::options().write(true).create_new(true).mode(0o600).open(self.path(&content))
+            {
+                Ok(mut file) => file.write_all(bytes).map(|()| content),
+                Err(_) => self.replace(bytes),
+            }
+        })
+    }
+
+    fn put_with(
+        &self,
+        mut from: impl Read,
+        small: impl Fn(&[u8]) -> io::Result<Content>,
+    ) -> io::Result<Content> {
+        let mut start = Vec::with_capacity(8 << 10);
+        let is_small =
+            (&mut from).take(MAX_PACKED + 1).read_to_end(&mut start)? as u64 <= MAX_PACKED;
+        if is_small { small(&start) } else { self.replace(start.chain(from)) }
+    }
+
+    /// In one step, as others may be reading a file of that name.
+    fn replace(&self, from: impl Read) -> io::Result<Content> {
         let mut file = tempfile::NamedTempFile::new_in(&self.0)?;
         let content = Content::copy(from, &mut file)?;
         file.persist(self.path(&content))?;
@@ -105,11 +119,12 @@ impl Blobs {
 
     /// Takes a content over from `other`, sharing the file where the file system can.
     pub(crate) fn adopt(&self, other: &Self, content: &Content) -> io::Result<()> {
-        let (from, to) = (other.path(content), self.path(content));
-        if !self.has_file(content) && fs::hard_link(&from, &to).is_err() {
-            self.put(other.open(content)?)?;
+        let link = || fs::hard_link(other.path(content), self.path(content)).is_ok();
+        if self.has_file(content) || (other.has_file(content) && link()) {
+            return Ok(());
         }
-        Ok(())
+        let from = other.contains(content).then(|| other.open(content));
+        self.put(from.ok_or(io::ErrorKind::NotFound)??).map(drop)
     }
 
     /// Writes a content out, and fails at the end if it is not what was stored.
@@ -180,5 +195,28 @@ impl Blobs {
 fn remove_if_unused(pooled: PathBuf) {
     if pooled.metadata().is_ok_and(|it| it.nlink() == 1) {
         let _ = fs::remove_file(pooled);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_was_cut_short_is_never_passed_on_and_is_written_again() {
+        let folder = tempfile::tempdir().unwrap();
+        let [own, other, pool] =
+            ["own", "other", "pool"].map(|it| Blobs::create(&folder.path().join(it)).unwrap());
+        let content = own.put(&b"whole"[..]).unwrap();
+        fs::write(own.path(&content), "who").unwrap();
+        pool.share(&own);
+        for from in [&own, &pool] {
+            assert!(!from.contains(&content) && other.adopt(from, &content).is_err());
+        }
+        assert_eq!(own.put(&b"whole"[..]).unwrap(), content);
+        pool.share(&own);
+        other.adopt(&pool, &content).unwrap();
+        assert_eq!(other.bytes(&content).unwrap(), b"whole");
+        assert_eq!(other.path(&content).metadata().unwrap().nlink(), 3);
     }
 }

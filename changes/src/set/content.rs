@@ -57,6 +57,10 @@ pub(crate) struct Content {
 }
 
 impl Content {
+    pub(crate) fn of(bytes: &[u8]) -> Self {
+        Self { sha256: Digest::of(bytes), size: bytes.len() as u64 }
+    }
+
     /// Copies `from` to `to`, and names what went through.
     pub(crate) fn copy(from: impl Read, mut to: impl Write) -> io::Result<Self> {
         let mut hasher = Sha256::new();

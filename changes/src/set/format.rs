@@ -6,7 +6,9 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use derive_more::Display;
-use parking_lot::Mutex;
+use parking_lot::ReentrantMutex;
+use rayon::ThreadPoolBuilder;
+use rayon::prelude::*;
 use sandlease_sandbox_core::RunId;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -14,7 +16,6 @@ use serde::{Deserialize, Serialize};
 use super::{Content, Digest, Lineage, Raw, TreePath};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::ObjectId;
-use crate::threads::{FEW, spread};
 
 /// The version of every stored record.
 const VERSION: u64 = 1;
@@ -245,17 +246,26 @@ pub(crate) fn write<T: Serialize>(path: &Path, record: &T, flush: Flush) -> Resu
 /// How the names of half-written files and folders begin.
 pub(crate) const SCRATCH: &str = "tmp-";
 
-/// Puts files and folders on the disk, many at a time, so that they share its flushes. `syncfs`
-/// would also write out what every sandbox has made, and on FUSE or 9p it promises nothing.
-pub(crate) fn flush<P: AsRef<Path> + Sync>(
+/// Does what waits for the disk at many paths at once, so that they share its round trips.
+pub(crate) fn together<P: AsRef<Path> + Sync>(
     paths: &[P],
-    open: impl Fn(&P) -> io::Result<File> + Sync,
+    work: impl Fn(&P) -> io::Result<()> + Sync,
 ) -> Result<()> {
-    // One large batch at a time, or together they could use up the process's descriptors.
-    static TURN: Mutex<()> = Mutex::new(());
-    let _turn = (paths.len() > FEW).then(|| TURN.lock());
-    let flush = |path| open(path).and_then(|file| file.sync_all()).on("write", path);
-    spread(paths, 64, |paths| paths.iter().map(flush).collect()).into_iter().collect()
+    // One large batch at a time, or they could use up the process's descriptors.
+    static TURN: ReentrantMutex<()> = ReentrantMutex::new(());
+    let (threads, work) = ((paths.len() / 8).min(64), |path| work(path).on("write", path));
+    let pool =
+        (threads > 1).then(|| (TURN.lock(), ThreadPoolBuilder::new().num_threads(threads).build()));
+    match pool {
+        Some((_turn, Ok(pool))) => pool.install(|| paths.par_iter().try_for_each(work)),
+        _ => paths.iter().try_for_each(work),
+    }
+}
+
+/// Puts files and folders on the disk. `syncfs` would also write out all that any sandbox has
+/// made, and on FUSE it promises nothing.
+pub(crate) fn sync(paths: &[impl AsRef<Path> + Sync]) -> Result<()> {
+    together(paths, |path| File::open(path)?.sync_all())
 }
 
 /// A nameless file in `folder` with what `write` put in it, placed at its start.
@@ -314,4 +324,30 @@ pub enum SkipReason {
     /// Commits: the repository is broken, or they fail git's checks, a filter or a limit.
     #[display("commits did not come back")]
     Commits,
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+
+    #[test]
+    fn each_path_of_a_batch_is_done_once_and_a_failure_names_its_own() {
+        for count in [1, 16, 1000] {
+            let paths: Vec<_> = (0..count).map(|at| format!("{at:04}")).collect();
+            let done = parking_lot::Mutex::new(BTreeMap::<_, u8>::new());
+            let note = |path: &String| {
+                *done.lock().entry(path.clone()).or_default() += 1;
+                Ok(())
+            };
+            together(&paths, note).unwrap();
+            assert_eq!(done.into_inner(), paths.iter().map(|it| (it.clone(), 1)).collect());
+
+            let last = paths.last().unwrap();
+            let fail = |path: &_| if path == last { Err(io::Error::other("no")) } else { Ok(()) };
+            let error = together(&paths, fail).unwrap_err();
+            assert_eq!(error.to_string(), format!("cannot write {last}: no"));
+        }
+    }
 }

@@ -1,9 +1,9 @@
 //! Which changes need a person's word, and which links may come back.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::sync::LazyLock;
 
-use super::path::{Raw, components, folded, is_git_name};
+use super::path::{Raw, components, folded, is_git_name, is_within};
 
 /// Where `apply` stages files, at the top of the target. It is never part of a workspace.
 pub(crate) const STAGE: &str = ".sandlease-apply";
@@ -31,34 +31,23 @@ const CI: &str = "
     .github/workflows .github/actions .github/ci .gitea/workflows .gitea/actions .gitea/ci
     .forgejo/workflows .forgejo/actions .forgejo/ci .gitlab/workflows .gitlab/actions .gitlab/ci";
 
-/// Each name with its children that are held, or with `None` if all of it is.
-struct Names(HashMap<&'static str, Vec<Option<&'static str>>>);
-
-impl Names {
-    fn new(table: &'static str) -> Self {
-        let mut names = HashMap::<_, Vec<_>>::new();
-        for mut parts in table.split_whitespace().map(|it| it.split('/')) {
-            names.entry(parts.next().unwrap_or_default()).or_default().push(parts.next());
-        }
-        Self(names)
-    }
-
-    fn hold(&self, path: &[String]) -> bool {
-        path.iter().enumerate().any(|(at, name)| {
-            let mut children = self.0.get(name.as_str()).into_iter().flatten();
-            // A link in the place of such a folder would supply its children.
-            children.any(|child| child.zip(path.get(at + 1)).is_none_or(|(a, b)| a == b))
-        })
-    }
+/// Whether `table` has one of the `names`, or one with its child.
+fn is_listed(table: &HashSet<&str>, names: &[String]) -> bool {
+    let leads_on = |name: &String| table.iter().any(|it| is_within(it.as_bytes(), name.as_bytes()));
+    names.iter().any(|name| table.contains(name.as_str()))
+        || names.windows(2).any(|pair| table.contains(pair.join("/").as_str()))
+        // A link in the place of such a folder would supply its children.
+        || names.last().is_some_and(leads_on)
 }
 
 /// Whether a change that leaves `new` at `path` is held by that name.
 pub(crate) fn is_held<T>(Raw(path): &Raw, new: &Option<T>) -> bool {
-    static TABLES: LazyLock<[Names; 2]> = LazyLock::new(|| [HELD, CI].map(Names::new));
+    static TABLES: LazyLock<[HashSet<&str>; 2]> =
+        LazyLock::new(|| [HELD, CI].map(|it| it.split_whitespace().collect()));
     let [always, ci] = &*TABLES;
     let names: Vec<String> = components(path).map(folded).collect();
-    always.hold(&names)
-        || (new.is_some() && ci.hold(&names))
+    is_listed(always, &names)
+        || (new.is_some() && is_listed(ci, &names))
         || names.iter().any(|name| name.ends_with(".code-workspace"))
         // `HEAD` can make its folder a bare repository, whose config git obeys when run there.
         || components(path).next_back() == Some(b"HEAD")

@@ -70,15 +70,13 @@ impl Application {
             users.filter_map(|it| it.old.as_ref().map(Entry::identity)).collect();
         let replaced = |way: &Way, ChangeRecord { path, old, new, .. }: &ChangeRecord| {
             let meta = old.as_ref().map(|_| way.folder.symlink_metadata(path.name()));
-            let mode = meta.transpose()?.map(|meta| meta.mode() & 0o7777);
+            let mode = meta.transpose().on("read", path)?.map(|meta| meta.mode() & 0o7777);
             let is_renamed = new.as_ref().is_some_and(|new| users.contains(new.identity()));
             let uncommitted = is_renamed || uncommitted.contains(path);
             let (old, new, folders) = (old.clone(), new.clone(), way.modes.clone());
-            Ok(Replaced { old, new, mode, folders, uncommitted })
+            Ok((path.clone(), Replaced { old, new, mode, folders, uncommitted }))
         };
-        let files = changes.iter().zip(tree.visit(changes, |it| &it.path, replaced));
-        let files = files.map(|(it, file)| Ok((it.path.clone(), file.on("read", &it.path)?)));
-        let files = files.collect::<Result<_>>()?;
+        let files = tree.visit(changes, |it| &it.path, replaced)?.into_iter().collect();
         Ok(Self { target: Raw::of(root), made_target, files, ..Self::default() })
     }
 

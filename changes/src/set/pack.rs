@@ -53,7 +53,7 @@ impl Pack {
     }
 
     pub(super) fn put(&mut self, bytes: &[u8]) -> io::Result<Content> {
-        let content = Content { sha256: Digest::of(bytes), size: bytes.len() as u64 };
+        let content = Content::of(bytes);
         if self.get(&content).as_deref() != Some(bytes) {
             let record = [content.sha256.as_str().as_bytes(), &content.size.to_le_bytes(), bytes];
             self.file.write_all_at(&record.concat(), self.end)?;

@@ -85,12 +85,9 @@ impl TreePath {
     const MAX_LEN: usize = 4000;
 
     pub(crate) fn new(bytes: &[u8]) -> Option<Self> {
-        Self::fits(bytes).then(|| Self(Raw(bytes.to_vec())))
-    }
-
-    fn fits(bytes: &[u8]) -> bool {
         let good = |name: &[u8]| !matches!(name, b"" | b"." | b"..") && !is_git_name(name);
-        bytes.len() <= Self::MAX_LEN && !bytes.contains(&0) && components(bytes).all(good)
+        (bytes.len() <= Self::MAX_LEN && !bytes.contains(&0) && components(bytes).all(good))
+            .then(|| Self(Raw(bytes.to_vec())))
     }
 
     pub(crate) fn as_bytes(&self) -> &[u8] {
@@ -127,11 +124,7 @@ impl TryFrom<Raw> for TreePath {
     type Error = String;
 
     fn try_from(raw: Raw) -> Result<Self, Self::Error> {
-        if Self::fits(&raw.0) {
-            Ok(Self(raw))
-        } else {
-            Err(format!("{raw} is not a path in a workspace"))
-        }
+        Self::new(&raw.0).ok_or_else(|| format!("{raw} is not a path in a workspace"))
     }
 }
 
@@ -188,7 +181,7 @@ pub(crate) fn ends_like(path: &[u8], pattern: &str) -> bool {
 
 /// The same for any of these patterns, which have spaces between them.
 pub(crate) fn is_like(path: &[u8], patterns: &str) -> bool {
-    patterns.split_whitespace().any(|pattern| ends_like(path, pattern))
+    patterns.split_ascii_whitespace().any(|pattern| ends_like(path, pattern))
 }
 
 /// The entries of `map` below a folder.

@@ -29,15 +29,19 @@ type Deleted<'a> = BTreeMap<&'a [u8], bool>;
 
 pub(super) fn plan(tree: &Tree, changes: &[ChangeRecord]) -> Result<Plan> {
     let deleted = changes.iter().map(|it| (it.path.as_bytes(), it.new.is_none())).collect();
-    let found = tree.visit(changes, |it| &it.path, |way, it| current(way, it, &deleted));
+    let found = tree.visit(
+        changes,
+        |it| &it.path,
+        |way, it| current(way, it, &deleted).on("read", &it.path),
+    )?;
     let (mut pending, mut conflicts) = (Vec::new(), Vec::new());
-    for (change @ ChangeRecord { path, .. }, current) in changes.iter().zip(found) {
-        match current.on("read", path)? {
+    for (change, current) in changes.iter().zip(found) {
+        match current {
             Some(current) if current == change.new => {}
             Some(current) if current == change.old || change.earlier.contains(&current) => {
                 pending.push(ChangeRecord { old: current, ..change.clone() });
             }
-            _ => conflicts.push(path.as_path().to_owned()),
+            _ => conflicts.push(change.path.as_path().to_owned()),
         }
     }
     Ok(Plan { pending, conflicts })

@@ -115,10 +115,8 @@ impl ChangeStore {
         let is_empty =
             record.changes.is_empty() && record.undone.is_empty() && record.history.is_none();
         let flush = if is_empty && record.skipped.is_empty() { Flush::No } else { Flush::ToDisk };
-        let sync = |paths: &[PathBuf]| match flush {
-            Flush::ToDisk => format::flush(paths, |path| fs::File::open(path)),
-            Flush::No => Ok(()),
-        };
+        let sync =
+            |paths: &[PathBuf]| if flush == Flush::No { Ok(()) } else { format::sync(paths) };
         let (runs, folder) = (self.folder.join("runs"), self.run_folder(&record.run_id));
         let (drafted, blobs) = (Blobs::of(draft), Blobs::of(&folder));
         self.pool().share(&drafted);

@@ -8,7 +8,7 @@ use std::io;
 
 use cap_std::fs::{Dir, MetadataExt, OpenOptions, OpenOptionsExt, Permissions, PermissionsExt};
 
-use super::format::{ChangeRecord, Entry, flush, if_there, is_executable};
+use super::format::{ChangeRecord, Entry, if_there, is_executable, together};
 use super::guard::STAGE;
 use super::tree::{Tree, Way, folder_names, open_file, open_folder};
 use super::{Blobs, Replaced, TreePath};
@@ -55,13 +55,12 @@ impl<'a> Swap<'a> {
         // So that a leftover is never committed.
         swap.stage.write(".gitignore", "*\n").on("write in", STAGE)?;
         let numbered: Vec<_> = changes.iter().enumerate().collect();
-        let stage = |way: &Way, &(index, change): &_| swap.stage_one(way, index, change, blobs);
-        let mut written = Vec::new();
-        for (change, file) in changes.iter().zip(tree.visit(&numbered, |it| &it.1.path, stage)) {
-            written.extend(file.on("stage", &change.path)?);
-        }
+        let stage =
+            |way: &_, &(index, it): &_| swap.stage_one(way, index, it, blobs).on("stage", &it.path);
+        let written = tree.visit(&numbered, |it| &it.1.path, stage)?;
         // No file takes another's place before it is on the disk.
-        flush(&written, |name| open_file(&swap.stage, name.as_ref())).map(|()| swap)
+        let written: Vec<_> = written.into_iter().flatten().collect();
+        together(&written, |name| open_file(&swap.stage, name.as_ref())?.sync_all()).map(|()| swap)
     }
 
     /// Gives the name of the file that is still to be flushed, if there is one.
@@ -106,7 +105,11 @@ impl<'a> Swap<'a> {
 
     /// Swaps the files in and then calls `finish`. If either fails, the tree is as it was.
     pub(super) fn commit(mut self, finish: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.swap_all().and_then(|()| finish()).map_err(|error| self.roll_back(error))
+        self.swap_all().and_then(|()| finish()).map_err(|error| self.roll_back(error))?;
+        // To free a file's blocks can wait for the disk. What stays goes with the stage.
+        let old = |(_, undo)| if let Undo::Restore(old) = undo { Some(old) } else { None };
+        let olds: Vec<_> = self.undo.drain(..).filter_map(old).collect();
+        together(&olds, |old| self.stage.remove_file(old).or(Ok(())))
     }
 
     fn swap_all(&mut self) -> Result<()> {

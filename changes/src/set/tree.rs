@@ -9,12 +9,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use cap_std::fs::{Dir, MetadataExt};
+use rayon::prelude::*;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat};
 
 use super::Content;
 use super::format::{Entry, is_executable};
 use super::path::{Raw, TreePath, components};
-use crate::threads::{CORES, spread};
+use crate::error::{Context, Result};
 
 pub(crate) struct Tree(Dir);
 
@@ -73,20 +74,13 @@ impl Tree {
         &self,
         items: &[T],
         path: fn(&T) -> &TreePath,
-        work: impl Fn(&Way, &T) -> io::Result<R> + Sync,
-    ) -> Vec<io::Result<R>> {
-        spread(items, *CORES, |items| {
-            let mut done = Vec::with_capacity(items.len());
-            for neighbours in items.chunk_by(|a, b| path(a).is_beside(path(b))) {
-                let shared = self.walk(path(&neighbours[0]));
-                done.extend(neighbours.iter().map(|item| match &shared {
-                    Ok(way) => work(way, item),
-                    // An error cannot be cloned, so each gets its own.
-                    Err(_) => work(&self.walk(path(item))?, item),
-                }));
-            }
-            done
-        })
+        work: impl Fn(&Way, &T) -> Result<R> + Sync,
+    ) -> Result<Vec<R>> {
+        let folders = items.par_chunk_by(|a, b| path(a).is_beside(path(b))).map(|items| {
+            let way = self.walk(path(&items[0])).on("read", path(&items[0]))?;
+            items.par_iter().with_min_len(64).map(|item| work(&way, item)).collect()
+        });
+        Ok(folders.collect::<Result<Vec<Vec<_>>>>()?.into_iter().flatten().collect())
     }
 
     /// Removes the empty folders that lead to `path`, but for the outermost `keep`.

@@ -27,7 +27,7 @@ const NOTE: &str = "baseline";
 type Files = Arc<BTreeMap<TreePath, Entry>>;
 
 /// A clone is cheap, and so is comparing it, as long as they share their files.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, derive_more::PartialEq, Serialize, Deserialize)]
 pub(super) struct Baseline {
     pub(super) root: Option<Raw>,
     /// For each path, the host's version that the sandbox's descends from.
@@ -67,6 +67,7 @@ pub(super) struct Baseline {
     #[serde(skip)]
     pub(super) folder: PathBuf,
     #[serde(skip)]
+    #[partial_eq(skip)]
     pub(super) blobs: Blobs,
 }
 

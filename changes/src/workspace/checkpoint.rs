@@ -117,7 +117,7 @@ impl ChangeStore {
             scan.entries.insert(path.as_bytes().to_vec(), seen);
         }
         // These may soon be the only copies.
-        blocking(move || format::flush(&stored, |path| std::fs::File::open(path))).await?;
+        blocking(move || format::sync(&stored)).await?;
 
         baseline.find_extra_edits(lease).await?;
         let head = Repository::read(lease, "look").await?.and_then(|inside| inside.head.id);

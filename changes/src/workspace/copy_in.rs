@@ -141,8 +141,8 @@ fn read_host(
     let blobs = &baseline.blobs;
     baseline.excluded = store.excluded_below(root)?;
     format::create_folder(blobs.folder())?;
-    let stamps = &Stamps::load(baseline.folder.join("host-stamps"));
-    let contents = &Contents::Stored { blobs, stamps, given: &baseline.files };
+    let stamps = Stamps::load(baseline.folder.join("host-stamps"));
+    let contents = &Contents::Stored { blobs, stamps: &stamps, given: &baseline.files };
     let host = workspace.read(root, &baseline.excluded, contents)?;
     stamps.save();
     store.pool().share(blobs);

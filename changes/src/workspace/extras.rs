@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::mem::take;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use rayon::prelude::*;
+
 use super::{Contents, Ignores, Snapshot, Workspace};
 use crate::git::is_repository;
-use crate::set::path::{Raw, TreePath, ends_like, folder_of, has_within, is_within_any};
-use crate::threads::{CORES, spread};
+use crate::set::path::{Raw, TreePath, ends_like, folder_of, has_within, is_like, is_within_any};
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,26 +58,13 @@ const DEFAULTS: &[(&str, Kind)] = &[
 ];
 
 /// Files that stay out of a default extra, since they may hold credentials.
-const SECRETS: &[&str] = &[
-    ".env",
-    ".env.*",
-    "pip.conf",
-    "pip.ini",
-    "uv.toml",
-    ".pypirc",
-    ".npmrc",
-    ".netrc",
-    ".condarc",
-    "conda-meta/state",
-    "bin/postactivate",
-    "bin/preactivate",
-    // Bundler's clones, whose addresses may hold a token.
-    "bundler/git/*/config",
-    "bundler/gems/*/.git/config",
-];
+/// Bundler's clones are among them, as their addresses may hold a token.
+const SECRETS: &str = "
+    .env .env.* pip.conf pip.ini uv.toml .pypirc .npmrc .netrc .condarc conda-meta/state
+    bin/postactivate bin/preactivate bundler/git/*/config bundler/gems/*/.git/config";
 
 pub(super) fn is_secret(path: &[u8]) -> bool {
-    SECRETS.iter().any(|pattern| ends_like(path, pattern))
+    is_like(path, SECRETS)
 }
 
 /// What a folder of the workspace holds, and whether each is a folder. A link is none.
@@ -145,10 +132,9 @@ impl Search<'_> {
         let (mut folders, mut listed) = (vec![Vec::new()], Vec::new());
         loop {
             if listed.is_empty() {
-                let list = |folder: &Vec<u8>| (folder.clone(), candidates(self.root, folder));
-                listed = spread(&take(&mut folders), *CORES, |all| all.iter().map(list).collect());
+                listed.par_extend(folders.par_drain(..).map(|it| (candidates(self.root, &it), it)));
             }
-            let Some((folder, mut candidates)) = listed.pop() else { break };
+            let Some((mut candidates, folder)) = listed.pop() else { break };
             let is_in_use = |path: &[u8]| path.is_empty() || has_within(&self.host.files, path);
             let mut deeper = BTreeSet::new();
             for (path, is_folder) in &candidates {

@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::io::{BufRead, Read};
 use std::os::unix::ffi::OsStringExt;
-use std::sync::Arc;
 use std::time::Duration;
 
 use sandlease_sandbox_core::{Command, Lease};
@@ -54,7 +53,7 @@ fn parse(input: &mut dyn BufRead, baseline: &Baseline, request: Request) -> Resu
     // Their folders too, since what stands in the place of one matters, ignored or not.
     let is_known =
         |path: &[u8]| has_within(files, path) || has_within(&more, path) || path == b".git";
-    let stamps = Arc::new(Stamps::load(baseline.folder.join("sandbox-stamps")));
+    let stamps = Stamps::load(baseline.folder.join("sandbox-stamps"));
 
     let now = parse_time(&field(input, MAX_NAME)?).unwrap_or_default();
     let (mut list, mut ignores) = (input.take(MAX_LIST), Ignores::new(&baseline.outer_rules));
@@ -96,7 +95,7 @@ fn parse(input: &mut dyn BufRead, baseline: &Baseline, request: Request) -> Resu
         if let Seen::File { size, sha256, .. } = &mut seen {
             let (inode, time) = detail.split_at(memchr::memchr(b' ', &detail).unwrap_or(0));
             let stamp = parse_time(time).and_then(|it| Stamp::new((path, inode, *size), it, now));
-            *sha256 = stamps.get(stamp);
+            *sha256 = stamps.get(stamp).cloned();
             unread.extend(sha256.is_none().then(|| (path.to_vec(), stamp)));
         }
         let bytes = path.len() + detail.len() + size_of::<Seen>();

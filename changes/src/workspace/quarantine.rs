@@ -165,7 +165,7 @@ impl Quarantine {
             let Entry::File { content, executable } = self.entry(version)? else { return None };
             let lines = self.text(&content)?;
             let lines: Vec<_> = lines.split(|&byte| byte == b'\n').collect();
-            let content = Content::copy(&lines.join(&b"\r\n"[..])[..], io::sink()).ok()?;
+            let content = Content::of(&lines.join(&b"\r\n"[..]));
             Some(Entry::File { content, executable })
         };
         self.entry(version).as_ref() == Some(working) || with_crlf().as_ref() == Some(working)

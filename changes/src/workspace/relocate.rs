@@ -3,28 +3,20 @@
 
 use memchr::memmem;
 
-use crate::set::path::ends_like;
+use crate::set::path::is_like;
 
 /// Scripts are far smaller, and a program is not worth reading to learn that it is none.
 const MAX_SIZE: u64 = 4 << 20;
 
-const FILES: &[&str] = &[
-    // Entry points and `activate` in a virtualenv; the shims of pnpm and Yarn.
-    "bin/*",
-    ".bin/*",
-    "pyvenv.cfg",
-    // Editable installs by setuptools, uv, Hatch, PDM, scikit-build and Meson.
-    "*.pth",
-    "*.egg-link",
-    "direct_url.json",
-    "site-packages/_*.py",
-    // pnpm reinstalls if these name another folder.
-    ".modules.yaml",
-    ".pnpm-workspace-state*",
-];
+/// Entry points and `activate` in a virtualenv; the shims of pnpm and Yarn.
+const SCRIPTS: &str = "bin/* .bin/* pyvenv.cfg";
+/// Editable installs by setuptools, uv, Hatch, PDM, scikit-build and Meson.
+const EDITABLE: &str = "*.pth *.egg-link direct_url.json site-packages/_*.py";
+/// pnpm reinstalls if these name another folder.
+const PNPM: &str = ".modules.yaml .pnpm-workspace-state*";
 
 pub(super) fn may_name_workspace(path: &[u8], size: u64) -> bool {
-    size <= MAX_SIZE && FILES.iter().any(|pattern| ends_like(path, pattern))
+    size <= MAX_SIZE && [SCRIPTS, EDITABLE, PNPM].iter().any(|files| is_like(path, files))
 }
 
 /// `text` with the folder `from` replaced by `to`, or `None` if it is binary or stays as it is.

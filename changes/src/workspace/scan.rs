@@ -2,7 +2,6 @@
 //! is read only if it was written since it was last seen.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::sync::Arc;
 
 use sandlease_sandbox_core::{Command, Lease};
 use serde::{Deserialize, Serialize};
@@ -105,7 +104,7 @@ pub(super) struct Scan {
     pub(super) ignored: Vec<Ignored>,
     /// The files whose content is not known.
     pub(super) unread: BTreeMap<Vec<u8>, Option<Stamp>>,
-    pub(super) stamps: Arc<Stamps>,
+    pub(super) stamps: Stamps,
 }
 
 impl Scan {
@@ -180,13 +179,10 @@ impl Scan {
         }
     }
 
-    pub(super) async fn save_stamps(&self) -> Result<()> {
-        let stamps = self.stamps.clone();
-        blocking(move || {
-            stamps.save();
-            Ok(())
-        })
-        .await
+    pub(super) async fn save_stamps(&mut self) -> Result<()> {
+        let stamps = std::mem::take(&mut self.stamps);
+        self.stamps = blocking(|| Ok(stamps.save())).await?;
+        Ok(())
     }
 
     /// The agent's edits to extras, and the outermost ignored folders and files that hold something

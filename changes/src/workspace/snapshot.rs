@@ -5,18 +5,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::mpsc;
 use std::{fs, io};
 
 use rustix::fs::Stat;
 use serde::{Deserialize, Serialize};
 
-use super::settings::user_file;
-use super::{Head, OuterRules, Stamp, Stamps};
+use super::settings::{self, user_file};
+use super::{Head, Ignores, OuterRules, Stamp, Stamps};
 use crate::error::{Context, Error, Remedy, Result};
 use crate::git::{Git, ObjectId, Version, enclosing_repository, is_repository, raw_diff, records};
-use crate::set::format::{Entry, is_executable};
-use crate::set::path::{Raw, TreePath, is_git_name, is_within_any};
+use crate::set::format::{Entry, if_there, is_executable};
+use crate::set::path::{Raw, TreePath, is_within_any};
 use crate::set::{Blobs, ChangeStore, Content, Found, Tree, Way};
 
 /// What becomes of the files' contents.
@@ -35,18 +34,18 @@ pub(super) enum Contents<'a> {
 impl Contents<'_> {
     fn of(&self, way: &Way, path: &TreePath, meta: &Stat) -> io::Result<Content> {
         let (blobs, stamps, given) = match self {
-            Self::Unread => return Content::copy(io::empty(), io::sink()),
+            Self::Unread => return Ok(Content::of(&[])),
             Self::Hashed(_) => return Content::copy(way.open(path)?, io::sink()),
             Self::Stored { blobs, stamps, given } => (blobs, stamps, given),
         };
         let stamp = Stamp::of(path.as_bytes(), meta);
         if let Some(digest) = stamps.get(stamp)
             && let Some(content) = given.get(path).and_then(Entry::content)
-            && content.sha256 == digest
+            && content.sha256 == *digest
         {
             return Ok(content.clone());
         }
-        let content = blobs.put_packed(way.open(path)?, meta.st_size as u64)?;
+        let content = blobs.put_packed(way.open(path)?)?;
         stamps.insert(stamp, &content.sha256);
         Ok(content)
     }
@@ -78,26 +77,26 @@ impl Snapshot {
         let mut repositories = vec![Raw::default()];
         let tree = Tree::open(root).on("open", root)?;
         let is_wanted = |name: &[u8]| !is_within_any(name, excluded);
-        let look = |way: &Way, path: &_| way.look_with(path, |meta| contents.of(way, path, meta));
+        let look = |way: &Way, path: &TreePath| {
+            let found = way.look_with(path, |meta| contents.of(way, path, meta));
+            if_there(found).or_else(|error| Err(error).on("copy", root.join(path)))
+        };
         // Each further round has the files of the repositories that the last one found.
         while !names.is_empty() {
             let wanted = names.drain(..).filter(|name| is_wanted(name));
-            let paths: Vec<_> = wanted.filter_map(|name| Raw(name).try_into().ok()).collect();
-            let found = tree.visit(&paths, |path| path, look);
+            let paths: Vec<_> = wanted.filter_map(|name| TreePath::new(&name)).collect();
+            let found = tree.visit(&paths, |path| path, look)?;
             for (path, found) in paths.into_iter().zip(found) {
                 let full = || root.join(&path);
                 match found {
-                    Ok(Found::Entry(entry)) => files.push((path, entry)),
-                    Ok(Found::Folder)
+                    Some(Found::Entry(entry)) => files.push((path, entry)),
+                    Some(Found::Folder)
                         if snapshot.folders.insert(path.clone()) && is_repository(&full()) =>
                     {
                         let prefix = [path.as_bytes(), b"/"].concat();
                         let listed = list(&full(), None, is_clean)?.into_iter();
                         names.extend(listed.map(|(below, _)| [&prefix[..], &below].concat()));
                         repositories.push(Raw(prefix));
-                    }
-                    Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                        Err(error).on("copy", full())?
                     }
                     // Deleted, hidden behind a link, or of a type that git would not store either.
                     _ => {}
@@ -213,27 +212,22 @@ fn list(top: &Path, part: Option<&Path>, is_clean: bool) -> Result<Vec<(Vec<u8>,
 
 /// The same for a folder that git does not know, by its `.gitignore` files.
 fn walk(root: &Path, excluded: &[Raw]) -> Result<Vec<Vec<u8>>> {
-    let excluded: Vec<_> = excluded.iter().map(|path| root.join(path.as_path())).collect();
-    let (found_repository, repositories) = mpsc::channel();
-    let mut walk = ignore::WalkBuilder::new(root);
-    walk.standard_filters(false).git_ignore(true).require_git(false).filter_entry(move |entry| {
-        if is_git_name(entry.file_name().as_bytes()) || excluded.iter().any(|it| it == entry.path())
-        {
-            return false;
-        }
-        let nested = entry.file_type().is_some_and(|it| it.is_dir()) && is_repository(entry.path());
-        if nested {
-            let _ = found_repository.send(entry.path().to_owned());
-        }
-        !nested
-    });
-    let mut paths = Vec::new();
-    for entry in walk.build() {
-        let entry = entry.map_err(io::Error::other).on("list", root)?;
-        if entry.file_type().is_some_and(|it| !it.is_dir()) {
-            paths.push(entry.into_path());
+    let (mut ignores, mut folders, mut names) =
+        (Ignores::default(), vec![Raw::default()], Vec::new());
+    while let Some(folder) = folders.pop() {
+        let (full, rules) = (root.join(&folder), folder.as_path().join(".gitignore"));
+        ignores.add(&Raw::of(&rules).0, settings::rules([Some(root.join(rules))])?);
+        for entry in full.read_dir().on("list", &full)? {
+            let entry = entry.on("list", &full)?;
+            let name = Raw::of(folder.as_path().join(entry.file_name()));
+            let is_folder = entry.file_type().is_ok_and(|it| it.is_dir());
+            let is_unfit = TreePath::new(&name.0).is_none() || is_within_any(&name.0, excluded);
+            match is_folder && !is_repository(&entry.path()) {
+                _ if is_unfit || ignores.ignores(&name.0, is_folder) => {}
+                true => folders.push(name),
+                false => names.push(name.0),
+            }
         }
     }
-    paths.extend(repositories.try_iter());
-    Ok(paths.iter().filter_map(|path| Some(Raw::of(path.strip_prefix(root).ok()?).0)).collect())
+    Ok(names)
 }

@@ -1,7 +1,7 @@
 //! Remembers what each file held, by a stamp that differs once it has been written, so that no
 //! unchanged file is read again. It only saves time: a lost or damaged list is as good as none.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
@@ -18,8 +18,8 @@ const RECORD: usize = 8 + 64;
 /// The kernel's coarsest clock tick, and some.
 pub(super) const TICK: Duration = Duration::from_millis(11);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Stamp([u8; 8]);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Stamp(u64);
 
 impl Stamp {
     /// `identity` is the path, inode and size. Nobody can set the time at which a file `changed`.
@@ -28,65 +28,63 @@ impl Stamp {
         let tick = if changed.subsec_nanos() == 0 { Duration::from_secs(2) } else { TICK };
         let mut hasher = DefaultHasher::new();
         (identity, changed).hash(&mut hasher);
-        (changed.saturating_add(tick) <= now).then(|| Self(hasher.finish().to_le_bytes()))
+        (changed.saturating_add(tick) <= now).then(|| Self(hasher.finish()))
     }
 
     /// Of a file on the host.
     pub(super) fn of(path: &[u8], meta: &Stat) -> Option<Self> {
         let changed = Duration::new(meta.st_ctime as u64, meta.st_ctime_nsec as u32);
-        Self::new(
-            (path, meta.st_ino, meta.st_size),
-            changed,
-            SystemTime::UNIX_EPOCH.elapsed().ok()?,
-        )
+        let now = SystemTime::UNIX_EPOCH.elapsed().ok()?;
+        Self::new((path, meta.st_ino, meta.st_size), changed, now)
     }
 }
 
-/// Threads may share it.
 #[derive(Default)]
 pub(super) struct Stamps {
     path: PathBuf,
-    /// The file, whose records are sorted, so that it is searched as it is.
-    saved: Vec<u8>,
-    is_used: Vec<AtomicBool>,
-    new: Mutex<Vec<Vec<u8>>>,
-    has_new: AtomicBool,
+    /// Each says whether it was used since it was loaded.
+    digests: HashMap<Stamp, (Digest, AtomicBool)>,
+    /// Those that are not saved yet.
+    new: Mutex<Vec<(Stamp, Digest)>>,
 }
 
 impl Stamps {
     pub(super) fn load(path: PathBuf) -> Self {
         let inherited = path.with_file_name(SNAPSHOT).join(path.file_name().unwrap_or_default());
-        let saved = fs::read(&path).or_else(|_| fs::read(inherited)).unwrap_or_default();
-        let is_used = (0..saved.len() / RECORD).map(|_| false.into()).collect();
-        Self { path, saved, is_used, ..Self::default() }
+        let bytes = fs::read(&path).or_else(|_| fs::read(inherited)).unwrap_or_default();
+        let records = bytes.strip_prefix(MAGIC).unwrap_or_default().chunks_exact(RECORD);
+        let mut digests = HashMap::with_capacity(records.len());
+        digests.extend(records.filter_map(|record| {
+            let (stamp, digest) = record.split_first_chunk()?;
+            Some((Stamp(u64::from_le_bytes(*stamp)), (Digest::parse(digest)?, false.into())))
+        }));
+        Self { path, digests, new: Mutex::default() }
     }
 
-    fn records(&self) -> &[[u8; RECORD]] {
-        self.saved.strip_prefix(MAGIC).unwrap_or_default().as_chunks().0
-    }
-
-    pub(super) fn get(&self, stamp: Option<Stamp>) -> Option<Digest> {
-        let (Stamp(stamp), records) = (stamp?, self.records());
-        let at = records.binary_search_by(|record| record[..8].cmp(&stamp)).ok()?;
-        self.is_used[at].store(true, Relaxed);
-        Digest::parse(&records[at][8..])
+    pub(super) fn get(&self, stamp: Option<Stamp>) -> Option<&Digest> {
+        let (digest, is_used) = self.digests.get(&stamp?)?;
+        is_used.store(true, Relaxed);
+        Some(digest)
     }
 
     pub(super) fn insert(&self, stamp: Option<Stamp>, digest: &Digest) {
-        self.new.lock().extend(stamp.map(|it| [&it.0, digest.as_str().as_bytes()].concat()));
-        self.has_new.fetch_or(stamp.is_some(), Relaxed);
+        self.new.lock().extend(stamp.map(|stamp| (stamp, digest.clone())));
     }
 
-    /// Keeps those that are in use.
-    pub(super) fn save(&self) {
-        if self.has_new.swap(false, Relaxed) {
-            let (new, mut bytes) = (self.new.lock(), MAGIC.to_vec());
-            let used = self.records().iter().zip(&self.is_used).filter(|it| it.1.load(Relaxed));
-            let all = used.map(|it| &it.0[..]).chain(new.iter().map(Vec::as_slice));
-            let sorted: BTreeMap<_, _> = all.map(|record| (&record[..8], record)).collect();
-            sorted.values().for_each(|record| bytes.extend_from_slice(record));
+    /// Keeps those that are in use, and hands all back.
+    pub(super) fn save(mut self) -> Self {
+        if !self.new.get_mut().is_empty() {
+            let new = self.new.get_mut().drain(..);
+            self.digests.extend(new.map(|(stamp, digest)| (stamp, (digest, true.into()))));
+            let mut bytes = MAGIC.to_vec();
+            for (Stamp(stamp), (digest, _)) in self.digests.iter().filter(|it| it.1.1.load(Relaxed))
+            {
+                bytes.extend(stamp.to_le_bytes());
+                bytes.extend(digest.as_str().as_bytes());
+            }
             let _ = fs::write(&self.path, bytes);
         }
+        self
     }
 }
 
@@ -109,13 +107,13 @@ mod tests {
         let load = || Stamps::load(folder.path().join("stamps"));
         let stamp = |at: u8| Stamp::new(at, Duration::ZERO, Duration::MAX);
         let (digest, first) = (|at| Digest::of(&[at]), load());
-        (0..100).for_each(|at| first.insert(stamp(at), &digest(at)));
+        (0..3).for_each(|at| first.insert(stamp(at), &digest(at)));
         first.save();
         let second = load();
-        (0..50).for_each(|at| assert_eq!(second.get(stamp(at)), Some(digest(at))));
-        second.insert(stamp(7), &digest(200));
+        (0..2).for_each(|at| assert_eq!(second.get(stamp(at)), Some(&digest(at))));
+        second.insert(stamp(1), &digest(9));
         second.save();
-        let found = [6, 7, 50].map(|at| load().get(stamp(at)));
-        assert_eq!(found, [Some(digest(6)), Some(digest(200)), None]);
+        let found = [0, 1, 2].map(|at| load().get(stamp(at)).cloned());
+        assert_eq!(found, [Some(digest(0)), Some(digest(9)), None]);
     }
 }

@@ -32,10 +32,7 @@ impl Workspace {
                 let new =
                     pinned.files.iter().filter(|(path, entry)| given.get(*path) != Some(entry));
                 for content in new.filter_map(|(_, entry)| entry.content()) {
-                    stored
-                        .open(content)
-                        .and_then(|it| blobs.put_packed(it, content.size))
-                        .on("read", folder)?;
+                    stored.open(content).and_then(|it| blobs.put_packed(it)).on("read", folder)?;
                 }
             }
             if let Some((refs, _)) = &mut pinned.refs {
@@ -91,8 +88,7 @@ impl ChangeStore {
                 files.refs = Some(read_refs(&Git::at(root))?);
             }
             self.pool().share(blobs);
-            let stored = [children(&folder)?, children(blobs.folder())?].concat();
-            format::flush(&stored, |path| File::open(path))?;
+            format::sync(&[children(&folder)?, children(blobs.folder())?].concat())?;
             format::write(&folder.join(PIN), &files, Flush::ToDisk)?;
         }
         File::open(&folder)

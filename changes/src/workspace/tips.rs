@@ -4,21 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Baseline, Commit, Quarantine, Repository};
 use crate::git::{ObjectId, records};
-use crate::set::Raw;
+use crate::set::path::{Raw, is_like};
 use crate::{Error, ErrorKind, Result};
 
 /// Refs that git keeps for itself, or that mirror another repository. Stashes are listed apart.
-const NOT_WORK: &[&str] = &[
-    "bisect",
-    "host",
-    "notes",
-    "original",
-    "prefetch",
-    "remotes",
-    "replace",
-    "rewritten",
-    "stash",
-];
+const NOT_WORK: &str = "bisect host notes original prefetch remotes replace rewritten stash";
 const MAX_STASHES: usize = 100;
 
 pub(super) struct Tip {
@@ -32,7 +22,7 @@ pub(super) struct Tip {
 pub(super) fn unknown(inside: &Repository, baseline: &Baseline) -> Vec<Tip> {
     let refs = inside.refs.iter().filter_map(|(name, id)| {
         let mut parts = name.0.splitn(3, |&byte| byte == b'/').skip(1);
-        let kind = parts.next().filter(|kind| !NOT_WORK.iter().any(|it| it.as_bytes() == *kind))?;
+        let kind = parts.next().filter(|kind| !is_like(kind, NOT_WORK))?;
         Some((Some(parts.next().unwrap_or(kind)), id, false))
     });
     let other_tips = inside.other_tips.iter();
