@@ -5,7 +5,7 @@ use std::path::Path;
 
 use sha2::{Digest as _, Sha256};
 
-use super::format::{self, ChangeRecord, Entry, Flush};
+use super::format::{self, ChangeRecord, Entry};
 use super::store::RECORD;
 use super::{ChangeSet, Digest, TreePath};
 use crate::Result;
@@ -30,7 +30,7 @@ impl ChangeSet {
     pub fn set_checked(&mut self, has_passed: bool) -> Result<()> {
         self.record.checked = Some(has_passed);
         let file = self.store.run_folder(self.run_id()).join(RECORD);
-        format::write(&file, &self.record, Flush::ToDisk)
+        format::write(&file, &self.record)
     }
 
     /// Whether a check passed on the tree that `changes` make of the files in `root`, or of those

@@ -186,27 +186,15 @@ pub(crate) struct FileRecord {
     pub(crate) blob: Option<ObjectId>,
 }
 
-#[derive(Serialize)]
-struct Versioned<'a, T> {
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
     version: u64,
     #[serde(flatten)]
-    record: &'a T,
-}
-
-/// Whether a write must survive a power cut, which costs milliseconds.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Flush {
-    ToDisk,
-    No,
+    record: T,
 }
 
 /// Reads a record, or `None` if there is no such file.
 pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    #[derive(Deserialize)]
-    struct Header {
-        version: u64,
-    }
-
     let Some(bytes) = if_there(fs::read(path)).on("read", path)? else { return Ok(None) };
     let damaged = |error: serde_json::Error| {
         let message = format!("{} is damaged ({error}); restore or remove it", path.display());
@@ -215,7 +203,7 @@ pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     // As we write it, which spares reading a large record twice.
     let version = match bytes.starts_with(format!("{{\"version\":{VERSION},").as_bytes()) {
         true => VERSION,
-        false => serde_json::from_slice::<Header>(&bytes).map_err(damaged)?.version,
+        false => serde_json::from_slice::<Versioned<()>>(&bytes).map_err(damaged)?.version,
     };
     if version > VERSION {
         let message = format!(
@@ -228,17 +216,19 @@ pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     serde_json::from_slice(&bytes).map(Some).map_err(damaged)
 }
 
-/// Replaces a record in one step.
-pub(crate) fn write<T: Serialize>(path: &Path, record: &T, flush: Flush) -> Result<()> {
+pub(crate) fn encode(record: &impl Serialize) -> io::Result<Vec<u8>> {
+    Ok(serde_json::to_vec(&Versioned { version: VERSION, record })?)
+}
+
+/// Replaces a record in one step, which survives a power cut.
+pub(crate) fn write(path: &Path, record: &impl Serialize) -> Result<()> {
     let folder = path.parent().unwrap_or(path);
     let write = || {
         let mut file = tempfile::Builder::new().prefix(SCRATCH).tempfile_in(folder)?;
-        file.write_all(&serde_json::to_vec(&Versioned { version: VERSION, record })?)?;
-        if flush == Flush::ToDisk {
-            file.as_file().sync_all()?;
-        }
+        file.write_all(&encode(record)?)?;
+        file.as_file().sync_all()?;
         file.persist(path)?;
-        if flush == Flush::ToDisk { File::open(folder)?.sync_all() } else { Ok(()) }
+        File::open(folder)?.sync_all()
     };
     write().on("write", path)
 }

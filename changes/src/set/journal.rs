@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use cap_std::fs::MetadataExt;
 use serde::{Deserialize, Serialize};
 
-use super::format::{self, ChangeRecord, Entry, Flush, children};
+use super::format::{self, ChangeRecord, Entry, children};
 use super::{ChangeSet, ChangeStore, Raw, Tree, TreePath, Way};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::ObjectId;
@@ -123,7 +123,7 @@ impl Journal {
             None => next.applies.push(application),
         }
         self.change(|| {
-            format::write(&self.path, &next, Flush::ToDisk)?;
+            format::write(&self.path, &next)?;
             work().inspect_err(|error| {
                 // Paths are named only if they could not be put back, and those need the journal.
                 if error.paths().is_empty() {
@@ -154,7 +154,7 @@ impl Journal {
         if self.record.applies.is_empty() {
             return fs::remove_file(&self.path).on("remove", &self.path);
         }
-        format::write(&self.path, &self.record, Flush::ToDisk)
+        format::write(&self.path, &self.record)
     }
 }
 

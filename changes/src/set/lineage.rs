@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::format::{self, Entry, Flush, children, remove};
+use super::format::{self, Entry, children, remove};
 use super::{ChangeSet, ChangeStore, Digest, Journal, Raw, Repository, TreePath};
 use crate::Result;
 use crate::git::{Git, ObjectId, id_lines, ids, raw_diff, records};
@@ -182,7 +182,7 @@ impl ChangeSet {
         let delivery =
             Delivery { id: format!("{time:024}"), target: Raw::of(root), commit, branch, files };
         format::create_folder(file.parent().unwrap_or(&file))?;
-        format::write(&file, &delivery, Flush::ToDisk)
+        format::write(&file, &delivery)
     }
 
     /// What of it has reached `root`, by its own applies or by those of its lineage.

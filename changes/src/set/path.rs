@@ -1,14 +1,16 @@
 //! Paths inside a workspace. They are bytes, because file names need not be UTF-8.
 
-use std::borrow::Borrow;
+use std::borrow::{Borrow, Cow};
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fmt::Write as _;
 use std::ops::Bound;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::str::Utf8Chunk;
 
 use derive_more::{AsRef, Deref, Display};
+use percent_encoding::{CONTROLS, percent_decode_str, percent_encode};
 use serde::{Deserialize, Serialize};
 
 /// Any bytes, stored as text in which `%XX` stands for `%` and for what is not UTF-8. It
@@ -44,14 +46,10 @@ impl Borrow<[u8]> for Raw {
 
 impl From<Raw> for String {
     fn from(raw: Raw) -> Self {
-        let mut text = String::with_capacity(raw.0.len());
-        for chunk in raw.0.utf8_chunks() {
-            text.push_str(&chunk.valid().replace('%', "%25"));
-            for byte in chunk.invalid() {
-                let _ = write!(text, "%{byte:02X}");
-            }
-        }
-        text
+        let escaped = |it: Utf8Chunk| {
+            it.valid().replace('%', "%25") + &percent_encode(it.invalid(), CONTROLS).to_string()
+        };
+        raw.0.utf8_chunks().map(escaped).collect()
     }
 }
 
@@ -59,17 +57,9 @@ impl TryFrom<String> for Raw {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        if !text.contains('%') {
-            return Ok(Self(text.into_bytes()));
-        }
-        let mut parts = text.split('%');
-        let mut bytes = parts.next().unwrap_or_default().as_bytes().to_vec();
-        for part in parts {
-            let (hex, rest) = part.split_at_checked(2).ok_or("a bad % escape")?;
-            bytes.push(u8::from_str_radix(hex, 16).map_err(|_| "a bad % escape")?);
-            bytes.extend_from_slice(rest.as_bytes());
-        }
-        Ok(Self(bytes))
+        let is_escape = |after: &str| after.get(..2).is_some_and(|it| hex::decode(it).is_ok());
+        let is_valid = text.split('%').skip(1).all(is_escape);
+        is_valid.then(|| Self(Cow::from(percent_decode_str(&text)).into())).ok_or("a bad % escape")
     }
 }
 
@@ -208,10 +198,7 @@ pub(crate) fn is_covered<V>(map: &BTreeMap<TreePath, V>, path: &[u8]) -> bool {
 /// A file name as the most lenient file system reads it: letter case, the characters that HFS+
 /// ignores, and NTFS's stream suffix and trailing dots and spaces make no difference.
 pub(crate) fn folded(name: &[u8]) -> String {
-    fn ignored(c: &char) -> bool {
-        matches!(*c as u32, 0x200c..=0x200f | 0x202a..=0x202e | 0x206a..=0x206f | 0xfeff)
-    }
-
+    let ignored = |c: &char| matches!(*c as u32, 0x200c..=0x200f | 0x202a..=0x202e | 0x206a..=0x206f | 0xfeff);
     let name = String::from_utf8_lossy(name);
     let name = name.chars().take_while(|&c| c != ':').filter(|c| !ignored(c));
     // By way of upper case, so that a long s equals `s`, as it does on APFS.

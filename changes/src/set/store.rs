@@ -8,7 +8,7 @@ use sandlease_sandbox_core::RunId;
 use serde::Deserialize;
 use tempfile::TempDir;
 
-use super::format::{self, Flush, SCRATCH, SetRecord, children, remove};
+use super::format::{self, SCRATCH, SetRecord, children, remove};
 use super::guard::STAGE;
 use super::{Blobs, ChangeSet, Digest, Raw};
 use crate::error::{Context, Error, ErrorKind, Result, blocking};
@@ -114,16 +114,14 @@ impl ChangeStore {
         // The sandbox is destroyed next, so its work must be on the disk first.
         let is_empty =
             record.changes.is_empty() && record.undone.is_empty() && record.history.is_none();
-        let flush = if is_empty && record.skipped.is_empty() { Flush::No } else { Flush::ToDisk };
-        let sync =
-            |paths: &[PathBuf]| if flush == Flush::No { Ok(()) } else { format::sync(paths) };
+        let has_work = !(is_empty && record.skipped.is_empty());
+        let sync = |paths: &[PathBuf]| if has_work { format::sync(paths) } else { Ok(()) };
         let (runs, folder) = (self.folder.join("runs"), self.run_folder(&record.run_id));
-        let (drafted, blobs) = (Blobs::of(draft), Blobs::of(&folder));
+        let (drafted, blobs, file) = (Blobs::of(draft), Blobs::of(&folder), draft.join(RECORD));
         self.pool().share(&drafted);
         let contents = children(drafted.folder())?;
-        sync(&contents)?;
-        sync(&[drafted.folder().into()])?;
-        format::write(&draft.join(RECORD), &record, flush)?;
+        format::encode(&record).and_then(|bytes| fs::write(&file, bytes)).on("write", &file)?;
+        sync(&[&contents[..], &children(draft)?, &[draft.into()]].concat())?;
 
         format::create_folder(&runs)?;
         if folder.exists() {
@@ -134,7 +132,7 @@ impl ChangeStore {
                 fs::rename(from, &to).on("write", &to)?;
             }
             sync(&[blobs.folder().into()])?;
-            fs::rename(draft.join(RECORD), folder.join(RECORD)).on("write in", &folder)?;
+            fs::rename(file, folder.join(RECORD)).on("write in", &folder)?;
             sync(&[folder])?;
         } else {
             fs::rename(draft, &folder).on("create", &folder)?;

@@ -16,7 +16,7 @@ use super::filter_shim::Pair;
 use super::{Head, OuterRules, Seen, Stamp};
 use crate::error::{Context, Error, ErrorKind, Result, blocking};
 use crate::git::ObjectId;
-use crate::set::format::{self, Entry, Flush};
+use crate::set::format::{self, Entry};
 use crate::set::{Blobs, ChangeStore, Digest, Lineage, Raw, SNAPSHOT, TreePath};
 
 const RECORD: &str = "baseline.json";
@@ -148,7 +148,7 @@ impl Baseline {
         }
         blocking(move || {
             format::create_folder(&record.folder)?;
-            format::write(&record.folder.join(RECORD), &*record, Flush::ToDisk)
+            format::write(&record.folder.join(RECORD), &*record)
         })
         .await?;
         if !Self::is_saved(lease) {

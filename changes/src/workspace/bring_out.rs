@@ -7,8 +7,7 @@ use sandlease_sandbox_core::{Command, Lease};
 use super::export::Export;
 use super::fetch::fetch;
 use super::{Baseline, Differences, Request, Seen};
-use crate::error::blocking;
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, blocking};
 use crate::set::path::{Raw, has_within, nul_ended};
 use crate::set::text_merge::has_markers;
 use crate::set::{

@@ -9,8 +9,7 @@ use super::baseline::{Baseline, another_workspace};
 use super::copy_extras::Extras;
 use super::merge::{as_seen_in, merge, take_delivered};
 use super::{Contents, Look, Request, Scan, Snapshot, Stamps, Workspace, history};
-use crate::Result;
-use crate::error::blocking;
+use crate::error::{Result, blocking};
 use crate::set::format::{self, Entry};
 use crate::set::{ChangeStore, Raw};
 

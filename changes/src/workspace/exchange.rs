@@ -6,8 +6,7 @@ use std::io::{BufRead, BufReader, BufWriter, Read, Write};
 use sandlease_sandbox_core::{Command, Ending, Execution, Lease};
 use tokio_util::io::{InspectReader, SyncIoBridge};
 
-use crate::error::blocking;
-use crate::error::{Context, Error, ErrorKind, Result};
+use crate::error::{Context, Error, ErrorKind, Result, blocking};
 use crate::set::Sink;
 use crate::set::path::one_line;
 

@@ -16,8 +16,7 @@ use super::exchange::{bytes, exchange, garbled, item};
 use super::extras::{children, is_secret};
 use super::relocate::{may_name_workspace, relocate};
 use super::scan::digests;
-use crate::Result;
-use crate::error::blocking;
+use crate::error::{Result, blocking};
 use crate::set::path::{Raw, TreePath, components, is_covered, is_like, name_list};
 use crate::set::{ChangeRecord, Content, Digest};
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use rayon::prelude::*;
 
@@ -25,37 +26,24 @@ pub(super) enum Kind {
     Instructions,
 }
 
+const DEPENDENCIES: &str = "node_modules .yarn/cache .yarn/unplugged vendor/bundle .pixi/envs";
+const EDITABLE: &str = ".pnp.cjs .pnp.data.json .pnp.loader.mjs .yarn/install-state.gz
+    *.egg-info build/__editable__.*";
+const PLAIN: &str = "Cargo.lock Gemfile.lock .python-version .tool-versions .nvmrc .node-version
+    CLAUDE.md CLAUDE.local.md AGENTS.md AGENTS.override.md .claude/CLAUDE.md";
+const INSTRUCTIONS: &str =
+    ".agents/skills .claude/rules .claude/skills .claude/agents .claude/commands";
+
 /// How a path [ends](ends_like); the last row that fits decides. A virtualenv is known by its
 /// `pyvenv.cfg`, and a conda environment by its `conda-meta`.
-const DEFAULTS: &[(&str, Kind)] = &[
-    ("node_modules", Kind::Dependencies),
-    (".yarn/cache", Kind::Dependencies),
-    (".yarn/unplugged", Kind::Dependencies),
-    ("vendor/bundle", Kind::Dependencies),
-    (".pnp.cjs", Kind::Editable),
-    (".pnp.data.json", Kind::Editable),
-    (".pnp.loader.mjs", Kind::Editable),
-    (".yarn/install-state.gz", Kind::Editable),
-    (".pixi/envs", Kind::Dependencies),
-    ("*.egg-info", Kind::Editable),
-    ("build/__editable__.*", Kind::Editable),
-    ("Cargo.lock", Kind::Plain),
-    ("Gemfile.lock", Kind::Plain),
-    (".python-version", Kind::Plain),
-    (".tool-versions", Kind::Plain),
-    (".nvmrc", Kind::Plain),
-    (".node-version", Kind::Plain),
-    ("CLAUDE.md", Kind::Plain),
-    ("CLAUDE.local.md", Kind::Plain),
-    ("AGENTS.md", Kind::Plain),
-    ("AGENTS.override.md", Kind::Plain),
-    (".agents/skills", Kind::Instructions),
-    (".claude/CLAUDE.md", Kind::Plain),
-    (".claude/rules", Kind::Instructions),
-    (".claude/skills", Kind::Instructions),
-    (".claude/agents", Kind::Instructions),
-    (".claude/commands", Kind::Instructions),
-];
+static DEFAULTS: LazyLock<Vec<(&str, Kind)>> = LazyLock::new(|| {
+    let rows = |names: &'static str, kind| names.split_whitespace().map(move |name| (name, kind));
+    let installed = rows(DEPENDENCIES, Kind::Dependencies).chain(rows(EDITABLE, Kind::Editable));
+    installed
+        .chain(rows(PLAIN, Kind::Plain))
+        .chain(rows(INSTRUCTIONS, Kind::Instructions))
+        .collect()
+});
 
 /// Files that stay out of a default extra, since they may hold credentials.
 /// Bundler's clones are among them, as their addresses may hold a token.

@@ -12,10 +12,9 @@ use sandlease_sandbox_core::{Command, Lease};
 use super::extra_edits::{NODE_LOCKS, PYTHON_LOCKS};
 use super::extras::children;
 use super::{Contents, RepoBaseline, Snapshot, Workspace};
-use crate::error::blocking;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Result, blocking};
 use crate::git::{Git, enclosing_repository};
-use crate::set::format::{self, Flush};
+use crate::set::format;
 use crate::set::path::is_like;
 use crate::set::{ChangeStore, Content, Digest};
 
@@ -125,7 +124,7 @@ impl ChangeStore {
         let Some(RepoBaseline { tips, .. }) = baseline.git else { return Ok(()) };
         lease.output(Command::shell(REFRESH_INDEX)).await?;
         let seeded = RepoBaseline { tips, ..RepoBaseline::default() };
-        blocking(move || format::write(&baseline.folder.join(TIPS), &seeded, Flush::ToDisk)).await
+        blocking(move || format::write(&baseline.folder.join(TIPS), &seeded)).await
     }
 
     /// Whether a lease was [seeded](Self::seed) with commits that the workspace's repository has

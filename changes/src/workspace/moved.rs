@@ -7,8 +7,7 @@ use sandlease_sandbox_core::Lease;
 
 use super::fetch::fetch;
 use super::{Baseline, Ignored, Seen};
-use crate::Result;
-use crate::error::blocking;
+use crate::error::{Result, blocking};
 use crate::set::hold::lines;
 use crate::set::path::{Raw, TreePath, components, parents};
 use crate::set::{Content, Entry};

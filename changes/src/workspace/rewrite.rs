@@ -12,7 +12,7 @@ use super::filter_shim::is_attributes;
 use super::{Baseline, Commit, Quarantine};
 use crate::Result;
 use crate::git::{ObjectId, Version};
-use crate::set::format::{self, Flush};
+use crate::set::format;
 use crate::set::path::{Raw, is_covered};
 
 /// Where a rewritten tree differs from the agent's.
@@ -104,7 +104,7 @@ impl Rewrite {
         let raw = cleaned.into_iter().map(|((_, raw), clean)| (clean, raw.clone())).collect();
         let rewrite = Self { ids, raw };
         if !rewrite.ids.is_empty() {
-            format::write(&baseline.folder.join(RECORD), &rewrite, Flush::No)?;
+            format::write(&baseline.folder.join(RECORD), &rewrite)?;
         }
         Ok(rewrite)
     }

@@ -8,8 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::exchange::{bytes, exchange, garbled, item};
 use super::{Baseline, Stamp, Stamps, moved};
-use crate::Result;
-use crate::error::blocking;
+use crate::error::{Result, blocking};
 use crate::set::path::{Raw, TreePath, below, name_list};
 use crate::set::{Content, Digest, Entry, SkipReason};
 

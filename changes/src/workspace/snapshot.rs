@@ -10,6 +10,7 @@ use std::{fs, io};
 use rustix::fs::Stat;
 use serde::{Deserialize, Serialize};
 
+use super::extras::children;
 use super::settings::{self, user_file};
 use super::{Head, Ignores, OuterRules, Stamp, Stamps};
 use crate::error::{Context, Error, Remedy, Result};
@@ -217,15 +218,13 @@ fn walk(root: &Path, excluded: &[Raw]) -> Result<Vec<Vec<u8>>> {
     while let Some(folder) = folders.pop() {
         let (full, rules) = (root.join(&folder), folder.as_path().join(".gitignore"));
         ignores.add(&Raw::of(&rules).0, settings::rules([Some(root.join(rules))])?);
-        for entry in full.read_dir().on("list", &full)? {
-            let entry = entry.on("list", &full)?;
-            let name = Raw::of(folder.as_path().join(entry.file_name()));
-            let is_folder = entry.file_type().is_ok_and(|it| it.is_dir());
-            let is_unfit = TreePath::new(&name.0).is_none() || is_within_any(&name.0, excluded);
-            match is_folder && !is_repository(&entry.path()) {
-                _ if is_unfit || ignores.ignores(&name.0, is_folder) => {}
-                true => folders.push(name),
-                false => names.push(name.0),
+        // What cannot be listed must not pass for empty.
+        full.read_dir().on("list", &full)?;
+        for (path, is_folder) in children(root, &folder.0) {
+            let name = path.as_bytes();
+            if !is_within_any(name, excluded) && !ignores.ignores(name, is_folder) {
+                let is_entered = is_folder && !is_repository(&root.join(&path));
+                if is_entered { folders.push(Raw(name.into())) } else { names.push(name.into()) }
             }
         }
     }

@@ -9,7 +9,7 @@ use super::repository::{Head, read_refs};
 use super::{Contents, Snapshot, Stamps, Workspace};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::{Git, ObjectId, enclosing_repository, is_repository, records};
-use crate::set::format::{self, Flush, children, remove};
+use crate::set::format::{self, children, remove};
 use crate::set::lineage::names_a_run;
 use crate::set::{Blobs, ChangeStore, Raw};
 
@@ -89,7 +89,7 @@ impl ChangeStore {
             }
             self.pool().share(blobs);
             format::sync(&[children(&folder)?, children(blobs.folder())?].concat())?;
-            format::write(&folder.join(PIN), &files, Flush::ToDisk)?;
+            format::write(&folder.join(PIN), &files)?;
         }
         File::open(&folder)
             .and_then(|it| it.set_modified(SystemTime::now()))

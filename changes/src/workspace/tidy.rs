@@ -4,10 +4,9 @@ use std::collections::HashSet;
 
 use sandlease_sandbox_core::LeaseId;
 
-use crate::error::blocking;
+use crate::error::{Error, Result, blocking};
 use crate::set::ChangeStore;
 use crate::set::format::{children, remove};
-use crate::{Error, Result};
 
 impl ChangeStore {
     /// Removes the baselines and half-written files of leases that are no longer on record, and
