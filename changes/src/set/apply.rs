@@ -10,9 +10,10 @@ use super::guard::{self, STAGE};
 use super::hold::{Holds, by_name};
 use super::journal::{Application, Journal, lock};
 use super::path::{TreePath, is_within_any};
-use super::plan::plan;
 use super::swap::{Swap, clear_stage};
-use super::{Change, ChangeRecord, ChangeSet, Entry, Found, HoldReason, Import, Tree, branch};
+use super::{
+    Change, ChangeRecord, ChangeSet, Entry, Found, HoldReason, Import, Tree, branch, plan,
+};
 use crate::error::{Context, Error, ErrorKind, Remedy, Result};
 
 impl ChangeSet {
@@ -67,7 +68,7 @@ fn apply_in(set: &ChangeSet, options: &ApplyOptions, target: &Path, made: bool) 
 
     let _lock = lock(&root)?;
     let changes = with_undoing(set, &tree)?;
-    let pending = plan(&tree, &changes)?.or_refuse(CONFLICT)?;
+    let pending = plan::pending(&tree, &changes, CONFLICT)?;
     let (history, lost_commits) = set.usable_history(&root, options.skips_commits)?;
     let history = history.filter(|_| options.target.is_none() || root.join(".git").exists());
     let import = history.map(|history| Import::plan(&root, set.run_id(), history)).transpose()?;
@@ -92,7 +93,8 @@ fn apply_in(set: &ChangeSet, options: &ApplyOptions, target: &Path, made: bool) 
     }
 
     clear_stage(&tree)?;
-    let mut application = Application::of_files(&root, made, &tree, &pending, &holds.uncommitted)?;
+    let mut application = Application::of_files(&tree, &pending, &holds)?;
+    application.made_target = made;
     application.delivery = Some(set.delivery_name(&root, None));
     if let Some(import) = &import {
         import.add_objects(&set.blobs)?;
@@ -104,7 +106,7 @@ fn apply_in(set: &ChangeSet, options: &ApplyOptions, target: &Path, made: bool) 
     } else {
         let swap = Swap::stage(&tree, &pending, None, &set.blobs)?;
         // Staging takes time, in which someone may have saved a file.
-        plan(&tree, &changes)?.or_refuse(CONFLICT)?;
+        plan::pending(&tree, &changes, CONFLICT)?;
         journal.record(application, || swap.commit(create_branch))?;
     }
     // As git does.
@@ -119,7 +121,7 @@ pub(super) fn foresee(set: &ChangeSet) -> BTreeMap<TreePath, HoldReason> {
     let find = || {
         let root = set.workspace().filter(|_| !changes.is_empty())?.canonicalize().ok()?;
         let tree = Tree::open(&root).ok()?;
-        let pending = plan(&tree, changes).ok()?.pending;
+        let pending = plan::plan(&tree, changes).ok()?.0;
         keep_old(set, &tree, &pending).ok()?;
         Some(Holds::find(set, &root, changes, &pending).ok()?.reasons)
     };

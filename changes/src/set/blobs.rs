@@ -4,14 +4,14 @@ use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::Content;
-use super::format::{create_folder, remove};
+use super::format::{create, create_folder, remove};
 use super::pack::Pack;
 use crate::Result;
 
@@ -74,8 +74,9 @@ impl Blobs {
     }
 
     /// As [`put`](Self::put), for the many files of a workspace.
-    pub(crate) fn put_packed(&self, from: impl Read) -> io::Result<Content> {
-        self.put_with(from, |bytes| self.pack(true)?.put(bytes))
+    pub(crate) fn put_packed(&self, mut from: impl Read) -> io::Result<Content> {
+        let (start, is_all) = read_start(&mut from)?;
+        if is_all { self.pack(true)?.put(&start) } else { self.put(start.chain(from)) }
     }
 
     pub(crate) fn open(&self, content: &Content) -> io::Result<Box<dyn Read>> {
@@ -86,33 +87,16 @@ impl Blobs {
         })
     }
 
-    /// A small file is written under its name at once. If a kill cuts it short, its size tells.
-    pub(crate) fn put(&self, from: impl Read) -> io::Result<Content> {
-        self.put_with(from, |bytes| {
-            let content = Content::of(bytes);
-            match File::options().write(true).create_new(true).mode(0o600).open(self.path(&content))
-            {
-                Ok(mut file) => file.write_all(bytes).map(|()| content),
-                Err(_) => self.replace(bytes),
-            }
-        })
-    }
-
-    fn put_with(
-        &self,
-        mut from: impl Read,
-        small: impl Fn(&[u8]) -> io::Result<Content>,
-    ) -> io::Result<Content> {
-        let mut start = Vec::with_capacity(8 << 10);
-        let is_small =
-            (&mut from).take(MAX_PACKED + 1).read_to_end(&mut start)? as u64 <= MAX_PACKED;
-        if is_small { small(&start) } else { self.replace(start.chain(from)) }
-    }
-
-    /// In one step, as others may be reading a file of that name.
-    fn replace(&self, from: impl Read) -> io::Result<Content> {
+    pub(crate) fn put(&self, mut from: impl Read) -> io::Result<Content> {
+        let (start, is_all) = read_start(&mut from)?;
+        // A new small file is spared the rename. If a kill cuts it short, its size tells.
+        if let Some(content) = is_all.then(|| Content::of(&start))
+            && let Ok(mut file) = create(&self.path(&content))
+        {
+            return file.write_all(&start).map(|()| content);
+        }
         let mut file = tempfile::NamedTempFile::new_in(&self.0)?;
-        let content = Content::copy(from, &mut file)?;
+        let content = Content::copy(start.chain(from), &mut file)?;
         file.persist(self.path(&content))?;
         Ok(content)
     }
@@ -190,6 +174,12 @@ impl Blobs {
     fn twin(&self, own: &Path) -> PathBuf {
         self.0.join(own.file_name().unwrap_or_default())
     }
+}
+
+/// As much as a small content has, and whether that is all.
+fn read_start(from: impl Read) -> io::Result<(Vec<u8>, bool)> {
+    let mut start = Vec::with_capacity(8 << 10);
+    from.take(MAX_PACKED + 1).read_to_end(&mut start).map(|size| (start, size as u64 <= MAX_PACKED))
 }
 
 fn remove_if_unused(pooled: PathBuf) {

@@ -39,7 +39,7 @@ pub(super) fn apply(
     let mut holds = Holds::find(set, &root, &set.record.changes, &[])?;
     // Merging the branch would do what an apply to the files would.
     let planned = Tree::open(&root).ok().and_then(|tree| plan(&tree, &set.record.changes).ok());
-    holds.find_returns(&planned.map(|it| it.pending).unwrap_or_default())?;
+    holds.find_returns(&planned.map(|it| it.0).unwrap_or_default())?;
     if !options.include_held {
         holds.refuse(import.as_ref())?;
     }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Seek, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use derive_more::Display;
@@ -216,16 +216,16 @@ pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     serde_json::from_slice(&bytes).map(Some).map_err(damaged)
 }
 
-pub(crate) fn encode(record: &impl Serialize) -> io::Result<Vec<u8>> {
-    Ok(serde_json::to_vec(&Versioned { version: VERSION, record })?)
+pub(crate) fn encode(record: &impl Serialize, mut to: &File) -> io::Result<()> {
+    to.write_all(&serde_json::to_vec(&Versioned { version: VERSION, record })?)
 }
 
 /// Replaces a record in one step, which survives a power cut.
 pub(crate) fn write(path: &Path, record: &impl Serialize) -> Result<()> {
     let folder = path.parent().unwrap_or(path);
     let write = || {
-        let mut file = tempfile::Builder::new().prefix(SCRATCH).tempfile_in(folder)?;
-        file.write_all(&encode(record)?)?;
+        let file = tempfile::Builder::new().prefix(SCRATCH).tempfile_in(folder)?;
+        encode(record, file.as_file())?;
         file.as_file().sync_all()?;
         file.persist(path)?;
         File::open(folder)?.sync_all()
@@ -263,6 +263,11 @@ pub(crate) fn spool(folder: &Path, write: impl FnOnce(&mut File) -> Result<()>) 
     let mut file = tempfile::tempfile_in(folder).on("write in", folder)?;
     write(&mut file)?;
     file.rewind().on("read in", folder).map(|()| file)
+}
+
+/// A new file, for the owner alone.
+pub(crate) fn create(path: &Path) -> io::Result<File> {
+    File::options().write(true).create_new(true).mode(0o600).open(path)
 }
 
 /// Creates a folder and its parents, for the owner alone.

@@ -21,7 +21,7 @@ const MAX_SOUGHT: usize = 1000;
 /// What an apply of `set` to the folder `root` holds.
 pub(super) struct Holds<'a> {
     set: &'a ChangeSet,
-    root: &'a Path,
+    pub(super) root: &'a Path,
     pub(super) reasons: BTreeMap<TreePath, HoldReason>,
     /// The files that have work of the user's which git has no copy of, held or not.
     pub(super) uncommitted: BTreeSet<TreePath>,

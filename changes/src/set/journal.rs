@@ -1,7 +1,7 @@
 //! The journal that every apply writes first, and the claim that keeps a live run's changes from
 //! being applied.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
@@ -9,6 +9,7 @@ use cap_std::fs::MetadataExt;
 use serde::{Deserialize, Serialize};
 
 use super::format::{self, ChangeRecord, Entry, children};
+use super::hold::Holds;
 use super::{ChangeSet, ChangeStore, Raw, Tree, TreePath, Way};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::ObjectId;
@@ -58,13 +59,9 @@ pub(super) struct Replaced {
 }
 
 impl Application {
-    pub(super) fn of_files(
-        root: &Path,
-        made_target: bool,
-        tree: &Tree,
-        changes: &[ChangeRecord],
-        uncommitted: &BTreeSet<TreePath>,
-    ) -> Result<Self> {
+    /// Notes what `changes` are about to replace.
+    pub(super) fn of_files(tree: &Tree, changes: &[ChangeRecord], holds: &Holds) -> Result<Self> {
+        let uncommitted = &holds.uncommitted;
         let users = changes.iter().filter(|it| uncommitted.contains(&it.path));
         let users: HashSet<_> =
             users.filter_map(|it| it.old.as_ref().map(Entry::identity)).collect();
@@ -77,7 +74,7 @@ impl Application {
             Ok((path.clone(), Replaced { old, new, mode, folders, uncommitted }))
         };
         let files = tree.visit(changes, |it| &it.path, replaced)?.into_iter().collect();
-        Ok(Self { target: Raw::of(root), made_target, files, ..Self::default() })
+        Ok(Self { target: Raw::of(holds.root), files, ..Self::default() })
     }
 
     /// Whether `next` only finishes or repeats this apply, so that the two are undone as one.

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
 
 use cap_std::fs::Dir;
 
@@ -12,22 +11,19 @@ use super::tree::{Found, Tree, Way, open_folder};
 use super::{ChangeRecord, Entry};
 use crate::error::{Context, Error, ErrorKind, Result};
 
-pub(super) struct Plan {
-    /// The changes that the tree still lacks, each with what is there now as `old`.
-    pub(super) pending: Vec<ChangeRecord>,
-    conflicts: Vec<PathBuf>,
+/// As [`plan`], but it refuses conflicts in these words.
+pub(super) fn pending(tree: &Tree, changes: &[ChangeRecord], words: [&str; 2]) -> Result<Pending> {
+    let (pending, conflicts) = plan(tree, changes)?;
+    Error::refuse(ErrorKind::Conflict, words, conflicts).map(|()| pending)
 }
 
-impl Plan {
-    pub(super) fn or_refuse(self, words: [&str; 2]) -> Result<Vec<ChangeRecord>> {
-        Error::refuse(ErrorKind::Conflict, words, self.conflicts).map(|()| self.pending)
-    }
-}
-
+/// The changes that a tree still lacks, each with what is there now as `old`.
+type Pending = Vec<ChangeRecord>;
 /// For each changed path, whether it is deleted.
 type Deleted<'a> = BTreeMap<&'a [u8], bool>;
 
-pub(super) fn plan(tree: &Tree, changes: &[ChangeRecord]) -> Result<Plan> {
+/// Also gives the paths that conflict.
+pub(super) fn plan(tree: &Tree, changes: &[ChangeRecord]) -> Result<(Pending, Vec<TreePath>)> {
     let deleted = changes.iter().map(|it| (it.path.as_bytes(), it.new.is_none())).collect();
     let found = tree.visit(
         changes,
@@ -41,10 +37,10 @@ pub(super) fn plan(tree: &Tree, changes: &[ChangeRecord]) -> Result<Plan> {
             Some(current) if current == change.old || change.earlier.contains(&current) => {
                 pending.push(ChangeRecord { old: current, ..change.clone() });
             }
-            _ => conflicts.push(change.path.as_path().to_owned()),
+            _ => conflicts.push(change.path.clone()),
         }
     }
-    Ok(Plan { pending, conflicts })
+    Ok((pending, conflicts))
 }
 
 /// What the path holds once the rest of the set is taken into account, unless something is in the way.

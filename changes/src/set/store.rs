@@ -12,7 +12,6 @@ use super::format::{self, SCRATCH, SetRecord, children, remove};
 use super::guard::STAGE;
 use super::{Blobs, ChangeSet, Digest, Raw};
 use crate::error::{Context, Error, ErrorKind, Result, blocking};
-use crate::workspace::LastBaseline;
 
 pub(super) const RECORD: &str = "changes.json";
 
@@ -44,14 +43,12 @@ pub struct SavedRun {
 ///
 /// Processes may share its folder. Only the holder of a lease may copy into it or export from it,
 /// one call at a time.
-#[derive(Clone, derive_more::Debug)]
+#[derive(Clone, Debug)]
 #[must_use]
 pub struct ChangeStore {
     pub(crate) folder: PathBuf,
     excluded: Vec<PathBuf>,
     limits: ChangeLimits,
-    #[debug(skip)]
-    pub(crate) last: LastBaseline,
 }
 
 impl ChangeStore {
@@ -59,8 +56,7 @@ impl ChangeStore {
     pub fn new(folder: impl Into<PathBuf>) -> Self {
         let folder = folder.into();
         let folder = std::path::absolute(&folder).unwrap_or(folder);
-        let (limits, last) = Default::default();
-        Self { excluded: vec![folder.clone()], folder, limits, last }
+        Self { excluded: vec![folder.clone()], folder, limits: ChangeLimits::default() }
     }
 
     /// Keeps a file or folder out of every copy and every change set, should it lie in a
@@ -120,7 +116,7 @@ impl ChangeStore {
         let (drafted, blobs, file) = (Blobs::of(draft), Blobs::of(&folder), draft.join(RECORD));
         self.pool().share(&drafted);
         let contents = children(drafted.folder())?;
-        format::encode(&record).and_then(|bytes| fs::write(&file, bytes)).on("write", &file)?;
+        format::create(&file).and_then(|it| format::encode(&record, &it)).on("write", &file)?;
         sync(&[&contents[..], &children(draft)?, &[draft.into()]].concat())?;
 
         format::create_folder(&runs)?;

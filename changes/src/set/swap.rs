@@ -17,6 +17,7 @@ use crate::error::{Context, Error, ErrorKind, Result};
 pub(super) struct Swap<'a> {
     tree: &'a Tree,
     changes: &'a [ChangeRecord],
+    blobs: &'a Blobs,
     /// For an undo: the exact permissions of each file, and of folders that have to be made.
     replaced: Option<&'a BTreeMap<TreePath, Replaced>>,
     stage: Dir,
@@ -35,8 +36,8 @@ enum Undo {
 
 /// Removes what a killed apply left.
 pub(super) fn clear_stage(tree: &Tree) -> Result<()> {
-    match tree.root().symlink_metadata(STAGE) {
-        Ok(meta) if meta.is_dir() => tree.root().remove_dir_all(STAGE).on("remove", STAGE),
+    match tree.root.symlink_metadata(STAGE) {
+        Ok(meta) if meta.is_dir() => tree.root.remove_dir_all(STAGE).on("remove", STAGE),
         _ => Ok(()),
     }
 }
@@ -47,16 +48,16 @@ impl<'a> Swap<'a> {
         tree: &'a Tree,
         changes: &'a [ChangeRecord],
         replaced: Option<&'a BTreeMap<TreePath, Replaced>>,
-        blobs: &Blobs,
+        blobs: &'a Blobs,
     ) -> Result<Self> {
-        tree.root().create_dir(STAGE).on("create", STAGE)?;
-        let stage = open_folder(tree.root(), STAGE.as_ref()).on("open", STAGE)?;
-        let swap = Self { tree, changes, replaced, stage, undo: Vec::new(), keep_stage: false };
+        tree.root.create_dir(STAGE).on("create", STAGE)?;
+        let stage = open_folder(&tree.root, STAGE.as_ref()).on("open", STAGE)?;
+        let swap = Self { tree, changes, blobs, replaced, stage, undo: vec![], keep_stage: false };
         // So that a leftover is never committed.
         swap.stage.write(".gitignore", "*\n").on("write in", STAGE)?;
         let numbered: Vec<_> = changes.iter().enumerate().collect();
         let stage =
-            |way: &_, &(index, it): &_| swap.stage_one(way, index, it, blobs).on("stage", &it.path);
+            |way: &_, it: &(_, &ChangeRecord)| swap.stage_one(way, it.0).on("stage", &it.1.path);
         let written = tree.visit(&numbered, |it| &it.1.path, stage)?;
         // No file takes another's place before it is on the disk.
         let written: Vec<_> = written.into_iter().flatten().collect();
@@ -64,14 +65,8 @@ impl<'a> Swap<'a> {
     }
 
     /// Gives the name of the file that is still to be flushed, if there is one.
-    fn stage_one(
-        &self,
-        way: &Way,
-        index: usize,
-        change: &ChangeRecord,
-        blobs: &Blobs,
-    ) -> io::Result<Option<String>> {
-        let name = format!("new-{index}");
+    fn stage_one(&self, way: &Way, index: usize) -> io::Result<Option<String>> {
+        let (change, name) = (&self.changes[index], format!("new-{index}"));
         let (content, executable) = match &change.new {
             None => return Ok(None),
             Some(Entry::Symlink { target }) => {
@@ -97,7 +92,7 @@ impl<'a> Swap<'a> {
         });
         let mode = self.replaced.and_then(|all| all.get(&change.path)?.mode).or(kept);
         mode.map(|mode| file.set_permissions(Permissions::from_mode(mode))).transpose()?;
-        blobs.read(content, &mut file)?;
+        self.blobs.read(content, &mut file)?;
         // One that its owner may not read cannot be opened again.
         let is_locked = mode.is_some_and(|mode| mode & 0o400 == 0);
         if is_locked { file.sync_all().map(|()| None) } else { Ok(Some(name)) }

@@ -17,7 +17,9 @@ use super::format::{Entry, is_executable};
 use super::path::{Raw, TreePath, components};
 use crate::error::{Context, Result};
 
-pub(crate) struct Tree(Dir);
+pub(crate) struct Tree {
+    pub(super) root: Dir,
+}
 
 /// What stands at a path.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,15 +45,11 @@ pub(crate) struct Way {
 
 impl Tree {
     pub(crate) fn open(root: &Path) -> io::Result<Self> {
-        File::open(root.join(".")).map(|file| Self(Dir::from_std_file(file)))
-    }
-
-    pub(crate) fn root(&self) -> &Dir {
-        &self.0
+        File::open(root.join(".")).map(|file| Self { root: Dir::from_std_file(file) })
     }
 
     pub(crate) fn walk(&self, path: &TreePath) -> io::Result<Way> {
-        let (mut folder, mut modes) = (self.0.try_clone()?, Vec::new());
+        let (mut folder, mut modes) = (self.root.try_clone()?, Vec::new());
         for name in folder_names(path) {
             folder = match open_folder(&folder, name) {
                 Ok(next) => next,

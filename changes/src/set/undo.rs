@@ -8,9 +8,8 @@ use serde::Serialize;
 
 use super::format::{ChangeRecord, remove};
 use super::journal::{Journal, Replaced, lock};
-use super::plan::plan;
 use super::swap::{Swap, clear_stage};
-use super::{Change, ChangeSet, Repository, Tree, TreePath};
+use super::{Change, ChangeSet, Repository, Tree, TreePath, plan};
 use crate::error::{Context, Error, ErrorKind, Result};
 
 const CHANGED: [&str; 2] = [
@@ -58,7 +57,7 @@ impl ChangeSet {
             ChangeRecord::new(path.clone(), it.new.clone(), it.old.clone())
         };
         let reverse: Vec<_> = application.files.iter().map(reverse).collect();
-        let pending = plan(&tree, &reverse)?.or_refuse(CHANGED)?;
+        let pending = plan::pending(&tree, &reverse, CHANGED)?;
         let (mut git, mut commands) = (None, String::new());
         let changes = pending.iter().map(|it| Change::of(it, &BTreeMap::new())).collect();
         let mut undone = Undone { target: root.to_owned(), changes, ..Undone::default() };
@@ -88,7 +87,7 @@ impl ChangeSet {
             journal.change(delete_branches)?;
         } else {
             let swap = Swap::stage(&tree, &pending, Some(&application.files), &self.blobs)?;
-            plan(&tree, &reverse)?.or_refuse(CHANGED)?;
+            plan::pending(&tree, &reverse, CHANGED)?;
             journal.change(|| swap.commit(delete_branches))?;
         }
         tree.tidy(application.files.iter().map(|(path, it)| (path, it.folders.len())).collect());

@@ -31,9 +31,11 @@ impl Merge {
         let Self { deletions, writes, folders, is_first } = &self;
         // A path to be written may be a folder of ignored files, which tar would not replace.
         let replaced = writes.iter().filter(|_| !is_first).map(|(path, _)| path);
-        part(out, &name_list(deletions.iter().chain(replaced)))?;
         let emptied: BTreeSet<_> = deletions.iter().flat_map(TreePath::parents).collect();
-        part(out, &name_list(emptied.iter().rev()))?;
+        for list in [name_list(deletions.iter().chain(replaced)), name_list(emptied.iter().rev())] {
+            writeln!(out, "{}", list.len())?;
+            out.write_all(&list)?;
+        }
 
         let mut archive = tar::Builder::new(out);
         for path in folders {
@@ -52,11 +54,6 @@ impl Merge {
         }
         archive.finish()
     }
-}
-
-fn part(out: &mut dyn Write, bytes: &[u8]) -> io::Result<()> {
-    writeln!(out, "{}", bytes.len())?;
-    out.write_all(bytes)
 }
 
 pub(super) fn header(kind: EntryType, mode: u32, size: u64, time: u64) -> Header {

@@ -90,19 +90,16 @@ fn sorted<'de, D: Deserializer<'de>>(from: D) -> Result<Files, D::Error> {
     from.deserialize_map(Entries).map(Arc::new)
 }
 
-/// The record that a store read last. A run needs its own several times, and forks share theirs.
-#[derive(Clone, Default)]
-pub(crate) struct LastBaseline(Arc<Mutex<Option<(Stamp, Baseline)>>>);
+/// The record that was read last. A run needs its own several times, and forks share theirs.
+static LAST: Mutex<Option<(Stamp, Baseline)>> = Mutex::new(None);
 
-impl LastBaseline {
-    fn read(&self, file: &Path) -> Result<Option<Baseline>> {
-        let meta = File::open(file).ok().and_then(|file| rustix::fs::fstat(file).ok());
-        let stamp = meta.and_then(|meta| Stamp::of(&Raw::of(file).0, &meta));
-        if let Some((_, same)) = self.0.lock().as_ref().filter(|it| Some(it.0) == stamp) {
-            return Ok(Some(same.clone()));
-        }
-        format::read(file).inspect(|found| *self.0.lock() = stamp.zip(found.clone()))
+fn read(file: &Path) -> Result<Option<Baseline>> {
+    let meta = File::open(file).ok().and_then(|file| rustix::fs::fstat(file).ok());
+    let stamp = meta.and_then(|meta| Stamp::of(&Raw::of(file).0, &meta));
+    if let Some((_, same)) = LAST.lock().as_ref().filter(|it| Some(it.0) == stamp) {
+        return Ok(Some(same.clone()));
     }
+    format::read(file).inspect(|found| *LAST.lock() = stamp.zip(found.clone()))
 }
 
 impl Baseline {
@@ -111,7 +108,7 @@ impl Baseline {
     pub(super) async fn load(store: &ChangeStore, lease: &Lease) -> Result<Self> {
         let (id, folder) = (lease.id(), store.lease_folder(lease.id()));
         let snapshot = lease.record().fork_of.map(|id| store.lease_folder(&id));
-        let (own, is_saved, last) = (folder.clone(), Self::is_saved(lease), store.last.clone());
+        let (own, is_saved) = (folder.clone(), Self::is_saved(lease));
         let found = blocking(move || {
             let link = own.join(SNAPSHOT);
             if let Some(snapshot) = snapshot.as_ref().filter(|_| !link.is_symlink()) {
@@ -120,7 +117,7 @@ impl Baseline {
                 symlink(target, &link).on("write", &link)?;
             }
             let holder = is_saved.then_some(own).or(snapshot);
-            holder.map_or(Ok(None), |holder| last.read(&holder.join(RECORD)))
+            holder.map_or(Ok(None), |holder| read(&holder.join(RECORD)))
         })
         .await?;
         if found.is_none() && is_saved {
@@ -230,4 +227,26 @@ pub(super) fn another_workspace(lease_id: &str, held: &str) -> Error {
          use another reuse key, or remove the lease"
     );
     Error::invalid(message)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_that_was_replaced_is_read_anew() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join(RECORD);
+        for (root, wait) in [("a", 0), ("b", 0), ("c", 20), ("d", 0), ("e", 20), ("f", 20)] {
+            let baseline = Baseline { root: Some(Raw::of(root)), ..Baseline::default() };
+            format::write(&file, &baseline).unwrap();
+            // Only then does it have a stamp.
+            std::thread::sleep(std::time::Duration::from_millis(wait));
+            for _ in 0..2 {
+                assert_eq!(read(&file).unwrap().as_ref(), Some(&baseline));
+            }
+        }
+        format::remove(&file).unwrap();
+        assert_eq!(read(&file).unwrap(), None);
+    }
 }

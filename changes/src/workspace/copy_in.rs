@@ -140,10 +140,10 @@ fn read_host(
     let blobs = &baseline.blobs;
     baseline.excluded = store.excluded_below(root)?;
     format::create_folder(blobs.folder())?;
-    let stamps = Stamps::load(baseline.folder.join("host-stamps"));
+    let stamps = Stamps::load(baseline.folder.join("host-stamps")).into();
     let contents = &Contents::Stored { blobs, stamps: &stamps, given: &baseline.files };
     let host = workspace.read(root, &baseline.excluded, contents)?;
-    stamps.save();
+    stamps.into_inner().save();
     store.pool().share(blobs);
     baseline.root = Some(Raw::of(root));
     baseline.outer_rules.clone_from(&host.outer_rules);

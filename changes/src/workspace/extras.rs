@@ -91,16 +91,6 @@ pub(super) fn find(
     Ok(outermost.map(|(path, kind)| (path.clone(), *kind)).collect())
 }
 
-/// Those of its [`children`] that may be an extra, lead to one, or say what is ignored.
-fn candidates(root: &Path, folder: &[u8]) -> Vec<(TreePath, bool)> {
-    let names = DEFAULTS.iter().map(|row| row.0).chain([".gitignore"]);
-    let is_named = |path: &TreePath| names.clone().any(|it| ends_like(path.as_bytes(), it));
-    children(root, folder)
-        .into_iter()
-        .filter(|(path, is_folder)| *is_folder || is_named(path))
-        .collect()
-}
-
 struct Search<'a> {
     root: &'a Path,
     host: &'a Snapshot,
@@ -116,11 +106,17 @@ impl Search<'_> {
     /// Ignored folders are not searched: what lies in build output or in another checkout is not
     /// the workspace's own.
     fn defaults(&mut self, with_dependencies: bool) {
-        let mut ignores = Ignores::new(&self.host.outer_rules);
+        let (root, mut ignores) = (self.root, Ignores::new(&self.host.outer_rules));
+        let names = DEFAULTS.iter().map(|row| row.0).chain([".gitignore"]);
+        let matters = |(path, is_folder): &(TreePath, bool)| {
+            *is_folder || names.clone().any(|it| ends_like(path.as_bytes(), it))
+        };
+        let list =
+            |folder: &[u8]| Vec::from_iter(children(root, folder).into_iter().filter(matters));
         let (mut folders, mut listed) = (vec![Vec::new()], Vec::new());
         loop {
             if listed.is_empty() {
-                listed.par_extend(folders.par_drain(..).map(|it| (candidates(self.root, &it), it)));
+                listed.par_extend(folders.par_drain(..).map(|it| (list(&it), it)));
             }
             let Some((mut candidates, folder)) = listed.pop() else { break };
             let is_in_use = |path: &[u8]| path.is_empty() || has_within(&self.host.files, path);

@@ -53,7 +53,7 @@ fn parse(input: &mut dyn BufRead, baseline: &Baseline, request: Request) -> Resu
     // Their folders too, since what stands in the place of one matters, ignored or not.
     let is_known =
         |path: &[u8]| has_within(files, path) || has_within(&more, path) || path == b".git";
-    let stamps = Stamps::load(baseline.folder.join("sandbox-stamps"));
+    let mut stamps = Stamps::load(baseline.folder.join("sandbox-stamps"));
 
     let now = parse_time(&field(input, MAX_NAME)?).unwrap_or_default();
     let (mut list, mut ignores) = (input.take(MAX_LIST), Ignores::new(&baseline.outer_rules));

@@ -34,7 +34,6 @@ mod start;
 mod tidy;
 mod tips;
 
-pub(crate) use self::baseline::LastBaseline;
 use self::baseline::{Baseline, Disowned, Paused, RepoBaseline, Versions};
 pub use self::checkpoint::Checkpoint;
 use self::differences::Differences;

@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::{fs, io};
 
+use parking_lot::Mutex;
 use rustix::fs::Stat;
 use serde::{Deserialize, Serialize};
 
@@ -27,7 +28,7 @@ pub(super) enum Contents<'a> {
     /// They are stored, unless a stamp says that they are what was `given` before.
     Stored {
         blobs: &'a Blobs,
-        stamps: &'a Stamps,
+        stamps: &'a Mutex<Stamps>,
         given: &'a BTreeMap<TreePath, Entry>,
     },
 }
@@ -40,14 +41,13 @@ impl Contents<'_> {
             Self::Stored { blobs, stamps, given } => (blobs, stamps, given),
         };
         let stamp = Stamp::of(path.as_bytes(), meta);
-        if let Some(digest) = stamps.get(stamp)
-            && let Some(content) = given.get(path).and_then(Entry::content)
-            && content.sha256 == *digest
+        if let Some(content) = given.get(path).and_then(Entry::content)
+            && stamps.lock().get(stamp) == Some(&content.sha256)
         {
             return Ok(content.clone());
         }
         let content = blobs.put_packed(way.open(path)?)?;
-        stamps.insert(stamp, &content.sha256);
+        stamps.lock().insert(stamp, &content.sha256);
         Ok(content)
     }
 }

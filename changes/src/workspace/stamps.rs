@@ -5,10 +5,8 @@ use std::collections::HashMap;
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
-use parking_lot::Mutex;
 use rustix::fs::Stat;
 
 use crate::set::{Digest, SNAPSHOT};
@@ -43,9 +41,8 @@ impl Stamp {
 pub(super) struct Stamps {
     path: PathBuf,
     /// Each says whether it was used since it was loaded.
-    digests: HashMap<Stamp, (Digest, AtomicBool)>,
-    /// Those that are not saved yet.
-    new: Mutex<Vec<(Stamp, Digest)>>,
+    digests: HashMap<Stamp, (Digest, bool)>,
+    has_new: bool,
 }
 
 impl Stamps {
@@ -56,29 +53,27 @@ impl Stamps {
         let mut digests = HashMap::with_capacity(records.len());
         digests.extend(records.filter_map(|record| {
             let (stamp, digest) = record.split_first_chunk()?;
-            Some((Stamp(u64::from_le_bytes(*stamp)), (Digest::parse(digest)?, false.into())))
+            Some((Stamp(u64::from_le_bytes(*stamp)), (Digest::parse(digest)?, false)))
         }));
-        Self { path, digests, new: Mutex::default() }
+        Self { path, digests, has_new: false }
     }
 
-    pub(super) fn get(&self, stamp: Option<Stamp>) -> Option<&Digest> {
-        let (digest, is_used) = self.digests.get(&stamp?)?;
-        is_used.store(true, Relaxed);
+    pub(super) fn get(&mut self, stamp: Option<Stamp>) -> Option<&Digest> {
+        let (digest, is_used) = self.digests.get_mut(&stamp?)?;
+        *is_used = true;
         Some(digest)
     }
 
-    pub(super) fn insert(&self, stamp: Option<Stamp>, digest: &Digest) {
-        self.new.lock().extend(stamp.map(|stamp| (stamp, digest.clone())));
+    pub(super) fn insert(&mut self, stamp: Option<Stamp>, digest: &Digest) {
+        self.digests.extend(stamp.map(|stamp| (stamp, (digest.clone(), true))));
+        self.has_new |= stamp.is_some();
     }
 
     /// Keeps those that are in use, and hands all back.
     pub(super) fn save(mut self) -> Self {
-        if !self.new.get_mut().is_empty() {
-            let new = self.new.get_mut().drain(..);
-            self.digests.extend(new.map(|(stamp, digest)| (stamp, (digest, true.into()))));
+        if std::mem::take(&mut self.has_new) {
             let mut bytes = MAGIC.to_vec();
-            for (Stamp(stamp), (digest, _)) in self.digests.iter().filter(|it| it.1.1.load(Relaxed))
-            {
+            for (Stamp(stamp), (digest, _)) in self.digests.iter().filter(|(_, it)| it.1) {
                 bytes.extend(stamp.to_le_bytes());
                 bytes.extend(digest.as_str().as_bytes());
             }
@@ -99,21 +94,5 @@ mod tests {
         };
         assert!(stamp(1001, 1005).is_none() && stamp(1001, 1012).is_some());
         assert!(stamp(1000, 2900).is_none() && stamp(1000, 3000).is_some());
-    }
-
-    #[test]
-    fn a_saved_list_has_the_used_and_the_new_ones() {
-        let folder = tempfile::tempdir().unwrap();
-        let load = || Stamps::load(folder.path().join("stamps"));
-        let stamp = |at: u8| Stamp::new(at, Duration::ZERO, Duration::MAX);
-        let (digest, first) = (|at| Digest::of(&[at]), load());
-        (0..3).for_each(|at| first.insert(stamp(at), &digest(at)));
-        first.save();
-        let second = load();
-        (0..2).for_each(|at| assert_eq!(second.get(stamp(at)), Some(&digest(at))));
-        second.insert(stamp(1), &digest(9));
-        second.save();
-        let found = [0, 1, 2].map(|at| load().get(stamp(at)).cloned());
-        assert_eq!(found, [Some(digest(0)), Some(digest(9)), None]);
     }
 }

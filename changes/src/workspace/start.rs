@@ -81,7 +81,7 @@ impl ChangeStore {
         let Some(root) = workspace.root() else { return Ok(workspace) };
         let folder = self.place("pins", name);
         if !folder.join(PIN).exists() {
-            let (blobs, stamps) = (&Blobs::create(&folder)?, &Stamps::default());
+            let (blobs, stamps) = (&Blobs::create(&folder)?, &Stamps::default().into());
             let contents = &Contents::Stored { blobs, stamps, given: &BTreeMap::new() };
             let mut files = workspace.read(root, &self.excluded_below(root)?, contents)?;
             if files.refs.is_none() && is_repository(root) {
