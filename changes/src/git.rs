@@ -16,9 +16,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::set::content::is_hex;
-use crate::set::format::spool;
-use crate::set::path::{Raw, nul_ended, one_line};
+use crate::set::{Raw, is_hex, nul_ended, one_line, spool};
 
 /// Commits from a sandbox can make a listing as long as they like.
 const MAX_OUTPUT: u64 = 512 << 20;

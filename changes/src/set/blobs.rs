@@ -10,9 +10,8 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
-use super::Content;
-use super::format::{create, create_folder, remove};
 use super::pack::Pack;
+use super::{Content, create, create_folder, remove};
 use crate::Result;
 
 /// Larger contents get a file of their own, which change sets and leases can share.

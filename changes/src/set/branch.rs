@@ -4,12 +4,11 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::PathBuf;
 
 use super::hold::Holds;
-use super::path::{Raw, one_line, parents};
 use super::plan::plan;
 use super::text_merge::merge_cleanly;
 use super::{
     Application, Applied, ApplyOptions, Change, ChangeRecord, ChangeSet, Entry, Import, Journal,
-    RUN_TRAILER, Repository, SUBJECT, Tree,
+    RUN_TRAILER, Raw, Repository, SUBJECT, Tree, one_line, parents,
 };
 use crate::Workspace;
 use crate::error::{Context, Error, ErrorKind, Remedy, Result};

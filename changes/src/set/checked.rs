@@ -5,9 +5,8 @@ use std::path::Path;
 
 use sha2::{Digest as _, Sha256};
 
-use super::format::{self, ChangeRecord, Entry};
 use super::store::RECORD;
-use super::{ChangeSet, Digest, TreePath};
+use super::{ChangeRecord, ChangeSet, Digest, Entry, TreePath, format};
 use crate::Result;
 use crate::workspace::files_of;
 

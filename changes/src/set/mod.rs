@@ -27,17 +27,12 @@ pub use self::apply::{Applied, ApplyOptions};
 pub(crate) use self::blobs::{Blobs, SNAPSHOT};
 pub use self::change_set::{Change, ChangeKind, ChangeSet, Commit, HoldReason, Skipped};
 use self::commits::Import;
-pub(crate) use self::content::{Content, Digest, Sink};
 pub use self::format::SkipReason;
-pub(crate) use self::format::{
-    ChangeRecord, CommitRecord, Entry, HistoryRecord, SetRecord, SkipRecord,
-};
 pub use self::journal::Claim;
 use self::journal::{Application, Journal, Replaced};
 pub(crate) use self::lineage::{Delivered, Lineage};
 use self::lineage::{RUN_TRAILER, SUBJECT};
-pub(crate) use self::path::{Raw, TreePath};
 use self::repository::{Hash, Repository};
 pub use self::store::{ChangeLimits, ChangeStore, SavedRun};
-pub(crate) use self::tree::{Found, Tree, Way};
 pub use self::undo::Undone;
+pub(crate) use self::{content::*, format::*, path::*, tree::*};

@@ -6,9 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use cap_std::fs::Dir;
 
-use super::path::{TreePath, below};
-use super::tree::{Found, Tree, Way, open_folder};
-use super::{ChangeRecord, Entry};
+use super::{ChangeRecord, Entry, Found, Tree, TreePath, Way, below, open_folder};
 use crate::error::{Context, Error, ErrorKind, Result};
 
 /// As [`plan`], but it refuses conflicts in these words.

@@ -8,9 +8,8 @@ use sandlease_sandbox_core::RunId;
 use serde::Deserialize;
 use tempfile::TempDir;
 
-use super::format::{self, SCRATCH, SetRecord, children, remove};
 use super::guard::STAGE;
-use super::{Blobs, ChangeSet, Digest, Raw};
+use super::{Blobs, ChangeSet, Digest, Raw, SCRATCH, SetRecord, children, format, remove};
 use crate::error::{Context, Error, ErrorKind, Result, blocking};
 
 pub(super) const RECORD: &str = "changes.json";

@@ -12,9 +12,7 @@ use cap_std::fs::{Dir, MetadataExt};
 use rayon::prelude::*;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, Stat};
 
-use super::Content;
-use super::format::{Entry, is_executable};
-use super::path::{Raw, TreePath, components};
+use super::{Content, Entry, Raw, TreePath, components, is_executable};
 use crate::error::{Context, Result};
 
 pub(crate) struct Tree {

@@ -6,10 +6,9 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::format::{ChangeRecord, remove};
 use super::journal::{Journal, Replaced, lock};
 use super::swap::{Swap, clear_stage};
-use super::{Change, ChangeSet, Repository, Tree, TreePath, plan};
+use super::{Change, ChangeRecord, ChangeSet, Repository, Tree, TreePath, plan, remove};
 use crate::error::{Context, Error, ErrorKind, Result};
 
 const CHANGED: [&str; 2] = [

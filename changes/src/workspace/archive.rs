@@ -11,8 +11,7 @@ use tar::{EntryType, Header};
 use super::Merge;
 use super::exchange::exchange;
 use crate::error::{Context, Result};
-use crate::set::path::{TreePath, name_list};
-use crate::set::{Blobs, Entry};
+use crate::set::{Blobs, Entry, TreePath, name_list};
 
 impl Merge {
     /// Writes and deletes files in the sandbox, and leaves its repository alone.

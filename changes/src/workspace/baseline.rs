@@ -16,8 +16,7 @@ use super::filter_shim::Pair;
 use super::{Head, OuterRules, Seen, Stamp};
 use crate::error::{Context, Error, ErrorKind, Result, blocking};
 use crate::git::ObjectId;
-use crate::set::format::{self, Entry};
-use crate::set::{Blobs, ChangeStore, Digest, Lineage, Raw, SNAPSHOT, TreePath};
+use crate::set::{Blobs, ChangeStore, Digest, Entry, Lineage, Raw, SNAPSHOT, TreePath, format};
 
 const RECORD: &str = "baseline.json";
 /// The lease's note that it has a baseline. It tells an empty workspace, which needs none, from a

@@ -8,11 +8,10 @@ use super::export::Export;
 use super::fetch::fetch;
 use super::{Baseline, Differences, Request, Seen};
 use crate::error::{Context, Result, blocking};
-use crate::set::path::{Raw, has_within, nul_ended};
 use crate::set::text_merge::has_markers;
 use crate::set::{
-    Blobs, ChangeRecord, ChangeSet, ChangeStore, Entry, SetRecord, SkipReason, SkipRecord, checked,
-    diff,
+    Blobs, ChangeRecord, ChangeSet, ChangeStore, Entry, Raw, SetRecord, SkipReason, SkipRecord,
+    checked, diff, has_within, nul_ended,
 };
 
 const DRAFT: &str = "draft";

@@ -14,9 +14,7 @@ use super::{
 };
 use crate::ChangeSet;
 use crate::error::{Error, Result, blocking};
-use crate::set::format::{self, Entry};
-use crate::set::path::{Raw, TreePath, parents};
-use crate::set::{Blobs, ChangeStore};
+use crate::set::{Blobs, ChangeStore, Entry, Raw, TreePath, format, parents};
 
 /// The point from which changes in a sandbox are not the agent's. See
 /// [`ChangeStore::checkpoint`].

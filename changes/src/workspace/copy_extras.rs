@@ -18,9 +18,7 @@ use super::extras::{self, Kind, children, is_secret};
 use super::relocate::{may_name_workspace, relocate};
 use super::{Baseline, Merge, Scan, Snapshot, Workspace};
 use crate::error::{Context, Error, Remedy, Result};
-use crate::set::Digest;
-use crate::set::path::{Raw, TreePath, has_within, is_within, is_within_any};
-use crate::set::tree::open_file;
+use crate::set::{Digest, Raw, TreePath, has_within, is_within, is_within_any, open_file};
 
 /// For all extras together.
 const MAX_ENTRIES: usize = 2_000_000;

@@ -10,8 +10,7 @@ use super::copy_extras::Extras;
 use super::merge::{as_seen_in, merge, take_delivered};
 use super::{Contents, Look, Request, Scan, Snapshot, Stamps, Workspace, history};
 use crate::error::{Result, blocking};
-use crate::set::format::{self, Entry};
-use crate::set::{ChangeStore, Raw};
+use crate::set::{ChangeStore, Entry, Raw, format};
 
 /// Up to these, reading the copied files once more costs less than a listing that stamps them.
 const MAX_REREAD_FILES: usize = 200;

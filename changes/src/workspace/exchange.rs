@@ -7,8 +7,7 @@ use sandlease_sandbox_core::{Command, Ending, Execution, Lease};
 use tokio_util::io::{InspectReader, SyncIoBridge};
 
 use crate::error::{Context, Error, ErrorKind, Result, blocking};
-use crate::set::Sink;
-use crate::set::path::one_line;
+use crate::set::{Sink, one_line};
 
 const CHUNK: usize = 64 * 1024;
 pub(super) const MAX_NAME: u64 = 64 << 10;

@@ -16,11 +16,10 @@ use super::{Baseline, Differences, RepoBaseline, Repository, Rewrite, Settings, 
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::{ObjectId, Version, range};
 use crate::set::change_set::branch_name;
-use crate::set::format::{
-    BranchRecord, ChangeRecord, CommitRecord, Entry, FileRecord, HistoryRecord, SkipReason, spool,
+use crate::set::{
+    Blobs, BranchRecord, ChangeRecord, CommitRecord, Entry, FileRecord, HistoryRecord, Raw,
+    SkipReason, guard, one_line, spool,
 };
-use crate::set::path::{Raw, one_line};
-use crate::set::{Blobs, guard};
 
 const PACK: &str = include_str!("export.sh");
 const MAX_BRANCHES: usize = 100;

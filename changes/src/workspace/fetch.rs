@@ -9,9 +9,7 @@ use tar::EntryType;
 
 use super::exchange::{bytes, exchange, garbled};
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::set::Blobs;
-use crate::set::format::{Entry, SkipReason, is_executable};
-use crate::set::path::{TreePath, name_list, shown};
+use crate::set::{Blobs, Entry, SkipReason, TreePath, is_executable, name_list, shown};
 
 const SCRIPT: &str = include_str!("fetch.sh");
 const MAX_LONG_NAME: u64 = 8192;

@@ -14,9 +14,7 @@ use super::extras::children;
 use super::{Contents, RepoBaseline, Snapshot, Workspace};
 use crate::error::{Context, Error, Result, blocking};
 use crate::git::{Git, enclosing_repository};
-use crate::set::format;
-use crate::set::path::is_like;
-use crate::set::{ChangeStore, Content, Digest};
+use crate::set::{ChangeStore, Content, Digest, format, is_like};
 
 const MANY_FILES: usize = 5000;
 const LONG_HISTORY_BYTES: u64 = 8 << 20;

@@ -19,8 +19,7 @@ use super::settings::{Settings, rules};
 use super::{Rewrite, Snapshot};
 use crate::error::{Context, Result, blocking};
 use crate::git::{ObjectId, id_lines, ids, is_repository, range};
-use crate::set::path::{Raw, TreePath, name_list, parents};
-use crate::set::{Blobs, ChangeStore, Digest};
+use crate::set::{Blobs, ChangeStore, Digest, Raw, TreePath, name_list, parents};
 
 /// Git tries each rule on each file. Paths past these are still taken out of commits.
 const MAX_EXCLUDED: usize = 2000;

@@ -5,8 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::{Baseline, Scan, Seen, Snapshot};
-use crate::set::path::{TreePath, parents};
-use crate::set::{Delivered, Entry, Found, SkipReason, Tree};
+use crate::set::{Delivered, Entry, Found, SkipReason, Tree, TreePath, parents};
 
 #[derive(Default)]
 pub(super) struct Merge {

@@ -9,8 +9,7 @@ use super::fetch::fetch;
 use super::{Baseline, Ignored, Seen};
 use crate::error::{Result, blocking};
 use crate::set::hold::lines;
-use crate::set::path::{Raw, TreePath, components, parents};
-use crate::set::{Content, Entry};
+use crate::set::{Content, Entry, Raw, TreePath, components, parents};
 
 /// With more ignored copies than this, a file is a common one, such as a licence.
 const MAX_COPIES: usize = 4;

@@ -15,8 +15,7 @@ use crate::git::{
     Call, Git, Ids, ObjectId, Sides, Version, borrow_objects, id_lines, ids, object_id,
     path_option, range, raw_diff, records,
 };
-use crate::set::format::{self, Entry};
-use crate::set::{Blobs, Content, Raw};
+use crate::set::{Blobs, Content, Entry, Raw, format};
 
 const MAX_COMMITS: usize = 10_000;
 /// For a file that is read whole, to compare it in spite of its line endings.

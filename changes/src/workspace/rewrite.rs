@@ -12,8 +12,7 @@ use super::filter_shim::is_attributes;
 use super::{Baseline, Commit, Quarantine};
 use crate::Result;
 use crate::git::{ObjectId, Version};
-use crate::set::format;
-use crate::set::path::{Raw, is_covered};
+use crate::set::{Raw, format, is_covered};
 
 /// Where a rewritten tree differs from the agent's.
 type Edits = Rc<BTreeMap<Raw, Option<Version>>>;

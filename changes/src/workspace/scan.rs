@@ -9,8 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::exchange::{bytes, exchange, garbled, item};
 use super::{Baseline, Stamp, Stamps, moved};
 use crate::error::{Result, blocking};
-use crate::set::path::{Raw, TreePath, below, name_list};
-use crate::set::{Content, Digest, Entry, SkipReason};
+use crate::set::{Content, Digest, Entry, Raw, SkipReason, TreePath, below, name_list};
 
 const MAX_LEFT_BEHIND: usize = 1000;
 

@@ -9,9 +9,8 @@ use super::repository::{Head, read_refs};
 use super::{Contents, Snapshot, Stamps, Workspace};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::{Git, ObjectId, enclosing_repository, is_repository, records};
-use crate::set::format::{self, children, remove};
 use crate::set::lineage::names_a_run;
-use crate::set::{Blobs, ChangeStore, Raw};
+use crate::set::{Blobs, ChangeStore, Raw, children, format, remove};
 
 const PIN: &str = "files.json";
 const PIN_TTL: Duration = Duration::from_secs(30 * 24 * 3600);

@@ -5,8 +5,7 @@ use std::collections::HashSet;
 use sandlease_sandbox_core::LeaseId;
 
 use crate::error::{Error, Result, blocking};
-use crate::set::ChangeStore;
-use crate::set::format::{children, remove};
+use crate::set::{ChangeStore, children, remove};
 
 impl ChangeStore {
     /// Removes the baselines and half-written files of leases that are no longer on record, and
