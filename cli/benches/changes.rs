@@ -71,19 +71,25 @@ fn time(home: &Path, files: usize, script: &str) -> Result<Duration> {
     ended.status.success().then(|| start.elapsed()).ok_or_else(failure)
 }
 
-/// Takes turns, each round in new repositories, and compares medians.
-fn compare(change: &str, files: usize, rounds: usize, steps: &[Step]) -> Result {
+/// Takes turns, each round in new repositories, and compares medians. Each step has its own number
+/// of `rounds`, and the first the most.
+fn compare(change: &str, files: usize, steps: &[Step], rounds: &[usize]) -> Result {
     let mut times = vec![[Vec::new(), Vec::new()]; steps.len()];
-    for _ in 0..rounds {
+    for round in 0..rounds[0] {
         let home = tempfile::tempdir()?;
         time(home.path(), files, REPOSITORIES)?;
-        for ((_, ours, peer), times) in steps.iter().zip(&mut times) {
-            times[0].push(time(home.path(), files, ours)?);
-            times[1].push(time(home.path(), files, peer)?);
+        for (at, (_, ours, peer)) in steps.iter().enumerate().filter(|it| round < rounds[it.0]) {
+            times[at][0].push(time(home.path(), files, ours)?);
+            times[at][1].push(time(home.path(), files, peer)?);
         }
+        // One by one, this can take longer than all the rest.
+        time(home.path(), files, "find . -type f -print0 | xargs -0 -n 500 -P 32 rm -f")?;
     }
     for ((what, ..), times) in steps.iter().zip(times) {
-        let [ours, peer] = times.map(|mut times| *times.select_nth_unstable(rounds / 2).1);
+        let [ours, peer] = times.map(|mut times| {
+            times.sort_unstable();
+            times[times.len() / 2]
+        });
         let ratio = ours.div_duration_f64(peer);
         println!("{change}: {what}: {ours:.2?} against {peer:.2?}, {ratio:.2} times");
     }
@@ -91,7 +97,7 @@ fn compare(change: &str, files: usize, rounds: usize, steps: &[Step]) -> Result 
 }
 
 fn main() -> Result {
-    compare("3 new files", 3, 9, &MANY)?;
-    compare("20,000 new files", 20_000, 3, &MANY)?;
-    compare("a new file of 1 GiB", 1, 3, &[LARGE])
+    compare("3 new files", 3, &MANY, &[7; 5])?;
+    compare("20,000 new files", 20_000, &MANY, &[3, 3, 1, 3, 3])?;
+    compare("a new file of 1 GiB", 1, &[LARGE], &[3])
 }
