@@ -172,3 +172,13 @@ fn workspaces_are_checked_and_discovered() {
     assert_eq!(Workspace::discover(f.root.join("src")).unwrap().root(), Some(&*f.root));
     assert_eq!(Workspace::discover(f.temp.path()).unwrap(), Workspace::empty());
 }
+
+#[tokio::test]
+async fn a_plain_folders_rules_are_read_as_git_reads_them() {
+    let f = Fixture::new(
+        "mkdir -p d/out e; echo '*.{a,b}\nout/\n*.log' >.gitignore; echo '!keep.log' >d/.gitignore
+        mkfifo e/.gitignore; touch x.a 'x.{a,b}' d/out/x d/keep.log d/x.log e/keep.log e/out",
+    );
+    let files = f.look("find . -type f | LC_ALL=C sort").await;
+    assert_eq!(files, "./.gitignore\n./d/.gitignore\n./d/keep.log\n./e/out\n./x.a\n");
+}

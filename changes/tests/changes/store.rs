@@ -85,3 +85,15 @@ async fn a_providers_error_keeps_its_kind() {
     assert_eq!(error.kind().code(), "sandbox");
     assert_eq!(error.sandbox_kind(), Some(sandlease_sandbox_core::ErrorKind::NotFound));
 }
+
+#[tokio::test]
+async fn a_baseline_is_written_only_when_it_differs() {
+    let f = Fixture::new(REPO);
+    let written = || f.host("stat -c '%i %z' ../state/leases/*/baseline.json");
+    f.run("one", ":").await;
+    let first = written();
+    f.run("two", ":").await;
+    assert_eq!(written(), first);
+    f.run("three", "echo x >a.txt").await;
+    assert_ne!(written(), first);
+}

@@ -59,3 +59,25 @@ async fn a_deep_tree_in_a_new_target_is_taken_back() {
     set.undo().unwrap();
     assert!(!target.exists());
 }
+
+/// Enough files for many threads, in folders whose stretches alternate with their subfolders'.
+const MANY: &str = "for d in a a/m b/x/y; do mkdir -p $d; for n in $(seq 40); do
+    echo $d $n $text >$d/a$n; echo $text >$d/z$n; done; done";
+
+#[tokio::test]
+async fn many_files_are_applied_put_back_and_undone_as_few_are() {
+    let f =
+        Fixture::new(&format!("{REPO}; text=old; {MANY}; mv b gone; git add .; git commit -qm x"));
+    let work = format!("rm -r gone a/m; text=new; {MANY}; rm a/z1?; git commit -qam x");
+    let (set, before) = (f.run("run", &work).await, f.host(TREE));
+    // Git cannot have both `sandlease` and `sandlease/run`, and the branch comes last.
+    f.host("git branch sandlease");
+    assert_eq!(apply(&set).unwrap_err().kind(), ErrorKind::Git);
+    assert_eq!(f.host(&format!("git branch -qD sandlease; {TREE}")), before);
+
+    let expected = f.host(&format!("cp -a . ../same; cd ../same; {work}; {TREE}"));
+    assert_eq!(apply(&set).unwrap().changes.len(), 320);
+    assert_eq!(f.host(TREE), expected);
+    set.undo().unwrap();
+    assert_eq!(f.host(TREE), before);
+}
