@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use rayon::prelude::*;
 
 use super::pack::Pack;
 use super::{Content, create, create_folder, remove};
@@ -143,7 +144,7 @@ impl Blobs {
     /// fails, as on a file system with no hard links, a content is only stored again.
     pub(crate) fn share(&self, blobs: &Blobs) {
         let _ = create_folder(&self.0);
-        for own in blobs.files().filter(|it| it.metadata().is_ok_and(|it| it.nlink() == 1)) {
+        blobs.files().par_bridge().filter(|own| is_unshared(own)).for_each(|own| {
             let (pooled, spare) = (self.twin(&own), own.with_extension("link"));
             let add = || fs::hard_link(&own, &pooled);
             let _ = add().or_else(|_| {
@@ -155,19 +156,19 @@ impl Blobs {
                     fs::remove_file(&pooled).and_then(|()| add())
                 }
             });
-        }
+        });
     }
 
     /// Removes a run's or a lease's folder, with the contents that no other has.
     pub(crate) fn discard(&self, folder: &Path) -> Result<()> {
         let pooled: Vec<_> = Self::of(folder).files().map(|own| self.twin(&own)).collect();
         let removed = remove(folder);
-        pooled.into_iter().for_each(remove_if_unused);
+        pooled.iter().filter(|it| is_unshared(it)).for_each(|it| _ = fs::remove_file(it));
         removed
     }
 
     pub(crate) fn tidy(&self) {
-        self.files().for_each(remove_if_unused);
+        self.files().filter(|it| is_unshared(it)).for_each(|it| _ = fs::remove_file(it));
     }
 
     fn twin(&self, own: &Path) -> PathBuf {
@@ -181,10 +182,8 @@ fn read_start(from: impl Read) -> io::Result<(Vec<u8>, bool)> {
     from.take(MAX_PACKED + 1).read_to_end(&mut start).map(|size| (start, size as u64 <= MAX_PACKED))
 }
 
-fn remove_if_unused(pooled: PathBuf) {
-    if pooled.metadata().is_ok_and(|it| it.nlink() == 1) {
-        let _ = fs::remove_file(pooled);
-    }
+fn is_unshared(file: &Path) -> bool {
+    file.metadata().is_ok_and(|it| it.nlink() == 1)
 }
 
 #[cfg(test)]
