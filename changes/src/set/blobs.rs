@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use rayon::prelude::*;
 
-use super::Content;
-use super::format::{create_folder, remove};
 use super::pack::Pack;
+use super::{Content, create, create_folder, remove};
 use crate::Result;
 
 /// Larger contents get a file of their own, which change sets and leases can share.
@@ -57,7 +57,7 @@ impl Blobs {
             || self.inherited().is_some_and(|it| it.contains(content))
     }
 
-    fn has_file(&self, content: &Content) -> bool {
+    pub(crate) fn has_file(&self, content: &Content) -> bool {
         fs::metadata(self.path(content)).is_ok_and(|meta| meta.len() == content.size)
     }
 
@@ -73,13 +73,10 @@ impl Blobs {
         (content.size <= MAX_PACKED).then(|| self.pack(false).ok()?.get(content))?
     }
 
-    /// As [`put`](Self::put), for the many files of a workspace. `size` is what `from` should have.
-    pub(crate) fn put_packed(&self, mut from: impl Read, size: u64) -> io::Result<Content> {
-        let mut start = Vec::with_capacity(size.min(MAX_PACKED) as usize + 1);
-        if (&mut from).take(MAX_PACKED + 1).read_to_end(&mut start)? as u64 <= MAX_PACKED {
-            return self.pack(true)?.put(&start);
-        }
-        self.put(start.chain(from))
+    /// As [`put`](Self::put), for the many files of a workspace.
+    pub(crate) fn put_packed(&self, mut from: impl Read) -> io::Result<Content> {
+        let (start, is_all) = read_start(&mut from)?;
+        if is_all { self.pack(true)?.put(&start) } else { self.put(start.chain(from)) }
     }
 
     pub(crate) fn open(&self, content: &Content) -> io::Result<Box<dyn Read>> {
@@ -90,20 +87,28 @@ impl Blobs {
         })
     }
 
-    pub(crate) fn put(&self, from: impl Read) -> io::Result<Content> {
+    pub(crate) fn put(&self, mut from: impl Read) -> io::Result<Content> {
+        let (start, is_all) = read_start(&mut from)?;
+        // A new small file is spared the rename. If a kill cuts it short, its size tells.
+        if let Some(content) = is_all.then(|| Content::of(&start))
+            && let Ok(mut file) = create(&self.path(&content))
+        {
+            return file.write_all(&start).map(|()| content);
+        }
         let mut file = tempfile::NamedTempFile::new_in(&self.0)?;
-        let content = Content::copy(from, &mut file)?;
+        let content = Content::copy(start.chain(from), &mut file)?;
         file.persist(self.path(&content))?;
         Ok(content)
     }
 
     /// Takes a content over from `other`, sharing the file where the file system can.
     pub(crate) fn adopt(&self, other: &Self, content: &Content) -> io::Result<()> {
-        let (from, to) = (other.path(content), self.path(content));
-        if !self.has_file(content) && fs::hard_link(&from, &to).is_err() {
-            self.put(other.open(content)?)?;
+        let link = || fs::hard_link(other.path(content), self.path(content)).is_ok();
+        if self.has_file(content) || (other.has_file(content) && link()) {
+            return Ok(());
         }
-        Ok(())
+        let from = other.contains(content).then(|| other.open(content));
+        self.put(from.ok_or(io::ErrorKind::NotFound)??).map(drop)
     }
 
     /// Writes a content out, and fails at the end if it is not what was stored.
@@ -138,29 +143,32 @@ impl Blobs {
     /// Gives up the files of `blobs` that the pool has, and adds the others to it. Where that
     /// fails, as on a file system with no hard links, a content is only stored again.
     pub(crate) fn share(&self, blobs: &Blobs) {
-        for own in blobs.files().filter(|it| it.metadata().is_ok_and(|it| it.nlink() == 1)) {
+        let _ = create_folder(&self.0);
+        blobs.files().par_bridge().filter(|own| is_unshared(own)).for_each(|own| {
             let (pooled, spare) = (self.twin(&own), own.with_extension("link"));
-            // A copy that was damaged meanwhile must not replace a good one.
-            let found = File::open(&pooled).and_then(|file| Content::copy(file, io::sink()));
-            let _ = if found.is_ok_and(|found| own.ends_with(found.sha256.as_str())) {
-                fs::hard_link(&pooled, &spare).and_then(|()| fs::rename(&spare, &own))
-            } else {
-                let _ = (create_folder(&self.0), fs::remove_file(&pooled));
-                fs::hard_link(&own, &pooled)
-            };
-        }
+            let add = || fs::hard_link(&own, &pooled);
+            let _ = add().or_else(|_| {
+                // A copy that was damaged meanwhile must not replace a good one.
+                let found = File::open(&pooled).and_then(|file| Content::copy(file, io::sink()));
+                if found.is_ok_and(|found| own.ends_with(found.sha256.as_str())) {
+                    fs::hard_link(&pooled, &spare).and_then(|()| fs::rename(&spare, &own))
+                } else {
+                    fs::remove_file(&pooled).and_then(|()| add())
+                }
+            });
+        });
     }
 
     /// Removes a run's or a lease's folder, with the contents that no other has.
     pub(crate) fn discard(&self, folder: &Path) -> Result<()> {
         let pooled: Vec<_> = Self::of(folder).files().map(|own| self.twin(&own)).collect();
         let removed = remove(folder);
-        pooled.into_iter().for_each(remove_if_unused);
+        pooled.iter().filter(|it| is_unshared(it)).for_each(|it| _ = fs::remove_file(it));
         removed
     }
 
     pub(crate) fn tidy(&self) {
-        self.files().for_each(remove_if_unused);
+        self.files().filter(|it| is_unshared(it)).for_each(|it| _ = fs::remove_file(it));
     }
 
     fn twin(&self, own: &Path) -> PathBuf {
@@ -168,8 +176,35 @@ impl Blobs {
     }
 }
 
-fn remove_if_unused(pooled: PathBuf) {
-    if pooled.metadata().is_ok_and(|it| it.nlink() == 1) {
-        let _ = fs::remove_file(pooled);
+/// As much as a small content has, and whether that is all.
+fn read_start(from: impl Read) -> io::Result<(Vec<u8>, bool)> {
+    let mut start = Vec::with_capacity(8 << 10);
+    from.take(MAX_PACKED + 1).read_to_end(&mut start).map(|size| (start, size as u64 <= MAX_PACKED))
+}
+
+fn is_unshared(file: &Path) -> bool {
+    file.metadata().is_ok_and(|it| it.nlink() == 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_was_cut_short_is_never_passed_on_and_is_written_again() {
+        let folder = tempfile::tempdir().unwrap();
+        let [own, other, pool] =
+            ["own", "other", "pool"].map(|it| Blobs::create(&folder.path().join(it)).unwrap());
+        let content = own.put(&b"whole"[..]).unwrap();
+        fs::write(own.path(&content), "who").unwrap();
+        pool.share(&own);
+        for from in [&own, &pool] {
+            assert!(!from.contains(&content) && other.adopt(from, &content).is_err());
+        }
+        assert_eq!(own.put(&b"whole"[..]).unwrap(), content);
+        pool.share(&own);
+        other.adopt(&pool, &content).unwrap();
+        assert_eq!(other.bytes(&content).unwrap(), b"whole");
+        assert_eq!(other.path(&content).metadata().unwrap().nlink(), 3);
     }
 }

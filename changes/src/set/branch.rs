@@ -4,12 +4,11 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::PathBuf;
 
 use super::hold::Holds;
-use super::path::{Raw, one_line, parents};
 use super::plan::plan;
 use super::text_merge::merge_cleanly;
 use super::{
     Application, Applied, ApplyOptions, Change, ChangeRecord, ChangeSet, Entry, Import, Journal,
-    RUN_TRAILER, Repository, SUBJECT, Tree,
+    RUN_TRAILER, Raw, Repository, SUBJECT, Tree, one_line, parents,
 };
 use crate::Workspace;
 use crate::error::{Context, Error, ErrorKind, Remedy, Result};
@@ -39,7 +38,7 @@ pub(super) fn apply(
     let mut holds = Holds::find(set, &root, &set.record.changes, &[])?;
     // Merging the branch would do what an apply to the files would.
     let planned = Tree::open(&root).ok().and_then(|tree| plan(&tree, &set.record.changes).ok());
-    holds.find_returns(&planned.map(|it| it.pending).unwrap_or_default())?;
+    holds.find_returns(&planned.map(|it| it.0).unwrap_or_default())?;
     if !options.include_held {
         holds.refuse(import.as_ref())?;
     }

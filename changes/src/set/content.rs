@@ -16,7 +16,7 @@ impl Digest {
         Self::from_hash(Sha256::digest(bytes).into())
     }
 
-    fn from_hash(hash: [u8; 32]) -> Self {
+    pub(super) fn from_hash(hash: [u8; 32]) -> Self {
         let digit = |at: usize| hash[at / 2] >> (4 - at % 2 * 4) & 15;
         Self(std::array::from_fn(|at| b"0123456789abcdef"[usize::from(digit(at))]))
     }
@@ -57,6 +57,10 @@ pub(crate) struct Content {
 }
 
 impl Content {
+    pub(crate) fn of(bytes: &[u8]) -> Self {
+        Self { sha256: Digest::of(bytes), size: bytes.len() as u64 }
+    }
+
     /// Copies `from` to `to`, and names what went through.
     pub(crate) fn copy(from: impl Read, mut to: impl Write) -> io::Result<Self> {
         let mut hasher = Sha256::new();

@@ -2,10 +2,13 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Seek, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use derive_more::Display;
+use parking_lot::ReentrantMutex;
+use rayon::ThreadPoolBuilder;
+use rayon::prelude::*;
 use sandlease_sandbox_core::RunId;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -183,27 +186,15 @@ pub(crate) struct FileRecord {
     pub(crate) blob: Option<ObjectId>,
 }
 
-#[derive(Serialize)]
-struct Versioned<'a, T> {
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
     version: u64,
     #[serde(flatten)]
-    record: &'a T,
-}
-
-/// Whether a write must survive a power cut, which costs milliseconds.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Flush {
-    ToDisk,
-    No,
+    record: T,
 }
 
 /// Reads a record, or `None` if there is no such file.
 pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    #[derive(Deserialize)]
-    struct Header {
-        version: u64,
-    }
-
     let Some(bytes) = if_there(fs::read(path)).on("read", path)? else { return Ok(None) };
     let damaged = |error: serde_json::Error| {
         let message = format!("{} is damaged ({error}); restore or remove it", path.display());
@@ -212,7 +203,7 @@ pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     // As we write it, which spares reading a large record twice.
     let version = match bytes.starts_with(format!("{{\"version\":{VERSION},").as_bytes()) {
         true => VERSION,
-        false => serde_json::from_slice::<Header>(&bytes).map_err(damaged)?.version,
+        false => serde_json::from_slice::<Versioned<()>>(&bytes).map_err(damaged)?.version,
     };
     if version > VERSION {
         let message = format!(
@@ -225,17 +216,19 @@ pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     serde_json::from_slice(&bytes).map(Some).map_err(damaged)
 }
 
-/// Replaces a record in one step.
-pub(crate) fn write<T: Serialize>(path: &Path, record: &T, flush: Flush) -> Result<()> {
+pub(crate) fn encode(record: &impl Serialize, mut to: &File) -> io::Result<()> {
+    to.write_all(&serde_json::to_vec(&Versioned { version: VERSION, record })?)
+}
+
+/// Replaces a record in one step, which survives a power cut.
+pub(crate) fn write(path: &Path, record: &impl Serialize) -> Result<()> {
     let folder = path.parent().unwrap_or(path);
     let write = || {
-        let mut file = tempfile::Builder::new().prefix(SCRATCH).tempfile_in(folder)?;
-        file.write_all(&serde_json::to_vec(&Versioned { version: VERSION, record })?)?;
-        if flush == Flush::ToDisk {
-            file.as_file().sync_all()?;
-        }
+        let file = tempfile::Builder::new().prefix(SCRATCH).tempfile_in(folder)?;
+        encode(record, file.as_file())?;
+        file.as_file().sync_all()?;
         file.persist(path)?;
-        if flush == Flush::ToDisk { sync(folder) } else { Ok(()) }
+        File::open(folder)?.sync_all()
     };
     write().on("write", path)
 }
@@ -243,8 +236,26 @@ pub(crate) fn write<T: Serialize>(path: &Path, record: &T, flush: Flush) -> Resu
 /// How the names of half-written files and folders begin.
 pub(crate) const SCRATCH: &str = "tmp-";
 
-pub(crate) fn sync(path: &Path) -> io::Result<()> {
-    File::open(path)?.sync_all()
+/// Does what waits for the disk at many paths at once, so that they share its round trips.
+pub(crate) fn together<P: AsRef<Path> + Sync>(
+    paths: &[P],
+    work: impl Fn(&P) -> io::Result<()> + Sync,
+) -> Result<()> {
+    // One large batch at a time, or they could use up the process's descriptors.
+    static TURN: ReentrantMutex<()> = ReentrantMutex::new(());
+    let (threads, work) = ((paths.len() / 8).min(64), |path| work(path).on("write", path));
+    let pool =
+        (threads > 1).then(|| (TURN.lock(), ThreadPoolBuilder::new().num_threads(threads).build()));
+    match pool {
+        Some((_turn, Ok(pool))) => pool.install(|| paths.par_iter().try_for_each(work)),
+        _ => paths.iter().try_for_each(work),
+    }
+}
+
+/// Puts files and folders on the disk. `syncfs` would also write out all that any sandbox has
+/// made, and on FUSE it promises nothing.
+pub(crate) fn sync(paths: &[impl AsRef<Path> + Sync]) -> Result<()> {
+    together(paths, |path| File::open(path)?.sync_all())
 }
 
 /// A nameless file in `folder` with what `write` put in it, placed at its start.
@@ -252,6 +263,11 @@ pub(crate) fn spool(folder: &Path, write: impl FnOnce(&mut File) -> Result<()>) 
     let mut file = tempfile::tempfile_in(folder).on("write in", folder)?;
     write(&mut file)?;
     file.rewind().on("read in", folder).map(|()| file)
+}
+
+/// A new file, for the owner alone.
+pub(crate) fn create(path: &Path) -> io::Result<File> {
+    File::options().write(true).create_new(true).mode(0o600).open(path)
 }
 
 /// Creates a folder and its parents, for the owner alone.
@@ -303,4 +319,30 @@ pub enum SkipReason {
     /// Commits: the repository is broken, or they fail git's checks, a filter or a limit.
     #[display("commits did not come back")]
     Commits,
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+
+    #[test]
+    fn each_path_of_a_batch_is_done_once_and_a_failure_names_its_own() {
+        for count in [1, 16, 1000] {
+            let paths: Vec<_> = (0..count).map(|at| format!("{at:04}")).collect();
+            let done = parking_lot::Mutex::new(BTreeMap::<_, u8>::new());
+            let note = |path: &String| {
+                *done.lock().entry(path.clone()).or_default() += 1;
+                Ok(())
+            };
+            together(&paths, note).unwrap();
+            assert_eq!(done.into_inner(), paths.iter().map(|it| (it.clone(), 1)).collect());
+
+            let last = paths.last().unwrap();
+            let fail = |path: &_| if path == last { Err(io::Error::other("no")) } else { Ok(()) };
+            let error = together(&paths, fail).unwrap_err();
+            assert_eq!(error.to_string(), format!("cannot write {last}: no"));
+        }
+    }
 }

@@ -1,15 +1,16 @@
 //! The journal that every apply writes first, and the claim that keeps a live run's changes from
 //! being applied.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use cap_std::fs::MetadataExt;
 use serde::{Deserialize, Serialize};
 
-use super::format::{self, ChangeRecord, Entry, Flush, children};
-use super::{ChangeSet, ChangeStore, Raw, Tree, TreePath};
+use super::format::{self, ChangeRecord, Entry, children};
+use super::hold::Holds;
+use super::{ChangeSet, ChangeStore, Raw, Tree, TreePath, Way};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::ObjectId;
 
@@ -58,27 +59,22 @@ pub(super) struct Replaced {
 }
 
 impl Application {
-    pub(super) fn of_files(
-        root: &Path,
-        made_target: bool,
-        tree: &Tree,
-        changes: &[ChangeRecord],
-        uncommitted: &BTreeSet<TreePath>,
-    ) -> Result<Self> {
-        let mut files = BTreeMap::new();
+    /// Notes what `changes` are about to replace.
+    pub(super) fn of_files(tree: &Tree, changes: &[ChangeRecord], holds: &Holds) -> Result<Self> {
+        let uncommitted = &holds.uncommitted;
         let users = changes.iter().filter(|it| uncommitted.contains(&it.path));
         let users: HashSet<_> =
             users.filter_map(|it| it.old.as_ref().map(Entry::identity)).collect();
-        for ChangeRecord { path, old, new, .. } in changes {
-            let way = tree.walk(path).on("read", path)?;
+        let replaced = |way: &Way, ChangeRecord { path, old, new, .. }: &ChangeRecord| {
             let meta = old.as_ref().map(|_| way.folder.symlink_metadata(path.name()));
             let mode = meta.transpose().on("read", path)?.map(|meta| meta.mode() & 0o7777);
             let is_renamed = new.as_ref().is_some_and(|new| users.contains(new.identity()));
             let uncommitted = is_renamed || uncommitted.contains(path);
-            let (old, new, folders) = (old.clone(), new.clone(), way.modes);
-            files.insert(path.clone(), Replaced { old, new, mode, folders, uncommitted });
-        }
-        Ok(Self { target: Raw::of(root), made_target, files, ..Self::default() })
+            let (old, new, folders) = (old.clone(), new.clone(), way.modes.clone());
+            Ok((path.clone(), Replaced { old, new, mode, folders, uncommitted }))
+        };
+        let files = tree.visit(changes, |it| &it.path, replaced)?.into_iter().collect();
+        Ok(Self { target: Raw::of(holds.root), files, ..Self::default() })
     }
 
     /// Whether `next` only finishes or repeats this apply, so that the two are undone as one.
@@ -124,7 +120,7 @@ impl Journal {
             None => next.applies.push(application),
         }
         self.change(|| {
-            format::write(&self.path, &next, Flush::ToDisk)?;
+            format::write(&self.path, &next)?;
             work().inspect_err(|error| {
                 // Paths are named only if they could not be put back, and those need the journal.
                 if error.paths().is_empty() {
@@ -155,7 +151,7 @@ impl Journal {
         if self.record.applies.is_empty() {
             return fs::remove_file(&self.path).on("remove", &self.path);
         }
-        format::write(&self.path, &self.record, Flush::ToDisk)
+        format::write(&self.path, &self.record)
     }
 }
 

@@ -8,11 +8,9 @@ use sandlease_sandbox_core::RunId;
 use serde::Deserialize;
 use tempfile::TempDir;
 
-use super::format::{self, Flush, SCRATCH, SetRecord, children, remove};
 use super::guard::STAGE;
-use super::{Blobs, ChangeSet, Digest, Raw};
-use crate::error::blocking;
-use crate::error::{Context, Error, ErrorKind, Result};
+use super::{Blobs, ChangeSet, Digest, Raw, SCRATCH, SetRecord, children, format, remove};
+use crate::error::{Context, Error, ErrorKind, Result, blocking};
 
 pub(super) const RECORD: &str = "changes.json";
 
@@ -111,19 +109,15 @@ impl ChangeStore {
         // The sandbox is destroyed next, so its work must be on the disk first.
         let is_empty =
             record.changes.is_empty() && record.undone.is_empty() && record.history.is_none();
-        let flush = if is_empty && record.skipped.is_empty() { Flush::No } else { Flush::ToDisk };
-        let sync = |path: &Path| match flush {
-            Flush::ToDisk => format::sync(path).on("write", path),
-            Flush::No => Ok(()),
-        };
-        self.pool().share(&Blobs::of(draft));
-        let contents = children(Blobs::of(draft).folder())?;
-        contents.iter().try_for_each(|path| sync(path))?;
-        sync(Blobs::of(draft).folder())?;
-        format::write(&draft.join(RECORD), &record, flush)?;
-
+        let has_work = !(is_empty && record.skipped.is_empty());
+        let sync = |paths: &[PathBuf]| if has_work { format::sync(paths) } else { Ok(()) };
         let (runs, folder) = (self.folder.join("runs"), self.run_folder(&record.run_id));
-        let blobs = Blobs::of(&folder);
+        let (drafted, blobs, file) = (Blobs::of(draft), Blobs::of(&folder), draft.join(RECORD));
+        self.pool().share(&drafted);
+        let contents = children(drafted.folder())?;
+        format::create(&file).and_then(|it| format::encode(&record, &it)).on("write", &file)?;
+        sync(&[&contents[..], &children(draft)?, &[draft.into()]].concat())?;
+
         format::create_folder(&runs)?;
         if folder.exists() {
             // The old record stays whole until the new one, with all its contents, replaces it.
@@ -132,12 +126,12 @@ impl ChangeStore {
                 let to = blobs.folder().join(from.file_name().unwrap_or_default());
                 fs::rename(from, &to).on("write", &to)?;
             }
-            sync(blobs.folder())?;
-            fs::rename(draft.join(RECORD), folder.join(RECORD)).on("write in", &folder)?;
-            sync(&folder)?;
+            sync(&[blobs.folder().into()])?;
+            fs::rename(file, folder.join(RECORD)).on("write in", &folder)?;
+            sync(&[folder])?;
         } else {
             fs::rename(draft, &folder).on("create", &folder)?;
-            sync(&runs)?;
+            sync(&[runs])?;
         }
         Ok(ChangeSet::new(self, record))
     }

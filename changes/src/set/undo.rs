@@ -6,12 +6,9 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::format::{ChangeRecord, remove};
 use super::journal::{Journal, Replaced, lock};
-use super::path::{TreePath, parents};
-use super::plan::plan;
 use super::swap::{Swap, clear_stage};
-use super::{Change, ChangeSet, Repository, Tree};
+use super::{Change, ChangeRecord, ChangeSet, Repository, Tree, TreePath, plan, remove};
 use crate::error::{Context, Error, ErrorKind, Result};
 
 const CHANGED: [&str; 2] = [
@@ -59,7 +56,7 @@ impl ChangeSet {
             ChangeRecord::new(path.clone(), it.new.clone(), it.old.clone())
         };
         let reverse: Vec<_> = application.files.iter().map(reverse).collect();
-        let pending = plan(&tree, &reverse)?.or_refuse(CHANGED)?;
+        let pending = plan::pending(&tree, &reverse, CHANGED)?;
         let (mut git, mut commands) = (None, String::new());
         let changes = pending.iter().map(|it| Change::of(it, &BTreeMap::new())).collect();
         let mut undone = Undone { target: root.to_owned(), changes, ..Undone::default() };
@@ -89,14 +86,10 @@ impl ChangeSet {
             journal.change(delete_branches)?;
         } else {
             let swap = Swap::stage(&tree, &pending, Some(&application.files), &self.blobs)?;
-            plan(&tree, &reverse)?.or_refuse(CHANGED)?;
+            plan::pending(&tree, &reverse, CHANGED)?;
             journal.change(|| swap.commit(delete_branches))?;
         }
-        for (path, file) in &application.files {
-            if file.folders.len() < parents(path.as_bytes()).count() {
-                let _ = tree.prune(path, file.folders.len());
-            }
-        }
+        tree.tidy(application.files.iter().map(|(path, it)| (path, it.folders.len())).collect());
         if application.made_target {
             let _ = fs::remove_dir(root);
         }

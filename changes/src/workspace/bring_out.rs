@@ -7,13 +7,11 @@ use sandlease_sandbox_core::{Command, Lease};
 use super::export::Export;
 use super::fetch::fetch;
 use super::{Baseline, Differences, Request, Seen};
-use crate::error::blocking;
-use crate::error::{Context, Result};
-use crate::set::path::{Raw, has_within, nul_ended};
+use crate::error::{Context, Result, blocking};
 use crate::set::text_merge::has_markers;
 use crate::set::{
-    Blobs, ChangeRecord, ChangeSet, ChangeStore, Entry, SetRecord, SkipReason, SkipRecord, checked,
-    diff,
+    Blobs, ChangeRecord, ChangeSet, ChangeStore, Entry, Raw, SetRecord, SkipReason, SkipRecord,
+    checked, diff, has_within, nul_ended,
 };
 
 const DRAFT: &str = "draft";
@@ -40,7 +38,6 @@ impl ChangeStore {
         .await?;
         let limits = self.limits();
 
-        let mut saved = baseline.outline();
         let request = Request { max_new: Some(limits.entries), ..Request::default() };
         let scan = baseline.agents_scan(lease, request).await?;
         let mut found = Differences::between(&baseline, &scan, limits)?;
@@ -87,7 +84,7 @@ impl ChangeStore {
         let room = self.limits().bytes;
         let mut export = Export::fetch(lease, &baseline, scratch.path(), room, &mut found).await?;
         let (store, run_id) = (self.clone(), run_id.to_owned());
-        let (set, baseline) = blocking(move || {
+        let (set, mut baseline) = blocking(move || {
             export.smudge(&baseline, &mut found, &blobs);
             let [changes, undone] = found.changes(&mut baseline);
             let all = || changes.iter().chain(&undone);
@@ -131,7 +128,7 @@ impl ChangeStore {
             Ok((set, baseline))
         })
         .await?;
-        baseline.save_if_changed(lease, &mut saved).await?;
+        baseline.save(lease).await?;
         if !set.is_incomplete() {
             lease.clear_unsaved().await?;
         }

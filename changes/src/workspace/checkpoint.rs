@@ -13,11 +13,8 @@ use super::{
     Versions,
 };
 use crate::ChangeSet;
-use crate::error::blocking;
-use crate::error::{Context, Error, Result};
-use crate::set::format::{self, Entry};
-use crate::set::path::{Raw, TreePath, parents};
-use crate::set::{Blobs, ChangeStore};
+use crate::error::{Error, Result, blocking};
+use crate::set::{Blobs, ChangeStore, Entry, Raw, TreePath, format, parents};
 
 /// The point from which changes in a sandbox are not the agent's. See
 /// [`ChangeStore::checkpoint`].
@@ -118,7 +115,7 @@ impl ChangeStore {
             scan.entries.insert(path.as_bytes().to_vec(), seen);
         }
         // These may soon be the only copies.
-        blocking(move || stored.iter().try_for_each(|it| format::sync(it).on("write", it))).await?;
+        blocking(move || format::sync(&stored)).await?;
 
         baseline.find_extra_edits(lease).await?;
         let head = Repository::read(lease, "look").await?.and_then(|inside| inside.head.id);
@@ -186,7 +183,7 @@ impl ChangeStore {
             exclude_disowned(lease, &mut baseline).await?;
         }
         // Saved first, so that a rewind that breaks off is never taken for work.
-        let mut baseline = baseline.save(lease).await?;
+        baseline.save(lease).await?;
         if !rewinds {
             return Ok(baseline);
         }
@@ -206,7 +203,7 @@ impl ChangeStore {
         if !(files.deletions.is_empty() && files.writes.is_empty()) {
             files.send(lease, "put the agent's files back", baseline.blobs.clone()).await?;
         }
-        baseline.save(lease).await
+        baseline.save(lease).await.map(|()| baseline)
     }
 
     /// A number that differs once the sandbox's unignored files, or its `HEAD`, have changed. A

@@ -16,8 +16,7 @@ use super::exchange::{bytes, exchange, garbled, item};
 use super::extras::{children, is_secret};
 use super::relocate::{may_name_workspace, relocate};
 use super::scan::digests;
-use crate::Result;
-use crate::error::blocking;
+use crate::error::{Result, blocking};
 use crate::set::path::{Raw, TreePath, components, is_covered, is_like, name_list};
 use crate::set::{ChangeRecord, Content, Digest};
 
@@ -35,7 +34,7 @@ pub(super) const NODE_LOCKS: &str =
 pub(super) const PYTHON_LOCKS: &str =
     "uv.lock poetry.lock pdm.lock Pipfile.lock pylock*.toml requirements*.txt requirements/*.txt";
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct ExtraEdits {
     /// The sandbox's time when the last copy, set-up or check ended.

@@ -4,10 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use rayon::prelude::*;
 
 use super::{Contents, Ignores, Snapshot, Workspace};
 use crate::git::is_repository;
-use crate::set::path::{Raw, TreePath, ends_like, has_within, is_within_any, parents};
+use crate::set::path::{Raw, TreePath, ends_like, folder_of, has_within, is_like, is_within_any};
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,59 +26,33 @@ pub(super) enum Kind {
     Instructions,
 }
 
+const DEPENDENCIES: &str = "node_modules .yarn/cache .yarn/unplugged vendor/bundle .pixi/envs";
+const EDITABLE: &str = ".pnp.cjs .pnp.data.json .pnp.loader.mjs .yarn/install-state.gz
+    *.egg-info build/__editable__.*";
+const PLAIN: &str = "Cargo.lock Gemfile.lock .python-version .tool-versions .nvmrc .node-version
+    CLAUDE.md CLAUDE.local.md AGENTS.md AGENTS.override.md .claude/CLAUDE.md";
+const INSTRUCTIONS: &str =
+    ".agents/skills .claude/rules .claude/skills .claude/agents .claude/commands";
+
 /// How a path [ends](ends_like); the last row that fits decides. A virtualenv is known by its
 /// `pyvenv.cfg`, and a conda environment by its `conda-meta`.
-const DEFAULTS: &[(&str, Kind)] = &[
-    ("node_modules", Kind::Dependencies),
-    (".yarn/cache", Kind::Dependencies),
-    (".yarn/unplugged", Kind::Dependencies),
-    ("vendor/bundle", Kind::Dependencies),
-    (".pnp.cjs", Kind::Editable),
-    (".pnp.data.json", Kind::Editable),
-    (".pnp.loader.mjs", Kind::Editable),
-    (".yarn/install-state.gz", Kind::Editable),
-    (".pixi/envs", Kind::Dependencies),
-    ("*.egg-info", Kind::Editable),
-    ("build/__editable__.*", Kind::Editable),
-    ("Cargo.lock", Kind::Plain),
-    ("Gemfile.lock", Kind::Plain),
-    (".python-version", Kind::Plain),
-    (".tool-versions", Kind::Plain),
-    (".nvmrc", Kind::Plain),
-    (".node-version", Kind::Plain),
-    ("CLAUDE.md", Kind::Plain),
-    ("CLAUDE.local.md", Kind::Plain),
-    ("AGENTS.md", Kind::Plain),
-    ("AGENTS.override.md", Kind::Plain),
-    (".agents/skills", Kind::Instructions),
-    (".claude/CLAUDE.md", Kind::Plain),
-    (".claude/rules", Kind::Instructions),
-    (".claude/skills", Kind::Instructions),
-    (".claude/agents", Kind::Instructions),
-    (".claude/commands", Kind::Instructions),
-];
+static DEFAULTS: LazyLock<Vec<(&str, Kind)>> = LazyLock::new(|| {
+    let rows = |names: &'static str, kind| names.split_whitespace().map(move |name| (name, kind));
+    let installed = rows(DEPENDENCIES, Kind::Dependencies).chain(rows(EDITABLE, Kind::Editable));
+    installed
+        .chain(rows(PLAIN, Kind::Plain))
+        .chain(rows(INSTRUCTIONS, Kind::Instructions))
+        .collect()
+});
 
 /// Files that stay out of a default extra, since they may hold credentials.
-const SECRETS: &[&str] = &[
-    ".env",
-    ".env.*",
-    "pip.conf",
-    "pip.ini",
-    "uv.toml",
-    ".pypirc",
-    ".npmrc",
-    ".netrc",
-    ".condarc",
-    "conda-meta/state",
-    "bin/postactivate",
-    "bin/preactivate",
-    // Bundler's clones, whose addresses may hold a token.
-    "bundler/git/*/config",
-    "bundler/gems/*/.git/config",
-];
+/// Bundler's clones are among them, as their addresses may hold a token.
+const SECRETS: &str = "
+    .env .env.* pip.conf pip.ini uv.toml .pypirc .npmrc .netrc .condarc conda-meta/state
+    bin/postactivate bin/preactivate bundler/git/*/config bundler/gems/*/.git/config";
 
 pub(super) fn is_secret(path: &[u8]) -> bool {
-    SECRETS.iter().any(|pattern| ends_like(path, pattern))
+    is_like(path, SECRETS)
 }
 
 /// What a folder of the workspace holds, and whether each is a folder. A link is none.
@@ -129,15 +106,20 @@ impl Search<'_> {
     /// Ignored folders are not searched: what lies in build output or in another checkout is not
     /// the workspace's own.
     fn defaults(&mut self, with_dependencies: bool) {
-        let mut ignores = Ignores::new(&self.host.outer_rules);
-        let mut folders = vec![Vec::new()];
-        while let Some(folder) = folders.pop() {
+        let (root, mut ignores) = (self.root, Ignores::new(&self.host.outer_rules));
+        let names = DEFAULTS.iter().map(|row| row.0).chain([".gitignore"]);
+        let matters = |(path, is_folder): &(TreePath, bool)| {
+            *is_folder || names.clone().any(|it| ends_like(path.as_bytes(), it))
+        };
+        let list =
+            |folder: &[u8]| Vec::from_iter(children(root, folder).into_iter().filter(matters));
+        let (mut folders, mut listed) = (vec![Vec::new()], Vec::new());
+        loop {
+            if listed.is_empty() {
+                listed.par_extend(folders.par_drain(..).map(|it| (list(&it), it)));
+            }
+            let Some((mut candidates, folder)) = listed.pop() else { break };
             let is_in_use = |path: &[u8]| path.is_empty() || has_within(&self.host.files, path);
-            let mut candidates = children(self.root, &folder);
-            let names = DEFAULTS.iter().map(|row| row.0).chain([".gitignore"]);
-            candidates.retain(|(path, is_folder)| {
-                *is_folder || names.clone().any(|it| ends_like(path.as_bytes(), it))
-            });
             let mut deeper = BTreeSet::new();
             for (path, is_folder) in &candidates {
                 let bytes = path.as_bytes();
@@ -157,7 +139,7 @@ impl Search<'_> {
                 let row = DEFAULTS.iter().rfind(|(pattern, _)| ends_like(bytes, pattern));
                 let is_environment = is_folder
                     && (full.join("pyvenv.cfg").is_file() || full.join("conda-meta").is_dir());
-                let parent = parents(bytes).next_back().unwrap_or_default();
+                let parent = folder_of(bytes);
                 // Only a table row of two names reaches into an ignored folder.
                 let is_own = parent == folder || row.is_some_and(|row| row.0.contains('/'));
                 match row.map(|row| row.1).or(is_environment.then_some(Kind::Dependencies)) {
@@ -212,7 +194,7 @@ impl Workspace {
     /// listed, and [`InvalidInput`](crate::ErrorKind::InvalidInput) if an included path is gone.
     pub fn dependencies(&self) -> Result<Vec<PathBuf>> {
         let Some(root) = self.root() else { return Ok(Vec::new()) };
-        let names = Snapshot::read(root, &[], &mut Contents::Unread, None)?;
+        let names = Snapshot::read(root, &[], &Contents::Unread, None)?;
         let found = find(self, &names, &[])?.into_iter().filter(|it| it.1 == Kind::Dependencies);
         Ok(found.map(|it| it.0.as_path().to_owned()).filter(|it| root.join(it).is_dir()).collect())
     }

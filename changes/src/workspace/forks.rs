@@ -12,12 +12,9 @@ use sandlease_sandbox_core::{Command, Lease};
 use super::extra_edits::{NODE_LOCKS, PYTHON_LOCKS};
 use super::extras::children;
 use super::{Contents, RepoBaseline, Snapshot, Workspace};
-use crate::error::blocking;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Result, blocking};
 use crate::git::{Git, enclosing_repository};
-use crate::set::format::{self, Flush};
-use crate::set::path::is_like;
-use crate::set::{ChangeStore, Content, Digest};
+use crate::set::{ChangeStore, Content, Digest, format, is_like};
 
 const MANY_FILES: usize = 5000;
 const LONG_HISTORY_BYTES: u64 = 8 << 20;
@@ -63,7 +60,7 @@ impl Workspace {
         let mut paths: Vec<_> =
             children(root, b"").into_iter().map(|it| it.0.as_path().to_owned()).collect();
         if further.is_some() && self.from.is_none() && self.pin.is_none() {
-            let all = Snapshot::read(root, &[], &mut Contents::Unread, None)?.files;
+            let all = Snapshot::read(root, &[], &Contents::Unread, None)?.files;
             paths.extend(all.keys().map(|it| it.as_path().to_owned()));
         }
         let mut named = Vec::new();
@@ -125,7 +122,7 @@ impl ChangeStore {
         let Some(RepoBaseline { tips, .. }) = baseline.git else { return Ok(()) };
         lease.output(Command::shell(REFRESH_INDEX)).await?;
         let seeded = RepoBaseline { tips, ..RepoBaseline::default() };
-        blocking(move || format::write(&baseline.folder.join(TIPS), &seeded, Flush::ToDisk)).await
+        blocking(move || format::write(&baseline.folder.join(TIPS), &seeded)).await
     }
 
     /// Whether a lease was [seeded](Self::seed) with commits that the workspace's repository has

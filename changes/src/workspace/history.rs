@@ -17,11 +17,9 @@ use super::filter_shim::{self, Pair};
 use super::repository::{Head, Repository, read_refs};
 use super::settings::{Settings, rules};
 use super::{Rewrite, Snapshot};
-use crate::error::blocking;
-use crate::error::{Context, Result};
+use crate::error::{Context, Result, blocking};
 use crate::git::{ObjectId, id_lines, ids, is_repository, range};
-use crate::set::path::{Raw, TreePath, name_list, parents};
-use crate::set::{Blobs, ChangeStore, Digest};
+use crate::set::{Blobs, ChangeStore, Digest, Raw, TreePath, name_list, parents};
 
 /// Git tries each rule on each file. Paths past these are still taken out of commits.
 const MAX_EXCLUDED: usize = 2000;

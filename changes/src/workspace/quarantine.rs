@@ -15,8 +15,7 @@ use crate::git::{
     Call, Git, Ids, ObjectId, Sides, Version, borrow_objects, id_lines, ids, object_id,
     path_option, range, raw_diff, records,
 };
-use crate::set::format::{self, Entry};
-use crate::set::{Blobs, Content, Raw};
+use crate::set::{Blobs, Content, Entry, Raw, format};
 
 const MAX_COMMITS: usize = 10_000;
 /// For a file that is read whole, to compare it in spite of its line endings.
@@ -165,7 +164,7 @@ impl Quarantine {
             let Entry::File { content, executable } = self.entry(version)? else { return None };
             let lines = self.text(&content)?;
             let lines: Vec<_> = lines.split(|&byte| byte == b'\n').collect();
-            let content = Content::copy(&lines.join(&b"\r\n"[..])[..], io::sink()).ok()?;
+            let content = Content::of(&lines.join(&b"\r\n"[..]));
             Some(Entry::File { content, executable })
         };
         self.entry(version).as_ref() == Some(working) || with_crlf().as_ref() == Some(working)

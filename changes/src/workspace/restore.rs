@@ -9,8 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::exchange::{bytes, exchange};
 use super::merge::{Merge, as_seen_in};
 use super::{Baseline, Workspace};
-use crate::error::blocking;
-use crate::error::{Context, Error, ErrorKind, Result};
+use crate::error::{Context, Error, ErrorKind, Result, blocking};
 use crate::git::{Git, ObjectId, range};
 use crate::set::commits::open_pack;
 use crate::set::format::{self, Entry};
@@ -139,7 +138,7 @@ fn plan(
     resumed: &mut Resumed,
 ) -> Result<Merge> {
     let given = &baseline.blobs;
-    let (mut files, mut remaining) = (Merge::default(), baseline.files.clone());
+    let (mut files, mut remaining) = (Merge::default(), (*baseline.files).clone());
     baseline.lineage = Lineage { merged: Default::default(), ..set.lineage() };
     baseline.lineage.known.extend(delivered.ids);
     for (path, versions) in set.versions() {

@@ -5,22 +5,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::mpsc;
-use std::time::{Duration, SystemTime};
 use std::{fs, io};
 
-use cap_std::fs::Dir;
+use parking_lot::Mutex;
 use rustix::fs::Stat;
 use serde::{Deserialize, Serialize};
 
-use super::settings::user_file;
-use super::{Head, OuterRules, Stamp, Stamps};
+use super::extras::children;
+use super::settings::{self, user_file};
+use super::{Head, Ignores, OuterRules, Stamp, Stamps};
 use crate::error::{Context, Error, Remedy, Result};
 use crate::git::{Git, ObjectId, Version, enclosing_repository, is_repository, raw_diff, records};
-use crate::set::format::{Entry, is_executable};
-use crate::set::path::{Raw, TreePath, is_git_name, is_within_any, parents};
-use crate::set::tree::{Found, Tree, look_in, open_file};
-use crate::set::{Blobs, ChangeStore, Content};
+use crate::set::format::{Entry, if_there, is_executable};
+use crate::set::path::{Raw, TreePath, is_within_any};
+use crate::set::{Blobs, ChangeStore, Content, Found, Tree, Way};
 
 /// What becomes of the files' contents.
 pub(super) enum Contents<'a> {
@@ -30,30 +28,26 @@ pub(super) enum Contents<'a> {
     /// They are stored, unless a stamp says that they are what was `given` before.
     Stored {
         blobs: &'a Blobs,
-        stamps: &'a mut Stamps,
+        stamps: &'a Mutex<Stamps>,
         given: &'a BTreeMap<TreePath, Entry>,
     },
 }
 
 impl Contents<'_> {
-    fn of(&mut self, folder: &Dir, path: &TreePath, meta: &Stat) -> io::Result<Content> {
-        let open = || open_file(folder, path.name());
+    fn of(&self, way: &Way, path: &TreePath, meta: &Stat) -> io::Result<Content> {
         let (blobs, stamps, given) = match self {
-            Self::Unread => return Content::copy(io::empty(), io::sink()),
-            Self::Hashed(_) => return Content::copy(open()?, io::sink()),
+            Self::Unread => return Ok(Content::of(&[])),
+            Self::Hashed(_) => return Content::copy(way.open(path)?, io::sink()),
             Self::Stored { blobs, stamps, given } => (blobs, stamps, given),
         };
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let changed = Duration::new(meta.st_ctime as u64, meta.st_ctime_nsec as u32);
-        let stamp = Stamp::new((path.as_bytes(), meta.st_ino, meta.st_size), changed, now);
-        if let Some(digest) = stamps.get(stamp)
-            && let Some(content) = given.get(path).and_then(Entry::content)
-            && content.sha256 == *digest
+        let stamp = Stamp::of(path.as_bytes(), meta);
+        if let Some(content) = given.get(path).and_then(Entry::content)
+            && stamps.lock().get(stamp) == Some(&content.sha256)
         {
             return Ok(content.clone());
         }
-        let content = blobs.put_packed(open()?, meta.st_size as u64)?;
-        stamps.insert(stamp, &content.sha256);
+        let content = blobs.put_packed(way.open(path)?)?;
+        stamps.lock().insert(stamp, &content.sha256);
         Ok(content)
     }
 }
@@ -75,7 +69,7 @@ impl Snapshot {
     pub(super) fn read(
         root: &Path,
         excluded: &[Raw],
-        contents: &mut Contents<'_>,
+        contents: &Contents<'_>,
         commit: Option<&str>,
     ) -> Result<Self> {
         let is_clean = commit.is_some();
@@ -84,38 +78,33 @@ impl Snapshot {
         let mut repositories = vec![Raw::default()];
         let tree = Tree::open(root).on("open", root)?;
         let is_wanted = |name: &[u8]| !is_within_any(name, excluded);
-        // A listing gives a folder's files together.
-        let (mut last, mut folder) = (None, None);
-        while let Some(name) = names.pop() {
-            let Some(path) = TreePath::new(&name).filter(|_| is_wanted(&name)) else { continue };
-            let full = || root.join(path.as_path());
-            let mut look = || {
-                let parent = parents(&name).next_back().unwrap_or_default();
-                if last.as_deref() != Some(parent) {
-                    let way = tree.walk(&path)?;
-                    folder = way.stop.is_none().then_some(way.folder);
-                    last = Some(parent.to_vec());
+        let look = |way: &Way, path: &TreePath| {
+            let found = way.look_with(path, |meta| contents.of(way, path, meta));
+            if_there(found).or_else(|error| Err(error).on("copy", root.join(path)))
+        };
+        // Each further round has the files of the repositories that the last one found.
+        while !names.is_empty() {
+            let wanted = names.drain(..).filter(|name| is_wanted(name));
+            let paths: Vec<_> = wanted.filter_map(|name| TreePath::new(&name)).collect();
+            let found = tree.visit(&paths, |path| path, look)?;
+            for (path, found) in paths.into_iter().zip(found) {
+                let full = || root.join(&path);
+                match found {
+                    Some(Found::Entry(entry)) => files.push((path, entry)),
+                    Some(Found::Folder)
+                        if snapshot.folders.insert(path.clone()) && is_repository(&full()) =>
+                    {
+                        let prefix = [path.as_bytes(), b"/"].concat();
+                        let listed = list(&full(), None, is_clean)?.into_iter();
+                        names.extend(listed.map(|(below, _)| [&prefix[..], &below].concat()));
+                        repositories.push(Raw(prefix));
+                    }
+                    // Deleted, hidden behind a link, or of a type that git would not store either.
+                    _ => {}
                 }
-                let Some(folder) = &folder else { return Ok(Found::Nothing) };
-                look_in(folder, path.name(), |meta| contents.of(folder, &path, meta))
-            };
-            match look() {
-                Ok(Found::Entry(entry)) => files.push((path, entry)),
-                Ok(Found::Folder)
-                    if snapshot.folders.insert(path.clone()) && is_repository(&full()) =>
-                {
-                    let listed = list(&full(), None, is_clean)?.into_iter();
-                    names.extend(listed.map(|(below, _)| [&name[..], b"/", &below].concat()));
-                    repositories.push(Raw([&name[..], b"/"].concat()));
-                }
-                Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                    Err(error).on("copy", full())?
-                }
-                // Deleted, hidden behind a link, or of a type that git would not store either.
-                _ => {}
             }
         }
-        snapshot.files = files.into_iter().rev().collect();
+        snapshot.files = files.into_iter().collect();
         if let Contents::Stored { blobs, .. } | Contents::Hashed(blobs) = contents
             && let Some(commit) = commit
         {
@@ -204,7 +193,7 @@ pub(crate) fn files_of(
     commit: Option<&str>,
 ) -> Result<BTreeMap<TreePath, Entry>> {
     let scratch = tempfile::tempdir_in(store.folder()).on("write in", store.folder())?;
-    let contents = &mut Contents::Hashed(&Blobs::create(scratch.path())?);
+    let contents = &Contents::Hashed(&Blobs::create(scratch.path())?);
     Ok(Snapshot::read(root, &store.excluded_below(root)?, contents, commit)?.files)
 }
 
@@ -224,27 +213,20 @@ fn list(top: &Path, part: Option<&Path>, is_clean: bool) -> Result<Vec<(Vec<u8>,
 
 /// The same for a folder that git does not know, by its `.gitignore` files.
 fn walk(root: &Path, excluded: &[Raw]) -> Result<Vec<Vec<u8>>> {
-    let excluded: Vec<_> = excluded.iter().map(|path| root.join(path.as_path())).collect();
-    let (found_repository, repositories) = mpsc::channel();
-    let mut walk = ignore::WalkBuilder::new(root);
-    walk.standard_filters(false).git_ignore(true).require_git(false).filter_entry(move |entry| {
-        if is_git_name(entry.file_name().as_bytes()) || excluded.iter().any(|it| it == entry.path())
-        {
-            return false;
-        }
-        let nested = entry.file_type().is_some_and(|it| it.is_dir()) && is_repository(entry.path());
-        if nested {
-            let _ = found_repository.send(entry.path().to_owned());
-        }
-        !nested
-    });
-    let mut paths = Vec::new();
-    for entry in walk.build() {
-        let entry = entry.map_err(io::Error::other).on("list", root)?;
-        if entry.file_type().is_some_and(|it| !it.is_dir()) {
-            paths.push(entry.into_path());
+    let (mut ignores, mut folders, mut names) =
+        (Ignores::default(), vec![Raw::default()], Vec::new());
+    while let Some(folder) = folders.pop() {
+        let (full, rules) = (root.join(&folder), folder.as_path().join(".gitignore"));
+        ignores.add(&Raw::of(&rules).0, settings::rules([Some(root.join(rules))])?);
+        // What cannot be listed must not pass for empty.
+        full.read_dir().on("list", &full)?;
+        for (path, is_folder) in children(root, &folder.0) {
+            let name = path.as_bytes();
+            if !is_within_any(name, excluded) && !ignores.ignores(name, is_folder) {
+                let is_entered = is_folder && !is_repository(&root.join(&path));
+                if is_entered { folders.push(Raw(name.into())) } else { names.push(name.into()) }
+            }
         }
     }
-    paths.extend(repositories.try_iter());
-    Ok(paths.iter().filter_map(|path| Some(Raw::of(path.strip_prefix(root).ok()?).0)).collect())
+    Ok(names)
 }

@@ -5,7 +5,9 @@ use std::collections::HashMap;
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
+
+use rustix::fs::Stat;
 
 use crate::set::{Digest, SNAPSHOT};
 
@@ -25,6 +27,13 @@ impl Stamp {
         let mut hasher = DefaultHasher::new();
         (identity, changed).hash(&mut hasher);
         (changed.saturating_add(tick) <= now).then(|| Self(hasher.finish()))
+    }
+
+    /// Of a file on the host.
+    pub(super) fn of(path: &[u8], meta: &Stat) -> Option<Self> {
+        let changed = Duration::new(meta.st_ctime as u64, meta.st_ctime_nsec as u32);
+        let now = SystemTime::UNIX_EPOCH.elapsed().ok()?;
+        Self::new((path, meta.st_ino, meta.st_size), changed, now)
     }
 }
 

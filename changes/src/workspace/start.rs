@@ -9,9 +9,8 @@ use super::repository::{Head, read_refs};
 use super::{Contents, Snapshot, Stamps, Workspace};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::{Git, ObjectId, enclosing_repository, is_repository, records};
-use crate::set::format::{self, Flush, children, remove};
 use crate::set::lineage::names_a_run;
-use crate::set::{Blobs, ChangeStore, Raw};
+use crate::set::{Blobs, ChangeStore, Raw, children, format, remove};
 
 const PIN: &str = "files.json";
 const PIN_TTL: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -24,7 +23,7 @@ impl Workspace {
         &self,
         root: &Path,
         excluded: &[Raw],
-        contents: &mut Contents<'_>,
+        contents: &Contents<'_>,
     ) -> Result<Snapshot> {
         if let Some((mut pinned, folder)) = self.pinned()?.zip(self.pin.as_ref()) {
             if let Contents::Stored { blobs, given, .. } = contents {
@@ -32,10 +31,7 @@ impl Workspace {
                 let new =
                     pinned.files.iter().filter(|(path, entry)| given.get(*path) != Some(entry));
                 for content in new.filter_map(|(_, entry)| entry.content()) {
-                    stored
-                        .open(content)
-                        .and_then(|it| blobs.put_packed(it, content.size))
-                        .on("read", folder)?;
+                    stored.open(content).and_then(|it| blobs.put_packed(it)).on("read", folder)?;
                 }
             }
             if let Some((refs, _)) = &mut pinned.refs {
@@ -84,16 +80,15 @@ impl ChangeStore {
         let Some(root) = workspace.root() else { return Ok(workspace) };
         let folder = self.place("pins", name);
         if !folder.join(PIN).exists() {
-            let (blobs, stamps) = (&Blobs::create(&folder)?, &mut Stamps::default());
-            let contents = &mut Contents::Stored { blobs, stamps, given: &BTreeMap::new() };
+            let (blobs, stamps) = (&Blobs::create(&folder)?, &Stamps::default().into());
+            let contents = &Contents::Stored { blobs, stamps, given: &BTreeMap::new() };
             let mut files = workspace.read(root, &self.excluded_below(root)?, contents)?;
             if files.refs.is_none() && is_repository(root) {
                 files.refs = Some(read_refs(&Git::at(root))?);
             }
             self.pool().share(blobs);
-            let stored = [children(&folder)?, children(blobs.folder())?].concat();
-            stored.iter().try_for_each(|file| format::sync(file).on("write", file))?;
-            format::write(&folder.join(PIN), &files, Flush::ToDisk)?;
+            format::sync(&[children(&folder)?, children(blobs.folder())?].concat())?;
+            format::write(&folder.join(PIN), &files)?;
         }
         File::open(&folder)
             .and_then(|it| it.set_modified(SystemTime::now()))
