@@ -80,7 +80,7 @@ const slot = (type, exportName, more) => ({ type, id: type, displayName: "Sandbo
 export default {
   id: "sandlease.sandbox-provider",
   apiVersion: 1,
-  version: "0.1.0",
+  version: "0.2.0",
   displayName: "sandlease",
   description: "Runs agents in leased sandboxes: bubblewrap on this machine, Docker, Kubernetes, ShoreGuard or boxd.",
   author: "The sandlease developers",
