@@ -29,27 +29,27 @@ const MAKE: &str = r#"awk -v files="$FILES" 'BEGIN { for (at = 0; at < files; at
 
 const MANY: [Step; 5] = [
     (
-        "saving, git add -A",
+        "saving, and `git add -A`",
         r#""$0" exec --workspace ours --run-id r --env FILES=$FILES sh -ec "$MAKE; echo""#,
         r#"cd peer; eval "$MAKE"; echo; git add -A"#,
     ),
-    ("diff, git diff", r#"echo; "$0" diff r"#, "echo; git -C peer diff --cached"),
+    ("`diff`, and `git diff`", r#"echo; "$0" diff r"#, "echo; git -C peer diff --cached"),
     (
-        "apply --branch, git add -A and commit",
+        "`apply --branch`, and git's `add` and `commit`",
         r#"echo; "$0" apply r --branch new"#,
         "cd other; export GIT_WORK_TREE=../peer; echo; git add -A; git commit -qm new",
     ),
     (
-        "apply, git checkout",
+        "`apply`, and `git checkout`",
         r#"echo; "$0" apply r"#,
         "cd peer; git checkout -qb new; git commit -qm new; git checkout -q main; sync
          echo; git checkout -q new",
     ),
-    ("undo, git checkout", r#"echo; "$0" undo r"#, "echo; git -C peer checkout -q main"),
+    ("`undo`, and `git checkout`", r#"echo; "$0" undo r"#, "echo; git -C peer checkout -q main"),
 ];
 
 const LARGE: Step = (
-    "saving, cp and sha256sum",
+    "saving, and `cp` then `sha256sum`",
     r#""$0" exec --workspace ours sh -ec 'yes | head -c 1G >large; echo'"#,
     "yes | head -c 1G >large; echo; cp large copy; sha256sum copy",
 );
@@ -91,7 +91,7 @@ fn compare(change: &str, files: usize, steps: &[Step], rounds: &[usize]) -> Resu
             times[times.len() / 2]
         });
         let ratio = ours.div_duration_f64(peer);
-        println!("{change}: {what}: {ours:.2?} against {peer:.2?}, {ratio:.2} times");
+        println!("row | {change}: {what} | {ours:.2?} against {peer:.2?} | {ratio:.2}");
     }
     Ok(())
 }
@@ -99,5 +99,5 @@ fn compare(change: &str, files: usize, steps: &[Step], rounds: &[usize]) -> Resu
 fn main() -> Result {
     compare("3 new files", 3, &MANY, &[7; 5])?;
     compare("20,000 new files", 20_000, &MANY, &[3, 3, 1, 3, 3])?;
-    compare("a new file of 1 GiB", 1, &[LARGE], &[3])
+    compare("A new file of 1 GiB", 1, &[LARGE], &[3])
 }

@@ -50,7 +50,7 @@ impl Bench<'_> {
             times.sort_by(f64::total_cmp);
             times[rounds / 2]
         });
-        println!("{what}: {ours:.2} s against {peer:.2} s, {:.2} times", ours / peer);
+        println!("row | {what} | {ours:.2} s against {peer:.2} s | {:.2}", ours / peer);
         Ok(())
     }
 
@@ -79,13 +79,13 @@ fn main() -> Result {
     let bench = Bench(folder.path());
     bench.repository("wide", FILES, 1)?;
     let first = [r#"SANDLEASE_STATE_DIR=fresh "$0" exec --workspace wide true"#, "cp -a wide copy"];
-    bench.compare("first cold exec on 100,000 files, cp -a", 3, first)?;
+    bench.compare("A first cold `exec` on 100,000 files, and `cp -a`", 3, first)?;
     let cold = [r#""$0" exec --workspace wide true"#, "cp -a wide copy"];
     bench.run(cold[0])?;
-    bench.compare("second cold exec on them, cp -a", 5, cold)?;
+    bench.compare("A second one, and `cp -a`", 5, cold)?;
     let idle = [r#""$0" exec --workspace wide --reuse k true"#, "git -C wide status"];
     bench.run(&idle.join("; "))?;
-    bench.compare("idle reused exec, git status", 7, idle)?;
+    bench.compare("An idle reused `exec` on them, and `git status`", 7, idle)?;
 
     match std::env::args().skip(1).find(|word| !word.starts_with('-')) {
         Some(source) => drop(bench.shell(r#"git clone -q "$1" long"#).arg(source).status()?),
@@ -93,12 +93,13 @@ fn main() -> Result {
     }
     let long = [r#""$0" exec --workspace long true"#, "git clone -q --local long copy"];
     bench.run(long[0])?;
-    bench.compare("second cold exec on a long history, git clone --local", 5, long)?;
+    bench.compare("A second cold `exec` on a long history, and `git clone --local`", 5, long)?;
 
     let forks = r#"export SANDLEASE_STATE_DIR=$PWD/forks
         for n in $(seq 10); do "$0" exec --reuse $n --prepare 'head -c 1G /dev/urandom > big' true; done
         du -sk forks | cut -f1"#;
     let kib: f64 = String::from_utf8(bench.shell(forks).output()?.stdout)?.trim().parse()?;
-    println!("ten forks of a preparation of 1 GiB: {:.3} times its size", kib / f64::from(1 << 20));
+    let gib = kib / f64::from(1 << 20);
+    println!("row | Disk for ten forks of 1 GiB, and one copy | {gib:.3} GiB | {gib:.2}");
     Ok(())
 }

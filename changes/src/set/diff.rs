@@ -303,8 +303,11 @@ impl ChangeSet {
     }
 }
 
-/// Writes the commits with each line behind `# `, which `git apply` passes over.
+/// Writes what else an apply does, with each line behind `# `, which `git apply` passes over.
 fn write_preamble(set: &ChangeSet, out: &mut dyn Write) -> io::Result<()> {
+    for ChangeRecord { path, .. } in &set.record.undone {
+        writeln!(out, "# an earlier run's change to {path} is taken back, if you applied it")?;
+    }
     let Some(preamble) = set.record.history.as_ref().and_then(|it| it.preamble.as_ref()) else {
         return set.commits.iter().try_for_each(|Commit { id, branch, subject, .. }| {
             writeln!(out, "# commit {id} on {branch}, whose content was not recorded: {subject}")

@@ -15,7 +15,7 @@ use tar::EntryType;
 use super::archive::{append_link, header};
 use super::exchange::exchange;
 use super::extras::{self, Kind, children, is_secret};
-use super::relocate::{may_name_workspace, relocate};
+use super::relocate::{as_given, may_name_workspace};
 use super::{Baseline, Merge, Scan, Snapshot, Workspace};
 use crate::error::{Context, Error, Remedy, Result};
 use crate::set::{Digest, Raw, TreePath, has_within, is_within, is_within_any, open_file};
@@ -178,7 +178,7 @@ impl Extras {
         }
         let mut text = Vec::new();
         content.read_to_end(&mut text)?;
-        if let Some(moved) = relocate(&text, root, place) {
+        if let Some(moved) = as_given(path.as_bytes(), &text, root, place) {
             text = moved;
             head.set_size(text.len() as u64);
             // Python trusts a .pyc while its source has the same size and time.

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::Baseline;
 use super::exchange::{bytes, exchange, garbled, item};
 use super::extras::{children, is_secret};
-use super::relocate::{may_name_workspace, relocate};
+use super::relocate::{as_given, may_name_workspace};
 use super::scan::digests;
 use crate::error::{Result, blocking};
 use crate::set::path::{Raw, TreePath, components, is_covered, is_like, name_list};
@@ -220,6 +220,6 @@ fn was_given(root: &Path, path: &TreePath, place: &[u8], inside: &Digest) -> io:
     if content.sha256 == *inside || !may_name_workspace(path.as_bytes(), content.size) {
         return Ok(content.sha256 == *inside);
     }
-    let moved = relocate(&fs::read(file)?, &Raw::of(root).0, place);
+    let moved = as_given(path.as_bytes(), &fs::read(file)?, &Raw::of(root).0, place);
     Ok(moved.is_some_and(|text| Digest::of(&text) == *inside))
 }

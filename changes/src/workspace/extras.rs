@@ -49,7 +49,8 @@ static DEFAULTS: LazyLock<Vec<(&str, Kind)>> = LazyLock::new(|| {
 /// Bundler's clones are among them, as their addresses may hold a token.
 const SECRETS: &str = "
     .env .env.* pip.conf pip.ini uv.toml .pypirc .npmrc .netrc .condarc conda-meta/state
-    bin/postactivate bin/preactivate bundler/git/*/config bundler/gems/*/.git/config";
+    bin/p*activate bin/activate.csh bin/activate.fish bin/activate.nu bin/*ctivate.ps1
+    activate.d/env_vars.* bundler/git/*/config bundler/gems/*/.git/config";
 
 pub(super) fn is_secret(path: &[u8]) -> bool {
     is_like(path, SECRETS)

@@ -20,6 +20,9 @@ use crate::set::format::{Entry, if_there, is_executable};
 use crate::set::path::{Raw, TreePath, is_within_any};
 use crate::set::{Blobs, ChangeStore, Content, Found, Tree, Way};
 
+/// Unless git tracks them, these count as ignored on the host, since they hold credentials.
+const DOTENV: &str = ".env\n.env.local\n.env.*.local";
+
 /// What becomes of the files' contents.
 pub(super) enum Contents<'a> {
     Unread,
@@ -200,7 +203,8 @@ pub(crate) fn files_of(
 /// Tracked and unignored paths, each with whether a sparse checkout leaves it out. A repository
 /// within this one is listed as its folder.
 fn list(top: &Path, part: Option<&Path>, is_clean: bool) -> Result<Vec<(Vec<u8>, bool)>> {
-    let others = (!is_clean).then_some(["--others", "--exclude-standard"]).into_iter().flatten();
+    let others = ["--others", "--exclude-standard"].map(String::from).into_iter();
+    let others = others.chain(DOTENV.lines().map(|it| format!("-x{it}"))).filter(|_| !is_clean);
     let part = part.map(|part| OsString::from_iter([":(literal)".as_ref(), part.as_os_str()]));
     let output =
         Git::at(top).call("ls-files -z -t --cached").args(others).arg("--").args(part).run()?;
@@ -213,8 +217,9 @@ fn list(top: &Path, part: Option<&Path>, is_clean: bool) -> Result<Vec<(Vec<u8>,
 
 /// The same for a folder that git does not know, by its `.gitignore` files.
 fn walk(root: &Path, excluded: &[Raw]) -> Result<Vec<Vec<u8>>> {
-    let (mut ignores, mut folders, mut names) =
-        (Ignores::default(), vec![Raw::default()], Vec::new());
+    let mut ignores =
+        Ignores::new(&[OuterRules { way_down: Raw::default(), text: Raw::of(DOTENV) }]);
+    let (mut folders, mut names) = (vec![Raw::default()], Vec::new());
     while let Some(folder) = folders.pop() {
         let (full, rules) = (root.join(&folder), folder.as_path().join(".gitignore"));
         ignores.add(&Raw::of(&rules).0, settings::rules([Some(root.join(rules))])?);

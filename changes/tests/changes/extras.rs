@@ -126,3 +126,35 @@ async fn included_paths_go_in_and_bad_ones_are_refused_by_name() {
     let error = f.store.copy_in(&f.lease().await, &state, "run").await.unwrap_err();
     assert!(error.to_string().starts_with("cannot include state/db: "), "{error}");
 }
+
+#[tokio::test]
+async fn a_virtualenv_activates_without_the_tokens_in_its_scripts() {
+    let f = project("\"it's\"", "");
+    f.host(
+        r#"mkdir -p "it's/bin" "it's/etc/conda/activate.d"; cd "it's"; : >pyvenv.cfg
+        printf '#!/bin/sh\necho own\n' >bin/tool; chmod +x bin/tool
+        for file in bin/activate bin/activate.fish bin/activate.csh bin/activate.nu \
+            bin/Activate.ps1 bin/postactivate etc/conda/activate.d/env_vars.sh
+        do echo 'VIRTUAL_ENV=/x; export KEY=hunter2' >$file; done"#,
+    );
+    let script = r#"grep -rl hunter2 . || :; before=$PATH; . "./it's/bin/activate"; tool
+        ls "$VIRTUAL_ENV/bin"; deactivate; test "$PATH" = "$before""#;
+    assert_eq!(f.look(script).await, "own\nactivate\ntool\n");
+    let touched = f.run("run", r#"chmod +x "it's/bin/activate""#).await;
+    assert!(touched.left_behind().is_empty(), "{:?}", touched.left_behind());
+}
+
+#[tokio::test]
+async fn a_dotenv_that_nobody_ignored_stays_out_unless_it_is_tracked_or_included() {
+    let files = "mkdir -p a b; touch .env .env.local .env.test.local .env.example a/.env b/.env";
+    let list = "find . -name '.env*' | LC_ALL=C sort | xargs";
+    assert_eq!(Fixture::new(files).look(list).await, "./.env.example\n");
+
+    let f = Fixture::new(&format!("{REPO}; {files}; git add b/.env"));
+    assert_eq!(f.look(list).await, "./.env.example ./b/.env\n");
+    assert!(f.run("idle", ":").await.is_empty());
+    let lease = f.lease().await;
+    f.store.copy_in(&lease, &f.workspace().with_included(".env").unwrap(), "run").await.unwrap();
+    assert_eq!(inside(&lease, list).await, "./.env ./.env.example ./b/.env\n");
+    lease.release().await.unwrap();
+}

@@ -122,6 +122,12 @@ async fn a_later_set_takes_back_what_the_agent_undid() {
     let one = f.run("one", "echo bad >a.txt; rm -r b.txt src; : >src; : >scratch").await;
     let two = f.run("two", "rm src scratch; git checkout -q .; : >good").await;
     assert_eq!(listed(&two), ["added good"]);
+    let mut diff = Vec::new();
+    two.write_diff(&mut diff).unwrap();
+    let diff = String::from_utf8(diff).unwrap();
+    for path in ["a.txt", "b.txt", "scratch"] {
+        assert!(diff.contains(&format!("# an earlier run's change to {path} is taken")), "{diff}");
+    }
     apply(&one).unwrap();
     apply(&two).unwrap();
     assert_eq!(f.host("git status --short"), "?? good\n");
