@@ -85,7 +85,10 @@ fn main() -> Result<()> {
     std::thread::sleep(Duration::from_secs(10));
     let status = fs::read_to_string(format!("/proc/{}/status", child.id()))?;
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap_or_default();
-    println!("row | {QUEUED} queued tasks | the first starts after {first:.2?} | {}", peak.trim());
+    println!(
+        "row | {QUEUED} queued tasks: time to the first start, and peak memory | {first:.2?}, {} | -",
+        peak.trim()
+    );
     child.kill()?;
     Ok(child.wait().map(drop)?)
 }

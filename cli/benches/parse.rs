@@ -75,14 +75,20 @@ fn main() -> Result<(), Box<dyn Error>> {
         best[1] = best[1].min(parse("[", array.as_bytes(), 200 * MB, "]")?.0);
     }
     let share = 100.0 * best[0].div_duration_f64(best[1]);
-    println!("row | `parse` on a JSON array | The same events as lines | {share:.0}%");
+    let [as_lines, as_array] = best.map(|time| 200.0 / time.as_secs_f64());
+    println!(
+        "row | `parse` on a piped JSON array, and on lines | {as_array:.0} MB/s against {as_lines:.0} | {share:.0}%"
+    );
     if std::env::args().any(|arg| arg == "array") {
         return Ok(());
     }
     for flags in [&["--json"][..], &[]] {
         let [library, command] = rates(flags)?;
         let share = 100.0 * command / library;
-        println!("parse {flags:?}: {command:.0} MB/s, {share:.0}% of the library's {library:.0}");
+        let what = [&["parse"], flags].concat().join(" ");
+        println!(
+            "row | `{what}` on a file, and the library | {command:.0} MB/s against {library:.0} | {share:.0}%"
+        );
     }
     let pretty = String::from_iter(events.iter().map(|event| format!("{event:#},\n")));
     let log =

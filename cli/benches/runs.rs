@@ -86,7 +86,7 @@ fn large() -> Result<()> {
         let list = |state: &TempDir| sandlease(state.path(), args);
         let what = format!("`{args}` on 5,000 records of 22 KB");
         compare(&format!("{what}, and 500"), 7, || run(&mut list(&many)), || run(&mut list(&few)))?;
-        println!("row | {what} | peak memory | {}", peak_memory(list(&many))?);
+        println!("row | Its peak memory | {} | -", peak_memory(list(&many))?);
     }
     Ok(())
 }

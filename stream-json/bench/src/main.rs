@@ -125,9 +125,9 @@ fn main() {
         let lines = memchr::memchr_iter(b'\n', &stream).count();
         let best = best_times(&Vec::from_iter(readers.iter().map(|(_, read)| (*read, &stream))));
         println!("{input}: {} bytes, {lines} lines", stream.len());
+        let speed = |time: &Duration| stream.len() as f64 / time.as_secs_f64() / 1e6;
         for ((name, read), time) in readers.iter().zip(&best) {
-            let speed = stream.len() as f64 / time.as_secs_f64() / 1e6;
-            let ratio = time.div_duration_f64(best[0]);
+            let (speed, ratio) = (speed(time), time.div_duration_f64(best[0]));
             let rejected = lines - read(&stream);
             println!("  {name:18} {speed:5.0} MB/s {ratio:6.2}x the time, {rejected} rejected");
         }
@@ -135,14 +135,22 @@ fn main() {
             continue;
         }
         let ratio = best[PEER].div_duration_f64(best[0]);
-        println!("row | The parser: {input} | {} | {ratio:.2}x as fast", READERS[PEER].0);
+        println!(
+            "row | The parser, and `{}`: {} | {:.0} MB/s against {:.0} | {ratio:.2} as fast",
+            READERS[PEER].0,
+            input.to_lowercase(),
+            speed(&best[0]),
+            speed(&best[PEER]),
+        );
 
         let array = as_array(&stream);
         assert_eq!(sandlease(&array), sandlease(&stream));
         let best = best_times(&[(sandlease, &stream), (sandlease, &array)]);
         let share = 100.0 * best[0].div_duration_f64(best[1]);
         println!(
-            "row | The parser on a JSON array: {input} | The same events as lines | {share:.0}%"
+            "row | The same as a JSON array, and as lines | {:.0} MB/s against {:.0} | {share:.0}%",
+            speed(&best[1]),
+            speed(&best[0]),
         );
     }
 }
