@@ -1,7 +1,7 @@
 //! Turns the output of `codex exec --json` into stream-json, line for line.
 
 use jsonschema::Validator;
-use sandlease_stream_json::{Event, FailureKind, Line};
+use sandlease_stream_json::{Event, FailureKind, Json, Line};
 use serde_json::{Value, json};
 
 use crate::RunResult;
@@ -51,7 +51,10 @@ impl Dialogue for Stream {
     fn read(&mut self, line: Line, control: &mut Control) -> Option<Line> {
         self.is_cut = self.has_begun && line.json().is_none() && line.raw().starts_with(b"{");
         let Event::Other(json) = line.event() else { return Some(line) };
-        let event = json.deserialize().ok();
+        // Claude Code's session logs are full of unknown lines, which need not be decoded.
+        let kind = json.get("type").and_then(Json::as_text);
+        let kind = kind.filter(|it| *it == "error" || it.decode().contains('.'));
+        let event = kind.and_then(|_| json.deserialize().ok());
         event.and_then(|it| lines::of(&self.translate(&it, control)?)).or(Some(line))
     }
 
