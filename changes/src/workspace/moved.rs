@@ -77,18 +77,25 @@ pub(super) fn find<'a>(
     moved.into_iter().map(|file| file.path.clone()).collect()
 }
 
-/// Those of `ignored` that have most lines of a `deleted` file, which was renamed and edited.
+/// Those of `ignored` that have most lines of a `deleted` file, which was moved and edited.
 pub(super) async fn find_similar(
     lease: &Lease,
     baseline: &Baseline,
-    deleted: Vec<Content>,
+    deleted: &[(&TreePath, &Entry)],
     ignored: &[Ignored],
 ) -> Result<Vec<Vec<u8>>> {
     let ((most, largest), blobs) = (MAX_COMPARED, baseline.blobs.clone());
+    let names: HashSet<_> = deleted.iter().map(|(path, _)| name(path.as_bytes())).collect();
+    let deleted: Vec<_> = deleted.iter().filter_map(|(_, it)| it.content().cloned()).collect();
     let mut parts = BTreeMap::<_, Vec<_>>::new();
     ignored.iter().for_each(|file| parts.entry(file.part()).or_default().push(file));
-    // A folder with many files, or one that the host has too, holds build output.
-    parts.retain(|part, files| files.len() <= most && !is_on_host(baseline, part));
+    // A folder with many files, or one that the host has too, holds build output. There only
+    // a new file of the same name counts.
+    for (part, files) in &mut parts {
+        if files.len() > most || is_on_host(baseline, part) {
+            files.retain(|it| names.contains(name(&it.path)) && !is_on_host(baseline, &it.path));
+        }
+    }
     let fits = |size: u64| {
         size <= largest
             && deleted.iter().any(|it| (it.size / 2..it.size * 2 + 4096).contains(&size))

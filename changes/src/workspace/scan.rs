@@ -129,8 +129,7 @@ impl Scan {
         if !deleted.is_empty() {
             let added = scan.entries.iter().filter(|(it, _)| !baseline.files.contains_key(&it[..]));
             scan.moved = moved::find(baseline, &mut deleted, added, &scan.ignored);
-            let rest = deleted.iter().filter_map(|(_, entry)| entry.content().cloned()).collect();
-            scan.moved.extend(moved::find_similar(lease, baseline, rest, &scan.ignored).await?);
+            scan.moved.extend(moved::find_similar(lease, baseline, &deleted, &scan.ignored).await?);
             let moved = scan.ignored.extract_if(.., |file| scan.moved.contains(&file.path));
             scan.entries.extend(moved.map(|file| (file.path, file.seen)));
         }

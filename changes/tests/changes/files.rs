@@ -29,6 +29,16 @@ async fn build_output_is_not_taken_for_a_moved_file() {
 }
 
 #[tokio::test]
+async fn an_edited_file_comes_back_from_an_ignored_folder_that_the_host_has_too() {
+    let f = Fixture::new(&format!("{REPO}; {TOOLS}; mkdir lib; echo built >lib/old"));
+    let work = "mkdir lib; mv tools/x lib; echo more >>lib/x; rm tools/y; seq 9 >lib/y";
+    let set = f.run("run", work).await;
+    assert_eq!(listed(&set), ["added lib/x", "deleted tools/x", "deleted tools/y"]);
+    apply(&set).unwrap();
+    assert_eq!(f.host("ls lib; tail -1 lib/x"), "old\nx\nmore\n");
+}
+
+#[tokio::test]
 async fn what_a_chmod_hid_comes_back() {
     let f = Fixture::new(REPO);
     let lease = f.start().await;
