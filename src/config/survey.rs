@@ -75,19 +75,23 @@ impl Finding {
 }
 
 impl Config {
-    /// [Surveys](Self::survey) the workspace in a sandbox as a run would get it, after any set-up.
-    /// It leaves no run on record.
+    /// [Surveys](Self::survey) the workspace in a sandbox as a run would get it, after any
+    /// preparation and set-up. It leaves no run on record.
     ///
     /// # Errors
     /// If there is no such sandbox to be had.
     pub async fn probe_workspace(&self, runner: &Runner) -> crate::Result<Vec<Finding>> {
         let Some(root) = &self.workspace else { return Ok(Vec::new()) };
-        let workspace =
-            self.settings().shape(Workspace::folder(root).map_err(runner::Error::from)?)?;
+        let settings = self.settings();
+        let workspace = settings.shape(Workspace::folder(root).map_err(runner::Error::from)?)?;
         let mut request = LeaseRequest::default().with_spec(self.spec());
         request.access = self.lease_request()?.access;
-        let job = runner.begin(request.with_expiry(SystemTime::now() + SANDBOX_TIME), &workspace);
-        let job = job.await?;
+        let request = request.with_expiry(SystemTime::now() + SANDBOX_TIME);
+        let job = runner.begin_prepared(request, &workspace, &settings).await;
+        if let Some(record) = job.as_ref().err().and_then(runner::Error::record) {
+            runner.records().remove(&record.id)?;
+        }
+        let job = job?;
         let findings = async {
             let mut findings = Vec::new();
             if let Some(setup) = &self.setup {
@@ -161,7 +165,7 @@ impl Config {
             let name = folder.to_string_lossy();
             let inside = format!("./{name}");
             let found = if !self.try_in(lease, top, &["test", "-d", &inside]).await?.0 {
-                Err("it is left out; name it with --include, or make it with --setup".into())
+                Err("it is left out; name it with --include, or make it with --prepare".into())
             } else if is_virtualenv(folder) {
                 let version = self.version(lease, &format!("{inside}/bin/python"), "-V").await?;
                 version.map_err(|_| {
@@ -184,7 +188,8 @@ impl Config {
             };
             let has_own = name == "virtualenv" && folders.iter().any(is_virtualenv);
             if !has_own && !self.try_in(lease, folder, &["sh", "-c", test]).await?.0 {
-                let advice = "install them here first, or inside with --setup and --allow";
+                let advice =
+                    "install them here first, or inside with --prepare and --prepare-allow";
                 let detail =
                     format!("the workspace has none; if {file} has dependencies, {advice}");
                 findings.push(Finding::new(name, Err(detail)));
@@ -211,8 +216,10 @@ impl Config {
         if let Some(own) = own.filter(|own| self.mounts.iter().all(|it| it.0 != *own)) {
             return vec!["--mount".into(), format!("{}:/home/agent/.m2/repository", own.display())];
         }
-        let install = INSTALLS.iter().filter(|it| it.0 == file).flat_map(|it| ["--setup", it.1]);
-        ["--allow", hosts].into_iter().chain(install).map(Into::into).collect()
+        match INSTALLS.iter().find(|it| it.0 == file) {
+            Some(it) => ["--prepare", it.1, "--prepare-allow", hosts].map(Into::into).into(),
+            None => vec!["--allow".into(), hosts.into()],
+        }
     }
 
     async fn try_in(

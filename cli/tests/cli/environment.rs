@@ -104,10 +104,19 @@ fn probe_tries_the_dependencies_takes_its_own_advice_and_leaves_no_run() {
     };
     let lacking = probe("");
     assert!(lacking.starts_with("MISSING"), "{lacking}");
-    let advised = probe(lacking.split_once("; add ").unwrap().1);
+    let failed = machine.call(&["probe", "--prepare=echo no registry; exit 3"]).stdout;
+    assert!(failed.contains("FAILED  workspace: the preparation"), "{failed}");
+    assert!(failed.contains("no registry"), "{failed}");
+    machine.assert_nothing_is_left();
+
+    let advice = lacking.split_once("; add ").unwrap().1;
+    assert_eq!(advice, "--prepare 'npm ci' --prepare-allow '@npm'");
+    let advised = probe(advice);
     assert!(advised.starts_with("ok"), "{advised}");
     assert_eq!(machine.call(&["runs", "--json"]).json(), json!([]));
-    machine.assert_nothing_is_left();
+    assert_eq!(machine.leases().len(), 1, "only the snapshot stays");
+    machine.call(&["exec", "--prepare=npm ci", "--prepare-allow=@npm", "true"]).success();
+    assert_eq!(machine.call(&["show", "last", "--json"]).json()["prepared"], "reused");
 }
 
 /// It has one tool, and takes a moment to start.

@@ -3,7 +3,7 @@
 use sandlease_sandbox_core::{Lease, LeaseRequest, RunId};
 
 use super::{Canceller, Pipeline, Report, Runner, Stage, Task, Work};
-use crate::{Result, Workspace};
+use crate::{Error, ErrorKind, Result, Settings, Workspace};
 
 /// A lease with a workspace copied in, for running commands of your own.
 ///
@@ -25,14 +25,35 @@ impl Runner {
     /// [`ChangeStore::copy_in`](crate::ChangeStore::copy_in). The lease is then released, and a
     /// new sandbox is destroyed.
     pub async fn begin(&self, lease: LeaseRequest, workspace: &Workspace) -> Result<Job> {
-        let task = Task { lease, ..Task::of(Work::Job) }.with_workspace(workspace.clone());
+        self.begin_prepared(lease, workspace, &Settings::default()).await
+    }
+
+    /// As [`begin`](Self::begin), with the preparation that a run with these settings would get.
+    ///
+    /// # Errors
+    /// As `begin`, and [`Sandbox`](ErrorKind::Sandbox) if the preparation fails.
+    pub async fn begin_prepared(
+        &self,
+        lease: LeaseRequest,
+        workspace: &Workspace,
+        settings: &Settings,
+    ) -> Result<Job> {
+        let settings = settings.preparation();
+        let task =
+            Task { lease, settings, ..Task::of(Work::Job) }.with_workspace(workspace.clone());
         let (mut pipeline, _) = Pipeline::open(self, task, Canceller::default())?;
-        let (held, error) = match pipeline.prepare().await {
-            Ok((lease, Ok(()))) => return Ok(Job { pipeline: pipeline.into(), lease }),
+        let prepared = pipeline.prepare().await;
+        let failure = pipeline.result.as_ref().map(|it| it.cause().unwrap_or_default());
+        let (held, error) = match prepared {
+            Ok((lease, Ok(()))) => match failure {
+                None => return Ok(Job { pipeline: pipeline.into(), lease }),
+                Some(why) => (Ok((lease, Ok(()))), Error::new(ErrorKind::Sandbox, why)),
+            },
             Ok((lease, Err(error))) => (Ok((lease, Err(error.clone()))), error),
             Err(error) => (Err(error.clone()), error),
         };
-        Err(pipeline.end(held).await.err().unwrap_or(error))
+        let report = pipeline.end(held).await?;
+        Err(error.ending(Some(report.outcome), report.record))
     }
 }
 

@@ -221,3 +221,21 @@ impl Task {
         Ok((task, secrets))
     }
 }
+
+impl Settings {
+    /// Those that bear on the preparation, with a run's time limit for it.
+    pub(super) fn preparation(&self) -> Self {
+        Self {
+            prepare: self.prepare.clone(),
+            prepare_hosts: self.prepare_hosts.clone(),
+            prepare_env: self.prepare_env.clone(),
+            prepare_keys: self.prepare_keys.clone(),
+            prepare_again: self.prepare_again,
+            no_fork: self.no_fork,
+            env: self.env.clone(),
+            cwd: self.cwd.clone(),
+            command_timeout: self.timeout,
+            ..Self::default()
+        }
+    }
+}
