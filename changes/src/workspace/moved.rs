@@ -24,6 +24,11 @@ fn is_on_host(baseline: &Baseline, path: &[u8]) -> bool {
     baseline.root().is_some_and(|root| root.join(Raw(path.to_vec()).as_path()).exists())
 }
 
+/// A package's files resemble any project's, with its licence and its `index.js`.
+fn is_installed(file: &Ignored) -> bool {
+    parents(&file.path).any(|folder| matches!(name(folder), b"node_modules" | b"site-packages"))
+}
+
 /// Those of `ignored` that have a deleted file's content, or else its name, since it may have been
 /// edited too. `added` are the new files that come back anyway. `deleted` keeps what is not found.
 pub(super) fn find<'a>(
@@ -63,12 +68,13 @@ pub(super) fn find<'a>(
         let place = || if targets.contains(file.part()) { &file.path } else { file.part() };
         if let Some((_, namesakes)) = by_name.get_mut(name(&file.path))
             && !is_on_host(baseline, place())
-            && !parents(&file.path).any(|folder| name(folder) == b"node_modules")
+            && !is_installed(file)
         {
             namesakes.push(file);
         }
     }
-    by_name.retain(|_, (lost, namesakes)| namesakes.len() <= *lost * MAX_COPIES);
+    let common = by_name.values_mut().filter(|(lost, found)| found.len() > *lost * MAX_COPIES);
+    common.for_each(|(_, namesakes)| namesakes.clear());
     deleted.retain(|(path, entry)| {
         entry.content().is_some_and(|it| !by_content.contains_key(it))
             && by_name.get(name(path.as_bytes())).is_some_and(|(_, found)| found.is_empty())
@@ -88,14 +94,17 @@ pub(super) async fn find_similar(
     let names: HashSet<_> = deleted.iter().map(|(path, _)| name(path.as_bytes())).collect();
     let deleted: Vec<_> = deleted.iter().filter_map(|(_, it)| it.content().cloned()).collect();
     let mut parts = BTreeMap::<_, Vec<_>>::new();
-    ignored.iter().for_each(|file| parts.entry(file.part()).or_default().push(file));
+    let own = ignored.iter().filter(|it| !is_installed(it));
+    own.for_each(|file| parts.entry(file.part()).or_default().push(file));
     // A folder with many files, or one that the host has too, holds build output. There only
-    // a new file of the same name counts.
-    for (part, files) in &mut parts {
-        if files.len() > most || is_on_host(baseline, part) {
+    // a new file of the same name counts, unless that name is common.
+    parts.retain(|part, files| {
+        let is_output = files.len() > most || is_on_host(baseline, part);
+        if is_output {
             files.retain(|it| names.contains(name(&it.path)) && !is_on_host(baseline, &it.path));
         }
-    }
+        !is_output || files.len() <= deleted.len() * MAX_COPIES
+    });
     let fits = |size: u64| {
         size <= largest
             && deleted.iter().any(|it| (it.size / 2..it.size * 2 + 4096).contains(&size))
