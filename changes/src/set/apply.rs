@@ -131,14 +131,17 @@ pub(super) fn foresee(set: &ChangeSet) -> BTreeMap<TreePath, HoldReason> {
 
 /// Stores what is about to be replaced, where that is an earlier set's version.
 fn keep_old(set: &ChangeSet, tree: &Tree, pending: &[ChangeRecord]) -> Result<()> {
+    let mut kept = Vec::new();
     for change in pending {
         let old = change.old.as_ref().and_then(Entry::content);
         if old.is_some_and(|old| !set.blobs.has_file(old)) {
             let file = tree.walk(&change.path).and_then(|way| way.open(&change.path));
-            file.and_then(|file| set.blobs.put(file)).on("keep", &change.path)?;
+            let content = file.and_then(|file| set.blobs.put(file)).on("keep", &change.path)?;
+            kept.push(set.blobs.path(&content));
         }
     }
-    Ok(())
+    kept.extend((!kept.is_empty()).then(|| set.blobs.folder().into()));
+    super::sync(&kept)
 }
 
 /// The set's changes, and those that take back what the tree has from an earlier set.

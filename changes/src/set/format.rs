@@ -236,20 +236,27 @@ pub(crate) fn write(path: &Path, record: &impl Serialize) -> Result<()> {
 /// How the names of half-written files and folders begin.
 pub(crate) const SCRATCH: &str = "tmp-";
 
-/// Does what waits for the disk at many paths at once, so that they share its round trips.
+/// Runs parallel `work` that waits for the disk so many times, on enough threads to share the
+/// disk's round trips.
+pub(crate) fn with_waits<R: Send>(waits: usize, work: impl FnOnce() -> R + Send) -> R {
+    // One large batch at a time, or they could use up the process's descriptors.
+    static TURN: ReentrantMutex<()> = ReentrantMutex::new(());
+    let threads = (waits / 8).min(64);
+    let pool =
+        (threads > 1).then(|| (TURN.lock(), ThreadPoolBuilder::new().num_threads(threads).build()));
+    match pool {
+        Some((_turn, Ok(pool))) => pool.install(work),
+        _ => work(),
+    }
+}
+
+/// Does what waits for the disk at many paths at once.
 pub(crate) fn together<P: AsRef<Path> + Sync>(
     paths: &[P],
     work: impl Fn(&P) -> io::Result<()> + Sync,
 ) -> Result<()> {
-    // One large batch at a time, or they could use up the process's descriptors.
-    static TURN: ReentrantMutex<()> = ReentrantMutex::new(());
-    let (threads, work) = ((paths.len() / 8).min(64), |path| work(path).on("write", path));
-    let pool =
-        (threads > 1).then(|| (TURN.lock(), ThreadPoolBuilder::new().num_threads(threads).build()));
-    match pool {
-        Some((_turn, Ok(pool))) => pool.install(|| paths.par_iter().try_for_each(work)),
-        _ => paths.iter().try_for_each(work),
-    }
+    let work = |path| work(path).on("write", path);
+    with_waits(paths.len(), || paths.par_iter().with_min_len(8).try_for_each(work))
 }
 
 /// Puts files and folders on the disk. `syncfs` would also write out all that any sandbox has

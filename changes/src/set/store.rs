@@ -170,6 +170,8 @@ impl ChangeStore {
         let folder = self.run_folder(run_id);
         // The record first, so that a set is never there in part.
         remove(&folder.join(RECORD))?;
+        // The last claim to end takes away what a killed run left of its own.
+        drop(self.place("live", run_id).exists().then(|| self.claim(run_id)));
         self.pool().discard(&folder)
     }
 

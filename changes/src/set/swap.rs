@@ -3,15 +3,15 @@
 //! Each path goes from old to new in one rename, so after a kill it holds one or the other and the
 //! same apply can finish the job.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use cap_std::fs::{Dir, MetadataExt, OpenOptions, OpenOptionsExt, Permissions, PermissionsExt};
 
-use super::format::{ChangeRecord, Entry, if_there, is_executable, together};
+use super::format::{ChangeRecord, Entry, if_there, is_executable, together, with_waits};
 use super::guard::STAGE;
-use super::tree::{Tree, Way, folder_names, open_file, open_folder};
-use super::{Blobs, Replaced, TreePath};
+use super::tree::{Tree, Way, folder_names, open_folder};
+use super::{Blobs, Raw, Replaced, TreePath, parents};
 use crate::error::{Context, Error, ErrorKind, Result};
 
 pub(super) struct Swap<'a> {
@@ -58,19 +58,15 @@ impl<'a> Swap<'a> {
         let numbered: Vec<_> = changes.iter().enumerate().collect();
         let stage =
             |way: &_, it: &(_, &ChangeRecord)| swap.stage_one(way, it.0).on("stage", &it.1.path);
-        let written = tree.visit(&numbered, |it| &it.1.path, stage)?;
-        // No file takes another's place before it is on the disk.
-        let written: Vec<_> = written.into_iter().flatten().collect();
-        together(&written, |name| open_file(&swap.stage, name.as_ref())?.sync_all()).map(|()| swap)
+        with_waits(numbered.len(), || tree.visit(&numbered, |it| &it.1.path, stage)).map(|_| swap)
     }
 
-    /// Gives the name of the file that is still to be flushed, if there is one.
-    fn stage_one(&self, way: &Way, index: usize) -> io::Result<Option<String>> {
+    fn stage_one(&self, way: &Way, index: usize) -> io::Result<()> {
         let (change, name) = (&self.changes[index], format!("new-{index}"));
         let (content, executable) = match &change.new {
-            None => return Ok(None),
+            None => return Ok(()),
             Some(Entry::Symlink { target }) => {
-                return self.stage.symlink_contents(target.as_path(), name).map(|()| None);
+                return self.stage.symlink_contents(target.as_path(), name);
             }
             Some(Entry::File { content, executable }) => (content, *executable),
         };
@@ -93,9 +89,8 @@ impl<'a> Swap<'a> {
         let mode = self.replaced.and_then(|all| all.get(&change.path)?.mode).or(kept);
         mode.map(|mode| file.set_permissions(Permissions::from_mode(mode))).transpose()?;
         self.blobs.read(content, &mut file)?;
-        // One that its owner may not read cannot be opened again.
-        let is_locked = mode.is_some_and(|mode| mode & 0o400 == 0);
-        if is_locked { file.sync_all().map(|()| None) } else { Ok(Some(name)) }
+        // Before it takes another's place, and before `close` could swallow an error, as on NFS.
+        file.sync_all()
     }
 
     /// Swaps the files in and then calls `finish`. If either fails, the tree is as it was.
@@ -121,7 +116,11 @@ impl<'a> Swap<'a> {
                 }
             }
         }
-        Ok(())
+        // The journal may be on another disk. Some folders are gone, or cannot be flushed.
+        let folders = self.changes.iter().flat_map(|it| parents(it.path.as_bytes()));
+        let folders = BTreeSet::from_iter(folders.chain([&[][..]])).into_iter();
+        let folders = Vec::from_iter(folders.map(|it| Raw(it.into()).as_path().join(".")));
+        together(&folders, |it| self.tree.root.open(it).and_then(|it| it.sync_all()).or(Ok(())))
     }
 
     fn set_aside(&mut self, folder: &Dir, index: usize, path: &'a TreePath) -> io::Result<()> {

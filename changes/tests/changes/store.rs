@@ -97,3 +97,16 @@ async fn a_baseline_is_written_only_when_it_differs() {
     f.run("three", "echo x >a.txt").await;
     assert_ne!(written(), first);
 }
+
+#[test]
+fn removing_a_run_takes_the_claim_that_a_kill_left_but_no_live_one() {
+    let f = Fixture::new("");
+    let claim = f.store.claim("run").unwrap();
+    let file = f.host("ls ../state/live");
+    f.store.remove("run").unwrap();
+    assert!(f.store.check_unclaimed("run").is_err());
+    drop(claim);
+    f.host(&format!("touch ../state/live/{file}"));
+    f.store.remove("run").unwrap();
+    assert_eq!(f.host("ls ../state/live"), "");
+}
