@@ -143,6 +143,8 @@ fn a_failed_or_killed_preparation_leaves_no_snapshot() {
     let machine = project();
     let flags = ["--prepare=echo no such package; exit 4", "Go"];
     let report = finish(&mut machine.scripted("touch ran", &flags)).failure(1, "prepare_failed");
+    let said = machine.call(&["diff", "last", "--json"]).failure(2, "not_found").to_string();
+    assert!(said.contains("it saved none"), "{said}");
     assert_eq!(report["error_message"], "the preparation exited with code 4:\nno such package");
     assert_eq!(changed_paths(&report), [""; 0]);
     machine.assert_nothing_is_left();

@@ -17,7 +17,7 @@ pub const MCP_FAILED: FailureKind =
     kind("mcp_failed", "try the server's command in a sandbox; it may lack a file or a host");
 /// The agent's work did not pass the check.
 pub const CHECK_FAILED: FailureKind =
-    kind("check_failed", "read the check's output, or let the agent go on with check retries");
+    kind("check_failed", "read its output; probe if it cannot start, else allow check retries");
 /// The command did not exit with 0.
 pub const COMMAND_FAILED: FailureKind = kind("command_failed", "read the command's output");
 /// The sandbox passed one of its limits.
