@@ -17,9 +17,15 @@ jobs:
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
+      - name: Check that the tag is the version, and that cargo binstall has an address
+        run: |
+          cargo metadata --no-deps --format-version 1 | jq -e '.packages[] | select(.name == "sandlease-cli")
+            | "v" + .version == env.GITHUB_REF_NAME and .repository != null'
       - run: scripts/package
-      - name: Check that the tag is the version
-        run: test "v$(target/dist/sandlease --version | cut -d ' ' -f 2)" = "$GITHUB_REF_NAME"
+      - name: Check that the README has the oldest glibc
+        if: runner.os == 'Linux'
+        run: |
+          grep -F "glibc $(objdump -T target/dist/sandlease | grep -oP 'GLIBC_\K[0-9.]+' | sort -V | tail -n 1) or" README.md
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.os }}
@@ -40,5 +46,6 @@ jobs:
         env:
           GH_TOKEN: ${{ github.token }}
         run: |
-          awk -v version="${GITHUB_REF_NAME#v}" '/^## / { is_it = $2 == version; next } is_it' CHANGELOG.md > notes.md
+          awk -v version="${GITHUB_REF_NAME#v}" '/^## / { is_it = $2 == version; next } is_it' CHANGELOG.md |
+            sed -E "s,\]\((docs/|CHANGELOG),]($GITHUB_SERVER_URL/$GITHUB_REPOSITORY/blob/$GITHUB_REF_NAME/\1,g" > notes.md
           gh release create "$GITHUB_REF_NAME" --verify-tag --notes-file notes.md packages/*
