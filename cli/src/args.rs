@@ -9,7 +9,7 @@ use sandlease::sandbox::HostRule;
 
 use crate::Flags;
 
-/// Run Claude Code unattended in a leased sandbox, and trust the outcome.
+/// Run Claude Code or Codex unattended in a sandbox, and get checked branches.
 #[derive(Parser)]
 #[command(name = "sandlease", version)]
 pub(crate) struct Cli {
@@ -38,7 +38,7 @@ pub(crate) struct Global {
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Have Claude Code or Codex work on a copy of a repository
+    /// Have Claude Code (with ANTHROPIC_API_KEY) or Codex (OPENAI_API_KEY) work on a copy of a repository
     Run {
         /// What the agent should do; read from stdin if left out
         #[arg(allow_hyphen_values = true, value_parser = prompt)]

@@ -28,7 +28,7 @@ fn the_guide_works_word_for_word() {
         "home/.gitconfig",
         format!("[user]\nname = test\nemail = test@example.invalid\n{origin}"),
     );
-    machine.script("home/.cargo/bin/gh", r#"echo "$@" >> ~/pull-requests"#);
+    machine.script("home/.cargo/bin/gh", r#"[ "$2" = create ] && echo "$@" >> ~/pull-requests"#);
     let (claude, own) = (claude(), Path::new(env!("CARGO_BIN_EXE_sandlease")));
     let cargo = machine.path("home/.cargo/bin/cargo");
     std::os::unix::fs::symlink(claude, cargo.with_file_name("claude")).unwrap();
@@ -42,7 +42,7 @@ fn the_guide_works_word_for_word() {
 
     assert!(machine.read("home/sample/src/lib.rs").contains("AsKebabCase"), "{said}");
     assert!(machine.read("home/fix.patch").contains("notes.md"));
-    for (branch, commits) in [("night/examples", "3\n"), ("night/unicode", "4\n")] {
+    for (branch, commits) in [("monday/examples", "3\n"), ("monday/unicode", "4\n")] {
         assert_eq!(machine.git(&format!("-C ../origin rev-list --count {branch}")), commits);
         assert!(machine.read("home/pull-requests").contains(&format!("--head {branch} --fill")));
     }
