@@ -12,7 +12,7 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use rayon::prelude::*;
 
 use super::pack::Pack;
-use super::{Content, create, create_folder, remove};
+use super::{Content, close, create, create_folder, remove};
 use crate::Result;
 
 /// Larger contents get a file of their own, which change sets and leases can share.
@@ -93,12 +93,11 @@ impl Blobs {
         if let Some(content) = is_all.then(|| Content::of(&start))
             && let Ok(mut file) = create(&self.path(&content))
         {
-            return file.write_all(&start).map(|()| content);
+            return file.write_all(&start).and_then(|()| close(file)).map(|()| content);
         }
         let mut file = tempfile::NamedTempFile::new_in(&self.0)?;
         let content = Content::copy(start.chain(from), &mut file)?;
-        file.persist(self.path(&content))?;
-        Ok(content)
+        close(file.persist(self.path(&content))?).map(|()| content)
     }
 
     /// Takes a content over from `other`, sharing the file where the file system can.

@@ -236,33 +236,31 @@ pub(crate) fn write(path: &Path, record: &impl Serialize) -> Result<()> {
 /// How the names of half-written files and folders begin.
 pub(crate) const SCRATCH: &str = "tmp-";
 
-/// Runs parallel `work` that waits for the disk so many times, on enough threads to share the
-/// disk's round trips.
-pub(crate) fn with_waits<R: Send>(waits: usize, work: impl FnOnce() -> R + Send) -> R {
-    // One large batch at a time, or they could use up the process's descriptors.
-    static TURN: ReentrantMutex<()> = ReentrantMutex::new(());
-    let threads = (waits / 8).min(64);
-    let pool =
-        (threads > 1).then(|| (TURN.lock(), ThreadPoolBuilder::new().num_threads(threads).build()));
-    match pool {
-        Some((_turn, Ok(pool))) => pool.install(work),
-        _ => work(),
-    }
-}
-
-/// Does what waits for the disk at many paths at once.
+/// Does what waits for the disk at many paths at once, so that they share its round trips.
 pub(crate) fn together<P: AsRef<Path> + Sync>(
     paths: &[P],
     work: impl Fn(&P) -> io::Result<()> + Sync,
 ) -> Result<()> {
-    let work = |path| work(path).on("write", path);
-    with_waits(paths.len(), || paths.par_iter().with_min_len(8).try_for_each(work))
+    // One large batch at a time, or they could use up the process's descriptors.
+    static TURN: ReentrantMutex<()> = ReentrantMutex::new(());
+    let (threads, work) = ((paths.len() / 8).min(64), |path| work(path).on("write", path));
+    let pool =
+        (threads > 1).then(|| (TURN.lock(), ThreadPoolBuilder::new().num_threads(threads).build()));
+    match pool {
+        Some((_turn, Ok(pool))) => pool.install(|| paths.par_iter().try_for_each(work)),
+        _ => paths.iter().try_for_each(work),
+    }
 }
 
 /// Puts files and folders on the disk. `syncfs` would also write out all that any sandbox has
 /// made, and on FUSE it promises nothing.
 pub(crate) fn sync(paths: &[impl AsRef<Path> + Sync]) -> Result<()> {
     together(paths, |path| File::open(path)?.sync_all())
+}
+
+/// Some network file systems report a failed write only here, and a drop would ignore it.
+pub(crate) fn close(file: impl std::os::fd::IntoRawFd) -> io::Result<()> {
+    Ok(nix::unistd::close(file)?)
 }
 
 /// A nameless file in `folder` with what `write` put in it, placed at its start.

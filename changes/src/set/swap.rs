@@ -8,9 +8,9 @@ use std::io;
 
 use cap_std::fs::{Dir, MetadataExt, OpenOptions, OpenOptionsExt, Permissions, PermissionsExt};
 
-use super::format::{ChangeRecord, Entry, if_there, is_executable, together, with_waits};
+use super::format::{ChangeRecord, Entry, close, if_there, is_executable, together};
 use super::guard::STAGE;
-use super::tree::{Tree, Way, folder_names, open_folder};
+use super::tree::{Tree, Way, folder_names, open_file, open_folder};
 use super::{Blobs, Raw, Replaced, TreePath, parents};
 use crate::error::{Context, Error, ErrorKind, Result};
 
@@ -58,15 +58,19 @@ impl<'a> Swap<'a> {
         let numbered: Vec<_> = changes.iter().enumerate().collect();
         let stage =
             |way: &_, it: &(_, &ChangeRecord)| swap.stage_one(way, it.0).on("stage", &it.1.path);
-        with_waits(numbered.len(), || tree.visit(&numbered, |it| &it.1.path, stage)).map(|_| swap)
+        let written = tree.visit(&numbered, |it| &it.1.path, stage)?;
+        // No file takes another's place before it is on the disk.
+        let written: Vec<_> = written.into_iter().flatten().collect();
+        together(&written, |name| open_file(&swap.stage, name.as_ref())?.sync_all()).map(|()| swap)
     }
 
-    fn stage_one(&self, way: &Way, index: usize) -> io::Result<()> {
+    /// Gives the name of the file that is still to be flushed, if there is one.
+    fn stage_one(&self, way: &Way, index: usize) -> io::Result<Option<String>> {
         let (change, name) = (&self.changes[index], format!("new-{index}"));
         let (content, executable) = match &change.new {
-            None => return Ok(()),
+            None => return Ok(None),
             Some(Entry::Symlink { target }) => {
-                return self.stage.symlink_contents(target.as_path(), name);
+                return self.stage.symlink_contents(target.as_path(), name).map(|()| None);
             }
             Some(Entry::File { content, executable }) => (content, *executable),
         };
@@ -89,8 +93,9 @@ impl<'a> Swap<'a> {
         let mode = self.replaced.and_then(|all| all.get(&change.path)?.mode).or(kept);
         mode.map(|mode| file.set_permissions(Permissions::from_mode(mode))).transpose()?;
         self.blobs.read(content, &mut file)?;
-        // Before it takes another's place, and before `close` could swallow an error, as on NFS.
-        file.sync_all()
+        // One that its owner may not read cannot be opened again.
+        let is_locked = mode.is_some_and(|mode| mode & 0o400 == 0);
+        if is_locked { file.sync_all().map(|()| None) } else { close(file).map(|()| Some(name)) }
     }
 
     /// Swaps the files in and then calls `finish`. If either fails, the tree is as it was.

@@ -74,7 +74,7 @@ impl Tree {
     ) -> Result<Vec<R>> {
         let folders = items.par_chunk_by(|a, b| path(a).is_beside(path(b))).map(|items| {
             let way = self.walk(path(&items[0])).on("read", path(&items[0]))?;
-            items.par_iter().with_min_len(8).map(|item| work(&way, item)).collect()
+            items.par_iter().with_min_len(64).map(|item| work(&way, item)).collect()
         });
         Ok(folders.collect::<Result<Vec<Vec<_>>>>()?.into_iter().flatten().collect())
     }
