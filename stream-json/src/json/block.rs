@@ -1,6 +1,7 @@
 //! Looks at text 64 bytes at a time. A mask has a bit for each byte, the first byte lowest.
 //!
-//! Everything here is inlined into a `dispatch!`, which compiles it for each kind of CPU.
+//! Everything here is inlined into a `dispatch!`, which compiles it for each kind of CPU. An array's
+//! `map` may not be, and under LTO one such call cost a fifth of the speed.
 
 use fearless_simd::prelude::*;
 use fearless_simd::u8x64;
@@ -30,11 +31,11 @@ impl<S: Simd> Block<S> {
         self.bytes.simd_lt(byte).to_bitmask()
     }
 
-    /// The opening brackets and the closing ones. Square and curly differ in one bit.
+    /// The opening and the closing brackets outside strings. Square and curly differ in one bit.
     #[inline(always)]
     pub(super) fn brackets(self) -> [u64; 2] {
         let curled = Self { bytes: self.bytes | 0x20, ..self };
-        [curled.equal(b'{'), curled.equal(b'}')]
+        [curled.equal(b'{') & !self.inside, curled.equal(b'}') & !self.inside]
     }
 }
 

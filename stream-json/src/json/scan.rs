@@ -40,7 +40,7 @@ pub(crate) fn scan<const COMPACT: bool>(simd: impl Simd, text: &[u8]) -> Option<
         let breaks = block.equal(b'\n') | block.equal(b'\r') | block.equal(b'\t');
         let spaces = if COMPACT { 0 } else { (block.equal(b' ') | breaks) & outside };
         let (colons, commas) = (block.equal(b':') & outside, block.equal(b',') & outside);
-        let [openers, closers] = block.brackets().map(|mask| mask & outside);
+        let [openers, closers] = block.brackets();
         // Numbers, literals, and whatever has no place in JSON.
         let bare = outside & !(openers | closers | commas | colons | spaces);
         let scalars = bare & !after(bare, 0, &mut in_bare);

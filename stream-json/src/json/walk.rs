@@ -25,8 +25,7 @@ impl Walk {
         dispatch!(Level::new(), simd => {
             for start in (0..text.len()).step_by(LEN) {
                 let block = self.strings.read(simd, &text[start..]);
-                let outside = !block.inside;
-                let [openers, closers] = block.brackets().map(|mask| mask & outside);
+                let (outside, [openers, closers]) = (!block.inside, block.brackets());
                 let wanted = block.equal(byte);
                 for at in positions(openers | closers | wanted) {
                     let is = |mask: u64| mask >> at & 1 == 1;
