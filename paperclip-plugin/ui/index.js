@@ -137,7 +137,10 @@ function IssueLink({ item }) {
  */
 function Table({ rows, empty, columns, isOnIssue }) {
   if (!rows.length) return empty ? h("p", { className: MUTED }, empty) : null;
-  const cells = (tag, className, content) => Object.entries(columns).map(([key, cell]) => h(tag, { key, className }, content(key, cell)));
+  // Buttons stay in view when long names make the table scroll.
+  const pinned = (key) => (key === "_buttons" && !isOnIssue ? " sticky right-0 bg-background" : "");
+  const cells = (tag, className, content) =>
+    Object.entries(columns).map(([key, cell]) => h(tag, { key, className: className + pinned(key) }, content(key, cell)));
   const frame = (...children) => h("div", { className: "rounded-md border overflow-x-auto text-sm" }, ...children);
   if (isOnIssue) {
     const className = "flex flex-wrap items-center justify-between gap-2 px-3 py-2";

@@ -248,7 +248,7 @@ fn the_settings_page_says_what_is_wrong_with_the_form_an_agent_and_an_edit() {
 #[test]
 #[ignore = "needs a real Paperclip: run scripts/test --paperclip"]
 fn a_request_is_in_view_and_whole_on_a_long_issue_in_a_narrow_window() {
-    let model = model_running(format!("curl -s registry.packages.test; {CLOSE}"));
+    let model = model_running(format!("curl -s registry.packages.internal.test; {CLOSE}"));
     let company = Company::new(json!({"backend": "local"}), &model);
     let issue = company.assign("shared_workspace");
     company.assert_run_succeeds(0);
@@ -263,7 +263,7 @@ fn a_request_is_in_view_and_whole_on_a_long_issue_in_a_narrow_window() {
         [(format!("issues/{prefix}-1"), "Sandbox"), ("sandboxes".into(), "Pending requests")]
     {
         browser.open(&format!("{prefix}/{page}"));
-        browser.see(section, "registry.packages.test");
+        browser.see(section, "registry.packages.internal.test");
         let faults = browser.run(&format!(
             "await page.waitForTimeout(3000);
             return page.getByRole('region', {{name: {section:?}, exact: true}}).evaluate((panel) => {{
