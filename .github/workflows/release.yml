@@ -21,11 +21,13 @@ jobs:
         run: |
           cargo metadata --no-deps --format-version 1 | jq -e '.packages[] | select(.name == "sandlease-cli")
             | "v" + .version == env.GITHUB_REF_NAME and .repository != null'
-      - run: scripts/package
+      - run: scripts/package | tee "$RUNNER_TEMP/package.log"
+        shell: bash # Named, it has pipefail.
       - name: Check that the README has the oldest glibc
         if: runner.os == 'Linux'
         run: |
-          grep -F "glibc $(objdump -T target/dist/sandlease | grep -oP 'GLIBC_\K[0-9.]+' | sort -V | tail -n 1) or" README.md
+          needs=$(grep -o 'glibc .* or later' "$RUNNER_TEMP/package.log")
+          grep -F "$needs" README.md
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.os }}

@@ -121,7 +121,11 @@ impl<'a> Swap<'a> {
                 }
             }
         }
-        // The journal may be on another disk. Some folders are gone, or cannot be flushed.
+        self.flush_folders()
+    }
+
+    /// The journal may be on another disk. Some folders are gone, or cannot be flushed.
+    fn flush_folders(&self) -> Result<()> {
         let folders = self.changes.iter().flat_map(|it| parents(it.path.as_bytes()));
         let folders = BTreeSet::from_iter(folders.chain([&[][..]])).into_iter();
         let folders = Vec::from_iter(folders.map(|it| Raw(it.into()).as_path().join(".")));

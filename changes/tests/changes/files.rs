@@ -41,8 +41,9 @@ async fn an_edited_file_comes_back_from_an_ignored_folder_that_the_host_has_too(
 #[tokio::test]
 async fn namesakes_among_packages_neither_come_back_nor_hide_a_moved_file() {
     let ignore = "printf 'node_modules\\n.venv\\nout\\n' >>.gitignore";
-    let places = [("node_modules", 2), ("node_modules", 250), (".venv/site-packages", 2)];
-    for (folder, copies) in places.into_iter().chain([("out", 250)]) {
+    let places =
+        [("node_modules", 2), ("node_modules", 250), (".venv/site-packages", 2), ("out", 250)];
+    for (folder, copies) in places {
         let f = Fixture::new(&format!("{REPO}; {ignore}; {TOOLS}"));
         let work = format!(
             "for n in $(seq {copies}); do mkdir -p {folder}/$n; (cat tools/x; echo $n) >{folder}/$n/x; done

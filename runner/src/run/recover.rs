@@ -50,12 +50,14 @@ impl Runner {
     }
 
     pub(super) async fn load(&self, run_id: &str) -> Result<ChangeSet> {
-        if !self.changes.contains(run_id) && self.records.get(run_id).is_ok() {
-            let what =
-                format!("run {run_id:?} has no changes: it saved none, or they were removed");
-            return Err(crate::Error::new(crate::ErrorKind::NotFound, what + "; read its record"));
-        }
-        let (store, run_id) = (self.changes.clone(), run_id.to_owned());
-        blocking(move || store.load(&run_id)).await
+        let (store, records, id) = (self.changes.clone(), self.records.clone(), run_id.to_owned());
+        blocking(move || {
+            if store.contains(&id) || records.get(&id).is_err() {
+                return Ok(store.load(&id)?);
+            }
+            let what = format!("run {id:?} has no changes: it saved none, or they were removed");
+            Err(crate::Error::new(crate::ErrorKind::NotFound, what + "; read its record"))
+        })
+        .await
     }
 }

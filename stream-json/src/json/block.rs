@@ -1,7 +1,7 @@
 //! Looks at text 64 bytes at a time. A mask has a bit for each byte, the first byte lowest.
 //!
 //! Everything here is inlined into a `dispatch!`, which compiles it for each kind of CPU. An array's
-//! `map` may not be, and under LTO one such call cost a fifth of the speed.
+//! `map` may not be, and under LTO one such call costs a fifth of the speed.
 
 use fearless_simd::prelude::*;
 use fearless_simd::u8x64;
